@@ -1,0 +1,55 @@
+# Helpers that give every target of the project the same settings.
+
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(PIPESHARD_GENERATED_DIR ${PROJECT_BINARY_DIR}/generated)
+
+function(pipeshard_set_options target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  # Designated initializers leave fields at their defaults on purpose.
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+  if(PIPESHARD_WARNINGS_AS_ERRORS)
+    target_compile_options(${target} PRIVATE -Werror)
+  endif()
+endfunction()
+
+# A library pipeshard_NAME of every source file in FOLDER and below it, but for those in cli/.
+function(pipeshard_add_library name folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  list(FILTER sources EXCLUDE REGEX "/launcher/cli/[^/]*$")
+  add_library(pipeshard_${name} STATIC ${sources})
+  target_include_directories(pipeshard_${name} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_link_libraries(pipeshard_${name} ${ARGN})
+  pipeshard_set_options(pipeshard_${name})
+endfunction()
+
+# A library pipeshard_NAME of the code generated from pipeshard/proto/FILE.proto, for each of FILES.
+function(pipeshard_add_proto_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "GRPC" "" "FILES")
+  add_library(pipeshard_${name} STATIC)
+  file(GLOB all_protos ${PROJECT_SOURCE_DIR}/pipeshard/proto/*.proto)
+  file(MAKE_DIRECTORY ${PIPESHARD_GENERATED_DIR})
+  foreach(file IN LISTS arg_FILES)
+    set(stem ${PIPESHARD_GENERATED_DIR}/pipeshard/proto/${file})
+    set(outputs ${stem}.pb.cc ${stem}.pb.h)
+    set(flags --cpp_out=${PIPESHARD_GENERATED_DIR})
+    if(arg_GRPC)
+      list(APPEND outputs ${stem}.grpc.pb.cc ${stem}.grpc.pb.h)
+      list(APPEND flags --grpc_out=${PIPESHARD_GENERATED_DIR}
+           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>)
+    endif()
+    add_custom_command(
+      OUTPUT ${outputs}
+      COMMAND protobuf::protoc -I${PROJECT_SOURCE_DIR} ${flags}
+              ${PROJECT_SOURCE_DIR}/pipeshard/proto/${file}.proto
+      DEPENDS ${all_protos}
+      VERBATIM)
+    target_sources(pipeshard_${name} PRIVATE ${outputs})
+  endforeach()
+  target_compile_features(pipeshard_${name} PUBLIC cxx_std_20)
+  target_include_directories(pipeshard_${name} SYSTEM PUBLIC ${PIPESHARD_GENERATED_DIR})
+  target_link_libraries(pipeshard_${name} PUBLIC protobuf::libprotobuf)
+  if(arg_GRPC)
+    target_link_libraries(pipeshard_${name} PUBLIC gRPC::grpc++)
+  endif()
+endfunction()

@@ -1,0 +1,16 @@
+# One target for each folder. scripts/check_includes.py holds the includes to the same table.
+
+pipeshard_add_library(base base
+  PUBLIC absl::span absl::status absl::statusor absl::str_format absl::strings
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash)
+
+pipeshard_add_proto_library(proto FILES kernel plan onnx)
+pipeshard_add_proto_library(worker_proto GRPC FILES worker)
+
+pipeshard_add_library(mesh mesh PUBLIC pipeshard_base)
+
+pipeshard_add_library(plan plan
+  PUBLIC pipeshard_mesh pipeshard_proto
+  PRIVATE nlohmann_json::nlohmann_json)
+
+pipeshard_add_library(compiler compiler PUBLIC pipeshard_plan PRIVATE PkgConfig::re2)

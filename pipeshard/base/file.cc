@@ -1,0 +1,139 @@
+#include "pipeshard/base/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <random>
+#include <system_error>
+
+#include "pipeshard/base/status.h"
+
+namespace pipeshard {
+
+std::string ErrnoMessage(absl::string_view what) {
+  return absl::StrCat(what, ": ", std::generic_category().message(errno));
+}
+
+Descriptor::~Descriptor() {
+  if (valid()) close(number_);
+}
+
+absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  Descriptor descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat info = {};
+  if (!descriptor.valid() || fstat(descriptor.get(), &info) != 0) {
+    return InvalidArgument(ErrnoMessage("cannot open " + path));
+  }
+  if (!S_ISREG(info.st_mode)) {
+    return InvalidArgument(path, S_ISDIR(info.st_mode) ? " is a folder" : " is a pipe or a device",
+                           ", not a file");
+  }
+  return InputFile(path, std::move(descriptor), info.st_size);
+}
+
+absl::Status InputFile::Read(int64_t offset, absl::Span<std::byte> target) const {
+  while (!target.empty()) {
+    const ssize_t count = pread(descriptor_.get(), target.data(), target.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) return absl::DataLossError(ErrnoMessage("cannot read " + path_));
+    if (count == 0) {
+      return absl::DataLossError(absl::StrCat(path_, " was truncated: it has no byte ", offset));
+    }
+    target.remove_prefix(count);
+    offset += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> InputFile::Read(int64_t offset, int64_t bytes) const {
+  std::string contents(bytes, '\0');
+  RETURN_IF_ERROR(Read(offset, AsWritableBytes(contents)));
+  return contents;
+}
+
+absl::StatusOr<std::shared_ptr<const char>> InputFile::Map() const {
+  void* address = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor_.get(), 0);
+  if (address == MAP_FAILED) return InvalidArgument(ErrnoMessage("cannot read " + path_));
+  return std::shared_ptr<const char>(
+      static_cast<const char*>(address),
+      [address, size = size_](const char*) { munmap(address, size); });
+}
+
+AtomicFile::AtomicFile(std::string path)
+    : path_(std::move(path)),
+      draft_path_(std::filesystem::path(path_).replace_filename(
+          absl::StrCat(".pipeshard-", absl::Hex(std::random_device()()), ".tmp"))) {}
+
+absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(const std::string& path,
+                                                               int64_t bytes) {
+  std::unique_ptr<AtomicFile> file(new AtomicFile(ResolvePath(path)));
+  struct stat info = {};
+  if (stat(file->path_.c_str(), &info) == 0 && !S_ISREG(info.st_mode)) {
+    return InvalidArgument("cannot write ", path, ": it exists and is not a regular file");
+  }
+  const std::string folder = std::filesystem::path(file->path_).parent_path();
+  file->descriptor_ = Descriptor(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
+  if (!file->descriptor_.valid() && errno == EOPNOTSUPP) {  // NFS, for one.
+    file->descriptor_ =
+        Descriptor(open(file->draft_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
+    file->draft_is_named_ = file->descriptor_.valid();
+  }
+  if (!file->descriptor_.valid()) return InvalidArgument(ErrnoMessage("cannot write " + path));
+  if (bytes > 0 && fallocate(file->descriptor_.get(), 0, 0, bytes) != 0 && errno != EOPNOTSUPP) {
+    return InvalidArgument(ErrnoMessage(absl::StrCat("cannot write ", bytes, " bytes to ", path)));
+  }
+  return file;
+}
+
+AtomicFile::~AtomicFile() {
+  if (draft_is_named_) unlink(draft_path_.c_str());
+}
+
+absl::Status AtomicFile::Write(int64_t offset, absl::Span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = pwrite(descriptor_.get(), bytes.data(), bytes.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) return absl::DataLossError(ErrnoMessage("cannot write " + path_));
+    bytes.remove_prefix(count);
+    offset += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AtomicFile::Commit() {
+  const auto failure = [&] { return absl::DataLossError(ErrnoMessage("cannot write " + path_)); };
+  if (fsync(descriptor_.get()) != 0) return failure();
+  if (!draft_is_named_) {
+    const std::string link = absl::StrCat("/proc/self/fd/", descriptor_.get());
+    if (linkat(AT_FDCWD, link.c_str(), AT_FDCWD, draft_path_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+      return failure();
+    }
+    draft_is_named_ = true;
+  }
+  if (rename(draft_path_.c_str(), path_.c_str()) != 0) return failure();
+  draft_is_named_ = false;
+  return absl::OkStatus();
+}
+
+absl::Status WriteFileAtomically(const std::string& path, absl::string_view contents) {
+  ASSIGN_OR_RETURN(auto file, AtomicFile::Create(path, std::ssize(contents)));
+  RETURN_IF_ERROR(file->Write(0, AsBytes(contents)));
+  return file->Commit();
+}
+
+std::string ResolvePath(const std::string& path) {
+  std::error_code error;
+  const std::filesystem::path absolute = std::filesystem::absolute(path, error);
+  const std::filesystem::path resolved = std::filesystem::weakly_canonical(absolute, error);
+  return error ? absolute : resolved;
+}
+
+uint64_t Fingerprint(absl::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
+}  // namespace pipeshard

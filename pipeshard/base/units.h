@@ -1,0 +1,17 @@
+// Quantities as people read them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/string_view.h"
+
+namespace pipeshard {
+
+std::string FormatBytes(int64_t bytes);                    // "1.5 GiB"
+std::string FormatSeconds(double seconds);                 // "12.3 ms"
+std::string FormatCount(int64_t count);                    // "16.0M"
+std::string Plural(int64_t count, absl::string_view noun,  // "1 stage", "2 stages"
+                   absl::string_view suffix = "s");
+
+}  // namespace pipeshard

@@ -1,0 +1,81 @@
+// The ops that a graph is built from. Axes may be negative, and then count from the end.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "pipeshard/compiler/graph.h"
+
+namespace pipeshard {
+
+// Pointwise. Operands have one type, and broadcast as in NumPy.
+Value operator+(Value a, Value b);
+Value operator-(Value a, Value b);
+Value operator*(Value a, Value b);
+Value operator/(Value a, Value b);
+Value operator+(Value a, double b);
+Value operator*(Value a, double b);
+Value operator-(Value x);
+Value Abs(Value x);
+Value Sqrt(Value x);
+Value Exp(Value x);
+Value Log(Value x);
+Value Tanh(Value x);
+Value Sigmoid(Value x);
+Value Erf(Value x);
+Value Sin(Value x);
+Value Cos(Value x);
+Value Pow(Value base, Value exponent);
+Value Maximum(Value a, Value b);
+Value Minimum(Value a, Value b);
+Value Equal(Value a, Value b);
+Value Less(Value a, Value b);
+Value LessEqual(Value a, Value b);
+Value Select(Value condition, Value if_true, Value if_false);
+Value Cast(Value x, DType dtype);
+// A scalar of the type and in the graph of `like`.
+Value ScalarLike(Value like, double value);
+
+Value Relu(Value x);
+Value Silu(Value x);
+Value Gelu(Value x);
+Value GeluTanh(Value x);  // GPT-2's approximation.
+
+// One size may be -1, and then takes what is left.
+Value Reshape(Value x, Shape shape);
+Value Transpose(Value x, const std::vector<int>& permutation);
+Value Broadcast(Value x, const Shape& shape);
+Value Slice(Value x, int axis, int64_t begin, int64_t end);
+Value Concat(const std::vector<Value>& parts, int axis);
+
+// As in NumPy: leading dimensions are batches, and broadcast.
+Value MatMul(Value a, Value b);
+// x[...,in] and weight[out,in], as in PyTorch.
+Value Linear(Value x, Value weight, Value bias = {});
+
+// These keep the reduced axes, at size 1.
+Value Sum(Value x, const std::vector<int>& axes);
+Value Mean(Value x, const std::vector<int>& axes);
+
+// The rows of `table` that the int64 `indices` name.
+Value Embedding(Value table, Value indices);
+
+// Along the last axis.
+Value Softmax(Value x);
+Value LayerNorm(Value x, Value scale, Value bias = {}, double epsilon = 1e-5);
+Value RmsNorm(Value x, Value scale, double epsilon = 1e-6);
+
+struct AttentionOptions {
+  std::optional<double> scale = {};  // By default 1 / sqrt(width).
+  bool causal = false;
+  // Broadcasts to [batch, heads, queries, keys]. A bool says which keys are seen; a float is added
+  // to the scores, and may train.
+  Value mask = {};
+};
+
+// Operands are [batch, heads, length, width]. Keys and values may have fewer heads, each of which
+// then serves a group of query heads.
+Value Attention(Value query, Value key, Value value, const AttentionOptions& options = {});
+
+}  // namespace pipeshard

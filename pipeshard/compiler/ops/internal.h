@@ -1,0 +1,124 @@
+// The ops that only the compiler uses, and the attributes that passes match on.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "pipeshard/compiler/module.h"
+#include "pipeshard/compiler/ops.h"
+
+namespace pipeshard {
+
+// source.cc: values that no kernel makes.
+
+struct InputSource {
+  int index;  // Into ModuleTables::inputs.
+};
+struct StateSource {
+  int index;  // Into ModuleTables::state.
+};
+struct ConstantSource {
+  Array array;
+};
+// The sum of its operands over all microbatches, devices and stages. They have its number of
+// elements, but may have other shapes.
+struct Accumulation {};
+
+Value AddInput(Module& module, const std::string& name, const TensorType& type);
+// A scalar that is set when the job runs.
+Value AddSetting(Module& module, const std::string& name, DType dtype);
+Value AddState(Module& module, const std::string& name, proto::State::Kind kind,
+               const TensorType& type);
+// The table entry of a value that AddState made.
+StateEntry& EntryOf(Value state);
+Value AddConstant(Module& module, Array array);
+Value Scalar(Module& module, DType dtype, double value);
+Value Zeros(Module& module, const TensorType& type);
+// The number, if `value` is a constant with one element, or a broadcast of one.
+std::optional<double> ScalarOf(Value value);
+Value Accumulate(const std::vector<Value>& parts, const Shape& shape);
+bool IsSource(const Node& node);
+
+// pointwise.cc
+
+struct PointwiseFunction {
+  proto::Function function;
+};
+
+Value Pointwise(proto::Function function, const std::vector<Value>& operands, DType result);
+// Each element's row-major position, as int64. Once it is split, that is its row in the batch.
+Value Iota(Module& module, const Shape& shape);
+// A new node with the same elements, which is never simplified away.
+Value CopyOf(Value x);
+bool IsFunction(Value value, proto::Function function);
+Value Not(Value x);
+Value IsNan(Value x);
+
+// shape.cc
+
+struct Reshaping {};
+struct Broadcasting {};
+struct Transposition {
+  std::vector<int> permutation;
+};
+struct Slicing {
+  int axis;
+  int64_t begin;
+};
+struct Concatenation {
+  int axis;
+};
+
+std::vector<int> Axes(int rank);  // 0, 1, 2 and so on.
+std::vector<int> InversePermutation(const std::vector<int>& permutation);
+Value SwapAxes(Value x, int first, int second);
+bool SwapsLastAxes(const Transposition& transposition);
+Value WithRank(Value x, int rank);  // Puts unit dimensions in front.
+Value WithoutBroadcast(Value x);
+Value Pad(Value x, int axis, int64_t before, int64_t after);  // With zeros.
+std::optional<Shape> BroadcastShapes(const Shape& a, const Shape& b);
+
+// matmul.cc
+
+struct Product {
+  bool transpose_a;
+  bool transpose_b;
+};
+
+// reduce.cc
+
+struct Reduction {
+  proto::Reduce::Kind kind;
+  int begin;  // The axes from `begin` up to `end`, which stay, at size 1.
+  int end;
+};
+
+Value Reduce(Value x, proto::Reduce::Kind kind, const std::vector<int>& axes);
+// A scalar.
+Value SumAll(Value x);
+Value SumOfSquares(Value x);
+// Undoes a broadcast from `shape`.
+Value SumTo(Value x, const Shape& shape);
+Value CumSum(Value x, int axis, bool reverse);
+
+// gather.cc
+
+struct Gathering {
+  bool wrap_negative;
+};
+
+// table[g or 1,n,c], indices[g or 1,i] -> [g,i,c].
+Value GatherRows(Value table, Value indices, bool wrap_negative);
+// As NumPy's take.
+Value Take(Value table, Value indices, int axis, bool wrap_negative);
+
+// softmax.cc
+
+struct SoftmaxRows {};
+
+std::vector<double> ReferenceSoftmax(absl::Span<const double> scores);
+// The loss of each label, which is 0 for an ignored one.
+Value CrossEntropyLosses(Value logits, Value labels);
+
+}  // namespace pipeshard

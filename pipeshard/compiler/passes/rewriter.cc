@@ -1,0 +1,79 @@
+#include "pipeshard/compiler/passes/rewriter.h"
+
+#include <algorithm>
+
+namespace pipeshard {
+namespace {
+
+// Calls `visit` with each value number that the tables hold.
+template <typename Tables, typename Visit>
+void ForEachValue(Tables& tables, const Visit& visit) {
+  for (auto& input : tables.inputs) visit(input.value);
+  for (auto& output : tables.outputs) visit(output.value);
+  for (auto& state : tables.state) {
+    visit(state.value);
+    if (state.initial >= 0) visit(state.initial);
+    if (state.updated >= 0) visit(state.updated);
+  }
+}
+
+}  // namespace
+
+Rewriter::Rewriter(const Module& source)
+    : source_(source), values_(source.value_count(), -1), nodes_(source.node_count(), -1) {}
+
+Module Rewriter::Run(const Module& source, const Replace& replace) {
+  Rewriter rewriter(source);
+  for (int id = 0; id < source.node_count(); ++id) rewriter.Visit(id, replace);
+  return rewriter.Finish();
+}
+
+std::vector<Value> Rewriter::Operands(const Node& node) {
+  std::vector<Value> operands;
+  operands.reserve(node.operands.size());
+  for (int operand : node.operands) operands.push_back(Map(operand));
+  return operands;
+}
+
+void Rewriter::Visit(int id, const Replace& replace) {
+  const Node& node = source_.node(id);
+  Origin origin = node.origin;
+  if (origin.forward_node >= 0) origin.forward_node = nodes_[origin.forward_node];
+  target_.set_origin(std::move(origin));
+
+  std::vector<Value> results = replace ? replace(*this, node) : std::vector<Value>();
+  if (results.empty() || !std::ranges::all_of(results, &Value::valid)) {
+    std::vector<int> operands = node.operands;
+    for (int& operand : operands) operand = values_[operand];
+    results = target_.Handles(
+        target_.AppendOnce(node.op, std::move(operands), source_.TypesOf(node).results).results);
+    for (size_t i = 0; i < results.size(); ++i) {
+      target_.SetLayout(Module::IdOf(results[i]), source_.value(node.results[i]).layout);
+    }
+  }
+  for (size_t i = 0; i < results.size(); ++i) values_[node.results[i]] = Module::IdOf(results[i]);
+  nodes_[id] = target_.value(values_[node.results[0]]).node;
+}
+
+Module Rewriter::Finish() {
+  target_.tables() = source_.tables();
+  ForEachValue(target_.tables(), [&](int& value) { value = values_[value]; });
+  if (!source_.status().ok()) target_.Fail(source_.status().message());
+  return std::move(target_);
+}
+
+Module Prune(const Module& module) {
+  std::vector<bool> live(module.node_count());
+  const auto keep = [&](int value) { live[module.value(value).node] = true; };
+  ForEachValue(module.tables(), keep);
+  for (int id = module.node_count() - 1; id >= 0; --id) {
+    if (live[id]) std::ranges::for_each(module.node(id).operands, keep);
+  }
+  Rewriter rewriter(module);
+  for (int id = 0; id < module.node_count(); ++id) {
+    if (live[id]) rewriter.Visit(id, nullptr);
+  }
+  return rewriter.Finish();
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,35 @@
+// Where a tensor's elements lie. Transposes, slices and broadcasts only change this description.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "pipeshard/base/shape.h"
+
+namespace pipeshard {
+
+struct Strided {
+  static Strided Dense(const TensorType& type, int storage = 0);
+
+  bool IsDense() const;
+  Strided Transposed(const std::vector<int>& permutation) const;
+  Strided Sliced(int axis, int64_t begin, int64_t end) const;
+  // Aligns the last dimensions, as NumPy does.
+  Strided BroadcastTo(const Shape& target) const;
+  // Nothing if no strides describe it, so that the elements have to be copied first.
+  std::optional<Strided> Reshaped(const Shape& target) const;
+
+  // The position of each element in the storage, in row-major order.
+  std::vector<int64_t> Positions() const;
+
+  bool operator==(const Strided&) const = default;
+
+  int storage = 0;
+  int64_t offset = 0;  // In elements, like the strides.
+  DType dtype = DType::kFloat32;
+  Shape shape;
+  Shape strides;
+};
+
+}  // namespace pipeshard

@@ -1,0 +1,201 @@
+#include "pipeshard/plan/kernel_check.h"
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/plan/functions.h"
+#include "pipeshard/plan/queries.h"
+
+namespace pipeshard {
+namespace {
+
+using proto::Kernel;
+using proto::View;
+using Views = google::protobuf::RepeatedPtrField<View>;
+
+bool IsWellFormed(const View& view) {
+  if (!proto::ElementType_IsValid(view.type()) || !CheckShape(view.shape()).ok() ||
+      view.strides_size() != view.shape_size() || view.slot() < 0 || view.offset() < 0 ||
+      view.offset() > kMaxElements || view.offset() % SizeOf(ToDType(view.type())) != 0) {
+    return false;
+  }
+  for (int i = 0; i < view.shape_size(); ++i) {
+    const int64_t stride = view.strides(i);
+    if (stride < 0 || stride > kMaxElements / std::max<int64_t>(view.shape(i), 1)) return false;
+  }
+  return true;
+}
+
+// Matches views against patterns such as "rc c ?c". A letter is a size that all its uses share, a
+// capital is that size or 1, and '2' is 2. Before the letters, '?' marks an optional view, '~' one
+// with any strides, '#' an int64 one and '*' one of the first input's type.
+class Signature {
+ public:
+  explicit Signature(const Kernel& kernel) : kernel_(kernel) { sizes_['2'] = 2; }
+
+  bool Matches(absl::string_view inputs, absl::string_view outputs) {
+    return MatchAll(kernel_.inputs(), inputs) && MatchAll(kernel_.outputs(), outputs) &&
+           std::all_of(broadcasts_.begin(), broadcasts_.end(), [&](const auto& use) {
+             return use.second == 1 || use.second == sizes_[use.first];
+           });
+  }
+
+  int64_t size(char letter) const { return sizes_.at(letter); }
+
+ private:
+  bool MatchAll(const Views& views, absl::string_view patterns) {
+    int index = 0;
+    for (absl::string_view pattern : absl::StrSplit(patterns, ' ')) {
+      const bool optional = absl::ConsumePrefix(&pattern, "?");
+      if (index == views.size()) return optional;
+      if (!Match(views[index++], pattern)) return false;
+    }
+    return index == views.size();
+  }
+
+  bool Match(const View& view, absl::string_view pattern) {
+    if (!absl::ConsumePrefix(&pattern, "~") && !IsDense(view.shape(), view.strides())) return false;
+    proto::ElementType type = proto::FLOAT32;
+    if (absl::ConsumePrefix(&pattern, "#")) type = proto::INT64;
+    if (absl::ConsumePrefix(&pattern, "*")) type = kernel_.inputs(0).type();
+    if (view.type() != type || view.shape_size() != std::ssize(pattern)) return false;
+    for (int i = 0; i < view.shape_size(); ++i) {
+      if (absl::ascii_isupper(pattern[i])) {
+        broadcasts_.emplace_back(absl::ascii_tolower(pattern[i]), view.shape(i));
+      } else if (sizes_.emplace(pattern[i], view.shape(i)).first->second != view.shape(i)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  const Kernel& kernel_;
+  std::map<char, int64_t> sizes_;
+  std::vector<std::pair<char, int64_t>> broadcasts_;
+};
+
+bool IsValidElementwise(const Kernel& kernel) {
+  const proto::Elementwise& program = kernel.elementwise();
+  if (kernel.outputs().empty() || program.results_size() != kernel.outputs_size()) return false;
+  const Shape shape = ShapeOf(kernel.outputs(0));
+  std::vector<DType> types;
+  const auto exists = [&](int value) { return value >= 0 && value < std::ssize(types); };
+  for (const View& input : kernel.inputs()) {
+    if (ShapeOf(input) != shape) return false;
+    types.push_back(ToDType(input.type()));
+  }
+  for (const proto::Elementwise::Step& step : program.steps()) {
+    std::vector<DType> operands;
+    for (int operand : step.operands()) {
+      if (!exists(operand)) return false;
+      operands.push_back(types[operand]);
+    }
+    if (!proto::ElementType_IsValid(step.type()) ||
+        !FunctionAccepts(step.function(), operands, ToDType(step.type()))) {
+      return false;
+    }
+    types.push_back(ToDType(step.type()));
+  }
+  for (int i = 0; i < kernel.outputs_size(); ++i) {
+    const int result = program.results(i);
+    if (!exists(result) || TypeOf(kernel.outputs(i)) != TensorType{types[result], shape}) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool IsValidMatMul(const Kernel& kernel) {
+  if (kernel.outputs_size() != 1 || kernel.outputs(0).shape_size() < 2) return false;
+  const std::string batch = std::string("abcdefghij").substr(0, kernel.outputs(0).shape_size() - 2);
+  if (!Signature(kernel).Matches(absl::StrCat("~", batch, "mk ~", batch, "kn"),
+                                 absl::StrCat(batch, "mn"))) {
+    return false;
+  }
+  return std::all_of(kernel.inputs().begin(), kernel.inputs().end(), [](const View& view) {
+    return IsRowOrColumnMajor(view.shape(), view.strides());
+  });
+}
+
+bool IsValidAttention(const Kernel& kernel, const char* inputs, const char* outputs) {
+  Signature signature(kernel);
+  return signature.Matches(inputs, outputs) &&
+         (signature.size('h') == 0 ||
+          (signature.size('g') > 0 && signature.size('h') % signature.size('g') == 0));
+}
+
+bool FitsSignature(const Kernel& kernel) {
+  Signature signature(kernel);
+  switch (kernel.kind_case()) {
+    case Kernel::kElementwise:
+      return IsValidElementwise(kernel);
+    case Kernel::kMatmul:
+      return IsValidMatMul(kernel);
+    case Kernel::kReduce:
+      return proto::Reduce::Kind_IsValid(kernel.reduce().kind()) && signature.Matches("oni", "oi");
+    case Kernel::kScan:
+      return signature.Matches("*oni", "*oni") && kernel.inputs(0).type() != proto::BOOL;
+    case Kernel::kGather:
+      return signature.Matches("*Gnc #Gi", "*gic");
+    case Kernel::kScatterAdd:
+      return signature.Matches("gic #Gi", "Gnc");
+    case Kernel::kNorm:
+      return signature.Matches("rc c ?c", "rc r2");
+    case Kernel::kNormInputGradient:
+      return signature.Matches("rc rc c r2", "rc");
+    case Kernel::kNormScaleGradient:
+      return signature.Matches("rc rc c r2", "c");
+    case Kernel::kSoftmax:
+      return signature.Matches("rc", "rc");
+    case Kernel::kSoftmaxGradient:
+      return signature.Matches("rc rc", "rc");
+    case Kernel::kAttention:
+      return IsValidAttention(kernel, "~bhsd ~bgtd ~bgte ?~bhst", "~bhse");
+    case Kernel::kAttentionGradient:
+      return IsValidAttention(kernel, "~bhse ~bhsd ~bgtd ~bgte ?~bhst", "~bhsd ~bgtd ~bgte ?BHST");
+    case Kernel::kCrossEntropy:
+      return signature.Matches("rc #r", "r r");
+    case Kernel::kCrossEntropyGradient:
+      return signature.Matches("r rc #r r", "rc");
+    case Kernel::KIND_NOT_SET:
+      break;
+  }
+  return false;
+}
+
+}  // namespace
+
+absl::Status CheckKernel(const Kernel& kernel) {
+  if (!std::all_of(kernel.inputs().begin(), kernel.inputs().end(), IsWellFormed) ||
+      !std::all_of(kernel.outputs().begin(), kernel.outputs().end(), IsWellFormed)) {
+    return InvalidArgument("kernel '", kernel.name(), "' has a malformed view");
+  }
+  if (kernel.accumulate() && !CanAccumulate(kernel)) {
+    return InvalidArgument("kernel '", kernel.name(), "' cannot accumulate");
+  }
+  if (!FitsSignature(kernel)) {
+    return InvalidArgument("kernel '", kernel.name(), "' does not fit its signature");
+  }
+  return absl::OkStatus();
+}
+
+bool CanAccumulate(const Kernel& kernel) {
+  return kernel.has_matmul() || kernel.has_scatter_add() || kernel.has_norm_scale_gradient() ||
+         (kernel.has_reduce() && kernel.reduce().kind() != proto::Reduce::MAX);
+}
+
+bool IsRowOrColumnMajor(absl::Span<const int64_t> shape, absl::Span<const int64_t> strides) {
+  const auto is_major = [&](size_t outer, size_t inner) {
+    return (shape[inner] <= 1 || strides[inner] == 1) &&
+           (shape[outer] <= 1 || strides[outer] >= shape[inner]);
+  };
+  const size_t last = shape.size() - 1;
+  return NumElements(shape) == 0 || is_major(last - 1, last) || is_major(last, last - 1);
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "pipeshard/proto/kernel.pb.h"
+
+namespace pipeshard {
+
+// Checks a kernel's views against the signature in kernel.proto. A back end that follows the
+// signature then touches nothing outside those views.
+absl::Status CheckKernel(const proto::Kernel& kernel);
+
+bool CanAccumulate(const proto::Kernel& kernel);
+
+// Whether the last two dimensions form a matrix that a BLAS routine takes as it lies.
+bool IsRowOrColumnMajor(absl::Span<const int64_t> shape, absl::Span<const int64_t> strides);
+
+}  // namespace pipeshard

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace pipeshard {
+namespace proto {
+class Plan;
+}
+
+// A compiled job: what each device runs, in which order and in which memory. It names devices by
+// number and holds no weights. Every Plan has passed the verifier. Copies are cheap and share it.
+class Plan {
+ public:
+  static absl::StatusOr<Plan> Load(const std::string& path);
+  // Records the model's path relative to the plan, so that the two can move together.
+  absl::Status Save(const std::string& path) const;
+
+  // A few lines for a person, the whole story for a person, and the same for a program.
+  std::string Summary() const;
+  std::string Explain() const;
+  std::string ExplainJson() const;
+
+ private:
+  friend struct PlanAccess;
+  explicit Plan(std::shared_ptr<const proto::Plan> message) : message_(std::move(message)) {}
+
+  std::shared_ptr<const proto::Plan> message_;
+};
+
+}  // namespace pipeshard

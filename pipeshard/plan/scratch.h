@@ -1,0 +1,21 @@
+// How much working memory a plan reserves for each kernel on a CPU device. Plans store the result,
+// so a back end may come to need less than this, but never more.
+#pragma once
+
+#include <cstdint>
+
+#include "pipeshard/proto/kernel.pb.h"
+
+namespace pipeshard {
+
+// Elementwise programs run over blocks of this many elements, with a register for each value.
+inline constexpr int64_t kElementwiseBlock = 256;
+// Attention takes this many queries at a time, and pads its rows to a multiple of it.
+inline constexpr int64_t kAttentionBlock = 32;
+// A matrix product may copy a block of an operand of up to this many elements.
+inline constexpr int64_t kMatMulPanelElements = 128 * int64_t{1024};
+
+// The kernel must have passed CheckKernel.
+int64_t CpuScratchBytes(const proto::Kernel& kernel);
+
+}  // namespace pipeshard

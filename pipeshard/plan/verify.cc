@@ -1,0 +1,14 @@
+#include "pipeshard/plan/verify.h"
+
+#include "pipeshard/base/status.h"
+
+namespace pipeshard {
+
+absl::Status Verify(const proto::Plan& plan) {
+  RETURN_IF_ERROR(VerifyTables(plan));
+  RETURN_IF_ERROR(VerifyReferences(plan));
+  RETURN_IF_ERROR(VerifyOrder(plan));
+  return VerifyDataflow(plan);
+}
+
+}  // namespace pipeshard

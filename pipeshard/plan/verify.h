@@ -1,0 +1,23 @@
+// The verifier. A plan that passes touches only its own buffers, fits its devices, reads nothing
+// before it is written, and cannot deadlock, even when sends are unbuffered and untagged.
+#pragma once
+
+#include "absl/status/status.h"
+#include "pipeshard/proto/plan.pb.h"
+
+namespace pipeshard {
+
+absl::Status Verify(const proto::Plan& plan);
+
+// Its parts. Each needs the ones before it to have passed.
+
+// The tables are well formed, and each device's memory fits.
+absl::Status VerifyTables(const proto::Plan& plan);
+// Instructions, feeds and fetches refer to what exists, and stay inside their buffers.
+absl::Status VerifyReferences(const proto::Plan& plan);
+// Each communication has its partners, and all meshes issue theirs in one order.
+absl::Status VerifyOrder(const proto::Plan& plan);
+// Each read sees a finished write for its own microbatch, and no two streams race for a buffer.
+absl::Status VerifyDataflow(const proto::Plan& plan);
+
+}  // namespace pipeshard

@@ -1,0 +1,18 @@
+find_package(GTest CONFIG REQUIRED)
+
+# A program NAME_test of every source file in FOLDERS. Linking is slow, so there are few programs.
+function(pipeshard_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;LIBRARIES")
+  list(TRANSFORM arg_FOLDERS APPEND /*.cc)
+  file(GLOB sources CONFIGURE_DEPENDS ${arg_FOLDERS})
+  add_executable(${name}_test ${sources})
+  target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} GTest::gmock_main)
+  target_compile_definitions(${name}_test PRIVATE
+    PIPESHARD_CASES_DIR="${CMAKE_CURRENT_SOURCE_DIR}/cases")
+  pipeshard_set_options(${name}_test)
+  # Tests spend their time in the libraries, and compile far faster unoptimized.
+  target_compile_options(${name}_test PRIVATE -O0)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+endfunction()
+
+pipeshard_add_test(base FOLDERS base mesh LIBRARIES pipeshard_mesh)
