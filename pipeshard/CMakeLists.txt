@@ -14,3 +14,9 @@ pipeshard_add_library(plan plan
   PRIVATE nlohmann_json::nlohmann_json)
 
 pipeshard_add_library(compiler compiler PUBLIC pipeshard_plan PRIVATE PkgConfig::re2)
+
+pipeshard_add_library(runtime runtime
+  PUBLIC pipeshard_plan
+  PRIVATE DNNL::dnnl gRPC::grpc++ hwy::hwy OpenMP::OpenMP_CXX Threads::Threads)
+
+pipeshard_add_library(worker worker PUBLIC pipeshard_runtime PRIVATE pipeshard_worker_proto)
