@@ -16,3 +16,5 @@ function(pipeshard_add_test name)
 endfunction()
 
 pipeshard_add_test(base FOLDERS base mesh LIBRARIES pipeshard_mesh)
+pipeshard_add_test(kernel FOLDERS runtime/cpu
+  LIBRARIES pipeshard_compiler pipeshard_runtime hwy::hwy)

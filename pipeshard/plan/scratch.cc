@@ -20,14 +20,15 @@ int64_t AttentionFloats(const proto::View& keys, const proto::View& values) {
 int64_t CpuScratchBytes(const proto::Kernel& kernel) {
   switch (kernel.kind_case()) {
     case proto::Kernel::kElementwise:
-      return (kernel.inputs_size() + kernel.elementwise().steps_size()) * kElementwiseBlock *
+      // A register of the widest type for each value, and a pointer to it.
+      return (kernel.inputs_size() + kernel.elementwise().steps_size()) * (kElementwiseBlock + 1) *
              int64_t{sizeof(int64_t)};
     case proto::Kernel::kMatmul:
       return kMatMulPanelElements * kFloatBytes;
     case proto::Kernel::kAttention:
       return AttentionFloats(kernel.inputs(1), kernel.inputs(2)) * kFloatBytes;
     case proto::Kernel::kAttentionGradient:
-      return 3 * AttentionFloats(kernel.inputs(2), kernel.inputs(3)) * kFloatBytes;
+      return 2 * AttentionFloats(kernel.inputs(2), kernel.inputs(3)) * kFloatBytes;
     default:
       return 0;
   }

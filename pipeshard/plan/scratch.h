@@ -9,7 +9,7 @@
 namespace pipeshard {
 
 // Elementwise programs run over blocks of this many elements, with a register for each value.
-inline constexpr int64_t kElementwiseBlock = 256;
+inline constexpr int64_t kElementwiseBlock = 512;
 // Attention takes this many queries at a time, and pads its rows to a multiple of it.
 inline constexpr int64_t kAttentionBlock = 32;
 // A matrix product may copy a block of an operand of up to this many elements.

@@ -1,0 +1,151 @@
+// Elementwise programs. The interpreter takes one tile through all steps before the next, so that
+// intermediate values stay in the first cache and each step's cost is shared by many elements.
+#include <algorithm>
+#include <cstring>
+
+#include "pipeshard/runtime/cpu/kernels/elementwise_program.h"
+#include "pipeshard/runtime/cpu/kernels/families.h"
+#include "pipeshard/runtime/cpu/kernels/matrix.h"
+
+namespace pipeshard::cpu {
+namespace {
+
+using Program = ElementwiseProgram;
+
+struct Tile {
+  int64_t matrix = 0;
+  int64_t row = 0;
+  int64_t column = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+void CopyTile(proto::ElementType type, int64_t rows, int64_t columns, Matrix<std::byte> source,
+              Matrix<std::byte> target) {
+  const auto copy = [&]<typename T>(T /*element*/) {
+    CopyMatrix<T>(rows, columns,
+                  {reinterpret_cast<T*>(source.data), source.row_stride, source.column_stride},
+                  {reinterpret_cast<T*>(target.data), target.row_stride, target.column_stride});
+  };
+  if (source.data == target.data) return;  // An input that is written back to where it lies.
+  if (type == proto::FLOAT32) copy(float{});
+  if (type == proto::INT64) copy(int64_t{});
+  if (type == proto::BOOL) copy(uint8_t{});
+}
+
+// One run of a program.
+class Interpreter {
+ public:
+  Interpreter(const Program& program, const KernelArguments& arguments)
+      : program_(program),
+        tiling_(program.tiling),
+        arguments_(arguments),
+        values_(reinterpret_cast<std::byte**>(arguments.scratch + program.register_bytes)) {
+    for (size_t i = 0; i < program.registers.size(); ++i) {
+      values_[i] = arguments.scratch + program.registers[i];
+    }
+  }
+
+  void Run() {
+    ComputeUniformValues();
+    const int64_t matrices = NumElements(tiling_.outer);
+    for (Tile tile; tile.matrix < matrices; ++tile.matrix) {
+      for (tile.row = 0; tile.row < tiling_.rows; tile.row += tiling_.tile_rows) {
+        tile.rows = std::min(tiling_.tile_rows, tiling_.rows - tile.row);
+        for (tile.column = 0; tile.column < tiling_.columns; tile.column += tiling_.tile_columns) {
+          tile.columns = std::min(tiling_.tile_columns, tiling_.columns - tile.column);
+          RunTile(tile);
+        }
+      }
+    }
+  }
+
+ private:
+  void ComputeUniformValues() {
+    for (const Program::Constant& constant : program_.constants) {
+      std::ranges::copy(constant.bytes, values_[constant.value]);
+    }
+    for (const Program::Access& input : program_.uniform_inputs) {
+      std::memcpy(values_[input.value], InView(input, {}).data, input.element_bytes);
+    }
+    RunSteps(program_.uniform_steps, 1);
+    for (const Program::Spread& spread : program_.spreads) {
+      alignas(int64_t) std::array<std::byte, sizeof(int64_t)> element;
+      std::memcpy(element.data(), values_[spread.value], element.size());
+      CopyTile(spread.type, 1, tiling_.tile_rows * tiling_.tile_columns, {element.data(), 0, 0},
+               {values_[spread.value]});
+    }
+  }
+
+  void RunTile(const Tile& tile) {
+    for (const Program::Access& access : program_.in_place) {
+      values_[access.value] = InView(access, tile).data;
+    }
+    for (const Program::Access& load : program_.loads) {
+      CopyTile(load.type, tile.rows, tile.columns, InView(load, tile),
+               {values_[load.value], tile.columns});
+    }
+    for (const Program::Index& index : program_.indices) FillIndex(index, tile);
+    RunSteps(program_.steps, tile.rows * tile.columns);
+    for (const Program::Access& store : program_.stores) {
+      CopyTile(store.type, tile.rows, tile.columns, {values_[store.value], tile.columns},
+               InView(store, tile));
+    }
+  }
+
+  void RunSteps(const std::vector<Program::Step>& steps, int64_t count) {
+    for (const auto& [function, operands, result] : steps) {
+      function(values_[operands[0]], values_[operands[1]], values_[operands[2]], values_[result],
+               count);
+    }
+  }
+
+  void FillIndex(const Program::Index& index, const Tile& tile) {
+    auto* next = reinterpret_cast<int64_t*>(values_[index.value]);
+    const int64_t first =
+        FirstPosition(index.strides, tile) + (index.add_tile_offset ? arguments_.tile_offset : 0);
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      for (int64_t column = 0; column < tile.columns; ++column) {
+        *next++ = first + row * index.strides.row + column * index.strides.column;
+      }
+    }
+  }
+
+  int64_t FirstPosition(const Tiling::Strides& strides, const Tile& tile) const {
+    return PositionOf(tile.matrix, tiling_.outer, strides.outer) + tile.row * strides.row +
+           tile.column * strides.column;
+  }
+
+  // The strides count elements of the view's type.
+  Matrix<std::byte> InView(const Program::Access& access, const Tile& tile) const {
+    return {arguments_.slots[access.slot] + access.offset +
+                FirstPosition(access.strides, tile) * access.element_bytes,
+            access.strides.row, access.strides.column};
+  }
+
+  const Program& program_;
+  const Tiling& tiling_;
+  const KernelArguments& arguments_;
+  std::byte** values_;  // Where each value lies for the current tile.
+};
+
+class ElementwiseKernel : public CpuKernel {
+ public:
+  explicit ElementwiseKernel(const proto::Kernel& kernel) : program_(Program::Of(kernel)) {}
+
+  absl::Status Run(const KernelArguments& arguments) const override {
+    Interpreter(program_, arguments).Run();
+    return absl::OkStatus();
+  }
+
+ private:
+  Program program_;
+};
+
+}  // namespace
+
+Prepared PrepareElementwise(const proto::Kernel& kernel) {
+  return std::make_unique<ElementwiseKernel>(kernel);
+}
+
+}  // namespace pipeshard::cpu

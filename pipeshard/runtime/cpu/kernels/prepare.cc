@@ -1,0 +1,64 @@
+#include <omp.h>
+
+#include <algorithm>
+
+#if defined(__x86_64__)
+#include <pmmintrin.h>
+#endif
+
+#include "pipeshard/base/check.h"
+#include "pipeshard/base/shape.h"
+#include "pipeshard/runtime/cpu/kernels/families.h"
+
+namespace pipeshard {
+namespace {
+
+// Arithmetic on denormal numbers is many times slower, and small gradients are full of them.
+void FlushDenormals() {
+#if defined(__x86_64__)
+  _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
+  _MM_SET_DENORMALS_ZERO_MODE(_MM_DENORMALS_ZERO_ON);
+#endif
+}
+
+class NothingToDo : public CpuKernel {
+ public:
+  absl::Status Run(const KernelArguments& /*arguments*/) const override { return absl::OkStatus(); }
+};
+
+bool IsEmpty(const proto::View& view) { return NumElements(view.shape()) == 0; }
+
+}  // namespace
+
+std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel) {
+  using proto::Kernel;
+  if (std::ranges::all_of(kernel.outputs(), IsEmpty)) return std::make_unique<NothingToDo>();
+  // clang-format off
+  switch (kernel.kind_case()) {
+    case Kernel::kElementwise: return cpu::PrepareElementwise(kernel);
+    case Kernel::kMatmul: return cpu::PrepareMatMul(kernel);
+    case Kernel::kReduce: return cpu::PrepareReduce(kernel);
+    case Kernel::kScan: return cpu::PrepareScan(kernel);
+    case Kernel::kGather: return cpu::PrepareGather(kernel);
+    case Kernel::kScatterAdd: return cpu::PrepareScatterAdd(kernel);
+    case Kernel::kNorm: return cpu::PrepareNorm(kernel);
+    case Kernel::kNormInputGradient: return cpu::PrepareNormInputGradient(kernel);
+    case Kernel::kNormScaleGradient: return cpu::PrepareNormScaleGradient(kernel);
+    case Kernel::kSoftmax: return cpu::PrepareSoftmax(kernel);
+    case Kernel::kSoftmaxGradient: return cpu::PrepareSoftmaxGradient(kernel);
+    case Kernel::kAttention: return cpu::PrepareAttention(kernel);
+    case Kernel::kAttentionGradient: return cpu::PrepareAttentionGradient(kernel);
+    case Kernel::kCrossEntropy: return cpu::PrepareCrossEntropy(kernel);
+    case Kernel::kCrossEntropyGradient: return cpu::PrepareCrossEntropyGradient(kernel);
+    case Kernel::KIND_NOT_SET: break;
+  }
+  // clang-format on
+  CheckFailed("a kernel that has passed CheckKernel", __FILE__, __LINE__);
+}
+
+void PrepareThreadForKernels() {
+  omp_set_num_threads(1);
+  FlushDenormals();
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,280 @@
+#include "tests/runtime/cpu/harness.h"
+
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+
+#include "pipeshard/base/check.h"
+#include "pipeshard/compiler/evaluate.h"
+#include "pipeshard/plan/kernel_check.h"
+#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/scratch.h"
+#include "pipeshard/runtime/cpu/kernel.h"
+#include "pipeshard/runtime/cpu/kernels/targets.h"
+
+namespace {
+thread_local int64_t allocations = 0;
+}  // namespace
+
+void* operator new(size_t bytes) {
+  ++allocations;
+  void* memory = std::malloc(std::max<size_t>(bytes, 1));
+  PIPESHARD_CHECK(memory != nullptr);
+  return memory;
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace pipeshard {
+namespace {
+
+constexpr auto kUnwritten = std::byte{0xff};
+constexpr int64_t kGuardBytes = 256;
+constexpr double kTolerance = 2e-6;
+
+void Describe(const Strided& strided, proto::View& view) {
+  view.set_slot(strided.storage);
+  view.set_offset(strided.offset * SizeOf(strided.dtype));
+  view.set_type(ToProto(strided.dtype));
+  view.mutable_shape()->Assign(strided.shape.begin(), strided.shape.end());
+  view.mutable_strides()->Assign(strided.strides.begin(), strided.strides.end());
+}
+
+// Calls `visit(offset in a dense tensor, offset in the view's buffer, bytes)` for each element.
+template <typename Visit>
+void ForEachElement(const Strided& view, const Visit& visit) {
+  const int64_t bytes = SizeOf(view.dtype);
+  int64_t index = 0;
+  for (const int64_t position : view.Positions()) visit(index++ * bytes, position * bytes, bytes);
+}
+
+class TestEmitter : public Emitter {
+ public:
+  TestEmitter(OpTypes types, const std::vector<Array>& operands, Arrangement arrangement,
+              bool accumulate)
+      : types_(std::move(types)),
+        arrangement_(arrangement),
+        accumulate_(accumulate),
+        results_(types_.results.size()) {
+    for (const Array& operand : operands) operands_.push_back(memory_.Place(operand, arrangement));
+  }
+
+  const OpTypes& types() const override { return types_; }
+  Strided Operand(int index) override { return operands_[index]; }
+  Strided Dense(const Strided& source, const Shape& shape) override {
+    Array array = memory_.Read(source);
+    array.type.shape = shape;
+    return memory_.Place(array);
+  }
+  Strided Result(int index, const Shape& shape) override {
+    return results_[index] = memory_.Allocate({types_.results[index].dtype, shape});
+  }
+  Strided Allocate(const TensorType& type) override { return memory_.Allocate(type, arrangement_); }
+  void SetResult(int index, const Strided& view) override { results_[index] = view; }
+  void Copy(const Strided& source, const Strided& target) override {
+    memory_.Write(memory_.Read(source), target);
+  }
+
+  // Accumulation is tested by a second run, which doubles the result.
+  void Emit(proto::Kernel kernel, const std::vector<Strided>& inputs,
+            const std::vector<Strided>& outputs) override {
+    kernel.set_name("tested");
+    status_.Update(memory_.Run(kernel, inputs, outputs));
+    kernel.set_accumulate(true);
+    if (accumulate_) status_.Update(memory_.Run(kernel, inputs, outputs));
+  }
+
+  absl::StatusOr<std::vector<Array>> Results() const {
+    RETURN_IF_ERROR(status_);
+    std::vector<Array> arrays;
+    arrays.reserve(results_.size());
+    for (const Strided& result : results_) arrays.push_back(memory_.Read(result));
+    return arrays;
+  }
+
+ private:
+  OpTypes types_;
+  Arrangement arrangement_;
+  bool accumulate_;
+  Memory memory_;
+  std::vector<Strided> operands_;
+  std::vector<Strided> results_;
+  absl::Status status_;
+};
+
+double LargestFinite(const Array& array) {
+  double largest = 0;
+  for (const double x : array.values)
+    largest = std::max(largest, std::isfinite(x) ? std::abs(x) : 0);
+  return largest;
+}
+
+const Node& ProducerOf(Value value) { return Module::Of(value).producer(Module::IdOf(value)); }
+
+}  // namespace
+
+Strided Memory::Allocate(const TensorType& type, Arrangement arrangement) {
+  const int rank = static_cast<int>(type.shape.size());
+  std::vector<int> order = Axes(rank);
+  if (arrangement == Arrangement::kReversed) std::ranges::reverse(order);
+  if (arrangement == Arrangement::kTransposed && rank > 1)
+    std::swap(order[rank - 1], order[rank - 2]);
+  Strided view = Strided::Dense(type, static_cast<int>(buffers_.size()));
+  int64_t size = 1;
+  for (int i = rank - 1; i >= 0; --i) {
+    view.strides[order[i]] = size;
+    size *= type.shape[order[i]] + (arrangement == Arrangement::kGaps ? 3 : 0);
+  }
+  view.offset = arrangement == Arrangement::kGaps ? 1 : 0;
+  buffers_.emplace_back((view.offset + size) * SizeOf(type.dtype) + kGuardBytes, kUnwritten);
+  return view;
+}
+
+Strided Memory::Place(const Array& array, Arrangement arrangement) {
+  Strided view = Allocate(array.type, arrangement);
+  Write(array, view);
+  return view;
+}
+
+void Memory::Write(const Array& array, const Strided& view) {
+  const Tensor tensor = array.ToTensor();
+  ForEachElement(view, [&](int64_t dense, int64_t strided, int64_t bytes) {
+    std::memcpy(data(view) + strided, &tensor.bytes()[dense], bytes);
+  });
+}
+
+Array Memory::Read(const Strided& view) const {
+  Tensor tensor({view.dtype, view.shape});
+  ForEachElement(view, [&](int64_t dense, int64_t strided, int64_t bytes) {
+    std::memcpy(&tensor.bytes()[dense], &buffers_[view.storage][strided], bytes);
+  });
+  return Array(tensor);
+}
+
+absl::Status Memory::Run(proto::Kernel kernel, const std::vector<Strided>& inputs,
+                         const std::vector<Strided>& outputs, int64_t tile_offset) {
+  for (const Strided& input : inputs) Describe(input, *kernel.add_inputs());
+  for (const Strided& output : outputs) Describe(output, *kernel.add_outputs());
+  RETURN_IF_ERROR(CheckKernel(kernel));
+  const int64_t scratch_bytes = CpuScratchBytes(kernel);
+  std::vector<std::byte> scratch(kBufferAlignment + scratch_bytes + kGuardBytes, kUnwritten);
+  std::byte* aligned = &scratch[-reinterpret_cast<uintptr_t>(scratch.data()) % kBufferAlignment];
+  std::vector<std::byte*> slots;
+  slots.reserve(buffers_.size());
+  for (std::vector<std::byte>& buffer : buffers_) slots.push_back(buffer.data());
+  const std::unique_ptr<CpuKernel> prepared = PrepareCpuKernel(kernel);
+  const bool may_generate_code = kernel.has_matmul();  // oneDNN does, at first use.
+  kernel.Clear();
+
+  std::vector<std::vector<std::byte>> expected = buffers_;
+  const int64_t allocations_before = allocations;
+  RETURN_IF_ERROR(prepared->Run({slots, aligned, tile_offset}));
+  EXPECT_TRUE(may_generate_code || allocations == allocations_before);
+  EXPECT_EQ(std::count(aligned + scratch_bytes, aligned + scratch_bytes + kGuardBytes, kUnwritten),
+            kGuardBytes);
+  for (const Strided& output : outputs) {
+    ForEachElement(output, [&](int64_t /*dense*/, int64_t strided, int64_t bytes) {
+      std::memcpy(&expected[output.storage][strided], data(output) + strided, bytes);
+    });
+  }
+  EXPECT_TRUE(buffers_ == expected) << "the kernel wrote outside its outputs";
+  return absl::OkStatus();
+}
+
+::testing::AssertionResult IsClose(const Array& actual, const Array& expected, double tolerance,
+                                   double floor) {
+  if (actual.size() != expected.size()) return ::testing::AssertionFailure() << "sizes differ";
+  for (int64_t i = 0; i < actual.size(); ++i) {
+    const double right = expected[i];
+    const bool is_close = std::isfinite(right)
+                              ? std::abs(actual[i] - right) <= tolerance * std::abs(right) + floor
+                              : actual[i] == right || (std::isnan(right) && std::isnan(actual[i]));
+    if (!is_close) {
+      return ::testing::AssertionFailure() << "element " << i << " of " << expected.type.ToString()
+                                           << " is " << actual[i] << ", not " << right;
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
+std::vector<int64_t> KernelTest::Targets() { return hwy::SupportedAndGeneratedTargets(); }
+
+std::string KernelTest::TargetName(const ::testing::TestParamInfo<int64_t>& target) {
+  return hwy::TargetName(target.param);
+}
+
+void KernelTest::SetUp() {
+  hwy::SetSupportedTargetsForTest(GetParam());
+  PrepareThreadForKernels();
+}
+
+void KernelTest::TearDown() { hwy::SetSupportedTargetsForTest(0); }
+
+Value KernelTest::Given(const TensorType& type, std::vector<double> values) {
+  Array& array = inputs_.emplace_back(type);
+  PIPESHARD_CHECK(values.size() == array.values.size());
+  array.values = std::move(values);
+  RoundToType(array);
+  return AddInput(ModuleOf(graph_), absl::StrCat("x", inputs_.size()), type);
+}
+
+Value KernelTest::Normal(const Shape& shape, double mean, double deviation) {
+  std::normal_distribution<double> draw(mean, deviation);
+  std::vector<double> values(NumElements(shape));
+  for (double& value : values) value = draw(random_);
+  return Given({DType::kFloat32, shape}, std::move(values));
+}
+
+Value KernelTest::Integers(const Shape& shape, int64_t lowest, int64_t highest) {
+  std::uniform_int_distribution<int64_t> draw(lowest, highest);
+  std::vector<double> values(NumElements(shape));
+  for (double& value : values) value = static_cast<double>(draw(random_));
+  return Given({DType::kInt64, shape}, std::move(values));
+}
+
+Array KernelTest::Reference(Value value) {
+  EXPECT_OK(graph_.status());
+  const auto input = [&](const Node& node) { return inputs_[node.As<InputSource>()->index]; };
+  return Evaluator(ModuleOf(graph_), input, Evaluator::Precision::kDevice)
+      .Evaluate(Module::IdOf(value))
+      .value();
+}
+
+absl::StatusOr<std::vector<Array>> KernelTest::RunOp(Value value, Arrangement arrangement,
+                                                     bool accumulate) {
+  RETURN_IF_ERROR(graph_.status());
+  Module& module = ModuleOf(graph_);
+  const Node& node = ProducerOf(value);
+  std::vector<Array> operands;
+  for (const Value operand : module.Handles(node.operands)) operands.push_back(Reference(operand));
+  TestEmitter emitter(module.TypesOf(node), operands, arrangement, accumulate);
+  node.op->Lower(emitter);
+  return emitter.Results();
+}
+
+void KernelTest::ExpectMatches(Value value, Arrangement arrangement) {
+  ASSERT_OK(graph_.status());
+  while (ProducerOf(value).op->IsView()) value = OperandOf(value);
+  const Node& node = ProducerOf(value);
+  SCOPED_TRACE(
+      absl::StrCat(node.op->ToString(), " in arrangement ", static_cast<int>(arrangement)));
+  for (int runs = 1; runs <= (node.op->CanAccumulate() ? 2 : 1); ++runs) {
+    ASSERT_OK_AND_ASSIGN(const std::vector<Array> results, RunOp(value, arrangement, runs > 1));
+    for (size_t i = 0; i < results.size(); ++i) {
+      Array expected = Reference(ModuleOf(graph_).Handle(node.results[i]));
+      for (double& element : expected.values) element *= runs;
+      EXPECT_TRUE(IsClose(results[i], expected, 0, kTolerance * LargestFinite(expected)))
+          << "result " << i << " after " << runs << " runs";
+    }
+  }
+}
+
+Value KernelTest::GradientOf(Value value, int operand) {
+  Module& module = ModuleOf(graph_);
+  const Node& node = ProducerOf(value);
+  return node.op->Gradient({module.Handles(node.operands), module.Handles(node.results),
+                            Normal(value.shape()), std::vector<bool>(node.operands.size(), true)},
+                           operand);
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,81 @@
+// Runs kernels in guarded memory, and compares them with the compiler's reference evaluation.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <vector>
+
+#include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/strided.h"
+#include "tests/support/status_matchers.h"
+
+namespace pipeshard {
+
+// How a test lays out an operand.
+enum class Arrangement { kDense, kGaps, kTransposed, kReversed };
+inline constexpr Arrangement kArrangements[] = {Arrangement::kDense, Arrangement::kGaps,
+                                                Arrangement::kTransposed, Arrangement::kReversed};
+
+// Buffers that start full of NaN, so that a kernel that reads a gap, or skips a write, shows it.
+class Memory {
+ public:
+  Strided Allocate(const TensorType& type, Arrangement arrangement = Arrangement::kDense);
+  Strided Place(const Array& array, Arrangement arrangement = Arrangement::kDense);
+  void Write(const Array& array, const Strided& view);
+  Array Read(const Strided& view) const;
+  std::byte* data(const Strided& view) { return buffers_[view.storage].data(); }
+
+  // Fails the test if the kernel allocates, or writes past its scratch or outside its outputs.
+  absl::Status Run(proto::Kernel kernel, const std::vector<Strided>& inputs,
+                   const std::vector<Strided>& outputs, int64_t tile_offset = 0);
+
+ private:
+  std::vector<std::vector<std::byte>> buffers_;
+};
+
+// Each element may differ by `tolerance` times its size plus `floor`. NaN and infinity must match.
+::testing::AssertionResult IsClose(const Array& actual, const Array& expected, double tolerance,
+                                   double floor);
+
+// A suite's tests run once for each instruction set that both the build and this CPU have.
+class KernelTest : public ::testing::TestWithParam<int64_t> {
+ public:
+  static std::vector<int64_t> Targets();
+  static std::string TargetName(const ::testing::TestParamInfo<int64_t>& target);
+
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+
+  // Inputs of the test's graph.
+  Value Given(const TensorType& type, std::vector<double> values);
+  Value Normal(const Shape& shape, double mean = 0, double deviation = 1);
+  Value Integers(const Shape& shape, int64_t lowest, int64_t highest);
+
+  // The slow evaluation: each op in double precision, with its result rounded.
+  Array Reference(Value value);
+
+  // Lowers the op that made `value`, and runs it on the reference's operands.
+  absl::StatusOr<std::vector<Array>> RunOp(Value value,
+                                           Arrangement arrangement = Arrangement::kDense,
+                                           bool accumulate = false);
+  // Compares all of that op's results, with and without accumulation. Errors count against the
+  // largest finite element of each.
+  void ExpectMatches(Value value, Arrangement arrangement = Arrangement::kDense);
+  // The gradient of one operand of that op, for a random gradient of `value`.
+  Value GradientOf(Value value, int operand);
+
+  std::mt19937_64 random_{7};
+
+ private:
+  Graph graph_;
+  std::vector<Array> inputs_;
+};
+
+}  // namespace pipeshard
+
+#define PIPESHARD_KERNEL_SUITE(name)                                              \
+  class name : public KernelTest {};                                              \
+  INSTANTIATE_TEST_SUITE_P(Cpu, name, ::testing::ValuesIn(KernelTest::Targets()), \
+                           KernelTest::TargetName)
