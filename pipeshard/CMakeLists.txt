@@ -17,6 +17,6 @@ pipeshard_add_library(compiler compiler PUBLIC pipeshard_plan PRIVATE PkgConfig:
 
 pipeshard_add_library(runtime runtime
   PUBLIC pipeshard_plan
-  PRIVATE DNNL::dnnl gRPC::grpc++ hwy::hwy OpenMP::OpenMP_CXX Threads::Threads)
+  PRIVATE pipeshard_worker_proto DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX Threads::Threads)
 
 pipeshard_add_library(worker worker PUBLIC pipeshard_runtime PRIVATE pipeshard_worker_proto)

@@ -1,0 +1,39 @@
+#include "pipeshard/runtime/cpu/peers.h"
+
+#include "pipeshard/base/check.h"
+
+namespace pipeshard {
+
+Peers::Peers(CommunicatorSpec spec, Transport& local, Transport* network, Doorbell& doorbell)
+    : spec_(std::move(spec)), local_(local), network_(network), doorbell_(doorbell) {}
+
+ChannelEnd& Peers::To(int peer) {
+  std::unique_ptr<ChannelEnd>& end = senders_[peer];
+  if (end == nullptr) {
+    end = TransportTo(peer).OpenSender(Channel(rank(), peer), spec_.members[peer].host, doorbell_);
+  }
+  return *end;
+}
+
+ChannelEnd& Peers::From(int peer) {
+  std::unique_ptr<ChannelEnd>& end = receivers_[peer];
+  if (end == nullptr) end = TransportTo(peer).OpenReceiver(Channel(peer, rank()), doorbell_);
+  return *end;
+}
+
+std::string Peers::Name(int peer) const {
+  const Member& member = spec_.members[peer];
+  return absl::StrCat("rank ", peer, " (device ", member.device, " on host ", member.host, ")");
+}
+
+Transport& Peers::TransportTo(int peer) const {
+  if (spec_.members[peer].host == spec_.members[rank()].host) return local_;
+  PIPESHARD_CHECK(network_ != nullptr);
+  return *network_;
+}
+
+ChannelId Peers::Channel(int source, int target) const {
+  return {spec_.id, spec_.members[source].device, spec_.members[target].device};
+}
+
+}  // namespace pipeshard

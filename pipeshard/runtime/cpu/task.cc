@@ -1,0 +1,60 @@
+#include "pipeshard/runtime/cpu/task.h"
+
+#include "pipeshard/base/status.h"
+#include "pipeshard/proto/plan.pb.h"
+#include "pipeshard/runtime/cpu/kernel.h"
+
+namespace pipeshard {
+namespace {
+
+using Kernels = std::vector<std::unique_ptr<CpuKernel>>;
+
+class TaskOperation final : public CpuOperation {
+ public:
+  TaskOperation(const proto::Task& task, const Kernels& kernels, TaskArguments arguments)
+      : task_(task), kernels_(kernels), arguments_(std::move(arguments)) {}
+
+  absl::StatusOr<Step> Advance() override {
+    if (kernels_.empty()) return Step::kFinished;
+    const absl::Status status = kernels_[next_]->Run({.slots = arguments_.slots,
+                                                      .scratch = arguments_.scratch,
+                                                      .tile_offset = arguments_.tile_offset});
+    if (!status.ok()) return At(absl::StrCat("op '", task_.kernels(next_).name(), "'"), status);
+    next_ = (next_ + 1) % task_.kernels_size();
+    return next_ == 0 ? Step::kFinished : Step::kMoved;
+  }
+
+  bool computes() const override { return true; }
+  std::string MissingRanks() const override { return ""; }
+
+ private:
+  const proto::Task& task_;
+  const Kernels& kernels_;
+  const TaskArguments arguments_;
+  int next_ = 0;
+};
+
+}  // namespace
+
+struct TaskCache::Entry {
+  std::once_flag prepared;
+  Kernels kernels;
+};
+
+TaskCache::TaskCache() = default;
+TaskCache::~TaskCache() = default;
+
+std::unique_ptr<CpuOperation> TaskCache::Prepare(const proto::Task& task, TaskArguments arguments) {
+  std::unique_lock lock(mutex_);
+  std::unique_ptr<Entry>& entry = entries_[&task];
+  if (entry == nullptr) entry = std::make_unique<Entry>();
+  lock.unlock();
+  std::call_once(entry->prepared, [&] {
+    for (const proto::Kernel& kernel : task.kernels()) {
+      entry->kernels.push_back(PrepareCpuKernel(kernel));
+    }
+  });
+  return std::make_unique<TaskOperation>(task, entry->kernels, std::move(arguments));
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "pipeshard/runtime/cpu/cpu_operation.h"
+#include "pipeshard/runtime/device.h"
+
+namespace pipeshard {
+
+class CpuKernel;
+
+// Prepares the kernels of each distinct task once, for all devices of a host. Thread-safe.
+class TaskCache {
+ public:
+  TaskCache();
+  ~TaskCache();
+
+  // The result must not outlive the cache.
+  std::unique_ptr<CpuOperation> Prepare(const proto::Task& task, TaskArguments arguments);
+
+ private:
+  struct Entry;
+
+  std::mutex mutex_;
+  std::map<const proto::Task*, std::unique_ptr<Entry>> entries_;
+};
+
+}  // namespace pipeshard

@@ -1,0 +1,86 @@
+// What the executor needs from a kind of device. Unless a comment says otherwise, a device and
+// everything that it creates are used by one thread, the one that created the device. What a device
+// creates must not outlive it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "pipeshard/runtime/communicator.h"
+#include "pipeshard/runtime/operation.h"
+
+namespace pipeshard {
+namespace proto {
+class Task;
+}
+
+// A point in a stream, for other streams of the device to wait on.
+class Event {
+ public:
+  virtual ~Event() = default;
+};
+
+// Runs its entries in order. No call blocks or allocates; errors surface in Device::Synchronize.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  // `name` is for messages. Both must live until the device has been synchronized.
+  virtual void Enqueue(Operation& operation, const std::string& name) = 0;
+  virtual void Record(Event& event) = 0;
+  // Holds back later entries until the latest Record before this call has been reached.
+  virtual void Wait(Event& event) = 0;
+};
+
+struct TaskArguments {
+  std::vector<std::byte*> slots;  // Device addresses; null for a slot that the task leaves alone.
+  std::byte* scratch = nullptr;
+  int64_t tile_offset = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // The device address of its memory.
+  virtual std::byte* arena() const = 0;
+  // Any thread may copy while the streams are empty.
+  virtual void CopyIn(absl::Span<const std::byte> host, std::byte* target) = 0;
+  virtual void CopyOut(const std::byte* source, absl::Span<std::byte> host) = 0;
+
+  // The stream takes up to `capacity` entries between two calls of Synchronize.
+  virtual Stream& AddStream(int capacity) = 0;
+  virtual std::unique_ptr<Event> CreateEvent() = 0;
+  virtual std::unique_ptr<Communicator> CreateCommunicator(CommunicatorSpec spec) = 0;
+  // The task must be verified, and must outlive the back end.
+  virtual std::unique_ptr<Operation> PrepareTask(const proto::Task& task,
+                                                 TaskArguments arguments) = 0;
+
+  // Returns when every stream is empty, or with the first error, which names its operation. After
+  // Abort it returns kAborted, naming what is unfinished and the ranks that it waits for. A device
+  // runs nothing after an error.
+  virtual absl::Status Synchronize() = 0;
+
+  // These three are for any thread, so that a watchdog can put a deadline on Synchronize.
+  virtual void Abort() = 0;
+  // Rises with each kernel and each transfer that finishes.
+  virtual int64_t progress() const = 0;
+  // The name of the operation whose kernel is running; null if there is none.
+  virtual const std::string* running() const = 0;
+};
+
+// One host's devices of one kind, for one job. It is thread-safe, and must outlive them.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Reserves all of the device's memory, or says why it cannot.
+  virtual absl::StatusOr<std::unique_ptr<Device>> CreateDevice(int64_t arena_bytes) = 0;
+};
+
+}  // namespace pipeshard

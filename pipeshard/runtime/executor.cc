@@ -1,0 +1,265 @@
+#include "pipeshard/runtime/executor.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_join.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/base/units.h"
+#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/runtime/loaded_device.h"
+#include "pipeshard/runtime/stall_detector.h"
+#include "pipeshard/runtime/thread_team.h"
+
+namespace pipeshard {
+namespace {
+
+// How long a failed run waits for devices to leave their kernels before it returns without them.
+constexpr std::chrono::seconds kAbortGrace(1);
+constexpr size_t kMaxDevicesInMessage = 8;
+
+}  // namespace
+
+absl::Status CheckExecutorOptions(const Plan& plan, const ExecutorOptions& options) {
+  const int hosts = PlanAccess::Message(plan).devices_per_host_size();
+  if (options.host < 0 || options.host >= hosts) {
+    return InvalidArgument("there is no host ", options.host, " in a plan for ",
+                           Plural(hosts, "host"));
+  }
+  if (!std::isfinite(options.timeout_seconds) || options.timeout_seconds <= 0) {
+    return InvalidArgument("the timeout must be a positive number of seconds, not ",
+                           options.timeout_seconds);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(Plan plan, Backend& backend,
+                                                         ExecutorOptions options) {
+  RETURN_IF_ERROR(CheckExecutorOptions(plan, options));
+  std::unique_ptr<Executor> executor(new Executor(std::move(plan), std::move(options)));
+  RETURN_IF_ERROR(executor->LoadDevices(backend));
+  executor->FindStateCopies();
+  return executor;
+}
+
+Executor::Executor(Plan plan, ExecutorOptions options)
+    : plan_owner_(std::move(plan)),
+      plan_(PlanAccess::Message(plan_owner_)),
+      options_(std::move(options)),
+      places_(DevicePlaces(plan_)) {
+  for (int id = 0; id < std::ssize(places_); ++id) {
+    const DevicePlace& place = places_[id];
+    if (place.host == options_.host && place.mesh >= 0) slots_.push_back({id, place});
+  }
+  for (const proto::Program& program : plan_.programs()) fetched_.reserve(program.fetches_size());
+}
+
+Executor::~Executor() {
+  if (threads_ == nullptr) return;
+  threads_->Wait();
+  threads_->Start([this](int index) { slots_[index].loaded.reset(); });
+  threads_.reset();
+}
+
+absl::Status Executor::LoadDevices(Backend& backend) {
+  ASSIGN_OR_RETURN(threads_, At(absl::StrCat("host ", options_.host),
+                                ThreadTeam::Create(static_cast<int>(slots_.size()))));
+  threads_->Start([&](int index) {
+    Slot& slot = slots_[index];
+    auto loaded = LoadedDevice::Load(plan_, places_, slot.id, backend);
+    slot.outcome = loaded.status();
+    if (loaded.ok()) slot.loaded = *std::move(loaded);
+  });
+  threads_->Wait();
+  for (const Slot& slot : slots_) RETURN_IF_ERROR(At(PlaceOf(slot), slot.outcome));
+  return absl::OkStatus();
+}
+
+void Executor::FindStateCopies() {
+  for (const proto::State& state : plan_.state()) {
+    std::vector<StateCopy>& copies = state_copies_.emplace_back();
+    for (const proto::Location& at : state.locations()) {
+      for (const Slot& slot : slots_) {
+        if (slot.place.mesh != at.mesh()) continue;
+        copies.push_back({&slot.loaded->device(), slot.loaded->Address(at.buffer(), at.offset())});
+      }
+    }
+  }
+}
+
+absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
+                                                        absl::Span<const DeviceFeeds> feeds,
+                                                        absl::FunctionRef<bool()> is_cancelled) {
+  RETURN_IF_ERROR(error());
+  const auto& programs = plan_.programs();
+  const auto program = std::find_if(programs.begin(), programs.end(),
+                                    [&](const auto& each) { return each.name() == name; });
+  if (program == programs.end()) {
+    return Abort(InvalidArgument("the plan has no program '", name, "'"));
+  }
+  if (const absl::Status fed = CopyFeeds(*program, feeds); !fed.ok()) return Abort(fed);
+  // The closure is small enough for std::function to hold without allocating.
+  threads_->Start([this, number = static_cast<int>(program - programs.begin())](int index) {
+    RunDevice(slots_[index], number);
+  });
+  Watch(is_cancelled);
+  RETURN_IF_ERROR(error());
+  ReadFetches(*program);
+  return absl::MakeConstSpan(fetched_);
+}
+
+absl::Status Executor::CopyFeeds(const proto::Program& program,
+                                 absl::Span<const DeviceFeeds> feeds) {
+  for (const DeviceFeeds& given : feeds) {
+    if (given.device < 0 || given.device >= std::ssize(places_) ||
+        places_[given.device].host != options_.host) {
+      return InvalidArgument("host ", options_.host, " got feeds for device ", given.device,
+                             ", which it does not have");
+    }
+  }
+  for (const Slot& slot : slots_) {
+    const auto given = std::find_if(feeds.begin(), feeds.end(),
+                                    [&](const auto& each) { return each.device == slot.id; });
+    const absl::Status status =
+        CopyFeeds(program, slot, given == feeds.end() ? absl::Span<std::byte>() : given->bytes);
+    if (!status.ok()) return At(PlaceOf(slot), status);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Executor::CopyFeeds(const proto::Program& program, const Slot& slot,
+                                 absl::Span<const std::byte> bytes) {
+  const auto& feeds = program.meshes(slot.place.mesh).feeds();
+  int64_t needed = 0;
+  for (const proto::Feed& feed : feeds) needed += FeedBytes(plan_, feed, slot.place.position);
+  if (needed != std::ssize(bytes)) {
+    return InvalidArgument("program ", program.name(), " needs ", needed,
+                           " bytes of feeds and got ", bytes.size());
+  }
+  for (const proto::Feed& feed : feeds) {
+    const int64_t size = FeedBytes(plan_, feed, slot.place.position);
+    slot.loaded->device().CopyIn(bytes.first(size), slot.loaded->Address(feed.buffer()));
+    bytes.remove_prefix(size);
+  }
+  return absl::OkStatus();
+}
+
+void Executor::RunDevice(Slot& slot, int program) {
+  const absl::Status status = slot.loaded->Run(program);
+  if (status.ok()) return;
+  Abort(At(PlaceOf(slot), status)).IgnoreError();
+  const std::lock_guard lock(mutex_);
+  slot.outcome = status;
+}
+
+void Executor::Watch(absl::FunctionRef<bool()> is_cancelled) {
+  StallDetector detector(options_.timeout_seconds, progress(), &options_.progress_elsewhere);
+  while (!threads_->WaitFor(kWatchInterval)) {
+    if (is_cancelled()) Abort(absl::CancelledError("the run was cancelled")).IgnoreError();
+    if (!error().ok()) {
+      threads_->WaitFor(kAbortGrace);
+      return;
+    }
+    if (detector.HasStalled(progress())) return TimeOut();
+  }
+}
+
+// A device says what it waited for as it stops, so the error is completed afterwards.
+void Executor::TimeOut() {
+  const absl::Status timeout = absl::DeadlineExceededError(absl::StrCat(
+      "host ", options_.host, ": nothing moved for ", FormatSeconds(options_.timeout_seconds)));
+  std::vector<const std::string*> running;
+  running.reserve(slots_.size());
+  for (const Slot& slot : slots_) running.push_back(slot.loaded->device().running());
+  if (Abort(timeout) != timeout) return;
+  threads_->WaitFor(kAbortGrace);
+
+  const std::lock_guard lock(mutex_);
+  std::vector<std::string> reports;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    const Slot& slot = slots_[i];
+    const std::string device = absl::StrCat("device ", slot.id, ", stage ", slot.place.mesh, ": ");
+    if (running[i] != nullptr) {
+      reports.insert(reports.begin(), absl::StrCat(device, *running[i], " is stuck in a kernel"));
+    } else if (!slot.outcome.ok()) {
+      reports.push_back(absl::StrCat(device, slot.outcome.message()));
+    }
+  }
+  if (reports.size() > kMaxDevicesInMessage) {
+    const auto others = static_cast<int64_t>(reports.size() - kMaxDevicesInMessage);
+    reports.resize(kMaxDevicesInMessage);
+    reports.push_back(absl::StrCat("and ", Plural(others, "more device")));
+  }
+  reports.insert(reports.begin(), std::string(timeout.message()));
+  error_ = absl::DeadlineExceededError(absl::StrJoin(reports, "\n  "));
+}
+
+void Executor::ReadFetches(const proto::Program& program) {
+  fetched_.clear();
+  for (const proto::Fetch& fetch : program.fetches()) {
+    const proto::Location& at = fetch.location();
+    for (const Slot& slot : slots_) {
+      if (slot.place.mesh != at.mesh() || slot.place.position != 0) continue;
+      float& value = fetched_.emplace_back(Fetched{fetch.name()}).value;
+      slot.loaded->device().CopyOut(slot.loaded->Address(at.buffer(), at.offset()),
+                                    {reinterpret_cast<std::byte*>(&value), sizeof(value)});
+    }
+  }
+}
+
+absl::Status Executor::CheckStateRange(int state, int64_t offset, int64_t bytes) const {
+  if (state < 0 || state >= plan_.state_size()) return InvalidArgument("there is no state ", state);
+  const proto::State& entry = plan_.state(state);
+  if (state_copies_[state].empty()) {
+    return InvalidArgument("host ", options_.host, " has no copy of state '", entry.name(), "'");
+  }
+  const int64_t size = TypeOf(entry).bytes();
+  if (offset < 0 || bytes < 0 || bytes > size - offset) {
+    return InvalidArgument(bytes, " bytes at ", offset, " lie outside state '", entry.name(),
+                           "', which has ", size);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Executor::WriteState(int state, int64_t offset, absl::Span<const std::byte> bytes) {
+  RETURN_IF_ERROR(error());
+  RETURN_IF_ERROR(CheckStateRange(state, offset, std::ssize(bytes)));
+  for (const StateCopy& copy : state_copies_[state]) {
+    copy.device->CopyIn(bytes, copy.address + offset);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Executor::ReadState(int state, int64_t offset, absl::Span<std::byte> bytes) {
+  RETURN_IF_ERROR(error());
+  RETURN_IF_ERROR(CheckStateRange(state, offset, std::ssize(bytes)));
+  const StateCopy& copy = state_copies_[state].front();
+  copy.device->CopyOut(copy.address + offset, bytes);
+  return absl::OkStatus();
+}
+
+absl::Status Executor::Abort(const absl::Status& error) {
+  const std::lock_guard lock(mutex_);
+  if (error_.ok()) {
+    error_ = error;
+    for (const Slot& slot : slots_) slot.loaded->device().Abort();
+  }
+  return error_;
+}
+
+int64_t Executor::progress() const {
+  int64_t sum = 0;
+  for (const Slot& slot : slots_) sum += slot.loaded->device().progress();
+  return sum;
+}
+
+absl::Status Executor::error() const {
+  const std::lock_guard lock(mutex_);
+  return error_;
+}
+
+std::string Executor::PlaceOf(const Slot& slot) const {
+  return absl::StrCat("host ", options_.host, ", device ", slot.id, ", stage ", slot.place.mesh);
+}
+
+}  // namespace pipeshard

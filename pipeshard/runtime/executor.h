@@ -1,0 +1,108 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "pipeshard/plan/plan.h"
+#include "pipeshard/plan/queries.h"
+#include "pipeshard/runtime/device.h"
+
+namespace pipeshard {
+
+class LoadedDevice;
+class ThreadTeam;
+
+struct ExecutorOptions {
+  int host = 0;
+  // A run fails once nothing in the whole job has moved for this long.
+  double timeout_seconds = 60;
+  // A number that changes whenever other hosts make progress. It is asked for a few times in each
+  // timeout, and only while this host stands still. Without it, only this host counts.
+  std::function<int64_t()> progress_elsewhere;
+};
+
+absl::Status CheckExecutorOptions(const Plan& plan, const ExecutorOptions& options);
+
+// A device's part of each of its mesh's feeds, one after another.
+struct DeviceFeeds {
+  int device = 0;
+  absl::Span<const std::byte> bytes;
+};
+
+struct Fetched {
+  absl::string_view name;
+  float value = 0;
+};
+
+// Runs one host's part of a plan, with a thread for each device that is not idle. Only Abort,
+// progress and error may be called during another call.
+class Executor {
+ public:
+  // The back end must outlive the executor.
+  static absl::StatusOr<std::unique_ptr<Executor>> Load(Plan plan, Backend& backend,
+                                                        ExecutorOptions options);
+  ~Executor();
+
+  // Returns the fetches that lie on this host, which last until the next run. The calling thread is
+  // the watchdog. The first error aborts every device, and all later calls return it too, because
+  // the hosts are then out of step and state may be half updated. A run allocates nothing.
+  absl::StatusOr<absl::Span<const Fetched>> Run(absl::string_view program,
+                                                absl::Span<const DeviceFeeds> feeds,
+                                                absl::FunctionRef<bool()> is_cancelled);
+
+  // Whether this host holds those bytes of that state.
+  absl::Status CheckStateRange(int state, int64_t offset, int64_t bytes) const;
+  // Writes every copy on this host.
+  absl::Status WriteState(int state, int64_t offset, absl::Span<const std::byte> bytes);
+  absl::Status ReadState(int state, int64_t offset, absl::Span<std::byte> bytes);
+
+  // Makes `error` the first error, unless there is one already. Returns the first error.
+  absl::Status Abort(const absl::Status& error);
+  // The kernels and transfers that this host's devices have finished.
+  int64_t progress() const;
+  // The first error, if there has been one.
+  absl::Status error() const;
+
+ private:
+  struct Slot {
+    int id = 0;
+    DevicePlace place;
+    std::unique_ptr<LoadedDevice> loaded;
+    absl::Status outcome;  // Of the latest run; under mutex_.
+  };
+  struct StateCopy {
+    Device* device = nullptr;
+    std::byte* address = nullptr;
+  };
+
+  Executor(Plan plan, ExecutorOptions options);
+
+  absl::Status LoadDevices(Backend& backend);
+  void FindStateCopies();
+  absl::Status CopyFeeds(const proto::Program& program, absl::Span<const DeviceFeeds> feeds);
+  absl::Status CopyFeeds(const proto::Program& program, const Slot& slot,
+                         absl::Span<const std::byte> bytes);
+  void RunDevice(Slot& slot, int program);
+  void Watch(absl::FunctionRef<bool()> is_cancelled);
+  void TimeOut();
+  void ReadFetches(const proto::Program& program);
+  std::string PlaceOf(const Slot& slot) const;
+
+  const Plan plan_owner_;
+  const proto::Plan& plan_;
+  const ExecutorOptions options_;
+  const std::vector<DevicePlace> places_;
+  std::vector<Slot> slots_;
+  std::vector<std::vector<StateCopy>> state_copies_;
+  std::vector<Fetched> fetched_;
+  std::unique_ptr<ThreadTeam> threads_;
+
+  mutable std::mutex mutex_;
+  absl::Status error_;
+};
+
+}  // namespace pipeshard

@@ -1,0 +1,208 @@
+#include "pipeshard/runtime/transport/grpc_server.h"
+
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include <chrono>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "pipeshard/base/status.h"
+#include "pipeshard/proto/worker.pb.h"
+#include "pipeshard/runtime/transport/grpc_support.h"
+
+namespace pipeshard {
+namespace {
+
+// How far a sender may run ahead of a receiver that does not read. HTTP/2 keeps this window for
+// each stream, so a full channel holds up no other.
+constexpr int kStreamWindowBytes = 4 << 20;
+constexpr int kMaxFrameBytes = 4 << 20;
+constexpr int kMinPingMilliseconds = 500;
+constexpr int kKeepaliveMilliseconds = 10'000;
+
+void Configure(grpc::ServerBuilder& builder) {
+  builder.SetMaxReceiveMessageSize(-1);
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             kMinPingMilliseconds);
+  // Probing for bandwidth would resize the window.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kStreamWindowBytes);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxFrameBytes);
+}
+
+bool EqualInConstantTime(grpc::string_ref given, const std::string& expected) {
+  if (given.size() != expected.size()) return false;
+  volatile int difference = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    difference = difference | (given.data()[i] ^ expected[i]);
+  }
+  return difference == 0;
+}
+
+}  // namespace
+
+class GrpcServer::State {
+ public:
+  explicit State(std::string token) : token_(std::move(token)) {}
+
+  absl::Status Start(const std::string& listen, grpc::Service* service) {
+    grpc::ServerBuilder builder;
+    Configure(builder);
+    builder.AddListeningPort(listen, grpc::InsecureServerCredentials(), &port_);
+    if (service != nullptr) builder.RegisterService(service);
+    builder.RegisterAsyncGenericService(&streams_);
+    queue_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    if (server_ == nullptr) {
+      queue_->Shutdown();
+      Serve();
+      return absl::UnavailableError(absl::StrCat(
+          "cannot listen on ", listen, ": the port is taken, or the address is not this host's"));
+    }
+    AwaitStream();
+    thread_ = std::thread([this] { Serve(); });
+    return absl::OkStatus();
+  }
+
+  void Stop() {
+    server_->Shutdown(std::chrono::system_clock::now());
+    {
+      const std::lock_guard lock(serving_);
+      stopped_ = true;
+    }
+    queue_->Shutdown();
+    thread_.join();
+  }
+
+  int port() const { return port_; }
+  const std::string& token() const { return token_; }
+  grpc::CompletionQueue& queue() { return *queue_; }
+
+  void Expect(ChannelId id, StreamHandler handler) {
+    const std::lock_guard lock(mutex_);
+    expected_[id] = std::move(handler);
+  }
+
+  // Empty if no channel expects that stream.
+  StreamHandler Take(ChannelId id) {
+    const std::lock_guard lock(mutex_);
+    auto entry = expected_.extract(id);
+    return entry.empty() ? nullptr : std::move(entry.mapped());
+  }
+
+ private:
+  using Stream = std::shared_ptr<IncomingStream>;
+
+  void Serve() {
+    void* tag = nullptr;
+    bool ok = false;
+    while (queue_->Next(&tag, &ok)) {
+      const std::unique_ptr<Completion> completion(static_cast<Completion*>(tag));
+      const std::lock_guard lock(serving_);
+      if (!stopped_) (*completion)(ok);
+    }
+  }
+
+  void AwaitStream() {
+    const auto stream = std::make_shared<IncomingStream>();
+    streams_.RequestCall(&stream->context, &stream->reader, queue_.get(), queue_.get(),
+                         Then([this, stream](bool ok) {
+                           if (!ok) return;
+                           AwaitStream();
+                           Admit(stream);
+                         }));
+  }
+
+  void Admit(const Stream& stream) {
+    const absl::Status allowed = CheckToken(stream->context, token_);
+    if (!allowed.ok()) return Refuse(stream, allowed);
+    if (stream->context.method() != kDeliverMethod) {
+      return Refuse(stream, absl::UnimplementedError("this worker has no such method"));
+    }
+    stream->reader.Read(&stream->chunk, Then([this, stream](bool) { Dispatch(stream); }));
+  }
+
+  void Dispatch(const Stream& stream) {
+    proto::Chunk first;
+    if (!stream->chunk.Valid() ||
+        !grpc::SerializationTraits<proto::Chunk>::Deserialize(&stream->chunk, &first).ok()) {
+      return Refuse(stream, InvalidArgument("a stream must begin by naming its channel"));
+    }
+    const StreamHandler handler =
+        Take({first.communicator(), first.source_device(), first.target_device()});
+    if (handler == nullptr) {
+      return Refuse(
+          stream, absl::FailedPreconditionError(absl::StrCat(
+                      "it expects nothing from device ", first.source_device(), " for device ",
+                      first.target_device(), "; it has not loaded this plan, or is another host")));
+    }
+    stream->context.AddInitialMetadata(kAcceptedKey, "1");
+    stream->reader.SendInitialMetadata(Then([stream](bool) {}));
+    handler(stream);
+  }
+
+  static void Refuse(const Stream& stream, const absl::Status& reason) {
+    stream->reader.Finish(ToGrpc(reason), Then([stream](bool) {}));
+  }
+
+  const std::string token_;
+  int port_ = 0;
+  grpc::AsyncGenericService streams_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::Server> server_;
+  std::thread thread_;
+
+  std::mutex serving_;  // Held during a completion, so that none starts work on a closed queue.
+  bool stopped_ = false;
+
+  std::mutex mutex_;
+  std::map<ChannelId, StreamHandler> expected_;
+};
+
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string& listen,
+                                                              const std::string& token,
+                                                              grpc::Service* service) {
+  auto state = std::make_shared<State>(token);
+  RETURN_IF_ERROR(state->Start(listen, service));
+  return std::unique_ptr<GrpcServer>(new GrpcServer(std::move(state)));
+}
+
+GrpcServer::~GrpcServer() { state_->Stop(); }
+
+int GrpcServer::port() const { return state_->port(); }
+const std::string& GrpcServer::token() const { return state_->token(); }
+grpc::CompletionQueue& GrpcServer::queue() { return state_->queue(); }
+
+void GrpcServer::Expect(ChannelId id, StreamHandler handler) {
+  state_->Expect(id, std::move(handler));
+}
+
+void GrpcServer::Forget(ChannelId id) { state_->Take(id); }
+
+absl::Status CheckToken(const grpc::ServerContext& context, const std::string& token) {
+  const auto given = context.client_metadata().find(kAuthorizationKey);
+  if (token.empty() || (given != context.client_metadata().end() &&
+                        EqualInConstantTime(given->second, Authorization(token)))) {
+    return absl::OkStatus();
+  }
+  return absl::UnauthenticatedError("the call does not carry this worker's token");
+}
+
+std::shared_ptr<grpc::Channel> CreateWorkerChannel(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  // A shared connection would bring along an earlier job's failures and their back-off.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  return grpc::CreateCustomChannel(absl::StrCat("dns:///", address),
+                                   grpc::InsecureChannelCredentials(), arguments);
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,144 @@
+#include "pipeshard/worker/host_job.h"
+
+#include <vector>
+
+#include "pipeshard/base/file.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/base/units.h"
+#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/runtime/cpu/backend.h"
+#include "pipeshard/runtime/stall_detector.h"
+
+namespace pipeshard {
+namespace {
+
+// Keeps a response well under protobuf's limit of 2 GiB.
+constexpr int64_t kMaxReadBytes = int64_t{1} << 30;
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOptions options,
+                                                       bool cores_are_shared, GrpcServer& server) {
+  std::unique_ptr<HostJob> job(
+      new HostJob(PlanAccess::Message(plan).devices_per_host_size(), options, server));
+  job->backend_ =
+      CreateCpuBackend({.network = &job->transport_, .cores_are_shared = cores_are_shared});
+  options.progress_elsewhere = [&self = *job] {
+    return self.transport_.progress() + (self.peers_ == nullptr ? 0 : self.peers_->Ask());
+  };
+  ASSIGN_OR_RETURN(job->executor_,
+                   Executor::Load(std::move(plan), *job->backend_, std::move(options)));
+  return job;
+}
+
+HostJob::HostJob(int hosts, const ExecutorOptions& options, GrpcServer& server)
+    : hosts_(hosts),
+      host_(options.host),
+      timeout_seconds_(options.timeout_seconds),
+      token_(server.token()),
+      transport_(server) {}
+
+absl::Status HostJob::Connect(const proto::ConnectRequest& request, IsCancelled is_cancelled) {
+  if (request.addresses_size() != hosts_) {
+    return InvalidArgument("the plan has ", Plural(hosts_, "host"), ", but there are ",
+                           Plural(request.addresses_size(), "address", "es"));
+  }
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckIdle());
+  if (peers_ != nullptr) return absl::FailedPreconditionError("the job is connected already");
+  const std::vector<std::string> addresses(request.addresses().begin(), request.addresses().end());
+  peers_ = std::make_unique<PeerProgress>(addresses, host_, token_);
+  const absl::Status status = transport_.Connect(
+      addresses, timeout_seconds_, [&] { return is_cancelled() || !executor_->error().ok(); });
+  return status.ok() ? status : Abort(At(absl::StrCat("host ", host_), status));
+}
+
+absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled is_cancelled,
+                          proto::RunProgramResponse& response) {
+  std::vector<DeviceFeeds> feeds;
+  feeds.reserve(request.feeds_size());
+  for (const auto& given : request.feeds())
+    feeds.push_back({given.device(), AsBytes(given.data())});
+  RETURN_IF_ERROR(WaitForTurn(request.sequence(), is_cancelled));
+  const auto fetches = executor_->Run(request.program(), feeds, is_cancelled);
+  for (const Fetched& fetched : fetches.value_or(absl::Span<const Fetched>())) {
+    (*response.mutable_fetches())[std::string(fetched.name)] = fetched.value;
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    running_ = false;
+  }
+  turn_changed_.notify_all();
+  return fetches.status();
+}
+
+absl::Status HostJob::WaitForTurn(int64_t sequence, IsCancelled is_cancelled) {
+  std::unique_lock lock(mutex_);
+  for (StallDetector detector(timeout_seconds_, next_sequence_);;) {
+    // A failing run first completes its error, which may name the ranks that it waited for.
+    if (!running_) RETURN_IF_ERROR(executor_->error());
+    if (sequence < next_sequence_) {
+      return InvalidArgument("host ", host_, " is past run ", sequence, "; the next is ",
+                             next_sequence_);
+    }
+    if (is_cancelled()) return Abort(absl::CancelledError("the run was cancelled"));
+    if (!running_ && sequence == next_sequence_) break;
+    // The run in progress has a watchdog of its own.
+    if (turn_changed_.wait_for(lock, kWatchInterval) == std::cv_status::timeout && !running_ &&
+        detector.HasStalled(next_sequence_)) {
+      return Abort(absl::DeadlineExceededError(
+          absl::StrCat("host ", host_, ": run ", sequence, " waited ",
+                       FormatSeconds(timeout_seconds_), " for the call of run ", next_sequence_)));
+    }
+  }
+  running_ = true;
+  ++next_sequence_;
+  return absl::OkStatus();
+}
+
+absl::Status HostJob::WriteState(const proto::StatePieces& request) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckIdle());
+  for (const auto& piece : request.pieces()) {
+    const int64_t size = std::ssize(piece.data());
+    if (piece.bytes() != 0 && piece.bytes() != size) {
+      return InvalidArgument("a piece of ", piece.bytes(), " bytes carries ", size);
+    }
+    RETURN_IF_ERROR(executor_->CheckStateRange(piece.state(), piece.offset(), size));
+  }
+  for (const auto& piece : request.pieces()) {
+    RETURN_IF_ERROR(executor_->WriteState(piece.state(), piece.offset(), AsBytes(piece.data())));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status HostJob::ReadState(const proto::StatePieces& request, proto::StatePieces& response) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckIdle());
+  int64_t total = 0;
+  for (const auto& piece : request.pieces()) {
+    RETURN_IF_ERROR(executor_->CheckStateRange(piece.state(), piece.offset(), piece.bytes()));
+    total += piece.bytes();
+    if (total > kMaxReadBytes) {
+      return InvalidArgument("one call reads at most ", FormatBytes(kMaxReadBytes), " of state");
+    }
+  }
+  response = request;
+  for (auto& piece : *response.mutable_pieces()) {
+    std::string& data = *piece.mutable_data();
+    data.resize(piece.bytes());
+    RETURN_IF_ERROR(executor_->ReadState(piece.state(), piece.offset(), AsWritableBytes(data)));
+  }
+  return absl::OkStatus();
+}
+
+int64_t HostJob::progress() const { return executor_->progress() + transport_.progress(); }
+
+absl::Status HostJob::Abort(const absl::Status& error) { return executor_->Abort(error); }
+
+absl::Status HostJob::CheckIdle() const {
+  if (!running_) return executor_->error();
+  return absl::FailedPreconditionError(absl::StrCat("host ", host_, " is running a program"));
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+
+#include "absl/functional/function_ref.h"
+#include "pipeshard/proto/worker.pb.h"
+#include "pipeshard/runtime/executor.h"
+#include "pipeshard/runtime/transport/grpc_transport.h"
+#include "pipeshard/worker/peer_progress.h"
+
+namespace pipeshard {
+
+// One host's part of a job, from one LoadPlan to the next. Thread-safe: calls take turns at the
+// devices, and runs take theirs in the order of their sequence numbers.
+class HostJob {
+ public:
+  using IsCancelled = absl::FunctionRef<bool()>;
+
+  // The server must outlive the job.
+  static absl::StatusOr<std::unique_ptr<HostJob>> Load(Plan plan, ExecutorOptions options,
+                                                       bool cores_are_shared, GrpcServer& server);
+
+  absl::Status Connect(const proto::ConnectRequest& request, IsCancelled is_cancelled);
+  absl::Status Run(const proto::RunProgramRequest& request, IsCancelled is_cancelled,
+                   proto::RunProgramResponse& response);
+  // A request with a bad piece changes nothing.
+  absl::Status WriteState(const proto::StatePieces& request);
+  absl::Status ReadState(const proto::StatePieces& request, proto::StatePieces& response);
+
+  int64_t progress() const;
+  // Ends the calls in progress and all later ones with `error`, unless the job has failed already.
+  // Returns the job's first error.
+  absl::Status Abort(const absl::Status& error);
+
+ private:
+  HostJob(int hosts, const ExecutorOptions& options, GrpcServer& server);
+
+  absl::Status WaitForTurn(int64_t sequence, IsCancelled is_cancelled);
+  absl::Status CheckIdle() const;
+
+  const int hosts_;
+  const int host_;
+  const double timeout_seconds_;
+  const std::string token_;
+  GrpcTransport transport_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Executor> executor_;
+
+  // Calls other than runs hold it throughout.
+  std::mutex mutex_;
+  std::condition_variable turn_changed_;
+  std::unique_ptr<PeerProgress> peers_;  // Set by Connect.
+  int64_t next_sequence_ = 0;
+  bool running_ = false;
+};
+
+}  // namespace pipeshard

@@ -1,0 +1,57 @@
+#include "pipeshard/worker/job_slot.h"
+
+#include "absl/cleanup/cleanup.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/plan/plan_access.h"
+
+namespace pipeshard {
+namespace {
+
+absl::Status Stopping() { return absl::UnavailableError("the worker is stopping"); }
+
+}  // namespace
+
+absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, GrpcServer& server) {
+  ASSIGN_OR_RETURN(Plan plan, PlanAccess::Parse(request.plan()));
+  ExecutorOptions options = {.host = request.host(), .timeout_seconds = request.timeout_seconds()};
+  RETURN_IF_ERROR(CheckExecutorOptions(plan, options));
+
+  const std::lock_guard loading(loading_);
+  if (closed_) return Stopping();
+  EndJob(absl::AbortedError("the worker has been given another plan"));
+  ASSIGN_OR_RETURN(auto job, HostJob::Load(std::move(plan), std::move(options),
+                                           request.cores_are_shared(), server));
+  const std::lock_guard lock(mutex_);
+  job_ = std::move(job);
+  return absl::OkStatus();
+}
+
+absl::Status JobSlot::With(absl::FunctionRef<absl::Status(HostJob&)> use) {
+  std::unique_lock lock(mutex_);
+  if (job_ == nullptr) return absl::FailedPreconditionError("the worker has no plan loaded");
+  HostJob& job = *job_;
+  ++users_;
+  lock.unlock();
+  const absl::Cleanup leave = [&] {
+    lock.lock();
+    if (--users_ == 0) unused_.notify_all();
+  };
+  return use(job);
+}
+
+void JobSlot::Close() {
+  const std::lock_guard loading(loading_);
+  closed_ = true;
+  EndJob(Stopping());
+}
+
+void JobSlot::EndJob(const absl::Status& reason) {
+  std::unique_lock lock(mutex_);
+  const std::unique_ptr<HostJob> job = std::move(job_);
+  if (job == nullptr) return;
+  job->Abort(reason).IgnoreError();
+  unused_.wait(lock, [&] { return users_ == 0; });
+  lock.unlock();  // Freeing the job takes a while, and calls should be answered meanwhile.
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,62 @@
+#include "pipeshard/worker/peer_progress.h"
+
+#include <chrono>
+
+#include "pipeshard/proto/worker.grpc.pb.h"
+#include "pipeshard/runtime/transport/grpc_support.h"
+
+namespace pipeshard {
+namespace {
+
+constexpr std::chrono::seconds kAnswerTime(1);
+
+struct Question {
+  grpc::ClientContext context;
+  std::unique_ptr<grpc::ClientAsyncResponseReader<proto::Progress>> call;
+  proto::Progress answer;
+  grpc::Status status;
+};
+
+}  // namespace
+
+struct PeerProgress::Peer {
+  std::string address;
+  std::unique_ptr<proto::Worker::Stub> stub;
+  int64_t operations = 0;
+};
+
+PeerProgress::PeerProgress(absl::Span<const std::string> addresses, int own_host, std::string token)
+    : token_(std::move(token)) {
+  for (int host = 0; host < std::ssize(addresses); ++host) {
+    if (host != own_host) peers_.push_back({addresses[host]});
+  }
+}
+
+PeerProgress::~PeerProgress() = default;
+
+int64_t PeerProgress::Ask() {
+  grpc::CompletionQueue queue;
+  std::vector<Question> questions(peers_.size());
+  for (size_t i = 0; i < peers_.size(); ++i) {
+    Peer& peer = peers_[i];
+    Question& question = questions[i];
+    if (peer.stub == nullptr) peer.stub = proto::Worker::NewStub(CreateWorkerChannel(peer.address));
+    AddToken(question.context, token_);
+    question.context.set_deadline(std::chrono::system_clock::now() + kAnswerTime);
+    question.call = peer.stub->AsyncGetProgress(&question.context, {}, &queue);
+    question.call->Finish(&question.answer, &question.status, &question);
+  }
+  queue.Shutdown();
+  void* tag = nullptr;
+  bool ok = false;
+  while (queue.Next(&tag, &ok)) {
+  }
+  int64_t sum = 0;
+  for (size_t i = 0; i < peers_.size(); ++i) {
+    if (questions[i].status.ok()) peers_[i].operations = questions[i].answer.operations();
+    sum += peers_[i].operations;
+  }
+  return sum;
+}
+
+}  // namespace pipeshard

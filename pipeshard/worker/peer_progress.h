@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/types/span.h"
+
+namespace pipeshard {
+
+// Asks the other hosts of a job how far they are. A device can wait long for a peer that is itself
+// waiting for a third, so only the progress of the whole job tells a slow one from a stuck one.
+class PeerProgress {
+ public:
+  // `addresses` has a HOST:PORT for each host. Nothing is connected before the first question.
+  PeerProgress(absl::Span<const std::string> addresses, int own_host, std::string token);
+  ~PeerProgress();
+
+  // The sum of their latest answers. Takes at most a second; a silent host has not moved.
+  int64_t Ask();
+
+ private:
+  struct Peer;
+
+  std::string token_;
+  std::vector<Peer> peers_;
+};
+
+}  // namespace pipeshard

@@ -1,0 +1,108 @@
+#include "pipeshard/worker/serve.h"
+
+#include <future>
+
+#include "pipeshard/base/status.h"
+#include "pipeshard/proto/worker.grpc.pb.h"
+#include "pipeshard/runtime/transport/grpc_server.h"
+#include "pipeshard/runtime/transport/grpc_support.h"
+#include "pipeshard/worker/job_slot.h"
+#include "pipeshard/worker/listen_check.h"
+
+namespace pipeshard {
+namespace {
+
+using grpc::ServerContext;
+
+// Each call runs on a thread of gRPC's pool. Deliver is left to the server's network thread.
+class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Worker::Service> {
+ public:
+  explicit Service(std::string token) : token_(std::move(token)) {}
+
+  void SetServer(GrpcServer& server) { server_promise_.set_value(&server); }
+  void Close() { slot_.Close(); }
+
+  grpc::Status LoadPlan(ServerContext* context, const proto::LoadPlanRequest* request,
+                        proto::Done* /*response*/) override {
+    return Serve(*context, [&] { return slot_.Load(*request, *server_.get()); });
+  }
+
+  grpc::Status Connect(ServerContext* context, const proto::ConnectRequest* request,
+                       proto::Done* /*response*/) override {
+    return ServeJob(*context, [&](HostJob& job) {
+      return job.Connect(*request, [&] { return context->IsCancelled(); });
+    });
+  }
+
+  grpc::Status RunProgram(ServerContext* context, const proto::RunProgramRequest* request,
+                          proto::RunProgramResponse* response) override {
+    const auto is_cancelled = [&] { return context->IsCancelled(); };
+    return ServeJob(*context,
+                    [&](HostJob& job) { return job.Run(*request, is_cancelled, *response); });
+  }
+
+  grpc::Status WriteState(ServerContext* context, const proto::StatePieces* request,
+                          proto::Done* /*response*/) override {
+    return ServeJob(*context, [&](HostJob& job) { return job.WriteState(*request); });
+  }
+
+  grpc::Status ReadState(ServerContext* context, const proto::StatePieces* request,
+                         proto::StatePieces* response) override {
+    return ServeJob(*context, [&](HostJob& job) { return job.ReadState(*request, *response); });
+  }
+
+  grpc::Status GetProgress(ServerContext* context, const proto::Done* /*request*/,
+                           proto::Progress* response) override {
+    const auto read = [&](HostJob& job) {
+      response->set_operations(job.progress());
+      return absl::OkStatus();
+    };
+    return Serve(*context, [&] {
+      slot_.With(read).IgnoreError();  // A worker without a job has done nothing.
+      return absl::OkStatus();
+    });
+  }
+
+ private:
+  grpc::Status Serve(const ServerContext& context, absl::FunctionRef<absl::Status()> call) const {
+    const absl::Status allowed = CheckToken(context, token_);
+    return ToGrpc(allowed.ok() ? call() : allowed);
+  }
+
+  grpc::Status ServeJob(const ServerContext& context,
+                        absl::FunctionRef<absl::Status(HostJob&)> call) {
+    return Serve(context, [&] { return slot_.With(call); });
+  }
+
+  const std::string token_;
+  // A call can arrive before GrpcServer::Start has returned.
+  std::promise<GrpcServer*> server_promise_;
+  const std::shared_future<GrpcServer*> server_ = server_promise_.get_future();
+  JobSlot slot_;
+};
+
+}  // namespace
+
+struct Worker::Parts {
+  explicit Parts(const std::string& token) : service(token) {}
+
+  Service service;
+  std::unique_ptr<GrpcServer> server;
+};
+
+absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& options) {
+  RETURN_IF_ERROR(CheckWorkerOptions(options));
+  auto parts = std::make_unique<Parts>(options.token);
+  ASSIGN_OR_RETURN(parts->server,
+                   GrpcServer::Start(options.listen, options.token, &parts->service));
+  parts->service.SetServer(*parts->server);
+  return std::unique_ptr<Worker>(new Worker(std::move(parts)));
+}
+
+Worker::Worker(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
+
+Worker::~Worker() { parts_->service.Close(); }
+
+int Worker::port() const { return parts_->server->port(); }
+
+}  // namespace pipeshard
