@@ -18,3 +18,4 @@ endfunction()
 pipeshard_add_test(base FOLDERS base mesh LIBRARIES pipeshard_mesh)
 pipeshard_add_test(kernel FOLDERS runtime/cpu
   LIBRARIES pipeshard_compiler pipeshard_runtime hwy::hwy)
+pipeshard_add_test(onnx FOLDERS compiler/onnx LIBRARIES pipeshard_compiler)

@@ -8,6 +8,8 @@
 
 namespace pipeshard {
 
+// At most 1024 layers, a width of 2^17, 4096 heads, a length of 2^20 and 2^22 tokens. The heads
+// must divide the width.
 struct GptConfig {
   int64_t layers = 4;
   int64_t hidden = 128;

@@ -9,18 +9,14 @@
 namespace pipeshard {
 namespace {
 
-struct Attending {
-  float scale;
-  bool causal;
+std::string Describe(const Attending& attending, const char* name) {
+  return absl::StrFormat("%s(%.9g%s)", name, attending.scale, attending.causal ? ",causal" : "");
+}
 
-  std::string ToString(const char* name) const {
-    return absl::StrFormat("%s(%.9g%s)", name, scale, causal ? ",causal" : "");
-  }
-  void CopyTo(proto::Attention& attention) const {
-    attention.set_scale(scale);
-    attention.set_causal(causal);
-  }
-};
+void CopyTo(const Attending& attending, proto::Attention& attention) {
+  attention.set_scale(attending.scale);
+  attention.set_causal(attending.causal);
+}
 
 // Batches split, and so do key heads together with their groups of query heads. A single key head
 // is broadcast, like a bias that all heads share.
@@ -105,7 +101,7 @@ class AttentionGradientOp : public GradientOp<Attending> {
  public:
   using GradientOp::GradientOp;
 
-  std::string ToString() const override { return attributes().ToString("attention_gradient"); }
+  std::string ToString() const override { return Describe(attributes(), "attention_gradient"); }
   FactorRule Factors(const OpTypes& types) const override {
     return HeadFactors(types, types.operands[1].shape[1], types.operands[2].shape[1]);
   }
@@ -127,7 +123,7 @@ class AttentionGradientOp : public GradientOp<Attending> {
       outputs.push_back(emitter.Result(3, emitter.result_shape(3)));
     }
     proto::Kernel kernel;
-    attributes().CopyTo(*kernel.mutable_attention_gradient());
+    CopyTo(attributes(), *kernel.mutable_attention_gradient());
     emitter.Emit(kernel, KernelInputs(emitter, 1), outputs);
   }
 
@@ -164,7 +160,7 @@ class AttentionOp : public OpWith<Attending> {
  public:
   using OpWith::OpWith;
 
-  std::string ToString() const override { return attributes().ToString("attention"); }
+  std::string ToString() const override { return Describe(attributes(), "attention"); }
   FactorRule Factors(const OpTypes& types) const override {
     return HeadFactors(types, types.operands[0].shape[1], types.operands[1].shape[1]);
   }
@@ -197,7 +193,7 @@ class AttentionOp : public OpWith<Attending> {
 
   void Lower(Emitter& emitter) const override {
     proto::Kernel kernel;
-    attributes().CopyTo(*kernel.mutable_attention());
+    CopyTo(attributes(), *kernel.mutable_attention());
     emitter.Emit(kernel, KernelInputs(emitter, 0), {HeadsInnermost(emitter, 0)});
   }
 };

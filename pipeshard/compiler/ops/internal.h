@@ -113,6 +113,17 @@ Value GatherRows(Value table, Value indices, bool wrap_negative);
 // As NumPy's take.
 Value Take(Value table, Value indices, int axis, bool wrap_negative);
 
+// norm.cc and attention.cc. The ops of the gradients have these attributes too.
+
+struct Normalization {
+  float epsilon;
+  bool subtract_mean;
+};
+struct Attending {
+  float scale;
+  bool causal;
+};
+
 // softmax.cc
 
 struct SoftmaxRows {};

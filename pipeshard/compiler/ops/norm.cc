@@ -8,18 +8,15 @@
 namespace pipeshard {
 namespace {
 
-struct Normalization {
-  float epsilon;
-  bool subtract_mean;
+std::string Describe(const Normalization& normalization, const char* suffix) {
+  return absl::StrFormat("%s_norm%s(%.9g)", normalization.subtract_mean ? "layer" : "rms", suffix,
+                         normalization.epsilon);
+}
 
-  std::string ToString(const char* suffix) const {
-    return absl::StrFormat("%s_norm%s(%.9g)", subtract_mean ? "layer" : "rms", suffix, epsilon);
-  }
-  void CopyTo(proto::Norm& norm) const {
-    norm.set_epsilon(epsilon);
-    norm.set_subtract_mean(subtract_mean);
-  }
-};
+void CopyTo(const Normalization& normalization, proto::Norm& norm) {
+  norm.set_epsilon(normalization.epsilon);
+  norm.set_subtract_mean(normalization.subtract_mean);
+}
 
 std::string RowPattern(const TensorType& x) { return Letters(x.shape.size(), x.shape.size() - 1); }
 
@@ -44,7 +41,7 @@ class NormInputGradientOp : public GradientOp<Normalization> {
  public:
   using GradientOp::GradientOp;
 
-  std::string ToString() const override { return attributes().ToString("_input_gradient"); }
+  std::string ToString() const override { return Describe(attributes(), "_input_gradient"); }
   FactorRule Factors(const OpTypes& types) const override { return GradientFactors(types, false); }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
@@ -70,7 +67,7 @@ class NormInputGradientOp : public GradientOp<Normalization> {
 
   void Lower(Emitter& emitter) const override {
     proto::Kernel kernel;
-    attributes().CopyTo(*kernel.mutable_norm_input_gradient());
+    CopyTo(attributes(), *kernel.mutable_norm_input_gradient());
     const std::vector<Strided> inputs = GradientInputs(emitter);
     emitter.Emit(kernel, inputs, {emitter.Result(0, inputs[0].shape)});
   }
@@ -80,7 +77,7 @@ class NormScaleGradientOp : public GradientOp<Normalization> {
  public:
   using GradientOp::GradientOp;
 
-  std::string ToString() const override { return attributes().ToString("_scale_gradient"); }
+  std::string ToString() const override { return Describe(attributes(), "_scale_gradient"); }
   FactorRule Factors(const OpTypes& types) const override { return GradientFactors(types, true); }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
@@ -93,7 +90,7 @@ class NormScaleGradientOp : public GradientOp<Normalization> {
 
   void Lower(Emitter& emitter) const override {
     proto::Kernel kernel;
-    attributes().CopyTo(*kernel.mutable_norm_scale_gradient());
+    CopyTo(attributes(), *kernel.mutable_norm_scale_gradient());
     const std::vector<Strided> inputs = GradientInputs(emitter);
     emitter.Emit(kernel, inputs, {emitter.Result(0, inputs[2].shape)});
   }
@@ -106,7 +103,7 @@ class NormOp : public OpWith<Normalization> {
  public:
   using OpWith::OpWith;
 
-  std::string ToString() const override { return attributes().ToString(""); }
+  std::string ToString() const override { return Describe(attributes(), ""); }
 
   FactorRule Factors(const OpTypes& types) const override {
     const std::string rows = RowPattern(types.operands[0]);
@@ -149,7 +146,7 @@ class NormOp : public OpWith<Normalization> {
       inputs.push_back(emitter.DenseOperand(i, {rows[1]}));
     }
     proto::Kernel kernel;
-    attributes().CopyTo(*kernel.mutable_norm());
+    CopyTo(attributes(), *kernel.mutable_norm());
     emitter.Emit(kernel, inputs, {emitter.Result(0, rows), emitter.Result(1, {rows[0], 2})});
   }
 };

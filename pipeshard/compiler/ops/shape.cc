@@ -196,7 +196,20 @@ class SliceOp : public ViewOp<Slicing> {
   }
 
   Value Simplify(const std::vector<Value>& operands, const TensorType& result) const override {
-    return operands[0].shape() == result.shape ? operands[0] : Value();
+    const Value x = operands[0];
+    if (x.shape() == result.shape) return x;
+    const auto [axis, begin] = attributes();
+    const auto* concatenation = Match<Concatenation>(x);
+    if (concatenation == nullptr || concatenation->axis != axis) return {};
+    // A slice that lies within one part needs no concatenation.
+    int64_t first = begin;
+    for (int part = 0; result.shape[axis] > 0 && first >= 0; ++part) {
+      const int64_t size = OperandOf(x, part).dim(axis);
+      const int64_t end = first + result.shape[axis];
+      if (end <= size) return Slice(OperandOf(x, part), axis, first, end);
+      first -= size;
+    }
+    return {};
   }
 
   Value Gradient(const GradientRequest& request, int /*operand*/) const override {

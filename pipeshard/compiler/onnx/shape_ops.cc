@@ -1,0 +1,214 @@
+// Constants, shapes, and ops that rearrange elements without looking at them.
+#include <algorithm>
+#include <cmath>
+
+#include "pipeshard/base/numeric.h"
+#include "pipeshard/compiler/onnx/node.h"
+#include "pipeshard/compiler/onnx/tensors.h"
+
+namespace pipeshard::onnx {
+namespace {
+
+Value Integers(Module& module, const std::vector<int64_t>& values) {
+  return ConstantOf(module, Tensor::Integers({std::ssize(values)}, values));
+}
+
+Translated TensorAttribute(OnnxNode& node, const AttributeProto& attribute) {
+  ASSIGN_OR_RETURN(const Tensor tensor, ReadTensor(attribute.t()));
+  return ConstantOf(node.module(), tensor);
+}
+
+Translated TranslateConstant(OnnxNode& node) {
+  Module& module = node.module();
+  if (const auto* value = node.Attribute("value")) return TensorAttribute(node, *value);
+  if (const auto* value = node.Attribute("value_float")) {
+    return Scalar(module, DType::kFloat32, value->f());
+  }
+  if (const auto* value = node.Attribute("value_int")) {
+    return Scalar(module, DType::kInt64, static_cast<double>(value->i()));
+  }
+  if (const auto* list = node.Attribute("value_ints")) {
+    return Integers(module, {list->ints().begin(), list->ints().end()});
+  }
+  if (const auto* list = node.Attribute("value_floats")) {
+    const std::vector<float> floats(list->floats().begin(), list->floats().end());
+    return ConstantOf(module, Tensor::Floats({std::ssize(floats)}, floats));
+  }
+  return InvalidArgument("only dense constants of numbers are supported");
+}
+
+Translated TranslateConstantOfShape(OnnxNode& node) {
+  ASSIGN_OR_RETURN(const Shape shape, node.KnownInts(0));
+  const AttributeProto* attribute = node.Attribute("value");
+  if (attribute == nullptr) return Zeros(node.module(), {DType::kFloat32, shape});
+  ASSIGN_OR_RETURN(const Value value, TensorAttribute(node, *attribute));
+  return Broadcast(Reshape(value, {}), shape);
+}
+
+Translated TranslateRange(OnnxNode& node) {
+  ASSIGN_OR_RETURN(const double start, node.KnownScalar(0, 0));
+  ASSIGN_OR_RETURN(const double limit, node.KnownScalar(1, 0));
+  ASSIGN_OR_RETURN(const double step, node.KnownScalar(2, 1));
+  if (step == 0) return InvalidArgument("its step is 0");
+  const int64_t count = std::max<int64_t>(SaturateToInt64(std::ceil((limit - start) / step)), 0);
+  return Cast(Iota(node.module(), {count}), node.Input(0).dtype()) * step + start;
+}
+
+Translated TranslateShape(OnnxNode& node) {
+  const Value x = node.Input(0);
+  const auto bound = [&](const char* name, int absent) {
+    const int64_t given = node.Int(name, absent);
+    return static_cast<int>(std::clamp<int64_t>(given < 0 ? given + x.rank() : given, 0, x.rank()));
+  };
+  return Integers(node.module(), Dims(x, bound("start", 0), bound("end", x.rank())));
+}
+
+Translated TranslateSize(OnnxNode& node) {
+  const auto size = static_cast<double>(NumElements(node.Input(0).shape()));
+  return Scalar(node.module(), DType::kInt64, size);
+}
+
+Translated TranslateReshape(OnnxNode& node) {
+  ASSIGN_OR_RETURN(Shape shape, node.KnownInts(1));
+  const bool zero_copies = node.Int("allowzero", 0) == 0;
+  for (int axis = 0; axis < std::ssize(shape) && zero_copies; ++axis) {
+    if (shape[axis] == 0) shape[axis] = node.Input(0).dim(axis);
+  }
+  return Reshape(node.Input(0), shape);
+}
+
+Translated TranslateFlatten(OnnxNode& node) {
+  const Value x = node.Input(0);
+  int axis = x.rank();
+  if (node.Int("axis", 1) != x.rank()) {
+    ASSIGN_OR_RETURN(axis, node.Axis(1));
+  }
+  return Reshape(x, {SizeOfDims(x, 0, axis), SizeOfDims(x, axis, x.rank())});
+}
+
+Translated TranslateSqueeze(OnnxNode& node) {
+  const Value x = node.Input(0);
+  ASSIGN_OR_RETURN(const std::vector<int64_t> given, node.KnownInts(1, "axes"));
+  ASSIGN_OR_RETURN(const std::vector<int> axes, CheckAxes(given, x.rank()));
+  Shape shape;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    const bool dropped = axes.empty() ? x.dim(axis) == 1 : std::ranges::count(axes, axis) > 0;
+    if (!dropped) shape.push_back(x.dim(axis));
+  }
+  return Reshape(x, shape);
+}
+
+Translated TranslateUnsqueeze(OnnxNode& node) {
+  Shape shape = node.Input(0).shape();
+  ASSIGN_OR_RETURN(const std::vector<int64_t> given, node.KnownInts(1, "axes"));
+  ASSIGN_OR_RETURN(std::vector<int> axes,
+                   CheckAxes(given, static_cast<int>(shape.size() + given.size())));
+  std::ranges::sort(axes);
+  for (int axis : axes) shape.insert(shape.begin() + axis, 1);
+  return Reshape(node.Input(0), shape);
+}
+
+Translated TranslateTranspose(OnnxNode& node) {
+  const Value x = node.Input(0);
+  ASSIGN_OR_RETURN(const std::vector<int64_t> given, node.KnownInts(1, "perm"));
+  ASSIGN_OR_RETURN(std::vector<int> permutation, CheckAxes(given, x.rank()));
+  if (permutation.empty()) {
+    permutation = Axes(x.rank());
+    std::ranges::reverse(permutation);
+  }
+  return Transpose(x, permutation);
+}
+
+Translated TranslateExpand(OnnxNode& node) {
+  ASSIGN_OR_RETURN(const Shape shape, node.KnownInts(1));
+  return Broadcast(node.Input(0), BroadcastShapes(node.Input(0).shape(), shape).value_or(shape));
+}
+
+Translated TranslateTile(OnnxNode& node) {
+  Value x = node.Input(0);
+  ASSIGN_OR_RETURN(const Shape repeats, node.KnownInts(1));
+  if (std::ssize(repeats) != x.rank()) return InvalidArgument("it needs a count for each axis");
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (repeats[axis] == 1) continue;
+    Shape shape = x.shape();
+    shape.insert(shape.begin() + axis, 1);
+    x = Reshape(x, shape);
+    shape[axis] = repeats[axis];
+    x = Broadcast(x, shape);
+    shape.erase(shape.begin() + axis);
+    shape[axis] = SizeOfDims(x, axis, axis + 2);
+    x = Reshape(x, shape);
+  }
+  return x;
+}
+
+Translated TranslateConcat(OnnxNode& node) {
+  ASSIGN_OR_RETURN(const int axis, node.Axis(0));
+  return Concat(node.Inputs(), axis);
+}
+
+// A negative amount cuts elements off.
+Value PadAxis(Value x, int axis, int64_t before, int64_t after, Value fill) {
+  const auto border = [&](int64_t size) {
+    Shape shape = x.shape();
+    shape[axis] = std::max<int64_t>(size, 0);
+    return Broadcast(fill, shape);
+  };
+  const auto cut = [](int64_t amount) { return -std::clamp<int64_t>(amount, -kMaxElements, 0); };
+  const Value kept = Slice(x, axis, cut(before), x.dim(axis) - cut(after));
+  return Concat({border(before), kept, border(after)}, axis);
+}
+
+Translated TranslatePad(OnnxNode& node) {
+  Value x = node.Input(0);
+  if (const std::string mode = node.String("mode", "constant"); mode != "constant") {
+    return InvalidArgument("the mode '", mode, "' is not supported");
+  }
+  ASSIGN_OR_RETURN(const std::vector<int64_t> pads, node.KnownInts(1));
+  ASSIGN_OR_RETURN(const std::vector<int64_t> given, node.KnownInts(3));
+  ASSIGN_OR_RETURN(std::vector<int> axes, CheckAxes(given, x.rank()));
+  if (axes.empty()) axes = Axes(x.rank());
+  if (pads.size() != 2 * axes.size()) return InvalidArgument("it needs two amounts for each axis");
+  const Value fill = node.Input(2).valid() ? node.Input(2) : ScalarLike(x, 0);
+  for (size_t i = 0; i < axes.size() && x.valid(); ++i) {
+    x = PadAxis(x, axes[i], pads[i], pads[axes.size() + i], fill);
+  }
+  return x;
+}
+
+Translated TranslateTrilu(OnnxNode& node) {
+  const Value x = node.Input(0);
+  if (x.rank() < 2) return InvalidArgument("it takes matrices");
+  ASSIGN_OR_RETURN(const double offset, node.KnownScalar(1, 0));
+  const auto reach = static_cast<double>(x.dim(-2) + x.dim(-1));
+  const Value diagonal =
+      Positions(node.module(), x.dim(-2), 0, 2) + std::clamp(offset, -reach, reach);
+  const Value column = Positions(node.module(), x.dim(-1), 1, 2);
+  const bool upper = node.Int("upper", 1) != 0;
+  const Value kept = upper ? LessEqual(diagonal, column) : LessEqual(column, diagonal);
+  return Select(kept, x, ScalarLike(x, 0));
+}
+
+}  // namespace
+
+OpTable ShapeOps() {
+  return {
+      {"Constant", {0, 0, TranslateConstant}},
+      {"ConstantOfShape", {1, 1, TranslateConstantOfShape}},
+      {"Range", {3, 3, TranslateRange, 0}},
+      {"Shape", {1, 1, TranslateShape}},
+      {"Size", {1, 1, TranslateSize}},
+      {"Reshape", {2, 2, TranslateReshape}},
+      {"Flatten", {1, 1, TranslateFlatten}},
+      {"Squeeze", {1, 2, TranslateSqueeze}},
+      {"Unsqueeze", {1, 2, TranslateUnsqueeze}},
+      {"Transpose", {1, 1, TranslateTranspose}},
+      {"Expand", {2, 2, TranslateExpand}},
+      {"Tile", {2, 2, TranslateTile}},
+      {"Concat", {1, kAnyNumber, TranslateConcat}},
+      {"Pad", {2, 4, TranslatePad, 1}},
+      {"Trilu", {1, 2, TranslateTrilu}},
+  };
+}
+
+}  // namespace pipeshard::onnx
