@@ -20,3 +20,10 @@ pipeshard_add_library(runtime runtime
   PRIVATE pipeshard_worker_proto DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX Threads::Threads)
 
 pipeshard_add_library(worker worker PUBLIC pipeshard_runtime PRIVATE pipeshard_worker_proto)
+
+pipeshard_add_library(launcher launcher
+  PUBLIC pipeshard_plan
+  PRIVATE pipeshard_worker_proto Threads::Threads)
+# A path and not a target: the program links this library.
+set_source_files_properties(launcher/local_workers.cc PROPERTIES COMPILE_DEFINITIONS
+  PIPESHARD_WORKER_PROGRAM="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/pipeshard")

@@ -1,0 +1,30 @@
+// Workers as child processes on this machine, and what they and their parent agree on.
+#pragma once
+
+#include <string>
+
+#include "pipeshard/launcher/worker_provider.h"
+
+namespace pipeshard {
+
+// The token travels in the environment, since any user can read a command line.
+inline constexpr const char* kTokenVariable = "PIPESHARD_TOKEN";
+// If set, the worker exits when its standard input ends. The launcher holds the other end of that
+// pipe, so even a launcher that is killed leaves no worker.
+inline constexpr const char* kExitWithInputVariable = "PIPESHARD_EXIT_WITH_STDIN";
+// A worker's first line on standard output is this, followed by its address.
+inline constexpr const char* kListeningPrefix = "listening on ";
+
+class LocalWorkerProvider final : public WorkerProvider {
+ public:
+  // An empty `program` stands for $PIPESHARD_WORKER, or else the `pipeshard` of this build.
+  explicit LocalWorkerProvider(std::string program);
+
+  absl::StatusOr<std::unique_ptr<WorkerLease>> Acquire(const proto::Plan& plan,
+                                                       const WaitLimits& limits) override;
+
+ private:
+  std::string program_;
+};
+
+}  // namespace pipeshard

@@ -1,0 +1,60 @@
+// Moves a plan's state between the model's files and the devices, a few megabytes at a time.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "pipeshard/base/tensor.h"
+#include "pipeshard/plan/state_reader.h"
+
+namespace pipeshard {
+
+class PhysicalMeshGroup;
+
+// The tensors of a weights file, in the types in which the model stores them.
+std::map<std::string, TensorType> SavedTypes(const proto::Plan& plan);
+
+// The files that hold the model at `model_path` and its weights.
+std::vector<std::string> ModelFiles(const proto::Plan& plan, const std::string& model_path);
+
+class ModelState {
+ public:
+  static constexpr int64_t kRoundBytes = int64_t{4} << 20;
+  // Takes some elements of a tensor, flat, from `first_element` on.
+  using Sink = std::function<absl::Status(const std::string& name, int64_t first_element,
+                                          const Tensor& piece)>;
+
+  // Checks that the file at `model_path`, or else the plan's, is the one that was compiled, and
+  // that every first value is there. `plan` must outlive the result.
+  static absl::StatusOr<ModelState> Open(const proto::Plan& plan, const std::string& model_path,
+                                         const NamedTensors& replacements);
+
+  // Sends the first values that the devices do not make themselves. Only once.
+  absl::Status Upload(PhysicalMeshGroup& group);
+  // Passes every saved tensor to `sink`. One that no device holds has its first value.
+  absl::Status Download(PhysicalMeshGroup& group, const Sink& sink);
+
+ private:
+  struct Slice {
+    int state = 0;
+    Interval elements;
+  };
+  using Round = std::vector<Slice>;
+
+  ModelState(const proto::Plan& plan, const std::string& model_path)
+      : plan_(&plan), reader_(model_path) {}
+
+  absl::Status Replace(const std::string& name, const Tensor& value);
+  std::vector<Round> CutIntoRounds(const std::function<bool(int state)>& is_wanted) const;
+  absl::StatusOr<Tensor> FirstValues(const Slice& slice);
+  absl::Status UploadRound(PhysicalMeshGroup& group, const Round& round);
+  absl::Status DownloadRound(PhysicalMeshGroup& group, const Round& round, const Sink& sink);
+
+  const proto::Plan* plan_;
+  StateReader reader_;
+  std::map<int, Tensor> replacements_;  // By state.
+};
+
+}  // namespace pipeshard

@@ -1,0 +1,141 @@
+#include "pipeshard/launcher/physical_mesh.h"
+
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "pipeshard/base/file.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/base/units.h"
+#include "pipeshard/plan/plan_access.h"
+
+namespace pipeshard {
+namespace {
+
+// A host's rows for one step travel in one message, which protobuf limits to 2 GiB.
+absl::Status CheckFeedSizes(const proto::Plan& plan) {
+  constexpr int64_t kMaxBytes = int64_t{2000} << 20;
+  const proto::Program& train = *FindProgram(plan, kTrainProgram);
+  std::vector<int64_t> bytes_by_host(plan.devices_per_host_size());
+  for (const DevicePlace& place : DevicePlaces(plan)) {
+    if (place.mesh < 0) continue;
+    for (const proto::Feed& feed : train.meshes(place.mesh).feeds()) {
+      bytes_by_host[place.host] += FeedBytes(plan, feed, place.position);
+      if (bytes_by_host[place.host] > kMaxBytes) {
+        return InvalidArgument("host ", place.host, " would get more than ", FormatBytes(kMaxBytes),
+                               " of data in a step; use a smaller batch or more hosts");
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+PhysicalMesh::PhysicalMesh(const proto::Plan& plan, int stage,
+                           const std::vector<DevicePlace>& places)
+    : plan_(plan), stage_(stage) {
+  for (int device : plan.meshes(stage).devices()) hosts_.push_back(places[device].host);
+}
+
+std::string PhysicalMesh::DescribePart(int host) const {
+  std::vector<int> devices;
+  for (int position = 0; position < std::ssize(hosts_); ++position) {
+    if (hosts_[position] == host) devices.push_back(plan_.meshes(stage_).devices(position));
+  }
+  return absl::StrCat("stage ", stage_, devices.size() == 1 ? " (device " : " (devices ",
+                      absl::StrJoin(devices, ", "), ")");
+}
+
+void PhysicalMesh::AddFeeds(const proto::Program& program, const InputValues& values,
+                            std::map<int, proto::RunProgramRequest>& requests) const {
+  for (int position = 0; position < std::ssize(hosts_); ++position) {
+    proto::RunProgramRequest::DeviceFeeds& feeds = *requests[hosts_[position]].add_feeds();
+    feeds.set_device(plan_.meshes(stage_).devices(position));
+    for (const proto::Feed& feed : program.meshes(stage_).feeds()) {
+      const int64_t start =
+          FeedRows(plan_, feed, position).begin * RowBytes(plan_.inputs(feed.input()));
+      const auto rows =
+          values[feed.input()].bytes().subspan(start, FeedBytes(plan_, feed, position));
+      absl::StrAppend(feeds.mutable_data(), AsText(rows));
+    }
+  }
+}
+
+absl::StatusOr<std::map<std::string, float>> ProgramRun::Wait() {
+  RETURN_IF_ERROR(series_->Wait());
+  std::map<std::string, float> fetches;
+  for (const proto::RunProgramResponse* response : responses_) {
+    for (const auto& fetch : response->fetches()) fetches[fetch.first] = fetch.second;
+  }
+  return fetches;
+}
+
+absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> PhysicalMeshGroup::Form(
+    const proto::Plan& plan, WorkerProvider& provider, const WaitLimits& limits) {
+  RETURN_IF_ERROR(CheckFeedSizes(plan));
+  ASSIGN_OR_RETURN(std::unique_ptr<WorkerLease> lease, provider.Acquire(plan, limits));
+  std::unique_ptr<PhysicalMeshGroup> group(new PhysicalMeshGroup(plan, std::move(lease), limits));
+  RETURN_IF_ERROR(group->LoadPlan());
+  RETURN_IF_ERROR(group->Connect());
+  return group;
+}
+
+PhysicalMeshGroup::PhysicalMeshGroup(const proto::Plan& plan, std::unique_ptr<WorkerLease> lease,
+                                     const WaitLimits& limits)
+    : plan_(plan), limits_(limits), client_(std::move(lease)) {
+  const std::vector<DevicePlace> places = DevicePlaces(plan);
+  for (int stage = 0; stage < plan.meshes_size(); ++stage) {
+    const PhysicalMesh& mesh = meshes_.emplace_back(plan, stage, places);
+    for (int host : std::set(mesh.hosts().begin(), mesh.hosts().end())) {
+      std::string& work = work_by_host_[host];
+      absl::StrAppend(&work, work.empty() ? "" : " and ", mesh.DescribePart(host));
+    }
+  }
+}
+
+std::unique_ptr<TaskSeries> PhysicalMeshGroup::NewSeries(std::string name) {
+  return std::make_unique<TaskSeries>(client_, std::move(name), limits_);
+}
+
+absl::Status PhysicalMeshGroup::LoadPlan() {
+  proto::LoadPlanRequest request;
+  request.set_plan(PlanAccess::Serialize(plan_));
+  request.set_timeout_seconds(limits_.timeout_seconds);
+  request.set_cores_are_shared(client_.lease().cores_are_shared());
+  TaskSeries series(client_, "loading the plan", limits_);
+  for (int host = 0; host < client_.hosts(); ++host) {
+    request.set_host(host);
+    series.Send(host, "load", kLoadPlan, request);
+  }
+  return series.Wait();
+}
+
+absl::Status PhysicalMeshGroup::Connect() {
+  proto::ConnectRequest request;
+  for (const Endpoint& endpoint : client_.lease().endpoints()) {
+    request.add_addresses(endpoint.address);
+  }
+  TaskSeries series(client_, "connecting the workers", limits_);
+  for (int host = 0; host < client_.hosts(); ++host) {
+    series.Send(host, "connect", kConnect, request);
+  }
+  return series.Wait();
+}
+
+ProgramRun PhysicalMeshGroup::StartProgram(const proto::Program& program, const InputValues& values,
+                                           std::string series_name) {
+  std::map<int, proto::RunProgramRequest> requests;
+  for (const PhysicalMesh& mesh : meshes_) mesh.AddFeeds(program, values, requests);
+  ProgramRun run;
+  run.series_ = NewSeries(std::move(series_name));
+  for (auto& [host, request] : requests) {
+    request.set_program(program.name());
+    request.set_sequence(next_sequence_);
+    run.responses_.push_back(&run.series_->Send(host, work_by_host_[host], kRunProgram, request));
+  }
+  ++next_sequence_;
+  return run;
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,79 @@
+// A plan's meshes once workers hold their devices.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "pipeshard/launcher/inputs.h"
+#include "pipeshard/launcher/task_series.h"
+#include "pipeshard/plan/queries.h"
+
+namespace pipeshard {
+
+// The devices of one stage, and the hosts that they are on.
+class PhysicalMesh {
+ public:
+  // `plan` must outlive the mesh.
+  PhysicalMesh(const proto::Plan& plan, int stage, const std::vector<DevicePlace>& places);
+
+  // The host of each device, in order.
+  const std::vector<int>& hosts() const { return hosts_; }
+  // "stage 1 (devices 2, 3)", naming the devices of that host only.
+  std::string DescribePart(int host) const;
+
+  // Adds each device's rows to the request of its host.
+  void AddFeeds(const proto::Program& program, const InputValues& values,
+                std::map<int, proto::RunProgramRequest>& requests) const;
+
+ private:
+  const proto::Plan& plan_;
+  int stage_;
+  std::vector<int> hosts_;
+};
+
+// One run of a program, which has been sent to the workers.
+class ProgramRun {
+ public:
+  // The program's fetches, by name.
+  absl::StatusOr<std::map<std::string, float>> Wait();
+
+ private:
+  friend class PhysicalMeshGroup;
+
+  std::unique_ptr<TaskSeries> series_;
+  std::vector<const proto::RunProgramResponse*> responses_;
+};
+
+// All meshes of a plan, with the workers that they share. It must outlive its series and runs.
+class PhysicalMeshGroup {
+ public:
+  // Gets workers, has them load the plan and connects them. `plan` must outlive the group.
+  static absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> Form(const proto::Plan& plan,
+                                                                 WorkerProvider& provider,
+                                                                 const WaitLimits& limits);
+
+  const proto::Plan& plan() const { return plan_; }
+  const PhysicalMesh& mesh(int stage) const { return meshes_[stage]; }
+
+  std::unique_ptr<TaskSeries> NewSeries(std::string name);
+  // Workers run programs in the order of these calls.
+  ProgramRun StartProgram(const proto::Program& program, const InputValues& values,
+                          std::string series_name);
+
+ private:
+  PhysicalMeshGroup(const proto::Plan& plan, std::unique_ptr<WorkerLease> lease,
+                    const WaitLimits& limits);
+  absl::Status LoadPlan();
+  absl::Status Connect();
+
+  const proto::Plan& plan_;
+  WaitLimits limits_;
+  WorkerClient client_;
+  std::vector<PhysicalMesh> meshes_;
+  std::map<int, std::string> work_by_host_;  // What a host's task is called in a report.
+  int64_t next_sequence_ = 0;
+};
+
+}  // namespace pipeshard

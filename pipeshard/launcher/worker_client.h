@@ -1,0 +1,55 @@
+// Calls to workers. This is the launcher's only use of gRPC.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "pipeshard/launcher/worker_provider.h"
+#include "pipeshard/proto/worker.pb.h"
+
+namespace pipeshard {
+
+// A method of the Worker service, with the types of its messages.
+template <typename Request, typename Response>
+struct Method {
+  const char* name;
+};
+
+inline constexpr Method<proto::LoadPlanRequest, proto::Done> kLoadPlan = {"LoadPlan"};
+inline constexpr Method<proto::ConnectRequest, proto::Done> kConnect = {"Connect"};
+inline constexpr Method<proto::RunProgramRequest, proto::RunProgramResponse> kRunProgram = {
+    "RunProgram"};
+inline constexpr Method<proto::StatePieces, proto::Done> kWriteState = {"WriteState"};
+inline constexpr Method<proto::StatePieces, proto::StatePieces> kReadState = {"ReadState"};
+inline constexpr Method<proto::Done, proto::Progress> kGetProgress = {"GetProgress"};
+
+// A channel to each worker of a lease, and one thread that completes their calls. A worker that
+// stops answering fails its calls within seven seconds. Thread-safe.
+class WorkerClient {
+ public:
+  using Message = google::protobuf::MessageLite;
+  // Ends a call early. It does not wait, and does nothing to a call that has ended.
+  using Canceller = std::function<void()>;
+
+  explicit WorkerClient(std::unique_ptr<WorkerLease> lease);
+  // Every call must have ended.
+  ~WorkerClient();
+
+  const WorkerLease& lease() const { return *lease_; }
+  int hosts() const { return static_cast<int>(endpoints_.size()); }
+
+  // Copies the request. `on_end` runs exactly once, on the client's thread, and `response` must
+  // live until then.
+  Canceller Start(int host, const char* method, const Message& request, Message* response,
+                  std::function<void(absl::Status)> on_end);
+
+ private:
+  struct Channels;
+
+  std::unique_ptr<WorkerLease> lease_;
+  std::vector<Endpoint> endpoints_;
+  std::unique_ptr<Channels> channels_;
+};
+
+}  // namespace pipeshard

@@ -1,0 +1,58 @@
+// Where workers come from. A provider hides how they are started or found.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace pipeshard {
+namespace proto {
+class Plan;
+}
+
+// What ends a wait early.
+struct WaitLimits {
+  double timeout_seconds = 0;  // Without progress.
+  const std::atomic<bool>* cancel = nullptr;
+
+  bool cancelled() const { return cancel != nullptr && cancel->load(); }
+};
+
+struct Endpoint {
+  std::string address;
+  std::string token;
+};
+
+// Something wrong with a worker's process.
+struct WorkerFault {
+  bool has_ended = false;   // Otherwise it is suspended, and may yet go on.
+  std::string description;  // "exited with status 3".
+};
+
+// A worker for each host of a plan, held for as long as this object lives. Thread-safe.
+class WorkerLease {
+ public:
+  virtual ~WorkerLease() = default;
+
+  // By host.
+  virtual std::vector<Endpoint> endpoints() const = 0;
+  // Whether the devices outnumber the cores that they run on.
+  virtual bool cores_are_shared() const = 0;
+  // Does not block, and does not call the worker.
+  virtual std::optional<WorkerFault> FindFault(int host) const = 0;
+};
+
+class WorkerProvider {
+ public:
+  virtual ~WorkerProvider() = default;
+
+  // Returns once every worker listens. A plan that cannot fit is refused before any is started.
+  virtual absl::StatusOr<std::unique_ptr<WorkerLease>> Acquire(const proto::Plan& plan,
+                                                               const WaitLimits& limits) = 0;
+};
+
+}  // namespace pipeshard
