@@ -36,6 +36,11 @@ std::vector<Interval> SplitEvenly(int64_t size, int64_t parts) {
   return intervals;
 }
 
+bool Layout::IsReplicated() const {
+  return std::ranges::all_of(
+      axes_, [](const AxisLayout& axis) { return std::holds_alternative<Replicated>(axis); });
+}
+
 Interval Layout::Tile(const DimFactor& factor, absl::Span<const int64_t> grid,
                       absl::Span<const int64_t> position) const {
   Interval tile = {0, factor.size};

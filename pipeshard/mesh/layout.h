@@ -61,6 +61,7 @@ class Layout {
   explicit Layout(std::vector<AxisLayout> axes) : axes_(std::move(axes)) {}
 
   AxisLayout axis(size_t index) const { return index < axes_.size() ? axes_[index] : Replicated{}; }
+  bool IsReplicated() const;
 
   // The interval of `factor` at `position` of a grid with the sizes `grid`.
   Interval Tile(const DimFactor& factor, absl::Span<const int64_t> grid,

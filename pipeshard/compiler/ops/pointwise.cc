@@ -1,4 +1,4 @@
-// Pointwise functions. They have no kernels of their own: lowering/fusion.cc gathers them into
+// Pointwise functions. They have no kernels of their own: lowering/task_writer.cc gathers them into
 // elementwise programs.
 #include <algorithm>
 #include <cmath>

@@ -35,6 +35,21 @@ std::vector<Value> Rewriter::Operands(const Node& node) {
   return operands;
 }
 
+std::vector<Value> Rewriter::Copy(const Node& node) {
+  std::vector<int> operands = node.operands;
+  for (int& operand : operands) operand = values_[operand];
+  const std::vector<TensorType> types = source_.TypesOf(node).results;
+  if (source_.value(node.results[0]).layout.IsReplicated()) {
+    return target_.Handles(target_.AppendOnce(node.op, std::move(operands), types).results);
+  }
+  // A tile must stay apart from the whole value, which the same op and operands may give.
+  const Node& copy = target_.Append(node.op, std::move(operands), types);
+  for (size_t i = 0; i < types.size(); ++i) {
+    target_.SetLayout(copy.results[i], source_.value(node.results[i]).layout);
+  }
+  return target_.Handles(copy.results);
+}
+
 void Rewriter::Visit(int id, const Replace& replace) {
   const Node& node = source_.node(id);
   Origin origin = node.origin;
@@ -42,15 +57,7 @@ void Rewriter::Visit(int id, const Replace& replace) {
   target_.set_origin(std::move(origin));
 
   std::vector<Value> results = replace ? replace(*this, node) : std::vector<Value>();
-  if (results.empty() || !std::ranges::all_of(results, &Value::valid)) {
-    std::vector<int> operands = node.operands;
-    for (int& operand : operands) operand = values_[operand];
-    results = target_.Handles(
-        target_.AppendOnce(node.op, std::move(operands), source_.TypesOf(node).results).results);
-    for (size_t i = 0; i < results.size(); ++i) {
-      target_.SetLayout(Module::IdOf(results[i]), source_.value(node.results[i]).layout);
-    }
-  }
+  if (results.empty() || !std::ranges::all_of(results, &Value::valid)) results = Copy(node);
   for (size_t i = 0; i < results.size(); ++i) values_[node.results[i]] = Module::IdOf(results[i]);
   nodes_[id] = target_.value(values_[node.results[0]]).node;
 }

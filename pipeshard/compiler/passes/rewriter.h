@@ -26,6 +26,7 @@ class Rewriter {
   friend Module Prune(const Module& module);
 
   explicit Rewriter(const Module& source);
+  std::vector<Value> Copy(const Node& node);
   void Visit(int id, const Replace& replace);
   Module Finish();
 

@@ -1,0 +1,55 @@
+#include "pipeshard/compiler/lowering/fusion.h"
+
+#include <algorithm>
+
+#include "pipeshard/plan/queries.h"
+
+namespace pipeshard {
+
+FusedProgram::Term FusedProgram::Load(const Strided& view) {
+  const Strided input = view.BroadcastTo(shape_);
+  const auto index = std::ranges::find(draft_.inputs, input) - draft_.inputs.begin();
+  if (index == std::ssize(draft_.inputs)) draft_.inputs.push_back(input);
+  return {true, static_cast<int>(index)};
+}
+
+FusedProgram::Term FusedProgram::Constant(DType dtype, double value) {
+  const Term term = Apply(proto::FN_CONSTANT, dtype, {});
+  program_.mutable_steps(term.index)->set_constant(value);
+  return term;
+}
+
+FusedProgram::Term FusedProgram::Index(bool add_tile_offset) {
+  const Term term = Apply(proto::FN_INDEX, DType::kInt64, {});
+  program_.mutable_steps(term.index)->set_add_tile_offset(add_tile_offset);
+  return term;
+}
+
+FusedProgram::Term FusedProgram::Apply(proto::Function function, DType dtype,
+                                       std::vector<Term> operands) {
+  proto::Elementwise::Step& step = *program_.add_steps();
+  step.set_function(function);
+  step.set_type(ToProto(dtype));
+  operands_.push_back(std::move(operands));
+  return {false, program_.steps_size() - 1};
+}
+
+void FusedProgram::Store(Term term, const Strided& target) {
+  results_.push_back(term);
+  draft_.outputs.push_back(target);
+}
+
+DraftKernel FusedProgram::Finish() && {
+  const auto number = [&](Term term) {
+    return term.index + (term.is_input ? 0 : static_cast<int>(draft_.inputs.size()));
+  };
+  for (int step = 0; step < program_.steps_size(); ++step) {
+    for (Term operand : operands_[step])
+      program_.mutable_steps(step)->add_operands(number(operand));
+  }
+  for (Term result : results_) program_.add_results(number(result));
+  *draft_.kernel.mutable_elementwise() = std::move(program_);
+  return std::move(draft_);
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,45 @@
+#include "pipeshard/compiler/lowering/instruction_list.h"
+
+#include <algorithm>
+
+namespace pipeshard {
+
+void InstructionList::Add(proto::Instruction instruction, const std::vector<BufferUse>& uses) {
+  const int stream = instruction.stream();
+  const int mark = static_cast<int>(entries_.size()) + 1;
+  Marks needed = {};
+  for (const BufferUse& use : uses) {
+    History& history = buffers_[use.buffer];
+    const Marks& earlier = use.writes ? history.uses : history.writes;
+    for (int other = 0; other < kMaxStreams; ++other) {
+      needed[other] = std::max(needed[other], earlier[other]);
+    }
+    history.uses[stream] = mark;
+    if (use.writes) history.writes[stream] = mark;
+  }
+  Entry entry = {std::move(instruction)};
+  for (int other = 0; other < kMaxStreams; ++other) {
+    if (other == stream || needed[other] <= awaited_[stream][other]) continue;
+    awaited_[stream][other] = needed[other];
+    entry.waits.push_back(needed[other] - 1);
+    entries_[needed[other] - 1].is_awaited = true;
+  }
+  entries_.push_back(std::move(entry));
+}
+
+void InstructionList::CopyTo(proto::MeshProgram& program) const {
+  for (int index = 0; index < std::ssize(entries_); ++index) {
+    const Entry& entry = entries_[index];
+    const auto add_beside = [&]() -> proto::Instruction& {
+      proto::Instruction& added = *program.add_instructions();
+      added.set_stream(entry.instruction.stream());
+      if (entry.instruction.has_microbatch()) added.set_microbatch(entry.instruction.microbatch());
+      return added;
+    };
+    for (int event : entry.waits) add_beside().set_wait(event);
+    *program.add_instructions() = entry.instruction;
+    if (entry.is_awaited) add_beside().set_record(index);
+  }
+}
+
+}  // namespace pipeshard

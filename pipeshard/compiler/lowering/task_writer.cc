@@ -1,0 +1,172 @@
+#include "pipeshard/compiler/lowering/task_writer.h"
+
+#include <algorithm>
+
+#include "pipeshard/compiler/ops/internal.h"
+
+namespace pipeshard {
+namespace {
+
+// A longer chain of pointwise nodes is stored halfway, which bounds a program and the work that
+// several users of the chain repeat.
+constexpr int kMaxFusedDepth = 24;
+
+std::optional<double> UniformValue(const Module& module, int value) {
+  const Node* node = &module.producer(value);
+  if (node->As<Broadcasting>() != nullptr) node = &module.producer(node->operands[0]);
+  const auto* constant = node->As<ConstantSource>();
+  if (constant == nullptr || constant->array.size() != 1) return std::nullopt;
+  return constant->array[0];
+}
+
+Strided WithShape(const Strided& dense, const Shape& shape) {
+  return dense.Reshaped(shape).value();
+}
+
+}  // namespace
+
+void TaskWriter::Zero(const Strided& target) {
+  FusedProgram program(target.shape);
+  program.Store(program.Constant(target.dtype, 0), target);
+  Append(std::move(program).Finish());
+}
+
+void TaskWriter::Write(const TaskContents& contents) {
+  std::multimap<int, int> terms = contents.terms;
+  for (int id : contents.nodes) {
+    const Node& node = environment_.module.node(id);
+    WriteNode(node, terms);
+    for (int result : node.results) {
+      if (contents.kept.contains(result)) View(result);
+      while (auto term = terms.extract(result)) AddTerm(result, term.mapped());
+    }
+  }
+  for (const auto& [value, sum] : terms) AddTerm(value, sum);
+}
+
+void TaskWriter::WriteNode(const Node& node, std::multimap<int, int>& terms) {
+  node_ = &node;
+  if (node.As<PointwiseFunction>() != nullptr) return Defer(node);
+  const int result = node.results[0];
+  if (node.op->CanAccumulate() && environment_.uses[result] == 1 && terms.contains(result)) {
+    accumulator_ = View(terms.extract(result).mapped());
+  }
+  types_ = tile_.TypesOf(environment_.module, node);
+  node.op->Lower(*this);
+  accumulator_.reset();
+}
+
+void TaskWriter::Defer(const Node& node) {
+  int depth = 0;
+  for (int operand : node.operands) {
+    const auto waiting = bindings_.waiting.find(operand);
+    if (waiting != bindings_.waiting.end()) depth = std::max(depth, waiting->second);
+  }
+  bindings_.waiting[node.results[0]] = depth + 1;
+  if (depth >= kMaxFusedDepth) View(node.results[0]);
+}
+
+void TaskWriter::AddTerm(int value, int sum) {
+  const Strided total = WithShape(View(sum), TypeOf(value).shape);
+  FusedProgram program(total.shape);
+  Terms known;
+  const FusedProgram::Term term = Fuse(value, program, known);
+  program.Store(program.Apply(proto::FN_ADD, total.dtype, {program.Load(total), term}), total);
+  Append(std::move(program).Finish());
+}
+
+void TaskWriter::Store(const std::vector<std::pair<int, Strided>>& targets) {
+  FusedProgram program(targets.front().second.shape);
+  Terms known;
+  for (const auto& [value, target] : targets) program.Store(Fuse(value, program, known), target);
+  Append(std::move(program).Finish());
+  for (const auto& [value, target] : targets) {
+    if (bindings_.waiting.erase(value) > 0) bindings_.views[value] = target;
+  }
+}
+
+void TaskWriter::Export(int value, Address address) {
+  const TensorType type = TypeOf(value);
+  if (!bindings_.waiting.contains(value)) {
+    const Strided view = View(value);
+    Storage& storage = environment_.storages[view.storage];
+    if (view.IsDense() && storage.bytes == type.bytes() && storage.task == task_.id &&
+        !storage.address) {
+      storage.address = address;
+      return;
+    }
+  }
+  Store({{value, environment_.storages.AddAt(type, address)}});
+}
+
+Strided TaskWriter::View(int value) {
+  if (bindings_.waiting.contains(value)) Store({{value, Allocate(TypeOf(value))}});
+  const auto known = bindings_.views.find(value);
+  if (known != bindings_.views.end()) return known->second;
+  return bindings_.views[value] = environment_.locate(value, TypeOf(value));
+}
+
+FusedProgram::Term TaskWriter::Fuse(int value, FusedProgram& program, Terms& known) {
+  if (const auto term = known.find(value); term != known.end()) return term->second;
+  const Module& module = environment_.module;
+  const TensorType type = TypeOf(value);
+  if (const std::optional<double> number = UniformValue(module, value)) {
+    return known[value] = program.Constant(type.dtype, *number);
+  }
+  // A value that is broadcast is stored, or the program would compute each element many times.
+  if (!bindings_.waiting.contains(value) ||
+      NumElements(type.shape) != NumElements(program.shape())) {
+    return known[value] = program.Load(View(value));
+  }
+  const Node& node = module.producer(value);
+  const proto::Function function = node.As<PointwiseFunction>()->function;
+  if (function == proto::FN_INDEX)
+    return known[value] = program.Index(IsPerMicrobatch(module, value));
+  std::vector<FusedProgram::Term> operands;
+  operands.reserve(node.operands.size());
+  for (int operand : node.operands) operands.push_back(Fuse(operand, program, known));
+  return known[value] = program.Apply(function, type.dtype, std::move(operands));
+}
+
+void TaskWriter::Append(DraftKernel kernel) {
+  if (node_ != nullptr && !kernel.kernel.has_elementwise()) {
+    kernel.kernel.set_name(node_->origin.name);
+  }
+  environment_.storages.Append(task_, std::move(kernel));
+}
+
+Strided TaskWriter::Dense(const Strided& source, const Shape& shape) {
+  if (source.IsDense()) return WithShape(source, shape);
+  const Strided copy = Allocate({source.dtype, source.shape});
+  Copy(source, copy);
+  return WithShape(copy, shape);
+}
+
+Strided TaskWriter::Result(int index, const Shape& shape) {
+  if (accumulator_) return WithShape(*accumulator_, shape);
+  const Strided view = Allocate(types_.results[index]);
+  SetResult(index, view);
+  return WithShape(view, shape);
+}
+
+Strided TaskWriter::Allocate(const TensorType& type) {
+  return environment_.storages.Add(type, task_.id);
+}
+
+void TaskWriter::SetResult(int index, const Strided& view) {
+  bindings_.views[node_->results[index]] = view;
+}
+
+void TaskWriter::Copy(const Strided& source, const Strided& target) {
+  FusedProgram program(target.shape);
+  program.Store(program.Load(source), target);
+  Append(std::move(program).Finish());
+}
+
+void TaskWriter::Emit(proto::Kernel kernel, const std::vector<Strided>& inputs,
+                      const std::vector<Strided>& outputs) {
+  kernel.set_accumulate(accumulator_.has_value());
+  Append({std::move(kernel), inputs, outputs});
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,122 @@
+#include "pipeshard/compiler/passes/autodiff.h"
+
+#include <algorithm>
+#include <map>
+
+#include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/passes/dependence.h"
+
+namespace pipeshard {
+namespace {
+
+// Adds the parts of a concatenation that are not zeros, by where they begin.
+void AddSegments(Value concatenation, int axis, std::multimap<int64_t, Value>& segments) {
+  Module& module = Module::Of(concatenation);
+  int64_t begin = 0;
+  for (Value part : module.Handles(module.producer(Module::IdOf(concatenation)).operands)) {
+    if (ScalarOf(part) != 0) segments.emplace(begin, part);
+    begin += part.dim(axis);
+  }
+}
+
+// The gradients of a value's slices are padded with zeros. Where they do not overlap, their sum is
+// one concatenation.
+Value JoinSlices(Value a, Value b) {
+  const auto* first = Match<Concatenation>(a);
+  const auto* second = Match<Concatenation>(b);
+  if (first == nullptr || second == nullptr || first->axis != second->axis) return {};
+  const int axis = first->axis;
+  std::multimap<int64_t, Value> segments;
+  AddSegments(a, axis, segments);
+  AddSegments(b, axis, segments);
+  std::vector<Value> parts;
+  int64_t end = 0;
+  const auto fill_to = [&](int64_t position) {
+    TensorType gap = a.type();
+    gap.shape[axis] = position - end;
+    parts.push_back(Zeros(Module::Of(a), gap));
+  };
+  for (const auto& [begin, part] : segments) {
+    if (begin < end) return {};
+    fill_to(begin);
+    parts.push_back(part);
+    end = begin + part.dim(axis);
+  }
+  fill_to(a.dim(axis));
+  return Concat(parts, axis);
+}
+
+class Differentiator {
+ public:
+  Differentiator(Module& module, const std::vector<Value>& variables)
+      : module_(module),
+        from_data_(DependsOnData(module)),
+        wanted_(module.value_count()),
+        gradients_(module.value_count()) {
+    for (Value variable : variables) wanted_[Module::IdOf(variable)] = true;
+    for (int id = 0; id < module.node_count(); ++id) {
+      const Node& node = module.node(id);
+      if (std::ranges::any_of(node.operands, [&](int value) { return wanted_[value]; })) {
+        wanted_[node.results[0]] = module.value(node.results[0]).type.dtype == DType::kFloat32;
+      }
+    }
+  }
+
+  void Run(Value loss) {
+    const int last = module_.value(Module::IdOf(loss)).node;
+    Follow(last);
+    gradients_[Module::IdOf(loss)] = Broadcast(ScalarLike(loss, 1), loss.shape());
+    for (int id = last; id >= 0; --id) Visit(id);
+  }
+
+  Value GradientOf(Value value) const { return gradients_[Module::IdOf(value)]; }
+
+ private:
+  void Follow(int node) {
+    module_.set_origin({module_.node(node).origin.name, Role::kBackward, node});
+  }
+
+  void Visit(int id) {
+    const Node& node = module_.node(id);
+    GradientRequest request = {module_.Handles(node.operands), module_.Handles(node.results),
+                               gradients_[node.results[0]]};
+    if (!request.gradient.valid()) return;
+    for (int operand : node.operands) request.wanted.push_back(wanted_[operand]);
+    for (int i = 0; i < std::ssize(node.operands); ++i) {
+      if (!request.wanted[i]) continue;
+      Follow(id);
+      Contribute(node.operands[i], node.op->Gradient(request, i));
+    }
+  }
+
+  void Contribute(int value, Value part) {
+    if (!part.valid()) return;
+    Value& sum = gradients_[value];
+    if (!sum.valid()) {
+      sum = part;
+      return;
+    }
+    // A sum for a weight belongs to no single use of it.
+    if (!from_data_[value]) Follow(module_.value(value).node);
+    const Value joined = from_data_[value] ? JoinSlices(sum, part) : Value();
+    sum = joined.valid() ? joined : sum + part;
+  }
+
+  Module& module_;
+  std::vector<bool> from_data_;
+  std::vector<bool> wanted_;
+  std::vector<Value> gradients_;
+};
+
+}  // namespace
+
+std::vector<Value> Differentiate(Value loss, const std::vector<Value>& variables) {
+  Differentiator differentiator(Module::Of(loss), variables);
+  differentiator.Run(loss);
+  std::vector<Value> gradients;
+  gradients.reserve(variables.size());
+  for (Value variable : variables) gradients.push_back(differentiator.GradientOf(variable));
+  return gradients;
+}
+
+}  // namespace pipeshard

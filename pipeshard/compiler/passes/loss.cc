@@ -1,0 +1,79 @@
+#include "pipeshard/compiler/passes/loss.h"
+
+#include <array>
+
+#include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/plan/queries.h"
+
+namespace pipeshard {
+namespace {
+
+constexpr const char* kTokenInput = "input_ids";
+
+// "input_ids", or else the only input of this type. Empty if there is no such input.
+std::string TokenInput(const Module& module, const TensorType& type) {
+  std::vector<std::string> names;
+  for (const InputEntry& input : module.tables().inputs) {
+    if (TypeOf(input.description) != type) continue;
+    if (input.description.name() == kTokenInput) return kTokenInput;
+    names.push_back(input.description.name());
+  }
+  return names.size() == 1 ? names[0] : "";
+}
+
+// The labels move, and not the logits, which are far larger.
+Value ShiftLeft(Value labels) {
+  Shape last = labels.shape();
+  last.back() = 1;
+  return Concat(
+      {Slice(labels, -1, 1, labels.dim(-1)), Broadcast(ScalarLike(labels, kIgnoredLabel), last)},
+      -1);
+}
+
+LossValues AddCrossEntropy(Value logits, bool shifted) {
+  Module& module = Module::Of(logits);
+  const TensorType type = {DType::kInt64, Shape(logits.shape().begin(), logits.shape().end() - 1)};
+  const std::string stand_in = shifted ? TokenInput(module, type) : "";
+  Value labels = AddInput(module, kLabelsInput, type);
+  if (!labels.valid()) return {};
+  proto::Input& description = module.tables().inputs.back().description;
+  description.set_default_input(stand_in);
+  description.mutable_range()->set_limit(logits.dim(-1));
+  description.mutable_range()->set_allows_ignored_label(true);
+
+  if (shifted) labels = ShiftLeft(labels);
+  const Value counted = Not(Equal(labels, ScalarLike(labels, kIgnoredLabel)));
+  const Value count = SumAll(Cast(counted, DType::kFloat32));
+  return {SumAll(CrossEntropyLosses(logits, labels)) / Maximum(count, ScalarLike(count, 1)), count};
+}
+
+LossValues AddMeanSquaredError(Value output) {
+  const Value error = output - AddInput(Module::Of(output), kLabelsInput, output.type());
+  return {SumAll(error * error) * (1 / static_cast<double>(NumElements(output.shape())))};
+}
+
+}  // namespace
+
+absl::StatusOr<LossValues> AddLoss(Value output, const Loss& loss, int64_t batch) {
+  const bool squared = std::holds_alternative<MeanSquaredError>(loss);
+  const bool shifted = std::holds_alternative<NextToken>(loss);
+  const int least_rank = squared ? 1 : (shifted ? 3 : 2);
+  if (output.dtype() != DType::kFloat32 || output.rank() < least_rank || output.dim(0) != batch ||
+      NumElements(output.shape()) == 0) {
+    const char* rest = squared ? "..." : (shifted ? "positions,classes" : "...,classes");
+    return InvalidArgument("the ", NameOf(loss), " loss needs an output of floats [", batch, ",",
+                           rest, "], and the model gives ", output.type().ToString());
+  }
+  Module& module = Module::Of(output);
+  module.set_origin({.name = "loss"});
+  const LossValues values =
+      squared ? AddMeanSquaredError(output) : AddCrossEntropy(output, shifted);
+  RETURN_IF_ERROR(At("adding the loss", module.status()));
+  return values;
+}
+
+const char* NameOf(const Loss& loss) {
+  return std::array{"cross-entropy", "next-token", "mse"}[loss.index()];
+}
+
+}  // namespace pipeshard

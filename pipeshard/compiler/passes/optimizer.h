@@ -1,0 +1,28 @@
+#pragma once
+
+#include <vector>
+
+#include "pipeshard/compiler/compile.h"
+#include "pipeshard/compiler/module.h"
+
+namespace pipeshard {
+
+struct WeightGradient {
+  Value weight;
+  Value gradient;
+};
+
+struct UpdateValues {
+  Value norm;     // Of all gradients, before clipping.
+  Value applied;  // A bool. If it is false, all state keeps its value.
+};
+
+// Adds the norm, clipping, the optimizer's state and every update. A step is skipped if the norm is
+// not finite, or if `label_count` is valid and 0.
+UpdateValues AddUpdate(const Training& training, const std::vector<WeightGradient>& gradients,
+                       Value label_count);
+
+// As on the command line.
+const char* NameOf(const Optimizer& optimizer);
+
+}  // namespace pipeshard

@@ -1,0 +1,148 @@
+#include "pipeshard/compiler/passes/training.h"
+
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/passes/autodiff.h"
+#include "pipeshard/compiler/passes/loss.h"
+#include "pipeshard/compiler/passes/optimizer.h"
+#include "pipeshard/compiler/passes/rewriter.h"
+#include "pipeshard/plan/queries.h"
+
+namespace pipeshard {
+namespace {
+
+absl::Status CheckSettings(const Module& module) {
+  for (const InputEntry& input : module.tables().inputs) {
+    const auto value = static_cast<float>(input.description.default_setting());
+    if (!std::isfinite(value) || value < 0) {
+      return InvalidArgument(input.description.name().substr(1), " is ", value,
+                             "; it must be finite and not negative");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Freeze(Module& module, const std::string& pattern) {
+  if (pattern.empty()) return absl::OkStatus();
+  const RE2 expression(pattern, RE2::Quiet);
+  if (!expression.ok()) {
+    return InvalidArgument("the pattern to freeze is not a regular expression: ",
+                           expression.error());
+  }
+  std::string unmatched;
+  bool matched = false;
+  for (StateEntry& state : module.tables().state) {
+    if (state.description.kind() != proto::State::TRAINED_WEIGHT) continue;
+    if (RE2::PartialMatch(state.description.name(), expression)) {
+      state.description.set_kind(proto::State::FIXED_WEIGHT);
+      matched = true;
+    } else if (unmatched.empty()) {
+      unmatched = state.description.name();
+    }
+  }
+  if (matched) return absl::OkStatus();
+  return InvalidArgument("the pattern to freeze, '", pattern,
+                         "', matches no weight; they have names such as '", unmatched, "'");
+}
+
+// The value whose memory `value` shows. With `whole`, only through views that show all of it.
+Value Viewed(Value value, bool whole) {
+  while (Module::Of(value).producer(Module::IdOf(value)).op->IsView() &&
+         !(whole && Match<Slicing>(value) != nullptr)) {
+    value = OperandOf(value);
+  }
+  return value;
+}
+
+// Tells the launcher what an input that is used as an index may hold, so that it finds bad data
+// before it starts a worker.
+void NoteIndexRanges(Module& module) {
+  for (int id = 0; id < module.node_count(); ++id) {
+    const Node& node = module.node(id);
+    const auto* gathering = node.As<Gathering>();
+    if (gathering == nullptr) continue;
+    const auto* input = Match<InputSource>(Viewed(module.Handle(node.operands[1]), /*whole=*/true));
+    if (input == nullptr) continue;
+    proto::Input& description = module.tables().inputs[input->index].description;
+    int64_t limit = module.value(node.operands[0]).type.shape[1];
+    int64_t lowest = gathering->wrap_negative ? -limit : 0;
+    if (description.has_range()) {
+      limit = std::min(limit, description.range().limit());
+      lowest = std::max(lowest, description.range().lowest());
+    }
+    description.mutable_range()->set_limit(limit);
+    description.mutable_range()->set_lowest(lowest);
+  }
+}
+
+// As in PyTorch, a weight without a gradient is left alone, and does not even decay.
+std::vector<WeightGradient> AddGradients(Value loss) {
+  Module& module = Module::Of(loss);
+  std::vector<Value> weights;
+  for (const StateEntry& state : module.tables().state) {
+    if (state.description.kind() == proto::State::TRAINED_WEIGHT) {
+      weights.push_back(module.Handle(state.value));
+    }
+  }
+  const std::vector<Value> gradients = Differentiate(loss, weights);
+  std::vector<WeightGradient> pairs;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (!gradients[i].valid()) {
+      EntryOf(weights[i]).description.set_kind(proto::State::FIXED_WEIGHT);
+      continue;
+    }
+    // A gradient that is a weight's own memory would change under the update.
+    const bool is_state = Match<StateSource>(Viewed(gradients[i], /*whole=*/false)) != nullptr;
+    pairs.push_back({weights[i], is_state ? CopyOf(gradients[i]) : gradients[i]});
+  }
+  return pairs;
+}
+
+}  // namespace
+
+absl::StatusOr<int64_t> BatchOf(const Module& module) {
+  const proto::Input* first = nullptr;
+  for (const InputEntry& entry : module.tables().inputs) {
+    const proto::Input& input = entry.description;
+    if (input.is_setting()) continue;
+    if (first == nullptr) first = &input;
+    if (input.shape().empty() || input.shape(0) < 1 || input.shape(0) != first->shape(0)) {
+      return InvalidArgument("input '", input.name(), "' is ", TypeOf(input).ToString(),
+                             "; every input must begin with the rows of the batch");
+    }
+  }
+  if (first == nullptr) return InvalidArgument("the model has no input");
+  return first->shape(0);
+}
+
+absl::StatusOr<Module> BuildTrainingStep(const Training& training) {
+  const Module& model = ModuleOf(training.model);
+  RETURN_IF_ERROR(model.status());
+  RETURN_IF_ERROR(model.tables().trainable);
+  if (model.tables().outputs.empty()) return InvalidArgument("the model has no output");
+  ASSIGN_OR_RETURN(const int64_t batch, BatchOf(model));
+
+  Module module = Prune(model);
+  RETURN_IF_ERROR(Freeze(module, training.freeze));
+  NoteIndexRanges(module);
+  ASSIGN_OR_RETURN(const LossValues loss,
+                   AddLoss(module.Handle(module.tables().outputs[0].value), training.loss, batch));
+  const std::vector<WeightGradient> gradients = AddGradients(loss.mean);
+  RETURN_IF_ERROR(module.status());
+  if (gradients.empty()) {
+    return InvalidArgument("nothing would train: every weight is frozen or has no gradient");
+  }
+  const UpdateValues update = AddUpdate(training, gradients, loss.count);
+  RETURN_IF_ERROR(module.status());
+  RETURN_IF_ERROR(CheckSettings(module));
+  module.tables().outputs = {{kLossFetch, Module::IdOf(CopyOf(loss.mean))},
+                             {kGradNormFetch, Module::IdOf(update.norm)},
+                             {kUpdatedFetch, Module::IdOf(Cast(update.applied, DType::kFloat32))}};
+  return Prune(module);
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,25 @@
+// The ops that stages divide among them. An op is anchored if it depends on both data and weights:
+// it runs on one stage, and its results travel. Every other op is cheap or runs once a step, so
+// each stage that needs it runs it.
+#pragma once
+
+#include <vector>
+
+#include "pipeshard/compiler/module.h"
+
+namespace pipeshard {
+
+struct Chain {
+  static constexpr int kUnanchored = -1;
+
+  int size() const { return static_cast<int>(links.size()); }
+
+  std::vector<int> links;  // The anchored forward nodes, in order. A stage takes a run of them.
+  // By node: the link that it goes with. A backward node goes with its forward node.
+  std::vector<int> link_of;
+};
+
+// The batch must have been split.
+Chain ChainOf(const Module& module);
+
+}  // namespace pipeshard
