@@ -24,7 +24,7 @@ int64_t CpuScratchBytes(const proto::Kernel& kernel) {
       return (kernel.inputs_size() + kernel.elementwise().steps_size()) * (kElementwiseBlock + 1) *
              int64_t{sizeof(int64_t)};
     case proto::Kernel::kMatmul:
-      return kMatMulPanelElements * kFloatBytes;
+      return kMatMulPanelRows * kMatMulPanelColumns * kFloatBytes;
     case proto::Kernel::kAttention:
       return AttentionFloats(kernel.inputs(1), kernel.inputs(2)) * kFloatBytes;
     case proto::Kernel::kAttentionGradient:

@@ -12,8 +12,9 @@ namespace pipeshard {
 inline constexpr int64_t kElementwiseBlock = 512;
 // Attention takes this many queries at a time, and pads its rows to a multiple of it.
 inline constexpr int64_t kAttentionBlock = 32;
-// A matrix product may copy a block of an operand of up to this many elements.
-inline constexpr int64_t kMatMulPanelElements = 128 * int64_t{1024};
+// A matrix product may copy its second operand in panels of this size, which fit the second cache.
+inline constexpr int64_t kMatMulPanelRows = 512;
+inline constexpr int64_t kMatMulPanelColumns = 192;
 
 // The kernel must have passed CheckKernel.
 int64_t CpuScratchBytes(const proto::Kernel& kernel);

@@ -163,13 +163,17 @@ absl::Status Memory::Run(proto::Kernel kernel, const std::vector<Strided>& input
   slots.reserve(buffers_.size());
   for (std::vector<std::byte>& buffer : buffers_) slots.push_back(buffer.data());
   const std::unique_ptr<CpuKernel> prepared = PrepareCpuKernel(kernel);
-  const bool may_generate_code = kernel.has_matmul();  // oneDNN does, at first use.
   kernel.Clear();
 
+  // The first run lets oneDNN generate its code, and shows whether the second gives the same bits.
   std::vector<std::vector<std::byte>> expected = buffers_;
+  RETURN_IF_ERROR(prepared->Run({slots, aligned, tile_offset}));
+  const std::vector<std::vector<std::byte>> first_run = buffers_;
+  for (size_t i = 0; i < slots.size(); ++i) std::ranges::copy(expected[i], slots[i]);
   const int64_t allocations_before = allocations;
   RETURN_IF_ERROR(prepared->Run({slots, aligned, tile_offset}));
-  EXPECT_TRUE(may_generate_code || allocations == allocations_before);
+  EXPECT_EQ(allocations, allocations_before);
+  EXPECT_TRUE(buffers_ == first_run);
   EXPECT_EQ(std::count(aligned + scratch_bytes, aligned + scratch_bytes + kGuardBytes, kUnwritten),
             kGuardBytes);
   for (const Strided& output : outputs) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/scratch.h"
 #include "pipeshard/runtime/cpu/kernels/elementwise_program.h"
 #include "pipeshard/runtime/cpu/kernels/families.h"
 #include "pipeshard/runtime/cpu/kernels/matrix.h"
@@ -40,7 +42,10 @@ class Interpreter {
       : program_(program),
         tiling_(program.tiling),
         arguments_(arguments),
-        values_(reinterpret_cast<std::byte**>(arguments.scratch + program.register_bytes)) {
+        values_(reinterpret_cast<std::byte**>(arguments.scratch + program.register_bytes)),
+        fetch_share_(
+            RoundUp(CeilDiv(kElementwiseBlock, std::max<int64_t>(1, std::ssize(program.steps))),
+                    kCacheLineBytes / sizeof(float))) {
     for (size_t i = 0; i < program.registers.size(); ++i) {
       values_[i] = arguments.scratch + program.registers[i];
     }
@@ -68,7 +73,7 @@ class Interpreter {
     for (const Program::Access& input : program_.uniform_inputs) {
       std::memcpy(values_[input.value], InView(input, {}).data, input.element_bytes);
     }
-    RunSteps(program_.uniform_steps, 1);
+    for (const Program::Step& step : program_.uniform_steps) RunStep(step, 1);
     for (const Program::Spread& spread : program_.spreads) {
       alignas(int64_t) std::array<std::byte, sizeof(int64_t)> element;
       std::memcpy(element.data(), values_[spread.value], element.size());
@@ -86,17 +91,35 @@ class Interpreter {
                {values_[load.value], tile.columns});
     }
     for (const Program::Index& index : program_.indices) FillIndex(index, tile);
-    RunSteps(program_.steps, tile.rows * tile.columns);
+    const int64_t count = tile.rows * tile.columns;
+    int64_t fetched = 0;
+    for (const Program::Step& step : program_.steps) {
+      const int64_t end = std::min(count, fetched + fetch_share_);
+      FetchAhead(count + fetched, count + end);
+      fetched = end;
+      RunStep(step, count);
+    }
     for (const Program::Access& store : program_.stores) {
       CopyTile(store.type, tile.rows, tile.columns, {values_[store.value], tile.columns},
                InView(store, tile));
     }
   }
 
-  void RunSteps(const std::vector<Program::Step>& steps, int64_t count) {
-    for (const auto& [function, operands, result] : steps) {
-      function(values_[operands[0]], values_[operands[1]], values_[operands[2]], values_[result],
-               count);
+  void RunStep(const Program::Step& step, int64_t count) {
+    const auto& [function, operands, result] = step;
+    function(values_[operands[0]], values_[operands[1]], values_[operands[2]], values_[result],
+             count);
+  }
+
+  // Memory would be idle during most steps, so each asks for a share of what follows the tile.
+  // Unless it is inlined, GCC takes it for a function without effects and drops the call.
+  [[gnu::always_inline]] void FetchAhead(int64_t begin, int64_t end) const {
+    for (const Program::Access& access : program_.in_place) {
+      const std::byte* start = values_[access.value];
+      for (int64_t at = begin * access.element_bytes; at < end * access.element_bytes;
+           at += kCacheLineBytes) {
+        __builtin_prefetch(start + at);
+      }
     }
   }
 
@@ -126,7 +149,8 @@ class Interpreter {
   const Program& program_;
   const Tiling& tiling_;
   const KernelArguments& arguments_;
-  std::byte** values_;  // Where each value lies for the current tile.
+  std::byte** values_;         // Where each value lies for the current tile.
+  const int64_t fetch_share_;  // In elements.
 };
 
 class ElementwiseKernel : public CpuKernel {

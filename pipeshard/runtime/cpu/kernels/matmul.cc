@@ -1,65 +1,123 @@
-// Matrix products, through oneDNN. No other file includes its header.
-#include <oneapi/dnnl/dnnl.h>
-
-#include <algorithm>
-
-#include "absl/strings/str_cat.h"
-#include "pipeshard/base/shape.h"
+// Matrix products. oneDNN computes all but the smallest.
+#include "pipeshard/base/numeric.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/plan/scratch.h"
 #include "pipeshard/runtime/cpu/kernels/families.h"
+#include "pipeshard/runtime/cpu/kernels/onednn.h"
+#include "pipeshard/runtime/cpu/kernels/targets.h"
 #include "pipeshard/runtime/cpu/kernels/tiling.h"
 
-namespace pipeshard::cpu {
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "pipeshard/runtime/cpu/kernels/matmul.cc"
+#include "hwy/foreach_target.h"
+
+#include "pipeshard/runtime/cpu/kernels/product-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace pipeshard::cpu::HWY_NAMESPACE {
 namespace {
 
-// The last two dimensions of a view, as BLAS describes them.
-struct Factor {
-  explicit Factor(const proto::View& view) {
-    const int last = view.shape_size() - 1;
-    const int64_t rows = view.shape(last - 1);
-    const int64_t columns = view.shape(last);
-    const bool is_row_major = (columns <= 1 || view.strides(last) == 1) &&
-                              (rows <= 1 || view.strides(last - 1) >= columns);
-    order = is_row_major ? 'N' : 'T';
-    leading = is_row_major ? std::max(view.strides(last - 1), columns)
-                           : std::max(view.strides(last), rows);
-  }
+// Whether a call to oneDNN, at about half a microsecond, would cost more than it saves. It has
+// better routines for products with a vector at any size.
+bool IsTiny(const Product& product) {
+  constexpr int64_t kLargestSide = 128;
+  constexpr int64_t kMostTerms = int64_t{64} * 64 * 64;
+  static_assert(2 * kLargestSide * kLargestSide <= kMatMulPanelRows * kMatMulPanelColumns);
+  return std::min(product.rows, product.columns) > 1 &&
+         std::max({product.rows, product.columns, product.depth}) <= kLargestSide &&
+         product.rows * product.columns * product.depth <= kMostTerms;
+}
 
-  char order;
-  int64_t leading;
-};
+void MultiplyTiny(const Product& product, float* scratch) {
+  const auto& [rows, columns, depth, a, b, accumulate, c] = product;
+  const int64_t padded = RoundUp(columns, kPatchColumns);
+  Matrix<float> factor = b;
+  if (padded != columns || b.column_stride != 1) {
+    factor = {scratch, padded};
+    CopyMatrix(depth, columns, b, factor);
+  }
+  if (padded == columns) {
+    Multiply(rows, columns, depth, a, factor, accumulate, c);
+    return;
+  }
+  const Matrix<float> result = {scratch + depth * padded, padded};
+  if (accumulate) CopyMatrix(rows, columns, c, result);
+  Multiply(rows, columns, depth, a, factor, accumulate, result);
+  CopyMatrix(rows, columns, result, c);
+}
+
+// oneDNN is fastest when it reads the rows of b where they lie. That needs contiguous rows, whose
+// distance does not send them all to a few sets of the cache. Enough rows of a repay a copy.
+bool GainsFromPanels(const Product& product) {
+  constexpr int64_t kLeastRows = 32;
+  constexpr int64_t kConflictingStride = 256;
+  return product.rows >= kLeastRows && product.a.column_stride == 1 &&
+         (product.b.column_stride != 1 || product.b.row_stride % kConflictingStride == 0);
+}
+
+absl::Status MultiplyByPanels(const Product& product, float* scratch) {
+  const Matrix<float> panel = {scratch, kMatMulPanelColumns};
+  const int64_t panel_rows = CeilDiv(product.depth, CeilDiv(product.depth, kMatMulPanelRows));
+  for (int64_t row = 0; row < product.depth; row += panel_rows) {
+    const int64_t rows = std::min(panel_rows, product.depth - row);
+    for (int64_t column = 0; column < product.columns; column += kMatMulPanelColumns) {
+      const int64_t columns = std::min(kMatMulPanelColumns, product.columns - column);
+      CopyMatrix(rows, columns, product.b.From(row, column), panel);
+      RETURN_IF_ERROR(
+          MultiplyWithOneDnn({product.rows, columns, rows, product.a.From(0, row), panel,
+                              product.accumulate || row > 0, product.c.From(0, column)}));
+    }
+  }
+  return absl::OkStatus();
+}
+
+Matrix<float> MatrixAt(const proto::View& view, const KernelArguments& arguments, int64_t batch) {
+  const int last = view.shape_size() - 1;
+  const auto batches = absl::MakeConstSpan(view.shape()).first(last - 1);
+  return {Start(view, arguments) + PositionOf(batch, batches, view.strides()),
+          view.strides(last - 1), view.strides(last)};
+}
 
 absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& arguments) {
-  const proto::View& left = kernel.inputs(0);
-  const proto::View& right = kernel.inputs(1);
   const proto::View& result = kernel.outputs(0);
-  const int rank = result.shape_size();
-  const auto batches = absl::MakeConstSpan(result.shape()).first(rank - 2);
-  const int64_t m = result.shape(rank - 2);
-  const int64_t n = result.shape(rank - 1);
-  const int64_t k = left.shape(rank - 1);
-  float* c = Start(result, arguments);
-  if (k == 0) {
-    if (!kernel.accumulate()) std::fill_n(c, NumElements(result.shape()), 0);
-    return absl::OkStatus();
-  }
-  const Factor a(left);
-  const Factor b(right);
-  for (int64_t batch = 0; batch < NumElements(batches); ++batch) {
-    const dnnl_status_t status =
-        dnnl_sgemm(a.order, b.order, m, n, k, 1,
-                   Start(left, arguments) + PositionOf(batch, batches, left.strides()), a.leading,
-                   Start(right, arguments) + PositionOf(batch, batches, right.strides()), b.leading,
-                   kernel.accumulate() ? 1 : 0, c + batch * m * n, n);
-    if (status != dnnl_success) {
-      return absl::InternalError(
-          absl::StrCat("'", kernel.name(), "': oneDNN failed with status ", status));
+  const int last = result.shape_size() - 1;
+  const int64_t rows = result.shape(last - 1);
+  const int64_t columns = result.shape(last);
+  const int64_t depth = kernel.inputs(0).shape(last);
+  const int64_t batches = NumElements(absl::MakeConstSpan(result.shape()).first(last - 1));
+  auto* scratch = reinterpret_cast<float*>(arguments.scratch);
+  for (int64_t batch = 0; batch < batches; ++batch) {
+    const Product product = {rows,
+                             columns,
+                             depth,
+                             MatrixAt(kernel.inputs(0), arguments, batch),
+                             MatrixAt(kernel.inputs(1), arguments, batch),
+                             kernel.accumulate(),
+                             {Start(result, arguments) + batch * rows * columns, columns}};
+    if (depth == 0) {
+      if (!product.accumulate) std::fill_n(product.c.data, rows * columns, 0);
+    } else if (IsTiny(product)) {
+      MultiplyTiny(product, scratch);
+    } else {
+      RETURN_IF_ERROR(GainsFromPanels(product) ? MultiplyByPanels(product, scratch)
+                                               : MultiplyWithOneDnn(product));
     }
   }
   return absl::OkStatus();
 }
 
 }  // namespace
+}  // namespace pipeshard::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
 
-Prepared PrepareMatMul(const proto::Kernel& kernel) { return Calling(RunMatMul, kernel); }
+#if HWY_ONCE
+namespace pipeshard::cpu {
+
+HWY_EXPORT(RunMatMul);
+
+Prepared PrepareMatMul(const proto::Kernel& kernel) {
+  return Calling(PIPESHARD_BEST_VERSION(RunMatMul), kernel);
+}
 
 }  // namespace pipeshard::cpu
+#endif

@@ -7,7 +7,7 @@
 namespace pipeshard::cpu {
 namespace {
 
-constexpr int64_t kFloatsPerCacheLine = 16;
+constexpr int64_t kFloatsPerCacheLine = kCacheLineBytes / sizeof(float);
 
 struct Dimension {
   int64_t size = 1;

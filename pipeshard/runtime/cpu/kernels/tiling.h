@@ -9,6 +9,8 @@
 
 namespace pipeshard::cpu {
 
+inline constexpr int64_t kCacheLineBytes = 64;
+
 // Views of one shape, as a stack of matrices that are cut into tiles. A tile has at most
 // kElementwiseBlock elements.
 struct Tiling {

@@ -1,0 +1,27 @@
+// All that the kernels take from oneDNN.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "pipeshard/runtime/cpu/kernels/matrix.h"
+
+namespace pipeshard::cpu {
+
+// c[rows,columns] = a[rows,depth] b[depth,columns], or c plus that. No size is 0. The rows of c are
+// contiguous, and so are the rows or the columns of each factor.
+struct Product {
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  Matrix<float> a;
+  Matrix<float> b;
+  bool accumulate;
+  Matrix<float> c;
+};
+
+// oneDNN generates code when it first meets a kind of product, and may take a buffer from malloc
+// for the length of a call.
+absl::Status MultiplyWithOneDnn(const Product& product);
+
+}  // namespace pipeshard::cpu
