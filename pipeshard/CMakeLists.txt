@@ -27,3 +27,13 @@ pipeshard_add_library(launcher launcher
 # A path and not a target: the program links this library.
 set_source_files_properties(launcher/local_workers.cc PROPERTIES COMPILE_DEFINITIONS
   PIPESHARD_WORKER_PROGRAM="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/pipeshard")
+
+file(GLOB cli_sources CONFIGURE_DEPENDS launcher/cli/*.cc)
+add_executable(pipeshard_cli ${cli_sources})
+set_target_properties(pipeshard_cli PROPERTIES OUTPUT_NAME pipeshard)
+target_link_libraries(pipeshard_cli PRIVATE
+  pipeshard_compiler pipeshard_launcher pipeshard_worker CLI11::CLI11 nlohmann_json::nlohmann_json)
+pipeshard_set_options(pipeshard_cli)
+# The flags are parsed once, and CLI11 compiles far faster unoptimized.
+set_source_files_properties(launcher/cli/main.cc PROPERTIES
+  COMPILE_DEFINITIONS PIPESHARD_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)

@@ -19,3 +19,16 @@ pipeshard_add_test(base FOLDERS base mesh LIBRARIES pipeshard_mesh)
 pipeshard_add_test(kernel FOLDERS runtime/cpu
   LIBRARIES pipeshard_compiler pipeshard_runtime hwy::hwy)
 pipeshard_add_test(onnx FOLDERS compiler/onnx LIBRARIES pipeshard_compiler)
+
+pipeshard_add_test(launcher FOLDERS launcher
+  LIBRARIES pipeshard_compiler pipeshard_launcher pipeshard_worker_proto)
+add_dependencies(launcher_test pipeshard_cli)
+
+find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+add_test(NAME cli
+  COMMAND Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/cli)
+set_tests_properties(cli PROPERTIES ENVIRONMENT PIPESHARD=$<TARGET_FILE:pipeshard_cli>)
+
+set(check_cases ${CMAKE_CURRENT_SOURCE_DIR}/cases/check.py $<TARGET_FILE:pipeshard_cli>)
+add_test(NAME cases COMMAND Python3::Interpreter ${check_cases} --suite first)
+add_test(NAME cases_frozen COMMAND Python3::Interpreter ${check_cases} --case gpt2_frozen)

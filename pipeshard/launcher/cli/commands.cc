@@ -1,0 +1,74 @@
+#include "pipeshard/launcher/cli/commands.h"
+
+#include <utility>
+
+#include "absl/strings/strip.h"
+#include "pipeshard/base/cores.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/compiler/gpt.h"
+#include "pipeshard/compiler/onnx.h"
+#include "pipeshard/launcher/cli/console.h"
+#include "pipeshard/launcher/cli/outputs.h"
+#include "pipeshard/launcher/cli/training_run.h"
+#include "pipeshard/launcher/model_state.h"
+#include "pipeshard/plan/plan_access.h"
+
+namespace pipeshard::cli {
+namespace {
+
+absl::StatusOr<Graph> LoadModel(const CompileFlags& flags, const StoredTensors& data) {
+  absl::string_view settings = flags.model;
+  if (absl::ConsumePrefix(&settings, "gpt:")) {
+    if (!flags.dims.empty()) {
+      return InvalidArgument("--dim does not apply to the built-in model; write gpt:seq=N");
+    }
+    ASSIGN_OR_RETURN(const GptConfig config, ParseGptConfig(settings));
+    return BuildGpt(config, flags.batch.value_or(kDefaultGptBatch));
+  }
+  OnnxOptions options = {.batch = flags.batch, .dims = flags.dims};
+  for (const auto& [name, stored] : data) options.data_shapes[name] = stored.type.shape;
+  return ImportOnnx(flags.model, options);
+}
+
+absl::StatusOr<Plan> CompileModel(const CompileFlags& flags, const StoredTensors& data) {
+  const VirtualMesh::LocalShape all_cores = {.hosts = 1, .devices_per_host = UsableCores()};
+  ASSIGN_OR_RETURN(const VirtualMesh mesh,
+                   At("--mesh", VirtualMesh::Local(flags.mesh.value_or(all_cores))));
+  ASSIGN_OR_RETURN(const Graph model, LoadModel(flags, data));
+  for (const std::string& warning : model.warnings()) PrintWarning(warning);
+  return Compile(
+      {.model = model, .loss = flags.loss, .optimizer = flags.optimizer, .freeze = flags.freeze},
+      mesh, flags.parallelism);
+}
+
+}  // namespace
+
+absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_path) {
+  ASSIGN_OR_RETURN(const Plan plan, CompileModel(flags, {}));
+  const proto::Plan& message = PlanAccess::Message(plan);
+  RETURN_IF_ERROR(
+      CheckOutputsAreDistinct({{"-o", plan_path}}, {}, ModelFiles(message, message.model_path())));
+  RETURN_IF_ERROR(plan.Save(plan_path));
+  PrintNote(plan.Summary());
+  PrintOutcome(absl::StrCat("Wrote ", plan_path, "\n"));
+  return absl::OkStatus();
+}
+
+absl::Status ExplainCommand(const std::string& plan_path, bool as_json) {
+  ASSIGN_OR_RETURN(const Plan plan, Plan::Load(plan_path));
+  return PrintResult(as_json ? plan.ExplainJson() : plan.Explain());
+}
+
+absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags) {
+  ASSIGN_OR_RETURN(const Plan plan, Plan::Load(plan_path));
+  ASSIGN_OR_RETURN(DataFile data, DataFile::Open(flags.data));
+  return RunTraining(plan, plan_path, std::move(data), flags);
+}
+
+absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags) {
+  ASSIGN_OR_RETURN(DataFile data, DataFile::Open(run_flags.data));
+  ASSIGN_OR_RETURN(const Plan plan, CompileModel(compile_flags, data.tensors));
+  return RunTraining(plan, /*plan_path=*/"", std::move(data), run_flags);
+}
+
+}  // namespace pipeshard::cli

@@ -1,0 +1,56 @@
+#include "pipeshard/launcher/cli/flag_values.h"
+
+#include <cmath>
+#include <limits>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "pipeshard/base/shape.h"
+
+namespace pipeshard::cli {
+
+absl::StatusOr<std::string> ParseText(const std::string& text) {
+  if (text.empty()) return InvalidArgument("the value is empty");
+  return text;
+}
+
+absl::StatusOr<int64_t> ParseInteger(const std::string& text, int64_t lowest, int64_t highest) {
+  int64_t value = 0;
+  if (absl::SimpleAtoi(text, &value) && value >= lowest && value <= highest) return value;
+  return InvalidArgument("'", text, "' is not a whole number from ", lowest, " to ", highest);
+}
+
+absl::StatusOr<double> ParseAmount(const std::string& text) {
+  double value = 0;
+  if (absl::SimpleAtod(text, &value) && std::isfinite(value) && value >= 0) return value;
+  return InvalidArgument("'", text, "' is not a number of at least 0, such as 0.5 or 3e-4");
+}
+
+absl::StatusOr<VirtualMesh::LocalShape> ParseMesh(const std::string& text) {
+  const std::pair<std::string, std::string> parts =
+      absl::StrSplit(text, absl::MaxSplits(absl::ByAnyChar("xX"), 1));
+  VirtualMesh::LocalShape shape;
+  if (absl::SimpleAtoi(parts.first, &shape.hosts) &&
+      absl::SimpleAtoi(parts.second, &shape.devices_per_host)) {
+    return shape;
+  }
+  return InvalidArgument("'", text, "' is not HOSTSxDEVICES, such as 2x4");
+}
+
+absl::StatusOr<std::pair<std::string, int64_t>> ParseDim(const std::string& text) {
+  const size_t sign = text.rfind('=');
+  if (sign == std::string::npos || sign == 0) {
+    return InvalidArgument("'", text, "' is not NAME=N, such as seq=128");
+  }
+  ASSIGN_OR_RETURN(const int64_t size, ParseInteger(text.substr(sign + 1), 1, kMaxElements));
+  return std::pair(text.substr(0, sign), size);
+}
+
+absl::StatusOr<std::optional<int>> ParseCountOrAuto(const std::string& text) {
+  if (absl::EqualsIgnoreCase(text, "auto")) return std::nullopt;
+  const absl::StatusOr<int64_t> count = ParseInteger(text, 1, std::numeric_limits<int>::max());
+  if (!count.ok()) return InvalidArgument(count.status().message(), ", or auto");
+  return static_cast<int>(*count);
+}
+
+}  // namespace pipeshard::cli

@@ -1,0 +1,43 @@
+// The text of a flag as a value. Numbers are decimal in every locale, and "010" is ten.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/mesh/virtual_mesh.h"
+
+namespace pipeshard::cli {
+
+absl::StatusOr<std::string> ParseText(const std::string& text);  // Any but the empty one.
+absl::StatusOr<int64_t> ParseInteger(const std::string& text, int64_t lowest, int64_t highest);
+absl::StatusOr<double> ParseAmount(const std::string& text);  // Finite, and at least 0.
+absl::StatusOr<VirtualMesh::LocalShape> ParseMesh(const std::string& text);
+absl::StatusOr<std::pair<std::string, int64_t>> ParseDim(const std::string& text);
+
+// "auto" is no value.
+absl::StatusOr<std::optional<int>> ParseCountOrAuto(const std::string& text);
+
+template <typename T>
+using Choices = std::vector<std::pair<std::string, T>>;
+
+template <typename T>
+std::string ChoiceNames(const Choices<T>& choices, absl::string_view separator) {
+  return absl::StrJoin(choices, separator,
+                       [](std::string* text, const auto& choice) { *text += choice.first; });
+}
+
+template <typename T>
+absl::StatusOr<T> ParseChoice(const std::string& text, const Choices<T>& choices) {
+  for (const auto& [name, value] : choices) {
+    if (absl::EqualsIgnoreCase(name, text)) return value;
+  }
+  return InvalidArgument("'", text, "' is not one of ", ChoiceNames(choices, ", "));
+}
+
+}  // namespace pipeshard::cli

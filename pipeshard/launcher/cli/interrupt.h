@@ -1,0 +1,15 @@
+// Ctrl-C, SIGTERM and SIGHUP as a request to clean up and then end.
+#pragma once
+
+#include <atomic>
+
+namespace pipeshard::cli {
+
+// From now on, the first such signal only sets the flag. The same signal again ends the process at
+// once. One that the process was told to ignore, as by nohup, stays ignored.
+const std::atomic<bool>& CatchInterrupts();
+
+// If a signal was caught, ends the process by it, so that a shell's loop stops too.
+void EndIfInterrupted();
+
+}  // namespace pipeshard::cli

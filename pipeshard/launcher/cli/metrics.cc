@@ -1,0 +1,76 @@
+#include "pipeshard/launcher/cli/metrics.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "pipeshard/base/status.h"
+#include "pipeshard/launcher/cli/console.h"
+#include "pipeshard/plan/queries.h"
+
+namespace pipeshard::cli {
+namespace {
+
+// Leaves no part of the line in a file if the rest does not fit.
+absl::Status AppendWhole(const Descriptor& file, absl::string_view line, const std::string& path) {
+  const off_t end = lseek(file.get(), 0, SEEK_END);  // Negative for a pipe.
+  for (absl::string_view rest = line; !rest.empty();) {
+    const ssize_t count = write(file.get(), rest.data(), rest.size());
+    if (count < 0) {
+      std::string message = ErrnoMessage("cannot write " + path);
+      if (rest.size() < line.size() && ftruncate(file.get(), end) != 0) {
+        message += ", and its last line is incomplete";
+      }
+      return absl::DataLossError(message);
+    }
+    rest.remove_prefix(count);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status MetricsFile::CheckWritable(const std::string& path) {
+  std::error_code error;
+  if (!std::filesystem::exists(path, error) || std::filesystem::is_directory(path, error)) {
+    return AtomicFile::Create(path, 1).status();
+  }
+  if (access(path.c_str(), W_OK) == 0) return absl::OkStatus();
+  return InvalidArgument(ErrnoMessage("cannot write " + path));
+}
+
+absl::StatusOr<MetricsFile> MetricsFile::Open(const std::string& path, const proto::Plan& plan) {
+  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666));
+  if (!file.valid()) return InvalidArgument(ErrnoMessage("cannot write " + path));
+  return MetricsFile(path, std::move(file), plan);
+}
+
+MetricsFile::MetricsFile(std::string path, Descriptor descriptor, const proto::Plan& plan)
+    : path_(std::move(path)), descriptor_(std::move(descriptor)), rows_(plan.batch()) {
+  for (const proto::Input& input : plan.inputs()) {
+    if (input.name() == kLabelsInput && input.type() == proto::INT64 && input.shape_size() == 2) {
+      tokens_ = NumElements(input.shape());
+    }
+  }
+}
+
+void MetricsFile::Append(const StepResult& result) {
+  // The library writes a number that is not finite as null.
+  nlohmann::ordered_json line = {{"step", result.step},
+                                 {"loss", result.loss},
+                                 {"grad_norm", result.grad_norm},
+                                 {"step_seconds", result.seconds},
+                                 {"lr", result.lr},
+                                 {"rows_per_second", static_cast<double>(rows_) / result.seconds}};
+  if (tokens_ > 0) line["tokens_per_second"] = static_cast<double>(tokens_) / result.seconds;
+  if (result.skipped) line["skipped"] = true;
+  const absl::Status status = AppendWhole(descriptor_, line.dump() + "\n", path_);
+  if (!status.ok() && !std::exchange(has_warned_, true)) {
+    PrintWarning(absl::StrCat(status.message(), "; training goes on, but metrics are lost"));
+  }
+}
+
+}  // namespace pipeshard::cli

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "pipeshard/base/file.h"
+#include "pipeshard/launcher/job.h"
+#include "pipeshard/proto/plan.pb.h"
+
+namespace pipeshard::cli {
+
+// A JSON line for each step.
+class MetricsFile {
+ public:
+  // Whether Open is likely to work. Nothing is changed.
+  static absl::Status CheckWritable(const std::string& path);
+  // Empties the file.
+  static absl::StatusOr<MetricsFile> Open(const std::string& path, const proto::Plan& plan);
+
+  // A line that cannot be written whole is dropped, with a warning the first time.
+  void Append(const StepResult& result);
+
+ private:
+  MetricsFile(std::string path, Descriptor descriptor, const proto::Plan& plan);
+
+  std::string path_;
+  Descriptor descriptor_;
+  int64_t rows_;
+  int64_t tokens_ = 0;  // In a step; 0 unless the labels are sequences of classes.
+  bool has_warned_ = false;
+};
+
+}  // namespace pipeshard::cli

@@ -1,0 +1,139 @@
+"""What goes wrong while a job runs."""
+
+import math
+import os
+import resource
+import signal
+from pathlib import Path
+
+from support import (
+    MLP_DATA,
+    MLP_FLAGS,
+    MLP_MODEL,
+    TINY_GPT,
+    TWO_WORKERS,
+    ProgramTest,
+    read_metrics,
+    read_tensors,
+    wait_until,
+    write_tensors,
+)
+
+
+def live_processes():
+    """The parent of every process that has not ended."""
+    parents = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            state, parent = path.read_text().rpartition(")")[2].split()[:2]
+        except OSError:
+            continue
+        if state != "Z":
+            parents[int(path.parent.name)] = int(parent)
+    return parents
+
+
+def in_host_order(workers):
+    """Workers start in the order of their hosts, and process numbers may wrap around."""
+    first, second = sorted(workers)
+    return [first, second] if second - first < 10_000 else [second, first]
+
+
+class RunningJobTest(ProgramTest):
+    def setUp(self):
+        super().setUp()
+        self.weights.write_text("earlier weights")
+        flags = ["--steps", 10**9, "--metrics", self.metrics, "--save", self.weights]
+        self.job = self.start("train", TINY_GPT, "--data", self.book, *TWO_WORKERS, *flags)
+        wait_until(lambda: self.job.poll() is not None or self.steps_taken() > 0)
+        children = [pid for pid, parent in live_processes().items() if parent == self.job.pid]
+        self.workers = in_host_order(children)
+
+    def steps_taken(self):
+        return self.metrics.read_text().count("\n") if self.metrics.exists() else 0
+
+    def assert_ends_cleanly(self, status):
+        """Within 10 s, with no worker and no half-written file left. Returns standard error."""
+        _, errors = self.job.communicate(timeout=10)
+        self.assertEqual(self.job.returncode, status, errors)
+        wait_until(lambda: live_processes().keys().isdisjoint(self.workers), seconds=5)
+        self.assertEqual(set(self.files()), {self.book, self.metrics, self.weights})
+        self.assertEqual(self.weights.read_text(), "earlier weights")
+        self.assertEqual(read_metrics(self.metrics)[-1]["step"], self.steps_taken())
+        return errors
+
+    def test_a_dead_worker(self):
+        os.kill(self.workers[1], signal.SIGKILL)
+        errors = self.assert_ends_cleanly(1)
+        self.assertRegex(errors, r"step \d+ failed: the worker of host 1 was ended by signal 9")
+        self.assertIn("stage 0 (device 0) on host 0", errors)
+        self.assertIn("open tasks:", errors)
+
+    def test_a_frozen_worker(self):
+        os.kill(self.workers[0], signal.SIGSTOP)
+        self.assertIn("the worker of host 0 was suspended", self.assert_ends_cleanly(1))
+
+    def test_ctrl_c(self):
+        self.job.send_signal(signal.SIGINT)
+        self.assertIn("interrupted", self.assert_ends_cleanly(-signal.SIGINT))
+
+    def test_a_terminated_launcher(self):
+        self.job.terminate()
+        self.assert_ends_cleanly(-signal.SIGTERM)
+
+    def test_a_killed_launcher(self):
+        self.job.kill()
+        self.assert_ends_cleanly(-signal.SIGKILL)
+
+    def test_data_that_is_truncated(self):
+        self.book.write_text("")
+        self.assertIn("book.txt was truncated", self.assert_ends_cleanly(1))
+
+
+class SkippedStepTest(ProgramTest):
+    def test_non_finite_steps_stop_the_job(self):
+        tensors = read_tensors(MLP_DATA)
+        tensors["x"] = ("F32", [16, 19], [math.nan] * 304)
+        data = write_tensors(self.folder / "data.safetensors", tensors)
+        train = ["train", MLP_MODEL, "--data", data, *MLP_FLAGS, "--save", self.weights]
+        done = self.call(*train, "--steps", 1000, "--metrics", self.metrics, status=1)
+        self.assertIn("not finite in 10 steps in a row", done.stderr)
+        first = read_metrics(self.metrics)[0]
+        self.assertEqual((first["loss"], first["grad_norm"], first["skipped"]), (None, None, True))
+        self.assertIn("no step changed the weights", self.call(*train, "--steps", 2, status=1).stderr)
+        self.assertFalse(self.weights.exists())
+
+    def test_a_step_without_labels_changes_nothing(self):
+        tensors = {"input_ids": ("I64", [1, 8], [1] * 8), "labels": ("I64", [1, 8], [-100] * 8)}
+        data = write_tensors(self.folder / "data.safetensors", tensors)
+        train = ["train", TINY_GPT, "--data", data, *TWO_WORKERS, "--weight-decay", 0.5]
+        self.call(*train, "--steps", 0, "--save", "first.safetensors")
+        self.assertEqual(self.losses(*train, "--steps", 12, "--save", self.weights), [0] * 12)
+        self.assertTrue(all(step["skipped"] for step in read_metrics(self.metrics)))
+        self.assertEqual(read_tensors(self.weights), read_tensors(self.folder / "first.safetensors"))
+
+
+class LostOutputTest(ProgramTest):
+    def train(self, *flags, **options):
+        return self.call("train", TINY_GPT, "--data", self.book, "--steps", 20, *flags, **options)
+
+    def test_standard_output_is_closed(self):
+        done = self.train("--metrics", self.metrics, preexec_fn=lambda: os.close(1))
+        self.assertIn("warning: cannot write to standard output", done.stderr)
+        self.assertEqual(len(read_metrics(self.metrics)), 20)
+
+    def test_nobody_reads_either_stream(self):
+        reader, writer = os.pipe()
+        os.close(reader)
+        self.addCleanup(os.close, writer)
+        self.train("--save", self.weights, stdout=writer, stderr=writer)
+        self.assertTrue(read_tensors(self.weights))
+
+    def test_the_metrics_disk_fills_up(self):
+        def limit():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+        done = self.train("--metrics", self.metrics, preexec_fn=limit)
+        self.assertEqual(done.stderr.count("metrics are lost"), 1)
+        self.assertIn("Trained 20 steps", done.stdout)
+        self.assertIn(len(read_metrics(self.metrics)), range(1, 20))
