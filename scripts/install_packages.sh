@@ -1,0 +1,43 @@
+#!/bin/sh
+# Installs the Debian 12 packages that are missing. Each level includes the one before it.
+set -eu
+
+build="g++ cmake ninja-build ccache pkg-config libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev
+  protobuf-compiler libabsl-dev libdnnl-dev ocl-icd-opencl-dev libhwy-dev libcli11-dev
+  nlohmann-json3-dev libxxhash-dev libre2-dev libgtest-dev libgmock-dev"
+case "${1:-}" in
+  build) packages="$build" ;;
+  test) packages="$build python3" ;;
+  lint) packages="$build python3 make git clang-format clang-tidy libomp-dev python3-venv" ;;
+  *)
+    echo "usage: $0 build|test|lint" >&2
+    exit 2
+    ;;
+esac
+
+if ! grep -qsx 'VERSION_CODENAME=bookworm' /etc/os-release; then
+  echo "This is not Debian 12, so nothing is installed. If the build fails, install what matches:" >&2
+  echo "  $packages" >&2
+  exit 0
+fi
+
+set --
+for package in $packages; do
+  if ! dpkg-query --show --showformat='${db:Status-Status}\n' "$package" 2>/dev/null |
+    grep -qx installed; then
+    set -- "$@" "$package"
+  fi
+done
+[ $# -gt 0 ] || exit 0
+
+as_root=""
+if [ "$(id -u)" -ne 0 ]; then
+  if ! command -v sudo >/dev/null; then
+    echo "Packages are missing, and so is sudo. As root, run: apt-get install $*" >&2
+    exit 1
+  fi
+  as_root=sudo
+fi
+echo "Installing $*" >&2
+$as_root apt-get update -qq
+$as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@"

@@ -1,0 +1,92 @@
+#!/usr/bin/env python3
+"""Runs clang-tidy in parallel on the project's sources, or on the given files and folders.
+
+A clean result is remembered by a hash of the preprocessed source, its flags, the configuration
+and clang-tidy's version, so a file is checked again only when one of these changes.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build"
+CACHE = ROOT / ".cache" / "tidy"
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    directory: str
+    command: str
+
+    def key(self, version: bytes) -> str:
+        words = shlex.split(self.command)
+        output = words.index("-o")
+        del words[output : output + 2]
+        # Comments and macros stay, since checks read both.
+        text = subprocess.run(
+            [*words, "-E", "-fdirectives-only", "-C"], cwd=self.directory, capture_output=True
+        ).stdout
+        configs = [folder / ".clang-tidy" for folder in self.path.parents]
+        parts = [version, self.command.encode(), text]
+        parts += [config.read_bytes() for config in configs if config.exists()]
+        return hashlib.sha256(b"\0".join(parts)).hexdigest()
+
+
+def project_sources() -> list[Source]:
+    database = BUILD / "compile_commands.json"
+    if not database.exists():
+        sys.exit(f"{database} is missing; run make test first")
+    entries = json.loads(database.read_text(encoding="utf-8"))
+    sources = [Source(Path(e["file"]).resolve(), e["directory"], e["command"]) for e in entries]
+    return [source for source in sources if not source.path.is_relative_to(BUILD.resolve())]
+
+
+def select(sources: list[Source], paths: list[Path]) -> list[Source]:
+    selected = []
+    for path in paths:
+        matches = [source for source in sources if source.path.is_relative_to(path.resolve())]
+        if not matches:
+            sys.exit(f"the build has no source file at {path}; a header is checked with its users")
+        selected += matches
+    return list(dict.fromkeys(selected))
+
+
+def is_clean(source: Source, version: bytes) -> bool:
+    marker = CACHE / source.key(version)
+    if marker.exists():
+        return True
+    result = subprocess.run(
+        ["clang-tidy", "--quiet", "-p", str(BUILD), str(source.path)],
+        capture_output=True,
+        text=True,
+    )
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, end="", flush=True)
+        return False
+    marker.touch()
+    return True
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("paths", nargs="*", type=Path, default=[ROOT])
+    sources = select(project_sources(), parser.parse_args().paths)
+    version = subprocess.run(["clang-tidy", "--version"], capture_output=True, check=True).stdout
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        clean = sum(pool.map(lambda source: is_clean(source, version), sources))
+    print(f"clang-tidy: {clean} of {len(sources)} files are clean")
+    return 0 if clean == len(sources) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
