@@ -32,3 +32,9 @@ set_tests_properties(cli PROPERTIES ENVIRONMENT PIPESHARD=$<TARGET_FILE:pipeshar
 set(check_cases ${CMAKE_CURRENT_SOURCE_DIR}/cases/check.py $<TARGET_FILE:pipeshard_cli>)
 add_test(NAME cases COMMAND Python3::Interpreter ${check_cases} --suite first)
 add_test(NAME cases_frozen COMMAND Python3::Interpreter ${check_cases} --case gpt2_frozen)
+add_library(test_op_cases STATIC support/op_cases.cc)
+target_link_libraries(test_op_cases PUBLIC pipeshard_compiler)
+pipeshard_set_options(test_op_cases)
+target_compile_options(test_op_cases PRIVATE -O0)
+
+pipeshard_add_test(compiler FOLDERS compiler plan LIBRARIES test_op_cases)

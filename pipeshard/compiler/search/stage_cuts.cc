@@ -83,9 +83,11 @@ std::vector<Interval> CutStages(const ChainCosts& costs, const std::vector<Stage
       for (size_t i = 0; i < best[stage].size(); ++i) {
         const Choice& before = best[stage][i];
         if (before.place >= place) continue;
-        // The eighth power ranks by the slowest stage, and still balances the others.
+        // The eighth power ranks by the slowest stage, and still balances the others. Weighted by
+        // the stages' speeds, the sum is least where their times are equal.
         double power = StageSeconds(costs, stages, stage, {before.place, place});
         for (int squarings = 0; squarings < 3; ++squarings) power *= power;
+        power /= static_cast<double>(stages[stage].rows);
         if (before.penalty + power < choice.penalty) choice = {place, before.penalty + power, i};
       }
     }

@@ -1,0 +1,145 @@
+#include "pipeshard/compiler/compile.h"
+
+#include <algorithm>
+
+#include "pipeshard/compiler/gpt.h"
+#include "pipeshard/compiler/ops.h"
+#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/queries.h"
+#include "tests/support/status_matchers.h"
+
+namespace pipeshard {
+namespace {
+
+VirtualMesh Mesh(int hosts, int devices) { return VirtualMesh::Local({hosts, devices}).value(); }
+
+Training SmallGpt(int64_t batch = 8) {
+  return {BuildGpt({.layers = 4, .hidden = 64, .heads = 2, .seq = 16, .vocab = 50}, batch).value()};
+}
+
+proto::Plan MessageOf(const absl::StatusOr<Plan>& plan) {
+  EXPECT_OK(plan);
+  return plan.ok() ? PlanAccess::Message(*plan) : proto::Plan();
+}
+
+// A linear model whose output goes through `last`.
+Training LinearModel(Value (*last)(Value), int64_t batch = 4) {
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {batch, 3}});
+  graph.Output("y", last(Linear(x, graph.Weight("head", {2, 3}, {0, 1}))));
+  return {graph, MeanSquaredError{}, Sgd{}};
+}
+
+Value Unchanged(Value y) { return y; }
+
+int64_t ActivationBytes(const proto::Mesh& mesh) {
+  int64_t bytes = 0;
+  for (const proto::Buffer& buffer : mesh.buffers()) {
+    if (buffer.kind() == proto::Buffer::ACTIVATION) bytes += buffer.bytes();
+  }
+  return bytes;
+}
+
+TEST(Compile, TheSameInputsGiveTheSameBytes) {
+  const Training training = SmallGpt();
+  const std::string first = PlanAccess::Serialize(MessageOf(Compile(training, Mesh(2, 2))));
+  EXPECT_TRUE(first == PlanAccess::Serialize(MessageOf(Compile(training, Mesh(2, 2)))));
+  EXPECT_TRUE(first == PlanAccess::Serialize(MessageOf(Compile(SmallGpt(), Mesh(2, 2)))));
+}
+
+TEST(Compile, StagesAreBalancedAndCutWhereTheGraphIsNarrow) {
+  const Training training = {BuildGpt({8, 512, 8, 128, 256}, 16).value()};
+  const proto::Plan plan =
+      MessageOf(Compile(training, Mesh(4, 1), {.stages = 4, .microbatches = 8}));
+  std::vector<double> seconds;
+  for (const proto::Mesh& mesh : plan.meshes()) {
+    seconds.push_back(mesh.forward_seconds() + mesh.backward_seconds());
+  }
+  EXPECT_LT(std::ranges::max(seconds), 1.06 * std::ranges::min(seconds));
+  for (const proto::Route& route : plan.routes()) {
+    EXPECT_EQ(route.pieces(0).bytes(), 2 * 128 * 512 * 4);
+  }
+}
+
+TEST(Compile, AStageWithMoreDevicesGetsMoreWork) {
+  const proto::Plan plan = MessageOf(Compile({BuildGpt({9, 256, 4, 128, 64}, 16).value()},
+                                             Mesh(1, 3), {.stages = 2, .microbatches = 2}));
+  ASSERT_EQ(plan.meshes(0).devices_size(), 2);
+  EXPECT_NEAR(plan.meshes(0).backward_seconds() / plan.meshes(1).backward_seconds(), 1, 0.1);
+}
+
+TEST(Compile, OneForwardOneBackwardHoldsFewerMicrobatchesThanGPipe) {
+  const auto held = [](Schedule schedule) {
+    return ActivationBytes(
+        MessageOf(Compile(SmallGpt(16), Mesh(2, 1), {2, 16, schedule})).meshes(0));
+  };
+  EXPECT_LT(6 * held(Schedule::k1F1B), held(Schedule::kGPipe));
+}
+
+TEST(Compile, GradientsAccumulateInPlaceAndEachWeightUpdatesInOneKernel) {
+  const proto::Plan plan = MessageOf(Compile(SmallGpt(), Mesh(1, 1), {.microbatches = 2}));
+  int accumulating_products = 0;
+  int updates = 0;
+  for (const proto::Task& task : plan.tasks()) {
+    for (const proto::Kernel& kernel : task.kernels()) {
+      accumulating_products += kernel.has_matmul() && kernel.accumulate() ? 1 : 0;
+      updates += kernel.has_elementwise() && kernel.outputs_size() == 3 ? 1 : 0;
+    }
+  }
+  EXPECT_EQ(accumulating_products, 4 * 4 + 1);
+  EXPECT_EQ(updates, 4 * 12 + 4);
+}
+
+TEST(Compile, APlanForAThousandDevicesStaysSmall) {
+  const Training training = {BuildGpt({48, 8192, 64, 1024, 51200}, 1024).value()};
+  const proto::Plan plan =
+      MessageOf(Compile(training, Mesh(128, 8), {.stages = 16, .microbatches = 16}));
+  EXPECT_EQ(plan.meshes(15).devices_size(), 64);
+  EXPECT_LT(plan.ByteSizeLong(), 1 << 20);
+}
+
+TEST(Compile, WithoutFlagsDevicesThatCannotHelpStayIdle) {
+  const proto::Plan plan = MessageOf(Compile(LinearModel(Unchanged, 2), Mesh(1, 64)));
+  EXPECT_GT(std::ranges::count(DevicePlaces(plan), -1, &DevicePlace::mesh), 0);
+}
+
+TEST(Compile, ImpossibleLayoutsAreRefused) {
+  const Training model = LinearModel(Unchanged);
+  EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 2), {.stages = 3}), "the mesh has 2"));
+  EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 2), {.stages = 0}), "at least 1 stage"));
+  EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 40), {.stages = 40}), "cannot cut 40 stages"));
+  EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 1), {.microbatches = 5}), "it has 4 rows"));
+  EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 1), {.microbatches = 0}), "at least 1 microbatch"));
+  EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 5), {.stages = 1}), "a stage's 5 devices"));
+}
+
+TEST(Compile, APlanThatDoesNotFitIsRefused) {
+  const VirtualMesh mesh = VirtualMesh::Create({{1}, {.memory_bytes = 1 << 20}}).value();
+  EXPECT_TRUE(IsRefused(Compile(SmallGpt(), mesh), "each device needs"));
+}
+
+TEST(Compile, RowsThatDependOnEachOtherAreNotSplit) {
+  const Training centered = LinearModel([](Value y) { return y - Mean(y, {0}); });
+  EXPECT_TRUE(
+      IsRefused(Compile(centered, Mesh(1, 1), {.microbatches = 2}), "reduce_sum(0:1) at 'head'"));
+  EXPECT_EQ(MessageOf(Compile(centered, Mesh(1, 1))).microbatches(), 1);
+  const Training paired = LinearModel([](Value y) { return MatMul(y, Transpose(y, {1, 0})); });
+  EXPECT_TRUE(IsRefused(Compile(paired, Mesh(1, 2), {.sharding = Sharding::kData}), "matmul"));
+}
+
+TEST(Compile, WrongTrainingIsRefused) {
+  const auto compile = [](const std::function<void(Training&)>& change) {
+    Training training = LinearModel(Unchanged);
+    change(training);
+    return Compile(training, Mesh(1, 1));
+  };
+  EXPECT_TRUE(IsRefused(compile([](Training& t) { t.freeze = "tail"; }), "such as 'head'"));
+  EXPECT_TRUE(IsRefused(compile([](Training& t) { t.freeze = "("; }), "not a regular expression"));
+  EXPECT_TRUE(IsRefused(compile([](Training& t) { t.freeze = "ea"; }), "nothing would train"));
+  EXPECT_TRUE(IsRefused(compile([](Training& t) { t.loss = NextToken{}; }), "float32[4,2]"));
+  EXPECT_TRUE(IsRefused(compile([](Training& t) { t.optimizer = Sgd{.lr = -1}; }), "lr is -1"));
+  EXPECT_TRUE(IsRefused(compile([](Training& t) { t.model = Graph(); }), "no output"));
+}
+
+}  // namespace
+}  // namespace pipeshard

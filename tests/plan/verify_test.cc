@@ -1,0 +1,158 @@
+// Each test breaks a good plan in one way.
+#include "pipeshard/plan/verify.h"
+
+#include <algorithm>
+
+#include "pipeshard/compiler/compile.h"
+#include "pipeshard/compiler/gpt.h"
+#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/queries.h"
+#include "tests/support/status_matchers.h"
+
+namespace pipeshard {
+namespace {
+
+using proto::Instruction;
+using Instructions = google::protobuf::RepeatedPtrField<Instruction>;
+
+class VerifyTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    ASSERT_OK_AND_ASSIGN(const Graph model, BuildGpt({2, 16, 2, 8, 20}, 8));
+    ASSERT_OK_AND_ASSIGN(const VirtualMesh mesh, VirtualMesh::Local({2, 2}));
+    ASSERT_OK_AND_ASSIGN(const Plan plan, Compile({model}, mesh, {2, 4, Schedule::k1F1B}));
+    plan_ = PlanAccess::Message(plan);
+  }
+
+  proto::Program& Train() { return *plan_.mutable_programs(1); }
+  Instructions& Code(int stage) { return *Train().mutable_meshes(stage)->mutable_instructions(); }
+
+  Instructions::iterator Find(int stage, Instruction::KindCase kind, int skip = 0) {
+    return std::find_if(Code(stage).begin(), Code(stage).end(), [&](const Instruction& candidate) {
+      return candidate.kind_case() == kind && skip-- == 0;
+    });
+  }
+
+  Instructions::iterator FindTask(int stage, const std::string& description) {
+    return std::find_if(Code(stage).begin(), Code(stage).end(), [&](const Instruction& candidate) {
+      return Describe(plan_, candidate) == description;
+    });
+  }
+
+  proto::Kernel& FirstProduct() {
+    for (proto::Task& task : *plan_.mutable_tasks()) {
+      for (proto::Kernel& kernel : *task.mutable_kernels()) {
+        if (kernel.has_matmul()) return kernel;
+      }
+    }
+    std::abort();
+  }
+
+  testing::AssertionResult Rejected(const std::string& why) {
+    return IsRefused(Verify(plan_), why);
+  }
+
+  proto::Plan plan_;
+};
+
+TEST_F(VerifyTest, ASendWithoutAReceive) {
+  Code(1).erase(Find(1, Instruction::kReceive, 1));
+  EXPECT_TRUE(Rejected("a partner never issues it"));
+}
+
+TEST_F(VerifyTest, ARankThatSkipsACollective) {
+  const auto last =
+      std::find_if(Code(1).rbegin(), Code(1).rend(), std::mem_fn(&Instruction::has_all_reduce));
+  Code(1).erase(std::prev(last.base()));
+  EXPECT_TRUE(Rejected("a partner never issues it"));
+}
+
+TEST_F(VerifyTest, CrossedMessages) {
+  Find(1, Instruction::kReceive, 0)->Swap(&*Find(1, Instruction::kReceive, 1));
+  EXPECT_TRUE(Rejected("breaks the issue order"));
+}
+
+TEST_F(VerifyTest, BothEndsReceiveBeforeTheySend) {
+  const auto receive = Find(0, Instruction::kReceive);
+  std::rotate(Code(0).pointer_begin(), Code(0).pointer_begin() + (receive - Code(0).begin()),
+              Code(0).pointer_begin() + (receive - Code(0).begin()) + 1);
+  EXPECT_TRUE(Rejected("could deadlock"));
+}
+
+TEST_F(VerifyTest, PartnersOfDifferentSizes) {
+  proto::Transfer::Part& part = *Find(0, Instruction::kSend)->mutable_send()->mutable_parts(0);
+  proto::Route shorter = plan_.routes(part.route());
+  shorter.mutable_pieces(0)->set_bytes(4);
+  part.set_route(plan_.routes_size());
+  *plan_.add_routes() = shorter;
+  EXPECT_TRUE(Rejected("differs in kind, size or microbatch"));
+}
+
+TEST_F(VerifyTest, EveryWaitIsNeeded) {
+  const proto::Plan whole = plan_;
+  int removed = 0;
+  for (int stage = 0; stage < 2; ++stage) {
+    for (int skip = 0; Find(stage, Instruction::kWait, skip) != Code(stage).end(); ++skip) {
+      Code(stage).erase(Find(stage, Instruction::kWait, skip));
+      EXPECT_TRUE(Rejected("buffer")) << "stage " << stage << ", wait " << skip;
+      plan_ = whole;
+      ++removed;
+    }
+  }
+  EXPECT_GE(removed, 16);
+}
+
+TEST_F(VerifyTest, ABufferThatIsOverwrittenWhileItIsSent) {
+  const int sent = Find(0, Instruction::kSend, 0)->send().parts(0).buffer();
+  const int next = Find(0, Instruction::kSend, 1)->send().parts(0).buffer();
+  auto& buffers = *FindTask(0, "forward, microbatch 1")->mutable_run()->mutable_buffers();
+  std::replace(buffers.begin(), buffers.end(), next, sent);
+  EXPECT_TRUE(Rejected("while that is in flight"));
+}
+
+TEST_F(VerifyTest, ABackwardPassOnAnotherMicrobatchsActivations) {
+  *FindTask(0, "backward, microbatch 0")->mutable_run() =
+      FindTask(0, "backward, microbatch 1")->run();
+  EXPECT_TRUE(Rejected("microbatch 1"));
+}
+
+TEST_F(VerifyTest, GradientsThatAreNeverZeroed) {
+  Code(0).erase(FindTask(0, "prepare"));
+  EXPECT_TRUE(Rejected("before that is written"));
+}
+
+TEST_F(VerifyTest, StateThatIsNeverCreated) {
+  plan_.mutable_programs(0)->mutable_meshes(1)->clear_instructions();
+  EXPECT_TRUE(Rejected("is never written on stage 1"));
+}
+
+TEST_F(VerifyTest, AViewOutsideItsBuffer) {
+  FirstProduct().mutable_outputs(0)->set_offset(1 << 30);
+  EXPECT_TRUE(Rejected("reaches outside its buffer"));
+}
+
+TEST_F(VerifyTest, AKernelWithShapesThatDisagree) {
+  FirstProduct().mutable_inputs(0)->set_shape(1, 1);
+  EXPECT_TRUE(Rejected("does not fit its signature"));
+}
+
+TEST_F(VerifyTest, BuffersThatOverlap) {
+  plan_.mutable_meshes(0)->mutable_buffers(1)->set_offset(0);
+  EXPECT_TRUE(Rejected("overlaps"));
+}
+
+TEST_F(VerifyTest, TooLittleMemory) {
+  plan_.set_device_memory_bytes(ArenaBytes(plan_.meshes(0)) - 1);
+  EXPECT_TRUE(Rejected("each device needs"));
+}
+
+TEST_F(VerifyTest, ADamagedOrNewerFile) {
+  std::string bytes = PlanAccess::Serialize(plan_);
+  EXPECT_OK(PlanAccess::Parse(bytes));
+  EXPECT_TRUE(IsRefused(PlanAccess::Parse(bytes.substr(0, bytes.size() / 2)), "truncated"));
+  bytes[8] = 99;
+  EXPECT_TRUE(IsRefused(PlanAccess::Parse(bytes), "format version 99"));
+}
+
+}  // namespace
+}  // namespace pipeshard
