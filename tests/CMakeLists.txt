@@ -38,3 +38,7 @@ pipeshard_set_options(test_op_cases)
 target_compile_options(test_op_cases PRIVATE -O0)
 
 pipeshard_add_test(compiler FOLDERS compiler plan LIBRARIES test_op_cases)
+# The first starts no gRPC threads, so it can count allocations and run under ThreadSanitizer.
+pipeshard_add_test(runtime FOLDERS runtime runtime/support LIBRARIES pipeshard_runtime)
+pipeshard_add_test(worker FOLDERS worker runtime/transport runtime/support
+  LIBRARIES pipeshard_worker pipeshard_worker_proto)

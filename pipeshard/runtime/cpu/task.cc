@@ -11,16 +11,15 @@ using Kernels = std::vector<std::unique_ptr<CpuKernel>>;
 
 class TaskOperation final : public CpuOperation {
  public:
-  TaskOperation(const proto::Task& task, const Kernels& kernels, TaskArguments arguments)
-      : task_(task), kernels_(kernels), arguments_(std::move(arguments)) {}
+  TaskOperation(const Kernels& kernels, TaskArguments arguments)
+      : kernels_(kernels), arguments_(std::move(arguments)) {}
 
   absl::StatusOr<Step> Advance() override {
     if (kernels_.empty()) return Step::kFinished;
-    const absl::Status status = kernels_[next_]->Run({.slots = arguments_.slots,
-                                                      .scratch = arguments_.scratch,
-                                                      .tile_offset = arguments_.tile_offset});
-    if (!status.ok()) return At(absl::StrCat("op '", task_.kernels(next_).name(), "'"), status);
-    next_ = (next_ + 1) % task_.kernels_size();
+    RETURN_IF_ERROR(kernels_[next_]->Run({.slots = arguments_.slots,
+                                          .scratch = arguments_.scratch,
+                                          .tile_offset = arguments_.tile_offset}));
+    next_ = (next_ + 1) % kernels_.size();
     return next_ == 0 ? Step::kFinished : Step::kMoved;
   }
 
@@ -28,10 +27,9 @@ class TaskOperation final : public CpuOperation {
   std::string MissingRanks() const override { return ""; }
 
  private:
-  const proto::Task& task_;
   const Kernels& kernels_;
   const TaskArguments arguments_;
-  int next_ = 0;
+  size_t next_ = 0;
 };
 
 }  // namespace
@@ -54,7 +52,7 @@ std::unique_ptr<CpuOperation> TaskCache::Prepare(const proto::Task& task, TaskAr
       entry->kernels.push_back(PrepareCpuKernel(kernel));
     }
   });
-  return std::make_unique<TaskOperation>(task, entry->kernels, std::move(arguments));
+  return std::make_unique<TaskOperation>(entry->kernels, std::move(arguments));
 }
 
 }  // namespace pipeshard

@@ -57,8 +57,6 @@ class GrpcServer::State {
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) {
-      queue_->Shutdown();
-      Serve();
       return absl::UnavailableError(absl::StrCat(
           "cannot listen on ", listen, ": the port is taken, or the address is not this host's"));
     }

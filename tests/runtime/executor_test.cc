@@ -1,0 +1,242 @@
+#include "pipeshard/runtime/executor.h"
+
+#include <atomic>
+#include <cstdlib>
+#include <future>
+#include <map>
+
+#include "pipeshard/runtime/cpu/backend.h"
+#include "pipeshard/runtime/transport/local_transport.h"
+#include "tests/runtime/support/failure.h"
+#include "tests/runtime/support/plan_builder.h"
+
+namespace {
+std::atomic<int64_t> allocations = 0;  // On all threads.
+}  // namespace
+
+void* operator new(size_t bytes) {
+  allocations.fetch_add(1, std::memory_order_relaxed);
+  void* memory = std::malloc(std::max<size_t>(bytes, 1));
+  if (memory == nullptr) throw std::bad_alloc();
+  return memory;
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace pipeshard {
+namespace {
+
+using absl::StatusCode;
+using testing::ElementsAre;
+using testing::IsEmpty;
+using testing::Pair;
+using enum PlanBuilder::Buffer;
+using Fetches = std::map<std::string, float>;
+
+template <typename T>
+absl::Span<std::byte> BytesOf(std::vector<T>& values) {
+  return {reinterpret_cast<std::byte*>(values.data()), values.size() * sizeof(T)};
+}
+
+bool Never() { return false; }
+
+absl::StatusOr<Fetches> Step(Executor& executor, absl::Span<const DeviceFeeds> feeds = {}) {
+  ASSIGN_OR_RETURN(const auto fetched, executor.Run(kTrainProgram, feeds, Never));
+  Fetches fetches;
+  for (const Fetched& each : fetched) fetches[std::string(each.name)] = each.value;
+  return fetches;
+}
+
+// Its hosts share this process, with an in-process transport for a network.
+class ExecutorTest : public testing::Test {
+ protected:
+  Executor& Load(const PlanBuilder& plan, const ExecutorOptions& options = {}) {
+    Backend& backend = *backends_.emplace_back(CreateCpuBackend(
+        {.network = &network_, .all_reduce = {.chunk_bytes = 16, .small_bytes = 64}}));
+    return *executors_.emplace_back(Executor::Load(plan.Build(), backend, options).value());
+  }
+
+  static std::vector<float> State(Executor& executor, int state, size_t floats) {
+    std::vector<float> values(floats);
+    EXPECT_OK(executor.ReadState(state, 0, BytesOf(values)));
+    return values;
+  }
+
+  // Host 0 waits for host 1.
+  static PlanBuilder TwoHosts() {
+    PlanBuilder plan({1, 1}, {{0}, {1}}, 4);
+    plan.Transfer(1, kState, 0, kFirst);
+    return plan;
+  }
+
+ private:
+  LocalTransport network_;
+  std::vector<std::unique_ptr<Backend>> backends_;
+  std::vector<std::unique_ptr<Executor>> executors_;
+};
+
+TEST_F(ExecutorTest, ReshardsBetweenMeshesAndKeepsStateBetweenSteps) {
+  PlanBuilder plan({4}, {{3, 0}, {2}}, 6);  // Device 1 is idle.
+  plan.Count(0, kFirst, 10);
+  plan.Transfer(
+      0, kFirst, 1, kFirst,
+      {Piece(0, 0, 4, 0, 2), Piece(1, 0, 0, 2, 3), Piece(0, 0, 3, 3, 0), Piece(0, 0, 0, 5, 1)});
+  plan.Add(1, kState, kFirst, kState);
+  plan.Fetch("sum", 1, kState, 2);
+  plan.Fetch("first device", 0, kFirst, 1);
+  Executor& executor = Load(plan);
+  for (const float steps : {1.0F, 2.0F, 3.0F}) {
+    ASSERT_OK_AND_ASSIGN(const Fetches fetches, Step(executor));
+    EXPECT_THAT(fetches, ElementsAre(Pair("first device", 11), Pair("sum", 1010 * steps)));
+  }
+  EXPECT_THAT(State(executor, 1, 6), ElementsAre(42, 45, 3030, 3033, 3036, 30));
+  EXPECT_GE(executor.progress(), 3 * 6);
+}
+
+TEST_F(ExecutorTest, SumsOverMeshesThatSpanHosts) {
+  PlanBuilder plan({2, 3, 1}, {{0, 1, 2}, {3, 4}}, 50);  // Host 2 is idle.
+  plan.Count(0, kFirst);
+  plan.Count(1, kFirst, 100);
+  plan.AllReduce({0}, kFirst);
+  plan.AllReduce({0, 1}, kFirst, /*once_per_mesh=*/true);
+  plan.Fetch("a", 0, kFirst, 49);
+  plan.Fetch("b", 1, kFirst, 1);
+  std::vector<std::future<absl::StatusOr<Fetches>>> runs(3);
+  for (int host = 0; host < 3; ++host) {
+    runs[host] = std::async([&executor = Load(plan, {.host = host})] { return Step(executor); });
+  }
+  EXPECT_THAT(runs[0].get().value(), ElementsAre(Pair("a", 3000 + 100 + 4 * 49)));
+  EXPECT_THAT(runs[1].get().value(), ElementsAre(Pair("b", 3000 + 100 + 4 * 1)));
+  EXPECT_THAT(runs[2].get().value(), IsEmpty());
+}
+
+TEST_F(ExecutorTest, ComputesWhileASendIsOpen) {
+  PlanBuilder plan({1, 1}, {{0}, {1}}, 4);
+  plan.Transfer(0, kState, 1, kFirst);
+  plan.Count(0, kFirst);
+  Executor& sender = Load(plan);
+  auto sending = std::async([&] { return Step(sender); });
+  while (sender.progress() == 0 && sender.error().ok()) std::this_thread::yield();
+  EXPECT_OK(Step(Load(plan, {.host = 1})));
+  EXPECT_OK(sending.get());
+}
+
+TEST_F(ExecutorTest, RunsADifferentOrEmptyTaskOnEachDevice) {
+  PlanBuilder plan({2}, {{0, 1}}, 2);
+  plan.Count(0, kState);
+  plan.message().add_tasks();
+  plan.message().mutable_task_sets(0)->set_tasks(0, 1);
+  plan.message().mutable_task_sets(0)->add_tasks(0);
+  plan.AllReduce({0}, kState);
+  Executor& executor = Load(plan);
+  ASSERT_OK(Step(executor));
+  EXPECT_THAT(State(executor, 0, 2), ElementsAre(1000, 1001));
+}
+
+TEST_F(ExecutorTest, WritesEveryCopyOfAState) {
+  PlanBuilder plan({3, 1}, {{0, 1, 2}, {3}}, 3);
+  plan.AllReduce({0}, kState);
+  Executor& executor = Load(plan);
+  std::vector<float> values = {1, 2};
+  ASSERT_OK(executor.WriteState(0, 4, BytesOf(values)));
+  EXPECT_TRUE(IsRefused(executor.WriteState(0, 8, BytesOf(values)), "outside state 'w0'"));
+  EXPECT_TRUE(IsRefused(executor.ReadState(0, -4, BytesOf(values)), "outside state 'w0'"));
+  EXPECT_TRUE(IsRefused(executor.ReadState(1, 0, BytesOf(values)), "no copy of state 'w1'"));
+  EXPECT_TRUE(IsRefused(executor.ReadState(2, 0, BytesOf(values)), "no state 2"));
+  ASSERT_OK(Step(executor));
+  EXPECT_THAT(State(executor, 0, 3), ElementsAre(0, 3, 6));
+}
+
+TEST_F(ExecutorTest, NotEvenTheFirstStepAllocates) {
+  PlanBuilder plan({4}, {{0, 1, 2}, {3}}, 100);
+  plan.Count(0, kFirst);
+  plan.AllReduce({0}, kFirst);
+  plan.Transfer(0, kFirst, 1, kFirst);
+  plan.Add(1, kState, kFirst, kState);
+  plan.LookUp(1, kSecond);
+  plan.Fetch("a name that is too long for a short string", 1, kSecond, 0);
+  Executor& executor = Load(plan);
+  std::vector<int64_t> index = {5};
+
+  const int64_t before = allocations;
+  float fetched = 0;
+  for (int step = 0; step < 20; ++step) {
+    fetched = executor.Run(kTrainProgram, {{3, BytesOf(index)}}, Never).value()[0].value;
+  }
+  EXPECT_EQ(allocations - before, 0);
+  EXPECT_GT(before, 0);
+  EXPECT_EQ(fetched, 20 * 3015);
+}
+
+TEST_F(ExecutorTest, BadDataNamesItsPlaceAndEndsEveryDevice) {
+  PlanBuilder plan({3}, {{0}, {1, 2}}, 4);
+  plan.LookUp(1, kFirst);
+  plan.AllReduce({0, 1}, kState);
+  Executor& executor = Load(plan);
+  std::vector<int64_t> good = {3};
+  std::vector<int64_t> bad = {4};
+  const auto result = Step(executor, {{1, BytesOf(good)}, {2, BytesOf(bad)}});
+  EXPECT_TRUE(IsRefused(result, "host 0, device 2, stage 1: look up, microbatch 2: 'embedding'"));
+  EXPECT_EQ(Step(executor, {{1, BytesOf(good)}, {2, BytesOf(good)}}).status(), result.status());
+  EXPECT_EQ(executor.ReadState(0, 0, BytesOf(good)), result.status());
+}
+
+TEST_F(ExecutorTest, RefusesBadCalls) {
+  PlanBuilder plan({1, 1}, {{0}}, 4);
+  plan.LookUp(0, kFirst);
+  std::vector<int32_t> half = {0};
+  EXPECT_TRUE(IsRefused(Step(Load(plan)), "needs 8 bytes of feeds and got 0"));
+  EXPECT_TRUE(IsRefused(Step(Load(plan), {{0, BytesOf(half)}}), "and got 4"));
+  EXPECT_TRUE(IsRefused(Step(Load(plan), {{1, BytesOf(half)}}), "feeds for device 1"));
+  EXPECT_TRUE(IsRefused(Load(plan).Run("infer", {}, Never), "no program 'infer'"));
+  EXPECT_TRUE(IsRefused(CheckExecutorOptions(plan.Build(), {.host = 2}), "no host 2"));
+  EXPECT_TRUE(IsRefused(CheckExecutorOptions(plan.Build(), {.timeout_seconds = 0}), "timeout"));
+}
+
+TEST_F(ExecutorTest, NamesTheDeviceThatLacksMemory) {
+  const auto backend = CreateCpuBackend({});
+  const Plan plan = PlanBuilder({2}, {{1}}, int64_t{1} << 42).Build();
+  EXPECT_TRUE(Fails(Executor::Load(plan, *backend, {}), StatusCode::kResourceExhausted,
+                    {"host 0, device 1, stage 0: cannot reserve"}));
+}
+
+TEST_F(ExecutorTest, ATimeoutNamesTheRankThatNeverEntersACollective) {
+  PlanBuilder plan({1, 1}, {{0, 1}}, 4);
+  plan.AllReduce({0}, kState);
+  EXPECT_TRUE(Fails(Step(Load(plan, {.timeout_seconds = 0.1})), StatusCode::kDeadlineExceeded,
+                    {"host 0: nothing moved for 100",
+                     "device 0, stage 0: all-reduce over stage 0 waits for rank 1 (device 1 on "
+                     "host 1)"}));
+}
+
+TEST_F(ExecutorTest, WaitsAsLongAsOtherHostsMove) {
+  std::atomic<int64_t> questions = 0;
+  Executor& waiter =
+      Load(TwoHosts(), {.timeout_seconds = 0.1, .progress_elsewhere = [&] { return ++questions; }});
+  auto waiting = std::async([&] { return Step(waiter); });
+  while (questions < 6 && waiter.error().ok()) std::this_thread::yield();
+  EXPECT_OK(Step(Load(TwoHosts(), {.host = 1, .timeout_seconds = 5})));
+  EXPECT_OK(waiting.get());
+}
+
+TEST_F(ExecutorTest, CancellingEndsAWait) {
+  EXPECT_TRUE(Fails(Load(TwoHosts()).Run(kTrainProgram, {}, [] { return true; }),
+                    StatusCode::kCancelled, {"cancelled"}));
+}
+
+TEST_F(ExecutorTest, ATimeoutNamesAKernelThatDoesNotReturn) {
+  PlanBuilder plan({1}, {{0}}, 4);
+  plan.Count(0, kState);
+  // Draws 2^26 random values into one place, which takes many times the timeout.
+  proto::Kernel& kernel = *plan.message().mutable_tasks(0)->mutable_kernels(0);
+  kernel.mutable_outputs(0)->set_shape(0, int64_t{1} << 26);
+  kernel.mutable_outputs(0)->set_strides(0, 0);
+  proto::Elementwise::Step& step = *kernel.mutable_elementwise()->mutable_steps(1);
+  step.set_function(proto::FN_RANDOM_NORMAL);
+  step.add_operands(0);
+  EXPECT_TRUE(Fails(Step(Load(plan, {.timeout_seconds = 0.1})), StatusCode::kDeadlineExceeded,
+                    {"device 0, stage 0: count is stuck in a kernel"}));
+}
+
+}  // namespace
+}  // namespace pipeshard

@@ -1,0 +1,270 @@
+#include "pipeshard/worker/serve.h"
+
+#include <future>
+#include <thread>
+
+#include "pipeshard/plan/queries.h"
+#include "pipeshard/proto/worker.grpc.pb.h"
+#include "pipeshard/runtime/transport/grpc_support.h"
+#include "tests/runtime/support/failure.h"
+#include "tests/runtime/support/plan_builder.h"
+
+namespace pipeshard {
+namespace {
+
+using absl::StatusCode;
+using namespace std::chrono_literals;
+using enum PlanBuilder::Buffer;
+using Stub = proto::Worker::Stub;
+using RunResult = absl::StatusOr<proto::RunProgramResponse>;
+
+constexpr const char* kToken = "secret";
+
+struct Host {
+  Host()
+      : worker(Worker::Start({"127.0.0.1:0", kToken}).value()),
+        address(absl::StrCat("127.0.0.1:", worker->port())),
+        stub(proto::Worker::NewStub(CreateWorkerChannel(address))) {}
+
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
+                                const Request& request = {},
+                                std::chrono::milliseconds deadline = 60s) const {
+    grpc::ClientContext context;
+    AddToken(context, token);
+    context.set_deadline(std::chrono::system_clock::now() + deadline);
+    Response response;
+    RETURN_IF_ERROR(FromGrpc((*stub.*method)(&context, request, &response)));
+    return response;
+  }
+
+  absl::Status Load(const std::string& plan, int host, double timeout_seconds = 600) const {
+    proto::LoadPlanRequest request;
+    request.set_plan(plan);
+    request.set_host(host);
+    request.set_timeout_seconds(timeout_seconds);
+    return Call(&Stub::LoadPlan, request).status();
+  }
+
+  absl::Status Connect(const std::vector<std::string>& addresses) const {
+    proto::ConnectRequest request;
+    request.mutable_addresses()->Add(addresses.begin(), addresses.end());
+    return Call(&Stub::Connect, request).status();
+  }
+
+  std::future<RunResult> Run(int64_t sequence, proto::RunProgramRequest request = {},
+                             std::chrono::milliseconds deadline = 60s) const {
+    request.set_program(kTrainProgram);
+    request.set_sequence(sequence);
+    return std::async([=, this] { return Call(&Stub::RunProgram, request, deadline); });
+  }
+
+  int64_t Progress() const { return Call(&Stub::GetProgress).value().operations(); }
+  void AwaitProgress() const {
+    while (Progress() == 0) std::this_thread::sleep_for(1ms);
+  }
+
+  std::unique_ptr<Worker> worker;
+  std::string address;
+  std::unique_ptr<Stub> stub;
+  std::string token = kToken;
+};
+
+proto::StatePieces Pieces(int64_t offset, int64_t bytes, const std::string& data = "") {
+  proto::StatePieces pieces;
+  proto::StatePieces::Piece& piece = *pieces.add_pieces();
+  piece.set_offset(offset);
+  piece.set_bytes(bytes);
+  piece.set_data(data);
+  return pieces;
+}
+
+// Each step adds 0, 1, 2, ... to the state of host 0, with one kernel before it waits for host 1.
+PlanBuilder Pipeline(int64_t floats = 4) {
+  PlanBuilder plan({1, 1}, {{0}, {1}}, floats);
+  plan.Count(0, kSecond);
+  plan.Count(1, kFirst);
+  plan.Transfer(1, kFirst, 0, kFirst);
+  plan.Add(0, kState, kFirst, kState);
+  plan.Fetch("last", 0, kState, floats - 1);
+  return plan;
+}
+
+float Last(std::future<RunResult> run) { return run.get().value().fetches().at("last"); }
+
+class WorkerTest : public testing::Test {
+ protected:
+  void Launch(const PlanBuilder& plan, double timeout_seconds = 600) {
+    ASSERT_OK(first_.Load(plan.Serialize(), 0, timeout_seconds));
+    ASSERT_OK(second_.Load(plan.Serialize(), 1, timeout_seconds));
+    ASSERT_OK(first_.Connect({first_.address, second_.address}));
+    ASSERT_OK(second_.Connect({first_.address, second_.address}));
+  }
+
+  void ExpectANewJobToWork() {
+    Launch(Pipeline());
+    auto sending = second_.Run(0);
+    EXPECT_EQ(Last(first_.Run(0)), 3);
+  }
+
+  Host first_;
+  Host second_;
+};
+
+TEST_F(WorkerTest, RunsCallsInSequenceWhileOneHostIsAhead) {
+  Launch(Pipeline(100'000));
+  auto later = first_.Run(1);
+  ASSERT_OK(second_.Run(0).get());
+  ASSERT_OK(second_.Run(1).get());
+  EXPECT_EQ(Last(first_.Run(0)), 99'999);
+  EXPECT_EQ(Last(std::move(later)), 2 * 99'999);
+  EXPECT_TRUE(IsRefused(first_.Run(1).get(), "the next is 2"));
+  auto sending = second_.Run(2);
+  EXPECT_EQ(Last(first_.Run(2)), 3 * 99'999);
+}
+
+TEST_F(WorkerTest, SumsAcrossHostsInChunks) {
+  constexpr int64_t kFloats = 1'000'001;
+  PlanBuilder plan({2, 1}, {{0, 1, 2}}, kFloats);
+  plan.Count(0, kState);
+  plan.AllReduce({0}, kState);
+  Launch(plan);
+  auto run = first_.Run(0);
+  ASSERT_OK(second_.Run(0).get());
+  ASSERT_OK(run.get());
+  std::vector<float> sums(kFloats);
+  for (int i = 0; i < kFloats; ++i) sums[i] = static_cast<float>(3 * i + 3000);
+  const std::string expected(reinterpret_cast<char*>(sums.data()), kFloats * sizeof(float));
+  for (const Host* host : {&first_, &second_}) {
+    ASSERT_OK_AND_ASSIGN(const auto state,
+                         host->Call(&Stub::ReadState, Pieces(0, std::ssize(expected))));
+    EXPECT_TRUE(state.pieces(0).data() == expected);
+  }
+}
+
+TEST_F(WorkerTest, ABadPieceOfStateWritesNothing) {
+  Launch(Pipeline());
+  ASSERT_OK(first_.Call(&Stub::WriteState, Pieces(2, 3, "abc")));
+  proto::StatePieces mixed = Pieces(2, 3, "xyz");
+  mixed.MergeFrom(Pieces(14, 3, "xyz"));
+  EXPECT_TRUE(IsRefused(first_.Call(&Stub::WriteState, mixed), "outside state"));
+  EXPECT_TRUE(IsRefused(first_.Call(&Stub::WriteState, Pieces(0, 4, "abc")), "carries 3"));
+  EXPECT_TRUE(IsRefused(first_.Call(&Stub::ReadState, Pieces(0, int64_t{1} << 60)), "outside"));
+  EXPECT_EQ(first_.Call(&Stub::ReadState, Pieces(3, 2)).value().pieces(0).data(), "bc");
+}
+
+TEST_F(WorkerTest, EveryCallNeedsTheToken) {
+  for (const char* token : {"", "secre", "Secret"}) {
+    first_.token = token;
+    for (const absl::Status& status :
+         {first_.Load(Pipeline().Serialize(), 0), first_.Connect({}), first_.Run(0).get().status(),
+          first_.Call(&Stub::WriteState).status(), first_.Call(&Stub::ReadState).status(),
+          first_.Call(&Stub::GetProgress).status()}) {
+      EXPECT_TRUE(Fails(status, StatusCode::kUnauthenticated, {"token"}));
+    }
+  }
+}
+
+TEST_F(WorkerTest, ABadPlanLeavesThePresentJobAlone) {
+  EXPECT_TRUE(Fails(first_.Run(0).get(), StatusCode::kFailedPrecondition, {"no plan"}));
+  EXPECT_EQ(first_.Progress(), 0);
+  Launch(Pipeline());
+  PlanBuilder broken = Pipeline();
+  broken.message().mutable_meshes(0)->mutable_buffers(kSecond)->set_bytes(4);
+  EXPECT_TRUE(IsRefused(first_.Load("weights", 0), "not a plan"));
+  EXPECT_TRUE(IsRefused(first_.Load(broken.Serialize(), 0), "outside its buffer"));
+  EXPECT_TRUE(IsRefused(first_.Load(Pipeline().Serialize(), 2), "no host 2"));
+  EXPECT_TRUE(IsRefused(first_.Connect({first_.address}), "2 hosts"));
+  auto sending = second_.Run(0);
+  EXPECT_EQ(Last(first_.Run(0)), 3);
+}
+
+TEST_F(WorkerTest, BadDataIsTheOnlyErrorAndANewPlanFollows) {
+  PlanBuilder plan({1, 1}, {{0}, {1}}, 4);
+  plan.LookUp(1, kSecond);
+  plan.AllReduce({0, 1}, kState);
+  Launch(plan);
+  auto waiting = first_.Run(0);
+  proto::RunProgramRequest request;
+  request.add_feeds()->set_device(1);
+  request.mutable_feeds(0)->set_data(std::string(8, '\1'));
+  auto queued = second_.Run(1, request);
+  EXPECT_TRUE(IsRefused(second_.Run(0, request).get(), "host 1, device 1, stage 1: look up"));
+  EXPECT_TRUE(IsRefused(queued.get(), "host 1, device 1, stage 1: look up"));
+  // An error from the peer could overtake the cause on its way to the launcher.
+  EXPECT_EQ(waiting.wait_for(100ms), std::future_status::timeout);
+  ExpectANewJobToWork();
+  EXPECT_TRUE(Fails(waiting.get(), StatusCode::kAborted, {"another plan"}));
+}
+
+TEST_F(WorkerTest, ACancelledCallEndsTheRun) {
+  Launch(Pipeline());
+  auto run = first_.Run(0, {}, 500ms);
+  auto queued = first_.Run(1);
+  EXPECT_TRUE(Fails(run.get(), StatusCode::kDeadlineExceeded, {}));
+  EXPECT_TRUE(Fails(queued.get(), StatusCode::kCancelled, {"the run was cancelled"}));
+  ExpectANewJobToWork();
+}
+
+TEST_F(WorkerTest, ALostPeerIsNamed) {
+  Launch(Pipeline());
+  auto run = first_.Run(0);
+  second_.worker.reset();
+  EXPECT_TRUE(Fails(run.get(), StatusCode::kUnavailable,
+                    {"host 0, device 0, stage 0: receive from stage 1", "device 1 on host 1"}));
+}
+
+TEST_F(WorkerTest, ConnectNamesAHostWithoutThePlan) {
+  ASSERT_OK(second_.Load(Pipeline().Serialize(), 1));
+  EXPECT_TRUE(Fails(second_.Connect({first_.address, second_.address}),
+                    StatusCode::kFailedPrecondition, {"host 0 at " + first_.address}));
+}
+
+TEST_F(WorkerTest, StopsWhileADeviceWaits) {
+  Launch(Pipeline());
+  auto run = first_.Run(0);
+  auto queued = first_.Run(1);
+  first_.AwaitProgress();
+  EXPECT_TRUE(Fails(first_.Call(&Stub::ReadState), StatusCode::kFailedPrecondition, {"running"}));
+  first_.worker.reset();
+  EXPECT_FALSE(run.get().ok());
+  EXPECT_FALSE(queued.get().ok());
+}
+
+TEST_F(WorkerTest, AMissingCallTimesOut) {
+  Launch(Pipeline(), 0.1);
+  EXPECT_TRUE(Fails(first_.Run(1).get(), StatusCode::kDeadlineExceeded, {"the call of run 0"}));
+}
+
+TEST_F(WorkerTest, AWaitLastsAsLongAsAnotherHostWorks) {
+  PlanBuilder plan({1, 1, 1}, {{0}, {1}, {2}}, 4);
+  plan.Transfer(1, kState, 0, kFirst);
+  plan.Count(2, kFirst);
+  const Host third;
+  ASSERT_OK(first_.Load(plan.Serialize(), 0, 0.4));
+  ASSERT_OK(third.Load(plan.Serialize(), 2));
+  ASSERT_OK(first_.Connect({first_.address, second_.address, third.address}));
+  auto waiting = first_.Run(0);
+  auto queued = first_.Run(1);
+  for (int step = 0; step < 50; ++step) {
+    ASSERT_OK(third.Run(step).get());
+    EXPECT_EQ(waiting.wait_for(20ms), std::future_status::timeout);
+  }
+  for (auto* run : {&waiting, &queued}) {
+    EXPECT_TRUE(Fails(run->get(), StatusCode::kDeadlineExceeded,
+                      {"receive from stage 1 waits for rank 0 (device 1 on host 1)"}));
+  }
+}
+
+TEST_F(WorkerTest, TwoWorkersCannotShareAPort) {
+  EXPECT_TRUE(Fails(Worker::Start({first_.address, kToken}), StatusCode::kUnavailable,
+                    {"cannot listen on " + first_.address}));
+}
+
+TEST_F(WorkerTest, ChecksItsOptionsBeforeItListens) {
+  EXPECT_TRUE(IsRefused(Worker::Start({"127.0.0.1:0", "two words"}), "the token must be"));
+}
+
+}  // namespace
+}  // namespace pipeshard
