@@ -16,11 +16,15 @@ int64_t RowElements(const proto::Input& input) {
   return RowBytes(input) / SizeOf(ToDType(input.type()));
 }
 
-// Where the text starts, after any byte order mark.
+// Where the text starts, after any UTF-8 byte order mark.
 absl::StatusOr<int64_t> TextStart(const InputFile& file) {
   constexpr absl::string_view kMark = "\xEF\xBB\xBF";
   ASSIGN_OR_RETURN(const std::string head,
                    file.Read(0, std::min<int64_t>(file.size(), kMark.size())));
+  if (absl::StartsWith(head, "\xFF\xFE") || absl::StartsWith(head, "\xFE\xFF")) {
+    return InvalidArgument(
+        "the text is UTF-16 or UTF-32, whose bytes are mostly padding; save it as UTF-8");
+  }
   return head == kMark ? std::ssize(kMark) : 0;
 }
 
@@ -36,6 +40,12 @@ absl::StatusOr<DataFile> DataFile::Open(const std::string& path) {
                          "; data is safetensors, or text in a file whose name ends in .txt");
 }
 
+TensorTypes TypesOf(const StoredTensors& tensors) {
+  TensorTypes types;
+  for (const auto& [name, stored] : tensors) types[name] = stored.type;
+  return types;
+}
+
 absl::StatusOr<Dataset> Dataset::Create(DataFile data, const proto::Plan& plan) {
   Dataset dataset(std::move(data.file), plan);
   RETURN_IF_ERROR(At(dataset.file_.path(), data.is_text ? dataset.FindTextColumns()
@@ -44,9 +54,7 @@ absl::StatusOr<Dataset> Dataset::Create(DataFile data, const proto::Plan& plan) 
 }
 
 absl::Status Dataset::FindTensorColumns(const StoredTensors& tensors) {
-  TensorTypes offered;
-  for (const auto& [name, stored] : tensors) offered[name] = stored.type;
-  ASSIGN_OR_RETURN(const auto sources, MatchInputs(*plan_, offered, std::nullopt));
+  ASSIGN_OR_RETURN(const auto sources, MatchInputs(*plan_, TypesOf(tensors), std::nullopt));
   if (sources.empty()) return InvalidArgument("the plan takes no data");
   for (const auto& [input, name] : sources) {
     const StoredTensor& stored = tensors.at(name);

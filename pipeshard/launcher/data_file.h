@@ -20,6 +20,8 @@ struct DataFile {
   StoredTensors tensors;  // None for a text file.
 };
 
+TensorTypes TypesOf(const StoredTensors& tensors);
+
 // A data file as the batches of one plan. Rows are taken in order and wrap around. A text file's
 // rows are consecutive windows of its bytes, as long as the model's sequence.
 class Dataset {

@@ -141,7 +141,14 @@ class OutputTest(ProgramTest):
         (self.folder / "hard").hardlink_to(data)
         run = ["run", "plan", "--data", data]
         for flag in ("--save", "--metrics"):
-            for target in ("./model.onnx", "model.data", "data.safetensors", "plan", "soft", "hard"):
+            for target in (
+                "./model.onnx",
+                "model.data",
+                "data.safetensors",
+                "plan",
+                "soft",
+                "hard",
+            ):
                 with self.subTest(flag=flag, target=target):
                     self.assert_refused([*run, flag, target], flag, "would overwrite")
         self.assert_refused([*run, "--save", "out", "--metrics", "./out"], "would overwrite")

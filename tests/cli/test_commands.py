@@ -57,7 +57,9 @@ class TrainTest(ProgramTest):
         typed = ["--mesh=2X1", "--stages", "02", "--steps", "010", "--optimizer", "AdamW"]
         typed += ["--lr", "1E-3", "--microbatches", "auto", "--schedule", "auto", "--shard", "auto"]
         train = ["train", TINY_GPT, "--data", self.book]
-        self.assertEqual(self.losses(*train, *typed), self.losses(*train, *TWO_WORKERS, "--steps", 10))
+        self.assertEqual(
+            self.losses(*train, *typed), self.losses(*train, *TWO_WORKERS, "--steps", 10)
+        )
 
     def test_data_of_other_types_is_converted(self):
         for case, dtype, loss in [("mlp", "F64", "mse"), ("gpt2", "I32", "cross-entropy")]:
@@ -83,12 +85,22 @@ class TrainTest(ProgramTest):
         self.assertIn("warning: the labels equal 'input_ids'", self.call(*train).stderr)
         self.assertNotIn("warning", self.call(*train, "--loss", "next-token").stderr)
 
+    def test_metrics_can_share_standard_output(self):
+        flags = ["--steps", 2, "--metrics", "/dev/stdout"]
+        with self.metrics.open("w") as output:
+            self.call("train", TINY_GPT, "--data", self.book, *flags, stdout=output)
+        *steps, outcome = self.metrics.read_text().splitlines()
+        self.assertEqual([json.loads(line)["step"] for line in steps], [1, 2])
+        self.assertIn("Trained 2 steps", outcome)
+
     def test_a_terminal_gets_a_bar(self):
         screen, terminal = pty.openpty()
         self.addCleanup(os.close, screen)
         self.addCleanup(os.close, terminal)
         environment = {**os.environ, "TERM": "xterm"}
-        self.call("train", TINY_GPT, "--data", self.book, "--steps", 2, stderr=terminal, env=environment)
+        self.call(
+            "train", TINY_GPT, "--data", self.book, "--steps", 2, stderr=terminal, env=environment
+        )
         self.assertRegex(os.read(screen, 4096).decode(), r"\r\[#+ +\] step 1/2  loss 5\.")
 
     def test_a_proxy_setting_does_not_divert_local_calls(self):
@@ -113,13 +125,17 @@ class PlanTest(ProgramTest):
 
         (second / "model.onnx").unlink()
         self.assert_refused(["run", second / "model.plan", *run], "model.onnx", "--model")
-        self.assertEqual(self.losses("run", second / "model.plan", "--model", MLP_MODEL, *run), want)
+        self.assertEqual(
+            self.losses("run", second / "model.plan", "--model", MLP_MODEL, *run), want
+        )
 
     def test_explain_shows_the_layout_that_was_asked_for(self):
         layout = ["--mesh", "2x2", "--stages", 2, "--microbatches", 4, "--schedule", "gpipe"]
         self.call("compile", TINY_GPT, *layout, "-o", "plan")
         facts = json.loads(self.call("explain", "plan", "--json").stdout)
-        self.assertEqual((facts["devices"], facts["microbatches"], facts["schedule"]), (4, 4, "gpipe"))
+        self.assertEqual(
+            (facts["devices"], facts["microbatches"], facts["schedule"]), (4, 4, "gpipe")
+        )
         self.assertEqual([stage["devices"] for stage in facts["stages"]], [[0, 1], [2, 3]])
         self.assertIn("F0 F1 F2 F3 B", self.call("explain", "plan").stdout)
 

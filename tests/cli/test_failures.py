@@ -44,7 +44,11 @@ class RunningJobTest(ProgramTest):
         super().setUp()
         self.weights.write_text("earlier weights")
         flags = ["--steps", 10**9, "--metrics", self.metrics, "--save", self.weights]
-        self.job = self.start("train", TINY_GPT, "--data", self.book, *TWO_WORKERS, *flags)
+        words = ["train", TINY_GPT, "--data", self.book, *TWO_WORKERS, *flags]
+        # A shell starts background jobs, which these tests may be, with SIGINT ignored.
+        self.job = self.start(
+            *words, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        )
         wait_until(lambda: self.job.poll() is not None or self.steps_taken() > 0)
         children = [pid for pid, parent in live_processes().items() if parent == self.job.pid]
         self.workers = in_host_order(children)
@@ -100,7 +104,9 @@ class SkippedStepTest(ProgramTest):
         self.assertIn("not finite in 10 steps in a row", done.stderr)
         first = read_metrics(self.metrics)[0]
         self.assertEqual((first["loss"], first["grad_norm"], first["skipped"]), (None, None, True))
-        self.assertIn("no step changed the weights", self.call(*train, "--steps", 2, status=1).stderr)
+        self.assertIn(
+            "no step changed the weights", self.call(*train, "--steps", 2, status=1).stderr
+        )
         self.assertFalse(self.weights.exists())
 
     def test_a_step_without_labels_changes_nothing(self):
@@ -110,7 +116,9 @@ class SkippedStepTest(ProgramTest):
         self.call(*train, "--steps", 0, "--save", "first.safetensors")
         self.assertEqual(self.losses(*train, "--steps", 12, "--save", self.weights), [0] * 12)
         self.assertTrue(all(step["skipped"] for step in read_metrics(self.metrics)))
-        self.assertEqual(read_tensors(self.weights), read_tensors(self.folder / "first.safetensors"))
+        self.assertEqual(
+            read_tensors(self.weights), read_tensors(self.folder / "first.safetensors")
+        )
 
 
 class LostOutputTest(ProgramTest):

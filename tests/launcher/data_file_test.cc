@@ -129,6 +129,7 @@ TEST_F(DataFileTest, TextLabelsAreNotShiftedForNextToken) {
 TEST_F(DataFileTest, RefusesTextThatTheModelCannotTake) {
   EXPECT_TRUE(IsRefused(OpenText("abc"), "it has 3 bytes, and one row takes 4"));
   EXPECT_TRUE(IsRefused(OpenText(""), "too short"));
+  EXPECT_TRUE(IsRefused(OpenText("\xFF\xFEtext"), "save it as UTF-8"));
   ASSERT_OK_AND_ASSIGN(const Dataset data, OpenText("abcz"));
   EXPECT_TRUE(IsRefused(data.CheckValues(1), "122 is out of range"));
   plan_.mutable_inputs(1)->set_type(proto::FLOAT32);

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "pipeshard/base/cores.h"
 #include "pipeshard/base/status.h"
@@ -27,7 +28,14 @@ absl::StatusOr<Graph> LoadModel(const CompileFlags& flags, const StoredTensors& 
   }
   OnnxOptions options = {.batch = flags.batch, .dims = flags.dims};
   for (const auto& [name, stored] : data) options.data_shapes[name] = stored.type.shape;
-  return ImportOnnx(flags.model, options);
+  absl::StatusOr<Graph> model = ImportOnnx(flags.model, options);
+  // The data binds every dimension of an input that it has, so here the real fault is the data's.
+  if (!data.empty() && absl::StrContains(model.status().message(), "give --dim")) {
+    return InvalidArgument(model.status().message(),
+                           ", or data with a tensor for that input; found ",
+                           DescribeTensors(TypesOf(data)));
+  }
+  return model;
 }
 
 absl::StatusOr<Plan> CompileModel(const CompileFlags& flags, const StoredTensors& data) {

@@ -1,6 +1,7 @@
 #include "pipeshard/launcher/cli/metrics.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -31,6 +32,19 @@ absl::Status AppendWhole(const Descriptor& file, absl::string_view line, const s
   return absl::OkStatus();
 }
 
+// A standard stream is shared rather than opened again, or its writers would overwrite each other.
+Descriptor OpenForLines(const std::string& path) {
+  for (int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+    struct stat named = {};
+    struct stat shared = {};
+    if (stat(path.c_str(), &named) == 0 && fstat(stream, &shared) == 0 &&
+        named.st_dev == shared.st_dev && named.st_ino == shared.st_ino) {
+      return Descriptor(fcntl(stream, F_DUPFD_CLOEXEC, 0));
+    }
+  }
+  return Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+}
+
 }  // namespace
 
 absl::Status MetricsFile::CheckWritable(const std::string& path) {
@@ -43,7 +57,7 @@ absl::Status MetricsFile::CheckWritable(const std::string& path) {
 }
 
 absl::StatusOr<MetricsFile> MetricsFile::Open(const std::string& path, const proto::Plan& plan) {
-  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666));
+  Descriptor file = OpenForLines(path);
   if (!file.valid()) return InvalidArgument(ErrnoMessage("cannot write " + path));
   return MetricsFile(path, std::move(file), plan);
 }

@@ -14,7 +14,7 @@ class MetricsFile {
  public:
   // Whether Open is likely to work. Nothing is changed.
   static absl::Status CheckWritable(const std::string& path);
-  // Empties the file.
+  // Empties the file, unless it is standard output or standard error.
   static absl::StatusOr<MetricsFile> Open(const std::string& path, const proto::Plan& plan);
 
   // A line that cannot be written whole is dropped, with a warning the first time.
