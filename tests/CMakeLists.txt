@@ -42,3 +42,5 @@ pipeshard_add_test(compiler FOLDERS compiler plan LIBRARIES test_op_cases)
 pipeshard_add_test(runtime FOLDERS runtime runtime/support LIBRARIES pipeshard_runtime)
 pipeshard_add_test(worker FOLDERS worker runtime/transport runtime/support
   LIBRARIES pipeshard_worker pipeshard_worker_proto)
+pipeshard_add_test(training FOLDERS training LIBRARIES test_op_cases pipeshard_launcher)
+add_dependencies(training_test pipeshard_cli)

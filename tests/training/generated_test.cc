@@ -1,0 +1,137 @@
+// Every op of the table, and seeded random graphs, train as their unsplit reference does.
+#include "pipeshard/compiler/passes/split_batch.h"
+#include "pipeshard/compiler/passes/training.h"
+#include "tests/support/op_cases.h"
+#include "tests/support/status_matchers.h"
+#include "tests/training/oracle.h"
+
+namespace pipeshard {
+namespace {
+
+class CompiledOpTest : public testing::TestWithParam<OpCase> {};
+
+TEST_P(CompiledOpTest, TrainsAsTheReferenceDoes) {
+  Graph graph;
+  const int64_t batch = GetParam().operands[0][0];
+  std::vector<Value> operands;
+  for (Shape shape : GetParam().operands) {
+    const std::string name = absl::StrCat(operands.size());
+    const bool has_rows = shape[0] == batch && shape.size() > 1;
+    const Value rows = has_rows ? graph.Input("x" + name, {DType::kFloat32, shape}) : Value();
+    if (has_rows) shape[0] = 1;
+    const Value weight = graph.Weight("w" + name, shape, {});
+    operands.push_back(has_rows ? rows * weight : weight);
+  }
+  graph.Output("y", GetParam().build(operands));
+  const Training training = {graph, MeanSquaredError{}, Sgd{.lr = 0.01}};
+  ASSERT_OK_AND_ASSIGN(const Module step, BuildTrainingStep(training));
+  const int microbatches = SplitBatch(step, batch).ok() ? 2 : 1;
+  ExpectAsUnsplit({training}, {{{1, 2}, {2, microbatches}}});
+}
+
+INSTANTIATE_TEST_SUITE_P(Table, CompiledOpTest, testing::ValuesIn(OpCases()),
+                         testing::PrintToStringParamName());
+
+// Layers over [batch, length, width] that read any earlier layers, and often reuse a weight.
+class RandomModel {
+ public:
+  explicit RandomModel(unsigned seed) : random_(seed), batch_(3 + Pick(6)) {
+    values_.push_back(graph_.Input("x", {DType::kFloat32, {batch_, kLength, kWidth}}));
+    ids_ = graph_.Input("ids", {DType::kInt64, {batch_, kLength}});
+    Value last = Linear(values_[0], Weight({kWidth, kWidth}));
+    for (int layers = 4 + Pick(8); layers > 0; --layers) {
+      values_.push_back(last);
+      last = Tanh(Layer(Pick(3) == 0 ? Earlier() + last : last));
+    }
+    graph_.Output("y", Linear(last, Weight({kWidth, kWidth})));
+  }
+
+  Training MakeTraining() {
+    const std::array<Loss, 3> losses = {CrossEntropy{}, NextToken{}, MeanSquaredError{}};
+    return {graph_, losses[Pick(3)], Sgd{.lr = 0.1, .weight_decay = 0.1 * Pick(2)},
+            /*clip_norm=*/0.5 * Pick(2),
+            /*freeze=*/Pick(4) == 0 && weight_count_ > 3 ? "^w0$" : ""};
+  }
+
+  TestLayout MakeLayout() {
+    const VirtualMesh::LocalShape mesh = {1 + Pick(2), 1 + Pick(3)};
+    const int devices = mesh.hosts * mesh.devices_per_host;
+    const int stages = std::max(1 + Pick(devices), batch_ < devices ? 2 : 1);
+    return {mesh, {stages, 1 + Pick(batch_), Pick(2) == 0 ? Schedule::kGPipe : Schedule::k1F1B}};
+  }
+
+ private:
+  static constexpr int64_t kLength = 3;
+  static constexpr int64_t kWidth = 4;
+
+  int Pick(int64_t choices) { return static_cast<int>(random_() % choices); }
+  Value Earlier() { return values_[Pick(std::ssize(values_))]; }
+
+  Value Weight(const Shape& shape) {
+    std::vector<Value>& same_shape = weights_[shape];
+    if (!same_shape.empty() && Pick(3) == 0) return same_shape[Pick(std::ssize(same_shape))];
+    return same_shape.emplace_back(graph_.Weight(absl::StrCat("w", weight_count_++), shape, {}));
+  }
+
+  static Value Heads(Value x) { return SwapAxes(Reshape(x, {x.dim(0), kLength, 2, -1}), 1, 2); }
+
+  Value Layer(Value x) {
+    const Value other = Earlier();
+    const Value vector = Weight({kWidth});
+    const Value matrix = Weight({kWidth, kWidth});
+    const Value row_index = Cast(Iota(ModuleOf(graph_), {batch_, 1, 1}), DType::kFloat32);
+    switch (Pick(14)) {
+      case 0:
+        return Linear(x, matrix, vector);
+      case 1:  // A value that depends only on weights.
+        return MatMul(x, Tanh(MatMul(matrix, Weight({kWidth, kWidth}))) + matrix);
+      case 2:
+        return LayerNorm(x, vector, Weight({kWidth}), 0.1) * other;
+      case 3:
+        return Concat({Slice(x, 2, 1, kWidth), Slice(other, 2, 0, 1)}, 2);
+      case 4:
+        return Reshape(
+            SwapAxes(Attention(Heads(x), Heads(other), Heads(x * vector), {.causal = true}), 1, 2),
+            x.shape());
+      case 5:
+        return x + Embedding(matrix, ids_);
+      case 6:  // The batch is not the first dimension.
+        return SwapAxes(Softmax(Linear(SwapAxes(x, 0, 1), matrix)) + SwapAxes(other, 0, 1), 0, 1);
+      case 7:  // A class token.
+        return Concat({Broadcast(vector, {batch_, 1, kWidth}), Slice(x, 1, 1, kLength)}, 1);
+      case 8:  // Two weight-free sums over rows, one after the other.
+        return x * Mean(Abs(values_[0] - Mean(values_[0], {0})), {0, 1});
+      case 9:
+        return x + Sin(row_index) * vector;
+      case 10:
+        return x * graph_.Constant(RandomArray(x.type(), random_).ToTensor()) + other;
+      case 11:  // Values without a gradient that may cross stages.
+        return Select(Less(other, ScalarLike(x, 0.125)), x, x * 0.5);
+      case 12:
+        return CumSum(x, 1, /*reverse=*/false) - Mean(other, {2});
+      default:
+        return Gelu(x * vector) + MatMul(MatMul(x, SwapAxes(other, 1, 2)), x) * 0.25;
+    }
+  }
+
+  std::mt19937 random_;
+  int64_t batch_;
+  Graph graph_;
+  Value ids_;
+  std::vector<Value> values_;
+  std::map<Shape, std::vector<Value>> weights_;
+  int weight_count_ = 0;
+};
+
+class RandomGraphTest : public testing::TestWithParam<unsigned> {};
+
+TEST_P(RandomGraphTest, SplitEqualsUnsplit) {
+  RandomModel model(GetParam());
+  const TrainingCase training_case = {.training = model.MakeTraining(), .seed = GetParam()};
+  ExpectAsUnsplit(training_case, {model.MakeLayout(), model.MakeLayout()});
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeds, RandomGraphTest, testing::Range(0U, 60U));
+
+}  // namespace
+}  // namespace pipeshard

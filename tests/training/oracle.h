@@ -1,0 +1,37 @@
+// Holds a launched plan to the oracle: the unsplit step, evaluated by the reference in doubles.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "pipeshard/compiler/compile.h"
+#include "pipeshard/launcher/job.h"
+#include "tests/support/random_values.h"
+
+namespace pipeshard {
+
+struct TestLayout {
+  VirtualMesh::LocalShape mesh;
+  Parallelism parallelism;
+
+  std::string ToString() const;
+};
+
+struct TrainingCase {
+  Training training;
+  NamedArrays given = {};  // Inputs and weights. Those left out are random, with integers 0 or 1.
+  int steps = 2;
+  unsigned seed = 1;
+};
+
+struct Outcome {
+  std::vector<StepResult> steps;
+  NamedTensors weights;
+};
+
+absl::StatusOr<Outcome> Train(const TrainingCase& training_case, const TestLayout& layout);
+
+// Compares each step's loss and norm, and the final weights.
+void ExpectAsUnsplit(const TrainingCase& training_case, const std::vector<TestLayout>& layouts);
+
+}  // namespace pipeshard
