@@ -7,6 +7,7 @@
 #include "pipeshard/compiler/onnx.h"
 #include "pipeshard/compiler/onnx/initializers.h"
 #include "pipeshard/compiler/onnx/inputs.h"
+#include "pipeshard/compiler/onnx/lost_weights.h"
 #include "pipeshard/compiler/onnx/node.h"
 #include "pipeshard/compiler/passes/rebuild.h"
 
@@ -35,9 +36,9 @@ Nodes LiveNodes(const GraphProto& graph, std::set<std::string>& needed) {
 
 absl::Status CheckSupported(const GraphProto& graph, const Nodes& live) {
   constexpr size_t kNamesShown = 3;
-  // A subgraph may read any name, so with one of those, no node is known to be dead.
   const bool all_known = std::ranges::all_of(live, [](const auto* node) { return FindOp(*node); });
   if (all_known) return absl::OkStatus();
+  // An op with a subgraph may read any name, so here no node counts as dead.
   std::map<std::string, std::vector<std::string>> names;
   for (const NodeProto& node : graph.node()) {
     if (FindOp(node) != nullptr) continue;
@@ -166,6 +167,7 @@ absl::StatusOr<Graph> ImportOnnx(const std::string& path, const OnnxOptions& opt
   Module module;
   module.tables().model_path = onnx::AbsolutePath(path);
   RETURN_IF_ERROR(At(path, onnx::Importer(file, module).Run(options)));
+  onnx::ReportLostWeights(file.model.graph(), module.tables());
   module.tables().model_fingerprint = Fingerprint(file.bytes);
   Graph graph;
   ModuleOf(graph) = Rebuild(module);

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
 #include "pipeshard/base/file.h"
 #include "pipeshard/compiler/onnx/node.h"
 #include "pipeshard/compiler/onnx/tensors.h"
@@ -14,9 +12,6 @@ namespace {
 
 constexpr char kKindKey[] = "pkg.torch.export.graph_signature.InputSpec.kind";
 constexpr char kPersistentKey[] = "pkg.torch.export.graph_signature.InputSpec.persistent";
-constexpr char kSignatureKey[] = "pkg.torch.export.ExportedProgram.graph_signature";
-constexpr char kFoldedFromKey[] = "pkg.onnxscript.optimizer.folded_from";
-constexpr char kRewriteRuleKey[] = "pkg.onnxscript.rewriter.rule_name";
 
 // Larger constants stay in the file, as buffers.
 constexpr int64_t kMaxConstantElements = 256;
@@ -29,7 +24,7 @@ struct Purpose {
 // What the exporter and the graph say about the initializers.
 class Evidence {
  public:
-  explicit Evidence(const GraphProto& graph) : graph_(graph) {
+  explicit Evidence(const GraphProto& graph) {
     for (const auto* list : {&graph.input(), &graph.value_info()}) {
       for (const ValueInfoProto& info : *list) {
         if (!info.metadata_props().empty()) infos_.emplace(info.name(), &info);
@@ -62,56 +57,12 @@ class Evidence {
     return {is_at_hand ? proto::State::CONSTANT : proto::State::MODEL_BUFFER, false};
   }
 
-  // A parameter of the PyTorch model that the exporter's optimizer folded, merged or dropped.
-  std::optional<std::string> LostParameter() const {
-    if (!IsOptimized()) return std::nullopt;
-    std::set<std::string> present;
-    std::string folded;
-    for (const TensorProto& tensor : graph_.initializer()) {
-      present.insert(tensor.name());
-      absl::StrAppend(&folded, Lookup(InfoOf(tensor).metadata_props(), kFoldedFromKey));
-    }
-    for (const std::string& name : Parameters()) {
-      if (!present.contains(name) || absl::StrContains(folded, "'" + name + "'")) return name;
-    }
-    return std::nullopt;
-  }
-
  private:
   const ValueInfoProto& InfoOf(const TensorProto& tensor) const {
     const auto found = infos_.find(tensor.name());
     return found == infos_.end() ? ValueInfoProto::default_instance() : *found->second;
   }
 
-  // Without the optimizer a parameter may also be absent, because it is tied or unused. The
-  // optimizer shows in its rules' marks, and in initializers that the model never had.
-  bool IsOptimized() const {
-    const auto is_new = [&](const TensorProto& tensor) { return KindOf(InfoOf(tensor)).empty(); };
-    const auto is_rewritten = [](const NodeProto& node) {
-      return !Lookup(node.metadata_props(), kRewriteRuleKey).empty();
-    };
-    const auto is_folded = [](const auto& entry) {
-      return !Lookup(entry.second->metadata_props(), kFoldedFromKey).empty();
-    };
-    return (has_kinds_ && std::ranges::any_of(graph_.initializer(), is_new)) ||
-           std::ranges::any_of(graph_.node(), is_rewritten) ||
-           std::ranges::any_of(infos_, is_folded);
-  }
-
-  // The signature has lines such as "p_up_bias: PARAMETER target='up.bias'".
-  std::vector<std::string> Parameters() const {
-    std::vector<std::string> names;
-    for (absl::string_view line :
-         absl::StrSplit(Lookup(graph_.metadata_props(), kSignatureKey), '\n')) {
-      const std::vector<absl::string_view> parts = absl::StrSplit(line, '\'');
-      if (parts.size() > 1 && absl::EndsWith(parts[0], ": PARAMETER target=")) {
-        names.emplace_back(parts[1]);
-      }
-    }
-    return names;
-  }
-
-  const GraphProto& graph_;
   std::map<std::string, const ValueInfoProto*> infos_;
   std::set<std::string> settings_;
   bool has_kinds_ = false;
@@ -141,18 +92,6 @@ absl::StatusOr<Value> AddInitializer(const TensorProto& tensor, const Evidence& 
   return state;
 }
 
-// PyTorch's older exporter transposes weights while it folds constants, and renames them.
-void WarnOfRenamedWeights(ModuleTables& tables) {
-  for (const StateEntry& state : tables.state) {
-    const std::string& name = state.description.name();
-    if (!state.description.saved() || !absl::StartsWith(name, "onnx::")) continue;
-    tables.warnings.push_back(absl::StrCat(
-        "weights such as '", name, "' were folded and lost their names, and tied ones are no ",
-        "longer tied; export with dynamo=True and optimize=False"));
-    return;
-  }
-}
-
 }  // namespace
 
 absl::string_view KindOf(const ValueInfoProto& info) {
@@ -168,13 +107,6 @@ absl::StatusOr<std::map<std::string, Value>> AddInitializers(const ModelFile& fi
                      At(absl::StrCat("initializer '", tensor.name(), "'"),
                         AddInitializer(tensor, evidence, file.bytes, module)));
   }
-  if (const std::optional<std::string> lost = evidence.LostParameter()) {
-    module.tables().trainable =
-        InvalidArgument(module.tables().model_path,
-                        " cannot be trained: the exporter's optimizer folded or merged ",
-                        "weights such as '", *lost, "'; export with optimize=False");
-  }
-  WarnOfRenamedWeights(module.tables());
   return values;
 }
 

@@ -12,7 +12,7 @@ namespace pipeshard::onnx {
 // What a tensor was in PyTorch, such as "PARAMETER" or "BUFFER"; empty if the file does not say.
 absl::string_view KindOf(const ValueInfoProto& info);
 
-// Adds a value for each initializer, and records whether the model is fit to be trained.
+// Adds a value for each initializer.
 absl::StatusOr<std::map<std::string, Value>> AddInitializers(const ModelFile& file, Module& module);
 
 }  // namespace pipeshard::onnx

@@ -143,12 +143,14 @@ absl::StatusOr<ModelFile> ReadModelFile(const std::string& path) {
   ASSIGN_OR_RETURN(file.mapping, input.Map());
   file.bytes = absl::string_view(file.mapping.get(), input.size());
   if (!StartsLikeModel(file.bytes)) return NotAModel(path, file.bytes);
-  if (!ParseModel(file.bytes, file.model) || !file.model.has_graph()) return Truncated(path);
+  if (!ParseModel(file.bytes, file.model) || !file.model.has_graph() ||
+      file.model.opset_import().empty()) {
+    return Truncated(path);
+  }
   for (const OperatorSetIdProto& opset : file.model.opset_import()) {
     if (IsStandardDomain(opset.domain())) file.opset = opset.version();
   }
-  if (file.opset == 0) return Truncated(path);
-  if (file.opset < kOldestOpset) {
+  if (file.opset != 0 && file.opset < kOldestOpset) {
     return InvalidArgument(path, " uses opset ", file.opset, "; export it with opset ",
                            kOldestOpset, " or later");
   }

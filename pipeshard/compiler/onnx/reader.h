@@ -13,7 +13,7 @@ namespace pipeshard::onnx {
 struct ModelFile {
   // An initializer that the file holds as plain bytes has inline_offset and inline_bytes instead.
   ModelProto model;
-  int64_t opset = 0;  // Of the standard ops.
+  int64_t opset = 0;  // Of the standard ops; 0 if the model declares only other domains.
   std::shared_ptr<const char> mapping;
   absl::string_view bytes;  // The whole file, in `mapping`.
 };

@@ -30,13 +30,14 @@ struct Pieces {
 
 // Exporters swap the last axes of a key between two reshapes that merge batches and heads.
 Value SwapLastAxes(Value x) {
+  Shape shape = x.shape();
+  std::swap(shape.back(), shape[shape.size() - 2]);
+  if (Match<Broadcasting>(x) != nullptr) return Broadcast(SwapLastAxes(OperandOf(x)), shape);
   if (Match<Reshaping>(x) != nullptr) {
     const Value merged = OperandOf(x);
     const auto* transposition = Match<Transposition>(merged);
     if (transposition != nullptr && SwapsLastAxes(*transposition) && merged.dim(-1) == x.dim(-1) &&
         merged.dim(-2) == x.dim(-2)) {
-      Shape shape = x.shape();
-      std::swap(shape.back(), shape[shape.size() - 2]);
       return Reshape(OperandOf(merged), shape);
     }
   }
@@ -47,9 +48,8 @@ Value SwapLastAxes(Value x) {
 Value Unscaled(Value factor, bool swapped, double& scale) {
   const auto [rest, number] = WithoutScale(WithoutBroadcast(factor));
   scale *= number;
-  Shape shape = factor.shape();
-  if (swapped) std::swap(shape.back(), shape[shape.size() - 2]);
-  return Broadcast(swapped ? SwapLastAxes(rest) : rest, shape);
+  const Value unscaled = Broadcast(rest, factor.shape());
+  return swapped ? Unscaled(SwapLastAxes(unscaled), false, scale) : unscaled;
 }
 
 std::optional<Pieces> MatchScores(Value scores, int depth);

@@ -1,8 +1,6 @@
 #include "tests/compiler/onnx/support.h"
 
 #include <cmath>
-#include <cstdlib>
-#include <filesystem>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -12,6 +10,7 @@
 #include "pipeshard/compiler/evaluate.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/plan/state_reader.h"
+#include "tests/launcher/scratch_folder.h"
 
 namespace pipeshard {
 namespace {
@@ -126,16 +125,8 @@ const proto::State& StateNamed(const Graph& graph, const std::string& name) {
 }
 
 std::string ScratchPath(const std::string& name) {
-  struct Folder {
-    Folder() { PIPESHARD_CHECK(mkdtemp(path.data()) != nullptr); }
-    ~Folder() {
-      std::error_code ignored;
-      std::filesystem::remove_all(path, ignored);
-    }
-    std::string path = testing::TempDir() + "onnx_test_XXXXXX";
-  };
-  static const Folder kFolder;
-  return kFolder.path + "/" + name;
+  static const ScratchFolder kFolder;
+  return kFolder.Path(name);
 }
 
 ModelBuilder::ModelBuilder(int opset) {

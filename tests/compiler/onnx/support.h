@@ -12,7 +12,7 @@
 
 namespace pipeshard {
 
-// The first output. State comes from the model's files, or from the graph's initializers.
+// The first output. State comes from `inputs` if it is there, or else from the model's files.
 absl::StatusOr<Array> Forward(const Module& module, const NamedTensors& inputs);
 
 // How many ops print with this prefix.
