@@ -129,6 +129,11 @@ class PlanTest(ProgramTest):
             self.losses("run", second / "model.plan", "--model", MLP_MODEL, *run), want
         )
 
+    def test_gpt_alone_has_the_documented_defaults(self):
+        self.call("compile", "gpt", "-o", "short")
+        self.call("compile", "gpt:layers=4,hidden=128,heads=4,seq=64,vocab=256", "-o", "long")
+        self.assertEqual((self.folder / "short").read_bytes(), (self.folder / "long").read_bytes())
+
     def test_explain_shows_the_layout_that_was_asked_for(self):
         layout = ["--mesh", "2x2", "--stages", 2, "--microbatches", 4, "--schedule", "gpipe"]
         self.call("compile", TINY_GPT, *layout, "-o", "plan")

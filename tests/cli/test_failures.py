@@ -4,6 +4,7 @@ import math
 import os
 import resource
 import signal
+import time
 from pathlib import Path
 
 from support import (
@@ -92,6 +93,18 @@ class RunningJobTest(ProgramTest):
     def test_data_that_is_truncated(self):
         self.book.write_text("")
         self.assertIn("book.txt was truncated", self.assert_ends_cleanly(1))
+
+
+class SuspendedJobTest(ProgramTest):
+    def test_a_suspended_launcher_goes_on_after_more_than_the_timeout(self):
+        flags = ["--steps", 500, "--timeout", 2]
+        job = self.start("train", TINY_GPT, "--data", self.book, *TWO_WORKERS, *flags)
+        self.assertTrue(any(line.startswith("step 1/") for line in job.stderr))
+        job.send_signal(signal.SIGSTOP)
+        time.sleep(3.5)
+        job.send_signal(signal.SIGCONT)
+        output, errors = job.communicate(timeout=60)
+        self.assertIn("Trained 500 steps", output, errors)
 
 
 class SkippedStepTest(ProgramTest):

@@ -19,6 +19,7 @@ namespace {
 
 absl::StatusOr<Graph> LoadModel(const CompileFlags& flags, const StoredTensors& data) {
   absl::string_view settings = flags.model;
+  if (settings == "gpt") settings = "gpt:";
   if (absl::ConsumePrefix(&settings, "gpt:")) {
     if (!flags.dims.empty()) {
       return InvalidArgument("--dim does not apply to the built-in model; write gpt:seq=N");
