@@ -3,6 +3,7 @@
 #include <grpcpp/impl/codegen/proto_utils.h>
 
 #include <chrono>
+#include <future>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -14,12 +15,10 @@
 namespace pipeshard {
 namespace {
 
-// How far a sender may run ahead of a receiver that does not read. HTTP/2 keeps this window for
-// each stream, so a full channel holds up no other.
-constexpr int kStreamWindowBytes = 4 << 20;
 constexpr int kMaxFrameBytes = 4 << 20;
 constexpr int kMinPingMilliseconds = 500;
 constexpr int kKeepaliveMilliseconds = 10'000;
+constexpr std::chrono::seconds kDrainTime(1);
 
 void Configure(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(-1);
@@ -27,9 +26,10 @@ void Configure(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kMinPingMilliseconds);
-  // Probing for bandwidth would resize the window.
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kStreamWindowBytes);
+  // HTTP/2's window for each stream bounds early messages, and a full stream holds up no other. The
+  // probe sizes it to the link, from 4 MiB up. Without the probe, gRPC 1.51 keeps the connection's
+  // own window at 64 KiB, whatever the streams' is.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxFrameBytes);
 }
 
@@ -44,7 +44,7 @@ bool EqualInConstantTime(grpc::string_ref given, const std::string& expected) {
 
 }  // namespace
 
-class GrpcServer::State {
+class GrpcServer::State : public std::enable_shared_from_this<State> {
  public:
   explicit State(std::string token) : token_(std::move(token)) {}
 
@@ -61,7 +61,10 @@ class GrpcServer::State {
           "cannot listen on ", listen, ": the port is taken, or the address is not this host's"));
     }
     AwaitStream();
-    thread_ = std::thread([this] { Serve(); });
+    std::packaged_task<void()> serve([this] { Serve(); });
+    drained_ = serve.get_future();
+    thread_ =
+        std::thread([self = shared_from_this(), serve = std::move(serve)]() mutable { serve(); });
     return absl::OkStatus();
   }
 
@@ -72,7 +75,13 @@ class GrpcServer::State {
       stopped_ = true;
     }
     queue_->Shutdown();
-    thread_.join();
+    // gRPC cannot cancel a write into a full socket, so a frozen peer holds it until TCP gives up.
+    // The thread shares this state, and can finish alone.
+    if (drained_.wait_for(kDrainTime) == std::future_status::ready) {
+      thread_.join();
+    } else {
+      thread_.detach();
+    }
   }
 
   int port() const { return port_; }
@@ -152,6 +161,7 @@ class GrpcServer::State {
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::thread thread_;
+  std::future<void> drained_;
 
   std::mutex serving_;  // Held during a completion, so that none starts work on a closed queue.
   bool stopped_ = false;

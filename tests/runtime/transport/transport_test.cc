@@ -13,6 +13,8 @@ namespace {
 
 using absl::StatusCode;
 
+constexpr size_t kMoreThanAWindow = size_t{64} << 20;
+
 // Messages with random contents.
 struct Messages {
   Messages(const std::vector<size_t>& sizes, int seed) {
@@ -62,7 +64,7 @@ struct Kind {
 
 constexpr Kind kLocal = {"Local", 0};
 constexpr Kind kGrpc = {"Grpc", GrpcTransport::kDefaultChunkBytes};
-constexpr Kind kGrpcInSmallChunks = {"GrpcInSmallChunks", 1000};
+constexpr Kind kGrpcInSmallChunks = {"GrpcInSmallChunks", 5000};
 
 // A sending host 0 and a receiving host 1.
 class Hosts {
@@ -114,7 +116,7 @@ class TransportTest : public testing::TestWithParam<Kind> {
 };
 
 TEST_P(TransportTest, DeliversInOrderHoweverEachEndDividesItsBatches) {
-  const std::vector<size_t> sizes = {1, 0, 999, 1000, 1001, 0, 0, 7, 400'000, 3 << 20, 2, 0};
+  const std::vector<size_t> sizes = {1, 0, 4999, 5000, 5001, 0, 0, 7, 400'000, 3 << 20, 2, 0};
   const auto channel = hosts_.Open();
   for (int seed = 0; seed < 6; ++seed) {
     const Messages sent(sizes, seed);
@@ -157,13 +159,15 @@ TEST_P(TransportTest, AMessageArrivesWhileItsSenderComputes) {
 }
 
 TEST_P(TransportTest, AFullChannelStopsItsSenderAndNoOther) {
-  const Messages large({24 << 20}, 1);
-  const Messages large_target({24 << 20}, 2);
+  const Messages large({kMoreThanAWindow}, 1);
+  const Messages large_target({kMoreThanAWindow}, 2);
   const Messages small({100'000}, 3);
   const Messages small_target({100'000}, 4);
   const auto full = hosts_.OpenUnconnected({0, 0, 1});
+  const auto also_full = hosts_.OpenUnconnected({0, 2, 1});
   const auto other = hosts_.Open({1, 0, 1});
   full->sender.end->Start(large.batch);
+  also_full->sender.end->Start(large.batch);
   for (int i = 0; i < 30; ++i) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
     other->sender.end->Start(small.batch);
@@ -196,7 +200,7 @@ TEST_P(TransportTest, ALostSenderFailsItsReceiver) {
 }
 
 TEST_P(TransportTest, ALostReceiverFailsItsSender) {
-  const Messages sent({24 << 20}, 1);
+  const Messages sent({kMoreThanAWindow}, 1);
   const auto channel = hosts_.Open();
   channel->sender.end->Start(sent.batch);
   auto waiting = std::async([&] { return channel->sender.Finish(); });
