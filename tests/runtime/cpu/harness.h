@@ -75,7 +75,9 @@ class KernelTest : public ::testing::TestWithParam<int64_t> {
 
 }  // namespace pipeshard
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is declared.
 #define PIPESHARD_KERNEL_SUITE(name)                                              \
   class name : public KernelTest {};                                              \
   INSTANTIATE_TEST_SUITE_P(Cpu, name, ::testing::ValuesIn(KernelTest::Targets()), \
                            KernelTest::TargetName)
+// NOLINTEND(bugprone-macro-parentheses)
