@@ -21,7 +21,8 @@ class CpuKernel {
  public:
   virtual ~CpuKernel() = default;
 
-  // Runs on the calling thread and allocates nothing. Several threads may run one kernel at once.
+  // Runs on the calling thread and allocates nothing, apart from what oneDNN does inside a matrix
+  // product (see kernels/onednn.h). Several threads may run one kernel at once.
   // An index or label that is out of range gives kInvalidArgument.
   virtual absl::Status Run(const KernelArguments& arguments) const = 0;
 };

@@ -32,14 +32,6 @@ constexpr auto kUnwritten = std::byte{0xff};
 constexpr int64_t kGuardBytes = 256;
 constexpr double kTolerance = 2e-6;
 
-void Describe(const Strided& strided, proto::View& view) {
-  view.set_slot(strided.storage);
-  view.set_offset(strided.offset * SizeOf(strided.dtype));
-  view.set_type(ToProto(strided.dtype));
-  view.mutable_shape()->Assign(strided.shape.begin(), strided.shape.end());
-  view.mutable_strides()->Assign(strided.strides.begin(), strided.strides.end());
-}
-
 // Calls `visit(offset in a dense tensor, offset in the view's buffer, bytes)` for each element.
 template <typename Visit>
 void ForEachElement(const Strided& view, const Visit& visit) {
@@ -112,6 +104,14 @@ double LargestFinite(const Array& array) {
 const Node& ProducerOf(Value value) { return Module::Of(value).producer(Module::IdOf(value)); }
 
 }  // namespace
+
+void Describe(const Strided& strided, proto::View& view) {
+  view.set_slot(strided.storage);
+  view.set_offset(strided.offset * SizeOf(strided.dtype));
+  view.set_type(ToProto(strided.dtype));
+  view.mutable_shape()->Assign(strided.shape.begin(), strided.shape.end());
+  view.mutable_strides()->Assign(strided.strides.begin(), strided.strides.end());
+}
 
 Strided Memory::Allocate(const TensorType& type, Arrangement arrangement) {
   const int rank = static_cast<int>(type.shape.size());

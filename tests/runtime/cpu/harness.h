@@ -17,6 +17,9 @@ enum class Arrangement { kDense, kGaps, kTransposed, kReversed };
 inline constexpr Arrangement kArrangements[] = {Arrangement::kDense, Arrangement::kGaps,
                                                 Arrangement::kTransposed, Arrangement::kReversed};
 
+// The view's slot is the number of the storage.
+void Describe(const Strided& strided, proto::View& view);
+
 // Buffers that start full of NaN, so that a kernel that reads a gap, or skips a write, shows it.
 class Memory {
  public:
@@ -26,7 +29,8 @@ class Memory {
   Array Read(const Strided& view) const;
   std::byte* data(const Strided& view) { return buffers_[view.storage].data(); }
 
-  // Fails the test if the kernel allocates, or writes past its scratch or outside its outputs.
+  // Fails the test if the kernel allocates, writes past its scratch or outside its outputs, or
+  // gives other bits the second time.
   absl::Status Run(proto::Kernel kernel, const std::vector<Strided>& inputs,
                    const std::vector<Strided>& outputs, int64_t tile_offset = 0);
 

@@ -24,7 +24,13 @@ void CopyRows(int64_t rows, int64_t columns, const Matrix<float>& source,
     if (source.column_stride == 0) {
       ForEachVector(columns, [=, value = Splat(*from)](auto at) HWY_ATTR { at.Store(value, to); });
     } else {
-      ForEachVector(columns, [=](auto at) HWY_ATTR { at.Store(at.Load(from), to); });
+      // The CPU's own prefetcher does not foresee the jumps between rows.
+      constexpr int64_t kRowsAhead = 8;
+      const float* ahead = &source(std::min(row + kRowsAhead, rows - 1), 0);
+      ForEachVector(columns, [=](auto at) HWY_ATTR {
+        __builtin_prefetch(ahead + at.first);
+        at.Store(at.Load(from), to);
+      });
     }
   }
 }
