@@ -15,7 +15,7 @@ program:
 	cmake --build --preset program --parallel $(JOBS)
 
 test:
-	scripts/install_packages.sh test
+	scripts/install_packages.sh build
 	cmake --preset $(PRESET) --log-level=WARNING
 	cmake --build --preset all --parallel $(JOBS)
 	ctest --preset default

@@ -1,16 +1,15 @@
 #!/bin/sh
-# Installs the Debian 12 packages that are missing. Each level includes the one before it.
+# Installs the Debian 12 packages that are missing. "build" also covers the tests.
 set -eu
 
 build="g++ cmake ninja-build ccache pkg-config libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev
   protobuf-compiler libabsl-dev libdnnl-dev ocl-icd-opencl-dev libhwy-dev libcli11-dev
-  nlohmann-json3-dev libxxhash-dev libre2-dev libgtest-dev libgmock-dev"
+  nlohmann-json3-dev libxxhash-dev libre2-dev libgtest-dev libgmock-dev python3"
 case "${1:-}" in
   build) packages="$build" ;;
-  test) packages="$build python3" ;;
-  lint) packages="$build python3 make git clang-format clang-tidy libomp-dev python3-venv" ;;
+  lint) packages="$build make git clang-format clang-tidy libomp-dev python3-venv" ;;
   *)
-    echo "usage: $0 build|test|lint" >&2
+    echo "usage: $0 build|lint" >&2
     exit 2
     ;;
 esac

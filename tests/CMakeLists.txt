@@ -29,6 +29,9 @@ add_test(NAME cli
   COMMAND Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/cli)
 set_tests_properties(cli PROPERTIES ENVIRONMENT PIPESHARD=$<TARGET_FILE:pipeshard_cli>)
 
+add_test(NAME scripts
+  COMMAND Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/scripts)
+
 set(check_cases ${CMAKE_CURRENT_SOURCE_DIR}/cases/check.py $<TARGET_FILE:pipeshard_cli>)
 add_test(NAME cases COMMAND Python3::Interpreter ${check_cases} --suite first)
 add_test(NAME cases_frozen COMMAND Python3::Interpreter ${check_cases} --case gpt2_frozen)

@@ -58,6 +58,7 @@ std::optional<Strided> Strided::Reshaped(const Shape& target) const {
 }
 
 std::vector<int64_t> Strided::Positions() const {
+  if (NumElements(shape) == 0) return {};  // Its other dimensions may be huge.
   std::vector<int64_t> positions = {offset};
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     std::vector<int64_t> longer;
