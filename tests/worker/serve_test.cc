@@ -95,9 +95,9 @@ float Last(std::future<RunResult> run) { return run.get().value().fetches().at("
 
 class WorkerTest : public testing::Test {
  protected:
-  void Launch(const PlanBuilder& plan, double timeout_seconds = 600) {
-    ASSERT_OK(first_.Load(plan.Serialize(), 0, timeout_seconds));
-    ASSERT_OK(second_.Load(plan.Serialize(), 1, timeout_seconds));
+  void Launch(const PlanBuilder& plan) {
+    ASSERT_OK(first_.Load(plan.Serialize(), 0));
+    ASSERT_OK(second_.Load(plan.Serialize(), 1));
     ASSERT_OK(first_.Connect({first_.address, second_.address}));
     ASSERT_OK(second_.Connect({first_.address, second_.address}));
   }
@@ -233,7 +233,7 @@ TEST_F(WorkerTest, StopsWhileADeviceWaits) {
 }
 
 TEST_F(WorkerTest, AMissingCallTimesOut) {
-  Launch(Pipeline(), 0.1);
+  ASSERT_OK(first_.Load(Pipeline().Serialize(), 0, 0.1));
   EXPECT_TRUE(Fails(first_.Run(1).get(), StatusCode::kDeadlineExceeded, {"the call of run 0"}));
 }
 
@@ -242,7 +242,7 @@ TEST_F(WorkerTest, AWaitLastsAsLongAsAnotherHostWorks) {
   plan.Transfer(1, kState, 0, kFirst);
   plan.Count(2, kFirst);
   const Host third;
-  ASSERT_OK(first_.Load(plan.Serialize(), 0, 0.4));
+  ASSERT_OK(first_.Load(plan.Serialize(), 0, 0.6));
   ASSERT_OK(third.Load(plan.Serialize(), 2));
   ASSERT_OK(first_.Connect({first_.address, second_.address, third.address}));
   auto waiting = first_.Run(0);

@@ -33,7 +33,7 @@ void Configure(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxFrameBytes);
 }
 
-bool EqualInConstantTime(grpc::string_ref given, const std::string& expected) {
+bool EqualInConstantTime(const grpc::string_ref& given, const std::string& expected) {
   if (given.size() != expected.size()) return false;
   volatile int difference = 0;
   for (size_t i = 0; i < expected.size(); ++i) {
