@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-#include "tests/launcher/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
 
 namespace pipeshard {

@@ -1,6 +1,6 @@
 #include "pipeshard/base/safetensors.h"
 
-#include "tests/launcher/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
 
 namespace pipeshard {

@@ -1,7 +1,7 @@
 #include "pipeshard/launcher/data_file.h"
 
 #include "pipeshard/plan/queries.h"
-#include "tests/launcher/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
 
 namespace pipeshard {

@@ -7,7 +7,7 @@
 #include "pipeshard/base/safetensors.h"
 #include "pipeshard/compiler/compile.h"
 #include "pipeshard/compiler/ops.h"
-#include "tests/launcher/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
 
 namespace pipeshard {

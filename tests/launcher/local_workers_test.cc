@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "pipeshard/proto/plan.pb.h"
-#include "tests/launcher/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
 
 namespace pipeshard {

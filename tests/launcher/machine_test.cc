@@ -1,7 +1,7 @@
 #include "pipeshard/launcher/machine.h"
 
 #include "pipeshard/proto/plan.pb.h"
-#include "tests/launcher/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
 
 namespace pipeshard {

@@ -10,7 +10,7 @@
 #include "pipeshard/compiler/evaluate.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/plan/state_reader.h"
-#include "tests/launcher/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace pipeshard {
 namespace {
