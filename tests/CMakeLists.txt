@@ -27,7 +27,10 @@ add_dependencies(launcher_test pipeshard_cli)
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 add_test(NAME cli
   COMMAND Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/cli)
-set_tests_properties(cli PROPERTIES ENVIRONMENT PIPESHARD=$<TARGET_FILE:pipeshard_cli>)
+add_library(hung_storage MODULE cli/hung_storage.cc)
+target_compile_features(hung_storage PRIVATE cxx_std_20)
+set_tests_properties(cli PROPERTIES ENVIRONMENT
+  "PIPESHARD=$<TARGET_FILE:pipeshard_cli>;HUNG_STORAGE=$<TARGET_FILE:hung_storage>")
 
 add_test(NAME scripts
   COMMAND Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/scripts)

@@ -6,14 +6,33 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <filesystem>
 #include <random>
 #include <system_error>
 
+#include "pipeshard/base/file_call.h"
 #include "pipeshard/base/status.h"
 
 namespace pipeshard {
+namespace {
+
+// The most that one call moves, so that slow storage can be told from hung storage.
+constexpr size_t kCallBytes = size_t{4} << 20;
+
+// Storage that hangs then does so in a known call, and not at some later use of the memory.
+void PageIn(const volatile char* bytes, size_t size, const std::string& path) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  for (size_t start = 0; start < size; start += kCallBytes) {
+    const FileCall call("reading", path);
+    for (size_t at = start; at < std::min(size, start + kCallBytes); at += page) {
+      [[maybe_unused]] const char first = bytes[at];
+    }
+  }
+}
+
+}  // namespace
 
 std::string ErrnoMessage(absl::string_view what) {
   return absl::StrCat(what, ": ", std::generic_category().message(errno));
@@ -24,6 +43,7 @@ Descriptor::~Descriptor() {
 }
 
 absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
+  const FileCall call("opening", path);
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   Descriptor descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat info = {};
@@ -39,7 +59,9 @@ absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
 
 absl::Status InputFile::Read(int64_t offset, absl::Span<std::byte> target) const {
   while (!target.empty()) {
-    const ssize_t count = pread(descriptor_.get(), target.data(), target.size(), offset);
+    const FileCall call("reading", path_);
+    const ssize_t count =
+        pread(descriptor_.get(), target.data(), std::min(target.size(), kCallBytes), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) return absl::DataLossError(ErrnoMessage("cannot read " + path_));
     if (count == 0) {
@@ -60,6 +82,9 @@ absl::StatusOr<std::string> InputFile::Read(int64_t offset, int64_t bytes) const
 absl::StatusOr<std::shared_ptr<const char>> InputFile::Map() const {
   void* address = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor_.get(), 0);
   if (address == MAP_FAILED) return InvalidArgument(ErrnoMessage("cannot read " + path_));
+  // No protobuf file is larger, and a wrong file of any size should be refused quickly.
+  constexpr int64_t kEagerBytes = int64_t{2} << 30;
+  PageIn(static_cast<const char*>(address), std::min(size_, kEagerBytes), path_);
   return std::shared_ptr<const char>(
       static_cast<const char*>(address),
       [address, size = size_](const char*) { munmap(address, size); });
@@ -72,6 +97,7 @@ AtomicFile::AtomicFile(std::string path)
 
 absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(const std::string& path,
                                                                int64_t bytes) {
+  const FileCall call("creating", path);
   std::unique_ptr<AtomicFile> file(new AtomicFile(ResolvePath(path)));
   struct stat info = {};
   if (stat(file->path_.c_str(), &info) == 0 && !S_ISREG(info.st_mode)) {
@@ -97,7 +123,9 @@ AtomicFile::~AtomicFile() {
 
 absl::Status AtomicFile::Write(int64_t offset, absl::Span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const ssize_t count = pwrite(descriptor_.get(), bytes.data(), bytes.size(), offset);
+    const FileCall call("writing", path_);
+    const ssize_t count =
+        pwrite(descriptor_.get(), bytes.data(), std::min(bytes.size(), kCallBytes), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) return absl::DataLossError(ErrnoMessage("cannot write " + path_));
     bytes.remove_prefix(count);
@@ -107,6 +135,7 @@ absl::Status AtomicFile::Write(int64_t offset, absl::Span<const std::byte> bytes
 }
 
 absl::Status AtomicFile::Commit() {
+  const FileCall call("writing", path_);
   const auto failure = [&] { return absl::DataLossError(ErrnoMessage("cannot write " + path_)); };
   if (fsync(descriptor_.get()) != 0) return failure();
   if (!draft_is_named_) {

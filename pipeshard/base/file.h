@@ -59,7 +59,7 @@ class InputFile {
   absl::Status Read(int64_t offset, absl::Span<std::byte> target) const;
   absl::StatusOr<std::string> Read(int64_t offset, int64_t bytes) const;
 
-  // The whole file, paged in on demand, for as long as the pointer lives. Not for an empty file.
+  // The whole file, mapped into memory for as long as the pointer lives. Not for an empty file.
   absl::StatusOr<std::shared_ptr<const char>> Map() const;
 
  private:

@@ -134,6 +134,29 @@ class SkippedStepTest(ProgramTest):
         )
 
 
+class HungStorageTest(ProgramTest):
+    def assert_times_out(self, hung_path, message):
+        variables = {
+            "LD_PRELOAD": os.environ["HUNG_STORAGE"],
+            "HUNG_PATH": str(hung_path),
+            "ASAN_OPTIONS": "verify_asan_link_order=0",
+        }
+        words = ["train", MLP_MODEL, "--data", MLP_DATA, *MLP_FLAGS, "--steps", 2, "--timeout", 2]
+        # The workers share standard error, so the call returns only once they have ended too.
+        done = self.call(*words, "--save", self.weights, status=1, env=os.environ | variables)
+        self.assertIn(f"error: {message} has made no progress for 2", done.stderr)
+        self.assertEqual(set(self.files()), {self.book})
+
+    def test_reading_the_data(self):
+        self.assert_times_out(MLP_DATA, f"reading {MLP_DATA}")
+
+    def test_reading_the_first_weights(self):
+        self.assert_times_out(MLP_MODEL, f"reading {MLP_MODEL}")
+
+    def test_writing_the_weights(self):
+        self.assert_times_out(self.folder.resolve(), f"writing {self.weights.resolve()}")
+
+
 class LostOutputTest(ProgramTest):
     def train(self, *flags, **options):
         return self.call("train", TINY_GPT, "--data", self.book, "--steps", 20, *flags, **options)

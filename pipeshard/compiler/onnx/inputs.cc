@@ -106,7 +106,20 @@ absl::Status AddDataSizes(const ValueInfoProto& input, const Shape& data, Sizes&
   return absl::OkStatus();
 }
 
-absl::StatusOr<TensorType> BoundType(const ValueInfoProto& input, const Sizes& sizes) {
+// Data binds every dimension of an input that it has, so if there is data, it lacks this input.
+absl::Status UnboundDim(const std::string& name, const OnnxOptions& options) {
+  const std::string text =
+      absl::StrCat("dimension '", name, "' is dynamic; give --dim ", name, "=N");
+  if (options.data_shapes.empty()) return InvalidArgument(text);
+  const auto describe = [](std::string* list, const auto& tensor) {
+    absl::StrAppend(list, "'", tensor.first, "' ", ShapeToString(tensor.second));
+  };
+  return InvalidArgument(text, ", or data with a tensor for that input; found ",
+                         absl::StrJoin(options.data_shapes, ", ", describe));
+}
+
+absl::StatusOr<TensorType> BoundType(const ValueInfoProto& input, const Sizes& sizes,
+                                     const OnnxOptions& options) {
   ASSIGN_OR_RETURN(const DType dtype, DTypeOf(input.type().tensor_type().elem_type()));
   TensorType type = {ComputeType(dtype), {}};
   for (int axis = 0; axis < DimsOf(input).size(); ++axis) {
@@ -116,7 +129,7 @@ absl::StatusOr<TensorType> BoundType(const ValueInfoProto& input, const Sizes& s
     } else if (sizes.contains(name)) {
       type.shape.push_back(sizes.at(name));
     } else {
-      return InvalidArgument("dimension '", name, "' is dynamic; give --dim ", name, "=N");
+      return UnboundDim(name, options);
     }
   }
   RETURN_IF_ERROR(CheckShape(type.shape));
@@ -139,8 +152,8 @@ absl::StatusOr<std::vector<BoundInput>> BindInputs(const GraphProto& graph,
   }
   std::vector<BoundInput> bound;
   for (const ValueInfoProto* input : inputs) {
-    ASSIGN_OR_RETURN(TensorType type,
-                     At(absl::StrCat("input '", input->name(), "'"), BoundType(*input, sizes)));
+    ASSIGN_OR_RETURN(TensorType type, At(absl::StrCat("input '", input->name(), "'"),
+                                         BoundType(*input, sizes, options)));
     bound.push_back({input->name(), std::move(type)});
   }
   return bound;

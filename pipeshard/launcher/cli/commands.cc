@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "pipeshard/base/cores.h"
 #include "pipeshard/base/status.h"
@@ -10,6 +9,7 @@
 #include "pipeshard/compiler/onnx.h"
 #include "pipeshard/launcher/cli/console.h"
 #include "pipeshard/launcher/cli/outputs.h"
+#include "pipeshard/launcher/cli/storage_watchdog.h"
 #include "pipeshard/launcher/cli/training_run.h"
 #include "pipeshard/launcher/model_state.h"
 #include "pipeshard/plan/plan_access.h"
@@ -29,14 +29,7 @@ absl::StatusOr<Graph> LoadModel(const CompileFlags& flags, const StoredTensors& 
   }
   OnnxOptions options = {.batch = flags.batch, .dims = flags.dims};
   for (const auto& [name, stored] : data) options.data_shapes[name] = stored.type.shape;
-  absl::StatusOr<Graph> model = ImportOnnx(flags.model, options);
-  // The data binds every dimension of an input that it has, so here the real fault is the data's.
-  if (!data.empty() && absl::StrContains(model.status().message(), "give --dim")) {
-    return InvalidArgument(model.status().message(),
-                           ", or data with a tensor for that input; found ",
-                           DescribeTensors(TypesOf(data)));
-  }
-  return model;
+  return ImportOnnx(flags.model, options);
 }
 
 absl::StatusOr<Plan> CompileModel(const CompileFlags& flags, const StoredTensors& data) {
@@ -69,12 +62,14 @@ absl::Status ExplainCommand(const std::string& plan_path, bool as_json) {
 }
 
 absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags) {
+  const StorageWatchdog watchdog(flags.launch.timeout_seconds);
   ASSIGN_OR_RETURN(const Plan plan, Plan::Load(plan_path));
   ASSIGN_OR_RETURN(DataFile data, DataFile::Open(flags.data));
   return RunTraining(plan, plan_path, std::move(data), flags);
 }
 
 absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags) {
+  const StorageWatchdog watchdog(run_flags.launch.timeout_seconds);
   ASSIGN_OR_RETURN(DataFile data, DataFile::Open(run_flags.data));
   ASSIGN_OR_RETURN(const Plan plan, CompileModel(compile_flags, data.tensors));
   return RunTraining(plan, /*plan_path=*/"", std::move(data), run_flags);

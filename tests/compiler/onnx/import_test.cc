@@ -210,6 +210,8 @@ TEST(OnnxDims, MistakesAreNamed) {
   EXPECT_TRUE(IsRefused(model.Import(), "give --batch"));
   EXPECT_TRUE(IsRefused(model.Import({.batch = 0}), "at least 1"));
   EXPECT_TRUE(IsRefused(model.Import({.batch = 2}), "give --dim seq=N"));
+  EXPECT_TRUE(IsRefused(model.Import({.batch = 2, .data_shapes = {{"other", {4, 3}}}}),
+                        "or data with a tensor for that input; found 'other' [4,3]"));
   EXPECT_TRUE(IsRefused(model.Import({.batch = 2, .dims = {{"len", 3}}}), "it has batch, seq"));
   EXPECT_TRUE(IsRefused(model.Import({.batch = 2, .dims = {{"batch", 3}}}), "both 3 and 2"));
   EXPECT_TRUE(IsRefused(model.Import({.batch = 2, .data_shapes = {{"x", {5}}}}), "shape [5]"));
