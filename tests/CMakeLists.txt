@@ -46,7 +46,9 @@ target_compile_options(test_op_cases PRIVATE -O0)
 pipeshard_add_test(compiler FOLDERS compiler plan LIBRARIES test_op_cases)
 # The first starts no gRPC threads, so it can count allocations and run under ThreadSanitizer.
 pipeshard_add_test(runtime FOLDERS runtime runtime/support LIBRARIES pipeshard_runtime)
-pipeshard_add_test(worker FOLDERS worker runtime/transport runtime/support
+pipeshard_add_test(transport FOLDERS runtime/transport
+  LIBRARIES pipeshard_runtime pipeshard_worker_proto hwy::hwy)
+pipeshard_add_test(worker FOLDERS worker runtime/support
   LIBRARIES pipeshard_worker pipeshard_worker_proto)
 pipeshard_add_test(training FOLDERS training LIBRARIES test_op_cases pipeshard_launcher)
 add_dependencies(training_test pipeshard_cli)

@@ -21,10 +21,11 @@ absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOption
                                                        bool cores_are_shared, GrpcServer& server) {
   std::unique_ptr<HostJob> job(
       new HostJob(PlanAccess::Message(plan).devices_per_host_size(), options, server));
+  ASSIGN_OR_RETURN(job->network_, CreateNetwork({.kind = TransportKind::kGrpc, .server = &server}));
   job->backend_ =
-      CreateCpuBackend({.network = &job->transport_, .cores_are_shared = cores_are_shared});
+      CreateCpuBackend({.network = job->network_.get(), .cores_are_shared = cores_are_shared});
   options.progress_elsewhere = [&self = *job] {
-    return self.transport_.progress() + (self.peers_ == nullptr ? 0 : self.peers_->Ask());
+    return self.network_->progress() + (self.peers_ == nullptr ? 0 : self.peers_->Ask());
   };
   ASSIGN_OR_RETURN(job->executor_,
                    Executor::Load(std::move(plan), *job->backend_, std::move(options)));
@@ -35,8 +36,7 @@ HostJob::HostJob(int hosts, const ExecutorOptions& options, GrpcServer& server)
     : hosts_(hosts),
       host_(options.host),
       timeout_seconds_(options.timeout_seconds),
-      token_(server.token()),
-      transport_(server) {}
+      token_(server.token()) {}
 
 absl::Status HostJob::Connect(const proto::ConnectRequest& request, IsCancelled is_cancelled) {
   if (request.addresses_size() != hosts_) {
@@ -48,7 +48,7 @@ absl::Status HostJob::Connect(const proto::ConnectRequest& request, IsCancelled 
   if (peers_ != nullptr) return absl::FailedPreconditionError("the job is connected already");
   const std::vector<std::string> addresses(request.addresses().begin(), request.addresses().end());
   peers_ = std::make_unique<PeerProgress>(addresses, host_, token_);
-  const absl::Status status = transport_.Connect(
+  const absl::Status status = network_->Connect(
       addresses, timeout_seconds_, [&] { return is_cancelled() || !executor_->error().ok(); });
   return status.ok() ? status : Abort(At(absl::StrCat("host ", host_), status));
 }
@@ -132,7 +132,7 @@ absl::Status HostJob::ReadState(const proto::StatePieces& request, proto::StateP
   return absl::OkStatus();
 }
 
-int64_t HostJob::progress() const { return executor_->progress() + transport_.progress(); }
+int64_t HostJob::progress() const { return executor_->progress() + network_->progress(); }
 
 absl::Status HostJob::Abort(const absl::Status& error) { return executor_->Abort(error); }
 

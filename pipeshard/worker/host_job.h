@@ -7,7 +7,8 @@
 #include "absl/functional/function_ref.h"
 #include "pipeshard/proto/worker.pb.h"
 #include "pipeshard/runtime/executor.h"
-#include "pipeshard/runtime/transport/grpc_transport.h"
+#include "pipeshard/runtime/transport/grpc_server.h"
+#include "pipeshard/runtime/transport/network.h"
 #include "pipeshard/worker/peer_progress.h"
 
 namespace pipeshard {
@@ -44,7 +45,7 @@ class HostJob {
   const int host_;
   const double timeout_seconds_;
   const std::string token_;
-  GrpcTransport transport_;
+  std::unique_ptr<Network> network_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Executor> executor_;
 

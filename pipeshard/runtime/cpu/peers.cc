@@ -17,7 +17,9 @@ ChannelEnd& Peers::To(int peer) {
 
 ChannelEnd& Peers::From(int peer) {
   std::unique_ptr<ChannelEnd>& end = receivers_[peer];
-  if (end == nullptr) end = TransportTo(peer).OpenReceiver(Channel(peer, rank()), doorbell_);
+  if (end == nullptr)
+    end =
+        TransportTo(peer).OpenReceiver(Channel(peer, rank()), spec_.members[peer].host, doorbell_);
   return *end;
 }
 

@@ -19,21 +19,12 @@ absl::Status Malformed() { return absl::DataLossError("the peer sent a malformed
 
 }  // namespace
 
-absl::Span<std::byte> BatchCursor::Take(size_t limit) {
-  const absl::Span<std::byte> part = messages.front().subspan(offset, limit);
-  offset += part.size();
-  if (offset == messages.front().size()) {
-    messages.remove_prefix(1);
-    offset = 0;
-  }
-  return part;
-}
-
 ChunkWriter::ChunkWriter(BatchCursor& batch, size_t limit) {
-  while (!batch.empty() && data_bytes_ < limit) {
+  while (!batch.empty() && data_bytes_ + kCutBytes <= limit) {
     AppendVarint(parts_.empty() ? kMessageBytesTag : kLaterMessageBytesTag);
     AppendVarint(batch.messages.front().size());
-    data_bytes_ += parts_.emplace_back(batch.Take(limit - data_bytes_)).size();
+    data_bytes_ +=
+        parts_.emplace_back(batch.Take((limit - data_bytes_) / kCutBytes * kCutBytes).bytes).size();
   }
   AppendVarint(kDataTag);
   AppendVarint(data_bytes_);
@@ -70,16 +61,25 @@ absl::Status ChunkReader::ReadHeader() {
   return Malformed();
 }
 
+bool ChunkReader::Read(const Destination& part) {
+  const int size = static_cast<int>(part.bytes.size());
+  if (part.accumulation.own == nullptr) return size == 0 || input_.ReadRaw(part.bytes.data(), size);
+  // gRPC cuts its buffers anywhere, also inside an element.
+  thread_local std::vector<std::byte> staging;
+  if (staging.size() < part.bytes.size()) staging.resize(size);
+  if (size > 0 && !input_.ReadRaw(staging.data(), size)) return false;
+  part.Fill(staging.data());
+  return true;
+}
+
 absl::Status ChunkReader::CopyTo(BatchCursor& batch) {
   for (; !empty() && !batch.empty(); ++next_) {
     const size_t expected = batch.messages.front().size();
     if (message_bytes_[next_] != expected) return SizeMismatch(message_bytes_[next_], expected);
     BatchCursor rest = batch;
-    const absl::Span<std::byte> part = rest.Take(data_bytes_);
-    if (!part.empty() && !input_.ReadRaw(part.data(), static_cast<int>(part.size()))) {
-      return Malformed();
-    }
-    data_bytes_ -= part.size();
+    const Destination part = rest.Take(data_bytes_);
+    if (!Read(part)) return Malformed();
+    data_bytes_ -= part.bytes.size();
     batch = rest;
   }
   return empty() && data_bytes_ > 0 ? Malformed() : absl::OkStatus();

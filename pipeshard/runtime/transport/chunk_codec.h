@@ -12,17 +12,8 @@
 
 namespace pipeshard {
 
-// What is left of a batch.
-struct BatchCursor {
-  Batch messages;
-  size_t offset = 0;  // Into the first of them.
-
-  bool empty() const { return messages.empty(); }
-  // Returns up to `limit` bytes of the first message, and moves past them.
-  absl::Span<std::byte> Take(size_t limit);
-};
-
 // The next chunk of a batch that is not empty: at most `limit` bytes, of one message or of several.
+// The limit is at least kCutBytes.
 class ChunkWriter {
  public:
   ChunkWriter(BatchCursor& batch, size_t limit);
@@ -49,6 +40,8 @@ class ChunkReader {
   bool empty() const { return next_ == message_bytes_.size(); }
 
  private:
+  bool Read(const Destination& part);
+
   google::protobuf::io::CodedInputStream input_;
   std::vector<uint64_t> message_bytes_ = {0};
   size_t next_ = 0;

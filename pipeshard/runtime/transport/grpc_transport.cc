@@ -24,9 +24,9 @@ class GrpcTransport::Pipe : public std::enable_shared_from_this<Pipe> {
       : transport_(transport), id_(id), doorbell_(doorbell) {}
   virtual ~Pipe() = default;
 
-  void Start(Batch batch) {
+  void Start(const BatchCursor& batch) {
     const std::lock_guard lock(mutex_);
-    batch_ = {batch};
+    batch_ = batch;
     busy_ = !Advance();
   }
 
@@ -202,12 +202,29 @@ class GrpcTransport::End final : public ChannelEnd {
   explicit End(std::shared_ptr<Pipe> pipe) : pipe_(std::move(pipe)) {}
   ~End() override { pipe_->Close(); }
 
-  void Start(Batch batch) override { pipe_->Start(batch); }
+  void Start(Batch batch, Accumulations accumulations) override {
+    pipe_->Start({batch, accumulations});
+  }
   absl::StatusOr<bool> Poll() override { return pipe_->Poll(); }
 
  private:
   std::shared_ptr<Pipe> pipe_;
 };
+
+absl::StatusOr<std::unique_ptr<Network>> GrpcTransport::Create(const NetworkOptions& options,
+                                                               size_t chunk_bytes) {
+  std::unique_ptr<GrpcServer> own_server;
+  std::string address = options.address;
+  if (options.server == nullptr) {
+    ASSIGN_OR_RETURN(own_server, GrpcServer::Start(address, options.token, nullptr));
+    address = absl::StrCat(address.substr(0, address.rfind(':')), ":", own_server->port());
+  }
+  std::unique_ptr<GrpcTransport> transport(
+      new GrpcTransport(own_server == nullptr ? *options.server : *own_server, chunk_bytes));
+  transport->own_server_ = std::move(own_server);
+  transport->address_ = std::move(address);
+  return transport;
+}
 
 std::unique_ptr<ChannelEnd> GrpcTransport::OpenSender(ChannelId id, int target_host,
                                                       Doorbell& doorbell) {
@@ -216,7 +233,8 @@ std::unique_ptr<ChannelEnd> GrpcTransport::OpenSender(ChannelId id, int target_h
   return std::make_unique<End>(unconnected_.back());
 }
 
-std::unique_ptr<ChannelEnd> GrpcTransport::OpenReceiver(ChannelId id, Doorbell& doorbell) {
+std::unique_ptr<ChannelEnd> GrpcTransport::OpenReceiver(ChannelId id, int /*source_host*/,
+                                                        Doorbell& doorbell) {
   const auto inbox = std::make_shared<Inbox>(*this, id, doorbell);
   server_.Expect(id, [inbox](auto stream) { inbox->Attach(std::move(stream)); });
   return std::make_unique<End>(inbox);

@@ -9,7 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "pipeshard/runtime/transport/grpc_server.h"
-#include "pipeshard/runtime/transport/transport.h"
+#include "pipeshard/runtime/transport/network.h"
 
 namespace pipeshard {
 
@@ -19,25 +19,23 @@ namespace pipeshard {
 // network thread writes the rest. A send finishes when its last chunk is copied, so gRPC never
 // holds device memory. A receiver reads one chunk ahead, and flow control stops a sender that is a
 // few more ahead.
-class GrpcTransport final : public Transport {
+class GrpcTransport final : public Network {
  public:
   static constexpr size_t kDefaultChunkBytes = size_t{1} << 20;
 
-  // A server serves one transport at a time, and must outlive it.
-  explicit GrpcTransport(GrpcServer& server, size_t chunk_bytes = kDefaultChunkBytes)
-      : server_(server), chunk_bytes_(chunk_bytes) {}
+  // A server serves one transport at a time.
+  static absl::StatusOr<std::unique_ptr<Network>> Create(const NetworkOptions& options,
+                                                         size_t chunk_bytes = kDefaultChunkBytes);
 
   std::unique_ptr<ChannelEnd> OpenSender(ChannelId id, int target_host,
                                          Doorbell& doorbell) override;
-  std::unique_ptr<ChannelEnd> OpenReceiver(ChannelId id, Doorbell& doorbell) override;
+  std::unique_ptr<ChannelEnd> OpenReceiver(ChannelId id, int source_host,
+                                           Doorbell& doorbell) override;
 
-  // Connects the senders that were opened since the last call. Their receivers must be open.
-  // `addresses` has a HOST:PORT for each host.
+  std::string address() const override { return address_; }
   absl::Status Connect(absl::Span<const std::string> addresses, double timeout_seconds,
-                       absl::FunctionRef<bool()> is_cancelled);
-
-  // Chunks sent and received, which show that a long message is moving.
-  int64_t progress() const { return chunks_.load(std::memory_order_relaxed); }
+                       absl::FunctionRef<bool()> is_cancelled) override;
+  int64_t progress() const override { return chunks_.load(std::memory_order_relaxed); }
 
  private:
   class Pipe;
@@ -45,7 +43,12 @@ class GrpcTransport final : public Transport {
   class Outbox;
   class End;
 
+  GrpcTransport(GrpcServer& server, size_t chunk_bytes)
+      : server_(server), chunk_bytes_(chunk_bytes) {}
+
+  std::unique_ptr<GrpcServer> own_server_;
   GrpcServer& server_;
+  std::string address_;
   const size_t chunk_bytes_;
   std::atomic<int64_t> chunks_ = 0;
   std::mutex mutex_;

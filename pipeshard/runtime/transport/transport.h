@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
-#include "absl/types/span.h"
+#include "pipeshard/runtime/transport/batch.h"
 #include "pipeshard/runtime/transport/doorbell.h"
 
 namespace pipeshard {
@@ -21,9 +21,6 @@ struct ChannelId {
   auto operator<=>(const ChannelId&) const = default;
 };
 
-// Messages in host memory, in order.
-using Batch = absl::Span<const absl::Span<std::byte>>;
-
 // The sending or the receiving end of a channel, for one thread. Neither call waits for the peer.
 // Once the end is destroyed, nothing touches its batch or its doorbell, messages that have not been
 // received may be lost, and the other end fails instead of waiting.
@@ -31,9 +28,10 @@ class ChannelEnd {
  public:
   virtual ~ChannelEnd() = default;
 
-  // The batch before must have finished. The list and its memory must live until this one has. The
-  // two ends may divide the messages into batches differently.
-  virtual void Start(Batch batch) = 0;
+  // The batch before must have finished. The lists and their memory must live until this one has.
+  // The two ends may divide the messages into batches differently. Only a receiver accumulates.
+  virtual void Start(Batch batch, Accumulations accumulations) = 0;
+  void Start(Batch batch) { Start(batch, {}); }
 
   // Whether the batch has finished. If not, the doorbell rings when it is worth asking again. A
   // send may finish before its receive starts, or only after. An error is final.
@@ -47,12 +45,8 @@ class Transport {
 
   virtual std::unique_ptr<ChannelEnd> OpenSender(ChannelId id, int target_host,
                                                  Doorbell& doorbell) = 0;
-  virtual std::unique_ptr<ChannelEnd> OpenReceiver(ChannelId id, Doorbell& doorbell) = 0;
+  virtual std::unique_ptr<ChannelEnd> OpenReceiver(ChannelId id, int source_host,
+                                                   Doorbell& doorbell) = 0;
 };
-
-inline absl::Status SizeMismatch(uint64_t sent, uint64_t expected) {
-  return absl::FailedPreconditionError(
-      absl::StrCat("a message of ", sent, " bytes met a receive of ", expected, " bytes"));
-}
 
 }  // namespace pipeshard

@@ -27,14 +27,15 @@ absl::Status Receive(const std::string& wire, std::string& target) {
 
 TEST(ChunkCodecTest, WritesWhatTheGeneratedCodeReads) {
   std::string first = "abc";
-  std::string second = "defgh";
+  std::string second = "defghijklm";
   const std::vector messages = {AsWritableBytes(first), AsWritableBytes(second)};
   BatchCursor batch = {messages};
   proto::Chunk chunk;
-  ASSERT_TRUE(chunk.ParseFromString(NextChunk(batch, 6)));
-  EXPECT_EQ(chunk.ShortDebugString(), R"(message_bytes: 3 data: "abcdef" later_message_bytes: 5)");
-  ASSERT_TRUE(chunk.ParseFromString(NextChunk(batch, 6)));
-  EXPECT_EQ(chunk.ShortDebugString(), R"(message_bytes: 5 data: "gh")");
+  ASSERT_TRUE(chunk.ParseFromString(NextChunk(batch, 12)));
+  EXPECT_EQ(chunk.ShortDebugString(),
+            R"(message_bytes: 3 data: "abcdefghijk" later_message_bytes: 10)");
+  ASSERT_TRUE(chunk.ParseFromString(NextChunk(batch, 12)));
+  EXPECT_EQ(chunk.ShortDebugString(), R"(message_bytes: 10 data: "lm")");
   EXPECT_TRUE(batch.empty());
 }
 

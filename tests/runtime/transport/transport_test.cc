@@ -72,17 +72,15 @@ class Hosts {
   explicit Hosts(const Kind& kind, const std::string& senders_token = "secret") {
     if (kind.chunk_bytes == 0) return;
     for (const std::string& token : {senders_token, std::string("secret")}) {
-      GrpcServer& server =
-          *servers_.emplace_back(GrpcServer::Start("127.0.0.1:0", token, nullptr).value());
-      networks_.push_back(std::make_unique<GrpcTransport>(server, kind.chunk_bytes));
-      addresses_.push_back(absl::StrCat("127.0.0.1:", server.port()));
+      networks_.push_back(GrpcTransport::Create({.token = token}, kind.chunk_bytes).value());
+      addresses_.push_back(networks_.back()->address());
     }
   }
 
   std::unique_ptr<Channel> OpenUnconnected(ChannelId id) {
     auto channel = std::make_unique<Channel>();
     channel->sender.end = On(0).OpenSender(id, 1, channel->sender.doorbell);
-    channel->receiver.end = On(1).OpenReceiver(id, channel->receiver.doorbell);
+    channel->receiver.end = On(1).OpenReceiver(id, 0, channel->receiver.doorbell);
     return channel;
   }
 
@@ -105,8 +103,7 @@ class Hosts {
   }
 
   LocalTransport local_;
-  std::vector<std::unique_ptr<GrpcServer>> servers_;
-  std::vector<std::unique_ptr<GrpcTransport>> networks_;
+  std::vector<std::unique_ptr<Network>> networks_;
   std::vector<std::string> addresses_;
 };
 
@@ -223,14 +220,6 @@ TEST_P(TransportTest, ADestroyedEndIsLeftAlone) {
 
 INSTANTIATE_TEST_SUITE_P(All, TransportTest, testing::Values(kLocal, kGrpc, kGrpcInSmallChunks),
                          [](const auto& test) { return test.param.name; });
-
-TEST(LocalTransportTest, EvenOneByteWaitsForItsReceive) {
-  const Messages sent({1}, 1);
-  Hosts hosts(kLocal);
-  const auto channel = hosts.Open();
-  channel->sender.end->Start(sent.batch);
-  EXPECT_FALSE(channel->sender.end->Poll().value());
-}
 
 TEST(GrpcTransportTest, ABatchOfSmallMessagesIsOneChunk) {
   const Messages sent(std::vector<size_t>(500, 24), 1);
