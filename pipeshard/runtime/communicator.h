@@ -1,12 +1,17 @@
+// The stream API of the collectives: what a back end implements, and the executor and the public
+// API of collectives.h use.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/types/span.h"
+#include "pipeshard/base/dtype.h"
 #include "pipeshard/runtime/operation.h"
+#include "pipeshard/runtime/reduce_op.h"
 
 namespace pipeshard {
 
@@ -14,6 +19,8 @@ namespace pipeshard {
 struct Member {
   int device = 0;
   int host = 0;
+  // Collectives move as few bytes as they can between islands. Without a label, it is the host.
+  std::optional<int> island;
 };
 
 struct CommunicatorSpec {
@@ -22,10 +29,39 @@ struct CommunicatorSpec {
   int rank = 0;
 };
 
-// Device memory that goes to, or comes from, another rank.
-struct Message {
-  int peer = 0;
-  absl::Span<std::byte> bytes;
+// One rank's description of a collective, a send or a receive. Counts are in elements, and may be
+// 0. A "whole" is the ranks' parts one after another, in the order of the ranks.
+//
+// Input and output must not overlap, unless the operation is in place: they are the same address,
+// or the rank's part is given where it lies in the whole. Nothing but the output is written.
+struct Collective {
+  enum class Kind : uint8_t {
+    kSend,           // `count` of input to `peer`. Those between two ranks match in order.
+    kReceive,        // `count` of output from `peer`. From itself, a rank receives in one batch.
+    kBroadcast,      // `count` of the root's input to every output.
+    kReduce,         // `count` of every input to the root's output.
+    kAllReduce,      // `count` of every input to every output.
+    kAllGather,      // Each input is a part, and each output the whole.
+    kReduceScatter,  // Each input is a whole, and each output a part.
+    kGather,         // Each input is a part, and the root's output the whole.
+    kScatter,        // The root's input is the whole, and each output a part.
+    kAllToAll,       // Part j of rank i's input becomes part i of rank j's output.
+    kBarrier,
+  };
+
+  Kind kind = Kind::kBarrier;
+  DType dtype = DType::kUInt8;
+  ReduceOp op = ReduceOp::kSum;      // For the three kinds that reduce.
+  const std::byte* input = nullptr;  // Device addresses. One that the rank does not use is ignored.
+  std::byte* output = nullptr;
+  int64_t count = 0;  // Where there are parts, the size of each, unless `counts` is given.
+  // The size of each rank's part, the same on all ranks. For kAllToAll they are the parts of this
+  // rank's input and `output_counts` those of its output; with these it cannot be in place.
+  std::vector<int64_t> counts;
+  std::vector<int64_t> output_counts;
+  int peer = 0;  // Or the root.
+
+  bool operator==(const Collective&) const = default;
 };
 
 // One rank's end of a group of devices. Its operations must all go on one stream, in the order in
@@ -36,15 +72,12 @@ class Communicator {
  public:
   virtual ~Communicator() = default;
 
-  // Sends and receives that progress together. Messages have no tags: those between two ranks
-  // match in order and must have equal sizes. A send may wait for its receive.
-  virtual std::unique_ptr<Operation> PrepareExchange(absl::Span<const Message> sends,
-                                                     absl::Span<const Message> receives) = 0;
-
-  // Replaces `values` with their sum over the ranks that contribute. Every rank gets the same
-  // bits, on every run.
-  virtual std::unique_ptr<Operation> PrepareAllReduce(absl::Span<float> values,
-                                                      bool contributes) = 0;
+  // One operation for a batch whose entries progress together, so none may write what another
+  // uses. Every rank must batch the same collectives in the same order; sends and receives may be
+  // batched in any way, and a send may wait for its receive. Ranks that disagree get an error when
+  // the operation runs. A run allocates nothing, and reductions give the same bits on every rank
+  // and in every run.
+  virtual std::unique_ptr<Operation> Prepare(absl::Span<const Collective> batch) = 0;
 };
 
 }  // namespace pipeshard

@@ -97,26 +97,36 @@ std::unique_ptr<Operation> LoadedDevice::PrepareRun(const proto::RunTask& run) {
 std::unique_ptr<Operation> LoadedDevice::PrepareTransfer(const proto::Transfer& transfer,
                                                          bool sending) {
   const int senders = plan_.meshes(plan_.groups(transfer.group()).meshes(0)).devices_size();
-  std::vector<Message> messages;
+  std::vector<Collective> messages;
   for (const proto::Transfer::Part& part : transfer.parts()) {
     for (const proto::Route::Piece& piece : plan_.routes(part.route()).pieces()) {
       if ((sending ? piece.source_device() : piece.target_device()) != place_.position) continue;
       std::byte* const start =
           Address(part.buffer(), sending ? piece.source_offset() : piece.target_offset());
-      messages.push_back({.peer = sending ? senders + piece.target_device() : piece.source_device(),
-                          .bytes = absl::MakeSpan(start, piece.bytes())});
+      messages.push_back(
+          {.kind = sending ? Collective::Kind::kSend : Collective::Kind::kReceive,
+           .input = start,
+           .output = start,
+           .count = piece.bytes(),
+           .peer = sending ? senders + piece.target_device() : piece.source_device()});
     }
   }
-  Communicator& communicator = CommunicatorOf(transfer.group());
-  return sending ? communicator.PrepareExchange(messages, {})
-                 : communicator.PrepareExchange({}, messages);
+  return CommunicatorOf(transfer.group()).Prepare(messages);
 }
 
 std::unique_ptr<Operation> LoadedDevice::PrepareAllReduce(const proto::AllReduce& all_reduce) {
-  auto* const values = reinterpret_cast<float*>(Address(all_reduce.buffer()));
-  const bool contributes = !all_reduce.once_per_mesh() || place_.position == 0;
+  std::byte* const values = Address(all_reduce.buffer());
+  const std::byte* input = values;
+  if (all_reduce.once_per_mesh() && place_.position != 0) {
+    // Adding -0 changes no value; adding +0 would change -0.
+    input = reinterpret_cast<std::byte*>(zeros_.emplace_back(all_reduce.count(), -0.0F).data());
+  }
   return CommunicatorOf(all_reduce.group())
-      .PrepareAllReduce(absl::MakeSpan(values, all_reduce.count()), contributes);
+      .Prepare({{.kind = Collective::Kind::kAllReduce,
+                 .dtype = DType::kFloat32,
+                 .input = input,
+                 .output = values,
+                 .count = all_reduce.count()}});
 }
 
 Communicator& LoadedDevice::CommunicatorOf(int group) {

@@ -56,6 +56,7 @@ class LoadedDevice {
   std::map<int, std::unique_ptr<Event>> events_;
   std::map<int, std::unique_ptr<Communicator>> communicators_;  // By group.
   std::vector<std::vector<Instruction>> programs_;
+  std::vector<std::vector<float>> zeros_;  // Inputs of the all-reduces in which it does not count.
 };
 
 }  // namespace pipeshard

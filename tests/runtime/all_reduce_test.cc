@@ -44,7 +44,7 @@ class CountingTransport final : public Transport {
 };
 
 struct Setting {
-  AllReduceOptions options;
+  CommunicatorOptions options;
   int contributors = 1 << 20;  // The first ranks.
   int repeats = 1;
 };
@@ -53,14 +53,20 @@ struct Setting {
 std::vector<size_t> AllReduce(Values& values, const Setting& setting) {
   CountingTransport network;
   const auto backend = CreateCpuBackend(
-      {.network = &network, .cores_are_shared = values.size() > 2, .all_reduce = setting.options});
+      {.network = &network, .cores_are_shared = values.size() > 2, .collectives = setting.options});
   std::vector<Member> members(values.size());
   for (int rank = 0; rank < std::ssize(values); ++rank) members[rank] = {rank, rank};
   const auto run = [&](int rank) {
     ASSERT_OK_AND_ASSIGN(const auto device, backend->CreateDevice(0));
     const auto communicator = device->CreateCommunicator({.members = members, .rank = rank});
+    const std::vector<float> zeros(values[rank].size(), -0.0F);
+    const float* input = rank < setting.contributors ? values[rank].data() : zeros.data();
     const auto operation =
-        communicator->PrepareAllReduce(absl::MakeSpan(values[rank]), rank < setting.contributors);
+        communicator->Prepare({{.kind = Collective::Kind::kAllReduce,
+                                .dtype = DType::kFloat32,
+                                .input = reinterpret_cast<const std::byte*>(input),
+                                .output = reinterpret_cast<std::byte*>(values[rank].data()),
+                                .count = std::ssize(zeros)}});
     Stream& stream = device->AddStream(1);
     const std::string name = "all-reduce";
     for (int i = 0; i < setting.repeats; ++i) {
@@ -80,7 +86,7 @@ std::vector<uint32_t> Bits(const std::vector<float>& values) {
   return bits;
 }
 
-class AllReduceTest : public testing::TestWithParam<AllReduceOptions> {};
+class AllReduceTest : public testing::TestWithParam<CommunicatorOptions> {};
 
 TEST_P(AllReduceTest, SumsAnyCountOverAnyRanksAgainAndAgain) {
   for (const int ranks : {1, 2, 3, 4, 5, 7, 8}) {
@@ -125,9 +131,10 @@ TEST_P(AllReduceTest, IgnoresRanksThatDoNotContribute) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Paths, AllReduceTest,
-                         testing::Values(AllReduceOptions{}, AllReduceOptions{.chunk_bytes = 40},
-                                         AllReduceOptions{.small_bytes = 0},
-                                         AllReduceOptions{.chunk_bytes = 12, .small_bytes = 0}),
+                         testing::Values(CommunicatorOptions{},
+                                         CommunicatorOptions{.chunk_bytes = 40},
+                                         CommunicatorOptions{.small_bytes = 0},
+                                         CommunicatorOptions{.chunk_bytes = 12, .small_bytes = 0}),
                          [](const auto& test) {
                            return absl::StrCat(test.param.small_bytes == 0 ? "Ring" : "Doubling",
                                                test.param.chunk_bytes);
@@ -139,7 +146,7 @@ TEST(AllReduceCostTest, AScalarTakesLogarithmicRounds) {
 }
 
 TEST(AllReduceCostTest, ALargeBufferSendsTheLeastBytesInBoundedChunks) {
-  const AllReduceOptions options;
+  const CommunicatorOptions options;
   constexpr int kRanks = 4;
   constexpr int kChunksForEachRank = 3;
   Values values(kRanks, std::vector<float>(

@@ -52,7 +52,7 @@ class ExecutorTest : public testing::Test {
  protected:
   Executor& Load(const PlanBuilder& plan, const ExecutorOptions& options = {}) {
     Backend& backend = *backends_.emplace_back(CreateCpuBackend(
-        {.network = &network_, .all_reduce = {.chunk_bytes = 16, .small_bytes = 64}}));
+        {.network = &network_, .collectives = {.chunk_bytes = 16, .small_bytes = 64}}));
     return *executors_.emplace_back(Executor::Load(plan.Build(), backend, options).value());
   }
 

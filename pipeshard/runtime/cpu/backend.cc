@@ -51,7 +51,7 @@ class CpuDevice final : public Device {
   std::unique_ptr<Communicator> CreateCommunicator(CommunicatorSpec spec) override {
     return std::make_unique<CpuCommunicator>(
         Peers(std::move(spec), host_.local, host_.options.network, doorbell_),
-        host_.options.all_reduce);
+        host_.options.collectives);
   }
 
   std::unique_ptr<Operation> PrepareTask(const proto::Task& task,

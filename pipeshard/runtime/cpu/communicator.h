@@ -11,14 +11,12 @@ namespace pipeshard {
 
 class CpuCommunicator final : public Communicator {
  public:
-  CpuCommunicator(Peers peers, const AllReduceOptions& options);
+  CpuCommunicator(Peers peers, const CommunicatorOptions& options);
 
-  std::unique_ptr<Operation> PrepareExchange(absl::Span<const Message> sends,
-                                             absl::Span<const Message> receives) override;
-  std::unique_ptr<Operation> PrepareAllReduce(absl::Span<float> values, bool contributes) override;
+  std::unique_ptr<Operation> Prepare(absl::Span<const Collective> batch) override;
 
  private:
-  AllReduceOptions options_;
+  CommunicatorOptions options_;
   // Shared by its operations, which run one at a time. It must outlive the channels.
   std::vector<float> staging_;
   Peers peers_;

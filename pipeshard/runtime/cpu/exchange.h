@@ -8,6 +8,11 @@
 
 namespace pipeshard {
 
+struct Message {
+  int peer = 0;
+  absl::Span<std::byte> bytes;
+};
+
 // Sends and receives that progress together. Collectives are made of these.
 class Exchange final : public CpuOperation {
  public:
