@@ -21,7 +21,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "pipeshard/base/dtype.h"
-#include "pipeshard/runtime/reduce_op.h"
+#include "pipeshard/base/reduce_op.h"
 
 namespace google::protobuf {
 class MessageLite;

@@ -10,8 +10,8 @@
 
 #include "absl/types/span.h"
 #include "pipeshard/base/dtype.h"
+#include "pipeshard/base/reduce_op.h"
 #include "pipeshard/runtime/operation.h"
-#include "pipeshard/runtime/reduce_op.h"
 
 namespace pipeshard {
 

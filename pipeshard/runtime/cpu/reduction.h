@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "pipeshard/base/dtype.h"
-#include "pipeshard/runtime/reduce_op.h"
+#include "pipeshard/base/reduce_op.h"
 
 namespace pipeshard {
 

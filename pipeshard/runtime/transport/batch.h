@@ -6,7 +6,7 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "pipeshard/base/dtype.h"
-#include "pipeshard/runtime/reduce_op.h"
+#include "pipeshard/base/reduce_op.h"
 
 namespace pipeshard {
 
