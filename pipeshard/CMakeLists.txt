@@ -4,8 +4,9 @@ pipeshard_add_library(base base
   PUBLIC absl::span absl::status absl::statusor absl::str_format absl::strings
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash)
 
-pipeshard_add_proto_library(proto FILES kernel plan onnx)
+pipeshard_add_proto_library(proto FILES collective kernel plan onnx)
 pipeshard_add_proto_library(worker_proto GRPC FILES worker)
+target_link_libraries(pipeshard_worker_proto PUBLIC pipeshard_proto)
 
 pipeshard_add_library(mesh mesh PUBLIC pipeshard_base)
 

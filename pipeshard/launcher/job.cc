@@ -8,6 +8,7 @@
 
 #include "pipeshard/base/safetensors.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/launcher/collective_call.h"
 #include "pipeshard/launcher/local_workers.h"
 #include "pipeshard/launcher/model_state.h"
 #include "pipeshard/launcher/physical_mesh.h"
@@ -95,6 +96,28 @@ class Job::Running {
     return status;
   }
 
+  absl::StatusOr<const MeshSpan*> SpanOf(const std::vector<int>& stages) {
+    RETURN_IF_ERROR(failure_);
+    const auto known = std::ranges::find(spans_, stages, &MeshSpan::stages);
+    if (known != spans_.end()) return &*known;
+    ASSIGN_OR_RETURN(std::vector<GroupRank> ranks, RanksOfStages(plan_, stages));
+    if (spans_.size() == kMaxJobCommunicators) {
+      return InvalidArgument("a job's communicators can span at most ", kMaxJobCommunicators,
+                             " different lists of stages");
+    }
+    return &spans_.emplace_back(
+        MeshSpan{static_cast<int>(spans_.size()), stages, std::move(ranks)});
+  }
+
+  absl::StatusOr<std::vector<RankResults>> Communicate(const MeshSpan& span,
+                                                       absl::Span<const JobCollective> batch) {
+    RETURN_IF_ERROR(CheckIdle());
+    ASSIGN_OR_RETURN(const CollectiveCall call, CollectiveCall::Create(plan_, span, batch));
+    absl::StatusOr<std::vector<RankResults>> results = call.Run(*group_);
+    if (!results.ok()) Fail(results.status());
+    return results;
+  }
+
  private:
   absl::StatusOr<StepResult> EndStep() {
     ASSIGN_OR_RETURN(const auto fetches, pending_.front().Wait());
@@ -139,13 +162,14 @@ class Job::Running {
   ModelState state_;
   std::unique_ptr<PhysicalMeshGroup> group_;
   std::deque<ProgramRun> pending_;
+  std::deque<MeshSpan> spans_;
   absl::Status failure_;
   Stopwatch step_clock_;
   int64_t ended_steps_ = 0;
   int non_finite_steps_ = 0;
 };
 
-Job::Job(std::unique_ptr<Running> running) : running_(std::move(running)) {}
+Job::Job(std::shared_ptr<Running> running) : running_(std::move(running)) {}
 Job::Job(Job&& other) noexcept = default;
 Job& Job::operator=(Job&& other) noexcept = default;
 Job::~Job() = default;
@@ -179,6 +203,18 @@ absl::Status Job::SaveWeights(const std::string& path) {
                    SafetensorsWriter::Create(path, SavedTypes(running_->plan())));
   RETURN_IF_ERROR(running_->Download(std::bind_front(&SafetensorsWriter::Write, &writer)));
   return writer.Commit();
+}
+
+absl::StatusOr<JobCommunicator> Job::OpenCommunicator(const std::vector<int>& stages) {
+  ASSIGN_OR_RETURN(const MeshSpan* span, running_->SpanOf(stages));
+  const auto run =
+      [job = std::weak_ptr(running_),
+       span](absl::Span<const JobCollective> batch) -> absl::StatusOr<std::vector<RankResults>> {
+    if (const std::shared_ptr<Running> running = job.lock())
+      return running->Communicate(*span, batch);
+    return absl::FailedPreconditionError("the communicator's job has ended");
+  };
+  return JobCommunicator(static_cast<int>(span->ranks.size()), run);
 }
 
 absl::StatusOr<Job> Launch(const Plan& plan, const LaunchOptions& options) {

@@ -6,9 +6,11 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "pipeshard/base/tensor.h"
+#include "pipeshard/launcher/job_communicator.h"
 #include "pipeshard/plan/plan.h"
 
 namespace pipeshard {
@@ -70,12 +72,16 @@ class Job {
   // The same as a safetensors file, which appears whole or not at all. It needs little memory.
   absl::Status SaveWeights(const std::string& path);
 
+  // A communicator whose ranks are the devices of those stages, in order. It uses the job's own
+  // transports and changes nothing in training. A job has room for 64 different lists of stages.
+  absl::StatusOr<JobCommunicator> OpenCommunicator(const std::vector<int>& stages);
+
  private:
   friend absl::StatusOr<Job> Launch(const Plan& plan, const LaunchOptions& options);
   class Running;
-  explicit Job(std::unique_ptr<Running> running);
+  explicit Job(std::shared_ptr<Running> running);
 
-  std::unique_ptr<Running> running_;
+  std::shared_ptr<Running> running_;  // Its communicators hold weak pointers.
 };
 
 // Starts a worker process on this machine for each of the plan's hosts, and gives the devices their

@@ -22,6 +22,10 @@ inline constexpr Method<proto::RunProgramRequest, proto::RunProgramResponse> kRu
     "RunProgram"};
 inline constexpr Method<proto::StatePieces, proto::Done> kWriteState = {"WriteState"};
 inline constexpr Method<proto::StatePieces, proto::StatePieces> kReadState = {"ReadState"};
+inline constexpr Method<proto::PrepareCollectivesRequest, proto::Done> kPrepareCollectives = {
+    "PrepareCollectives"};
+inline constexpr Method<proto::RunCollectivesRequest, proto::RunCollectivesResponse>
+    kRunCollectives = {"RunCollectives"};
 inline constexpr Method<proto::Done, proto::Progress> kGetProgress = {"GetProgress"};
 
 // A channel to each worker of a lease, and one thread that completes their calls. A worker that

@@ -24,9 +24,8 @@ absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOption
   ASSIGN_OR_RETURN(job->network_, CreateNetwork({.kind = TransportKind::kGrpc, .server = &server}));
   job->backend_ =
       CreateCpuBackend({.network = job->network_.get(), .cores_are_shared = cores_are_shared});
-  options.progress_elsewhere = [&self = *job] {
-    return self.network_->progress() + (self.peers_ == nullptr ? 0 : self.peers_->Ask());
-  };
+  options.progress_elsewhere = [&self = *job] { return self.ProgressElsewhere(); };
+  job->plan_ = plan;
   ASSIGN_OR_RETURN(job->executor_,
                    Executor::Load(std::move(plan), *job->backend_, std::move(options)));
   return job;
@@ -47,6 +46,7 @@ absl::Status HostJob::Connect(const proto::ConnectRequest& request, IsCancelled 
   RETURN_IF_ERROR(CheckIdle());
   if (peers_ != nullptr) return absl::FailedPreconditionError("the job is connected already");
   const std::vector<std::string> addresses(request.addresses().begin(), request.addresses().end());
+  network_addresses_ = addresses;
   peers_ = std::make_unique<PeerProgress>(addresses, host_, token_);
   const absl::Status status = network_->Connect(
       addresses, timeout_seconds_, [&] { return is_cancelled() || !executor_->error().ok(); });
@@ -132,7 +132,61 @@ absl::Status HostJob::ReadState(const proto::StatePieces& request, proto::StateP
   return absl::OkStatus();
 }
 
-int64_t HostJob::progress() const { return executor_->progress() + network_->progress(); }
+absl::Status HostJob::PrepareCollectives(const proto::PrepareCollectivesRequest& request) {
+  const proto::Plan& plan = PlanAccess::Message(*plan_);
+  const int number = request.communicator();
+  if (number < 0 || number >= kMaxJobCommunicators) {
+    return InvalidArgument("there is no communicator ", number, " of ", kMaxJobCommunicators);
+  }
+  ASSIGN_OR_RETURN(const std::vector<GroupRank> ranks, RanksOfStages(plan, request.stages()));
+  RETURN_IF_ERROR(CheckBatch(plan, ranks, request.batch()));
+
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckIdle());
+  if (peers_ == nullptr) return absl::FailedPreconditionError("the job is not connected");
+  if (!communicators_.contains(number)) {
+    ASSIGN_OR_RETURN(auto opened,
+                     HostCommunicator::Open(plan.groups_size() + number, ranks, host_, *backend_));
+    communicators_[number] = std::move(opened);
+  }
+  HostCommunicator& communicator = *communicators_[number];
+  if (!communicator.HasRanks(ranks)) {
+    return InvalidArgument("communicator ", number, " spans other stages");
+  }
+  return communicator.Prepare(request, *executor_);
+}
+
+absl::Status HostJob::RunCollectives(const proto::RunCollectivesRequest& request,
+                                     IsCancelled is_cancelled,
+                                     proto::RunCollectivesResponse& response) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckIdle());
+  const auto found = communicators_.find(request.communicator());
+  if (found == communicators_.end() || !found->second->is_prepared()) {
+    return InvalidArgument("communicator ", request.communicator(), " has no batch prepared");
+  }
+  const std::function<int64_t()> elsewhere = [this] { return ProgressElsewhere(); };
+  StallDetector detector(timeout_seconds_, /*progress=*/0, &elsewhere);
+  const auto watch = [&](int64_t progress) {
+    collective_progress_ = progress;
+    if (is_cancelled()) return absl::CancelledError("the collectives were cancelled");
+    if (!detector.HasStalled(progress)) return executor_->error();
+    return absl::DeadlineExceededError("nothing moved for " + FormatSeconds(timeout_seconds_));
+  };
+  absl::Status status = network_->Connect(network_addresses_, timeout_seconds_, [&] {
+    return is_cancelled() || !executor_->error().ok();
+  });
+  if (status.ok()) status = found->second->Run(watch, response);
+  return status.ok() ? status : Abort(At(absl::StrCat("host ", host_), status));
+}
+
+int64_t HostJob::progress() const {
+  return executor_->progress() + network_->progress() + collective_progress_;
+}
+
+int64_t HostJob::ProgressElsewhere() {
+  return network_->progress() + (peers_ == nullptr ? 0 : peers_->Ask());
+}
 
 absl::Status HostJob::Abort(const absl::Status& error) { return executor_->Abort(error); }
 

@@ -1,14 +1,18 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "absl/functional/function_ref.h"
 #include "pipeshard/proto/worker.pb.h"
 #include "pipeshard/runtime/executor.h"
 #include "pipeshard/runtime/transport/grpc_server.h"
 #include "pipeshard/runtime/transport/network.h"
+#include "pipeshard/worker/host_communicator.h"
 #include "pipeshard/worker/peer_progress.h"
 
 namespace pipeshard {
@@ -29,6 +33,10 @@ class HostJob {
   // A request with a bad piece changes nothing.
   absl::Status WriteState(const proto::StatePieces& request);
   absl::Status ReadState(const proto::StatePieces& request, proto::StatePieces& response);
+  // A bad request leaves the job running.
+  absl::Status PrepareCollectives(const proto::PrepareCollectivesRequest& request);
+  absl::Status RunCollectives(const proto::RunCollectivesRequest& request, IsCancelled is_cancelled,
+                              proto::RunCollectivesResponse& response);
 
   int64_t progress() const;
   // Ends the calls in progress and all later ones with `error`, unless the job has failed already.
@@ -40,6 +48,7 @@ class HostJob {
 
   absl::Status WaitForTurn(int64_t sequence, IsCancelled is_cancelled);
   absl::Status CheckIdle() const;
+  int64_t ProgressElsewhere();
 
   const int hosts_;
   const int host_;
@@ -48,6 +57,8 @@ class HostJob {
   std::unique_ptr<Network> network_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Executor> executor_;
+  std::optional<Plan> plan_;
+  std::atomic<int64_t> collective_progress_ = 0;
 
   // Calls other than runs hold it throughout.
   std::mutex mutex_;
@@ -55,6 +66,8 @@ class HostJob {
   std::unique_ptr<PeerProgress> peers_;  // Set by Connect.
   int64_t next_sequence_ = 0;
   bool running_ = false;
+  std::vector<std::string> network_addresses_;  // By host; set by Connect.
+  std::map<int, std::unique_ptr<HostCommunicator>> communicators_;
 };
 
 }  // namespace pipeshard

@@ -51,6 +51,20 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
     return ServeJob(*context, [&](HostJob& job) { return job.ReadState(*request, *response); });
   }
 
+  grpc::Status PrepareCollectives(ServerContext* context,
+                                  const proto::PrepareCollectivesRequest* request,
+                                  proto::Done* /*response*/) override {
+    return ServeJob(*context, [&](HostJob& job) { return job.PrepareCollectives(*request); });
+  }
+
+  grpc::Status RunCollectives(ServerContext* context, const proto::RunCollectivesRequest* request,
+                              proto::RunCollectivesResponse* response) override {
+    const auto is_cancelled = [&] { return context->IsCancelled(); };
+    return ServeJob(*context, [&](HostJob& job) {
+      return job.RunCollectives(*request, is_cancelled, *response);
+    });
+  }
+
   grpc::Status GetProgress(ServerContext* context, const proto::Done* /*request*/,
                            proto::Progress* response) override {
     const auto read = [&](HostJob& job) {

@@ -1,0 +1,220 @@
+#include "pipeshard/worker/host_communicator.h"
+
+#include <algorithm>
+
+#include "pipeshard/base/file.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/runtime/stall_detector.h"
+#include "pipeshard/runtime/thread_team.h"
+
+namespace pipeshard {
+namespace {
+
+using Buffer = std::vector<std::byte>;
+using proto::GroupCollective;
+
+// Adds what `rank` does in a collective to its batch.
+void AddPart(const GroupCollective& whole, int rank, const Buffer& input, Buffer& output,
+             std::vector<Collective>& batch) {
+  using Kind = Collective::Kind;
+  Collective part = {.dtype = ElementTypeOf(whole),
+                     .op = static_cast<ReduceOp>(whole.op()),
+                     .input = input.data(),
+                     .output = output.data()};
+  const auto add = [&](Kind kind, int peer) -> Collective& {
+    part.kind = kind;
+    part.peer = peer;
+    return batch.emplace_back(part);
+  };
+  const int root = whole.root();
+  const int64_t count = whole.input_counts(root);
+  switch (whole.kind()) {
+    case GroupCollective::SEND:
+      if (rank == root) add(Kind::kSend, whole.target()).count = count;
+      if (rank == whole.target()) add(Kind::kReceive, root).count = count;
+      break;
+    case GroupCollective::BROADCAST:
+      add(Kind::kBroadcast, root).count = count;
+      break;
+    case GroupCollective::REDUCE:
+      add(Kind::kReduce, root).count = count;
+      break;
+    case GroupCollective::ALL_REDUCE:
+      add(Kind::kAllReduce, 0).count = count;
+      break;
+    case GroupCollective::ALL_GATHER:
+      add(Kind::kAllGather, 0).counts = PartCounts(whole, rank);
+      break;
+    case GroupCollective::REDUCE_SCATTER:
+      add(Kind::kReduceScatter, 0).counts = PartCounts(whole, rank);
+      break;
+    case GroupCollective::GATHER:
+      add(Kind::kGather, root).counts = PartCounts(whole, rank);
+      break;
+    case GroupCollective::SCATTER:
+      add(Kind::kScatter, root).counts = PartCounts(whole, rank);
+      break;
+    case GroupCollective::ALL_TO_ALL:
+      part.output_counts = ReceivedCounts(whole, rank);
+      add(Kind::kAllToAll, 0).counts = PartCounts(whole, rank);
+      break;
+    default:
+      batch.push_back({.kind = Kind::kBarrier});
+  }
+}
+
+}  // namespace
+
+// In an order that destroys the communicator before the operation and its memory.
+struct HostCommunicator::Rank {
+  absl::Status Open(const CommunicatorSpec& spec, Backend& backend) {
+    ASSIGN_OR_RETURN(device, backend.CreateDevice(/*arena_bytes=*/0));
+    stream = &device->AddStream(/*capacity=*/1);
+    communicator = device->CreateCommunicator(spec);
+    return absl::OkStatus();
+  }
+
+  absl::Status TakeInputs(const GroupCollectives& batch, absl::Span<const std::byte> given,
+                          Executor& state) {
+    inputs.clear();
+    outputs.clear();
+    for (const GroupCollective& collective : batch) {
+      const auto bytes = static_cast<size_t>(InputBytes(collective, number));
+      outputs.emplace_back(OutputBytes(collective, number));
+      Buffer& input = inputs.emplace_back(bytes);
+      if (bytes == 0) continue;
+      if (collective.has_state()) {
+        RETURN_IF_ERROR(state.ReadState(collective.state(), 0, absl::MakeSpan(input)));
+        continue;
+      }
+      if (given.size() < bytes) return InvalidArgument(name, " has too few bytes of input");
+      std::ranges::copy(given.first(bytes), input.begin());
+      given.remove_prefix(bytes);
+    }
+    if (!given.empty()) return InvalidArgument(name, " has too many bytes of input");
+    return absl::OkStatus();
+  }
+
+  void Prepare(const GroupCollectives& batch) {
+    std::vector<Collective> own;
+    for (int index = 0; index < batch.size(); ++index) {
+      AddPart(batch[index], number, inputs[index], outputs[index], own);
+    }
+    operation = own.empty() ? nullptr : communicator->Prepare(own);
+  }
+
+  absl::Status Run() {
+    if (operation == nullptr) return absl::OkStatus();
+    stream->Enqueue(*operation, name);
+    RETURN_IF_ERROR(device->Synchronize());
+    operation.reset();
+    return absl::OkStatus();
+  }
+
+  int number = 0;
+  std::string name;
+  absl::Status outcome;
+  std::unique_ptr<Device> device;
+  Stream* stream = nullptr;
+  std::vector<Buffer> inputs;  // Both by collective.
+  std::vector<Buffer> outputs;
+  std::unique_ptr<Operation> operation;
+  std::unique_ptr<Communicator> communicator;
+};
+
+HostCommunicator::HostCommunicator(std::vector<GroupRank> ranks) : ranks_(std::move(ranks)) {}
+
+HostCommunicator::~HostCommunicator() {
+  if (threads_ == nullptr) return;
+  threads_->Start([this](int index) { local_[index].reset(); });
+  threads_.reset();
+}
+
+absl::StatusOr<std::unique_ptr<HostCommunicator>> HostCommunicator::Open(
+    int id, std::vector<GroupRank> ranks, int host, Backend& backend) {
+  std::unique_ptr<HostCommunicator> self(new HostCommunicator(std::move(ranks)));
+  std::vector<Member> members;
+  for (const GroupRank& member : self->ranks_) {
+    if (member.place.host == host) {
+      Rank& rank = *self->local_.emplace_back(std::make_unique<Rank>());
+      rank.number = static_cast<int>(members.size());
+      rank.name = absl::StrCat("rank ", rank.number, " (device ", member.device, ")");
+    }
+    members.push_back({.device = member.device, .host = member.place.host});
+  }
+  ASSIGN_OR_RETURN(self->threads_, ThreadTeam::Create(static_cast<int>(self->local_.size())));
+  self->threads_->Start([&](int index) {
+    Rank& rank = *self->local_[index];
+    rank.outcome = rank.Open({.id = id, .members = members, .rank = rank.number}, backend);
+  });
+  self->threads_->Wait();
+  for (const auto& rank : self->local_) RETURN_IF_ERROR(At(rank->name, rank->outcome));
+  return self;
+}
+
+bool HostCommunicator::HasRanks(absl::Span<const GroupRank> ranks) const {
+  return std::ranges::equal(ranks_, ranks, {}, &GroupRank::device, &GroupRank::device);
+}
+
+absl::Status HostCommunicator::Prepare(const proto::PrepareCollectivesRequest& request,
+                                       Executor& state) {
+  if (request.inputs_size() != std::ssize(local_)) {
+    return InvalidArgument("the host has ", local_.size(), " of the ranks, and got inputs for ",
+                           request.inputs_size());
+  }
+  is_prepared_ = false;
+  for (int index = 0; index < request.inputs_size(); ++index) {
+    RETURN_IF_ERROR(
+        local_[index]->TakeInputs(request.batch(), AsBytes(request.inputs(index)), state));
+  }
+  threads_->Start([&](int index) { local_[index]->Prepare(request.batch()); });
+  threads_->Wait();
+  is_prepared_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status HostCommunicator::Run(absl::FunctionRef<absl::Status(int64_t)> watch,
+                                   proto::RunCollectivesResponse& response) {
+  is_prepared_ = false;
+  threads_->Start([this](int index) {
+    Rank& rank = *local_[index];
+    rank.outcome = rank.Run();
+    if (!rank.outcome.ok()) AbortDevices();
+  });
+  RETURN_IF_ERROR(Watch(watch));
+  for (const auto& rank : local_) {
+    std::string& outputs = *response.add_outputs();
+    for (const Buffer& output : rank->outputs) absl::StrAppend(&outputs, AsText(output));
+    rank->inputs.clear();
+    rank->outputs.clear();
+  }
+  return absl::OkStatus();
+}
+
+// The cause of a failure comes first, and then what each aborted rank was waiting for.
+absl::Status HostCommunicator::Watch(absl::FunctionRef<absl::Status(int64_t)> watch) {
+  absl::Status cause;
+  while (!threads_->WaitFor(kWatchInterval)) {
+    int64_t progress = 0;
+    for (const auto& rank : local_) progress += rank->device->progress();
+    if (cause.ok()) cause = watch(progress);
+    if (!cause.ok()) AbortDevices();
+  }
+  std::string waits;
+  for (const auto& rank : local_) {
+    if (absl::IsAborted(rank->outcome)) {
+      absl::StrAppend(&waits, "\n  ", rank->outcome.message());
+    } else {
+      cause.Update(rank->outcome);
+    }
+  }
+  if (waits.empty()) return cause;
+  cause.Update(absl::AbortedError("the collectives were aborted"));
+  return {cause.code(), absl::StrCat(cause.message(), waits)};
+}
+
+void HostCommunicator::AbortDevices() {
+  for (const auto& rank : local_) rank->device->Abort();
+}
+
+}  // namespace pipeshard
