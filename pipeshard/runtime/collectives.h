@@ -1,8 +1,8 @@
 // Collective communication between threads or processes; docs/collectives.md is the manual.
 //
 // A rank is its first communicator with everything made from it: communicators, streams and work.
-// One thread at a time uses a rank; only Abort may be called from others. A rank has no thread of
-// its own: a wait on anything runs all of the rank's streams.
+// One thread at a time uses a rank; only Abort may be called from others. No thread works for
+// it in the background: a wait on anything runs all of the rank's streams.
 #pragma once
 
 #include <cstddef>
@@ -22,6 +22,7 @@
 #include "absl/types/span.h"
 #include "pipeshard/base/dtype.h"
 #include "pipeshard/base/reduce_op.h"
+#include "pipeshard/base/transport_kind.h"
 
 namespace google::protobuf {
 class MessageLite;
@@ -31,8 +32,8 @@ namespace pipeshard::collectives {
 
 namespace internal {
 class Group;
-class Queue;
 class Rank;
+struct Queue;
 struct Ticket;
 
 constexpr DType TypeAt(const float*) { return DType::kFloat32; }
@@ -111,15 +112,13 @@ struct ThreadOptions {
 };
 
 struct ProcessOptions {
-  enum class Transport { kAutomatic, kTcp, kGrpc };
-
   std::string address;  // HOST:PORT, where rank 0 listens and the others call.
   int rank = 0;
   int size = 1;
   std::string token;  // The same on every rank. Any address but loopback needs one.
   // This rank's own host, as the others reach it. Empty means the host in `address`.
   std::string host;
-  Transport transport = Transport::kAutomatic;
+  TransportKind transport = TransportKind::kAutomatic;
   double timeout_seconds = 60;  // As for threads, and also for the ranks to meet.
   std::optional<int> island;    // By default, ranks with the same `host` form an island.
 };
@@ -138,7 +137,7 @@ class Communicator {
   explicit Communicator(std::shared_ptr<internal::Group> group);
   Communicator(Communicator&& other) noexcept;
   Communicator& operator=(Communicator&& other) noexcept;
-  // Aborts if work is unfinished.
+  // Aborts if work is unfinished. Otherwise it waits until other hosts have what it sent them.
   ~Communicator();
 
   int rank() const;
@@ -193,6 +192,7 @@ class Communicator {
   absl::Status AllGatherInto(const google::protobuf::MessageLite& message,
                              absl::FunctionRef<google::protobuf::MessageLite&(int)> target);
   Work WorkOf(std::shared_ptr<internal::Ticket> ticket) const;
+  void Leave();
 
   std::shared_ptr<internal::Group> group_;
   Stream stream_;

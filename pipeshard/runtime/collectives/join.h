@@ -29,6 +29,6 @@ struct Links {
 // Opens one rank's channels to all others, and waits for nobody. Before the first operation, every
 // rank must have joined and each host must have connected its senders. The rank and those split
 // from it use the channels of communicators numbered `spec.id` and up.
-Communicator Join(CommunicatorSpec spec, Links links);
+Communicator Join(const CommunicatorSpec& spec, Links links);
 
 }  // namespace pipeshard::collectives

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
+#include "pipeshard/runtime/collectives/topology.h"
 #include "pipeshard/runtime/communicator.h"
-#include "pipeshard/runtime/cpu/backend.h"
+#include "pipeshard/runtime/cpu/batch_operation.h"
+#include "pipeshard/runtime/cpu/communicator_options.h"
 #include "pipeshard/runtime/cpu/peers.h"
 
 namespace pipeshard {
@@ -14,11 +15,15 @@ class CpuCommunicator final : public Communicator {
   CpuCommunicator(Peers peers, const CommunicatorOptions& options);
 
   std::unique_ptr<Operation> Prepare(absl::Span<const Collective> batch) override;
+  std::unique_ptr<BatchOperation> PrepareBatch(absl::Span<const Collective> batch);
+
+  Peers& peers() { return peers_; }
 
  private:
-  CommunicatorOptions options_;
+  const CommunicatorOptions options_;
+  const Topology topology_;
   // Shared by its operations, which run one at a time. It must outlive the channels.
-  std::vector<float> staging_;
+  std::unique_ptr<std::byte[]> staging_;
   Peers peers_;
 };
 

@@ -1,11 +1,16 @@
 #include "pipeshard/runtime/cpu/peers.h"
 
+#include "absl/strings/str_join.h"
 #include "pipeshard/base/check.h"
 
 namespace pipeshard {
 
 Peers::Peers(CommunicatorSpec spec, Transport& local, Transport* network, Doorbell& doorbell)
-    : spec_(std::move(spec)), local_(local), network_(network), doorbell_(doorbell) {}
+    : spec_(std::move(spec)),
+      local_(local),
+      network_(network),
+      doorbell_(doorbell),
+      traffic_(spec_.members.size()) {}
 
 ChannelEnd& Peers::To(int peer) {
   std::unique_ptr<ChannelEnd>& end = senders_[peer];
@@ -17,10 +22,24 @@ ChannelEnd& Peers::To(int peer) {
 
 ChannelEnd& Peers::From(int peer) {
   std::unique_ptr<ChannelEnd>& end = receivers_[peer];
-  if (end == nullptr)
+  if (end == nullptr) {
     end =
         TransportTo(peer).OpenReceiver(Channel(peer, rank()), spec_.members[peer].host, doorbell_);
+  }
   return *end;
+}
+
+void Peers::OpenAll() {
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == rank()) continue;
+    To(peer);
+    From(peer);
+  }
+}
+
+std::string Peers::Names(absl::Span<const int> peers) const {
+  return absl::StrJoin(peers, " and ",
+                       [&](std::string* out, int peer) { out->append(Name(peer)); });
 }
 
 std::string Peers::Name(int peer) const {
@@ -29,7 +48,7 @@ std::string Peers::Name(int peer) const {
 }
 
 Transport& Peers::TransportTo(int peer) const {
-  if (spec_.members[peer].host == spec_.members[rank()].host) return local_;
+  if (IsLocal(peer)) return local_;
   PIPESHARD_CHECK(network_ != nullptr);
   return *network_;
 }
