@@ -50,5 +50,6 @@ pipeshard_add_test(transport FOLDERS runtime/transport
   LIBRARIES pipeshard_runtime pipeshard_worker_proto hwy::hwy)
 pipeshard_add_test(worker FOLDERS worker runtime/support
   LIBRARIES pipeshard_worker pipeshard_worker_proto)
+pipeshard_add_test(collectives FOLDERS runtime/collectives LIBRARIES pipeshard_runtime)
 pipeshard_add_test(training FOLDERS training LIBRARIES test_op_cases pipeshard_launcher)
 add_dependencies(training_test pipeshard_cli)
