@@ -18,7 +18,8 @@ pipeshard_add_library(compiler compiler PUBLIC pipeshard_plan PRIVATE PkgConfig:
 
 pipeshard_add_library(runtime runtime
   PUBLIC pipeshard_plan
-  PRIVATE pipeshard_worker_proto DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX Threads::Threads)
+  PRIVATE pipeshard_worker_proto DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX PkgConfig::ucx
+    Threads::Threads)
 
 pipeshard_add_library(worker worker PUBLIC pipeshard_runtime PRIVATE pipeshard_worker_proto)
 

@@ -51,8 +51,8 @@ class Job::Running {
 
   const proto::Plan& plan() const { return plan_; }
 
-  absl::Status Start(WorkerProvider& provider, const WaitLimits& limits) {
-    ASSIGN_OR_RETURN(group_, PhysicalMeshGroup::Form(plan_, provider, limits));
+  absl::Status Start(WorkerProvider& provider, const WaitLimits& limits, TransportKind transport) {
+    ASSIGN_OR_RETURN(group_, PhysicalMeshGroup::Form(plan_, provider, limits, transport));
     ProgramRun run = group_->StartProgram(*FindProgram(plan_, kCreateStateProgram),
                                           SettingValues(plan_, settings_), "creating the state");
     RETURN_IF_ERROR(run.Wait().status());
@@ -225,7 +225,8 @@ absl::StatusOr<Job> Launch(const Plan& plan, const LaunchOptions& options) {
                    ModelState::Open(message, options.model_path, options.weights));
   auto running = std::make_unique<Job::Running>(plan, std::move(settings), std::move(state));
   LocalWorkerProvider provider(options.worker_program);
-  RETURN_IF_ERROR(running->Start(provider, {options.timeout_seconds, options.cancel}));
+  RETURN_IF_ERROR(
+      running->Start(provider, {options.timeout_seconds, options.cancel}, options.transport));
   return Job(std::move(running));
 }
 

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "pipeshard/base/tensor.h"
+#include "pipeshard/base/transport_kind.h"
 #include "pipeshard/launcher/job_communicator.h"
 #include "pipeshard/plan/plan.h"
 
@@ -23,6 +24,7 @@ struct LaunchOptions {
   uint32_t seed = 0;
   // How long any wait may go without progress.
   double timeout_seconds = 300;
+  TransportKind transport = TransportKind::kAutomatic;
   // Where the model is now, if not where the plan says.
   std::string model_path = {};
   // First values, by name, in place of the model's.

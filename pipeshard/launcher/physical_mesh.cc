@@ -72,12 +72,13 @@ absl::StatusOr<std::map<std::string, float>> ProgramRun::Wait() {
 }
 
 absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> PhysicalMeshGroup::Form(
-    const proto::Plan& plan, WorkerProvider& provider, const WaitLimits& limits) {
+    const proto::Plan& plan, WorkerProvider& provider, const WaitLimits& limits,
+    TransportKind transport) {
   RETURN_IF_ERROR(CheckFeedSizes(plan));
   ASSIGN_OR_RETURN(std::unique_ptr<WorkerLease> lease, provider.Acquire(plan, limits));
   std::unique_ptr<PhysicalMeshGroup> group(new PhysicalMeshGroup(plan, std::move(lease), limits));
-  RETURN_IF_ERROR(group->LoadPlan());
-  RETURN_IF_ERROR(group->Connect());
+  ASSIGN_OR_RETURN(const std::vector<std::string> addresses, group->LoadPlan(transport));
+  RETURN_IF_ERROR(group->Connect(addresses));
   return group;
 }
 
@@ -98,21 +99,30 @@ std::unique_ptr<TaskSeries> PhysicalMeshGroup::NewSeries(std::string name) {
   return std::make_unique<TaskSeries>(client_, std::move(name), limits_);
 }
 
-absl::Status PhysicalMeshGroup::LoadPlan() {
+absl::StatusOr<std::vector<std::string>> PhysicalMeshGroup::LoadPlan(TransportKind transport) {
   proto::LoadPlanRequest request;
   request.set_plan(PlanAccess::Serialize(plan_));
   request.set_timeout_seconds(limits_.timeout_seconds);
   request.set_cores_are_shared(client_.lease().cores_are_shared());
+  request.set_transport(static_cast<int>(transport));
   TaskSeries series(client_, "loading the plan", limits_);
+  const std::vector<Endpoint> endpoints = client_.lease().endpoints();
+  std::vector<const proto::LoadPlanResponse*> responses;
   for (int host = 0; host < client_.hosts(); ++host) {
     request.set_host(host);
-    series.Send(host, "load", kLoadPlan, request);
+    request.set_address(endpoints[host].address);
+    responses.push_back(&series.Send(host, "load", kLoadPlan, request));
   }
-  return series.Wait();
+  RETURN_IF_ERROR(series.Wait());
+  std::vector<std::string> addresses;
+  addresses.reserve(responses.size());
+  for (const auto* response : responses) addresses.push_back(response->network_address());
+  return addresses;
 }
 
-absl::Status PhysicalMeshGroup::Connect() {
+absl::Status PhysicalMeshGroup::Connect(const std::vector<std::string>& network_addresses) {
   proto::ConnectRequest request;
+  request.mutable_network_addresses()->Add(network_addresses.begin(), network_addresses.end());
   for (const Endpoint& endpoint : client_.lease().endpoints()) {
     request.add_addresses(endpoint.address);
   }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "pipeshard/base/transport_kind.h"
 #include "pipeshard/launcher/inputs.h"
 #include "pipeshard/launcher/task_series.h"
 #include "pipeshard/plan/queries.h"
@@ -52,7 +53,8 @@ class PhysicalMeshGroup {
   // Gets workers, has them load the plan and connects them. `plan` must outlive the group.
   static absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> Form(const proto::Plan& plan,
                                                                  WorkerProvider& provider,
-                                                                 const WaitLimits& limits);
+                                                                 const WaitLimits& limits,
+                                                                 TransportKind transport);
 
   const proto::Plan& plan() const { return plan_; }
   const PhysicalMesh& mesh(int stage) const { return meshes_[stage]; }
@@ -65,8 +67,9 @@ class PhysicalMeshGroup {
  private:
   PhysicalMeshGroup(const proto::Plan& plan, std::unique_ptr<WorkerLease> lease,
                     const WaitLimits& limits);
-  absl::Status LoadPlan();
-  absl::Status Connect();
+  // Returns the hosts' addresses on the transport.
+  absl::StatusOr<std::vector<std::string>> LoadPlan(TransportKind transport);
+  absl::Status Connect(const std::vector<std::string>& network_addresses);
 
   const proto::Plan& plan_;
   WaitLimits limits_;

@@ -16,7 +16,7 @@ struct Method {
   const char* name;
 };
 
-inline constexpr Method<proto::LoadPlanRequest, proto::Done> kLoadPlan = {"LoadPlan"};
+inline constexpr Method<proto::LoadPlanRequest, proto::LoadPlanResponse> kLoadPlan = {"LoadPlan"};
 inline constexpr Method<proto::ConnectRequest, proto::Done> kConnect = {"Connect"};
 inline constexpr Method<proto::RunProgramRequest, proto::RunProgramResponse> kRunProgram = {
     "RunProgram"};

@@ -18,10 +18,13 @@ constexpr int64_t kMaxReadBytes = int64_t{1} << 30;
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOptions options,
-                                                       bool cores_are_shared, GrpcServer& server) {
+                                                       bool cores_are_shared,
+                                                       const NetworkOptions& network) {
   std::unique_ptr<HostJob> job(
-      new HostJob(PlanAccess::Message(plan).devices_per_host_size(), options, server));
-  ASSIGN_OR_RETURN(job->network_, CreateNetwork({.kind = TransportKind::kGrpc, .server = &server}));
+      new HostJob(PlanAccess::Message(plan).devices_per_host_size(), options, network.token));
+  if (job->hosts_ > 1) {
+    ASSIGN_OR_RETURN(job->network_, CreateNetwork(network));
+  }
   job->backend_ =
       CreateCpuBackend({.network = job->network_.get(), .cores_are_shared = cores_are_shared});
   options.progress_elsewhere = [&self = *job] { return self.ProgressElsewhere(); };
@@ -31,26 +34,36 @@ absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOption
   return job;
 }
 
-HostJob::HostJob(int hosts, const ExecutorOptions& options, GrpcServer& server)
+HostJob::HostJob(int hosts, const ExecutorOptions& options, std::string token)
     : hosts_(hosts),
       host_(options.host),
       timeout_seconds_(options.timeout_seconds),
-      token_(server.token()) {}
+      token_(std::move(token)) {}
+
+std::string HostJob::network_address() const {
+  return network_ == nullptr ? "" : network_->address();
+}
 
 absl::Status HostJob::Connect(const proto::ConnectRequest& request, IsCancelled is_cancelled) {
-  if (request.addresses_size() != hosts_) {
+  for (const int count : {request.addresses_size(), request.network_addresses_size()}) {
+    if (count == hosts_) continue;
     return InvalidArgument("the plan has ", Plural(hosts_, "host"), ", but there are ",
-                           Plural(request.addresses_size(), "address", "es"));
+                           Plural(count, "address", "es"));
   }
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(CheckIdle());
   if (peers_ != nullptr) return absl::FailedPreconditionError("the job is connected already");
   const std::vector<std::string> addresses(request.addresses().begin(), request.addresses().end());
-  network_addresses_ = addresses;
+  network_addresses_.assign(request.network_addresses().begin(), request.network_addresses().end());
   peers_ = std::make_unique<PeerProgress>(addresses, host_, token_);
-  const absl::Status status = network_->Connect(
-      addresses, timeout_seconds_, [&] { return is_cancelled() || !executor_->error().ok(); });
+  const absl::Status status = ConnectNetwork(is_cancelled);
   return status.ok() ? status : Abort(At(absl::StrCat("host ", host_), status));
+}
+
+absl::Status HostJob::ConnectNetwork(IsCancelled is_cancelled) {
+  if (network_ == nullptr) return absl::OkStatus();
+  return network_->Connect(network_addresses_, timeout_seconds_,
+                           [&] { return is_cancelled() || !executor_->error().ok(); });
 }
 
 absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled is_cancelled,
@@ -173,19 +186,17 @@ absl::Status HostJob::RunCollectives(const proto::RunCollectivesRequest& request
     if (!detector.HasStalled(progress)) return executor_->error();
     return absl::DeadlineExceededError("nothing moved for " + FormatSeconds(timeout_seconds_));
   };
-  absl::Status status = network_->Connect(network_addresses_, timeout_seconds_, [&] {
-    return is_cancelled() || !executor_->error().ok();
-  });
+  absl::Status status = ConnectNetwork(is_cancelled);
   if (status.ok()) status = found->second->Run(watch, response);
   return status.ok() ? status : Abort(At(absl::StrCat("host ", host_), status));
 }
 
 int64_t HostJob::progress() const {
-  return executor_->progress() + network_->progress() + collective_progress_;
+  return executor_->progress() + network_progress() + collective_progress_;
 }
 
 int64_t HostJob::ProgressElsewhere() {
-  return network_->progress() + (peers_ == nullptr ? 0 : peers_->Ask());
+  return network_progress() + (peers_ == nullptr ? 0 : peers_->Ask());
 }
 
 absl::Status HostJob::Abort(const absl::Status& error) { return executor_->Abort(error); }

@@ -23,9 +23,13 @@ class HostJob {
  public:
   using IsCancelled = absl::FunctionRef<bool()>;
 
-  // The server must outlive the job.
+  // The network's server must outlive the job.
   static absl::StatusOr<std::unique_ptr<HostJob>> Load(Plan plan, ExecutorOptions options,
-                                                       bool cores_are_shared, GrpcServer& server);
+                                                       bool cores_are_shared,
+                                                       const NetworkOptions& network);
+
+  // Empty if the plan has one host.
+  std::string network_address() const;
 
   absl::Status Connect(const proto::ConnectRequest& request, IsCancelled is_cancelled);
   absl::Status Run(const proto::RunProgramRequest& request, IsCancelled is_cancelled,
@@ -44,17 +48,19 @@ class HostJob {
   absl::Status Abort(const absl::Status& error);
 
  private:
-  HostJob(int hosts, const ExecutorOptions& options, GrpcServer& server);
+  HostJob(int hosts, const ExecutorOptions& options, std::string token);
 
+  absl::Status ConnectNetwork(IsCancelled is_cancelled);
   absl::Status WaitForTurn(int64_t sequence, IsCancelled is_cancelled);
   absl::Status CheckIdle() const;
   int64_t ProgressElsewhere();
+  int64_t network_progress() const { return network_ == nullptr ? 0 : network_->progress(); }
 
   const int hosts_;
   const int host_;
   const double timeout_seconds_;
   const std::string token_;
-  std::unique_ptr<Network> network_;
+  std::unique_ptr<Network> network_;  // Null if the plan has one host.
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Executor> executor_;
   std::optional<Plan> plan_;

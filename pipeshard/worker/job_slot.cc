@@ -9,18 +9,34 @@ namespace {
 
 absl::Status Stopping() { return absl::UnavailableError("the worker is stopping"); }
 
+absl::StatusOr<NetworkOptions> ReadNetworkOptions(const proto::LoadPlanRequest& request,
+                                                  GrpcServer& server) {
+  if (request.transport() < 0 || request.transport() > static_cast<int>(TransportKind::kGrpc)) {
+    return InvalidArgument("this worker has no transport number ", request.transport());
+  }
+  if (request.address().empty()) return InvalidArgument("the request lacks this worker's address");
+  return NetworkOptions{.kind = static_cast<TransportKind>(request.transport()),
+                        .host = request.host(),
+                        .address = request.address(),
+                        .server = &server,
+                        .token = server.token()};
+}
+
 }  // namespace
 
-absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, GrpcServer& server) {
+absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, GrpcServer& server,
+                           proto::LoadPlanResponse& response) {
   ASSIGN_OR_RETURN(Plan plan, PlanAccess::Parse(request.plan()));
   ExecutorOptions options = {.host = request.host(), .timeout_seconds = request.timeout_seconds()};
   RETURN_IF_ERROR(CheckExecutorOptions(plan, options));
+  ASSIGN_OR_RETURN(const NetworkOptions network, ReadNetworkOptions(request, server));
 
   const std::lock_guard loading(loading_);
   if (closed_) return Stopping();
   EndJob(absl::AbortedError("the worker has been given another plan"));
   ASSIGN_OR_RETURN(auto job, HostJob::Load(std::move(plan), std::move(options),
-                                           request.cores_are_shared(), server));
+                                           request.cores_are_shared(), network));
+  response.set_network_address(job->network_address());
   const std::lock_guard lock(mutex_);
   job_ = std::move(job);
   return absl::OkStatus();

@@ -14,7 +14,8 @@ class JobSlot {
  public:
   // Ends the present job and frees its memory, and then loads the new one. A bad request leaves the
   // present job alone.
-  absl::Status Load(const proto::LoadPlanRequest& request, GrpcServer& server);
+  absl::Status Load(const proto::LoadPlanRequest& request, GrpcServer& server,
+                    proto::LoadPlanResponse& response);
 
   // The job lives until `use` returns.
   absl::Status With(absl::FunctionRef<absl::Status(HostJob&)> use);

@@ -1,34 +1,17 @@
 #include "pipeshard/worker/listen_check.h"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/runtime/transport/address.h"
 
 namespace pipeshard {
 namespace {
 
 constexpr int kMaxPort = 65535;
 constexpr size_t kMaxTokenBytes = 1024;
-
-bool IsBracketed(const std::string& host) {
-  return absl::StartsWith(host, "[") && absl::EndsWith(host, "]");
-}
-
-bool IsLoopback(const std::string& host) {
-  if (IsBracketed(host)) {
-    in6_addr address = {};
-    return inet_pton(AF_INET6, host.substr(1, host.size() - 2).c_str(), &address) == 1 &&
-           IN6_IS_ADDR_LOOPBACK(&address);
-  }
-  in_addr address = {};
-  return host == "localhost" || (inet_pton(AF_INET, host.c_str(), &address) == 1 &&
-                                 ntohl(address.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET);
-}
 
 bool IsHost(const std::string& host) {
   return IsBracketed(host) || (!host.empty() && host.find_first_of(":/ ") == std::string::npos);
@@ -44,7 +27,7 @@ bool IsPort(const std::string& text) {
 
 absl::Status CheckWorkerOptions(const WorkerOptions& options) {
   const size_t colon = options.listen.rfind(':');
-  const std::string host = options.listen.substr(0, colon);
+  const std::string host = HostOf(options.listen);
   if (colon == std::string::npos || !IsHost(host) || !IsPort(options.listen.substr(colon + 1))) {
     return InvalidArgument("cannot listen on '", options.listen,
                            "': give HOST:PORT, such as 127.0.0.1:7000 or [::1]:7000");

@@ -23,8 +23,8 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
   void Close() { slot_.Close(); }
 
   grpc::Status LoadPlan(ServerContext* context, const proto::LoadPlanRequest* request,
-                        proto::Done* /*response*/) override {
-    return Serve(*context, [&] { return slot_.Load(*request, *server_.get()); });
+                        proto::LoadPlanResponse* response) override {
+    return Serve(*context, [&] { return slot_.Load(*request, *server_.get(), *response); });
   }
 
   grpc::Status Connect(ServerContext* context, const proto::ConnectRequest* request,

@@ -40,6 +40,15 @@ class TrainTest(ProgramTest):
         self.assertNotIn("\r", done.stderr)
         self.assertRegex(done.stdout, r"\ATrained 60 steps .*\nSaved the weights to .*\n\Z")
 
+    def test_every_transport_gives_the_same_bits(self):
+        def train(transport):
+            layout = ["--mesh", "4x1", "--stages", 2, "--transport", transport]
+            flags = ["--steps", 3, "--save", self.weights]
+            self.call("train", TINY_GPT, "--data", self.book, *layout, *flags)
+            return self.weights.read_bytes()
+
+        self.assertEqual(len({train(transport) for transport in ("auto", "tcp", "grpc")}), 1)
+
     def test_the_seed_alone_decides_the_bits(self):
         def train(seed):
             flags = ["--steps", 3, "--seed", seed, "--save", self.weights]

@@ -34,6 +34,15 @@ def live_processes():
     return parents
 
 
+def listening_addresses(pid):
+    """Of a process's TCP sockets, in the kernel's hexadecimal form."""
+    held = {os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir()}
+    tables = Path(f"/proc/{pid}/net").glob("tcp*")
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    listening = [row for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in held]
+    return [row[1].partition(":")[0] for row in listening]
+
+
 def in_host_order(workers):
     """Workers start in the order of their hosts, and process numbers may wrap around."""
     first, second = sorted(workers)
@@ -66,6 +75,20 @@ class RunningJobTest(ProgramTest):
         self.assertEqual(self.weights.read_text(), "earlier weights")
         self.assertEqual(read_metrics(self.metrics)[-1]["step"], self.steps_taken())
         return errors
+
+    def test_workers_listen_on_loopback_only(self):
+        loopback = {"0100007F", "0000000000000000FFFF00000100007F", "0" * 24 + "01000000"}
+        for worker in self.workers:
+            addresses = listening_addresses(worker)
+            self.assertGreaterEqual(len(addresses), 2)  # Those of gRPC and of UCX.
+            self.assertLessEqual(set(addresses), loopback)
+
+    def test_workers_catch_no_signal_and_hold_no_file_in_shared_memory(self):
+        for worker in self.workers:
+            status = Path(f"/proc/{worker}/status").read_text()
+            caught = int(status.partition("SigCgt:")[2].split()[0], 16)
+            self.assertEqual(caught % 2**31, 0)  # The higher signals belong to the C library.
+            self.assertNotIn("/dev/shm", Path(f"/proc/{worker}/maps").read_text())
 
     def test_a_dead_worker(self):
         os.kill(self.workers[1], signal.SIGKILL)

@@ -3,6 +3,7 @@
 #include <future>
 #include <thread>
 
+#include "pipeshard/base/transport_kind.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/proto/worker.grpc.pb.h"
 #include "pipeshard/runtime/transport/grpc_support.h"
@@ -21,8 +22,9 @@ using RunResult = absl::StatusOr<proto::RunProgramResponse>;
 constexpr const char* kToken = "secret";
 
 struct Host {
-  Host()
-      : worker(Worker::Start({"127.0.0.1:0", kToken}).value()),
+  explicit Host(TransportKind kind)
+      : transport(kind),
+        worker(Worker::Start({"127.0.0.1:0", kToken}).value()),
         address(absl::StrCat("127.0.0.1:", worker->port())),
         stub(proto::Worker::NewStub(CreateWorkerChannel(address))) {}
 
@@ -39,17 +41,24 @@ struct Host {
     return response;
   }
 
-  absl::Status Load(const std::string& plan, int host, double timeout_seconds = 600) const {
+  absl::Status Load(const std::string& plan, int host, double timeout_seconds = 600) {
     proto::LoadPlanRequest request;
     request.set_plan(plan);
     request.set_host(host);
     request.set_timeout_seconds(timeout_seconds);
-    return Call(&Stub::LoadPlan, request).status();
+    request.set_transport(static_cast<int>(transport));
+    request.set_address(address);
+    ASSIGN_OR_RETURN(const auto response, Call(&Stub::LoadPlan, request));
+    network_address = response.network_address();
+    return absl::OkStatus();
   }
 
-  absl::Status Connect(const std::vector<std::string>& addresses) const {
+  absl::Status Connect(const std::vector<const Host*>& hosts) const {
     proto::ConnectRequest request;
-    request.mutable_addresses()->Add(addresses.begin(), addresses.end());
+    for (const Host* host : hosts) {
+      request.add_addresses(host->address);
+      request.add_network_addresses(host->network_address);
+    }
     return Call(&Stub::Connect, request).status();
   }
 
@@ -65,8 +74,10 @@ struct Host {
     while (Progress() == 0) std::this_thread::sleep_for(1ms);
   }
 
+  TransportKind transport;
   std::unique_ptr<Worker> worker;
   std::string address;
+  std::string network_address = address;
   std::unique_ptr<Stub> stub;
   std::string token = kToken;
 };
@@ -93,13 +104,13 @@ PlanBuilder Pipeline(int64_t floats = 4) {
 
 float Last(std::future<RunResult> run) { return run.get().value().fetches().at("last"); }
 
-class WorkerTest : public testing::Test {
+class WorkerTest : public testing::TestWithParam<TransportKind> {
  protected:
   void Launch(const PlanBuilder& plan) {
     ASSERT_OK(first_.Load(plan.Serialize(), 0));
     ASSERT_OK(second_.Load(plan.Serialize(), 1));
-    ASSERT_OK(first_.Connect({first_.address, second_.address}));
-    ASSERT_OK(second_.Connect({first_.address, second_.address}));
+    ASSERT_OK(first_.Connect({&first_, &second_}));
+    ASSERT_OK(second_.Connect({&first_, &second_}));
   }
 
   void ExpectANewJobToWork() {
@@ -108,11 +119,11 @@ class WorkerTest : public testing::Test {
     EXPECT_EQ(Last(first_.Run(0)), 3);
   }
 
-  Host first_;
-  Host second_;
+  Host first_{GetParam()};
+  Host second_{GetParam()};
 };
 
-TEST_F(WorkerTest, RunsCallsInSequenceWhileOneHostIsAhead) {
+TEST_P(WorkerTest, RunsCallsInSequenceWhileOneHostIsAhead) {
   Launch(Pipeline(100'000));
   auto later = first_.Run(1);
   ASSERT_OK(second_.Run(0).get());
@@ -124,7 +135,7 @@ TEST_F(WorkerTest, RunsCallsInSequenceWhileOneHostIsAhead) {
   EXPECT_EQ(Last(first_.Run(2)), 3 * 99'999);
 }
 
-TEST_F(WorkerTest, SumsAcrossHostsInChunks) {
+TEST_P(WorkerTest, SumsAcrossHostsInChunks) {
   constexpr int64_t kFloats = 1'000'001;
   PlanBuilder plan({2, 1}, {{0, 1, 2}}, kFloats);
   plan.Count(0, kState);
@@ -143,7 +154,7 @@ TEST_F(WorkerTest, SumsAcrossHostsInChunks) {
   }
 }
 
-TEST_F(WorkerTest, ABadPieceOfStateWritesNothing) {
+TEST_P(WorkerTest, ABadPieceOfStateWritesNothing) {
   Launch(Pipeline());
   ASSERT_OK(first_.Call(&Stub::WriteState, Pieces(2, 3, "abc")));
   proto::StatePieces mixed = Pieces(2, 3, "xyz");
@@ -154,7 +165,7 @@ TEST_F(WorkerTest, ABadPieceOfStateWritesNothing) {
   EXPECT_EQ(first_.Call(&Stub::ReadState, Pieces(3, 2)).value().pieces(0).data(), "bc");
 }
 
-TEST_F(WorkerTest, EveryCallNeedsTheToken) {
+TEST_P(WorkerTest, EveryCallNeedsTheToken) {
   for (const char* token : {"", "secre", "Secret"}) {
     first_.token = token;
     for (const absl::Status& status :
@@ -166,7 +177,7 @@ TEST_F(WorkerTest, EveryCallNeedsTheToken) {
   }
 }
 
-TEST_F(WorkerTest, ABadPlanLeavesThePresentJobAlone) {
+TEST_P(WorkerTest, ABadPlanLeavesThePresentJobAlone) {
   EXPECT_TRUE(Fails(first_.Run(0).get(), StatusCode::kFailedPrecondition, {"no plan"}));
   EXPECT_EQ(first_.Progress(), 0);
   Launch(Pipeline());
@@ -175,12 +186,12 @@ TEST_F(WorkerTest, ABadPlanLeavesThePresentJobAlone) {
   EXPECT_TRUE(IsRefused(first_.Load("weights", 0), "not a plan"));
   EXPECT_TRUE(IsRefused(first_.Load(broken.Serialize(), 0), "outside its buffer"));
   EXPECT_TRUE(IsRefused(first_.Load(Pipeline().Serialize(), 2), "no host 2"));
-  EXPECT_TRUE(IsRefused(first_.Connect({first_.address}), "2 hosts"));
+  EXPECT_TRUE(IsRefused(first_.Connect({&first_}), "2 hosts"));
   auto sending = second_.Run(0);
   EXPECT_EQ(Last(first_.Run(0)), 3);
 }
 
-TEST_F(WorkerTest, BadDataIsTheOnlyErrorAndANewPlanFollows) {
+TEST_P(WorkerTest, BadDataIsTheOnlyErrorAndANewPlanFollows) {
   PlanBuilder plan({1, 1}, {{0}, {1}}, 4);
   plan.LookUp(1, kSecond);
   plan.AllReduce({0, 1}, kState);
@@ -198,7 +209,7 @@ TEST_F(WorkerTest, BadDataIsTheOnlyErrorAndANewPlanFollows) {
   EXPECT_TRUE(Fails(waiting.get(), StatusCode::kAborted, {"another plan"}));
 }
 
-TEST_F(WorkerTest, ACancelledCallEndsTheRun) {
+TEST_P(WorkerTest, ACancelledCallEndsTheRun) {
   Launch(Pipeline());
   auto run = first_.Run(0, {}, 500ms);
   auto queued = first_.Run(1);
@@ -207,7 +218,7 @@ TEST_F(WorkerTest, ACancelledCallEndsTheRun) {
   ExpectANewJobToWork();
 }
 
-TEST_F(WorkerTest, ALostPeerIsNamed) {
+TEST_P(WorkerTest, ALostPeerIsNamed) {
   Launch(Pipeline());
   auto run = first_.Run(0);
   second_.worker.reset();
@@ -215,13 +226,13 @@ TEST_F(WorkerTest, ALostPeerIsNamed) {
                     {"host 0, device 0, stage 0: receive from stage 1", "device 1 on host 1"}));
 }
 
-TEST_F(WorkerTest, ConnectNamesAHostWithoutThePlan) {
+TEST_P(WorkerTest, ConnectNamesAHostWithoutThePlan) {
   ASSERT_OK(second_.Load(Pipeline().Serialize(), 1));
-  EXPECT_TRUE(Fails(second_.Connect({first_.address, second_.address}),
-                    StatusCode::kFailedPrecondition, {"host 0 at " + first_.address}));
+  EXPECT_TRUE(Fails(second_.Connect({&first_, &second_}), StatusCode::kFailedPrecondition,
+                    {"cannot connect to host 0"}));
 }
 
-TEST_F(WorkerTest, StopsWhileADeviceWaits) {
+TEST_P(WorkerTest, StopsWhileADeviceWaits) {
   Launch(Pipeline());
   auto run = first_.Run(0);
   auto queued = first_.Run(1);
@@ -232,19 +243,20 @@ TEST_F(WorkerTest, StopsWhileADeviceWaits) {
   EXPECT_FALSE(queued.get().ok());
 }
 
-TEST_F(WorkerTest, AMissingCallTimesOut) {
+TEST_P(WorkerTest, AMissingCallTimesOut) {
   ASSERT_OK(first_.Load(Pipeline().Serialize(), 0, 0.1));
   EXPECT_TRUE(Fails(first_.Run(1).get(), StatusCode::kDeadlineExceeded, {"the call of run 0"}));
 }
 
-TEST_F(WorkerTest, AWaitLastsAsLongAsAnotherHostWorks) {
+TEST_P(WorkerTest, AWaitLastsAsLongAsAnotherHostWorks) {
   PlanBuilder plan({1, 1, 1}, {{0}, {1}, {2}}, 4);
   plan.Transfer(1, kState, 0, kFirst);
   plan.Count(2, kFirst);
-  const Host third;
+  Host third(GetParam());
+  ASSERT_OK(second_.Load(plan.Serialize(), 1));
   ASSERT_OK(first_.Load(plan.Serialize(), 0, 0.6));
   ASSERT_OK(third.Load(plan.Serialize(), 2));
-  ASSERT_OK(first_.Connect({first_.address, second_.address, third.address}));
+  ASSERT_OK(first_.Connect({&first_, &second_, &third}));
   auto waiting = first_.Run(0);
   auto queued = first_.Run(1);
   for (int step = 0; step < 50; ++step) {
@@ -257,14 +269,23 @@ TEST_F(WorkerTest, AWaitLastsAsLongAsAnotherHostWorks) {
   }
 }
 
-TEST_F(WorkerTest, TwoWorkersCannotShareAPort) {
+TEST_P(WorkerTest, TwoWorkersCannotShareAPort) {
   EXPECT_TRUE(Fails(Worker::Start({first_.address, kToken}), StatusCode::kUnavailable,
                     {"cannot listen on " + first_.address}));
 }
 
-TEST_F(WorkerTest, ChecksItsOptionsBeforeItListens) {
+TEST_P(WorkerTest, ChecksItsOptionsBeforeItListens) {
   EXPECT_TRUE(IsRefused(Worker::Start({"127.0.0.1:0", "two words"}), "the token must be"));
 }
+
+TEST_P(WorkerTest, RefusesAnUnknownTransport) {
+  first_.transport = static_cast<TransportKind>(3);
+  EXPECT_TRUE(IsRefused(first_.Load(Pipeline().Serialize(), 0), "no transport number 3"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Transports, WorkerTest,
+                         testing::Values(TransportKind::kAutomatic, TransportKind::kTcp,
+                                         TransportKind::kGrpc));
 
 }  // namespace
 }  // namespace pipeshard

@@ -103,6 +103,13 @@ void AddCompileFlags(CLI::App& command, CompileFlags& flags) {
             "How a stage's devices share its work");
 }
 
+void AddTransport(CLI::App& command, TransportKind& transport) {
+  using enum TransportKind;
+  AddChoice(command, "--transport", transport,
+            {{"auto", kAutomatic}, {"tcp", kTcp}, {"grpc", kGrpc}},
+            "What carries tensors between workers");
+}
+
 void AddRunFlags(CLI::App& command, RunFlags& flags) {
   command.option_defaults()->group("Training");
   LaunchOptions& launch = flags.launch;
@@ -123,6 +130,7 @@ void AddRunFlags(CLI::App& command, RunFlags& flags) {
           "Gets the final weights, as safetensors");
   AddFlag(command, "--timeout", "SECONDS", launch.timeout_seconds, ParseAmount,
           absl::StrCat("Fails a wait without progress (default: ", launch.timeout_seconds, ")"));
+  AddTransport(command, launch.transport);
 }
 
 void AddPlanArgument(CLI::App& command, std::string& plan) {

@@ -8,9 +8,9 @@
 #include <optional>
 
 #include "pipeshard/base/status.h"
-#include "pipeshard/base/units.h"
 #include "pipeshard/proto/worker.pb.h"
 #include "pipeshard/runtime/stall_detector.h"
+#include "pipeshard/runtime/transport/address.h"
 #include "pipeshard/runtime/transport/chunk_codec.h"
 #include "pipeshard/runtime/transport/grpc_support.h"
 
@@ -41,8 +41,8 @@ class GrpcTransport::Pipe : public std::enable_shared_from_this<Pipe> {
   void Close() {
     const std::lock_guard lock(mutex_);
     busy_ = false;
-    error_.Update(absl::CancelledError("the channel is closed"));
     Cancel();
+    error_.Update(absl::CancelledError("the channel is closed"));
   }
 
  protected:
@@ -92,8 +92,9 @@ class GrpcTransport::Inbox final : public Pipe {
  private:
   void Read() {
     stream_->reader.Read(&stream_->chunk, Next([this](bool ok) {
-      if (!ok) return absl::UnavailableError("the connection from its host is lost");
-      return reader_.emplace(bytes_.emplace(&stream_->chunk)).ReadHeader();
+      if (ok) return reader_.emplace(bytes_.emplace(&stream_->chunk)).ReadHeader();
+      stream_->context.TryCancel();  // Tells a sender that has closed that all has arrived.
+      return absl::UnavailableError("the connection from its host is lost");
     }));
   }
 
@@ -151,12 +152,20 @@ class GrpcTransport::Outbox final : public Pipe {
     return accepted_;
   }
 
+  // After Close: lets the receiver take what was sent until `deadline`.
+  void Drain(std::chrono::steady_clock::time_point deadline) {
+    std::unique_lock lock(mutex_);
+    answered_.wait_until(lock, deadline, [&] { return !is_draining_ || has_ended_; });
+    context_.TryCancel();
+  }
+
  private:
   absl::Status OnAnswer() {
     accepted_ = context_.GetServerInitialMetadata().count(kAcceptedKey) > 0;
     answered_.notify_all();
     // The receiver never ends a stream that is in order, so this reports a lost peer at once.
     writer_->Finish(&outcome_, Next([this](bool) {
+      has_ended_ = true;
       answered_.notify_all();
       if (!accepted_ && !outcome_.ok()) return FromGrpc(outcome_);
       return absl::UnavailableError(
@@ -170,6 +179,7 @@ class GrpcTransport::Outbox final : public Pipe {
     // After a failed write nothing more is written, and Finish gives the reason.
     writer_->Write(grpc::ByteBuffer(&chunk, 1), Next([this](bool ok) {
                      writing_ = !ok;
+                     EndIfDrained();
                      return absl::OkStatus();
                    }));
   }
@@ -186,7 +196,17 @@ class GrpcTransport::Outbox final : public Pipe {
     return absl::OkStatus();
   }
 
-  void Cancel() override { context_.TryCancel(); }
+  // Cancelling would discard what the receiver has not read yet.
+  void Cancel() override {
+    is_draining_ = accepted_ && batch_.empty() && error_.ok();
+    if (!is_draining_) context_.TryCancel();
+    EndIfDrained();
+  }
+
+  void EndIfDrained() {
+    if (!is_draining_ || writing_ || has_ended_) return;
+    writer_->WritesDone(Next([](bool) { return absl::OkStatus(); }));
+  }
 
   const int host_;
   grpc::ClientContext context_;
@@ -195,6 +215,8 @@ class GrpcTransport::Outbox final : public Pipe {
   std::condition_variable answered_;
   bool accepted_ = false;
   bool writing_ = false;
+  bool is_draining_ = false;
+  bool has_ended_ = false;
 };
 
 class GrpcTransport::End final : public ChannelEnd {
@@ -217,13 +239,20 @@ absl::StatusOr<std::unique_ptr<Network>> GrpcTransport::Create(const NetworkOpti
   std::string address = options.address;
   if (options.server == nullptr) {
     ASSIGN_OR_RETURN(own_server, GrpcServer::Start(address, options.token, nullptr));
-    address = absl::StrCat(address.substr(0, address.rfind(':')), ":", own_server->port());
+    address = absl::StrCat(HostOf(address), ":", own_server->port());
   }
   std::unique_ptr<GrpcTransport> transport(
       new GrpcTransport(own_server == nullptr ? *options.server : *own_server, chunk_bytes));
   transport->own_server_ = std::move(own_server);
   transport->address_ = std::move(address);
   return transport;
+}
+
+GrpcTransport::~GrpcTransport() {
+  const auto deadline = std::chrono::steady_clock::now() + kDrainTime;
+  for (const std::weak_ptr<Outbox>& dialed : dialed_) {
+    if (const std::shared_ptr<Outbox> outbox = dialed.lock()) outbox->Drain(deadline);
+  }
 }
 
 std::unique_ptr<ChannelEnd> GrpcTransport::OpenSender(ChannelId id, int target_host,
@@ -244,6 +273,7 @@ absl::Status GrpcTransport::Connect(absl::Span<const std::string> addresses, dou
                                     absl::FunctionRef<bool()> is_cancelled) {
   std::unique_lock lock(mutex_);
   const std::vector<std::shared_ptr<Outbox>> outboxes = std::exchange(unconnected_, {});
+  dialed_.insert(dialed_.end(), outboxes.begin(), outboxes.end());
   lock.unlock();
   std::map<int, std::shared_ptr<grpc::Channel>> channels;
   for (const std::shared_ptr<Outbox>& outbox : outboxes) {
@@ -251,21 +281,11 @@ absl::Status GrpcTransport::Connect(absl::Span<const std::string> addresses, dou
     if (channel == nullptr) channel = CreateWorkerChannel(addresses.at(outbox->host()));
     outbox->Dial(channel);
   }
-  const auto wait = [&](Outbox& outbox) -> absl::Status {
-    for (StallDetector detector(timeout_seconds); !is_cancelled();) {
-      ASSIGN_OR_RETURN(const bool accepted, outbox.WaitUntilAccepted(kWatchInterval));
-      if (accepted) return absl::OkStatus();
-      if (detector.HasStalled()) {
-        return absl::DeadlineExceededError(
-            absl::StrCat("no answer in ", FormatSeconds(timeout_seconds)));
-      }
-    }
-    return absl::CancelledError("cancelled");
-  };
   for (const std::shared_ptr<Outbox>& outbox : outboxes) {
     const int host = outbox->host();
-    RETURN_IF_ERROR(
-        At(absl::StrCat("cannot connect to host ", host, " at ", addresses[host]), wait(*outbox)));
+    RETURN_IF_ERROR(At(absl::StrCat("cannot connect to host ", host, " at ", addresses[host]),
+                       AwaitAnswer(timeout_seconds, is_cancelled,
+                                   [&] { return outbox->WaitUntilAccepted(kWatchInterval); })));
   }
   return absl::OkStatus();
 }

@@ -27,6 +27,8 @@ class GrpcTransport final : public Network {
   static absl::StatusOr<std::unique_ptr<Network>> Create(const NetworkOptions& options,
                                                          size_t chunk_bytes = kDefaultChunkBytes);
 
+  ~GrpcTransport() override;
+
   std::unique_ptr<ChannelEnd> OpenSender(ChannelId id, int target_host,
                                          Doorbell& doorbell) override;
   std::unique_ptr<ChannelEnd> OpenReceiver(ChannelId id, int source_host,
@@ -53,6 +55,7 @@ class GrpcTransport final : public Network {
   std::atomic<int64_t> chunks_ = 0;
   std::mutex mutex_;
   std::vector<std::shared_ptr<Outbox>> unconnected_;
+  std::vector<std::weak_ptr<Outbox>> dialed_;
 };
 
 }  // namespace pipeshard

@@ -2,6 +2,7 @@
 // other way, and each calls Connect.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -13,6 +14,9 @@
 namespace pipeshard {
 
 class GrpcServer;
+
+// The longest that each step of a teardown waits for a peer to take what was sent to it.
+inline constexpr std::chrono::seconds kDrainTime(1);
 
 class Network : public Transport {
  public:
@@ -40,5 +44,9 @@ struct NetworkOptions {
 };
 
 absl::StatusOr<std::unique_ptr<Network>> CreateNetwork(const NetworkOptions& options);
+
+// For Connect. `has_answered` waits for up to kWatchInterval.
+absl::Status AwaitAnswer(double timeout_seconds, absl::FunctionRef<bool()> is_cancelled,
+                         absl::FunctionRef<absl::StatusOr<bool>()> has_answered);
 
 }  // namespace pipeshard

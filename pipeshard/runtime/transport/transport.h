@@ -22,8 +22,9 @@ struct ChannelId {
 };
 
 // The sending or the receiving end of a channel, for one thread. Neither call waits for the peer.
-// Once the end is destroyed, nothing touches its batch or its doorbell, messages that have not been
-// received may be lost, and the other end fails instead of waiting.
+// Once the end is destroyed, nothing touches its batch or its doorbell, and the other end fails
+// instead of waiting. Finished sends can still be received, for as long as the sender's transport
+// lives.
 class ChannelEnd {
  public:
   virtual ~ChannelEnd() = default;

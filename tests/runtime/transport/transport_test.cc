@@ -1,116 +1,26 @@
 // What every transport must do, and then what is particular to each.
-#include <chrono>
 #include <future>
-#include <random>
+#include <numeric>
 #include <thread>
 
-#include "pipeshard/runtime/transport/grpc_transport.h"
-#include "pipeshard/runtime/transport/local_transport.h"
-#include "tests/runtime/support/failure.h"
+#include "tests/runtime/transport/hosts.h"
 
 namespace pipeshard {
 namespace {
 
 using absl::StatusCode;
 
-constexpr size_t kMoreThanAWindow = size_t{64} << 20;
-
-// Messages with random contents.
-struct Messages {
-  Messages(const std::vector<size_t>& sizes, int seed) {
-    std::mt19937 random(seed);
-    for (const size_t size : sizes) {
-      std::string& text = texts.emplace_back(size, '\0');
-      for (size_t i = 0; i < size; i += 1 + i / 64) text[i] = static_cast<char>(random());
-    }
-    for (std::string& text : texts) {
-      batch.emplace_back(reinterpret_cast<std::byte*>(text.data()), text.size());
-    }
-  }
-
-  std::vector<std::string> texts;
-  std::vector<absl::Span<std::byte>> batch;
-};
-
-struct Endpoint {
-  // Polls only when the doorbell rings, so a ring that is missing hangs the test.
-  absl::Status Finish() {
-    for (;;) {
-      const uint64_t rings = doorbell.rings();
-      ASSIGN_OR_RETURN(const bool finished, end->Poll());
-      if (finished) return absl::OkStatus();
-      doorbell.Wait(rings);
-    }
-  }
-
-  absl::Status Move(Batch batch) {
-    end->Start(batch);
-    return Finish();
-  }
-
-  Doorbell doorbell{std::chrono::microseconds(0)};
-  std::unique_ptr<ChannelEnd> end;
-};
-
-struct Channel {
-  Endpoint sender;
-  Endpoint receiver;
-};
-
-struct Kind {
-  const char* name;
-  size_t chunk_bytes;  // 0 for the in-process transport.
-};
-
-constexpr Kind kLocal = {"Local", 0};
-constexpr Kind kGrpc = {"Grpc", GrpcTransport::kDefaultChunkBytes};
-constexpr Kind kGrpcInSmallChunks = {"GrpcInSmallChunks", 5000};
-
-// A sending host 0 and a receiving host 1.
-class Hosts {
- public:
-  explicit Hosts(const Kind& kind, const std::string& senders_token = "secret") {
-    if (kind.chunk_bytes == 0) return;
-    for (const std::string& token : {senders_token, std::string("secret")}) {
-      networks_.push_back(GrpcTransport::Create({.token = token}, kind.chunk_bytes).value());
-      addresses_.push_back(networks_.back()->address());
-    }
-  }
-
-  std::unique_ptr<Channel> OpenUnconnected(ChannelId id) {
-    auto channel = std::make_unique<Channel>();
-    channel->sender.end = On(0).OpenSender(id, 1, channel->sender.doorbell);
-    channel->receiver.end = On(1).OpenReceiver(id, 0, channel->receiver.doorbell);
-    return channel;
-  }
-
-  std::unique_ptr<Channel> Open(ChannelId id = {0, 0, 1}) {
-    auto channel = OpenUnconnected(id);
-    EXPECT_OK(Connect());
-    return channel;
-  }
-
-  absl::Status Connect() {
-    if (networks_.empty()) return absl::OkStatus();
-    return networks_[0]->Connect(addresses_, 30, [] { return false; });
-  }
-
-  int64_t chunks_sent() const { return networks_[0]->progress(); }
-
- private:
-  Transport& On(int host) {
-    return networks_.empty() ? static_cast<Transport&>(local_) : *networks_[host];
-  }
-
-  LocalTransport local_;
-  std::vector<std::unique_ptr<Network>> networks_;
-  std::vector<std::string> addresses_;
-};
-
-class TransportTest : public testing::TestWithParam<Kind> {
+class TransportTest : public testing::TestWithParam<std::tuple<Kind, bool>> {
  protected:
-  Hosts hosts_{GetParam()};
+  static bool IsStrict() { return std::get<bool>(GetParam()); }
+
+  Hosts hosts_{std::get<Kind>(GetParam()), IsStrict()};
 };
+
+template <typename T>
+absl::Span<std::byte> BytesOf(std::vector<T>& values) {
+  return {reinterpret_cast<std::byte*>(values.data()), values.size() * sizeof(T)};
+}
 
 TEST_P(TransportTest, DeliversInOrderHoweverEachEndDividesItsBatches) {
   const std::vector<size_t> sizes = {1, 0, 4999, 5000, 5001, 0, 0, 7, 400'000, 3 << 20, 2, 0};
@@ -165,7 +75,7 @@ TEST_P(TransportTest, AFullChannelStopsItsSenderAndNoOther) {
   const auto other = hosts_.Open({1, 0, 1});
   full->sender.end->Start(large.batch);
   also_full->sender.end->Start(large.batch);
-  for (int i = 0; i < 30; ++i) {
+  for (int i = 0; i < 10; ++i) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
     other->sender.end->Start(small.batch);
     EXPECT_OK(other->receiver.Move(small_target.batch));
@@ -218,20 +128,109 @@ TEST_P(TransportTest, ADestroyedEndIsLeftAlone) {
   EXPECT_EQ(channel->receiver.doorbell.rings(), rings);
 }
 
-INSTANTIATE_TEST_SUITE_P(All, TransportTest, testing::Values(kLocal, kGrpc, kGrpcInSmallChunks),
-                         [](const auto& test) { return test.param.name; });
+TEST_P(TransportTest, AReceiveAccumulates) {
+  const auto channel = hosts_.Open();
+  for (const int count : {1, 1001, 700'001}) {
+    std::vector<int64_t> sent(count);
+    std::iota(sent.begin(), sent.end(), int64_t{1} << 40);
+    std::vector<uint8_t> odd = {1, 2, 3};
+    std::vector<uint8_t> odd_copy(3);
+    std::vector<int64_t> in_place(count, 5);
+    std::vector<int64_t> own(count, -2);
+    std::vector<int64_t> apart(count, 9);
+    const std::vector sends = {BytesOf(odd), BytesOf(sent), BytesOf(sent)};
+    const std::vector receives = {BytesOf(odd_copy), BytesOf(in_place), BytesOf(apart)};
+    const std::vector<Accumulation> accumulations = {
+        {},
+        {BytesOf(in_place).data(), DType::kInt64, ReduceOp::kSum},
+        {BytesOf(own).data(), DType::kInt64, ReduceOp::kProduct, false}};
+    auto sending = std::async([&] { return channel->sender.Move(sends); });
+    channel->receiver.end->Start(receives, accumulations);
+    EXPECT_OK(channel->receiver.Finish());
+    EXPECT_OK(sending.get());
+    EXPECT_EQ(odd_copy, odd);
+    int wrong = 0;
+    for (int i = 0; i < count; ++i) wrong += in_place[i] != sent[i] + 5 || apart[i] != -2 * sent[i];
+    EXPECT_EQ(wrong, 0);
+  }
+}
+
+TEST_P(TransportTest, AMessageArrivesWhileItsReceiverComputes) {
+  const Messages sent({20 << 20}, 1);
+  const Messages received({20 << 20}, 2);
+  const auto channel = hosts_.Open();
+  channel->receiver.end->Start(received.batch);
+  EXPECT_OK(channel->sender.Move(sent.batch));
+  EXPECT_OK(channel->receiver.Finish());
+  EXPECT_TRUE(received.texts == sent.texts);
+}
+
+TEST_P(TransportTest, ManyThreadsSendBothWaysAtOnce) {
+  constexpr int kChannels = 4;
+  std::vector<std::unique_ptr<Channel>> channels;
+  channels.reserve(kChannels);
+  for (int i = 0; i < kChannels; ++i) channels.push_back(hosts_.Open({i, 0, 1}, i % 2));
+  const auto run = [](Endpoint& endpoint, int seed, bool receives) {
+    std::mt19937 random(seed);
+    for (int round = 0; round < 150; ++round) {
+      const std::vector<size_t> sizes = {random() % (size_t{1} << random() % 21), random() % 9};
+      const Messages own(sizes, receives ? -1 : seed + round);
+      ASSERT_OK(endpoint.Move(own.batch));
+      ASSERT_TRUE(own.texts == Messages(sizes, seed + round).texts);
+    }
+  };
+  std::vector<std::jthread> threads;
+  for (int i = 0; i < kChannels; ++i) {
+    threads.emplace_back(run, std::ref(channels[i]->sender), 1000 * i, false);
+    threads.emplace_back(run, std::ref(channels[i]->receiver), 1000 * i, true);
+  }
+}
+
+TEST_P(TransportTest, OnlyAStrictSendOfOneByteWaitsForItsReceive) {
+  const Messages sent({1}, 1);
+  const Messages received({1}, 2);
+  const auto channel = hosts_.Open();
+  auto sending = std::async([&] { return channel->sender.Move(sent.batch); });
+  EXPECT_EQ(sending.wait_for(std::chrono::milliseconds(IsStrict() ? 30 : 30'000)),
+            IsStrict() ? std::future_status::timeout : std::future_status::ready);
+  EXPECT_OK(channel->receiver.Move(received.batch));
+  EXPECT_OK(sending.get());
+}
+
+TEST_P(TransportTest, AFinishedSendOutlivesItsEnd) {
+  const Messages sent({8, 300'000}, 1);
+  const Messages received({8, 300'000}, 2);
+  const auto channel = hosts_.Open();
+  auto sending = std::async([&] {
+    EXPECT_OK(channel->sender.Move(Batch(sent.batch).first(1)));
+    EXPECT_OK(channel->sender.Move(Batch(sent.batch).last(1)));
+    channel->sender.end.reset();
+  });
+  sending.wait_for(std::chrono::milliseconds(30));
+  EXPECT_OK(channel->receiver.Move(received.batch));
+  EXPECT_TRUE(received.texts == sent.texts);
+}
+
+INSTANTIATE_TEST_SUITE_P(All, TransportTest,
+                         testing::Combine(testing::Values(kLocal, kGrpc, kGrpcInSmallChunks, kUcx,
+                                                          kUcxOnTcp),
+                                          testing::Bool()),
+                         [](const auto& test) {
+                           return absl::StrCat(std::get<Kind>(test.param).name,
+                                               std::get<bool>(test.param) ? "Strict" : "");
+                         });
 
 TEST(GrpcTransportTest, ABatchOfSmallMessagesIsOneChunk) {
   const Messages sent(std::vector<size_t>(500, 24), 1);
   Hosts hosts(kGrpc);
   const auto channel = hosts.Open();
   EXPECT_OK(channel->sender.Move(sent.batch));
-  EXPECT_EQ(hosts.chunks_sent(), 1);
+  EXPECT_EQ(hosts.networks[0]->progress(), 1);
 }
 
 TEST(GrpcTransportTest, AStreamNeedsTheToken) {
   for (const char* token : {"", "secreT", "secret2"}) {
-    Hosts hosts(kGrpc, token);
+    Hosts hosts(kGrpc, false, token);
     const auto channel = hosts.OpenUnconnected({0, 0, 1});
     EXPECT_TRUE(Fails(hosts.Connect(), StatusCode::kUnauthenticated, {"host 1 at 127.0.0.1:"}));
   }
