@@ -3,14 +3,21 @@ project(pipeshard VERSION 0.1.0 LANGUAGES C CXX)
 
 option(PIPESHARD_BUILD_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(PIPESHARD_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
+set(PIPESHARD_SANITIZER "" CACHE STRING "Build only the tests of collectives, with -fsanitize=THIS")
 
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
-add_subdirectory(pipeshard)
+if(PIPESHARD_SANITIZER)
+  add_compile_options(-fsanitize=${PIPESHARD_SANITIZER} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${PIPESHARD_SANITIZER})
+  set(only_what_tests_need EXCLUDE_FROM_ALL)
+endif()
+
+add_subdirectory(pipeshard ${only_what_tests_need})
 
 if(PIPESHARD_BUILD_TESTS)
   enable_testing()
-  add_subdirectory(examples)
+  add_subdirectory(examples ${only_what_tests_need})
   add_subdirectory(tests)
 endif()

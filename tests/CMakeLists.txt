@@ -15,6 +15,19 @@ function(pipeshard_add_test name)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
 endfunction()
 
+pipeshard_add_test(transport FOLDERS runtime/transport
+  LIBRARIES pipeshard_runtime pipeshard_worker_proto hwy::hwy)
+pipeshard_add_test(collectives FOLDERS runtime/collectives LIBRARIES pipeshard_runtime)
+
+# A sanitizer gets only the tests above, and not the kernels, which are slow to compile.
+if(PIPESHARD_SANITIZER)
+  get_target_property(sources pipeshard_runtime SOURCES)
+  list(FILTER sources EXCLUDE REGEX "/cpu/kernels/")
+  set_property(TARGET pipeshard_runtime
+    PROPERTY SOURCES ${sources} ${CMAKE_CURRENT_SOURCE_DIR}/support/no_kernels.cc)
+  return()
+endif()
+
 pipeshard_add_test(base FOLDERS base mesh LIBRARIES pipeshard_mesh)
 pipeshard_add_test(kernel FOLDERS runtime/cpu
   LIBRARIES pipeshard_compiler pipeshard_runtime hwy::hwy)
@@ -44,12 +57,9 @@ pipeshard_set_options(test_op_cases)
 target_compile_options(test_op_cases PRIVATE -O0)
 
 pipeshard_add_test(compiler FOLDERS compiler plan LIBRARIES test_op_cases)
-# The first starts no gRPC threads, so it can count allocations and run under ThreadSanitizer.
+# It starts no gRPC threads, so it can count allocations.
 pipeshard_add_test(runtime FOLDERS runtime runtime/support LIBRARIES pipeshard_runtime)
-pipeshard_add_test(transport FOLDERS runtime/transport
-  LIBRARIES pipeshard_runtime pipeshard_worker_proto hwy::hwy)
 pipeshard_add_test(worker FOLDERS worker runtime/support
   LIBRARIES pipeshard_worker pipeshard_worker_proto)
-pipeshard_add_test(collectives FOLDERS runtime/collectives LIBRARIES pipeshard_runtime)
 pipeshard_add_test(training FOLDERS training LIBRARIES test_op_cases pipeshard_launcher)
 add_dependencies(training_test pipeshard_cli)

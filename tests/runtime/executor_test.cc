@@ -7,6 +7,7 @@
 
 #include "pipeshard/runtime/cpu/backend.h"
 #include "pipeshard/runtime/transport/local_transport.h"
+#include "pipeshard/runtime/transport/strict_transport.h"
 #include "tests/runtime/support/failure.h"
 #include "tests/runtime/support/plan_builder.h"
 
@@ -47,7 +48,7 @@ absl::StatusOr<Fetches> Step(Executor& executor, absl::Span<const DeviceFeeds> f
   return fetches;
 }
 
-// Its hosts share this process, with an in-process transport for a network.
+// Its hosts share this process, with a strict in-process transport for a network.
 class ExecutorTest : public testing::Test {
  protected:
   Executor& Load(const PlanBuilder& plan, const ExecutorOptions& options = {}) {
@@ -70,7 +71,8 @@ class ExecutorTest : public testing::Test {
   }
 
  private:
-  LocalTransport network_;
+  LocalTransport local_;
+  StrictTransport network_{local_};
   std::vector<std::unique_ptr<Backend>> backends_;
   std::vector<std::unique_ptr<Executor>> executors_;
 };

@@ -185,9 +185,7 @@ class GrpcTransport::Outbox final : public Pipe {
   }
 
   absl::Status Pump() override {
-    if (batch_.empty()) return absl::OkStatus();
-    if (!accepted_) return absl::FailedPreconditionError("its host has not been connected");
-    if (writing_) return absl::OkStatus();
+    if (batch_.empty() || !accepted_ || writing_) return absl::OkStatus();
     const ChunkWriter chunk(batch_, transport_.chunk_bytes_);
     grpc_slice slice = grpc_slice_malloc(chunk.size());
     chunk.CopyTo(GRPC_SLICE_START_PTR(slice));

@@ -23,8 +23,9 @@ class Network : public Transport {
   // Opaque bytes for the other hosts. Whoever has them can send to this host.
   virtual std::string address() const = 0;
 
-  // Makes the senders that are open usable. Their receivers must be open too. `addresses` has one
-  // for each host, and is the same in each call; call again after opening more channels.
+  // Connects the senders that are open; until then their sends wait. Their receivers must be open.
+  // `addresses` has one for each host, and is the same in each call; call again after opening more
+  // channels.
   virtual absl::Status Connect(absl::Span<const std::string> addresses, double timeout_seconds,
                                absl::FunctionRef<bool()> is_cancelled) = 0;
 

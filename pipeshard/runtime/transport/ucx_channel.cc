@@ -69,11 +69,7 @@ void UcxOutbox::Accept(const PacketHeader& header, absl::Span<const std::byte> /
 }
 
 void UcxOutbox::Pump(bool can_send) {
-  if (!can_send) {
-    if (batch_.empty()) return;
-    error_.Update(worker_.IsConnected(peer_host_).status());
-    return error_.Update(absl::FailedPreconditionError("its host has not been connected"));
-  }
+  if (!can_send) return;
   if (is_closed()) AnnounceClose(Kind::kSenderClosed);
   while (!batch_.empty() && uncredited_ < kWindowBytes && !peer_has_closed_ && error_.ok()) {
     if (batch_.messages.front().size() > kPackedBytes) {

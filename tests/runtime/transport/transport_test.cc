@@ -211,6 +211,18 @@ TEST_P(TransportTest, AFinishedSendOutlivesItsEnd) {
   EXPECT_TRUE(received.texts == sent.texts);
 }
 
+TEST_P(TransportTest, BothEndsMayStartBeforeTheyAreConnected) {
+  const Messages sent({8}, 1);
+  const Messages received({8}, 2);
+  const auto channel = hosts_.OpenUnconnected({0, 0, 1});
+  channel->sender.end->Start(sent.batch);
+  channel->receiver.end->Start(received.batch);
+  ASSERT_OK(hosts_.Connect());
+  EXPECT_OK(channel->receiver.Finish());
+  EXPECT_OK(channel->sender.Finish());
+  EXPECT_EQ(received.texts, sent.texts);
+}
+
 INSTANTIATE_TEST_SUITE_P(All, TransportTest,
                          testing::Combine(testing::Values(kLocal, kGrpc, kGrpcInSmallChunks, kUcx,
                                                           kUcxOnTcp),
@@ -242,13 +254,6 @@ TEST(GrpcTransportTest, AStreamThatNobodyExpectsIsRefused) {
   channel->receiver.end.reset();
   EXPECT_TRUE(Fails(hosts.Connect(), StatusCode::kFailedPrecondition,
                     {"expects nothing from device 3 for device 5"}));
-}
-
-TEST(GrpcTransportTest, ASendNeedsAConnection) {
-  const Messages sent({1}, 1);
-  Hosts hosts(kGrpc);
-  EXPECT_TRUE(Fails(hosts.OpenUnconnected({0, 0, 1})->sender.Move(sent.batch),
-                    StatusCode::kFailedPrecondition, {"not been connected"}));
 }
 
 }  // namespace

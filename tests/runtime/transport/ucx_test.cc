@@ -145,12 +145,6 @@ TEST_P(UcxTest, ABatchOfSmallMessagesIsOnePacket) {
   EXPECT_EQ(hosts.networks[1]->progress(), 1);
 }
 
-TEST_P(UcxTest, ASendNeedsAConnection) {
-  Hosts hosts(GetParam());
-  EXPECT_TRUE(Fails(hosts.OpenUnconnected({0, 0, 1})->sender.Move(Messages({1}, 1).batch),
-                    StatusCode::kFailedPrecondition, {"not been connected"}));
-}
-
 INSTANTIATE_TEST_SUITE_P(Kinds, UcxTest, testing::Values(kUcx, kUcxOnTcp),
                          [](const auto& test) { return test.param.name; });
 

@@ -1,0 +1,12 @@
+// Stands in for the kernels in a sanitizer's build, whose tests run collectives and nothing else.
+#include <cstdlib>
+
+#include "pipeshard/runtime/cpu/kernel.h"
+
+namespace pipeshard {
+
+std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& /*kernel*/) { std::abort(); }
+
+void PrepareThreadForKernels() {}
+
+}  // namespace pipeshard
