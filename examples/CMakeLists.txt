@@ -11,3 +11,5 @@ pipeshard_add_example(meshes "slice: +host 1: 6 7\n.*4,5.,.6,7" pipeshard_mesh)
 
 pipeshard_add_example(train "step 300: loss 0[.]00" pipeshard_compiler pipeshard_launcher)
 add_dependencies(example_train pipeshard_cli)
+
+pipeshard_add_example(collectives "mean gradient: 2.5 25\n.*group: rank 0, rank 2" pipeshard_runtime)

@@ -18,6 +18,11 @@ endfunction()
 pipeshard_add_test(transport FOLDERS runtime/transport
   LIBRARIES pipeshard_runtime pipeshard_worker_proto hwy::hwy)
 pipeshard_add_test(collectives FOLDERS runtime/collectives LIBRARIES pipeshard_runtime)
+add_executable(collectives_rank runtime/collectives/program/rank.cc)
+target_link_libraries(collectives_rank PRIVATE pipeshard_runtime)
+pipeshard_set_options(collectives_rank)
+target_compile_definitions(collectives_test PRIVATE RANK_PROGRAM="$<TARGET_FILE:collectives_rank>")
+add_dependencies(collectives_test collectives_rank)
 
 # A sanitizer gets only the tests above, and not the kernels, which are slow to compile.
 if(PIPESHARD_SANITIZER)

@@ -28,7 +28,8 @@ struct Links {
 
 // Opens one rank's channels to all others, and waits for nobody. Before the first operation, every
 // rank must have joined and each host must have connected its senders. The rank and those split
-// from it use the channels of communicators numbered `spec.id` and up.
+// from it use the channels of communicators numbered `spec.id` and up, two for each: data, and then
+// notices.
 Communicator Join(const CommunicatorSpec& spec, Links links);
 
 }  // namespace pipeshard::collectives

@@ -11,17 +11,19 @@
 namespace pipeshard::collectives {
 namespace {
 
-class CountingTransport final : public Transport {
+// Makes the channels of data strict or counts their use, and leaves those of notices alone.
+class TestTransport final : public Transport {
  public:
-  CountingTransport(Transport& inner, NetworkUse& use) : inner_(inner), use_(use) {}
+  TestTransport(Transport& inner, bool strict, NetworkUse* use)
+      : inner_(inner), strict_(inner), data_(strict ? strict_ : inner), use_(use) {}
 
   std::unique_ptr<ChannelEnd> OpenSender(ChannelId id, int host, Doorbell& doorbell) override {
-    auto end = inner_.OpenSender(id, host, doorbell);
-    const bool carries_data = id.communicator % 2 == 0;
-    return carries_data ? std::make_unique<Sender>(std::move(end), use_) : std::move(end);
+    if (!CarriesData(id)) return inner_.OpenSender(id, host, doorbell);
+    auto end = data_.OpenSender(id, host, doorbell);
+    return use_ == nullptr ? std::move(end) : std::make_unique<Sender>(std::move(end), *use_);
   }
   std::unique_ptr<ChannelEnd> OpenReceiver(ChannelId id, int host, Doorbell& doorbell) override {
-    return inner_.OpenReceiver(id, host, doorbell);
+    return (CarriesData(id) ? data_ : inner_).OpenReceiver(id, host, doorbell);
   }
 
  private:
@@ -41,8 +43,12 @@ class CountingTransport final : public Transport {
     NetworkUse& use;
   };
 
+  static bool CarriesData(ChannelId id) { return id.communicator % 2 == 0; }
+
   Transport& inner_;
-  NetworkUse& use_;
+  StrictTransport strict_;
+  Transport& data_;
+  NetworkUse* use_;
 };
 
 class World {
@@ -72,12 +78,8 @@ class World {
   Transport& AsTransport(int host) { return *networks_[host]; }
 
   Transport* Wrap(Transport& inner, NetworkUse* use) {
-    Transport* outer = &inner;
-    if (options_.medium.strict) {
-      outer = wrappers_.emplace_back(std::make_unique<StrictTransport>(*outer)).get();
-    }
-    if (use == nullptr) return outer;
-    return wrappers_.emplace_back(std::make_unique<CountingTransport>(*outer, *use)).get();
+    wrappers_.push_back(std::make_unique<TestTransport>(inner, options_.medium.strict, use));
+    return wrappers_.back().get();
   }
 
   const WorldOptions& options_;

@@ -39,7 +39,9 @@ struct NetworkUse {
 void RunWorld(const WorldOptions& options, const std::function<void(Communicator&)>& body,
               NetworkUse* use = nullptr);
 
-MATCHER_P2(FailsWith, code, message, "") {
+MATCHER_P2(FailsWith, code, message,
+           absl::StrCat("fails with ", absl::StatusCodeToString(code), " and a message that ",
+                        testing::DescribeMatcher<std::string>(message))) {
   return arg.code() == code &&
          testing::ExplainMatchResult(message, std::string(arg.message()), result_listener);
 }

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "pipeshard/runtime/collectives.h"
+
+namespace pipeshard::collectives::internal {
+
+// What a process tells the others about itself.
+struct Card {
+  std::string host;
+  std::optional<int> island;
+  std::string network_address;
+};
+
+// One process's side of the meetings at rank 0's address.
+class Rendezvous {
+ public:
+  static absl::StatusOr<std::unique_ptr<Rendezvous>> Open(const ProcessOptions& options);
+  virtual ~Rendezvous() = default;
+
+  // Returns every rank's card once all have called it as often, or names those that have not.
+  virtual absl::StatusOr<std::vector<Card>> Meet(const Card& own) = 0;
+};
+
+}  // namespace pipeshard::collectives::internal
