@@ -87,7 +87,8 @@ void ChildProcess::Kill() const {
   if (!fault || !fault->has_ended) kill(id_, SIGKILL);
 }
 
-absl::StatusOr<std::string> ChildProcess::ReadLine(const WaitLimits& limits) {
+absl::StatusOr<std::string> ChildProcess::ReadLine(const WaitLimits& limits,
+                                                   const std::function<absl::Status()>& check) {
   constexpr int kPollMilliseconds = 20;
   const Stopwatch waiting;
   std::string line;
@@ -105,6 +106,8 @@ absl::StatusOr<std::string> ChildProcess::ReadLine(const WaitLimits& limits) {
       }
     } else if (const auto fault = FindFault(); fault && fault->has_ended) {
       return absl::UnavailableError("it " + fault->description);
+    } else if (check) {
+      RETURN_IF_ERROR(check());
     }
   }
   return absl::DeadlineExceededError(

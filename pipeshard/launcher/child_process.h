@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -24,8 +25,10 @@ class ChildProcess {
   ChildProcess& operator=(const ChildProcess&) = delete;
   ~ChildProcess();
 
-  // The next line of its output, without the line end.
-  absl::StatusOr<std::string> ReadLine(const WaitLimits& limits);
+  // The next line of its output, without the line end. While the child is silent, an error from
+  // `check` ends the wait.
+  absl::StatusOr<std::string> ReadLine(const WaitLimits& limits,
+                                       const std::function<absl::Status()>& check = {});
   std::optional<WorkerFault> FindFault() const;
   void Kill() const;
 

@@ -1,5 +1,8 @@
 #include "pipeshard/launcher/local_workers.h"
 
+#include <unistd.h>
+
+#include <cerrno>
 #include <cstdlib>
 #include <random>
 #include <utility>
@@ -13,11 +16,6 @@
 
 namespace pipeshard {
 namespace {
-
-std::string RandomToken() {
-  std::random_device source("/dev/urandom");
-  return absl::StrFormat("%08x%08x%08x%08x", source(), source(), source(), source());
-}
 
 class LocalLease final : public WorkerLease {
  public:
@@ -61,6 +59,20 @@ class LocalLease final : public WorkerLease {
 };
 
 }  // namespace
+
+std::string RandomToken() {
+  std::random_device source("/dev/urandom");
+  return absl::StrFormat("%08x%08x%08x%08x", source(), source(), source(), source());
+}
+
+void ExitWhenInputEnds() {
+  char ignored = 0;
+  ssize_t count = 0;
+  do {
+    count = read(STDIN_FILENO, &ignored, 1);
+  } while (count > 0 || (count < 0 && errno == EINTR));
+  _exit(0);
+}
 
 LocalWorkerProvider::LocalWorkerProvider(std::string program) : program_(std::move(program)) {
   if (!program_.empty()) return;

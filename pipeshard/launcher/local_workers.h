@@ -15,6 +15,12 @@ inline constexpr const char* kExitWithInputVariable = "PIPESHARD_EXIT_WITH_STDIN
 // A worker's first line on standard output is this, followed by its address.
 inline constexpr const char* kListeningPrefix = "listening on ";
 
+std::string RandomToken();
+
+// For a thread of a child process. It holds nothing that outlives its job, so there is nothing to
+// wait for.
+[[noreturn]] void ExitWhenInputEnds();
+
 class LocalWorkerProvider final : public WorkerProvider {
  public:
   // An empty `program` stands for $PIPESHARD_WORKER, or else the `pipeshard` of this build.

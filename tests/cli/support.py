@@ -62,6 +62,19 @@ def wait_until(condition, seconds=30):
         time.sleep(0.01)
 
 
+def live_processes():
+    """The parent of every process that has not ended."""
+    parents = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            state, parent = path.read_text().rpartition(")")[2].split()[:2]
+        except OSError:
+            continue
+        if state != "Z":
+            parents[int(path.parent.name)] = int(parent)
+    return parents
+
+
 def command_line(words):
     return [PROGRAM, *map(str, words)]
 

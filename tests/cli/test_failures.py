@@ -14,24 +14,12 @@ from support import (
     TINY_GPT,
     TWO_WORKERS,
     ProgramTest,
+    live_processes,
     read_metrics,
     read_tensors,
     wait_until,
     write_tensors,
 )
-
-
-def live_processes():
-    """The parent of every process that has not ended."""
-    parents = {}
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        try:
-            state, parent = path.read_text().rpartition(")")[2].split()[:2]
-        except OSError:
-            continue
-        if state != "Z":
-            parents[int(path.parent.name)] = int(parent)
-    return parents
 
 
 def listening_addresses(pid):

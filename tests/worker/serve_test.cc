@@ -123,6 +123,39 @@ class WorkerTest : public testing::TestWithParam<TransportKind> {
   Host second_{GetParam()};
 };
 
+TEST_P(WorkerTest, BadCollectivesLeaveTheJobRunning) {
+  Launch(Pipeline());
+  proto::PrepareCollectivesRequest good;
+  good.add_stages(0);
+  good.add_inputs("ab");
+  good.add_batch()->set_kind(proto::GroupCollective::ALL_REDUCE);
+  good.mutable_batch(0)->set_type("U8");
+  good.mutable_batch(0)->add_input_counts(2);
+  const auto prepare = [&](const std::function<void(proto::PrepareCollectivesRequest&)>& change) {
+    proto::PrepareCollectivesRequest request = good;
+    change(request);
+    return first_.Call(&Stub::PrepareCollectives, request);
+  };
+  EXPECT_TRUE(IsRefused(prepare([](auto& bad) { bad.set_communicator(64); }), "no communicator"));
+  EXPECT_TRUE(IsRefused(prepare([](auto& bad) { bad.clear_inputs(); }), "got inputs for 0"));
+  EXPECT_TRUE(IsRefused(prepare([](auto& bad) { bad.set_inputs(0, "a"); }), "too few bytes"));
+  EXPECT_TRUE(IsRefused(prepare([](auto& bad) { bad.set_inputs(0, "abc"); }), "too many bytes"));
+  EXPECT_TRUE(IsRefused(prepare([](auto& bad) { bad.set_stages(0, 1); }), "other stages"));
+  EXPECT_TRUE(
+      IsRefused(prepare([](auto& bad) { bad.mutable_batch(0)->set_state(7); }), "no state 7"));
+  EXPECT_TRUE(IsRefused(prepare([](auto& bad) {
+                          bad.mutable_batch(0)->set_type("F64");
+                          bad.mutable_batch(0)->set_input_counts(0, 1 << 28);
+                        }),
+                        "more than 1.0 GiB"));
+  EXPECT_TRUE(IsRefused(first_.Call(&Stub::RunCollectives), "no batch prepared"));
+
+  ASSERT_OK(first_.Call(&Stub::PrepareCollectives, good));
+  EXPECT_EQ(first_.Call(&Stub::RunCollectives).value().outputs(0), "ab");
+  auto sending = second_.Run(0);
+  EXPECT_EQ(Last(first_.Run(0)), 3);
+}
+
 TEST_P(WorkerTest, RunsCallsInSequenceWhileOneHostIsAhead) {
   Launch(Pipeline(100'000));
   auto later = first_.Run(1);

@@ -32,6 +32,9 @@ struct RunFlags {
   LaunchOptions launch;
 };
 
+struct BenchFlags;
+
+absl::Status BenchCommand(const BenchFlags& flags);
 absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_path);
 absl::Status ExplainCommand(const std::string& plan_path, bool as_json);
 absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags);

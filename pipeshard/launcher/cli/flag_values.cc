@@ -1,5 +1,6 @@
 #include "pipeshard/launcher/cli/flag_values.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -44,6 +45,22 @@ absl::StatusOr<std::pair<std::string, int64_t>> ParseDim(const std::string& text
   }
   ASSIGN_OR_RETURN(const int64_t size, ParseInteger(text.substr(sign + 1), 1, kMaxElements));
   return std::pair(text.substr(0, sign), size);
+}
+
+absl::StatusOr<int64_t> ParseBytes(const std::string& text) {
+  const Choices<double> units = {{"", 1},         {"B", 1},        {"KiB", 0x1p10}, {"MiB", 0x1p20},
+                                 {"GiB", 0x1p30}, {"TiB", 0x1p40}, {"K", 0x1p10},   {"M", 0x1p20},
+                                 {"G", 0x1p30},   {"T", 0x1p40},   {"KB", 1e3},     {"MB", 1e6},
+                                 {"GB", 1e9},     {"TB", 1e12}};
+  const size_t end = std::min(text.size(), text.find_first_not_of("0123456789. "));
+  const absl::StatusOr<double> number = ParseAmount(text.substr(0, end));
+  const absl::StatusOr<double> unit = ParseChoice(text.substr(end), units);
+  const double bytes = number.ok() && unit.ok() ? *number * *unit : 0;
+  // A decimal fraction such as 1.1 is not exact in binary.
+  const bool is_whole = std::abs(bytes - std::round(bytes)) < 1e-3;
+  if (is_whole && bytes >= 1 && bytes <= 0x1p50) return std::llround(bytes);
+  return InvalidArgument(
+      "'", text, "' is not a whole number of bytes from 1 to 1024TiB, such as 8, 64KiB or 1MB");
 }
 
 absl::StatusOr<std::optional<int>> ParseCountOrAuto(const std::string& text) {

@@ -19,6 +19,8 @@ absl::StatusOr<int64_t> ParseInteger(const std::string& text, int64_t lowest, in
 absl::StatusOr<double> ParseAmount(const std::string& text);  // Finite, and at least 0.
 absl::StatusOr<VirtualMesh::LocalShape> ParseMesh(const std::string& text);
 absl::StatusOr<std::pair<std::string, int64_t>> ParseDim(const std::string& text);
+// "8", "64KiB", "1.5 MiB" or "1MB". KB, MB, GB and TB are powers of 1000; K, M, G and T of 1024.
+absl::StatusOr<int64_t> ParseBytes(const std::string& text);
 
 // "auto" is no value.
 absl::StatusOr<std::optional<int>> ParseCountOrAuto(const std::string& text);

@@ -3,6 +3,7 @@
 #include <limits>
 #include <new>
 
+#include "pipeshard/launcher/cli/bench_flags.h"
 #include "pipeshard/launcher/cli/commands.h"
 #include "pipeshard/launcher/cli/console.h"
 #include "pipeshard/launcher/cli/flag_values.h"
@@ -17,12 +18,14 @@ constexpr const char* kExamples = R"(Examples:
   pipeshard compile model.onnx --batch 32 --mesh 2x2 --stages 2 -o model.plan
   pipeshard explain model.plan
   pipeshard run model.plan --data data.safetensors --steps 100 --lr 3e-4
+  pipeshard bench all-reduce --mesh 2x1 --bytes 8 64KiB 1MiB
 
 The exit status is 0 on success, 2 for bad usage or input, and 1 for a failure while running.)";
 
 struct Arguments {
   CompileFlags compile;
   RunFlags run;
+  BenchFlags bench;
   std::string plan;
   bool json = false;
   std::string listen;
@@ -133,6 +136,35 @@ void AddRunFlags(CLI::App& command, RunFlags& flags) {
   AddTransport(command, launch.transport);
 }
 
+void AddBenchFlags(CLI::App& command, BenchFlags& flags) {
+  const auto parse_op = [](const std::string& text) { return ParseChoice(text, BenchOps()); };
+  AddFlag(command, "OP", "", flags.op, parse_op, ChoiceNames(BenchOps(), ", "))->required();
+  AddFlag(command, "--mesh", "HxD", flags.mesh, ParseMesh,
+          "H processes of D threads, each a rank (default: 1x2)");
+  const auto store_sizes = [&flags](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) {
+      flags.sizes.push_back(ValueOrThrow("--bytes", ParseBytes(text)));
+    }
+  };
+  command
+      .add_option_function<std::vector<std::string>>(
+          "--bytes", store_sizes,
+          "Of the tensor, or of one rank's part of it (default: 8 64KiB 1MiB)")
+      ->type_name("SIZE");
+  Choices<DType> types;
+  for (const DType type : {DType::kFloat32, DType::kFloat64, DType::kBFloat16, DType::kFloat16,
+                           DType::kInt32, DType::kInt64, DType::kUInt8}) {
+    types.emplace_back(NameOf(type), type);
+  }
+  types.insert(types.end(), {{"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}});
+  AddChoice(command, "--type", flags.dtype, types, "Of the elements (default: float32)");
+  AddTransport(command, flags.transport);
+  AddFlag(command, "--count", "N", flags.count, IntegerFrom(1, 100'000),
+          "Operations in one timed call, each on its own tensor (default: 1)");
+  command.add_flag("--coalesce", flags.coalesce, "Issues them as one batch, and not one by one");
+  command.add_flag("--json", flags.json, "A JSON line for each size");
+}
+
 void AddPlanArgument(CLI::App& command, std::string& plan) {
   AddFlag(command, "PLAN", "", plan, ParseText, "A file that `compile` wrote")->required();
 }
@@ -166,6 +198,10 @@ void AddCommands(CLI::App& app, Arguments& given, Action& action) {
           "The model, if it is not where the plan says");
   AddRunFlags(run, given.run);
 
+  AddBenchFlags(add("bench", "Times a collective, and checks its results",
+                    [&given] { return BenchCommand(given.bench); }),
+                given.bench);
+
   CLI::App& worker = add("worker", "Serves one host's devices; `train` and `run` start their own",
                          [&given] { return WorkerCommand(given.listen); });
   AddFlag(worker, "--listen", "HOST:PORT", given.listen, ParseText,
@@ -179,6 +215,7 @@ absl::Status ParseAndRun(int argc, char** argv) {
   app.set_version_flag("--version", "pipeshard " PIPESHARD_VERSION);
   app.require_subcommand(0, 1);
   Arguments given;
+  given.bench.words.assign(argv, argv + argc);
   Action action;
   AddCommands(app, given, action);
   try {

@@ -1,7 +1,5 @@
 #include <pthread.h>
-#include <unistd.h>
 
-#include <cerrno>
 #include <csignal>
 #include <cstdlib>
 #include <thread>
@@ -13,19 +11,6 @@
 #include "pipeshard/worker/serve.h"
 
 namespace pipeshard::cli {
-namespace {
-
-// A worker holds nothing that outlives its job, so there is nothing to wait for.
-[[noreturn]] void ExitWhenInputEnds() {
-  char ignored = 0;
-  ssize_t count = 0;
-  do {
-    count = read(STDIN_FILENO, &ignored, 1);
-  } while (count > 0 || (count < 0 && errno == EINTR));
-  _exit(0);
-}
-
-}  // namespace
 
 absl::Status WorkerCommand(const std::string& listen) {
   // Blocked before any thread starts, so that only sigwait receives them.
