@@ -58,10 +58,10 @@ std::vector<StageFacts> FactsOf(const proto::Plan& plan) {
       }
       if (!instruction.has_run()) continue;
       const std::string& name = plan.task_sets(instruction.run().task_set()).name();
-      if (name == "forward" || name == "backward") {
-        facts.passes.push_back(
-            absl::StrCat(name == "forward" ? "F" : "B", instruction.microbatch()));
-      }
+      if (name != "forward" && name != "backward") continue;
+      std::string pass = absl::StrCat(name == "forward" ? "F" : "B", instruction.microbatch());
+      if (facts.passes.empty() || facts.passes.back() != pass)
+        facts.passes.push_back(std::move(pass));
     }
   }
   return stages;

@@ -162,6 +162,9 @@ bool FitsSignature(const Kernel& kernel) {
       return signature.Matches("rc #r", "r r");
     case Kernel::kCrossEntropyGradient:
       return signature.Matches("r rc #r r", "rc");
+    case Kernel::kCollective:
+      return proto::Collective::Kind_IsValid(kernel.collective().kind()) &&
+             signature.Matches("n", "n");
     case Kernel::KIND_NOT_SET:
       break;
   }

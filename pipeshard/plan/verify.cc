@@ -8,6 +8,7 @@ absl::Status Verify(const proto::Plan& plan) {
   RETURN_IF_ERROR(VerifyTables(plan));
   RETURN_IF_ERROR(VerifyReferences(plan));
   RETURN_IF_ERROR(VerifyOrder(plan));
+  RETURN_IF_ERROR(VerifyCollectives(plan));
   return VerifyDataflow(plan);
 }
 

@@ -17,6 +17,8 @@ absl::Status VerifyTables(const proto::Plan& plan);
 absl::Status VerifyReferences(const proto::Plan& plan);
 // Each communication has its partners, and all meshes issue theirs in one order.
 absl::Status VerifyOrder(const proto::Plan& plan);
+// The devices of a mesh agree on the collectives in their tasks.
+absl::Status VerifyCollectives(const proto::Plan& plan);
 // Each read sees a finished write for its own microbatch, and no two streams race for a buffer.
 absl::Status VerifyDataflow(const proto::Plan& plan);
 

@@ -148,6 +148,7 @@ class DeviceChecker {
     BufferState& state = buffers_[buffer];
     const int stream = instruction.stream();
     const Clock& clock = clocks_[stream];
+    if (KindOf(buffer) == Buffer::TEMPORARY && !instruction.run().continues()) state.written = {};
     if (!access.needs.empty()) {
       if (!state.written.Contains(access.needs) || !Covers(clock, state.last_write)) {
         return InvalidArgument("it reads buffer ", buffer, " before that is written");
@@ -167,7 +168,7 @@ class DeviceChecker {
       state.microbatch = MicrobatchOf(instruction);
       state.written = {};
     }
-    if (KindOf(buffer) != Buffer::TEMPORARY) state.written.Add(access.writes);
+    state.written.Add(access.writes);
     return absl::OkStatus();
   }
 

@@ -3,6 +3,7 @@
 // order is then next on every partner's list, because orders rise along each list; so it finishes.
 // Streams only relax that strict turn, and a wait is always for an earlier record. Untagged
 // messages meet the right partner because a group's operations share one stream on each mesh.
+// A collective in a task needs no order of its own: its partners are at the same place of one list.
 #include <map>
 #include <vector>
 
@@ -37,8 +38,7 @@ std::vector<int64_t> SignatureOf(const proto::Instruction& instruction) {
   std::vector<int64_t> signature = {GroupOf(instruction),
                                     instruction.has_microbatch() ? instruction.microbatch() : -1};
   if (instruction.has_all_reduce()) {
-    const proto::AllReduce& all_reduce = instruction.all_reduce();
-    signature.insert(signature.end(), {all_reduce.once_per_mesh() ? -1 : -2, all_reduce.count()});
+    signature.insert(signature.end(), {-1, instruction.all_reduce().count()});
   }
   for (const proto::Transfer::Part& part : TransferOf(instruction).parts()) {
     signature.push_back(part.route());

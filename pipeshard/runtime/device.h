@@ -16,7 +16,7 @@
 
 namespace pipeshard {
 namespace proto {
-class Task;
+class Kernel;
 }
 
 // A point in a stream, for other streams of the device to wait on.
@@ -36,6 +36,9 @@ class Stream {
   // Holds back later entries until the latest Record before this call has been reached.
   virtual void Wait(Event& event) = 0;
 };
+
+// Kernels that follow each other in a task.
+using KernelRun = absl::Span<const proto::Kernel* const>;
 
 struct TaskArguments {
   std::vector<std::byte*> slots;  // Device addresses; null for a slot that the task leaves alone.
@@ -57,9 +60,8 @@ class Device {
   virtual Stream& AddStream(int capacity) = 0;
   virtual std::unique_ptr<Event> CreateEvent() = 0;
   virtual std::unique_ptr<Communicator> CreateCommunicator(CommunicatorSpec spec) = 0;
-  // The task must be verified, and must outlive the back end.
-  virtual std::unique_ptr<Operation> PrepareTask(const proto::Task& task,
-                                                 TaskArguments arguments) = 0;
+  // The kernels must be verified, hold no collective, and outlive the back end.
+  virtual std::unique_ptr<Operation> PrepareTask(KernelRun kernels, TaskArguments arguments) = 0;
 
   // Returns when every stream is empty, or with the first error, which names its operation. After
   // Abort it returns kAborted, naming what is unfinished and the ranks that it waits for. A device

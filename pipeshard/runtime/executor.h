@@ -27,6 +27,12 @@ struct ExecutorOptions {
 
 absl::Status CheckExecutorOptions(const Plan& plan, const ExecutorOptions& options);
 
+// An executor numbers its communicators from 0: one for each group, and then one for each stream of
+// each mesh. Other users of its back end must begin here.
+inline int CountCommunicators(const proto::Plan& plan) {
+  return plan.groups_size() + plan.meshes_size() * kMaxStreams;
+}
+
 // A device's part of each of its mesh's feeds, one after another.
 struct DeviceFeeds {
   int device = 0;

@@ -35,7 +35,9 @@ absl::Status LoadedDevice::Run(int program) {
     } else if (instruction.kind == proto::Instruction::kWait) {
       instruction.stream->Wait(*instruction.event);
     } else {
-      instruction.stream->Enqueue(*instruction.operation, instruction.name);
+      for (const auto& operation : instruction.operations) {
+        instruction.stream->Enqueue(*operation, instruction.name);
+      }
     }
   }
   return device_->Synchronize();
@@ -49,11 +51,12 @@ void LoadedDevice::AddStreams() {
   for (int stream = 0; stream < kMaxStreams; ++stream) {
     int64_t capacity = 0;
     for (const proto::Program& program : plan_.programs()) {
-      const auto& code = program.meshes(place_.mesh).instructions();
-      capacity = std::max<int64_t>(
-          capacity, std::count_if(code.begin(), code.end(), [&](const auto& instruction) {
-            return instruction.stream() == stream;
-          }));
+      int64_t entries = 0;
+      for (const proto::Instruction& instruction : program.meshes(place_.mesh).instructions()) {
+        if (instruction.stream() != stream) continue;
+        entries += 1 + (instruction.has_run() ? std::ssize(RunsOf(instruction.run())) : 0);
+      }
+      capacity = std::max(capacity, entries);
     }
     if (capacity > 0) streams_[stream] = &device_->AddStream(static_cast<int>(capacity));
   }
@@ -68,18 +71,37 @@ LoadedDevice::Instruction LoadedDevice::Prepare(const proto::Instruction& instru
   }
   prepared.name = Describe(plan_, instruction);
   if (instruction.has_run()) {
-    prepared.operation = PrepareRun(instruction.run());
+    const TaskArguments arguments = ArgumentsOf(instruction.run());
+    for (const KernelRun kernels : RunsOf(instruction.run())) {
+      prepared.operations.push_back(kernels[0]->has_collective()
+                                        ? PrepareBatch(kernels, arguments, instruction.stream())
+                                        : device_->PrepareTask(kernels, arguments));
+    }
   } else if (instruction.has_send()) {
-    prepared.operation = PrepareTransfer(instruction.send(), /*sending=*/true);
+    prepared.operations.push_back(PrepareTransfer(instruction.send(), /*sending=*/true));
   } else if (instruction.has_receive()) {
-    prepared.operation = PrepareTransfer(instruction.receive(), /*sending=*/false);
+    prepared.operations.push_back(PrepareTransfer(instruction.receive(), /*sending=*/false));
   } else {
-    prepared.operation = PrepareAllReduce(instruction.all_reduce());
+    prepared.operations.push_back(PrepareAllReduce(instruction.all_reduce()));
   }
   return prepared;
 }
 
-std::unique_ptr<Operation> LoadedDevice::PrepareRun(const proto::RunTask& run) {
+// Each is either kernels that compute, or one batch of collectives.
+std::vector<KernelRun> LoadedDevice::RunsOf(const proto::RunTask& run) const {
+  const proto::Task& task = plan_.tasks(TaskAt(plan_.task_sets(run.task_set()), place_.position));
+  std::vector<KernelRun> runs;
+  for (int i = 0; i < task.kernels_size(); ++i) {
+    const proto::Kernel& kernel = task.kernels(i);
+    const bool joins = kernel.has_collective() ? kernel.collective().joins_previous()
+                                               : i > 0 && !task.kernels(i - 1).has_collective();
+    if (!joins) runs.emplace_back(task.kernels().data() + i, 0);
+    runs.back() = {runs.back().data(), runs.back().size() + 1};
+  }
+  return runs;
+}
+
+TaskArguments LoadedDevice::ArgumentsOf(const proto::RunTask& run) const {
   const proto::Mesh& mesh = plan_.meshes(place_.mesh);
   const proto::TaskSet& set = plan_.task_sets(run.task_set());
   TaskArguments arguments = {
@@ -91,7 +113,26 @@ std::unique_ptr<Operation> LoadedDevice::PrepareRun(const proto::RunTask& run) {
     const bool exists = buffer >= 0 && buffer < mesh.buffers_size();
     arguments.slots.push_back(exists ? Address(buffer) : nullptr);
   }
-  return device_->PrepareTask(plan_.tasks(TaskAt(set, place_.position)), std::move(arguments));
+  return arguments;
+}
+
+std::unique_ptr<Operation> LoadedDevice::PrepareBatch(KernelRun kernels,
+                                                      const TaskArguments& arguments, int stream) {
+  const auto address = [&](const proto::View& view) {
+    return arguments.slots[view.slot()] + view.offset();
+  };
+  std::vector<Collective> batch;
+  for (const proto::Kernel* kernel : kernels) {
+    batch.push_back({.kind = Collective::Kind::kAllReduce,
+                     .dtype = ToDType(kernel->inputs(0).type()),
+                     .input = address(kernel->inputs(0)),
+                     .output = address(kernel->outputs(0)),
+                     .count = kernel->inputs(0).shape(0)});
+  }
+  // Each stream has a communicator of its own, so that one never queues behind another.
+  const int id = plan_.groups_size() + place_.mesh * kMaxStreams + stream;
+  const auto& devices = plan_.meshes(place_.mesh).devices();
+  return CommunicatorOf(id, {devices.begin(), devices.end()}).Prepare(batch);
 }
 
 std::unique_ptr<Operation> LoadedDevice::PrepareTransfer(const proto::Transfer& transfer,
@@ -116,24 +157,23 @@ std::unique_ptr<Operation> LoadedDevice::PrepareTransfer(const proto::Transfer& 
 
 std::unique_ptr<Operation> LoadedDevice::PrepareAllReduce(const proto::AllReduce& all_reduce) {
   std::byte* const values = Address(all_reduce.buffer());
-  const std::byte* input = values;
-  if (all_reduce.once_per_mesh() && place_.position != 0) {
-    // Adding -0 changes no value; adding +0 would change -0.
-    input = reinterpret_cast<std::byte*>(zeros_.emplace_back(all_reduce.count(), -0.0F).data());
-  }
   return CommunicatorOf(all_reduce.group())
       .Prepare({{.kind = Collective::Kind::kAllReduce,
                  .dtype = DType::kFloat32,
-                 .input = input,
+                 .input = values,
                  .output = values,
                  .count = all_reduce.count()}});
 }
 
 Communicator& LoadedDevice::CommunicatorOf(int group) {
-  std::unique_ptr<Communicator>& communicator = communicators_[group];
+  return CommunicatorOf(group, GroupDevices(plan_, group));
+}
+
+Communicator& LoadedDevice::CommunicatorOf(int id, const std::vector<int>& devices) {
+  std::unique_ptr<Communicator>& communicator = communicators_[id];
   if (communicator != nullptr) return *communicator;
-  CommunicatorSpec spec = {.id = group};
-  for (const int device : GroupDevices(plan_, group)) {
+  CommunicatorSpec spec = {.id = id};
+  for (const int device : devices) {
     if (device == id_) spec.rank = static_cast<int>(spec.members.size());
     spec.members.push_back({device, places_[device].host});
   }

@@ -32,7 +32,7 @@ class LoadedDevice {
     proto::Instruction::KindCase kind = proto::Instruction::KIND_NOT_SET;
     Stream* stream = nullptr;
     Event* event = nullptr;
-    std::unique_ptr<Operation> operation;
+    std::vector<std::unique_ptr<Operation>> operations;
     std::string name;
   };
 
@@ -41,10 +41,14 @@ class LoadedDevice {
 
   void AddStreams();
   Instruction Prepare(const proto::Instruction& instruction);
-  std::unique_ptr<Operation> PrepareRun(const proto::RunTask& run);
+  std::vector<KernelRun> RunsOf(const proto::RunTask& run) const;
+  TaskArguments ArgumentsOf(const proto::RunTask& run) const;
+  std::unique_ptr<Operation> PrepareBatch(KernelRun kernels, const TaskArguments& arguments,
+                                          int stream);
   std::unique_ptr<Operation> PrepareTransfer(const proto::Transfer& transfer, bool sending);
   std::unique_ptr<Operation> PrepareAllReduce(const proto::AllReduce& all_reduce);
   Communicator& CommunicatorOf(int group);
+  Communicator& CommunicatorOf(int id, const std::vector<int>& devices);
   Event* EventOf(int number);
 
   const proto::Plan& plan_;
@@ -54,9 +58,8 @@ class LoadedDevice {
   std::unique_ptr<Device> device_;
   std::array<Stream*, kMaxStreams> streams_ = {};
   std::map<int, std::unique_ptr<Event>> events_;
-  std::map<int, std::unique_ptr<Communicator>> communicators_;  // By group.
+  std::map<int, std::unique_ptr<Communicator>> communicators_;  // By id.
   std::vector<std::vector<Instruction>> programs_;
-  std::vector<std::vector<float>> zeros_;  // Inputs of the all-reduces in which it does not count.
 };
 
 }  // namespace pipeshard

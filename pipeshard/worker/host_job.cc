@@ -159,7 +159,7 @@ absl::Status HostJob::PrepareCollectives(const proto::PrepareCollectivesRequest&
   if (peers_ == nullptr) return absl::FailedPreconditionError("the job is not connected");
   if (!communicators_.contains(number)) {
     ASSIGN_OR_RETURN(auto opened,
-                     HostCommunicator::Open(plan.groups_size() + number, ranks, host_, *backend_));
+                     HostCommunicator::Open(CountCommunicators(plan) + number, ranks, host_, *backend_));
     communicators_[number] = std::move(opened);
   }
   HostCommunicator& communicator = *communicators_[number];

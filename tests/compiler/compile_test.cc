@@ -90,6 +90,23 @@ TEST(Compile, GradientsAccumulateInPlaceAndEachWeightUpdatesInOneKernel) {
   EXPECT_EQ(updates, 4 * 12 + 4);
 }
 
+TEST(Compile, GradientsTravelInBucketsWhileTheLastBackwardPassRuns) {
+  const proto::Plan plan = MessageOf(Compile(SmallGpt(), Mesh(1, 2), {1, 2}));
+  std::vector<std::string> order;
+  for (const proto::Instruction& instruction : plan.programs(1).meshes(0).instructions()) {
+    if (!instruction.has_run()) continue;
+    order.push_back(Describe(plan, instruction));
+    if (order.back() != "sum gradients") continue;
+    EXPECT_NE(instruction.stream(), 0);
+    const proto::Task& bucket = plan.tasks(plan.task_sets(instruction.run().task_set()).tasks(0));
+    EXPECT_TRUE(bucket.kernels(1).collective().joins_previous());
+  }
+  const auto first = std::ranges::find(order, "sum gradients");
+  ASSERT_GE(std::ranges::count(order, "sum gradients"), 3);
+  EXPECT_EQ(first[-1], "backward, microbatch 1");
+  EXPECT_EQ(first[1], "backward, microbatch 1");
+}
+
 TEST(Compile, APlanForAThousandDevicesStaysSmall) {
   const Training training = {BuildGpt({48, 8192, 64, 1024, 51200}, 1024).value()};
   const proto::Plan plan =

@@ -67,6 +67,22 @@ TEST_F(VerifyTest, ARankThatSkipsACollective) {
   EXPECT_TRUE(Rejected("a partner never issues it"));
 }
 
+TEST_F(VerifyTest, DevicesThatDisagreeOnACollective) {
+  proto::TaskSet& set = *plan_.mutable_task_sets(FindTask(0, "sum gradients")->run().task_set());
+  proto::Task shorter = plan_.tasks(set.tasks(0));
+  shorter.mutable_kernels()->RemoveLast();
+  set.add_tasks(plan_.tasks_size());
+  *plan_.add_tasks() = shorter;
+  EXPECT_TRUE(Rejected("disagree on their collectives"));
+}
+
+TEST_F(VerifyTest, ABatchThatReadsWhatItWrites) {
+  const proto::TaskSet& set = plan_.task_sets(FindTask(0, "sum gradients")->run().task_set());
+  proto::Task& bucket = *plan_.mutable_tasks(set.tasks(0));
+  *bucket.add_kernels() = proto::Kernel(bucket.kernels(1));
+  EXPECT_TRUE(Rejected("in one batch overlap"));
+}
+
 TEST_F(VerifyTest, CrossedMessages) {
   Find(1, Instruction::kReceive, 0)->Swap(&*Find(1, Instruction::kReceive, 1));
   EXPECT_TRUE(Rejected("breaks the issue order"));

@@ -100,15 +100,15 @@ TEST_F(ExecutorTest, SumsOverMeshesThatSpanHosts) {
   plan.Count(0, kFirst);
   plan.Count(1, kFirst, 100);
   plan.AllReduce({0}, kFirst);
-  plan.AllReduce({0, 1}, kFirst, /*once_per_mesh=*/true);
+  plan.AllReduce({0, 1}, kFirst);
   plan.Fetch("a", 0, kFirst, 49);
   plan.Fetch("b", 1, kFirst, 1);
   std::vector<std::future<absl::StatusOr<Fetches>>> runs(3);
   for (int host = 0; host < 3; ++host) {
     runs[host] = std::async([&executor = Load(plan, {.host = host})] { return Step(executor); });
   }
-  EXPECT_THAT(runs[0].get().value(), ElementsAre(Pair("a", 3000 + 100 + 4 * 49)));
-  EXPECT_THAT(runs[1].get().value(), ElementsAre(Pair("b", 3000 + 100 + 4 * 1)));
+  EXPECT_THAT(runs[0].get().value(), ElementsAre(Pair("a", 3 * (3000 + 3 * 49) + 1200 + 2 * 49)));
+  EXPECT_THAT(runs[1].get().value(), ElementsAre(Pair("b", 3 * (3000 + 3 * 1) + 1200 + 2 * 1)));
   EXPECT_THAT(runs[2].get().value(), IsEmpty());
 }
 

@@ -9,9 +9,10 @@ namespace {
 
 using proto::Buffer;
 
-// Tasks and sums share a stream. Transfers have one for each end and direction, so that they
-// overlap the tasks and each other.
+// Buckets of gradients have a stream, and transfers have one for each end and direction, so that
+// they overlap the tasks and each other.
 constexpr int kComputeStream = 0;
+constexpr int kBucketStream = 5;
 int TransferStream(const Crossing& crossing, bool sending) {
   return 1 + (sending ? 0 : 1) + (crossing.source < crossing.target ? 0 : 2);
 }
@@ -31,10 +32,13 @@ MeshWriter::MeshWriter(const PlacedStep& step, int stage, PlanTables& tables)
       tables_(tables),
       code_(LowerStage(step, stage, tables)),
       holders_(code_.slots.size()) {
-  for (size_t task = 0; task < step.placement.stages[stage].per_microbatch.size(); ++task) {
+  const size_t whole_tasks = step.placement.stages[stage].per_microbatch.size();
+  for (size_t task = 0; task < whole_tasks + code_.buckets.size(); ++task) {
     std::vector<int> variants;
     for (const auto& [rows, tasks] : code_.per_microbatch) variants.push_back(tasks[task]);
-    for (const auto& [slot, writes] : task_uses_.emplace_back(UsesOf(variants))) ++holders_[slot];
+    task_uses_.push_back(UsesOf(variants));
+    if (task >= whole_tasks) continue;
+    for (const auto& [slot, writes] : task_uses_.back()) ++holders_[slot];
   }
   for (const Crossing& crossing : step.placement.crossings) {
     if (crossing.source != stage) continue;
@@ -61,34 +65,50 @@ std::vector<Interval> MeshWriter::TilesOf(int microbatch) const {
 }
 
 void MeshWriter::RunCreateState() {
-  Run(SingleTask("create state", code_.create_state), UsesOf({code_.create_state}), std::nullopt);
+  Run(SingleTask("create state", code_.create_state), UsesOf({code_.create_state}),
+      {kComputeStream});
 }
 
 void MeshWriter::RunOnce(int round) {
   const char* name = "prepare";
   if (round == step_.placement.norm_round()) name = "gradient norm";
   if (round == step_.placement.update_round()) name = "update";
-  Run(SingleTask(name, code_.once[round]), UsesOf({code_.once[round]}), std::nullopt);
+  Run(SingleTask(name, code_.once[round]), UsesOf({code_.once[round]}), {kComputeStream});
 }
 
 void MeshWriter::RunForMicrobatch(int task, int microbatch) {
+  const int backward = step_.placement.TaskOf(Direction::kBackward);
+  if (task != backward || microbatch + 1 < step_.pipeline.microbatches || code_.buckets.empty()) {
+    return RunVariants(task, microbatch);
+  }
+  for (int bucket = 0; bucket < std::ssize(code_.buckets); ++bucket) {
+    RunVariants(backward + 1 + bucket, microbatch);
+    Run(SingleTask("sum gradients", code_.buckets[bucket]), UsesOf({code_.buckets[bucket]}),
+        {.stream = kBucketStream});
+  }
+}
+
+void MeshWriter::RunVariants(int task, int microbatch) {
+  const int backward = step_.placement.TaskOf(Direction::kBackward);
   proto::TaskSet set;
   set.set_name("sum over rows");
   if (task == step_.placement.TaskOf(Direction::kForward)) set.set_name("forward");
-  if (task == step_.placement.TaskOf(Direction::kBackward)) set.set_name("backward");
+  if (task >= backward) set.set_name("backward");
   for (const Interval& tile : TilesOf(microbatch)) {
     set.add_tasks(code_.per_microbatch.at(tile.size())[task]);
     set.add_tile_offsets(tile.begin);
   }
   if (set.tasks(0) == *set.tasks().rbegin()) set.mutable_tasks()->Truncate(1);
-  Run(std::move(set), task_uses_[task], microbatch);
+  Run(std::move(set), task_uses_[task], {kComputeStream, microbatch, task > backward + 1});
 }
 
-void MeshWriter::Run(proto::TaskSet set, const SlotUses& uses, std::optional<int> microbatch) {
+void MeshWriter::Run(proto::TaskSet set, const SlotUses& uses, const Occasion& occasion) {
   if (uses.empty()) return;
+  const auto& [stream, microbatch, continues] = occasion;
   proto::Instruction instruction;
-  instruction.set_stream(kComputeStream);
+  instruction.set_stream(stream);
   proto::RunTask& run = *instruction.mutable_run();
+  run.set_continues(continues);
   run.set_task_set(tables_.Add(std::move(set)));
   if (microbatch) {
     instruction.set_microbatch(*microbatch);
@@ -108,8 +128,8 @@ void MeshWriter::Run(proto::TaskSet set, const SlotUses& uses, std::optional<int
 
 void MeshWriter::AllReduce(int sum_group, int64_t order) {
   const SumGroup& sums = step_.placement.sums[sum_group];
-  const bool has_one_term = sums.once_per_mesh || step_.pipeline.meshes[stage_].size() == 1;
-  if (sums.stages.size() == 1 && has_one_term) return;
+  const bool is_alone = sums.stages.size() == 1 && step_.pipeline.meshes[stage_].size() == 1;
+  if (sums.is_bucket || is_alone) return;
   const int slot = code_.slot_of_sums.at(sum_group);
   const int buffer = Bind(slot, std::nullopt);
   proto::Instruction instruction;
@@ -119,7 +139,7 @@ void MeshWriter::AllReduce(int sum_group, int64_t order) {
   all_reduce.set_group(tables_.AddSumGroup(sums.stages));
   all_reduce.set_buffer(buffer);
   all_reduce.set_count(code_.slots[slot].bytes / SizeOf(DType::kFloat32));
-  all_reduce.set_once_per_mesh(sums.once_per_mesh);
+
   instructions_.Add(std::move(instruction), {{buffer, true}});
 }
 

@@ -37,13 +37,19 @@ class MeshWriter {
  private:
   using SlotUses = std::map<int, bool>;  // With whether the slot is written.
 
+  struct Occasion {
+    int stream = 0;
+    std::optional<int> microbatch = {};
+    bool continues = false;
+  };
   struct Binding {
     int buffer = 0;
     int holders = 0;
   };
 
   SlotUses UsesOf(const std::vector<int>& tasks) const;
-  void Run(proto::TaskSet set, const SlotUses& uses, std::optional<int> microbatch);
+  void RunVariants(int task, int microbatch);
+  void Run(proto::TaskSet set, const SlotUses& uses, const Occasion& occasion);
   int Bind(int slot, std::optional<int> microbatch);
   void Feed(int input, int slot, std::optional<int> microbatch);
   void Release(int slot, int microbatch);

@@ -12,6 +12,22 @@ namespace {
 
 using proto::Buffer;
 
+// A part for each slot, after which the task writes that slot no more. The last takes the rest.
+std::vector<proto::Task> CutAfterLastWrites(const proto::Task& task,
+                                            const std::vector<int>& slots) {
+  std::map<int, int> ends;
+  for (int i = 0; i < task.kernels_size(); ++i) {
+    for (const proto::View& view : task.kernels(i).outputs()) ends[view.slot()] = i + 1;
+  }
+  std::vector<proto::Task> parts(slots.size());
+  int next = 0;
+  for (size_t part = 0; part < parts.size(); ++part) {
+    const int end = part + 1 == parts.size() ? task.kernels_size() : ends[slots[part]];
+    while (next < end) *parts[part].add_kernels() = task.kernels(next++);
+  }
+  return parts;
+}
+
 class StageLowering {
  public:
   StageLowering(const PlacedStep& step, int stage, PlanTables& tables)
@@ -43,6 +59,8 @@ class StageLowering {
       per_microbatch[rows] = WriteForRows(tile, rows, replicated);
     }
 
+    const std::vector<int> bucket_slots = WriteBuckets();
+
     // Only now is it known which storages outlive their tasks.
     code_.create_state = Finish(create_state);
     for (const DraftTask* task : once) {
@@ -54,6 +72,9 @@ class StageLowering {
       for (const DraftTask* task : tasks) {
         storages_.PlaceLasting(*task, kSavedSlot, saved);
         code_.per_microbatch[rows].push_back(Finish(*task));
+      }
+      for (proto::Task& part : CutAfterLastWrites(storages_.Finish(*tasks.back()), bucket_slots)) {
+        code_.per_microbatch[rows].push_back(tables_.Add(std::move(part)));
       }
       code_.slots[kSavedSlot].bytes = std::max(code_.slots[kSavedSlot].bytes, saved.bytes);
     }
@@ -144,12 +165,16 @@ class StageLowering {
   const DraftTask& WriteOnce(int round, Bindings& bindings) {
     DraftTask& task = NewTask();
     TaskWriter writer(environment_, bindings, {}, task);
+    std::vector<Strided> sums;
     for (const auto& [group, slot] : code_.slot_of_sums) {
       if (step_.placement.sums[group].round != round) continue;
       const int64_t count = code_.slots[slot].bytes / SizeOf(DType::kFloat32);
-      writer.Zero(storages_.AddAt({DType::kFloat32, {count}}, {slot, 0}));
+      writer.Zero(sums.emplace_back(storages_.AddAt({DType::kFloat32, {count}}, {slot, 0})));
     }
     writer.Write(contents_.once[round]);
+    // Each device has all of the mesh's terms of the norm, which must count once.
+    const int copies = step_.pipeline.meshes[stage_].size();
+    if (round == step_.placement.norm_round() && copies > 1) writer.Scale(sums.at(0), 1.0 / copies);
     if (round < step_.placement.update_round()) return task;
     StoreState(writer, &StateEntry::updated);
     if (stage_ + 1 < std::ssize(step_.placement.stages)) return task;
@@ -159,6 +184,21 @@ class StageLowering {
       writer.Export(output.value, {kStepSlot, offset});
     }
     return task;
+  }
+
+  // Returns their slots.
+  std::vector<int> WriteBuckets() {
+    std::vector<int> slots;
+    for (const auto& [group, slot] : code_.slot_of_sums) {
+      const SumGroup& sums = step_.placement.sums[group];
+      if (!sums.is_bucket || step_.pipeline.meshes[stage_].size() == 1) continue;
+      Bindings bindings;
+      DraftTask& task = NewTask();
+      TaskWriter(environment_, bindings, {}, task).AllReduce(sums.values);
+      code_.buckets.push_back(Finish(task));
+      slots.push_back(slot);
+    }
+    return slots;
   }
 
   // Even splits have at most two sizes, so the first and last of each axis cover them all.

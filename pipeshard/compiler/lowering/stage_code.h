@@ -37,7 +37,10 @@ struct StageCode {
 
   int create_state = 0;
   std::vector<int> once;
-  std::map<int64_t, std::vector<int>> per_microbatch;  // For each number of rows that occurs.
+  // For each number of rows that occurs. After those of StageContents come the parts of the
+  // backward task, each of which completes one of `buckets`.
+  std::map<int64_t, std::vector<int>> per_microbatch;
+  std::vector<int> buckets;  // Tasks of collectives.
 };
 
 StageCode LowerStage(const PlacedStep& step, int stage, PlanTables& tables);

@@ -31,6 +31,23 @@ void TaskWriter::Zero(const Strided& target) {
   Append(std::move(program).Finish());
 }
 
+void TaskWriter::Scale(const Strided& target, double factor) {
+  FusedProgram program(target.shape);
+  program.Store(program.Apply(proto::FN_MUL, target.dtype,
+                              {program.Load(target), program.Constant(target.dtype, factor)}),
+                target);
+  Append(std::move(program).Finish());
+}
+
+void TaskWriter::AllReduce(const std::vector<int>& values) {
+  for (int value : values) {
+    const Strided flat = WithShape(View(value), {NumElements(TypeOf(value).shape)});
+    proto::Kernel kernel;
+    kernel.mutable_collective()->set_joins_previous(!task_.kernels.empty());
+    Append({kernel, {flat}, {flat}});
+  }
+}
+
 void TaskWriter::Write(const TaskContents& contents) {
   std::multimap<int, int> terms = contents.terms;
   for (int id : contents.nodes) {

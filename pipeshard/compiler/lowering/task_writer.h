@@ -41,6 +41,9 @@ class TaskWriter final : private Emitter {
   void Zero(const Strided& target);
   // Its nodes, its terms, and its kept values.
   void Write(const TaskContents& contents);
+  void Scale(const Strided& target, double factor);
+  // In place, over the mesh, as one batch.
+  void AllReduce(const std::vector<int>& values);
   // Computes values of one shape into the given memory, in one kernel.
   void Store(const std::vector<std::pair<int, Strided>>& targets);
   // Makes a value lie dense at an address, without a copy if it can.

@@ -11,6 +11,9 @@ namespace pipeshard {
 namespace {
 
 constexpr int kNoStage = -1;
+// More buckets overlap better, and fewer pay less latency.
+constexpr int64_t kMostBuckets = 8;
+constexpr int64_t kLeastBucketBytes = int64_t{256} << 10;
 
 class Placer {
  public:
@@ -247,7 +250,28 @@ class Placer {
     }
     for (const auto& [key, values] : groups) {
       const auto& [round, size, stages] = key;
-      placement_.sums.push_back({round, stages, round == placement_.norm_round(), values});
+      if (round == placement_.pipeline_round && size == 1) {
+        AddBuckets(stages[0], values);
+      } else {
+        placement_.sums.push_back({round, stages, false, values});
+      }
+    }
+  }
+
+  void AddBuckets(int stage, std::vector<int> sums) {
+    std::ranges::sort(sums, {}, [&](int sum) {
+      return std::pair(std::ranges::max(module_.producer(sum).operands), sum);
+    });
+    int64_t total = 0;
+    for (int sum : sums) total += module_.value(sum).type.bytes();
+    int64_t room = 0;
+    for (int sum : sums) {
+      if (room <= 0) {
+        placement_.sums.push_back({placement_.pipeline_round, {stage}, true});
+        room = std::max(total / kMostBuckets, kLeastBucketBytes);
+      }
+      placement_.sums.back().values.push_back(sum);
+      room -= module_.value(sum).type.bytes();
     }
   }
 

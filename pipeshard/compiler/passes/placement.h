@@ -38,11 +38,13 @@ struct Crossing {
   std::vector<int> values;
 };
 
-// Accumulations that share a buffer and an all-reduce.
+// Accumulations that share a buffer, and are summed over their devices together.
 struct SumGroup {
   int round = 0;
   std::vector<int> stages;
-  bool once_per_mesh = false;  // The terms are replicated, and not a device's own.
+  // Whether it is one of a stage's buckets, which are in the order in which the backward task
+  // completes them. Each can then travel while that task works on the next.
+  bool is_bucket = false;
   std::vector<int> values;
 };
 

@@ -54,9 +54,8 @@ class CpuDevice final : public Device {
         host_.options.collectives);
   }
 
-  std::unique_ptr<Operation> PrepareTask(const proto::Task& task,
-                                         TaskArguments arguments) override {
-    return host_.tasks.Prepare(task, std::move(arguments));
+  std::unique_ptr<Operation> PrepareTask(KernelRun kernels, TaskArguments arguments) override {
+    return host_.tasks.Prepare(kernels, std::move(arguments));
   }
 
   absl::Status Synchronize() override {

@@ -1,7 +1,7 @@
 #include "pipeshard/runtime/cpu/task.h"
 
 #include "pipeshard/base/status.h"
-#include "pipeshard/proto/plan.pb.h"
+
 #include "pipeshard/runtime/cpu/kernel.h"
 
 namespace pipeshard {
@@ -42,15 +42,13 @@ struct TaskCache::Entry {
 TaskCache::TaskCache() = default;
 TaskCache::~TaskCache() = default;
 
-std::unique_ptr<CpuOperation> TaskCache::Prepare(const proto::Task& task, TaskArguments arguments) {
+std::unique_ptr<CpuOperation> TaskCache::Prepare(KernelRun kernels, TaskArguments arguments) {
   std::unique_lock lock(mutex_);
-  std::unique_ptr<Entry>& entry = entries_[&task];
+  std::unique_ptr<Entry>& entry = entries_[kernels.data()];
   if (entry == nullptr) entry = std::make_unique<Entry>();
   lock.unlock();
   std::call_once(entry->prepared, [&] {
-    for (const proto::Kernel& kernel : task.kernels()) {
-      entry->kernels.push_back(PrepareCpuKernel(kernel));
-    }
+    for (const proto::Kernel* kernel : kernels) entry->kernels.push_back(PrepareCpuKernel(*kernel));
   });
   return std::make_unique<TaskOperation>(entry->kernels, std::move(arguments));
 }

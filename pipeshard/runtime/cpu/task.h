@@ -19,13 +19,13 @@ class TaskCache {
   ~TaskCache();
 
   // The result must not outlive the cache.
-  std::unique_ptr<CpuOperation> Prepare(const proto::Task& task, TaskArguments arguments);
+  std::unique_ptr<CpuOperation> Prepare(KernelRun kernels, TaskArguments arguments);
 
  private:
   struct Entry;
 
   std::mutex mutex_;
-  std::map<const proto::Task*, std::unique_ptr<Entry>> entries_;
+  std::map<const proto::Kernel* const*, std::unique_ptr<Entry>> entries_;  // By where a run begins.
 };
 
 }  // namespace pipeshard

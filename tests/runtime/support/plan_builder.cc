@@ -135,12 +135,12 @@ void PlanBuilder::Transfer(int from, Buffer source, int to, Buffer target) {
   Transfer(from, source, to, target, {Piece(0, 0, 0, 0, floats_)});
 }
 
-void PlanBuilder::AllReduce(const std::vector<int>& meshes, Buffer buffer, bool once_per_mesh) {
+void PlanBuilder::AllReduce(const std::vector<int>& meshes, Buffer buffer) {
   proto::AllReduce all_reduce;
   all_reduce.set_group(plan_.groups_size());
   all_reduce.set_buffer(buffer);
   all_reduce.set_count(floats_);
-  all_reduce.set_once_per_mesh(once_per_mesh);
+
   plan_.add_groups()->mutable_meshes()->Add(meshes.begin(), meshes.end());
   for (const int mesh : meshes) {
     proto::Instruction& instruction = Append(mesh, kComputeStream);

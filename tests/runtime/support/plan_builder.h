@@ -31,7 +31,7 @@ class PlanBuilder {
                 const std::vector<proto::Route::Piece>& pieces);
   // The whole buffer, between the meshes' first devices.
   void Transfer(int from, Buffer source, int to, Buffer target);
-  void AllReduce(const std::vector<int>& meshes, Buffer buffer, bool once_per_mesh = false);
+  void AllReduce(const std::vector<int>& meshes, Buffer buffer);
   void Fetch(const std::string& name, int mesh, Buffer buffer, int64_t index);
 
   // Aborts if the verifier refuses the plan.

@@ -50,10 +50,11 @@ std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel) {
     case Kernel::kAttentionGradient: return cpu::PrepareAttentionGradient(kernel);
     case Kernel::kCrossEntropy: return cpu::PrepareCrossEntropy(kernel);
     case Kernel::kCrossEntropyGradient: return cpu::PrepareCrossEntropyGradient(kernel);
+    case Kernel::kCollective:
     case Kernel::KIND_NOT_SET: break;
   }
   // clang-format on
-  CheckFailed("a kernel that has passed CheckKernel", __FILE__, __LINE__);
+  CheckFailed("a kernel that computes, and has passed CheckKernel", __FILE__, __LINE__);
 }
 
 void PrepareThreadForKernels() {
