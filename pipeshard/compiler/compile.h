@@ -2,9 +2,11 @@
 // device and reads no weights, so the mesh may be far larger than this machine.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "pipeshard/compiler/graph.h"
@@ -34,24 +36,61 @@ struct AdamW {
 };
 using Optimizer = std::variant<Sgd, AdamW>;
 
+// With kBFloat16, activations, their gradients and the operands of products are stored and sent in 16
+// bits. Sums, weights, their gradients and the loss stay float32.
+enum class Precision { kFloat32, kBFloat16 };
+
 struct Training {
   Graph model;
   Loss loss = CrossEntropy{};
   Optimizer optimizer = AdamW{};
   double clip_norm = 0;     // The limit of the global gradient norm; 0 for none.
   std::string freeze = {};  // Weights whose name contains a match of this RE2 pattern do not train.
+  Precision precision = Precision::kFloat32;
 };
 
-enum class Schedule { kGPipe, k1F1B };
-enum class Sharding { kData };
+// kInterleaved and kZeroBubbleV put several stages on each mesh: two, unless the devices are too few.
+enum class Schedule { kGPipe, k1F1B, kInterleaved, kZeroBubbleH1, kZeroBubbleV };
+
+// What an axis of a stage's logical mesh splits.
+enum class Sharding {
+  kData,    // The batch.
+  kZero1,   // The batch, and the optimizer's state and work.
+  kZero3,   // The same, and also the weights and their gradients.
+  kTensor,  // The weights and their products, and never the batch.
+};
+
+// Whether backward passes compute a layer's activations again, instead of keeping them.
+enum class Recompute { kNone, kAll };
+
+struct MeshShape {
+  int rows = 1;
+  int columns = 1;
+};
+
+// The dimension of a value that each axis of its logical mesh splits, if any.
+struct ValueSharding {
+  std::optional<int> rows = {};
+  std::optional<int> columns = {};
+};
 
 // A choice that is left out is the compiler's. One that is given is obeyed or refused. With
-// `stages` or `sharding`, every device is used.
+// `stages`, `stage_ends` or a sharding, every device is used.
 struct Parallelism {
   std::optional<int> stages = {};
   std::optional<int> microbatches = {};
   std::optional<Schedule> schedule = {};
   std::optional<Sharding> sharding = {};
+  std::optional<Recompute> recompute = {};
+
+  // The logical meshes, which take the devices in order.
+  std::vector<MeshShape> meshes = {};
+  // For the column axis, in place of `sharding`.
+  std::optional<Sharding> column_sharding = {};
+  // The values, named by Graph::Name, that end each stage but the last.
+  std::vector<std::string> stage_ends = {};
+  // For weights, and for values that Graph::Name has named.
+  std::map<std::string, ValueSharding> values = {};
 };
 
 // The same arguments give the same plan, byte for byte. The model is left as it is.

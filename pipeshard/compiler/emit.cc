@@ -71,7 +71,7 @@ std::vector<Value> SinkBroadcast(const std::shared_ptr<const Op>& op,
   if (std::ranges::none_of(operands, Match<Broadcasting>)) return {};
   OpTypes types = {.results = results};
   for (Value operand : operands) types.operands.push_back(operand.type());
-  const FactorRule rule = op->Factors(types);
+  const FactorRule rule = op->Factors(types).WithoutPositions();
   for (int factor = 0; factor < std::ssize(rule.factors); ++factor) {
     if (!rule.factors[factor].splittable) continue;
     const std::optional<OpTypes> small = WithoutRepeats(rule, factor, types, operands);

@@ -34,11 +34,21 @@ int FactorRule::AddFactor(Factor factor) {
   return static_cast<int>(factors.size()) - 1;
 }
 
+void FactorRule::NeedsPosition(const std::vector<int>& dim) {
+  for (int factor : dim) factors[factor].needs_position = true;
+}
+
+FactorRule FactorRule::WithoutPositions() const {
+  FactorRule rule = *this;
+  for (Factor& factor : rule.factors) factor.splittable &= !factor.needs_position;
+  return rule;
+}
+
 std::optional<FactorRule::Part> FactorRule::PartAt(const Dims& dims, const DimFactor& place) const {
   int64_t inner = 1;
   for (auto id = dims[place.dim].rbegin(); id != dims[place.dim].rend(); ++id) {
     const Factor& factor = factors[*id];
-    if (factor.splittable && place.inner % inner == 0 &&
+    if (factor.splittable && (!factor.needs_position || factor.size == place.size) && place.inner % inner == 0 &&
         (factor.size * inner) % (place.size * place.inner) == 0) {
       return Part{*id, place.size, place.inner / inner};
     }

@@ -23,6 +23,9 @@ struct FactorRule {
     int64_t size = 1;
     bool splittable = true;
     Partial::Kind reduction = Partial::Kind::kSum;
+    // Whether the op has to know which tile it has, as with the rows of a table. Such a factor
+    // splits only over devices, and only as a whole.
+    bool needs_position = false;
   };
   // For each dimension of a tensor, the factors whose product it is, outermost first. A dimension
   // that lists none is broadcast or cannot be split.
@@ -33,7 +36,7 @@ struct FactorRule {
     int factor = 0;
     int64_t size = 1;
     int64_t inner = 1;
-    bool operator==(const Part&) const = default;
+    auto operator<=>(const Part&) const = default;
   };
 
   // Each tensor gets a pattern with a letter for each dimension, or '_' for one that cannot be
@@ -42,6 +45,10 @@ struct FactorRule {
                                  const std::vector<std::string>& results);
 
   int AddFactor(Factor factor);
+  // Marks the factor of a dimension, if it has one.
+  void NeedsPosition(const std::vector<int>& dim);
+  // The rule for splits in which the op is not told its tile.
+  FactorRule WithoutPositions() const;
 
   // Which part of a splittable factor `place` is, in a tensor with `dims`; and the reverse.
   std::optional<Part> PartAt(const Dims& dims, const DimFactor& place) const;

@@ -7,6 +7,19 @@
 namespace pipeshard {
 namespace {
 
+// Each element's row-major position, as a sum over the dimensions, so that a device computes only its
+// own tile.
+Value Positions(Module& module, const Shape& shape) {
+  const Shape strides = DenseStrides(shape);
+  Value positions = Scalar(module, DType::kInt64, 0);
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    Shape line(shape.size(), 1);
+    line[dim] = shape[dim];
+    positions = positions + Iota(module, line) * static_cast<double>(strides[dim]);
+  }
+  return positions;
+}
+
 Value Draw(Module& module, const std::string& name, const Shape& shape, Initializer initializer) {
   const Value mean = Scalar(module, DType::kFloat32, initializer.mean);
   if (initializer.deviation == 0) return Broadcast(mean, shape);
@@ -14,7 +27,7 @@ Value Draw(Module& module, const std::string& name, const Shape& shape, Initiali
   const auto name_key = static_cast<double>(Fingerprint(name) >> 16);
   const Value key = AddSetting(module, kSeedSetting, DType::kInt64) + name_key;
   const Value normal =
-      Pointwise(proto::FN_RANDOM_NORMAL, {key, Iota(module, shape)}, DType::kFloat32);
+      Pointwise(proto::FN_RANDOM_NORMAL, {key, Positions(module, shape)}, DType::kFloat32);
   return normal * initializer.deviation + mean;
 }
 
@@ -55,6 +68,14 @@ void Graph::Output(const std::string& name, Value value) {
     return;
   }
   module_->tables().outputs.push_back({name, Module::IdOf(value)});
+}
+
+Value Graph::Name(const std::string& name, Value value) {
+  if (!value.valid() || &Module::Of(value) != module_.get()) {
+    return module_->Fail("'", name, "' is not a value of this graph");
+  }
+  module_->tables().names.push_back({name, Module::IdOf(value)});
+  return value;
 }
 
 absl::Status Graph::status() const { return module_->status(); }

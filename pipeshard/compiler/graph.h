@@ -58,6 +58,9 @@ class Graph {
   // Names what the model computes. A loss takes the first output.
   void Output(const std::string& name, Value value);
 
+  // Lets Parallelism refer to a value, to end a stage there or to shard it. Returns the value.
+  Value Name(const std::string& name, Value value);
+
   // The first mistake that was made while building.
   absl::Status status() const;
   // What an importer found doubtful, but not wrong.

@@ -20,6 +20,7 @@ struct Origin {
   std::string name;
   Role role = Role::kForward;
   int forward_node = -1;  // For a backward node: the one whose stage it follows.
+  int operand = -1;       // And the operand of that node whose gradient it helps to make.
 };
 
 struct Node {
@@ -63,6 +64,7 @@ struct ModuleTables {
   std::vector<InputEntry> inputs;
   std::vector<StateEntry> state;
   std::vector<OutputEntry> outputs;
+  std::vector<OutputEntry> names;  // They keep no value alive; one that is gone has the number -1.
   std::string model_path;  // Absolute; empty for a graph that was built in code.
   uint64_t model_fingerprint = 0;
   absl::Status trainable;  // Why the model must not be trained, if there is a reason.

@@ -35,6 +35,12 @@ class Emitter {
 
   virtual const OpTypes& types() const = 0;
   virtual Strided Operand(int index) = 0;
+  // How a mesh splits a whole dimension of an operand or a result, if it does.
+  virtual std::optional<proto::Tiles> OperandTiles(int index, int dim) const = 0;
+  virtual std::optional<proto::Tiles> ResultTiles(int index, int dim) const = 0;
+  // The tile as [outside the factor, the factor, inside it].
+  virtual Shape OperandAround(int index, const DimFactor& factor) const = 0;
+  virtual Shape ResultAround(int index, const DimFactor& factor) const = 0;
   // The same elements, dense and with the given shape; copied only if they have to be.
   virtual Strided Dense(const Strided& source, const Shape& shape) = 0;
 

@@ -8,21 +8,34 @@ namespace pipeshard {
 
 // What the compiler assumes of each device. The defaults describe one AVX2 core.
 struct DeviceSpec {
-  double flops_per_second = 60e9;  // Of float32 matrix products.
+  double flops_per_second = 60e9;  // Of large float32 matrix products.
   double memory_bytes_per_second = 12e9;
   int64_t memory_bytes = 0;  // A plan that needs more is refused. 0 states no limit.
+  double bf16_flops_per_second = 55e9;
+  double kernel_seconds = 0.3e-6;  // What the smallest kernel takes.
+
+  auto operator<=>(const DeviceSpec&) const = default;
 };
 
 struct Link {
   double bytes_per_second = 0;
   double latency_seconds = 0;
+
+  auto operator<=>(const Link&) const = default;
 };
 
 struct Cluster {
   std::vector<int> devices_per_host;
   DeviceSpec device = {};
   Link inside_host = {.bytes_per_second = 8e9, .latency_seconds = 5e-6};
+  // The rate is for each host, each way: its devices share it.
   Link between_hosts = {.bytes_per_second = 1e9, .latency_seconds = 100e-6};
+  // If the hosts differ: an entry for each, in place of `device`.
+  std::vector<DeviceSpec> device_of_host = {};
+
+  const DeviceSpec& DeviceOf(int host) const {
+ return device_of_host.empty() ? device : device_of_host.at(host);
+ }
 };
 
 }  // namespace pipeshard

@@ -1,6 +1,7 @@
 #include "pipeshard/mesh/layout.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -22,7 +23,7 @@ void AppendAxis(std::string* text, const AxisLayout& axis) {
     absl::StrAppend(text, "split ", factor.dim, ":", factor.size);
     if (factor.inner != 1) absl::StrAppend(text, "x", factor.inner);
   } else if (const auto* partial = std::get_if<Partial>(&axis)) {
-    absl::StrAppend(text, partial->kind == Partial::Kind::kSum ? "sum" : "max");
+    absl::StrAppend(text, std::array{"sum", "max", "log-sum-exp"}[static_cast<int>(partial->kind)]);
   } else {
     absl::StrAppend(text, "replicated");
   }
@@ -50,17 +51,33 @@ Interval Layout::Tile(const DimFactor& factor, absl::Span<const int64_t> grid,
   return tile;
 }
 
-Shape Layout::TileShape(const Shape& whole, absl::Span<const int64_t> grid,
-                        absl::Span<const int64_t> position) const {
+std::set<DimFactor> Layout::SplitFactors() const {
   std::set<DimFactor> factors;
   for (const AxisLayout& axis : axes_) {
     if (const auto* split = std::get_if<Split>(&axis)) factors.insert(split->factor);
   }
+  return factors;
+}
+
+Shape Layout::TileShape(const Shape& whole, absl::Span<const int64_t> grid,
+                        absl::Span<const int64_t> position) const {
   Shape shape = whole;
-  for (const DimFactor& factor : factors) {
+  for (const DimFactor& factor : SplitFactors()) {
     shape[factor.dim] = shape[factor.dim] / factor.size * Tile(factor, grid, position).size();
   }
   return shape;
+}
+
+Shape Layout::TileAround(const Shape& whole, const DimFactor& factor, absl::Span<const int64_t> grid,
+                         absl::Span<const int64_t> position) const {
+  const int64_t inner = factor.inner * DenseStrides(whole)[factor.dim];
+  Shape around = {NumElements(whole) / std::max<int64_t>(factor.size * inner, 1), factor.size, inner};
+  for (const DimFactor& split : SplitFactors()) {
+    const bool is_outside = split.dim < factor.dim || (split.dim == factor.dim && split.inner > factor.inner);
+    int64_t& size = around[split == factor ? 1 : (is_outside ? 0 : 2)];
+    size = size / split.size * Tile(split, grid, position).size();
+  }
+  return around;
 }
 
 std::string Layout::ToString() const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -29,9 +30,9 @@ struct Replicated {
   auto operator<=>(const Replicated&) const = default;
 };
 
-// The value is the sum, or the maximum, of what the positions hold.
+// The value is a reduction of what the positions hold.
 struct Partial {
-  enum class Kind { kSum, kMax };
+  enum class Kind { kSum, kMax, kLogSumExp };
   Kind kind = Kind::kSum;
   auto operator<=>(const Partial&) const = default;
 };
@@ -62,6 +63,7 @@ class Layout {
 
   AxisLayout axis(size_t index) const { return index < axes_.size() ? axes_[index] : Replicated{}; }
   bool IsReplicated() const;
+  std::set<DimFactor> SplitFactors() const;
 
   // The interval of `factor` at `position` of a grid with the sizes `grid`.
   Interval Tile(const DimFactor& factor, absl::Span<const int64_t> grid,
@@ -69,6 +71,10 @@ class Layout {
   // The shape of what that position holds of a value with the shape `whole`.
   Shape TileShape(const Shape& whole, absl::Span<const int64_t> grid,
                   absl::Span<const int64_t> position) const;
+
+  // The same tile as [outside the factor, the factor, inside it].
+  Shape TileAround(const Shape& whole, const DimFactor& factor, absl::Span<const int64_t> grid,
+ absl::Span<const int64_t> position) const;
 
   // "{split 0:8x16, sum}".
   std::string ToString() const;

@@ -109,6 +109,13 @@ absl::StatusOr<LogicalMesh> VirtualMesh::View(int rows, int columns) const {
   return LogicalMesh(devices(), columns);
 }
 
+absl::StatusOr<VirtualMesh> VirtualMesh::Part(Range devices) const {
+  if (devices.begin < 0 || devices.begin >= devices.end || devices.end > size()) {
+    return InvalidArgument("a mesh of ", Plural(size(), "device"), " has no devices ", devices.begin, " up to ", devices.end);
+  }
+  return VirtualMesh(cluster_, {members_.begin() + devices.begin, members_.begin() + devices.end});
+}
+
 Link VirtualMesh::LinkTo(const VirtualMesh& other) const {
   const bool one_host = members_.front().host == other.members_.back().host &&
                         members_.back().host == other.members_.front().host;

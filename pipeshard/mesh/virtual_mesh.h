@@ -56,6 +56,8 @@ class VirtualMesh {
   const Cluster& cluster() const { return *cluster_; }
   int size() const { return static_cast<int>(members_.size()); }
   std::vector<int> devices() const;
+  // The host of the device at `position` of this mesh.
+  int host(int position) const { return members_.at(position).host; }
   // How many devices the mesh has on each host that it touches.
   std::vector<int> devices_per_host() const;
 
@@ -63,6 +65,8 @@ class VirtualMesh {
   absl::StatusOr<VirtualMesh> Slice(Range hosts, Range devices) const;
   // `parts` meshes of consecutive devices, whose sizes differ by at most one.
   absl::StatusOr<std::vector<VirtualMesh>> Split(int parts) const;
+  // Consecutive devices, counted within this mesh.
+  absl::StatusOr<VirtualMesh> Part(Range devices) const;
   absl::StatusOr<LogicalMesh> View(int rows, int columns) const;
 
   // The slowest link that traffic within this mesh and `other` together crosses.

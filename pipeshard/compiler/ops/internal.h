@@ -24,6 +24,8 @@ struct ConstantSource {
 // The sum of its operands over all microbatches, devices and stages. They have its number of
 // elements, but may have other shapes.
 struct Accumulation {};
+// A value that another mesh sends.
+struct Arrival {};
 
 Value AddInput(Module& module, const std::string& name, const TensorType& type);
 // A scalar that is set when the job runs.
@@ -37,6 +39,9 @@ Value Scalar(Module& module, DType dtype, double value);
 Value Zeros(Module& module, const TensorType& type);
 // The number, if `value` is a constant with one element, or a broadcast of one.
 std::optional<double> ScalarOf(Value value);
+// The op of a source that needs no entry in the tables.
+std::shared_ptr<const Op> AccumulationOp();
+std::shared_ptr<const Op> ArrivalOp();
 Value Accumulate(const std::vector<Value>& parts, const Shape& shape);
 bool IsSource(const Node& node);
 
@@ -46,6 +51,7 @@ struct PointwiseFunction {
   proto::Function function;
 };
 
+std::shared_ptr<const Op> PointwiseOpOf(proto::Function function);
 Value Pointwise(proto::Function function, const std::vector<Value>& operands, DType result);
 // Each element's row-major position, as int64. Once it is split, that is its row in the batch.
 Value Iota(Module& module, const Shape& shape);
@@ -65,6 +71,7 @@ struct Transposition {
 struct Slicing {
   int axis;
   int64_t begin;
+  int64_t whole;  // The size of the axis. In a tile of it, `begin` shrinks in proportion.
 };
 struct Concatenation {
   int axis;
@@ -97,6 +104,7 @@ struct Reduction {
 Value Reduce(Value x, proto::Reduce::Kind kind, const std::vector<int>& axes);
 // A scalar.
 Value SumAll(Value x);
+// Over all axes, which stay, at size 1.
 Value SumOfSquares(Value x);
 // Undoes a broadcast from `shape`.
 Value SumTo(Value x, const Shape& shape);
@@ -124,9 +132,25 @@ struct Attending {
   bool causal;
 };
 
+// reshard.cc
+
+// One step from a layout to another, inside the groups along some axes of a mesh.
+struct Resharding {
+  enum class Kind { kAllReduce, kAllGather, kReduceScatter, kTakeTile };
+
+  Kind kind = Kind::kAllReduce;
+  proto::MeshAxes axes = proto::NO_AXIS;
+  DimFactor factor = {};  // That it splits or gathers.
+  bool takes_max = false;
+};
+
+std::shared_ptr<const Op> ReshardOpOf(const Resharding& step);
+
 // softmax.cc
 
 struct SoftmaxRows {};
+// A loss or its normalizer: one number for each row of logits.
+struct RowStatistic {};
 
 std::vector<double> ReferenceSoftmax(absl::Span<const double> scores);
 // The loss of each label, which is 0 for an ignored one.

@@ -194,11 +194,14 @@ Value Binary(Function function, Value a, Value b) { return Pointwise(function, {
 
 Value AppendAsGiven(Module& module, Function function, std::vector<int> operands,
                     const TensorType& type) {
-  auto op = std::make_shared<PointwiseOp>(PointwiseFunction{function});
-  return module.Handle(module.AppendOnce(op, std::move(operands), {type}).results[0]);
+  return module.Handle(module.AppendOnce(PointwiseOpOf(function), std::move(operands), {type}).results[0]);
 }
 
 }  // namespace
+
+std::shared_ptr<const Op> PointwiseOpOf(Function function) {
+  return std::make_shared<PointwiseOp>(PointwiseFunction{function});
+}
 
 Value Pointwise(Function function, const std::vector<Value>& operands, DType result) {
   std::vector<DType> types;

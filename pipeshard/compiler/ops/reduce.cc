@@ -152,7 +152,7 @@ Value Mean(Value x, const std::vector<int>& axes) {
 Value SumAll(Value x) { return Reshape(Sum(x, Axes(x.rank())), {}); }
 
 Value SumOfSquares(Value x) {
-  return Reshape(ReduceRange(x, {proto::Reduce::SUM_OF_SQUARES, 0, x.rank()}), {});
+  return ReduceRange(x, {proto::Reduce::SUM_OF_SQUARES, 0, x.rank()});
 }
 
 Value SumTo(Value x, const Shape& shape) {

@@ -36,10 +36,22 @@ class ViewOp : public OpWith<Attributes> {
   virtual std::optional<Strided> Apply(const Strided& source, const Shape& shape) const = 0;
 };
 
-// The same pattern for every operand and the result, in which only `axis` cannot be split.
-FactorRule AllButAxis(const OpTypes& types, int axis) {
+// For slicing and joining. Along `axis`, every tensor is a whole number of equal blocks, which
+// `boundary` also respects. The blocks cannot be parted, but all of them split alike, so the heads of
+// a fused projection stay a factor.
+FactorRule InBlocks(const OpTypes& types, int axis, int64_t boundary) {
   const std::string pattern = Letters(types.results[0].shape.size(), axis);
-  return FactorRule::FromPatterns(types, std::vector(types.operands.size(), pattern), {pattern});
+  FactorRule rule = FactorRule::FromPatterns(types, std::vector(types.operands.size(), pattern), {pattern});
+  int64_t block = std::gcd(boundary, types.results[0].shape[axis]);
+  for (const TensorType& type : types.operands) block = std::gcd(block, type.shape[axis]);
+  if (block <= 1 || types.results[0].shape[axis] == 0) return rule;
+  const int inside = rule.AddFactor({block});
+  const auto factors_of = [&](const TensorType& type) {
+    return std::vector{rule.AddFactor({type.shape[axis] / block, /*splittable=*/false}), inside};
+  };
+  for (size_t i = 0; i < types.operands.size(); ++i) rule.operands[i][axis] = factors_of(types.operands[i]);
+  rule.results[0][axis] = factors_of(types.results[0]);
+  return rule;
 }
 
 // Hands out a shape's elements as factors, from the outermost dimension in.
@@ -192,13 +204,13 @@ class SliceOp : public ViewOp<Slicing> {
   }
 
   FactorRule Factors(const OpTypes& types) const override {
-    return AllButAxis(types, attributes().axis);
+    return InBlocks(types, attributes().axis, attributes().begin);
   }
 
   Value Simplify(const std::vector<Value>& operands, const TensorType& result) const override {
     const Value x = operands[0];
     if (x.shape() == result.shape) return x;
-    const auto [axis, begin] = attributes();
+    const auto [axis, begin, whole] = attributes();
     const auto* concatenation = Match<Concatenation>(x);
     if (concatenation == nullptr || concatenation->axis != axis) return {};
     // A slice that lies within one part needs no concatenation.
@@ -213,15 +225,17 @@ class SliceOp : public ViewOp<Slicing> {
   }
 
   Value Gradient(const GradientRequest& request, int /*operand*/) const override {
-    const auto [axis, begin] = attributes();
-    const int64_t after = request.operands[0].dim(axis) - begin - request.gradient.dim(axis);
+    const auto [axis, begin, whole] = attributes();
+ const int64_t after = whole - begin - request.gradient.dim(axis);
     return Pad(request.gradient, axis, begin, after);
   }
 
  private:
   std::optional<Strided> Apply(const Strided& source, const Shape& shape) const override {
-    const auto [axis, begin] = attributes();
-    return source.Sliced(axis, begin, begin + shape[axis]);
+    const auto [axis, begin, whole] = attributes();
+    const int64_t block = std::max<int64_t>(std::gcd(begin, whole), 1);
+    const int64_t first = begin == 0 ? 0 : begin / block * (source.shape[axis] / (whole / block));
+    return source.Sliced(axis, first, first + shape[axis]);
   }
 };
 
@@ -230,7 +244,7 @@ class ConcatOp : public OpWith<Concatenation> {
   using OpWith::OpWith;
 
   std::string ToString() const override { return absl::StrCat("concat(axis=", axis(), ")"); }
-  FactorRule Factors(const OpTypes& types) const override { return AllButAxis(types, axis()); }
+  FactorRule Factors(const OpTypes& types) const override { return InBlocks(types, axis(), 0); }
 
   Value Simplify(const std::vector<Value>& operands, const TensorType& /*result*/) const override {
     return operands.size() == 1 ? operands[0] : Value();
@@ -357,7 +371,7 @@ Value Slice(Value x, int axis, int64_t begin, int64_t end) {
   }
   Shape shape = x.shape();
   shape[*resolved] = end - begin;
-  return Emit<SliceOp>(Slicing{*resolved, begin}, {x}, {x.dtype(), shape});
+  return Emit<SliceOp>(Slicing{*resolved, begin, x.dim(axis)}, {x}, {x.dtype(), shape});
 }
 
 Value Concat(const std::vector<Value>& parts, int axis) {

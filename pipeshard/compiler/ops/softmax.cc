@@ -11,14 +11,26 @@ namespace pipeshard {
 namespace {
 
 // Tensors of the highest rank end in the classes; the others have one value for each row.
-FactorRule RowFactors(const OpTypes& types, size_t rank) {
+FactorRule RowFactors(const OpTypes& types, size_t rank, bool splits_classes = false) {
   const auto patterns = [&](const std::vector<TensorType>& tensors) {
     std::vector<std::string> list;
     list.reserve(tensors.size());
-    for (const TensorType& type : tensors) list.push_back(Letters(type.shape.size(), rank - 1));
+    for (const TensorType& type : tensors) list.push_back(Letters(type.shape.size(), splits_classes ? rank : rank - 1));
     return list;
   };
   return FactorRule::FromPatterns(types, patterns(types.operands), patterns(types.results));
+}
+
+// For the ops that compare classes with labels.
+FactorRule LabelFactors(const OpTypes& types, int logits) {
+  FactorRule rule = RowFactors(types, types.operands[logits].shape.size(), /*splits_classes=*/true);
+  rule.NeedsPosition(rule.operands[logits].back());
+  return rule;
+}
+
+void NoteClassTiles(const Emitter& emitter, int logits, proto::CrossEntropy& message) {
+  const int last = static_cast<int>(emitter.operand_shape(logits).size()) - 1;
+  if (const auto tiles = emitter.OperandTiles(logits, last)) *message.mutable_classes() = *tiles;
 }
 
 void LowerRows(Emitter& emitter, const proto::Kernel& kernel, const Shape& full) {
@@ -106,8 +118,7 @@ class CrossEntropyGradientOp : public GradientOp<NoAttributes> {
   using GradientOp::GradientOp;
 
   std::string ToString() const override { return "cross_entropy_gradient"; }
-  FactorRule Factors(const OpTypes& types) const override {
-    return RowFactors(types, types.results[0].shape.size());
+  FactorRule Factors(const OpTypes& types) const override { return LabelFactors(types, 1);
   }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
@@ -124,26 +135,53 @@ class CrossEntropyGradientOp : public GradientOp<NoAttributes> {
 
   void Lower(Emitter& emitter) const override {
     proto::Kernel kernel;
-    kernel.mutable_cross_entropy_gradient();
+    NoteClassTiles(emitter, 1, *kernel.mutable_cross_entropy_gradient());
     LowerRows(emitter, kernel, emitter.result_shape(0));
   }
 };
 
-// logits, labels -> loss, log_sum_exp.
-class CrossEntropyOp : public OpWith<NoAttributes> {
+// A statistic for cross-entropy, whose gradient already accounts for it.
+class LogSumExpOp : public GradientOp<RowStatistic> {
+ public:
+  using GradientOp::GradientOp;
+
+  std::string ToString() const override { return "log_sum_exp"; }
+  FactorRule Factors(const OpTypes& types) const override {
+    FactorRule rule = RowFactors(types, types.operands[0].shape.size(), /*splits_classes=*/true);
+    for (FactorRule::Factor& factor : rule.factors) factor.reduction = Partial::Kind::kLogSumExp;
+    return rule;
+  }
+
+  absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
+    for (int64_t row = 0; row < results[0].size(); ++row) {
+      const absl::Span<const double> logits = Row(*operands[0], row);
+      const auto largest = std::ranges::max_element(logits) - logits.begin();
+      results[0][row] = logits[largest] - std::log(ReferenceSoftmax(logits)[largest]);
+    }
+    return absl::OkStatus();
+  }
+
+  void Lower(Emitter& emitter) const override {
+    proto::Kernel kernel;
+    kernel.mutable_log_sum_exp();
+    LowerRows(emitter, kernel, emitter.operand_shape(0));
+  }
+};
+
+// logits, labels, log_sum_exp -> loss.
+class CrossEntropyOp : public OpWith<RowStatistic> {
  public:
   using OpWith::OpWith;
 
   std::string ToString() const override { return "cross_entropy"; }
-  FactorRule Factors(const OpTypes& types) const override {
-    return RowFactors(types, types.operands[0].shape.size());
-  }
+  FactorRule Factors(const OpTypes& types) const override { return LabelFactors(types, 0); }
+  // It reads one logit of each row.
+  Cost CostOf(const OpTypes& /*types*/) const override { return {.memory_passes = 0}; }
 
-  Value Gradient(const GradientRequest& request, int /*operand*/) const override {
-    const Value logits = request.operands[0];
-    return Emit<CrossEntropyGradientOp>(
-        NoAttributes{}, {request.gradient, logits, request.operands[1], request.results[1]},
-        logits.type());
+  Value Gradient(const GradientRequest& request, int operand) const override {
+    if (operand != 0) return {};
+    const std::vector<Value>& x = request.operands;
+    return Emit<CrossEntropyGradientOp>(NoAttributes{}, {request.gradient, x[0], x[1], x[2]}, x[0].type());
   }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
@@ -154,16 +192,14 @@ class CrossEntropyOp : public OpWith<NoAttributes> {
       if (label < 0 || label >= std::ssize(logits)) {
         return InvalidArgument("label ", label, " is out of range for ", logits.size(), " classes");
       }
-      const auto largest = std::ranges::max_element(logits) - logits.begin();
-      results[1][row] = logits[largest] - std::log(ReferenceSoftmax(logits)[largest]);
-      results[0][row] = results[1][row] - logits[label];
+      results[0][row] = (*operands[2])[row] - logits[label];
     }
     return absl::OkStatus();
   }
 
   void Lower(Emitter& emitter) const override {
     proto::Kernel kernel;
-    kernel.mutable_cross_entropy();
+    NoteClassTiles(emitter, 0, *kernel.mutable_cross_entropy());
     LowerRows(emitter, kernel, emitter.operand_shape(0));
   }
 };
@@ -193,8 +229,8 @@ Value CrossEntropyLosses(Value logits, Value labels) {
     return Refuse("cross-entropy", {logits, labels}, "it takes one integer for each row of logits");
   }
   const TensorType per_row = {DType::kFloat32, labels.shape()};
-  return Emit(std::make_shared<CrossEntropyOp>(NoAttributes{}), {logits, labels},
-              {per_row, per_row})[0];
+  const Value normalizer = Emit<LogSumExpOp>(RowStatistic{}, {logits}, per_row);
+  return Emit<CrossEntropyOp>(RowStatistic{}, {logits, labels, normalizer}, per_row);
 }
 
 }  // namespace pipeshard

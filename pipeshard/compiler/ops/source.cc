@@ -138,18 +138,23 @@ std::optional<double> ScalarOf(Value value) {
   return constant->array[0];
 }
 
+std::shared_ptr<const Op> AccumulationOp() {
+  return std::make_shared<SourceOp<Accumulation>>(Accumulation{}, "accumulate");
+}
+
+std::shared_ptr<const Op> ArrivalOp() { return std::make_shared<SourceOp<Arrival>>(Arrival{}, "receive"); }
+
 Value Accumulate(const std::vector<Value>& parts, const Shape& shape) {
   if (!Usable(parts)) return {};
   std::vector<int> ids(parts.size());
   std::ranges::transform(parts, ids.begin(), Module::IdOf);
   Module& module = Module::Of(parts[0]);
-  auto op = std::make_shared<SourceOp<Accumulation>>(Accumulation{}, "accumulate");
-  return module.Handle(module.Append(op, ids, {{DType::kFloat32, shape}}).results[0]);
+  return module.Handle(module.Append(AccumulationOp(), ids, {{DType::kFloat32, shape}}).results[0]);
 }
 
 bool IsSource(const Node& node) {
   return node.As<InputSource>() != nullptr || node.As<StateSource>() != nullptr ||
-         node.As<ConstantSource>() != nullptr || node.As<Accumulation>() != nullptr;
+         node.As<ConstantSource>() != nullptr || node.As<Accumulation>() != nullptr || node.As<Arrival>() != nullptr;
 }
 
 }  // namespace pipeshard

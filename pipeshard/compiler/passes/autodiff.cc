@@ -72,8 +72,8 @@ class Differentiator {
   Value GradientOf(Value value) const { return gradients_[Module::IdOf(value)]; }
 
  private:
-  void Follow(int node) {
-    module_.set_origin({module_.node(node).origin.name, Role::kBackward, node});
+  void Follow(int node, int operand = -1) {
+ module_.set_origin({module_.node(node).origin.name, Role::kBackward, node, operand});
   }
 
   void Visit(int id) {
@@ -84,7 +84,7 @@ class Differentiator {
     for (int operand : node.operands) request.wanted.push_back(wanted_[operand]);
     for (int i = 0; i < std::ssize(node.operands); ++i) {
       if (!request.wanted[i]) continue;
-      Follow(id);
+      Follow(id, i);
       Contribute(node.operands[i], node.op->Gradient(request, i));
     }
   }

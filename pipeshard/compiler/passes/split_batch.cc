@@ -10,7 +10,7 @@
 namespace pipeshard {
 namespace {
 
-Layout AlongBothAxes(const AxisLayout& layout) { return Layout({layout, layout}); }
+
 
 AxisLayout LayoutOf(Value value) {
   return Module::Of(value).value(Module::IdOf(value)).layout.axis(0);
@@ -26,7 +26,7 @@ std::vector<Value> AppendLike(Module& target, const Node& model, const OpTypes& 
   std::ranges::transform(operands, ids.begin(), Module::IdOf);
   const Node& node = target.Append(model.op, std::move(ids), types.results);
   for (int i = 0; i < std::ssize(node.results); ++i) {
-    target.SetLayout(node.results[i], AlongBothAxes(layout_of_result(i)));
+    target.SetLayout(node.results[i], Layout({layout_of_result(i)}));
   }
   return target.Handles(node.results);
 }
@@ -102,7 +102,7 @@ class BatchSplitter {
     if (std::ranges::none_of(operands, IsSplit)) {
       return AppendLike(*target_, node, types, operands, [](int) { return Replicated{}; });
     }
-    const FactorRule rule = node.op->Factors(types);
+    const FactorRule rule = node.op->Factors(types).WithoutPositions();
     const absl::StatusOr<FactorRule::Part> part = BatchPart(node, rule, operands);
     status_ = part.status();
     return part.ok() ? AppendSplit(node, types, rule, *part, operands) : std::vector<Value>();
@@ -123,7 +123,7 @@ class BatchSplitter {
       if (!part || (common && *common != *part)) return RowsDepend(node, "mixes them");
       common = part;
     }
-    if (rule.factors[common->factor].reduction == Partial::Kind::kMax &&
+    if (rule.factors[common->factor].reduction != Partial::Kind::kSum &&
         !rule.PlaceOf(rule.results[0], *common)) {
       return RowsDepend(node, "takes their maximum");
     }
@@ -149,7 +149,7 @@ class BatchSplitter {
     if (const auto known = tiles_.find(key); known != tiles_.end()) return known->second;
     const Node& node = target_->producer(key.first);
     const OpTypes types = target_->TypesOf(node);
-    const FactorRule rule = node.op->Factors(types);
+    const FactorRule rule = node.op->Factors(types).WithoutPositions();
     const auto result = std::ranges::find(node.results, key.first) - node.results.begin();
     if (IsFunction(whole, proto::FN_INDEX) && NumElements(whole.shape()) == rows_.size) {
       return tiles_[key] =
@@ -218,7 +218,7 @@ absl::StatusOr<Module> SplitBatch(const Module& step, int64_t batch) {
 }
 
 Module KeepBatchWhole(const Module& step) {
-  // With one microbatch on one device, every value is its own partial sum.
+  // With one microbatch, every value is its own partial sum.
   Accumulations accumulations;
   return Prune(Rewriter::Run(step, [&](Rewriter& rewriter, const Node& node) {
     std::vector<Value> operands = rewriter.Operands(node);
@@ -231,22 +231,6 @@ Module KeepBatchWhole(const Module& step) {
     return AppendLike(rewriter.target(), node, step.TypesOf(node), operands,
                       [&](int) { return has_rows ? AxisLayout(Partial{}) : Replicated{}; });
   }));
-}
-
-Interval BatchTile::Rows(int64_t batch) const {
-  const DimFactor rows = {.size = batch};
-  return AlongBothAxes(Split{rows}).Tile(rows, grid, position);
-}
-
-TensorType BatchTile::TypeOf(const ValueInfo& value) const {
-  return {value.type.dtype, value.layout.TileShape(value.type.shape, grid, position)};
-}
-
-OpTypes BatchTile::TypesOf(const Module& module, const Node& node) const {
-  OpTypes types;
-  for (int operand : node.operands) types.operands.push_back(TypeOf(module.value(operand)));
-  for (int result : node.results) types.results.push_back(TypeOf(module.value(result)));
-  return types;
 }
 
 }  // namespace pipeshard

@@ -95,9 +95,11 @@ std::vector<WeightGradient> AddGradients(Value loss) {
       EntryOf(weights[i]).description.set_kind(proto::State::FIXED_WEIGHT);
       continue;
     }
-    // A gradient that is a weight's own memory would change under the update.
-    const bool is_state = Match<StateSource>(Viewed(gradients[i], /*whole=*/false)) != nullptr;
-    pairs.push_back({weights[i], is_state ? CopyOf(gradients[i]) : gradients[i]});
+    // A gradient that is a weight's own memory would change under the update, and the norm of a
+    // constant would be folded away.
+    const Value memory = Viewed(gradients[i], /*whole=*/false);
+    const bool needs_copy = Match<StateSource>(memory) != nullptr || Match<ConstantSource>(memory) != nullptr;
+    pairs.push_back({weights[i], needs_copy ? CopyOf(gradients[i]) : gradients[i]});
   }
   return pairs;
 }

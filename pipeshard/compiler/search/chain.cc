@@ -1,6 +1,7 @@
 #include "pipeshard/compiler/search/chain.h"
 
 #include <algorithm>
+#include <set>
 
 #include "pipeshard/compiler/passes/dependence.h"
 #include "pipeshard/compiler/passes/split_batch.h"
@@ -23,7 +24,72 @@ int BackwardLink(const Module& module, const Chain& chain, const Node& node) {
   return link;
 }
 
+// Up to this many links, every one is a place.
+constexpr int kFewLinks = 128;
+
+// By link: the bytes that a cut just before it would send.
+std::vector<int64_t> Widths(const Module& module, const Chain& chain) {
+  std::vector<int> last_use(module.value_count(), -1);
+  for (int link = 0; link < chain.size(); ++link) {
+    for (int operand : module.node(chain.links[link]).operands) last_use[operand] = link;
+  }
+  std::vector<int64_t> widths(chain.size() + 1);
+  for (int link = 0; link < chain.size(); ++link) {
+    for (int result : module.node(chain.links[link]).results) {
+      if (last_use[result] < 0) continue;
+      widths[link + 1] += module.value(result).type.bytes();
+      widths[last_use[result] + 1] -= module.value(result).type.bytes();
+    }
+    widths[link + 1] += widths[link];
+  }
+  return widths;
+}
+
+// The narrowest cut between each product and the next; of equal ones, the last.
+std::vector<int> NarrowPlaces(const Module& module, const Chain& chain, const std::vector<int64_t>& widths) {
+  std::vector<int> places;
+  int narrowest = -1;
+  for (int link = 0; link < chain.size(); ++link) {
+    if (link > 0 && (narrowest < 0 || widths[link] <= widths[narrowest])) narrowest = link;
+    const Node& node = module.node(chain.links[link]);
+    if (node.op->CostOf(module.TypesOf(node)).flops == 0) continue;
+    if (narrowest > 0) places.push_back(narrowest);
+    narrowest = -1;
+  }
+  return places;
+}
+
+// A layer has at least two products, and ends where the graph is narrower than just before and after.
+std::vector<int> Layers(const std::vector<int>& narrow, const std::vector<int64_t>& widths, int end) {
+  std::vector<int> layers = {0};
+  for (size_t i = 1, last = 0; i + 1 < narrow.size(); ++i) {
+    const int64_t width = widths[narrow[i]];
+    if (i - last < 2 || width > widths[narrow[i - 1]] || width > widths[narrow[i + 1]]) continue;
+    layers.push_back(narrow[i]);
+    last = i;
+  }
+  // What follows the last product is the loss, which goes with it.
+  if (narrow.size() > 2 && narrow.back() > layers.back() && widths[narrow.back()] < widths[narrow[narrow.size() - 2]]) {
+    layers.push_back(narrow.back());
+  }
+  layers.push_back(end);
+  return layers;
+}
+
 }  // namespace
+
+void FindPlaces(const Module& module, int stages, const std::vector<int>& given, Chain& chain) {
+  const std::vector<int64_t> widths = Widths(module, chain);
+  const std::vector<int> narrow = NarrowPlaces(module, chain, widths);
+  chain.layers = Layers(narrow, widths, chain.size());
+  std::set<int> places(narrow.begin(), narrow.end());
+  places.insert({0, chain.size()});
+  places.insert(given.begin(), given.end());
+  if (chain.size() <= kFewLinks || std::ssize(places) <= stages) {
+    for (int link = 0; link < chain.size(); ++link) places.insert(link);
+  }
+  chain.places.assign(places.begin(), places.end());
+}
 
 Chain ChainOf(const Module& module) {
   const std::vector<bool> from_weights = DependsOnWeights(module);

@@ -17,9 +17,17 @@ struct Chain {
   std::vector<int> links;  // The anchored forward nodes, in order. A stage takes a run of them.
   // By node: the link that it goes with. A backward node goes with its forward node.
   std::vector<int> link_of;
+  // The links before which a stage may begin, and then the end.
+  std::vector<int> places;
+  // The same for layers, which are what is recomputed. Each of these is also a place.
+  std::vector<int> layers;
 };
 
 // The batch must have been split.
 Chain ChainOf(const Module& module);
+
+// Finds the layers, and at least `stages` runs between places if there are that many links. `given`
+// are places that must be among them.
+void FindPlaces(const Module& module, int stages, const std::vector<int>& given, Chain& chain);
 
 }  // namespace pipeshard

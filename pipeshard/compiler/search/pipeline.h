@@ -1,29 +1,44 @@
-// Chooses what the user left open: the stages, their meshes and cuts, and the microbatches.
+// One whole way to run a step: meshes, stages, microbatches, schedule and shardings.
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
-#include "pipeshard/compiler/compile.h"
-#include "pipeshard/compiler/search/costs.h"
 #include "pipeshard/compiler/search/schedule.h"
+#include "pipeshard/compiler/sharding/search.h"
 
 namespace pipeshard {
 
-struct Pipeline {
-  int64_t batch = 1;
-  int microbatches = 1;
-  Schedule schedule = Schedule::k1F1B;
-  std::vector<VirtualMesh> meshes;  // These three have an entry for each stage.
-  std::vector<Interval> links;
-  std::vector<StageTimes> times;
-  std::vector<PassEvent> events;
-  double predicted_seconds = 0;
+struct MeshChoice {
+  VirtualMesh devices;
+  const ShardedChain* sharding = nullptr;
+  double estimated_bytes = 0;
+  double memory_scale = 1;  // How much more than estimated it has turned out to need.
+
+  const MeshSetting& setting() const { return sharding->setting; }
 };
 
-// `splittable` says why the batch cannot be split, if it cannot.
-absl::StatusOr<Pipeline> ChoosePipeline(const ChainCosts& costs, int64_t batch,
-                                        const absl::Status& splittable, const VirtualMesh& mesh,
-                                        const Parallelism& given);
+struct StageChoice {
+  Interval links;
+  int64_t recomputed_end = 0;  // The links before it are computed again for the backward pass.
+};
+
+struct Pipeline {
+  // "2 stages on 2x4, 2x4; 64 microbatches; 1f1b; zero1; 3 of 48 layers recomputed".
+  std::string Describe(const Chain& chain) const;
+
+  int64_t batch = 1;
+  PipelineShape shape;
+  std::vector<MeshChoice> meshes;
+  std::vector<StageChoice> stages;
+  std::vector<StageTimes> times;
+  double estimated_seconds = 0;
+};
+
+// Of the chain's layers, those that begin in a run of links or hold its first one.
+Interval LayersOf(const Chain& chain, Interval links);
+
+const char* NameOf(StateSharding state);
 
 }  // namespace pipeshard

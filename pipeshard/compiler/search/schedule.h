@@ -1,4 +1,4 @@
-// A schedule is data: for each stage, the order of its passes.
+// A schedule is data: for each mesh, the order of its passes.
 #pragma once
 
 #include <vector>
@@ -7,36 +7,56 @@
 
 namespace pipeshard {
 
-enum class Direction { kForward, kBackward };
+// Without a kWeightGradient pass, kBackward does its work too.
+enum class Direction { kForward, kBackward, kWeightGradient };
 
 struct Pass {
   Direction direction = Direction::kForward;
+  int stage = 0;
   int microbatch = 0;
 };
 
-using PassOrders = std::vector<std::vector<Pass>>;
+struct PipelineShape {
+  Schedule schedule = Schedule::k1F1B;
+  int meshes = 1;
+  int stages = 1;  // As many as meshes; or, if the schedule shares meshes, a larger multiple.
+  int microbatches = 1;
 
-PassOrders OrderPasses(Schedule schedule, int stages, int microbatches);
+  int MeshOf(int stage) const;
+  auto operator<=>(const PipelineShape&) const = default;
+};
 
+// Whether it puts several stages on each mesh.
+bool SharesMeshes(Schedule schedule);
+// Whether it has kWeightGradient passes.
+bool SplitsBackward(Schedule schedule);
 // As on the command line.
 const char* NameOf(Schedule schedule);
 
+using PassOrders = std::vector<std::vector<Pass>>;  // By mesh.
+
+// Each stage takes its microbatches in order. Any number of them will do.
+PassOrders OrderPasses(const PipelineShape& shape);
+
+// By stage: the most microbatches whose forward pass has begun and whose last pass has not ended.
+std::vector<int> HeldMicrobatches(const PipelineShape& shape, const PassOrders& orders);
+
 struct StageTimes {
   double forward = 0;
-  double backward = 0;
-  double transfer = 0;  // Between this stage and the one before it, either way.
+  double backward = 0;         // All of it,
+  double weight_gradient = 0;  // of which this part can wait.
+  double transfer = 0;         // Between this stage and the one before it, either way.
 };
 
 struct PassEvent {
   double time = 0;
   bool is_start = false;
-  int stage = 0;
   Pass pass;
 };
 
-// The start and the end of every pass, in order of time. A pass starts when its stage is free and
-// the neighbour's pass for its microbatch has arrived. Values that skip stages have then arrived
-// too.
-std::vector<PassEvent> Simulate(const PassOrders& orders, const std::vector<StageTimes>& times);
+// The start and the end of every pass, in order of time. A pass starts when its mesh is free and
+// the neighbour's pass for its microbatch has arrived. Values that skip stages have then arrived too.
+std::vector<PassEvent> PlayPasses(const PipelineShape& shape, const PassOrders& orders,
+                                  const std::vector<StageTimes>& times);
 
 }  // namespace pipeshard

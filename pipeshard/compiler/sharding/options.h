@@ -1,0 +1,62 @@
+// The ways in which each link of a chain may be split. They follow from the factor rules alone.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "pipeshard/compiler/search/chain.h"
+#include "pipeshard/compiler/sharding/mesh_layout.h"
+
+namespace pipeshard {
+
+// A link's backward ops mirror it, so its option fixes the layouts of its gradients too.
+struct Option {
+  MeshLayout OperandGradient(int operand) const;
+  MeshLayout ResultGradient() const;
+
+  Strategy strategy;
+  // Along an axis without a part: whether partial gradients pass through, to be summed further back.
+  std::array<bool, kMeshAxes> defers_sum = {};
+  std::vector<MeshLayout> operands;
+  std::vector<MeshLayout> results;
+  // Whether it leaves a matrix of weights whole along an axis that was asked to split weights.
+  bool disobeys = false;
+};
+
+class OptionFinder {
+ public:
+  // Refuses a sharding for a name that the model lacks.
+  static absl::StatusOr<OptionFinder> Create(const Module& module, const Chain& chain,
+                                             const Parallelism& given);
+
+  // Along the given axes of the mesh; the others have size 1. There may be none.
+  std::vector<Option> OptionsOf(int link, int axes) const;
+  // Links with equal keys, ops and types have equal options.
+  std::string KeyOf(int link) const;
+  // The part that counts the rows of the batch, if the link has one.
+  std::optional<FactorRule::Part> BatchPart(int link) const;
+  // Whether the value is the same for all microbatches, and depends on weights.
+  bool IsWeightLike(int value) const;
+
+ private:
+  OptionFinder(const Module& module, const Chain& chain, const Parallelism& given);
+  const Node& NodeOf(int link) const { return module_.node(chain_.links[link]); }
+
+  void FindParts();
+  std::vector<std::pair<AxisStrategy, bool>> AxisOptions(int link, int axis, int axes) const;
+  bool LeavesWeightsWhole(int link, const Option& option, int axis) const;
+  // The given sharding for a value or for the weight that it shows, if there is one.
+  const ValueSharding* GivenFor(int value) const;
+  bool Obeys(int value, const MeshLayout& layout) const;
+
+  const Module& module_;
+  const Chain& chain_;
+  std::array<std::optional<Sharding>, kMeshAxes> sharding_;
+  std::map<int, ValueSharding> given_values_;
+  std::vector<bool> from_weights_;
+  std::vector<FactorRule> rules_;  // By link.
+  std::vector<std::vector<FactorRule::Part>> parts_;
+};
+
+}  // namespace pipeshard

@@ -1,0 +1,171 @@
+#include "pipeshard/compiler/sharding/prices.h"
+
+#include <bit>
+
+#include "pipeshard/base/numeric.h"
+
+namespace pipeshard {
+namespace {
+
+using Kind = Resharding::Kind;
+
+constexpr double kFloatBytes = sizeof(float);
+
+// What the fullest device has of `size` indices.
+int64_t LargestTile(int64_t size, const MeshShape& mesh, int axes) {
+  return CeilDiv(CeilDiv(size, GroupSize(mesh, axes & proto::ROW_AXIS)), GroupSize(mesh, axes & proto::COLUMN_AXIS));
+}
+
+// The fullest device's share of things that axes split. `rows` is the one that time splits too.
+template <typename Factor>
+double Share(const std::array<const Factor*, kMeshAxes>& splits, const Factor* rows,
+             const MeshSetting& setting) {
+  const auto axes_of = [&](const Factor& factor) {
+    int axes = 0;
+    for (int axis = 0; axis < kMeshAxes; ++axis) {
+      if (splits[axis] != nullptr && *splits[axis] == factor) axes |= OnlyAxis(axis);
+    }
+    return axes;
+  };
+  const auto share_of = [&](const Factor& factor, int64_t size) {
+    return static_cast<double>(LargestTile(size, setting.shape(), axes_of(factor))) / static_cast<double>(factor.size);
+  };
+  double share = rows == nullptr ? 1 : share_of(*rows, setting.microbatch_rows);
+  for (int axis = 0; axis < kMeshAxes; ++axis) {
+    const Factor* factor = splits[axis];
+    if (factor == nullptr || (rows != nullptr && *factor == *rows)) continue;
+    if (axis == 0 || axes_of(*factor) != proto::BOTH_AXES) share *= share_of(*factor, factor->size);
+  }
+  return share;
+}
+
+const FactorRule::Part* OrNull(const std::optional<FactorRule::Part>& part) { return part ? &*part : nullptr; }
+
+int AxesWhere(const MeshLayout& layout, bool (*holds)(const AxisLayout&)) {
+  return (holds(layout[0]) ? proto::ROW_AXIS : 0) | (holds(layout[1]) ? proto::COLUMN_AXIS : 0);
+}
+
+int SplitAxes(const MeshLayout& layout) {
+  return AxesWhere(layout, [](const AxisLayout& axis) { return FactorOf(axis) != nullptr; });
+}
+
+}  // namespace
+
+void Price::Add(const Price& other, double times) {
+  forward += times * other.forward;
+  backward += times * other.backward;
+  weight_gradient += times * other.weight_gradient;
+  once += times * other.once;
+  state_bytes += times * other.state_bytes;
+  saved_bytes += times * other.saved_bytes;
+}
+
+std::vector<PathStep> Outline(const std::vector<ReshardStep>& path) {
+  std::vector<PathStep> outline;
+  outline.reserve(path.size());
+  for (const auto& [change, after] : path) outline.push_back({change.kind, change.axes, SplitAxes(after) & ~change.axes});
+  return outline;
+}
+
+double Pricer::Bytes(int value, const MeshLayout& layout) const {
+  const ValueInfo& info = module_.value(value);
+  const AxisLayout time = info.layout.axis(0);
+  return static_cast<double>(info.type.bytes()) *
+         Share<DimFactor>({FactorOf(layout[0]), FactorOf(layout[1])}, FactorOf(time), setting_);
+}
+
+// `bytes` is what the group has together.
+double Pricer::StepSeconds(Kind kind, int axes, double bytes) const {
+  const auto ranks = static_cast<unsigned>(GroupSize(setting_.shape(), axes));
+  if (ranks == 1) return 0;
+  const DeviceSpec& device = setting_.device;
+  if (kind == Kind::kTakeTile) return device.kernel_seconds + 2 * bytes / ranks / device.memory_bytes_per_second;
+  const Link& link = setting_.links[axes];
+  const double one_way = link.latency_seconds * std::bit_width(ranks - 1) + bytes * (ranks - 1) / ranks / link.bytes_per_second;
+  // Gathering and scattering often need a copy, to make each rank's part contiguous.
+  return device.kernel_seconds + (kind == Kind::kAllReduce ? 2 * one_way : one_way + bytes / device.memory_bytes_per_second);
+}
+
+double Pricer::Seconds(const std::vector<PathStep>& path, double bytes) const {
+  double seconds = 0;
+  for (const PathStep& step : path) {
+    seconds += StepSeconds(step.kind, step.axes, bytes / GroupSize(setting_.shape(), step.split_axes));
+  }
+  return seconds;
+}
+
+double Pricer::Seconds(const Work& work, double flop_share, double byte_share, bool is_narrow) const {
+  const DeviceSpec& device = setting_.device;
+  return work.flops * flop_share / (is_narrow ? device.bf16_flops_per_second : device.flops_per_second) +
+         work.bytes * byte_share / device.memory_bytes_per_second + work.kernels * device.kernel_seconds;
+}
+
+bool Pricer::Allows(const Option& option, const std::optional<FactorRule::Part>& batch) const {
+  const Strategy& strategy = option.strategy;
+  for (int axis = 0; axis < kMeshAxes; ++axis) {
+    if (!strategy[axis].part || strategy[axis].part == batch) continue;
+    const int axes = strategy[0] == strategy[1] ? proto::BOTH_AXES : OnlyAxis(axis);
+    if (strategy[axis].part->size < GroupSize(setting_.shape(), axes)) return false;
+  }
+  return true;
+}
+
+Price Pricer::WeightPrice(int value, const Option& option, int operand, bool trains) const {
+  const ValueInfo& info = module_.value(value);
+  const MeshLayout& layout = option.operands[operand];
+  const double used = Bytes(value, layout);
+  const double master = used / static_cast<double>(SizeOf(info.type.dtype)) * kFloatBytes;
+  const bool is_matrix = std::ranges::count_if(info.type.shape, [](int64_t n) { return n > 1; }) >= 2;
+  const StateSharding state = is_matrix ? setting_.state : StateSharding::kNone;
+  const int copy_axes = state == StateSharding::kNone ? 0 : setting_.axes() & ~SplitAxes(layout);
+  const double own = master / GroupSize(setting_.shape(), copy_axes);
+  const int partial_axes = AxesWhere(option.OperandGradient(operand), IsPartial);
+  const double gather = StepSeconds(Kind::kAllGather, copy_axes, used);
+  const double reduce = StepSeconds(copy_axes == 0 ? Kind::kAllReduce : Kind::kReduceScatter, partial_axes, master);
+  const double memory_rate = setting_.device.memory_bytes_per_second;
+
+  Price price = {.state_bytes = own};
+  if (state == StateSharding::kZero3 && copy_axes != 0) {
+    price.forward = price.backward = gather;
+    price.weight_gradient = trains ? reduce + 3 * own / memory_rate : 0;
+    price.state_bytes += (used < master ? own * used / master : 0) + (trains ? own : 0);
+  } else {
+    price.once = gather + (trains ? reduce + master / memory_rate : 0);
+    price.state_bytes += (used < master || copy_axes != 0 ? used : 0) +
+                         (trains ? master + (copy_axes != 0 ? own : 0) : 0);
+  }
+  if (trains) {
+    price.state_bytes += step_.moments * own;
+    price.once += (4 + 2 * step_.moments) * own / memory_rate;
+  }
+  return price;
+}
+
+Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const Option& option,
+                      const OptionFinder& finder, const std::optional<FactorRule::Part>& batch) const {
+  Price price;
+  double whole_bytes = 0;
+  double local_bytes = 0;
+  const int operands = static_cast<int>(node.operands.size());
+  for (int i = 0; i < std::ssize(facts.is_saved); ++i) {
+    const int value = i < operands ? node.operands[i] : node.results[i - operands];
+    const double bytes = Bytes(value, i < operands ? option.operands[i] : option.results[i - operands]);
+    const bool is_weight = finder.IsWeightLike(value);
+    if (is_weight) price.Add(WeightPrice(value, option, i, facts.has_gradient[i]));
+    if (facts.is_saved[i]) price.saved_bytes += bytes;
+    // Only a product reads all of a weight for each microbatch.
+    if (is_weight && facts.forward.flops == 0) continue;
+    whole_bytes += static_cast<double>(module_.value(value).type.bytes());
+    local_bytes += bytes;
+  }
+  const double flop_share = Share<FactorRule::Part>(
+      {OrNull(option.strategy[0].part), OrNull(option.strategy[1].part)}, OrNull(batch), setting_);
+  const double byte_share = whole_bytes > 0 ? local_bytes / whole_bytes : 0;
+  const bool is_narrow = module_.value(node.results[0]).type.dtype == DType::kBFloat16;
+  price.forward += Seconds(facts.forward, flop_share, byte_share, is_narrow);
+  price.backward += Seconds(facts.backward, flop_share, byte_share, is_narrow);
+  price.weight_gradient += Seconds(facts.weight_gradient, flop_share, byte_share, is_narrow);
+  return price;
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,86 @@
+// What options and changes of layout cost on one kind of mesh. These are estimates for the search;
+// the simulator has the last word.
+#pragma once
+
+#include <array>
+#include <compare>
+
+#include "pipeshard/compiler/sharding/link_facts.h"
+#include "pipeshard/compiler/sharding/options.h"
+
+namespace pipeshard {
+
+// How the devices that have the same tile of a weight share what belongs to it.
+enum class StateSharding { kNone, kZero1, kZero3 };
+
+// All that a sharding depends on.
+struct MeshSetting {
+  MeshShape shape() const { return {rows, columns}; }
+  // The axes that have more than one device.
+  int axes() const { return (rows > 1 ? proto::ROW_AXIS : 0) | (columns > 1 ? proto::COLUMN_AXIS : 0); }
+
+  int rows = 1;
+  int columns = 1;
+  int64_t microbatch_rows = 1;
+  StateSharding state = StateSharding::kNone;
+  // The share of the ideal time that it is worth to save the ideal amount of memory.
+  double thrift = 0;
+  DeviceSpec device;
+  std::array<Link, 4> links;  // By MeshAxes, as one group gets them while all groups talk.
+
+  auto operator<=>(const MeshSetting&) const = default;
+};
+
+// For one device. Times are for one microbatch, but for `once`.
+struct Price {
+  void Add(const Price& other, double times = 1);
+  double seconds() const { return forward + backward + weight_gradient; }
+
+  double forward = 0;
+  double backward = 0;
+  double weight_gradient = 0;
+  double once = 0;
+  double state_bytes = 0;
+  double saved_bytes = 0;
+};
+
+// A path between layouts, without what does not matter to its cost.
+struct PathStep {
+  Resharding::Kind kind = Resharding::Kind::kAllReduce;
+  int axes = 0;
+  int split_axes = 0;  // Other axes that split the value meanwhile.
+
+  auto operator<=>(const PathStep&) const = default;
+};
+std::vector<PathStep> Outline(const std::vector<ReshardStep>& path);
+
+struct StepFacts {
+  int64_t batch = 1;
+  int moments = 0;  // The optimizer's tensors for each weight.
+};
+
+class Pricer {
+ public:
+  Pricer(const Module& module, const StepFacts& step, const MeshSetting& setting)
+      : module_(module), step_(step), setting_(setting) {}
+
+  // Of the fullest device, for one microbatch.
+  double Bytes(int value, const MeshLayout& layout) const;
+  // `bytes` is the size of the microbatch's whole value.
+  double Seconds(const std::vector<PathStep>& path, double bytes) const;
+  // False if some device would be left without a tile of something other than rows.
+  bool Allows(const Option& option, const std::optional<FactorRule::Part>& batch) const;
+  Price PriceOf(const Node& node, const LinkFacts& facts, const Option& option,
+                const OptionFinder& finder, const std::optional<FactorRule::Part>& batch) const;
+
+ private:
+  double StepSeconds(Resharding::Kind kind, int axes, double bytes) const;
+  double Seconds(const Work& work, double flop_share, double byte_share, bool is_narrow) const;
+  Price WeightPrice(int value, const Option& option, int operand, bool trains) const;
+
+  const Module& module_;
+  StepFacts step_;
+  const MeshSetting& setting_;
+};
+
+}  // namespace pipeshard

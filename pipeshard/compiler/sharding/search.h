@@ -1,0 +1,61 @@
+// Finds the cheapest option for every link of a chain, for one kind of mesh. The cost is a sum over
+// links, and over the values that pass between two of them. A stage takes its run of the result.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "pipeshard/compiler/sharding/elimination.h"
+#include "pipeshard/compiler/sharding/prices.h"
+
+namespace pipeshard {
+
+struct ShardedChain {
+  // For one place of the chain.
+  struct Totals {
+    Price before;                // Of all links before it.
+    double crossing_bytes = 0;   // What a device has of the values that cross it,
+    double crossing_volume = 0;  // and their size, for one microbatch.
+  };
+
+  MeshSetting setting;
+  std::vector<int> options;  // By link.
+  std::vector<Totals> places;
+};
+
+class ShardingSearch {
+ public:
+  // All arguments must outlive it.
+  ShardingSearch(const Module& module, const Chain& chain, const OptionFinder& finder, const StepFacts& step);
+  ~ShardingSearch();
+
+  // Null if no sharding obeys what was given. The result lives as long as the search.
+  const ShardedChain* Solve(const MeshSetting& setting);
+  const Option& OptionOf(const ShardedChain& solution, int link) const;
+
+  // Whether every result so far is the best that there is.
+  bool exact() const;
+  // The whole step's work on one device.
+  const Work& total_work() const { return total_work_; }
+
+  // For tests: the sum that Solve minimizes, and the number of options of each link.
+  double CostOf(const MeshSetting& setting, const std::vector<int>& options);
+  std::vector<int> OptionCounts(const MeshSetting& setting);
+
+ private:
+  class Problem;
+  const Problem& ProblemFor(const MeshSetting& setting);
+
+  const Module& module_;
+  const Chain& chain_;
+  const OptionFinder& finder_;
+  const StepFacts& step_;
+  std::vector<LinkFacts> facts_;
+  Work total_work_;
+  std::map<int, std::unique_ptr<Problem>> problems_;  // By the axes that have several devices.
+  std::map<MeshSetting, std::optional<ShardedChain>> solutions_;
+};
+
+}  // namespace pipeshard

@@ -1,0 +1,43 @@
+// What the partitioning of every mesh needs to know of the whole step.
+#pragma once
+
+#include <map>
+#include <set>
+#include <vector>
+
+#include "pipeshard/compiler/search/pipeline.h"
+#include "pipeshard/compiler/sharding/mesh_step.h"
+
+namespace pipeshard {
+
+struct StepIndex {
+  StepIndex(const Module& step, const Chain& links, const Pipeline& choices);
+
+  bool IsAnchored(int value) const { return chain.link_of[module.value(value).node] != Chain::kUnanchored; }
+  // For an anchored value.
+  const RowTaskId& PassOf(int value) const { return pass_of[module.value(value).node]; }
+  int MeshOf(int value) const { return pipeline.shape.MeshOf(PassOf(value).stage); }
+
+  const Module& module;
+  const Chain& chain;
+  const Pipeline& pipeline;
+
+  Rounds rounds;
+  std::vector<bool> from_weights;
+  std::vector<RowTaskId> pass_of;  // By node.
+  // The passes in an order in which one microbatch can take them, each with its anchored nodes.
+  std::vector<std::pair<RowTaskId, std::vector<int>>> passes;
+  // By value: whether the forward pass drops it, because its layer is recomputed.
+  std::vector<bool> is_dropped;
+  std::set<int> leaving;                // Values that another mesh reads.
+  std::map<int, int> round_of_sum;      // By accumulation.
+  std::multimap<int, int> sums_of_term;  // For the pipeline's accumulations.
+  std::map<int, int> norm_term;         // By the value of a weight.
+
+ private:
+  void FindRounds();
+  void FindPasses();
+  void FindLastingValues();
+};
+
+}  // namespace pipeshard

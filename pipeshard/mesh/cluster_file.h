@@ -1,0 +1,21 @@
+// Clusters as users name them: in a file, or by a kind of device.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "pipeshard/mesh/cluster.h"
+
+namespace pipeshard {
+
+// Protobuf text format; see proto/cluster.proto.
+absl::StatusOr<Cluster> ParseCluster(absl::string_view text);
+absl::StatusOr<Cluster> LoadCluster(const std::string& path);
+// Parsing the result gives the same cluster.
+std::string PrintCluster(const Cluster& cluster);
+
+// `kind` is "cpu", "v100-16gb", "a100-80gb" or "h100-80gb".
+absl::StatusOr<Cluster> PresetCluster(absl::string_view kind, int hosts, int devices_per_host);
+
+}  // namespace pipeshard
