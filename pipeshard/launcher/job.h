@@ -34,6 +34,9 @@ struct LaunchOptions {
   // Once this is true, waits end with kCancelled. A signal handler may set it. It must outlive the
   // job.
   const std::atomic<bool>* cancel = nullptr;
+  // If set, the job records what its devices do, and writes this file for Perfetto when it ends,
+  // also after a failure. It keeps the first step and the latest 8.
+  std::string trace_file = {};
 };
 
 struct StepResult {
@@ -73,6 +76,10 @@ class Job {
   absl::StatusOr<NamedTensors> Weights();
   // The same as a safetensors file, which appears whole or not at all. It needs little memory.
   absl::Status SaveWeights(const std::string& path);
+
+  // Writes `trace_file` now, so that an error can be reported. It does nothing without that option,
+  // and also works after a failure.
+  absl::Status SaveTrace();
 
   // A communicator whose ranks are the devices of those stages, in order. It uses the job's own
   // transports and changes nothing in training. A job has room for 64 different lists of stages.

@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "pipeshard/plan/mesh_place.h"
 #include "pipeshard/proto/kernel.pb.h"
 
 namespace pipeshard {
@@ -14,7 +15,7 @@ namespace pipeshard {
 struct KernelArguments {
   absl::Span<std::byte* const> slots;  // The start of the buffer that each slot is bound to.
   std::byte* scratch = nullptr;        // At least CpuScratchBytes, aligned to 64 bytes.
-  int64_t tile_offset = 0;
+  int64_t first_row = 0;               // RunTask.first_row.
 };
 
 class CpuKernel {
@@ -27,8 +28,11 @@ class CpuKernel {
   virtual absl::Status Run(const KernelArguments& arguments) const = 0;
 };
 
-// The kernel must have passed CheckKernel. The result keeps no reference to it.
-std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel);
+// The kernel must have passed CheckKernel. The result keeps no reference to it. If it has tiles
+// (see TilesOf), its views must have the size of `place`'s tile; if not, the result suits any
+// place.
+std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel,
+                                            const MeshPlace& place = {});
 
 // A thread calls this once, before it runs a kernel.
 void PrepareThreadForKernels();

@@ -30,7 +30,7 @@ bool IsEmpty(const proto::View& view) { return NumElements(view.shape()) == 0; }
 
 }  // namespace
 
-std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel) {
+std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel, const MeshPlace& place) {
   using proto::Kernel;
   if (std::ranges::all_of(kernel.outputs(), IsEmpty)) return std::make_unique<NothingToDo>();
   // clang-format off
