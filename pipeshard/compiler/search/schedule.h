@@ -45,7 +45,8 @@ struct StageTimes {
   double forward = 0;
   double backward = 0;         // All of it,
   double weight_gradient = 0;  // of which this part can wait.
-  double transfer = 0;         // Between this stage and the one before it, either way.
+  // Between this stage and the one before it, either way. Two stages on one mesh do not pay it.
+  double transfer = 0;
 };
 
 struct PassEvent {
@@ -55,8 +56,13 @@ struct PassEvent {
 };
 
 // The start and the end of every pass, in order of time. A pass starts when its mesh is free and
-// the neighbour's pass for its microbatch has arrived. Values that skip stages have then arrived too.
+// the neighbour's pass for its microbatch has arrived. Values that skip stages have then arrived
+// too. Even if passes take no time, a pass's end comes before the start of any that waits for it.
 std::vector<PassEvent> PlayPasses(const PipelineShape& shape, const PassOrders& orders,
                                   const std::vector<StageTimes>& times);
+
+// The time of the last of those events, in time linear in the passes.
+double PipelineSeconds(const PipelineShape& shape, const PassOrders& orders,
+                       const std::vector<StageTimes>& times);
 
 }  // namespace pipeshard
