@@ -2,99 +2,296 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <optional>
 #include <tuple>
+#include <utility>
 
 #include "pipeshard/base/check.h"
+#include "pipeshard/mesh/layout.h"
 
 namespace pipeshard {
 namespace {
 
-// Keeps a pass's end after its start, however little it does.
-constexpr double kLeastPassSeconds = 1e-6;
+using enum Direction;
 
-class Simulation {
+// `ahead` forward passes, then one of each in turn. A weight gradient follows `delay` backward
+// passes after its own.
+std::vector<Pass> Alternate(const std::vector<Pass>& forward, const std::vector<Pass>& backward,
+                            int ahead, std::optional<int> delay = std::nullopt) {
+  const int count = static_cast<int>(forward.size());
+  ahead = std::min(ahead, count);
+  std::vector<Pass> order;
+  order.reserve(forward.size() * (delay ? 3 : 2));
+  for (int next = 0; next < count + ahead + delay.value_or(0); ++next) {
+    const int back = next - ahead;
+    if (next < count) order.push_back(forward[next]);
+    if (back >= 0 && back < count) order.push_back(backward[back]);
+    if (delay && back >= *delay) {
+      const Pass& pass = backward[back - *delay];
+      order.push_back({kWeightGradient, pass.stage, pass.microbatch});
+    }
+  }
+  return order;
+}
+
+// A mesh takes a group of microbatches through each of its stages in turn. Groups are no smaller
+// than the number of meshes, or the first mesh would wait for its group to come round.
+std::vector<Pass> AlternatingOrder(const PipelineShape& shape, int mesh) {
+  const int rounds = shape.stages / shape.meshes;
+  const std::vector<Interval> groups = SplitEvenly(
+      shape.microbatches, rounds == 1 ? 1 : std::max(1, shape.microbatches / shape.meshes));
+  std::vector<Pass> forward;
+  std::vector<Pass> backward;
+  for (const Interval& group : groups) {
+    for (int round = 0; round < rounds; ++round) {
+      for (int microbatch = static_cast<int>(group.begin); microbatch < group.end; ++microbatch) {
+        forward.push_back({kForward, round * shape.meshes + mesh, microbatch});
+        backward.push_back({kBackward, (rounds - 1 - round) * shape.meshes + mesh, microbatch});
+      }
+    }
+  }
+  const int later = shape.meshes - 1 - mesh;
+  if (shape.schedule == Schedule::kGPipe) return Alternate(forward, backward, shape.microbatches);
+  if (shape.schedule == Schedule::kZeroBubbleH1) return Alternate(forward, backward, later, mesh);
+  if (rounds == 1) return Alternate(forward, backward, later);
+  // As in Megatron, the second pass for each later mesh hides the transfers.
+  return Alternate(forward, backward,
+                   (rounds - 1) * static_cast<int>(groups[0].size()) + 2 * later);
+}
+
+// Plays passes of equal length, and lets each mesh choose its next. Nothing deadlocks, because each
+// stage has room for a microbatch, and so the oldest can always go on.
+class ZigzagOrders {
  public:
-  Simulation(const PassOrders& orders, const std::vector<StageTimes>& times)
-      : orders_(orders), times_(times), stages_(orders.size()) {
-    for (Stage& stage : stages_) stage.ends.fill(std::vector(orders[0].size() / 2, kNotYet));
+  explicit ZigzagOrders(const PipelineShape& shape)
+      : shape_(shape), stages_of_(shape.meshes), room_(shape.stages) {
+    done_.fill(std::vector<int>(shape.stages));
+    for (int stage = 0; stage < shape.stages; ++stage) {
+      stages_of_[shape.MeshOf(stage)].push_back(stage);
+    }
+    for (const std::vector<int>& stages : stages_of_) ShareRoom(stages);
   }
 
-  std::vector<PassEvent> Run() && {
+  PassOrders Make() && {
+    PassOrders orders(shape_.meshes);
+    std::vector<Pass> running;
+    // Meshes outside these have nothing to do until a neighbour has run.
+    for (int first = 0, last = 0; first <= last; running.clear()) {
+      for (int mesh = first; mesh <= last; ++mesh) {
+        if (const std::optional<Pass> pass = Choose(mesh)) running.push_back(*pass);
+      }
+      first = shape_.meshes;
+      last = -1;
+      for (const Pass& pass : running) {
+        const int mesh = shape_.MeshOf(pass.stage);
+        orders[mesh].push_back(pass);
+        ++done_[static_cast<int>(pass.direction)][pass.stage];
+        first = std::min(first, std::max(mesh - 1, 0));
+        last = std::max(last, std::min(mesh + 1, shape_.meshes - 1));
+      }
+    }
+    return orders;
+  }
+
+ private:
+  // A mesh holds as much as 1F1B's first does. Its stages share that by how long they hold.
+  void ShareRoom(const std::vector<int>& stages) {
+    const auto holds_for = [&](int stage) { return shape_.stages - stage - 0.5; };
+    const auto spare = static_cast<double>(shape_.stages - std::ssize(stages));
+    double total = 0;
+    for (int stage : stages) total += holds_for(stage);
+    double so_far = 0;
+    int given = 0;
+    for (int stage : stages) {
+      so_far += holds_for(stage);
+      const int due = static_cast<int>(std::lround(spare * so_far / total));
+      room_[stage] = 1 + due - std::exchange(given, due);
+    }
+  }
+
+  int Done(Direction direction, int stage) const {
+    return done_[static_cast<int>(direction)][stage];
+  }
+
+  // The pass that a steady pipeline would have run first. A weight gradient only fills a gap,
+  // unless a forward pass needs its memory.
+  std::optional<Pass> Choose(int mesh) const {
+    std::optional<Pass> best;
+    std::tuple<bool, int64_t> best_rank;
+    const auto offer = [&](Direction direction, int stage, bool can_wait) {
+      const int microbatch = Done(direction, stage);
+      const int hops = direction == kForward ? stage : 2 * shape_.stages - 1 - stage;
+      const std::tuple rank(can_wait, microbatch * std::ssize(stages_of_[mesh]) + hops);
+      if (best && best_rank <= rank) return;
+      best = {direction, stage, microbatch};
+      best_rank = rank;
+    };
+    for (int stage : stages_of_[mesh]) {
+      const int forward = Done(kForward, stage);
+      const int backward = Done(kBackward, stage);
+      const int ended = Done(kWeightGradient, stage);
+      const int inputs = stage == 0 ? shape_.microbatches : Done(kForward, stage - 1);
+      const int gradients = stage + 1 == shape_.stages ? forward : Done(kBackward, stage + 1);
+      const bool has_room = forward - ended < room_[stage];
+      if (forward < inputs && has_room) offer(kForward, stage, false);
+      if (backward < gradients) offer(kBackward, stage, false);
+      if (ended < backward) {
+        offer(kWeightGradient, stage, has_room || forward == shape_.microbatches);
+      }
+    }
+    return best;
+  }
+
+  const PipelineShape& shape_;
+  std::vector<std::vector<int>> stages_of_;  // By mesh.
+  std::vector<int> room_;                    // By stage, in microbatches.
+  std::array<std::vector<int>, 3> done_;     // By direction and stage.
+};
+
+// Times the passes, and visits each after all that it waits for.
+class Player {
+ public:
+  Player(const PipelineShape& shape, const PassOrders& orders, const std::vector<StageTimes>& times)
+      : shape_(shape), orders_(orders), times_(times), meshes_(shape.meshes) {
+    for (int stage = 0; stage < shape.stages; ++stage) mesh_of_.push_back(shape.MeshOf(stage));
+    ends_.assign(size_t{2} * shape.stages * shape.microbatches, kNotYet);
+  }
+
+  // Calls `visit(pass, start, end)`.
+  template <typename Visit>
+  void Play(const Visit& visit) {
     std::vector<int> open = {0};
     while (!open.empty()) {
-      const int stage = open.back();
+      const int index = open.back();
       open.pop_back();
-      if (!Advance(stage)) continue;
-      if (stage > 0) open.push_back(stage - 1);
-      if (stage + 1 < std::ssize(stages_)) open.push_back(stage + 1);
-      open.push_back(stage);
+      Mesh& mesh = meshes_[index];
+      for (; mesh.next < orders_[index].size(); ++mesh.next) {
+        const Pass& pass = orders_[index][mesh.next];
+        const double arrival = ArrivalFor(pass);
+        mesh.is_waiting = arrival == kNotYet;
+        if (mesh.is_waiting) break;
+        const double start = std::max(mesh.free_at, arrival);
+        mesh.free_at = start + SecondsOf(pass);
+        visit(pass, start, mesh.free_at);
+        Publish(pass, mesh.free_at, open);
+      }
     }
-    PIPESHARD_CHECK(events_.size() == 2 * orders_.size() * orders_[0].size());
-    std::ranges::stable_sort(
-        events_, {}, [](const PassEvent& event) { return std::tuple(event.time, event.is_start); });
-    return std::move(events_);
+    for (int index = 0; index < shape_.meshes; ++index) {
+      PIPESHARD_CHECK(meshes_[index].next == orders_[index].size());
+    }
   }
 
  private:
   static constexpr double kNotYet = -1;
 
-  struct Stage {
+  struct Mesh {
     size_t next = 0;
     double free_at = 0;
-    std::array<std::vector<double>, 2> ends;  // By direction and microbatch.
+    bool is_waiting = true;
   };
 
-  double& EndOf(int stage, const Pass& pass) {
-    return stages_[stage].ends[static_cast<int>(pass.direction)][pass.microbatch];
+  bool IsStage(int stage) const { return stage >= 0 && stage < shape_.stages; }
+
+  double& EndOf(const Pass& pass, int stage) {
+    const size_t row = 2 * stage + (pass.direction == kForward ? 0 : 1);
+    return ends_[row * shape_.microbatches + pass.microbatch];
   }
 
-  // Runs the stage's next pass, if its input has been made.
-  bool Advance(int index) {
-    Stage& stage = stages_[index];
-    if (stage.next == orders_[index].size()) return false;
-    const Pass pass = orders_[index][stage.next];
-    const bool forward = pass.direction == Direction::kForward;
-    const int neighbour = forward ? index - 1 : index + 1;
-    double start = stage.free_at;
-    if (neighbour >= 0 && neighbour < std::ssize(stages_)) {
-      if (EndOf(neighbour, pass) == kNotYet) return false;
-      start = std::max(start, EndOf(neighbour, pass) + times_[std::max(index, neighbour)].transfer);
+  double ArrivalFor(const Pass& pass) {
+    const int source = pass.stage + (pass.direction == kForward ? -1 : 1);
+    if (pass.direction == kWeightGradient || !IsStage(source)) return 0;
+    const double end = EndOf(pass, source);
+    if (end == kNotYet || mesh_of_[source] == mesh_of_[pass.stage]) return end;
+    return end + times_[std::max(source, pass.stage)].transfer;
+  }
+
+  double SecondsOf(const Pass& pass) const {
+    const StageTimes& times = times_[pass.stage];
+    if (pass.direction == kForward) return times.forward;
+    if (pass.direction == kWeightGradient) return times.weight_gradient;
+    return std::max(0.0, times.backward - (splits_backward_ ? times.weight_gradient : 0));
+  }
+
+  void Publish(const Pass& pass, double end, std::vector<int>& open) {
+    if (pass.direction == kWeightGradient) return;
+    EndOf(pass, pass.stage) = end;
+    const int target = pass.stage + (pass.direction == kForward ? 1 : -1);
+    if (IsStage(target) && std::exchange(meshes_[mesh_of_[target]].is_waiting, false)) {
+      open.push_back(mesh_of_[target]);
     }
-    const double seconds = forward ? times_[index].forward : times_[index].backward;
-    stage.free_at = EndOf(index, pass) =
-        start + std::max({seconds, kLeastPassSeconds, start * 1e-12});
-    ++stage.next;
-    events_.push_back({start, true, index, pass});
-    events_.push_back({stage.free_at, false, index, pass});
-    return true;
   }
 
+  const PipelineShape& shape_;
   const PassOrders& orders_;
   const std::vector<StageTimes>& times_;
-  std::vector<Stage> stages_;
-  std::vector<PassEvent> events_;
+  const bool splits_backward_ = SplitsBackward(shape_.schedule);
+  std::vector<Mesh> meshes_;
+  std::vector<int> mesh_of_;
+  std::vector<double> ends_;  // By stage, direction and microbatch.
 };
 
 }  // namespace
 
-PassOrders OrderPasses(Schedule schedule, int stages, int microbatches) {
-  PassOrders orders(stages);
-  for (int stage = 0; stage < stages; ++stage) {
-    // How many microbatches the stage holds at most.
-    const int depth =
-        schedule == Schedule::kGPipe ? microbatches : std::min(stages - stage, microbatches);
-    for (int next = 0; next < microbatches + depth; ++next) {
-      if (next >= depth) orders[stage].push_back({Direction::kBackward, next - depth});
-      if (next < microbatches) orders[stage].push_back({Direction::kForward, next});
-    }
-  }
+int PipelineShape::MeshOf(int stage) const {
+  const bool goes_back = schedule == Schedule::kZeroBubbleV && stage / meshes % 2 == 1;
+  return goes_back ? meshes - 1 - stage % meshes : stage % meshes;
+}
+
+bool SharesMeshes(Schedule schedule) {
+  return schedule == Schedule::kInterleaved || schedule == Schedule::kZeroBubbleV;
+}
+
+bool SplitsBackward(Schedule schedule) {
+  return schedule == Schedule::kZeroBubbleH1 || schedule == Schedule::kZeroBubbleV;
+}
+
+const char* NameOf(Schedule schedule) {
+  constexpr std::array kNames = {"gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"};
+  return kNames.at(static_cast<size_t>(schedule));
+}
+
+PassOrders OrderPasses(const PipelineShape& shape) {
+  PIPESHARD_CHECK(shape.stages == shape.meshes ||
+                  (SharesMeshes(shape.schedule) && shape.stages % shape.meshes == 0));
+  if (shape.schedule == Schedule::kZeroBubbleV) return ZigzagOrders(shape).Make();
+  PassOrders orders(shape.meshes);
+  for (int mesh = 0; mesh < shape.meshes; ++mesh) orders[mesh] = AlternatingOrder(shape, mesh);
   return orders;
 }
 
-const char* NameOf(Schedule schedule) { return schedule == Schedule::kGPipe ? "gpipe" : "1f1b"; }
+std::vector<int> HeldMicrobatches(const PipelineShape& shape, const PassOrders& orders) {
+  const Direction last = SplitsBackward(shape.schedule) ? kWeightGradient : kBackward;
+  std::vector<int> held(shape.stages);
+  std::vector<int> most(shape.stages);
+  for (const std::vector<Pass>& order : orders) {
+    for (const auto& [direction, stage, microbatch] : order) {
+      if (direction == kForward) most[stage] = std::max(most[stage], ++held[stage]);
+      if (direction == last) --held[stage];
+    }
+  }
+  return most;
+}
 
-std::vector<PassEvent> Simulate(const PassOrders& orders, const std::vector<StageTimes>& times) {
-  return Simulation(orders, times).Run();
+std::vector<PassEvent> PlayPasses(const PipelineShape& shape, const PassOrders& orders,
+                                  const std::vector<StageTimes>& times) {
+  std::vector<PassEvent> events;
+  events.reserve(2 * orders.size() * orders[0].size());
+  Player(shape, orders, times).Play([&](const Pass& pass, double start, double end) {
+    events.push_back({start, true, pass});
+    events.push_back({end, false, pass});
+  });
+  std::ranges::stable_sort(events, {}, &PassEvent::time);
+  return events;
+}
+
+double PipelineSeconds(const PipelineShape& shape, const PassOrders& orders,
+                       const std::vector<StageTimes>& times) {
+  double seconds = 0;
+  Player(shape, orders, times).Play([&](const Pass& /*pass*/, double /*start*/, double end) {
+    seconds = std::max(seconds, end);
+  });
+  return seconds;
 }
 
 }  // namespace pipeshard
