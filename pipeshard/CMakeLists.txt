@@ -5,10 +5,11 @@ pipeshard_add_library(base base
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash)
 
 pipeshard_add_proto_library(proto FILES collective kernel plan onnx)
+pipeshard_add_proto_library(cluster_proto FILES cluster)
 pipeshard_add_proto_library(worker_proto GRPC FILES rendezvous worker)
 target_link_libraries(pipeshard_worker_proto PUBLIC pipeshard_proto)
 
-pipeshard_add_library(mesh mesh PUBLIC pipeshard_base)
+pipeshard_add_library(mesh mesh PUBLIC pipeshard_base PRIVATE pipeshard_cluster_proto)
 
 pipeshard_add_library(plan plan
   PUBLIC pipeshard_mesh pipeshard_proto

@@ -9,10 +9,10 @@
 
 namespace pipeshard {
 
-// Protobuf text format; see proto/cluster.proto.
+// Protobuf text format; see proto/cluster.proto. An error names the line.
 absl::StatusOr<Cluster> ParseCluster(absl::string_view text);
 absl::StatusOr<Cluster> LoadCluster(const std::string& path);
-// Parsing the result gives the same cluster.
+// States every figure, to 12 digits, so that parsing the result gives the same cluster.
 std::string PrintCluster(const Cluster& cluster);
 
 // `kind` is "cpu", "v100-16gb", "a100-80gb" or "h100-80gb".

@@ -5,6 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
+#include "pipeshard/mesh/cluster_figures.h"
 #include "pipeshard/mesh/layout.h"
 
 namespace pipeshard {
@@ -40,11 +41,7 @@ std::string LogicalMesh::ToString() const {
 
 absl::StatusOr<VirtualMesh> VirtualMesh::Create(Cluster cluster) {
   if (cluster.devices_per_host.empty()) return InvalidArgument("a mesh needs at least one host");
-  for (double rate :
-       {cluster.device.flops_per_second, cluster.device.memory_bytes_per_second,
-        cluster.inside_host.bytes_per_second, cluster.between_hosts.bytes_per_second}) {
-    if (!(rate > 0)) return InvalidArgument("a cluster's rates must be positive, not ", rate);
-  }
+  RETURN_IF_ERROR(CheckFigures(cluster));
   std::vector<Member> members;
   for (int host = 0; host < std::ssize(cluster.devices_per_host); ++host) {
     const int count = cluster.devices_per_host[host];
@@ -111,7 +108,8 @@ absl::StatusOr<LogicalMesh> VirtualMesh::View(int rows, int columns) const {
 
 absl::StatusOr<VirtualMesh> VirtualMesh::Part(Range devices) const {
   if (devices.begin < 0 || devices.begin >= devices.end || devices.end > size()) {
-    return InvalidArgument("a mesh of ", Plural(size(), "device"), " has no devices ", devices.begin, " up to ", devices.end);
+    return InvalidArgument("a mesh of ", Plural(size(), "device"), " has no devices ",
+                           devices.begin, " up to ", devices.end);
   }
   return VirtualMesh(cluster_, {members_.begin() + devices.begin, members_.begin() + devices.end});
 }

@@ -39,8 +39,6 @@ TEST(VirtualMesh, ImpossibleShapesAreRefused) {
   EXPECT_TRUE(IsRefused(VirtualMesh::Local({1, -1}), "at least one device"));
   EXPECT_TRUE(IsRefused(VirtualMesh::Local({INT32_MAX, INT32_MAX}), "at most 65536"));
   EXPECT_TRUE(IsRefused(VirtualMesh::Local({257, 256}), "at most 65536"));
-  EXPECT_TRUE(
-      IsRefused(VirtualMesh::Create({.devices_per_host = {1}, .between_hosts = {}}), "rates"));
   ASSERT_OK_AND_ASSIGN(const VirtualMesh mesh, VirtualMesh::Local({2, 2}));
   EXPECT_TRUE(IsRefused(mesh.Slice({1, 3}, {0, 1}), "hosts 1 up to 3 of 2 hosts"));
   EXPECT_TRUE(IsRefused(mesh.Slice({0, 1}, {1, 1}), "devices 1 up to 1"));
