@@ -2,9 +2,10 @@
 
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "pipeshard/base/cores.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/base/units.h"
 #include "pipeshard/compiler/gpt.h"
 #include "pipeshard/compiler/onnx.h"
 #include "pipeshard/launcher/cli/console.h"
@@ -13,6 +14,7 @@
 #include "pipeshard/launcher/cli/training_run.h"
 #include "pipeshard/launcher/model_state.h"
 #include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/planned_cluster.h"
 
 namespace pipeshard::cli {
 namespace {
@@ -32,47 +34,71 @@ absl::StatusOr<Graph> LoadModel(const CompileFlags& flags, const StoredTensors& 
   return ImportOnnx(flags.model, options);
 }
 
-absl::StatusOr<Plan> CompileModel(const CompileFlags& flags, const StoredTensors& data) {
-  const VirtualMesh::LocalShape all_cores = {.hosts = 1, .devices_per_host = UsableCores()};
-  ASSIGN_OR_RETURN(const VirtualMesh mesh,
-                   At("--mesh", VirtualMesh::Local(flags.mesh.value_or(all_cores))));
+absl::StatusOr<Plan> CompileModel(const CompileFlags& flags, Cluster cluster,
+                                  const StoredTensors& data) {
+  ASSIGN_OR_RETURN(const VirtualMesh mesh, VirtualMesh::Create(std::move(cluster)));
   ASSIGN_OR_RETURN(const Graph model, LoadModel(flags, data));
   for (const std::string& warning : model.warnings()) PrintWarning(warning);
-  return Compile(
-      {.model = model, .loss = flags.loss, .optimizer = flags.optimizer, .freeze = flags.freeze},
-      mesh, flags.parallelism);
+  return Compile({.model = model,
+                  .loss = flags.loss,
+                  .optimizer = flags.optimizer,
+                  .freeze = flags.freeze,
+                  .precision = flags.precision},
+                 mesh, flags.parallelism);
+}
+
+absl::StatusOr<Plan> CompileForThisMachine(const CompileFlags& flags, Cluster cluster,
+                                           const StoredTensors& data) {
+  const std::optional<int64_t> share = ShareThisMachine(cluster);
+  absl::StatusOr<Plan> plan = CompileModel(flags, std::move(cluster), data);
+  // A refusal that quotes the limit must say where a number that the user never gave comes from.
+  if (plan.ok() || !share || !absl::StrContains(plan.status().message(), FormatBytes(*share))) {
+    return plan;
+  }
+  return absl::Status(
+      plan.status().code(),
+      absl::StrCat(plan.status().message(), "\nThe limit of ", FormatBytes(*share),
+                   " is a device's share of this machine's memory; --device-memory sets another."));
 }
 
 }  // namespace
 
 absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_path) {
-  ASSIGN_OR_RETURN(const Plan plan, CompileModel(flags, {}));
+  ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(flags.hardware));
+  ASSIGN_OR_RETURN(const Plan plan, CompileModel(flags, std::move(cluster), {}));
   const proto::Plan& message = PlanAccess::Message(plan);
-  RETURN_IF_ERROR(
-      CheckOutputsAreDistinct({{"-o", plan_path}}, {}, ModelFiles(message, message.model_path())));
+  RETURN_IF_ERROR(CheckOutputsAreDistinct({{"-o", plan_path}},
+                                          {{"the cluster file", flags.hardware.cluster}},
+                                          ModelFiles(message, message.model_path())));
   RETURN_IF_ERROR(plan.Save(plan_path));
   PrintNote(plan.Summary());
   PrintOutcome(absl::StrCat("Wrote ", plan_path, "\n"));
   return absl::OkStatus();
 }
 
-absl::Status ExplainCommand(const std::string& plan_path, bool as_json) {
+absl::Status ExplainCommand(const std::string& plan_path, const ExplainFlags& flags) {
   ASSIGN_OR_RETURN(const Plan plan, Plan::Load(plan_path));
-  return PrintResult(as_json ? plan.ExplainJson() : plan.Explain());
+  return PrintResult(flags.json ? plan.ExplainJson() : plan.Explain());
 }
 
 absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags) {
   const StorageWatchdog watchdog(flags.launch.timeout_seconds);
   ASSIGN_OR_RETURN(const Plan plan, Plan::Load(plan_path));
+  ASSIGN_OR_RETURN(const Cluster cluster, PlannedCluster(PlanAccess::Message(plan)));
+  RETURN_IF_ERROR(At(plan_path, CheckRunnable(cluster)));
   ASSIGN_OR_RETURN(DataFile data, DataFile::Open(flags.data));
-  return RunTraining(plan, plan_path, std::move(data), flags);
+  return RunTraining(plan, {"the plan", plan_path}, std::move(data), flags);
 }
 
 absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags) {
   const StorageWatchdog watchdog(run_flags.launch.timeout_seconds);
+  ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(compile_flags.hardware));
+  RETURN_IF_ERROR(CheckRunnable(cluster));
   ASSIGN_OR_RETURN(DataFile data, DataFile::Open(run_flags.data));
-  ASSIGN_OR_RETURN(const Plan plan, CompileModel(compile_flags, data.tensors));
-  return RunTraining(plan, /*plan_path=*/"", std::move(data), run_flags);
+  ASSIGN_OR_RETURN(const Plan plan,
+                   CompileForThisMachine(compile_flags, std::move(cluster), data.tensors));
+  return RunTraining(plan, {"the cluster file", compile_flags.hardware.cluster}, std::move(data),
+                     run_flags);
 }
 
 }  // namespace pipeshard::cli

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "pipeshard/compiler/compile.h"
+#include "pipeshard/launcher/cli/hardware.h"
 #include "pipeshard/launcher/job.h"
 
 namespace pipeshard::cli {
@@ -15,13 +16,18 @@ inline constexpr int64_t kDefaultGptBatch = 8;
 
 struct CompileFlags {
   std::string model;
-  std::optional<VirtualMesh::LocalShape> mesh;
+  HardwareFlags hardware;
   Parallelism parallelism;
   std::optional<int64_t> batch;
   std::map<std::string, int64_t> dims;
   Loss loss = CrossEntropy{};
   Optimizer optimizer = AdamW{};
   std::string freeze;
+  Precision precision = Precision::kFloat32;
+};
+
+struct ExplainFlags {
+  bool json = false;
 };
 
 struct RunFlags {
@@ -36,7 +42,7 @@ struct BenchFlags;
 
 absl::Status BenchCommand(const BenchFlags& flags);
 absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_path);
-absl::Status ExplainCommand(const std::string& plan_path, bool as_json);
+absl::Status ExplainCommand(const std::string& plan_path, const ExplainFlags& flags);
 absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags);
 absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags);
 // Returns on SIGINT or SIGTERM.

@@ -4,11 +4,21 @@
 #include <cmath>
 #include <limits>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "pipeshard/base/shape.h"
 
 namespace pipeshard::cli {
+namespace {
+
+std::vector<std::string> ListItems(const std::string& text) {
+  std::vector<std::string> items = absl::StrSplit(text, ',');
+  for (std::string& item : items) absl::StripAsciiWhitespace(&item);
+  return items;
+}
+
+}  // namespace
 
 absl::StatusOr<std::string> ParseText(const std::string& text) {
   if (text.empty()) return InvalidArgument("the value is empty");
@@ -25,6 +35,12 @@ absl::StatusOr<double> ParseAmount(const std::string& text) {
   double value = 0;
   if (absl::SimpleAtod(text, &value) && std::isfinite(value) && value >= 0) return value;
   return InvalidArgument("'", text, "' is not a number of at least 0, such as 0.5 or 3e-4");
+}
+
+absl::StatusOr<double> ParseGigabits(const std::string& text) {
+  const absl::StatusOr<double> rate = ParseAmount(text);
+  if (rate.ok() && *rate >= 1e-3 && *rate <= 1e6) return *rate;
+  return InvalidArgument("'", text, "' is not a number of gigabits a second from 0.001 to 1000000");
 }
 
 absl::StatusOr<VirtualMesh::LocalShape> ParseMesh(const std::string& text) {
@@ -68,6 +84,38 @@ absl::StatusOr<std::optional<int>> ParseCountOrAuto(const std::string& text) {
   const absl::StatusOr<int64_t> count = ParseInteger(text, 1, std::numeric_limits<int>::max());
   if (!count.ok()) return InvalidArgument(count.status().message(), ", or auto");
   return static_cast<int>(*count);
+}
+
+absl::StatusOr<std::vector<MeshShape>> ParseMeshShapes(const std::string& text) {
+  std::vector<MeshShape> shapes;
+  if (absl::EqualsIgnoreCase(text, "auto")) return shapes;
+  for (const std::string& item : ListItems(text)) {
+    const absl::StatusOr<VirtualMesh::LocalShape> shape = ParseMesh(item);
+    if (!shape.ok() || !VirtualMesh::Local(*shape).ok()) {
+      return InvalidArgument("'", item, "' is not ROWSxCOLUMNS of 1 to ", VirtualMesh::kMaxDevices,
+                             " devices; write a list such as 2x1,2x1,4x1, or auto");
+    }
+    shapes.push_back({.rows = shape->hosts, .columns = shape->devices_per_host});
+  }
+  return shapes;
+}
+
+absl::StatusOr<AxisShardings> ParseShardings(const std::string& text) {
+  using enum Sharding;
+  Choices<std::optional<Sharding>> choices = {
+      {"data", kData}, {"zero1", kZero1}, {"zero3", kZero3}, {"tensor", kTensor}};
+  const std::vector<std::string> items = ListItems(text);
+  if (items.size() > 2) {
+    return InvalidArgument("'", text, "' names more than the two axes of a mesh; write one ",
+                           "choice, or ROWS,COLUMNS such as zero1,tensor");
+  }
+  if (items.size() == 1) choices.emplace_back("auto", std::nullopt);
+  AxisShardings shardings;
+  ASSIGN_OR_RETURN(shardings.rows, ParseChoice(items[0], choices));
+  if (items.size() == 2) {
+    ASSIGN_OR_RETURN(shardings.columns, ParseChoice(items[1], choices));
+  }
+  return shardings;
 }
 
 }  // namespace pipeshard::cli

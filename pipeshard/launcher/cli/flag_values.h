@@ -10,6 +10,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/compiler/compile.h"
 #include "pipeshard/mesh/virtual_mesh.h"
 
 namespace pipeshard::cli {
@@ -17,6 +18,7 @@ namespace pipeshard::cli {
 absl::StatusOr<std::string> ParseText(const std::string& text);  // Any but the empty one.
 absl::StatusOr<int64_t> ParseInteger(const std::string& text, int64_t lowest, int64_t highest);
 absl::StatusOr<double> ParseAmount(const std::string& text);  // Finite, and at least 0.
+absl::StatusOr<double> ParseGigabits(const std::string& text);
 absl::StatusOr<VirtualMesh::LocalShape> ParseMesh(const std::string& text);
 absl::StatusOr<std::pair<std::string, int64_t>> ParseDim(const std::string& text);
 // "8", "64KiB", "1.5 MiB" or "1MB". KB, MB, GB and TB are powers of 1000; K, M, G and T of 1024.
@@ -24,6 +26,15 @@ absl::StatusOr<int64_t> ParseBytes(const std::string& text);
 
 // "auto" is no value.
 absl::StatusOr<std::optional<int>> ParseCountOrAuto(const std::string& text);
+// "2x1,2x1,4x1"; "auto" is none.
+absl::StatusOr<std::vector<MeshShape>> ParseMeshShapes(const std::string& text);
+
+struct AxisShardings {
+  std::optional<Sharding> rows;
+  std::optional<Sharding> columns;  // Only if two were named.
+};
+// "zero1", "zero1,tensor" or "auto".
+absl::StatusOr<AxisShardings> ParseShardings(const std::string& text);
 
 template <typename T>
 using Choices = std::vector<std::pair<std::string, T>>;

@@ -8,6 +8,7 @@
 #include "pipeshard/launcher/cli/console.h"
 #include "pipeshard/launcher/cli/flag_values.h"
 #include "pipeshard/launcher/cli/interrupt.h"
+#include "pipeshard/launcher/cli/profile.h"
 
 namespace pipeshard::cli {
 namespace {
@@ -16,6 +17,7 @@ constexpr const char* kExamples = R"(Examples:
   pipeshard train gpt:layers=4,hidden=128 --data book.txt --mesh 2x1 --steps 300
   pipeshard train model.onnx --data data.safetensors --batch 32 --loss mse --save out.safetensors
   pipeshard compile model.onnx --batch 32 --mesh 2x2 --stages 2 -o model.plan
+  pipeshard compile gpt:layers=24,hidden=2048 --mesh 2x8 --device a100-80gb --batch 64 -o gpt.plan
   pipeshard explain model.plan
   pipeshard run model.plan --data data.safetensors --steps 100 --lr 3e-4
   pipeshard bench all-reduce --mesh 2x1 --bytes 8 64KiB 1MiB
@@ -25,9 +27,10 @@ The exit status is 0 on success, 2 for bad usage or input, and 1 for a failure w
 struct Arguments {
   CompileFlags compile;
   RunFlags run;
+  ExplainFlags explain;
+  ProfileOptions profile;
   BenchFlags bench;
   std::string plan;
-  bool json = false;
   std::string listen;
 };
 
@@ -74,6 +77,58 @@ void AddDims(CLI::App& command, std::map<std::string, int64_t>& dims) {
       ->allow_extra_args(false);
 }
 
+void AddMesh(CLI::App& command, std::optional<VirtualMesh::LocalShape>& mesh) {
+  AddFlag(command, "--mesh", "HxD", mesh, ParseMesh,
+          "H hosts of D devices (default: one host with the usable cores)");
+}
+
+void AddHardwareFlags(CLI::App& command, HardwareFlags& flags) {
+  command.option_defaults()->group("Hardware");
+  AddMesh(command, flags.mesh);
+  Choices<std::string> kinds;
+  for (const char* kind : {"cpu", "v100-16gb", "a100-80gb", "h100-80gb"}) {
+    kinds.emplace_back(kind, kind);
+  }
+  AddChoice(command, "--device", flags.device, kinds,
+            "What to plan for; only plans for cpu run (default: cpu)");
+  AddFlag(command, "--cluster", "FILE", flags.cluster, ParseText,
+          "Hosts, devices and links, in place of --mesh and --device");
+  AddFlag(command, "--network-gbps", "X", flags.network_gbps, ParseGigabits,
+          "The network's rate for each host, each way");
+  AddFlag(command, "--device-memory", "SIZE", flags.device_memory, ParseBytes,
+          "What a plan may use of each device, such as 512MiB");
+}
+
+void AddLayoutFlags(CLI::App& command, Parallelism& layout) {
+  command.option_defaults()->group("Layout (the compiler chooses what is left out or 'auto')");
+  AddFlag(command, "--stages", "N", layout.stages, ParseCountOrAuto, "Pipeline stages in all");
+  AddFlag(command, "--microbatches", "N", layout.microbatches, ParseCountOrAuto,
+          "Parts of a batch that follow each other through the stages");
+  AddChoice(command, "--schedule", layout.schedule,
+            {{"gpipe", Schedule::kGPipe},
+             {"1f1b", Schedule::k1F1B},
+             {"interleaved", Schedule::kInterleaved},
+             {"zb-h1", Schedule::kZeroBubbleH1},
+             {"zb-v", Schedule::kZeroBubbleV},
+             {"auto", std::nullopt}},
+            "The order of forward and backward passes");
+  const auto store_shardings = [&layout](const std::string& text) {
+    const AxisShardings shardings = ValueOrThrow("--shard", ParseShardings(text));
+    layout.sharding = shardings.rows;
+    layout.column_sharding = shardings.columns;
+  };
+  command
+      .add_option_function<std::string>(
+          "--shard", store_shardings,
+          "How a stage's devices share its work; ROWS,COLUMNS names one for each axis")
+      ->type_name("data|zero1|zero3|tensor|auto");
+  AddChoice(command, "--recompute", layout.recompute,
+            {{"none", Recompute::kNone}, {"all", Recompute::kAll}, {"auto", std::nullopt}},
+            "Which layers compute their activations again, instead of keeping them");
+  AddFlag(command, "--meshes", "RxC,...", layout.meshes, ParseMeshShapes,
+          "The logical meshes, which take the devices in order, such as 2x1,2x1,4x1");
+}
+
 void AddCompileFlags(CLI::App& command, CompileFlags& flags) {
   command.option_defaults()->group("Model");
   AddFlag(command, "MODEL", "", flags.model, ParseText,
@@ -90,20 +145,11 @@ void AddCompileFlags(CLI::App& command, CompileFlags& flags) {
             "PyTorch's formulas (default: adamw)");
   AddFlag(command, "--freeze", "REGEX", flags.freeze, ParseText,
           "Weights whose name contains a match do not train");
-
-  command.option_defaults()->group("Layout (the compiler chooses what is left out or 'auto')");
-  Parallelism& layout = flags.parallelism;
-  AddFlag(command, "--mesh", "HxD", flags.mesh, ParseMesh,
-          "H hosts of D devices (default: one host with the usable cores)");
-  AddFlag(command, "--stages", "N", layout.stages, ParseCountOrAuto, "Pipeline stages");
-  AddFlag(command, "--microbatches", "N", layout.microbatches, ParseCountOrAuto,
-          "Parts of a batch that follow each other through the stages");
-  AddChoice(command, "--schedule", layout.schedule,
-            {{"gpipe", Schedule::kGPipe}, {"1f1b", Schedule::k1F1B}, {"auto", std::nullopt}},
-            "The order of forward and backward passes");
-  AddChoice(command, "--shard", layout.sharding,
-            {{"data", Sharding::kData}, {"auto", std::nullopt}},
-            "How a stage's devices share its work");
+  AddChoice(command, "--precision", flags.precision,
+            {{"fp32", Precision::kFloat32}, {"bf16", Precision::kBFloat16}},
+            "Of activations and products; weights and sums stay float32 (default: fp32)");
+  AddHardwareFlags(command, flags.hardware);
+  AddLayoutFlags(command, flags.parallelism);
 }
 
 void AddTransport(CLI::App& command, TransportKind& transport) {
@@ -131,6 +177,8 @@ void AddRunFlags(CLI::App& command, RunFlags& flags) {
   AddFlag(command, "--metrics", "FILE", flags.metrics, ParseText, "Gets a JSON line for each step");
   AddFlag(command, "--save", "FILE", flags.save, ParseText,
           "Gets the final weights, as safetensors");
+  AddFlag(command, "--trace", "FILE", launch.trace_file, ParseText,
+          "Gets a timeline of the devices, which Perfetto opens");
   AddFlag(command, "--timeout", "SECONDS", launch.timeout_seconds, ParseAmount,
           absl::StrCat("Fails a wait without progress (default: ", launch.timeout_seconds, ")"));
   AddTransport(command, launch.transport);
@@ -165,6 +213,16 @@ void AddBenchFlags(CLI::App& command, BenchFlags& flags) {
   command.add_flag("--json", flags.json, "A JSON line for each size");
 }
 
+void AddProfileFlags(CLI::App& command, ProfileOptions& options) {
+  AddFlag(command, "-o,--output", "FILE", options.output, ParseText, "The cluster file to write")
+      ->required();
+  AddMesh(command, options.mesh);
+  AddFlag(command, "--cluster", "FILE", options.cluster, ParseText,
+          "A cluster file whose hosts to measure, in place of --mesh")
+      ->excludes("--mesh");
+  AddTransport(command, options.transport);
+}
+
 void AddPlanArgument(CLI::App& command, std::string& plan) {
   AddFlag(command, "PLAN", "", plan, ParseText, "A file that `compile` wrote")->required();
 }
@@ -186,10 +244,10 @@ void AddCommands(CLI::App& app, Arguments& given, Action& action) {
   AddFlag(compile, "-o,--output", "PLAN", given.plan, ParseText, "The file to write")->required();
   AddCompileFlags(compile, given.compile);
 
-  CLI::App& explain = add("explain", "Shows a plan's stages, schedule, memory and predicted time",
-                          [&given] { return ExplainCommand(given.plan, given.json); });
+  CLI::App& explain = add("explain", "Shows a plan's layout, memory, traffic and predicted time",
+                          [&given] { return ExplainCommand(given.plan, given.explain); });
   AddPlanArgument(explain, given.plan);
-  explain.add_flag("--json", given.json, "As JSON");
+  explain.add_flag("--json", given.explain.json, "As JSON");
 
   CLI::App& run = add("run", "Starts a plan's workers and trains on them",
                       [&given] { return RunCommand(given.plan, given.run); });
@@ -197,6 +255,10 @@ void AddCommands(CLI::App& app, Arguments& given, Action& action) {
   AddFlag(run, "--model", "FILE", given.run.launch.model_path, ParseText,
           "The model, if it is not where the plan says");
   AddRunFlags(run, given.run);
+
+  AddProfileFlags(add("profile", "Measures this machine, and writes a cluster file to plan with",
+                      [&given] { return ProfileCommand(given.profile); }),
+                  given.profile);
 
   AddBenchFlags(add("bench", "Times a collective, and checks its results",
                     [&given] { return BenchCommand(given.bench); }),
@@ -210,7 +272,7 @@ void AddCommands(CLI::App& app, Arguments& given, Action& action) {
 }
 
 absl::Status ParseAndRun(int argc, char** argv) {
-  CLI::App app("Trains a model across devices, with pipeline and data parallelism.", "pipeshard");
+  CLI::App app("Trains a model across devices, with pipeline and shard parallelism.", "pipeshard");
   app.footer(kExamples);
   app.set_version_flag("--version", "pipeshard " PIPESHARD_VERSION);
   app.require_subcommand(0, 1);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "pipeshard/base/file.h"
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
@@ -63,13 +64,14 @@ class Tally {
   double last_loss_ = 0;
 };
 
-absl::Status CheckOutputs(const proto::Plan& plan, const std::string& plan_path,
-                          const RunFlags& flags) {
+absl::Status CheckOutputs(const proto::Plan& plan, const NamedPath& source, const RunFlags& flags) {
   const std::string& moved = flags.launch.model_path;
+  const std::string& trace = flags.launch.trace_file;
   RETURN_IF_ERROR(CheckOutputsAreDistinct(
-      {{"--save", flags.save}, {"--metrics", flags.metrics}},
-      {{"the data", flags.data}, {"the plan", plan_path}, {"the plan's model", plan.model_path()}},
+      {{"--save", flags.save}, {"--metrics", flags.metrics}, {"--trace", trace}},
+      {{"the data", flags.data}, source, {"the plan's model", plan.model_path()}},
       ModelFiles(plan, moved.empty() ? plan.model_path() : moved)));
+  if (!trace.empty()) RETURN_IF_ERROR(AtomicFile::Create(trace, 1).status());
   return flags.metrics.empty() ? absl::OkStatus() : MetricsFile::CheckWritable(flags.metrics);
 }
 
@@ -109,10 +111,10 @@ absl::StatusOr<Tally> TakeSteps(Job& job, const Dataset& dataset, int64_t steps,
 
 }  // namespace
 
-absl::Status RunTraining(const Plan& plan, const std::string& plan_path, DataFile data,
+absl::Status RunTraining(const Plan& plan, const NamedPath& source, DataFile data,
                          const RunFlags& flags) {
   const proto::Plan& message = PlanAccess::Message(plan);
-  RETURN_IF_ERROR(CheckOutputs(message, plan_path, flags));
+  RETURN_IF_ERROR(CheckOutputs(message, source, flags));
   ASSIGN_OR_RETURN(const Dataset dataset, Dataset::Create(std::move(data), message));
   const int64_t steps = flags.steps.value_or(CeilDiv(dataset.rows(), message.batch()));
   RETURN_IF_ERROR(dataset.CheckValues(steps));
@@ -141,8 +143,12 @@ absl::Status RunTraining(const Plan& plan, const std::string& plan_path, DataFil
     if (!saved.ok()) return absl::DataLossError(saved.message());
     absl::StrAppend(&outcome, "Saved the weights to ", flags.save, "\n");
   }
+  const absl::Status traced = job.SaveTrace();
+  if (traced.ok() && !flags.launch.trace_file.empty()) {
+    absl::StrAppend(&outcome, "Wrote the trace to ", flags.launch.trace_file, "\n");
+  }
   PrintOutcome(outcome);
-  return absl::OkStatus();
+  return traced.ok() ? traced : absl::DataLossError(traced.message());
 }
 
 }  // namespace pipeshard::cli

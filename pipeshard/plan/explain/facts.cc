@@ -1,0 +1,103 @@
+#include "pipeshard/plan/explain/facts.h"
+
+#include <algorithm>
+#include <numeric>
+#include <optional>
+
+#include "pipeshard/plan/planned_cluster.h"
+#include "pipeshard/plan/queries.h"
+
+namespace pipeshard::explain {
+namespace {
+
+Activity ActivityOf(const proto::Plan& plan, const proto::TaskSet& set) {
+  if (set.has_stage()) {
+    if (set.name() == "forward") return kForward;
+    if (set.name() == "backward") return kBackward;
+    if (set.name() == "weight gradient") return kWeightGradient;
+  }
+  const auto& kernels = plan.tasks(set.tasks(0)).kernels();
+  const bool only_communicates = std::ranges::all_of(kernels, &proto::Kernel::has_collective);
+  return only_communicates && !kernels.empty() ? kSum : kOtherWork;
+}
+
+Block BlockOf(const proto::Plan& plan, const proto::Instruction& instruction,
+              const Simulation::Span& span) {
+  Block block = {.activity = kSum, .begin = span.begin, .end = span.end};
+  if (instruction.has_microbatch()) block.microbatch = instruction.microbatch();
+  if (instruction.has_send()) block.activity = kSend;
+  if (instruction.has_receive()) block.activity = kReceive;
+  if (instruction.has_run()) {
+    const proto::TaskSet& set = plan.task_sets(instruction.run().task_set());
+    block.activity = ActivityOf(plan, set);
+    block.stage = set.stage();
+  }
+  return block;
+}
+
+std::vector<Block> BlocksOf(const proto::Plan& plan, const proto::MeshProgram& program,
+                            const std::vector<Simulation::Span>& spans) {
+  std::vector<Block> blocks;
+  std::optional<size_t> last_pass;
+  for (const Simulation::Span& span : spans) {
+    const proto::Instruction& instruction = program.instructions(span.instruction);
+    const Block block = BlockOf(plan, instruction, span);
+    const bool is_pass = block.activity < kPassKinds;
+    if (is_pass && last_pass && instruction.run().continues()) {
+      blocks[*last_pass].end = block.end;
+      continue;
+    }
+    if (is_pass) last_pass = blocks.size();
+    blocks.push_back(block);
+  }
+  return blocks;
+}
+
+}  // namespace
+
+Facts::Facts(const proto::Plan& verified)
+    : plan(verified),
+      simulation(Simulate(plan, PlannedCluster(plan).value())),
+      traffic(TrafficOf(plan)),
+      meshes(plan.meshes_size()),
+      stages(plan.stages_size()) {
+  for (int stage = 0; stage < plan.stages_size(); ++stage) {
+    meshes[plan.stages(stage).mesh()].stages.push_back(stage);
+  }
+  const proto::Program& train = *FindProgram(plan, kTrainProgram);
+  const std::vector<MeshMemory> memory = MemoryOf(plan);
+  for (int mesh = 0; mesh < plan.meshes_size(); ++mesh) {
+    meshes[mesh].memory = memory[mesh];
+    meshes[mesh].blocks = BlocksOf(plan, train.meshes(mesh), simulation.meshes[mesh].spans);
+    for (const Block& block : meshes[mesh].blocks) {
+      if (block.activity >= kPassKinds) continue;
+      stages[block.stage].pass_seconds[block.activity] +=
+          (block.end - block.begin) / plan.microbatches();
+    }
+  }
+}
+
+bool IsWeight(const proto::State& state) {
+  return state.kind() == proto::State::TRAINED_WEIGHT || state.kind() == proto::State::FIXED_WEIGHT;
+}
+
+int CountDevices(const proto::Plan& plan) {
+  return std::accumulate(plan.devices_per_host().begin(), plan.devices_per_host().end(), 0);
+}
+
+std::vector<int> IdleDevices(const proto::Plan& plan) {
+  const std::vector<DevicePlace> places = DevicePlaces(plan);
+  std::vector<int> idle;
+  for (int device = 0; device < std::ssize(places); ++device) {
+    if (places[device].mesh < 0) idle.push_back(device);
+  }
+  return idle;
+}
+
+std::vector<int> MeshesOf(const proto::State& state) {
+  std::vector<int> meshes;
+  for (const proto::Location& location : state.locations()) meshes.push_back(location.mesh());
+  return meshes;
+}
+
+}  // namespace pipeshard::explain

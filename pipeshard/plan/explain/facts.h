@@ -1,0 +1,54 @@
+// What a plan's explanations say, as numbers. Every function expects a verified plan.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "pipeshard/plan/explain/memory.h"
+#include "pipeshard/plan/explain/traffic.h"
+#include "pipeshard/plan/simulate.h"
+#include "pipeshard/proto/plan.pb.h"
+
+namespace pipeshard::explain {
+
+// What an instruction does. The first three are the passes of a schedule.
+enum Activity { kForward, kBackward, kWeightGradient, kOtherWork, kSum, kSend, kReceive };
+inline constexpr int kPassKinds = 3;
+inline constexpr const char* kPassLetters = "FBW";
+
+// One or more instructions of a mesh, and when the simulator plays them.
+struct Block {
+  Activity activity = kOtherWork;
+  int stage = 0;        // For a pass.
+  int microbatch = -1;  // -1 for what happens once a step.
+  double begin = 0;
+  double end = 0;
+};
+
+struct MeshFacts {
+  std::vector<int> stages;
+  MeshMemory memory;
+  std::vector<Block> blocks;  // In the order of the instructions. A pass is one block.
+};
+
+struct StageFacts {
+  std::array<double, kPassKinds> pass_seconds = {};  // The mean over the microbatches.
+};
+
+struct Facts {
+  explicit Facts(const proto::Plan& verified);
+
+  const proto::Plan& plan;
+  Simulation simulation;
+  Traffic traffic;
+  std::vector<MeshFacts> meshes;
+  std::vector<StageFacts> stages;
+};
+
+bool IsWeight(const proto::State& state);
+int CountDevices(const proto::Plan& plan);
+std::vector<int> IdleDevices(const proto::Plan& plan);
+std::vector<int> MeshesOf(const proto::State& state);
+
+}  // namespace pipeshard::explain

@@ -1,0 +1,119 @@
+#include "pipeshard/plan/explain/words.h"
+
+#include <array>
+#include <bit>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "pipeshard/base/shape.h"
+#include "pipeshard/base/units.h"
+#include "pipeshard/plan/explain/facts.h"
+
+namespace pipeshard::explain {
+namespace {
+
+bool IsContinuation(char byte) { return (byte & 0xc0) == 0x80; }
+
+bool IsShown(uint32_t code) {
+  const auto within = [code](uint32_t first, uint32_t last) {
+    return code >= first && code <= last;
+  };
+  const bool controls = code < 0x20 || within(0x7f, 0x9f);
+  const bool reorders =
+      code == 0x61c || within(0x200e, 0x200f) || within(0x2028, 0x202e) || within(0x2066, 0x2069);
+  return !controls && !reorders && !within(0xd800, 0xdfff) && code <= 0x10ffff;
+}
+
+// The bytes of the character that `text` starts with, or 0 if it is malformed or must be escaped.
+size_t ShownLength(absl::string_view text) {
+  constexpr std::array<uint32_t, 5> kLowestCode = {0, 0, 0x80, 0x800, 0x10000};  // By length.
+  const auto lead = static_cast<unsigned char>(text[0]);
+  const size_t length = std::countl_one(lead);
+  if (length == 0) return IsShown(lead) ? 1 : 0;
+  if (length == 1 || length >= kLowestCode.size() || length > text.size()) return 0;
+  uint32_t code = lead & (0x7fU >> length);
+  for (char byte : text.substr(1, length - 1)) {
+    if (!IsContinuation(byte)) return 0;
+    code = code << 6 | (byte & 0x3f);
+  }
+  return code >= kLowestCode[length] && IsShown(code) ? length : 0;
+}
+
+}  // namespace
+
+std::string Printable(absl::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const size_t length = ShownLength(text);
+    if (length == 0) absl::StrAppendFormat(&shown, "\\x%02x", static_cast<unsigned char>(text[0]));
+    absl::StrAppend(&shown, text.substr(0, length));
+    text.remove_prefix(length == 0 ? 1 : length);
+  }
+  return shown;
+}
+
+std::string Shortened(absl::string_view name) {
+  constexpr size_t kLongest = 64;
+  constexpr size_t kKept = 30;  // At each end.
+  if (name.size() <= kLongest) return std::string(name);
+  size_t head = kKept;
+  size_t tail = name.size() - kKept;
+  while (head > 0 && IsContinuation(name[head])) --head;
+  while (tail < name.size() && IsContinuation(name[tail])) ++tail;
+  return absl::StrCat(name.substr(0, head), "...", name.substr(tail));
+}
+
+std::string NumberList(const std::vector<int>& numbers) {
+  constexpr size_t kMostRuns = 4;
+  std::vector<std::string> runs;
+  for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    runs.push_back(first == last ? absl::StrCat(numbers[first])
+                                 : absl::StrCat(numbers[first], "-", numbers[last]));
+  }
+  if (runs.size() > kMostRuns) runs = {runs[0], runs[1], "... " + runs.back()};
+  return absl::StrJoin(runs, ", ");
+}
+
+std::string Numbered(absl::string_view noun, const std::vector<int>& numbers,
+                     absl::string_view suffix) {
+  return absl::StrCat(noun, numbers.size() == 1 ? "" : suffix, " ", NumberList(numbers));
+}
+
+std::vector<int> DevicesOf(const proto::Mesh& mesh) {
+  return {mesh.devices().begin(), mesh.devices().end()};
+}
+
+std::string ShapeText(const proto::Mesh& mesh) {
+  return absl::StrCat(mesh.devices_size() / mesh.columns(), "x", mesh.columns());
+}
+
+std::string Percent(double part, double whole) {
+  return absl::StrFormat("%.0f%%", whole > 0 && part > 0 ? 100 * part / whole : 0);
+}
+
+std::string LayoutPhrase(const proto::Plan& plan) {
+  const size_t idle = IdleDevices(plan).size();
+  return absl::StrCat(
+      Plural(plan.stages_size(), "stage"), " on ", Plural(CountDevices(plan), "device"), " of ",
+      Plural(plan.devices_per_host_size(), "host"),
+      idle > 0 ? absl::StrCat(" (", idle, " idle)") : "", ", batch ", plan.batch(), " as ",
+      Plural(plan.microbatches(), "microbatch", "es"), ", ", plan.schedule());
+}
+
+std::string TrainingPhrase(const proto::Plan& plan) {
+  int64_t tensors = 0;
+  int64_t trained = 0;
+  int64_t elements = 0;
+  for (const proto::State& state : plan.state()) {
+    tensors += IsWeight(state) ? 1 : 0;
+    if (state.kind() != proto::State::TRAINED_WEIGHT) continue;
+    ++trained;
+    elements += NumElements(state.shape());
+  }
+  return absl::StrCat(trained, " of ", tensors, " weight tensors train (", FormatCount(elements),
+                      " values), ", plan.loss(), ", ", plan.optimizer(), ", ", plan.precision());
+}
+
+}  // namespace pipeshard::explain

@@ -1,0 +1,34 @@
+// The phrases that the text and the page share.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+#include "pipeshard/proto/plan.pb.h"
+
+namespace pipeshard::explain {
+
+// Valid UTF-8 that only shows itself: the bytes of control characters, of those that reorder text
+// and of malformed sequences become "\xNN".
+std::string Printable(absl::string_view text);
+
+// A model's name for something, without its middle if it is long. It is not yet printable.
+std::string Shortened(absl::string_view name);
+
+// "3", "0-7" or "0-3, 8, 10, ... 126", for ascending numbers.
+std::string NumberList(const std::vector<int>& numbers);
+// "stage 3" or "stages 0-7".
+std::string Numbered(absl::string_view noun, const std::vector<int>& numbers,
+                     absl::string_view suffix = "s");
+
+std::vector<int> DevicesOf(const proto::Mesh& mesh);
+std::string ShapeText(const proto::Mesh& mesh);  // "2x4".
+std::string Percent(double part, double whole);  // "12%".
+
+// "2 stages on 4 devices of 2 hosts, batch 8 as 4 microbatches, 1f1b".
+std::string LayoutPhrase(const proto::Plan& plan);
+// "3 of 4 weight tensors train (1.2M values), mse, adamw, fp32".
+std::string TrainingPhrase(const proto::Plan& plan);
+
+}  // namespace pipeshard::explain
