@@ -13,7 +13,7 @@ pipeshard_add_library(mesh mesh PUBLIC pipeshard_base PRIVATE pipeshard_cluster_
 
 pipeshard_add_library(plan plan
   PUBLIC pipeshard_mesh pipeshard_proto
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE absl::flat_hash_map absl::flat_hash_set nlohmann_json::nlohmann_json)
 
 pipeshard_add_library(compiler compiler PUBLIC pipeshard_plan PRIVATE PkgConfig::re2)
 
@@ -26,7 +26,7 @@ pipeshard_add_library(worker worker PUBLIC pipeshard_runtime PRIVATE pipeshard_w
 
 pipeshard_add_library(launcher launcher
   PUBLIC pipeshard_plan
-  PRIVATE pipeshard_worker_proto Threads::Threads)
+  PRIVATE pipeshard_worker_proto nlohmann_json::nlohmann_json Threads::Threads)
 # A path and not a target: the program links this library.
 set_source_files_properties(launcher/local_workers.cc PROPERTIES COMPILE_DEFINITIONS
   PIPESHARD_WORKER_PROGRAM="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/pipeshard")

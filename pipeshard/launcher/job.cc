@@ -6,6 +6,7 @@
 #include <limits>
 #include <utility>
 
+#include "pipeshard/base/file.h"
 #include "pipeshard/base/safetensors.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/collective_call.h"
@@ -49,10 +50,22 @@ class Job::Running {
         settings_(std::move(settings)),
         state_(std::move(state)) {}
 
+  ~Running() {
+    EndWorkers();
+    if (!trace_is_saved_) SaveTrace().IgnoreError();
+  }
+
   const proto::Plan& plan() const { return plan_; }
 
-  absl::Status Start(WorkerProvider& provider, const WaitLimits& limits, TransportKind transport) {
-    ASSIGN_OR_RETURN(group_, PhysicalMeshGroup::Form(plan_, provider, limits, transport));
+  absl::Status Start(WorkerProvider& provider, const LaunchOptions& options) {
+    trace_file_ = options.trace_file;
+    ASSIGN_OR_RETURN(
+        group_, PhysicalMeshGroup::Form(plan_, provider, {options.timeout_seconds, options.cancel},
+                                        {options.transport, !trace_file_.empty()}));
+    if (!trace_file_.empty()) {
+      ASSIGN_OR_RETURN(Trace trace, group_->BeginTrace());
+      trace_.emplace(std::move(trace));
+    }
     ProgramRun run = group_->StartProgram(*FindProgram(plan_, kCreateStateProgram),
                                           SettingValues(plan_, settings_), "creating the state");
     RETURN_IF_ERROR(run.Wait().status());
@@ -82,6 +95,13 @@ class Job::Running {
     absl::StatusOr<StepResult> result = EndStep();
     if (!result.ok()) Fail(result.status());
     return result;
+  }
+
+  absl::Status SaveTrace() {
+    if (!trace_) return absl::OkStatus();
+    RETURN_IF_ERROR(trace_->Write(trace_file_));
+    trace_is_saved_ = true;
+    return trace_error_;
   }
 
   // An error of the sink's own, such as a full disk, leaves the job running.
@@ -121,7 +141,7 @@ class Job::Running {
  private:
   absl::StatusOr<StepResult> EndStep() {
     ASSIGN_OR_RETURN(const auto fetches, pending_.front().Wait());
-    pending_.pop_front();
+    EndFirstRun();
     for (const char* name : {kLossFetch, kGradNormFetch, kUpdatedFetch}) {
       if (!fetches.contains(name)) {
         return absl::InternalError(absl::StrCat("no worker reported the step's '", name, "'"));
@@ -150,10 +170,23 @@ class Job::Running {
     return absl::OkStatus();
   }
 
+  void EndFirstRun() {
+    if (trace_) trace_error_.Update(pending_.front().EndInto(*trace_));
+    trace_is_saved_ = false;
+    pending_.pop_front();
+  }
+
+  // The steps that are open have gone some way, which only their workers know.
+  void EndWorkers() {
+    const bool has_open_steps = !pending_.empty();
+    while (!pending_.empty()) EndFirstRun();
+    if (trace_ && has_open_steps) trace_error_.Update(group_->CollectLatestStep(*trace_));
+    group_.reset();
+  }
+
   void Fail(const absl::Status& status) {
     failure_ = status;
-    pending_.clear();
-    group_.reset();
+    EndWorkers();
   }
 
   const Plan owner_;
@@ -164,6 +197,10 @@ class Job::Running {
   std::deque<ProgramRun> pending_;
   std::deque<MeshSpan> spans_;
   absl::Status failure_;
+  std::string trace_file_;
+  std::optional<Trace> trace_;
+  absl::Status trace_error_;  // A fault in the trace does not stop training.
+  bool trace_is_saved_ = false;
   Stopwatch step_clock_;
   int64_t ended_steps_ = 0;
   int non_finite_steps_ = 0;
@@ -205,6 +242,8 @@ absl::Status Job::SaveWeights(const std::string& path) {
   return writer.Commit();
 }
 
+absl::Status Job::SaveTrace() { return running_->SaveTrace(); }
+
 absl::StatusOr<JobCommunicator> Job::OpenCommunicator(const std::vector<int>& stages) {
   ASSIGN_OR_RETURN(const MeshSpan* span, running_->SpanOf(stages));
   const auto run =
@@ -220,13 +259,14 @@ absl::StatusOr<JobCommunicator> Job::OpenCommunicator(const std::vector<int>& st
 absl::StatusOr<Job> Launch(const Plan& plan, const LaunchOptions& options) {
   const proto::Plan& message = PlanAccess::Message(plan);
   RETURN_IF_ERROR(CheckTimeout(options.timeout_seconds));
+  if (!options.trace_file.empty())
+    RETURN_IF_ERROR(AtomicFile::Create(options.trace_file, 0).status());
   ASSIGN_OR_RETURN(Settings settings, ChooseSettings(message, options));
   ASSIGN_OR_RETURN(ModelState state,
                    ModelState::Open(message, options.model_path, options.weights));
   auto running = std::make_unique<Job::Running>(plan, std::move(settings), std::move(state));
   LocalWorkerProvider provider(options.worker_program);
-  RETURN_IF_ERROR(
-      running->Start(provider, {options.timeout_seconds, options.cancel}, options.transport));
+  RETURN_IF_ERROR(running->Start(provider, options));
   return Job(std::move(running));
 }
 

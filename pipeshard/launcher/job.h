@@ -35,7 +35,7 @@ struct LaunchOptions {
   // job.
   const std::atomic<bool>* cancel = nullptr;
   // If set, the job records what its devices do, and writes this file for Perfetto when it ends,
-  // also after a failure. It keeps the first step and the latest 8.
+  // also after a failure. It keeps the first step and the latest 8, up to a million spans in all.
   std::string trace_file = {};
 };
 
@@ -81,8 +81,9 @@ class Job {
   // and also works after a failure.
   absl::Status SaveTrace();
 
-  // A communicator whose ranks are the devices of those stages, in order. It uses the job's own
-  // transports and changes nothing in training. A job has room for 64 different lists of stages.
+  // A communicator whose ranks are the devices of those stages, in order and each once. It uses the
+  // job's own transports and changes nothing in training. A job has room for 64 different lists of
+  // stages.
   absl::StatusOr<JobCommunicator> OpenCommunicator(const std::vector<int>& stages);
 
  private:

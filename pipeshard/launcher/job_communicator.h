@@ -32,7 +32,8 @@ struct JobCollective {
   Kind kind = Kind::kBarrier;
   // By rank, all of one type. A send, a broadcast and a scatter use only the root's.
   std::vector<Tensor> inputs = {};
-  // In place of `inputs`: each rank gives its copy of this weight, which stays as it is.
+  // In place of `inputs`: each rank gives its copy of this weight, which stays as it is. It must
+  // not be sharded.
   std::string weight = {};
   ReduceOp op = ReduceOp::kSum;
   int root = 0;

@@ -5,6 +5,7 @@
 
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/physical_mesh.h"
+#include "pipeshard/plan/state_tile.h"
 
 namespace pipeshard {
 namespace {
@@ -24,13 +25,56 @@ absl::Status CheckModelFile(const proto::Plan& plan, const std::string& path) {
   return InvalidArgument(path, " is not the model that the plan was compiled from; compile again");
 }
 
-proto::StatePieces::Piece PieceOf(const proto::Plan& plan, int state, Interval elements) {
-  const int64_t size = SizeOf(ToDType(plan.state(state).type()));
-  proto::StatePieces::Piece piece;
-  piece.set_state(state);
-  piece.set_offset(elements.begin * size);
-  piece.set_bytes(elements.size() * size);
-  return piece;
+// What one tile holds of some elements of a state.
+struct Share {
+  StateTile tile;
+  proto::StatePieces::Piece piece;  // Without data or positions.
+  std::vector<int> holders;         // The positions of the devices with that tile.
+};
+
+// Leaves out the tiles that hold none of them.
+std::vector<Share> SharesOf(const proto::Plan& plan, int state, int location, Interval elements) {
+  const proto::Location& at = plan.state(state).locations(location);
+  const MeshPlace first = PlaceIn(plan.meshes(at.mesh()), 0);
+  std::vector<Share> shares;
+  for (int rank = 0; rank < first.GroupSize(SplitAxes(at)); ++rank) {
+    const MeshPlace place = first.Member(SplitAxes(at), rank);
+    const StateTile tile(plan.state(state), at, place);
+    const Interval bytes = tile.BytesOf(elements);
+    if (bytes.size() == 0) continue;
+    proto::StatePieces::Piece piece;
+    piece.set_state(state);
+    piece.set_location(location);
+    piece.set_offset(bytes.begin);
+    piece.set_bytes(bytes.size());
+    shares.push_back({tile, std::move(piece), place.GroupPositions(CopyAxes(at))});
+  }
+  return shares;
+}
+
+// A host gets a share once, however many of its devices hold it. `hosts` is by position.
+void AddWrites(const Share& share, const std::vector<int>& hosts,
+               std::map<int, proto::StatePieces>& requests) {
+  std::map<int, proto::StatePieces::Piece> pieces;
+  for (const int position : share.holders) {
+    pieces.try_emplace(hosts[position], share.piece).first->second.add_positions(position);
+  }
+  for (auto& [host, piece] : pieces) *requests[host].add_pieces() = std::move(piece);
+}
+
+// A share that has been asked for.
+struct Asked {
+  Share share;
+  int host = 0;
+  int index = 0;  // Among the pieces of that host's request.
+};
+
+Asked AskFirstHolder(Share share, const std::vector<int>& hosts,
+                     std::map<int, proto::StatePieces>& requests) {
+  const int host = hosts[share.holders.front()];
+  share.piece.add_positions(share.holders.front());
+  *requests[host].add_pieces() = share.piece;
+  return {std::move(share), host, requests[host].pieces_size() - 1};
 }
 
 std::string TaskName(const proto::Plan& plan, const proto::StatePieces& pieces) {
@@ -39,21 +83,19 @@ std::string TaskName(const proto::Plan& plan, const proto::StatePieces& pieces) 
   return absl::StrCat("'", first, "'", others > 0 ? absl::StrCat(" and ", others, " more") : "");
 }
 
-// Passes a worker's answer on, if it holds what was asked for.
-absl::Status Unpack(const proto::Plan& plan, const proto::StatePieces& request,
-                    const proto::StatePieces& response, const ModelState::Sink& sink) {
-  for (int i = 0; i < request.pieces_size(); ++i) {
-    const proto::StatePieces::Piece& asked = request.pieces(i);
-    const proto::State& state = plan.state(asked.state());
-    if (i >= response.pieces_size() || std::ssize(response.pieces(i).data()) != asked.bytes()) {
+// Joins the workers' answers, if they hold what was asked for.
+absl::StatusOr<Tensor> Join(const proto::State& state, Interval elements,
+                            const std::vector<Asked>& shares,
+                            const std::map<int, const proto::StatePieces*>& responses) {
+  Tensor values(TensorType{ToDType(state.type()), {elements.size()}});
+  for (const auto& [share, host, index] : shares) {
+    const auto& pieces = responses.at(host)->pieces();
+    if (index >= pieces.size() || std::ssize(pieces[index].data()) != share.piece.bytes()) {
       return absl::InternalError(absl::StrCat("a worker sent only part of '", state.name(), "'"));
     }
-    const DType dtype = ToDType(state.type());
-    Tensor piece(TensorType{dtype, {asked.bytes() / SizeOf(dtype)}});
-    std::ranges::copy(AsBytes(response.pieces(i).data()), piece.bytes().begin());
-    RETURN_IF_ERROR(sink(state.name(), asked.offset() / SizeOf(dtype), piece));
+    share.tile.Paste(elements, AsBytes(pieces[index].data()), values.bytes());
   }
-  return absl::OkStatus();
+  return values;
 }
 
 }  // namespace
@@ -140,8 +182,7 @@ absl::StatusOr<Tensor> ModelState::FirstValues(const Slice& slice) {
 absl::Status ModelState::Upload(PhysicalMeshGroup& group) {
   const auto is_held = [&](int state) { return !plan_->state(state).locations().empty(); };
   const auto is_sent = [&](int state) {
-    const bool has_source = plan_->state(state).source_case() != proto::State::SOURCE_NOT_SET;
-    return is_held(state) && (has_source || replacements_.contains(state));
+    return is_held(state) && (HasSource(plan_->state(state)) || replacements_.contains(state));
   };
   for (const Round& round : CutIntoRounds(is_sent)) RETURN_IF_ERROR(UploadRound(group, round));
   std::erase_if(replacements_, [&](const auto& entry) { return is_held(entry.first); });
@@ -152,15 +193,16 @@ absl::Status ModelState::UploadRound(PhysicalMeshGroup& group, const Round& roun
   std::map<int, proto::StatePieces> requests;
   for (const Slice& slice : round) {
     const proto::State& state = plan_->state(slice.state);
-    ASSIGN_OR_RETURN(const Tensor values, FirstValues(slice));
-    proto::StatePieces::Piece piece = PieceOf(*plan_, slice.state, slice.elements);
-    piece.set_data(std::string(AsText(values.As(ToDType(state.type())).bytes())));
-    std::set<int> hosts;
-    for (const proto::Location& location : state.locations()) {
-      const std::vector<int>& members = group.mesh(location.mesh()).hosts();
-      hosts.insert(members.begin(), members.end());
+    ASSIGN_OR_RETURN(const Tensor stored, FirstValues(slice));
+    const Tensor values = stored.As(ToDType(state.type()));
+    for (int location = 0; location < state.locations_size(); ++location) {
+      for (Share& share : SharesOf(*plan_, slice.state, location, slice.elements)) {
+        std::string& data = *share.piece.mutable_data();
+        data.resize(share.piece.bytes());
+        share.tile.Cut(slice.elements, values.bytes(), AsWritableBytes(data));
+        AddWrites(share, group.mesh(state.locations(location).mesh()).hosts(), requests);
+      }
     }
-    for (int host : hosts) *requests[host].add_pieces() = piece;
   }
   const std::unique_ptr<TaskSeries> series = group.NewSeries("sending the weights");
   for (const auto& [host, request] : requests) {
@@ -179,14 +221,14 @@ absl::Status ModelState::Download(PhysicalMeshGroup& group, const Sink& sink) {
 absl::Status ModelState::DownloadRound(PhysicalMeshGroup& group, const Round& round,
                                        const Sink& sink) {
   std::map<int, proto::StatePieces> requests;
+  std::vector<std::vector<Asked>> asked;  // By slice.
   for (const Slice& slice : round) {
-    const proto::State& state = plan_->state(slice.state);
-    if (state.locations().empty()) {
-      ASSIGN_OR_RETURN(const Tensor values, FirstValues(slice));
-      RETURN_IF_ERROR(sink(state.name(), slice.elements.begin, values));
-    } else {
-      const int host = group.mesh(state.locations(0).mesh()).hosts().front();
-      *requests[host].add_pieces() = PieceOf(*plan_, slice.state, slice.elements);
+    std::vector<Asked>& own = asked.emplace_back();
+    const auto& locations = plan_->state(slice.state).locations();
+    if (locations.empty()) continue;
+    for (Share& share : SharesOf(*plan_, slice.state, 0, slice.elements)) {
+      own.push_back(
+          AskFirstHolder(std::move(share), group.mesh(locations[0].mesh()).hosts(), requests));
     }
   }
   const std::unique_ptr<TaskSeries> series = group.NewSeries("collecting the weights");
@@ -195,8 +237,13 @@ absl::Status ModelState::DownloadRound(PhysicalMeshGroup& group, const Round& ro
     responses[host] = &series->Send(host, TaskName(*plan_, request), kReadState, request);
   }
   RETURN_IF_ERROR(series->Wait());
-  for (const auto& [host, request] : requests) {
-    RETURN_IF_ERROR(Unpack(*plan_, request, *responses[host], sink));
+  for (size_t i = 0; i < round.size(); ++i) {
+    const Slice& slice = round[i];
+    const proto::State& state = plan_->state(slice.state);
+    ASSIGN_OR_RETURN(const Tensor values, state.locations().empty()
+                                              ? FirstValues(slice)
+                                              : Join(state, slice.elements, asked[i], responses));
+    RETURN_IF_ERROR(sink(state.name(), slice.elements.begin, values));
   }
   return absl::OkStatus();
 }

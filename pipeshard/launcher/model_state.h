@@ -1,4 +1,5 @@
 // Moves a plan's state between the model's files and the devices, a few megabytes at a time.
+// Files are read and written in long ranges, which are cut into tiles and joined here.
 #pragma once
 
 #include <functional>

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "pipeshard/base/clock.h"
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
@@ -32,18 +33,18 @@ absl::Status CheckFeedSizes(const proto::Plan& plan) {
 
 }  // namespace
 
-PhysicalMesh::PhysicalMesh(const proto::Plan& plan, int stage,
+PhysicalMesh::PhysicalMesh(const proto::Plan& plan, int index,
                            const std::vector<DevicePlace>& places)
-    : plan_(plan), stage_(stage) {
-  for (int device : plan.meshes(stage).devices()) hosts_.push_back(places[device].host);
+    : plan_(plan), index_(index) {
+  for (int device : plan.meshes(index).devices()) hosts_.push_back(places[device].host);
 }
 
 std::string PhysicalMesh::DescribePart(int host) const {
   std::vector<int> devices;
   for (int position = 0; position < std::ssize(hosts_); ++position) {
-    if (hosts_[position] == host) devices.push_back(plan_.meshes(stage_).devices(position));
+    if (hosts_[position] == host) devices.push_back(plan_.meshes(index_).devices(position));
   }
-  return absl::StrCat("stage ", stage_, devices.size() == 1 ? " (device " : " (devices ",
+  return absl::StrCat("mesh ", index_, devices.size() == 1 ? " (device " : " (devices ",
                       absl::StrJoin(devices, ", "), ")");
 }
 
@@ -51,8 +52,8 @@ void PhysicalMesh::AddFeeds(const proto::Program& program, const InputValues& va
                             std::map<int, proto::RunProgramRequest>& requests) const {
   for (int position = 0; position < std::ssize(hosts_); ++position) {
     proto::RunProgramRequest::DeviceFeeds& feeds = *requests[hosts_[position]].add_feeds();
-    feeds.set_device(plan_.meshes(stage_).devices(position));
-    for (const proto::Feed& feed : program.meshes(stage_).feeds()) {
+    feeds.set_device(plan_.meshes(index_).devices(position));
+    for (const proto::Feed& feed : program.meshes(index_).feeds()) {
       const int64_t start =
           FeedRows(plan_, feed, position).begin * RowBytes(plan_.inputs(feed.input()));
       const auto rows =
@@ -65,19 +66,26 @@ void PhysicalMesh::AddFeeds(const proto::Program& program, const InputValues& va
 absl::StatusOr<std::map<std::string, float>> ProgramRun::Wait() {
   RETURN_IF_ERROR(series_->Wait());
   std::map<std::string, float> fetches;
-  for (const proto::RunProgramResponse* response : responses_) {
+  for (const auto& [host, response] : responses_) {
     for (const auto& fetch : response->fetches()) fetches[fetch.first] = fetch.second;
   }
   return fetches;
 }
 
+absl::Status ProgramRun::EndInto(Trace& trace) {
+  series_->EndWithin({});
+  for (const auto& [host, response] : responses_)
+    RETURN_IF_ERROR(trace.Add(host, response->trace()));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> PhysicalMeshGroup::Form(
     const proto::Plan& plan, WorkerProvider& provider, const WaitLimits& limits,
-    TransportKind transport) {
+    const WorkerSettings& settings) {
   RETURN_IF_ERROR(CheckFeedSizes(plan));
   ASSIGN_OR_RETURN(std::unique_ptr<WorkerLease> lease, provider.Acquire(plan, limits));
   std::unique_ptr<PhysicalMeshGroup> group(new PhysicalMeshGroup(plan, std::move(lease), limits));
-  ASSIGN_OR_RETURN(const std::vector<std::string> addresses, group->LoadPlan(transport));
+  ASSIGN_OR_RETURN(const std::vector<std::string> addresses, group->LoadPlan(settings));
   RETURN_IF_ERROR(group->Connect(addresses));
   return group;
 }
@@ -86,8 +94,8 @@ PhysicalMeshGroup::PhysicalMeshGroup(const proto::Plan& plan, std::unique_ptr<Wo
                                      const WaitLimits& limits)
     : plan_(plan), limits_(limits), client_(std::move(lease)) {
   const std::vector<DevicePlace> places = DevicePlaces(plan);
-  for (int stage = 0; stage < plan.meshes_size(); ++stage) {
-    const PhysicalMesh& mesh = meshes_.emplace_back(plan, stage, places);
+  for (int index = 0; index < plan.meshes_size(); ++index) {
+    const PhysicalMesh& mesh = meshes_.emplace_back(plan, index, places);
     for (int host : std::set(mesh.hosts().begin(), mesh.hosts().end())) {
       std::string& work = work_by_host_[host];
       absl::StrAppend(&work, work.empty() ? "" : " and ", mesh.DescribePart(host));
@@ -99,12 +107,15 @@ std::unique_ptr<TaskSeries> PhysicalMeshGroup::NewSeries(std::string name) {
   return std::make_unique<TaskSeries>(client_, std::move(name), limits_);
 }
 
-absl::StatusOr<std::vector<std::string>> PhysicalMeshGroup::LoadPlan(TransportKind transport) {
+absl::StatusOr<std::vector<std::string>> PhysicalMeshGroup::LoadPlan(
+    const WorkerSettings& settings) {
   proto::LoadPlanRequest request;
   request.set_plan(PlanAccess::Serialize(plan_));
   request.set_timeout_seconds(limits_.timeout_seconds);
   request.set_cores_are_shared(client_.lease().cores_are_shared());
-  request.set_transport(static_cast<int>(transport));
+  request.set_transport(static_cast<int>(settings.transport));
+  // The first step and the latest then always fit.
+  if (settings.is_traced) request.set_traced_spans(Trace::kMaxSpans / 2);
   TaskSeries series(client_, "loading the plan", limits_);
   const std::vector<Endpoint> endpoints = client_.lease().endpoints();
   std::vector<const proto::LoadPlanResponse*> responses;
@@ -142,10 +153,37 @@ ProgramRun PhysicalMeshGroup::StartProgram(const proto::Program& program, const 
   for (auto& [host, request] : requests) {
     request.set_program(program.name());
     request.set_sequence(next_sequence_);
-    run.responses_.push_back(&run.series_->Send(host, work_by_host_[host], kRunProgram, request));
+    run.responses_[host] = &run.series_->Send(host, work_by_host_[host], kRunProgram, request);
   }
   ++next_sequence_;
   return run;
+}
+
+absl::StatusOr<Trace> PhysicalMeshGroup::BeginTrace() {
+  constexpr int kReadings = 8;
+  std::vector<ClockOffset> offsets(client_.hosts());
+  for (int host = 0; host < client_.hosts(); ++host) {
+    for (int reading = 0; reading < kReadings; ++reading) {
+      TaskSeries series(client_, "comparing the clocks", limits_);
+      const int64_t asked = ClockNanoseconds();
+      const proto::Progress& answer = series.Send(host, "clock", kGetProgress, proto::Done());
+      RETURN_IF_ERROR(series.Wait());
+      offsets[host].AddReading(asked, answer.clock(), ClockNanoseconds());
+    }
+  }
+  return Trace(plan_, std::move(offsets));
+}
+
+absl::Status PhysicalMeshGroup::CollectLatestStep(Trace& trace) {
+  constexpr std::chrono::seconds kAnswerTime(2);
+  TaskSeries series(client_, "collecting the trace", limits_);
+  std::map<int, const proto::StepTrace*> parts;
+  for (const auto& [host, work] : work_by_host_) {
+    parts[host] = &series.Send(host, work, kGetTrace, proto::Done());
+  }
+  series.EndWithin(kAnswerTime);
+  for (const auto& [host, part] : parts) RETURN_IF_ERROR(trace.Add(host, *part));
+  return absl::OkStatus();
 }
 
 }  // namespace pipeshard

@@ -9,19 +9,20 @@
 #include "pipeshard/base/transport_kind.h"
 #include "pipeshard/launcher/inputs.h"
 #include "pipeshard/launcher/task_series.h"
+#include "pipeshard/launcher/trace.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
 
-// The devices of one stage, and the hosts that they are on.
+// The devices of one mesh, and the hosts that they are on.
 class PhysicalMesh {
  public:
   // `plan` must outlive the mesh.
-  PhysicalMesh(const proto::Plan& plan, int stage, const std::vector<DevicePlace>& places);
+  PhysicalMesh(const proto::Plan& plan, int index, const std::vector<DevicePlace>& places);
 
   // The host of each device, in order.
   const std::vector<int>& hosts() const { return hosts_; }
-  // "stage 1 (devices 2, 3)", naming the devices of that host only.
+  // "mesh 1 (devices 2, 3)", naming the devices of that host only.
   std::string DescribePart(int host) const;
 
   // Adds each device's rows to the request of its host.
@@ -30,7 +31,7 @@ class PhysicalMesh {
 
  private:
   const proto::Plan& plan_;
-  int stage_;
+  int index_;
   std::vector<int> hosts_;
 };
 
@@ -39,12 +40,20 @@ class ProgramRun {
  public:
   // The program's fetches, by name.
   absl::StatusOr<std::map<std::string, float>> Wait();
+  // Cancels the run where it is still open, and adds what the other hosts have sent to `trace`.
+  absl::Status EndInto(Trace& trace);
 
  private:
   friend class PhysicalMeshGroup;
 
   std::unique_ptr<TaskSeries> series_;
-  std::vector<const proto::RunProgramResponse*> responses_;
+  std::map<int, const proto::RunProgramResponse*> responses_;  // By host.
+};
+
+// How the workers run a plan.
+struct WorkerSettings {
+  TransportKind transport = TransportKind::kAutomatic;
+  bool is_traced = false;
 };
 
 // All meshes of a plan, with the workers that they share. It must outlive its series and runs.
@@ -54,21 +63,26 @@ class PhysicalMeshGroup {
   static absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> Form(const proto::Plan& plan,
                                                                  WorkerProvider& provider,
                                                                  const WaitLimits& limits,
-                                                                 TransportKind transport);
+                                                                 const WorkerSettings& settings);
 
   const proto::Plan& plan() const { return plan_; }
-  const PhysicalMesh& mesh(int stage) const { return meshes_[stage]; }
+  const PhysicalMesh& mesh(int index) const { return meshes_[index]; }
 
   std::unique_ptr<TaskSeries> NewSeries(std::string name);
   // Workers run programs in the order of these calls.
   ProgramRun StartProgram(const proto::Program& program, const InputValues& values,
                           std::string series_name);
 
+  // Compares the workers' clocks with this one's, for an empty trace.
+  absl::StatusOr<Trace> BeginTrace();
+  // Adds the latest step of each worker that answers soon. It suits a job that has failed.
+  absl::Status CollectLatestStep(Trace& trace);
+
  private:
   PhysicalMeshGroup(const proto::Plan& plan, std::unique_ptr<WorkerLease> lease,
                     const WaitLimits& limits);
   // Returns the hosts' addresses on the transport.
-  absl::StatusOr<std::vector<std::string>> LoadPlan(TransportKind transport);
+  absl::StatusOr<std::vector<std::string>> LoadPlan(const WorkerSettings& settings);
   absl::Status Connect(const std::vector<std::string>& network_addresses);
 
   const proto::Plan& plan_;

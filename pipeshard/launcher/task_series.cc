@@ -61,6 +61,13 @@ absl::Status TaskSeries::Wait() {
   return status;
 }
 
+void TaskSeries::EndWithin(std::chrono::milliseconds time) {
+  Lock lock(mutex_);
+  call_ended_.wait_for(lock, time, [&] { return OpenTasks() == 0; });
+  CancelAll(lock);
+  for (const Record* failure : failures_) failure->response->Clear();
+}
+
 absl::Status TaskSeries::Watch(Lock& lock) {
   const double probe_seconds = std::min(1.0, limits_.timeout_seconds / 4);
   double idle_seconds = 0;

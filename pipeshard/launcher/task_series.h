@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <memory>
@@ -37,6 +38,9 @@ class TaskSeries {
   // Waits for all tasks, for as long as one ends or a device moves within each timeout. The first
   // error cancels the rest. It is reported with its cause and the state of every task.
   absl::Status Wait();
+  // Waits for up to `time`, whatever fails meanwhile, and cancels what is still open. The responses
+  // of the tasks that have succeeded are then filled, and the others empty.
+  void EndWithin(std::chrono::milliseconds time);
 
  private:
   struct Record {

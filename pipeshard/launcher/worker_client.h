@@ -27,6 +27,7 @@ inline constexpr Method<proto::PrepareCollectivesRequest, proto::Done> kPrepareC
 inline constexpr Method<proto::RunCollectivesRequest, proto::RunCollectivesResponse>
     kRunCollectives = {"RunCollectives"};
 inline constexpr Method<proto::Done, proto::Progress> kGetProgress = {"GetProgress"};
+inline constexpr Method<proto::Done, proto::StepTrace> kGetTrace = {"GetTrace"};
 
 // A channel to each worker of a lease, and one thread that completes their calls. A worker that
 // stops answering fails its calls within seven seconds. Thread-safe.

@@ -4,10 +4,12 @@
 #include <array>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "pipeshard/base/reduce_op.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
+#include "pipeshard/plan/state_tile.h"
 
 namespace pipeshard {
 namespace {
@@ -112,9 +114,15 @@ absl::Status CheckState(const proto::Plan& plan, absl::Span<const GroupRank> ran
   const proto::State& state = plan.state(collective.state());
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     if (!UsesInput(collective, rank)) continue;
-    const int stage = ranks[rank].place.mesh;
-    if (std::ranges::count(state.locations(), stage, &proto::Location::mesh) == 0) {
-      return InvalidArgument("stage ", stage, " has no copy of '", state.name(), "'");
+    const DevicePlace& place = ranks[rank].place;
+    const auto location = std::ranges::find(state.locations(), place.mesh, &proto::Location::mesh);
+    if (location == state.locations().end()) {
+      return InvalidArgument("mesh ", place.mesh, " has no copy of '", state.name(), "'");
+    }
+    const StateTile tile(state, *location, PlaceIn(plan.meshes(place.mesh), place.position));
+    if (tile.bytes() != TypeOf(state).bytes()) {
+      return InvalidArgument("rank ", rank, " holds only a tile of '", state.name(),
+                             "', which mesh ", place.mesh, " shards");
     }
     if (InputBytes(collective, rank) != TypeOf(state).bytes()) {
       return InvalidArgument("rank ", rank, " must take all of '", state.name(), "'");
@@ -146,14 +154,17 @@ absl::StatusOr<std::vector<GroupRank>> RanksOfStages(const proto::Plan& plan,
   if (stages.empty()) return InvalidArgument("a communicator needs at least one stage");
   const std::vector<DevicePlace> places = DevicePlaces(plan);
   std::vector<GroupRank> ranks;
+  std::set<int> meshes;
   for (const int stage : stages) {
-    if (stage < 0 || stage >= plan.meshes_size()) {
+    if (stage < 0 || stage >= plan.stages_size()) {
       return InvalidArgument("there is no stage ", stage, " in a plan of ",
-                             Plural(plan.meshes_size(), "stage"));
+                             Plural(plan.stages_size(), "stage"));
     }
     if (std::ranges::count(stages, stage) > 1)
       return InvalidArgument("stage ", stage, " is named twice");
-    for (const int device : plan.meshes(stage).devices()) ranks.push_back({device, places[device]});
+    const int mesh = plan.stages(stage).mesh();
+    if (!meshes.insert(mesh).second) continue;
+    for (const int device : plan.meshes(mesh).devices()) ranks.push_back({device, places[device]});
   }
   return ranks;
 }

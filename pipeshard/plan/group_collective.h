@@ -21,7 +21,8 @@ struct GroupRank {
   DevicePlace place;
 };
 
-// The devices of those stages, in order. Refuses stages that are missing or named twice.
+// The devices of those stages, in order and each once. Refuses stages that are missing or named
+// twice.
 absl::StatusOr<std::vector<GroupRank>> RanksOfStages(const proto::Plan& plan,
                                                      absl::Span<const int> stages);
 

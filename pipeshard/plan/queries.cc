@@ -40,8 +40,7 @@ Interval FeedRows(const proto::Plan& plan, const proto::Feed& feed, int position
     return {0, input.is_setting() ? 1 : input.shape(0)};
   }
   const proto::Tiling& tiling = plan.tilings(feed.tiling());
-  return {feed.first_row() + tiling.boundaries(position),
-          feed.first_row() + tiling.boundaries(position + 1)};
+  return {feed.first_row() + tiling.begins(position), feed.first_row() + tiling.ends(position)};
 }
 
 int64_t RowBytes(const proto::Input& input) {
@@ -84,18 +83,21 @@ std::vector<int> GroupDevices(const proto::Plan& plan, int group) {
   return devices;
 }
 
+std::string Describe(const proto::TaskSet& set) {
+  return set.has_stage() ? absl::StrCat(set.name(), " of stage ", set.stage()) : set.name();
+}
+
 std::string Describe(const proto::Plan& plan, const proto::Instruction& instruction) {
   std::string text;
   if (instruction.has_run()) {
-    text = plan.task_sets(instruction.run().task_set()).name();
+    text = Describe(plan.task_sets(instruction.run().task_set()));
   } else if (instruction.has_send()) {
-    text = absl::StrCat("send to stage ", plan.groups(instruction.send().group()).meshes(1));
+    text = absl::StrCat("send to mesh ", plan.groups(instruction.send().group()).meshes(1));
   } else if (instruction.has_receive()) {
-    text =
-        absl::StrCat("receive from stage ", plan.groups(instruction.receive().group()).meshes(0));
+    text = absl::StrCat("receive from mesh ", plan.groups(instruction.receive().group()).meshes(0));
   } else if (instruction.has_all_reduce()) {
     const auto& meshes = plan.groups(instruction.all_reduce().group()).meshes();
-    text = absl::StrCat("all-reduce over stage", meshes.size() == 1 ? " " : "s ",
+    text = absl::StrCat("all-reduce over mesh", meshes.size() == 1 ? " " : "es ",
                         absl::StrJoin(meshes, ", "));
   } else if (instruction.has_record()) {
     text = absl::StrCat("record event ", instruction.record());

@@ -8,6 +8,7 @@
 
 #include "pipeshard/base/shape.h"
 #include "pipeshard/mesh/layout.h"
+#include "pipeshard/plan/mesh_place.h"
 #include "pipeshard/proto/plan.pb.h"
 
 namespace pipeshard {
@@ -54,6 +55,15 @@ Interval ByteRange(const proto::View& view);
 int64_t BufferBytes(const proto::Mesh& mesh);
 int64_t ArenaBytes(const proto::Mesh& mesh);
 
+inline MeshPlace PlaceIn(const proto::Mesh& mesh, int position) {
+  return {mesh.devices_size(), mesh.columns(), position};
+}
+
+// Whether the launcher supplies its first value, and not the program that creates state.
+inline bool HasSource(const proto::State& state) {
+  return state.source_case() != proto::State::SOURCE_NOT_SET;
+}
+
 // The task that the device at `position` of its mesh runs.
 int TaskAt(const proto::TaskSet& set, int position);
 
@@ -81,7 +91,9 @@ std::vector<DevicePlace> DevicePlaces(const proto::Plan& plan);
 // The devices of a group, by rank.
 std::vector<int> GroupDevices(const proto::Plan& plan, int group);
 
-// "receive from stage 0, microbatch 3".
+// "update", or "forward of stage 2".
+std::string Describe(const proto::TaskSet& set);
+// "receive from mesh 0, microbatch 3".
 std::string Describe(const proto::Plan& plan, const proto::Instruction& instruction);
 
 }  // namespace pipeshard

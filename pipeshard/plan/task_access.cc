@@ -34,6 +34,17 @@ bool IntervalSet::Contains(const IntervalSet& other) const {
   });
 }
 
+bool IntervalSet::Overlaps(Interval interval) const {
+  const auto next = ends_.lower_bound(interval.end);
+  return interval.size() > 0 && next != ends_.begin() && std::prev(next)->second > interval.begin;
+}
+
+bool IntervalSet::Overlaps(const IntervalSet& other) const {
+  return std::ranges::any_of(other.ends_, [&](const auto& entry) {
+    return Overlaps({entry.first, entry.second});
+  });
+}
+
 std::vector<Interval> IntervalSet::Missing(Interval interval) const {
   std::vector<Interval> gaps;
   auto next = ends_.upper_bound(interval.begin);

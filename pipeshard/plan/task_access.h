@@ -17,11 +17,14 @@ class IntervalSet {
   void Add(const IntervalSet& other);
   bool Contains(Interval interval) const;
   bool Contains(const IntervalSet& other) const;
+  bool Overlaps(Interval interval) const;
+  bool Overlaps(const IntervalSet& other) const;
   // The parts of `interval` that the set lacks.
   std::vector<Interval> Missing(Interval interval) const;
 
   bool empty() const { return ends_.empty(); }
   int64_t end() const { return empty() ? 0 : ends_.rbegin()->second; }
+  bool operator<(const IntervalSet& other) const { return ends_ < other.ends_; }
 
  private:
   std::map<int64_t, int64_t> ends_;  // By beginning. Intervals neither overlap nor touch.

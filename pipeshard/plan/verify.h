@@ -1,5 +1,7 @@
 // The verifier. A plan that passes touches only its own buffers, fits its devices, reads nothing
-// before it is written, and cannot deadlock, even when sends are unbuffered and untagged.
+// before it is written, and cannot deadlock, even when sends are unbuffered and untagged. It
+// takes time near linear in the size of the plan, in which a mesh's devices share their
+// instructions.
 #pragma once
 
 #include "absl/status/status.h"
@@ -17,7 +19,7 @@ absl::Status VerifyTables(const proto::Plan& plan);
 absl::Status VerifyReferences(const proto::Plan& plan);
 // Each communication has its partners, and all meshes issue theirs in one order.
 absl::Status VerifyOrder(const proto::Plan& plan);
-// The devices of a mesh agree on the collectives in their tasks.
+// The devices of a mesh agree on the collectives in their tasks, and each has its own tiles.
 absl::Status VerifyCollectives(const proto::Plan& plan);
 // Each read sees a finished write for its own microbatch, and no two streams race for a buffer.
 absl::Status VerifyDataflow(const proto::Plan& plan);

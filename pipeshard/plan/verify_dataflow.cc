@@ -1,10 +1,12 @@
+// A mesh's devices share their instructions and events, so each program is played once for the
+// whole mesh. What is written is followed for each device; what is in flight, for the buffer on
+// all.
 #include <algorithm>
 #include <array>
 #include <optional>
-#include <set>
 
+#include "pipeshard/plan/mesh_access.h"
 #include "pipeshard/plan/queries.h"
-#include "pipeshard/plan/task_access.h"
 #include "pipeshard/plan/verify.h"
 #include "pipeshard/plan/verify_support.h"
 
@@ -12,6 +14,8 @@ namespace pipeshard {
 namespace {
 
 using proto::Buffer;
+
+constexpr Footprint kNothing = {};
 
 // For each stream, how many of its instructions are known to have finished.
 using Clock = std::array<int, kMaxStreams>;
@@ -26,19 +30,30 @@ std::optional<int> MicrobatchOf(const Message& message) {
 }
 
 struct BufferState {
-  IntervalSet written;
+  Buffer::Kind kind = Buffer::STATE;
+  Footprint written = kNothing;
   std::optional<int> microbatch;  // Whose values an input or activation buffer holds.
+  // Of an activation buffer: the latest write, until something reads the buffer, and its stage.
+  Footprint unread = kNothing;
+  std::optional<int> stage;
   Clock last_write = {};
   Clock last_use = {};
 };
 
-// Plays the programs of one device, with a vector clock for each stream.
-class DeviceChecker {
+// The instruction that is being played.
+struct Occasion {
+  int stream = 0;
+  std::optional<int> microbatch;
+  std::optional<int> stage;
+  bool continues = false;
+};
+
+// Plays the programs of one mesh, with a vector clock for each stream.
+class MeshChecker {
  public:
-  DeviceChecker(const proto::Plan& plan, const std::vector<TaskAccess>& tasks, int mesh,
-                int position)
-      : plan_(plan), tasks_(tasks), mesh_(mesh), position_(position) {
-    buffers_.resize(plan.meshes(mesh).buffers_size());
+  MeshChecker(const proto::Plan& plan, const std::vector<TaskAccess>& tasks, int mesh)
+      : plan_(plan), mesh_(mesh), access_(plan, tasks, mesh), footprints_(access_.footprints()) {
+    for (const Buffer& buffer : plan.meshes(mesh).buffers()) buffers_.push_back({buffer.kind()});
   }
 
   absl::Status Check() {
@@ -52,52 +67,61 @@ class DeviceChecker {
   }
 
  private:
-  Buffer::Kind KindOf(int buffer) const { return plan_.meshes(mesh_).buffers(buffer).kind(); }
-
   absl::Status LoadState() {
-    for (const proto::State& state : plan_.state()) {
-      for (const proto::Location& location : state.locations()) {
-        if (location.mesh() != mesh_) continue;
-        const Interval bytes = {location.offset(), location.offset() + TypeOf(state).bytes()};
-        IntervalSet& written = buffers_[location.buffer()].written;
-        if (state.source_case() != proto::State::SOURCE_NOT_SET) written.Add(bytes);
-        if (!written.Contains(bytes)) {
-          return InvalidArgument("state '", state.name(), "' is never written on stage ", mesh_);
-        }
+    for (const auto& [buffer, access] : access_.OfState()) {
+      Footprint& written = buffers_[buffer].written;
+      written = footprints_.Union(written, access.writes);
+      if (const std::optional<int> position = footprints_.FindLack(written, access.needs)) {
+        return InvalidArgument("state '", FindUnwrittenState(buffer, *position),
+                               "' is never written on mesh ", mesh_, ", device ",
+                               DeviceAt(*position));
       }
     }
     return absl::OkStatus();
   }
 
-  void Begin(const proto::MeshProgram& code) {
+  std::string FindUnwrittenState(int buffer, int position) const {
+    const IntervalSet& written = footprints_.At(buffers_[buffer].written, position);
+    const MeshPlace place = PlaceIn(plan_.meshes(mesh_), position);
+    for (const proto::State& state : plan_.state()) {
+      for (const proto::Location& at : state.locations()) {
+        if (at.mesh() != mesh_ || at.buffer() != buffer) continue;
+        if (!written.Contains(TileRange(state, at, place))) return state.name();
+      }
+    }
+    return "";
+  }
+
+  absl::Status Begin(const proto::MeshProgram& code) {
     clocks_ = {};
     events_.clear();
-    for (int buffer = 0; buffer < std::ssize(buffers_); ++buffer) {
-      BufferState fresh;
-      if (KindOf(buffer) == Buffer::STATE) fresh.written = std::move(buffers_[buffer].written);
-      buffers_[buffer] = std::move(fresh);
+    for (BufferState& state : buffers_) {
+      state = {state.kind, state.kind == Buffer::STATE ? state.written : kNothing};
     }
+    std::vector<bool> is_fed(buffers_.size());
     for (const proto::Feed& feed : code.feeds()) {
-      buffers_[feed.buffer()].written.Add({0, FeedBytes(plan_, feed, position_)});
-      buffers_[feed.buffer()].microbatch = MicrobatchOf(feed);
+      if (is_fed[feed.buffer()]) {
+        return InvalidArgument("mesh ", mesh_, ": two feeds fill buffer ", feed.buffer());
+      }
+      is_fed[feed.buffer()] = true;
+      BufferState& state = buffers_[feed.buffer()];
+      state.written = footprints_.Union(state.written, access_.OfFeed(feed));
+      state.microbatch = MicrobatchOf(feed);
     }
+    return absl::OkStatus();
   }
 
   absl::Status Play(const proto::Program& program) {
     const proto::MeshProgram& code = program.meshes(mesh_);
-    Begin(code);
+    RETURN_IF_ERROR(Begin(code));
     for (int i = 0; i < code.instructions_size(); ++i) {
       const absl::Status status = Play(code.instructions(i));
-      if (!status.ok()) {
-        return At(absl::StrCat(InstructionPlace(program, mesh_, i), " (",
-                               Describe(plan_, code.instructions(i)), ")"),
-                  status);
-      }
+      if (!status.ok()) return At(DescribedPlace(plan_, program, mesh_, i), status);
     }
     for (const proto::Fetch& fetch : program.fetches()) {
       const proto::Location& at = fetch.location();
       const Interval bytes = {at.offset(), at.offset() + int64_t{sizeof(float)}};
-      if (at.mesh() == mesh_ && !buffers_[at.buffer()].written.Contains(bytes)) {
+      if (at.mesh() == mesh_ && !footprints_.At(buffers_[at.buffer()].written, 0).Contains(bytes)) {
         return InvalidArgument("result '", fetch.name(), "' is never written");
       }
     }
@@ -105,131 +129,99 @@ class DeviceChecker {
   }
 
   absl::Status Play(const proto::Instruction& instruction) {
-    Clock& clock = clocks_[instruction.stream()];
-    ++clock[instruction.stream()];
-    if (instruction.has_record()) events_[instruction.record()] = clock;
-    if (instruction.has_wait()) {
+    Occasion now = {instruction.stream(), MicrobatchOf(instruction)};
+    Clock& clock = clocks_[now.stream];
+    ++clock[now.stream];
+    if (instruction.has_record()) {
+      events_[instruction.record()] = clock;
+    } else if (instruction.has_wait()) {
       const Clock& event = events_[instruction.wait()];
       for (int i = 0; i < kMaxStreams; ++i) clock[i] = std::max(clock[i], event[i]);
-    }
-    if (instruction.has_run()) {
+    } else if (instruction.has_run()) {
       const proto::RunTask& run = instruction.run();
-      for (const auto& [slot, access] :
-           tasks_[TaskAt(plan_.task_sets(run.task_set()), position_)]) {
-        RETURN_IF_ERROR(Use(instruction, run.buffers(slot), access));
+      const proto::TaskSet& set = plan_.task_sets(run.task_set());
+      if (set.has_stage()) now.stage = set.stage();
+      now.continues = run.continues();
+      for (const auto& [slot, access] : access_.OfTaskSet(run.task_set())) {
+        RETURN_IF_ERROR(Use(now, run.buffers(slot), access));
       }
-    }
-    if (instruction.has_all_reduce()) {
-      SlotAccess access;
-      access.needs.Add({0, AllReduceBytes(instruction.all_reduce())});
-      access.writes = access.needs;
-      RETURN_IF_ERROR(Use(instruction, instruction.all_reduce().buffer(), access));
-    }
-    for (const proto::Transfer::Part& part : instruction.send().parts()) {
-      RETURN_IF_ERROR(Use(instruction, part.buffer(), {PiecesOf(part, /*sending=*/true), {}}));
-    }
-    for (const proto::Transfer::Part& part : instruction.receive().parts()) {
-      RETURN_IF_ERROR(Use(instruction, part.buffer(), {{}, PiecesOf(part, /*sending=*/false)}));
+    } else if (instruction.has_all_reduce()) {
+      const proto::AllReduce& all_reduce = instruction.all_reduce();
+      return Use(now, all_reduce.buffer(), access_.OfAllReduce(all_reduce));
+    } else {
+      for (const proto::Transfer::Part& part : TransferOf(instruction).parts()) {
+        RETURN_IF_ERROR(
+            Use(now, part.buffer(), access_.OfRoute(part.route(), instruction.has_send())));
+      }
     }
     return absl::OkStatus();
   }
 
-  IntervalSet PiecesOf(const proto::Transfer::Part& part, bool sending) const {
-    IntervalSet bytes;
-    for (const proto::Route::Piece& piece : plan_.routes(part.route()).pieces()) {
-      if ((sending ? piece.source_device() : piece.target_device()) != position_) continue;
-      const int64_t offset = sending ? piece.source_offset() : piece.target_offset();
-      bytes.Add({offset, offset + piece.bytes()});
-    }
-    return bytes;
+  absl::Status Use(const Occasion& now, int buffer, const BufferAccess& access) {
+    BufferState& state = buffers_[buffer];
+    if (state.kind == Buffer::TEMPORARY && !now.continues) state.written = kNothing;
+    if (access.needs != kNothing) RETURN_IF_ERROR(Read(now, buffer, access.needs));
+    return access.writes == kNothing ? absl::OkStatus() : Write(now, buffer, access.writes);
   }
 
-  absl::Status Use(const proto::Instruction& instruction, int buffer, const SlotAccess& access) {
+  absl::Status Read(const Occasion& now, int buffer, Footprint bytes) {
     BufferState& state = buffers_[buffer];
-    const int stream = instruction.stream();
-    const Clock& clock = clocks_[stream];
-    if (KindOf(buffer) == Buffer::TEMPORARY && !instruction.run().continues()) state.written = {};
-    if (!access.needs.empty()) {
-      if (!state.written.Contains(access.needs) || !Covers(clock, state.last_write)) {
-        return InvalidArgument("it reads buffer ", buffer, " before that is written");
-      }
-      if (state.microbatch && state.microbatch != MicrobatchOf(instruction)) {
-        return InvalidArgument("it reads buffer ", buffer, " while that holds microbatch ",
-                               *state.microbatch);
-      }
-      state.last_use[stream] = clock[stream];
+    const Clock& clock = clocks_[now.stream];
+    if (state.microbatch && state.microbatch != now.microbatch) {
+      return InvalidArgument("it reads buffer ", buffer, " while that holds microbatch ",
+                             *state.microbatch);
     }
-    if (access.writes.empty()) return absl::OkStatus();
+    if (const std::optional<int> position = footprints_.FindLack(state.written, bytes)) {
+      return InvalidArgument("it reads buffer ", buffer, " before that is written on device ",
+                             DeviceAt(*position));
+    }
+    if (!Covers(clock, state.last_write)) {
+      return InvalidArgument("it reads buffer ", buffer,
+                             " before that is written by another stream");
+    }
+    state.last_use[now.stream] = clock[now.stream];
+    state.unread = kNothing;
+    return absl::OkStatus();
+  }
+
+  absl::Status Write(const Occasion& now, int buffer, Footprint bytes) {
+    BufferState& state = buffers_[buffer];
+    const Clock& clock = clocks_[now.stream];
     if (!Covers(clock, state.last_use)) {
       return InvalidArgument("it overwrites buffer ", buffer, " while that is in flight");
     }
-    state.last_write[stream] = state.last_use[stream] = clock[stream];
-    if (KindOf(buffer) == Buffer::ACTIVATION && state.microbatch != MicrobatchOf(instruction)) {
-      state.microbatch = MicrobatchOf(instruction);
-      state.written = {};
+    state.last_write[now.stream] = state.last_use[now.stream] = clock[now.stream];
+    if (state.kind == Buffer::ACTIVATION) {
+      if (state.microbatch != now.microbatch) {
+        state.microbatch = now.microbatch;
+        state.written = kNothing;
+      } else if (DestroysAnotherStagesValues(now, state, bytes)) {
+        return InvalidArgument("it overwrites buffer ", buffer,
+                               ", which holds values of its microbatch that nothing has read");
+      }
+      state.unread = bytes;
+      state.stage = now.stage;
     }
-    state.written.Add(access.writes);
+    state.written = footprints_.Union(state.written, bytes);
     return absl::OkStatus();
   }
 
+  // The microbatch cannot tell apart the buffers of two stages on one mesh, but a lost value can.
+  bool DestroysAnotherStagesValues(const Occasion& now, const BufferState& state, Footprint bytes) {
+    const bool is_own = now.continues || (now.stage && now.stage == state.stage);
+    return !is_own && footprints_.Overlap(state.unread, bytes);
+  }
+
+  int DeviceAt(int position) const { return plan_.meshes(mesh_).devices(position); }
+
   const proto::Plan& plan_;
-  const std::vector<TaskAccess>& tasks_;
-  int mesh_;
-  int position_;
+  const int mesh_;
+  MeshAccess access_;
+  Footprints& footprints_;
   std::vector<BufferState> buffers_;
   std::array<Clock, kMaxStreams> clocks_ = {};
-  std::map<int, Clock> events_;
+  absl::flat_hash_map<int, Clock> events_;
 };
-
-// The entries of the plan's tables that make a mesh's devices differ.
-struct TablesInUse {
-  std::set<int> task_sets;
-  std::set<int> tilings;
-  std::set<std::pair<int, bool>> routes;  // With whether the mesh sends.
-};
-
-TablesInUse FindTablesInUse(const proto::Plan& plan, int mesh) {
-  TablesInUse tables;
-  for (const proto::Program& program : plan.programs()) {
-    for (const proto::Instruction& instruction : program.meshes(mesh).instructions()) {
-      if (instruction.has_run()) tables.task_sets.insert(instruction.run().task_set());
-      for (const auto& part : instruction.send().parts()) tables.routes.emplace(part.route(), true);
-      for (const auto& part : instruction.receive().parts()) {
-        tables.routes.emplace(part.route(), false);
-      }
-    }
-    for (const proto::Feed& feed : program.meshes(mesh).feeds()) {
-      if (feed.has_tiling()) tables.tilings.insert(feed.tiling());
-    }
-  }
-  return tables;
-}
-
-// One position for each set of a mesh's devices that touch their memory alike.
-std::vector<int> DistinctPositions(const proto::Plan& plan, int mesh) {
-  const TablesInUse tables = FindTablesInUse(plan, mesh);
-  std::vector<std::vector<int64_t>> traits(plan.meshes(mesh).devices_size());
-  for (int i = 0; i < std::ssize(traits); ++i) {
-    for (int set : tables.task_sets) traits[i].push_back(TaskAt(plan.task_sets(set), i));
-    for (int index : tables.tilings) {
-      const proto::Tiling& tiling = plan.tilings(index);
-      traits[i].push_back(tiling.boundaries(i + 1) - tiling.boundaries(i));
-    }
-  }
-  for (const auto& [route, sending] : tables.routes) {
-    for (const proto::Route::Piece& piece : plan.routes(route).pieces()) {
-      std::vector<int64_t>& own = traits[sending ? piece.source_device() : piece.target_device()];
-      own.insert(own.end(), {sending ? route : ~route, piece.bytes(),
-                             sending ? piece.source_offset() : piece.target_offset()});
-    }
-  }
-  std::vector<int> positions;
-  std::set<std::vector<int64_t>> seen;
-  for (int i = 0; i < std::ssize(traits); ++i) {
-    if (seen.insert(traits[i]).second) positions.push_back(i);
-  }
-  return positions;
-}
 
 }  // namespace
 
@@ -237,9 +229,7 @@ absl::Status VerifyDataflow(const proto::Plan& plan) {
   std::vector<TaskAccess> tasks;
   for (const proto::Task& task : plan.tasks()) tasks.push_back(AccessOf(task));
   for (int mesh = 0; mesh < plan.meshes_size(); ++mesh) {
-    for (int position : DistinctPositions(plan, mesh)) {
-      RETURN_IF_ERROR(DeviceChecker(plan, tasks, mesh, position).Check());
-    }
+    RETURN_IF_ERROR(MeshChecker(plan, tasks, mesh).Check());
   }
   return absl::OkStatus();
 }

@@ -3,8 +3,11 @@
 // order is then next on every partner's list, because orders rise along each list; so it finishes.
 // Streams only relax that strict turn, and a wait is always for an earlier record. Untagged
 // messages meet the right partner because a group's operations share one stream on each mesh.
-// A collective in a task needs no order of its own: its partners are at the same place of one list.
+// A collective in a task needs no order of its own: its partners are at the same place of one list,
+// and all groups of a mesh have their collectives in one order.
+#include <algorithm>
 #include <map>
+#include <tuple>
 #include <vector>
 
 #include "pipeshard/plan/queries.h"
@@ -15,14 +18,11 @@ namespace pipeshard {
 namespace {
 
 struct Participant {
+  int64_t order;
   int mesh;
   int index;
   const proto::Instruction* instruction;
 };
-
-const proto::Transfer& TransferOf(const proto::Instruction& instruction) {
-  return instruction.has_send() ? instruction.send() : instruction.receive();
-}
 
 bool Communicates(const proto::Instruction& instruction) {
   return instruction.has_send() || instruction.has_receive() || instruction.has_all_reduce();
@@ -33,24 +33,22 @@ int GroupOf(const proto::Instruction& instruction) {
                                       : TransferOf(instruction).group();
 }
 
-// Partners must have equal signatures. Equal routes mean equal sizes.
-std::vector<int64_t> SignatureOf(const proto::Instruction& instruction) {
-  std::vector<int64_t> signature = {GroupOf(instruction),
-                                    instruction.has_microbatch() ? instruction.microbatch() : -1};
-  if (instruction.has_all_reduce()) {
-    signature.insert(signature.end(), {-1, instruction.all_reduce().count()});
-  }
-  for (const proto::Transfer::Part& part : TransferOf(instruction).parts()) {
-    signature.push_back(part.route());
-  }
-  return signature;
+// Equal routes mean equal sizes.
+bool Match(const proto::Instruction& left, const proto::Instruction& right) {
+  const auto signature = [](const proto::Instruction& instruction) {
+    return std::tuple(GroupOf(instruction), instruction.has_microbatch(), instruction.microbatch(),
+                      instruction.has_all_reduce(), instruction.all_reduce().count());
+  };
+  return signature(left) == signature(right) &&
+         std::ranges::equal(TransferOf(left).parts(), TransferOf(right).parts(), {},
+                            &proto::Transfer::Part::route, &proto::Transfer::Part::route);
 }
 
-absl::Status CheckPartners(const proto::Plan& plan, const std::vector<Participant>& partners) {
+absl::Status CheckPartners(const proto::Plan& plan, absl::Span<const Participant> partners) {
   const proto::Instruction& first = *partners.front().instruction;
-  for (const Participant& partner : partners) {
-    if (SignatureOf(*partner.instruction) != SignatureOf(first)) {
-      return InvalidArgument("it differs in kind, size or microbatch from its partner on stage ",
+  for (const Participant& partner : partners.subspan(1)) {
+    if (!Match(*partner.instruction, first)) {
+      return InvalidArgument("it differs in kind, size or microbatch from its partner on mesh ",
                              partner.mesh, " (", Describe(plan, *partner.instruction), ")");
     }
   }
@@ -61,34 +59,39 @@ absl::Status CheckPartners(const proto::Plan& plan, const std::vector<Participan
   return absl::OkStatus();
 }
 
-absl::Status CheckProgram(const proto::Plan& plan, const proto::Program& program) {
-  const auto place = [&](const Participant& at) {
-    return absl::StrCat(InstructionPlace(program, at.mesh, at.index), " (",
-                        Describe(plan, *at.instruction), ")");
-  };
-  std::map<int64_t, std::vector<Participant>> by_order;
-  for (int mesh = 0; mesh < program.meshes_size(); ++mesh) {
-    int64_t last_order = -1;
-    std::map<int, int> stream_of_group;
-    for (int i = 0; i < program.meshes(mesh).instructions_size(); ++i) {
-      const proto::Instruction& instruction = program.meshes(mesh).instructions(i);
-      if (!Communicates(instruction)) continue;
-      const Participant participant = {mesh, i, &instruction};
-      if (instruction.order() <= last_order) {
-        return InvalidArgument(place(participant),
-                               ": it could deadlock: it breaks the issue order");
-      }
-      last_order = instruction.order();
-      if (stream_of_group.emplace(GroupOf(instruction), instruction.stream()).first->second !=
-          instruction.stream()) {
-        return InvalidArgument(place(participant), ": its group also uses another stream");
-      }
-      by_order[instruction.order()].push_back(participant);
+absl::Status AddParticipants(const proto::Plan& plan, const proto::Program& program, int mesh,
+                             std::vector<Participant>& participants) {
+  int64_t last_order = -1;
+  std::map<int, int> stream_of_group;
+  for (int i = 0; i < program.meshes(mesh).instructions_size(); ++i) {
+    const proto::Instruction& instruction = program.meshes(mesh).instructions(i);
+    if (!Communicates(instruction)) continue;
+    if (instruction.order() <= last_order) {
+      return InvalidArgument(DescribedPlace(plan, program, mesh, i),
+                             ": it could deadlock: it breaks the issue order");
     }
+    last_order = instruction.order();
+    if (stream_of_group.try_emplace(GroupOf(instruction), instruction.stream()).first->second !=
+        instruction.stream()) {
+      return InvalidArgument(DescribedPlace(plan, program, mesh, i),
+                             ": its group also uses another stream");
+    }
+    participants.push_back({instruction.order(), mesh, i, &instruction});
   }
-  for (const auto& [order, partners] : by_order) {
-    const absl::Status status = CheckPartners(plan, partners);
-    if (!status.ok()) return At(place(partners.front()), status);
+  return absl::OkStatus();
+}
+
+absl::Status CheckProgram(const proto::Plan& plan, const proto::Program& program) {
+  std::vector<Participant> all;
+  for (int mesh = 0; mesh < program.meshes_size(); ++mesh) {
+    RETURN_IF_ERROR(AddParticipants(plan, program, mesh, all));
+  }
+  std::ranges::stable_sort(all, {}, &Participant::order);
+  for (size_t begin = 0, end = 0; begin < all.size(); begin = end) {
+    const Participant& first = all[begin];
+    while (end < all.size() && all[end].order == first.order) ++end;
+    const absl::Status status = CheckPartners(plan, {&first, end - begin});
+    if (!status.ok()) return At(DescribedPlace(plan, program, first.mesh, first.index), status);
   }
   return absl::OkStatus();
 }

@@ -1,29 +1,87 @@
 #include <algorithm>
+#include <map>
 #include <set>
 
+#include "absl/container/flat_hash_set.h"
 #include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/route_access.h"
 #include "pipeshard/plan/scratch.h"
-#include "pipeshard/plan/task_access.h"
 #include "pipeshard/plan/verify.h"
 #include "pipeshard/plan/verify_support.h"
 
 namespace pipeshard {
 namespace {
 
-struct TaskNeeds {
-  TaskAccess access;
+// How far a task, or any task of a set, reaches.
+struct TaskReach {
+  void Extend(int slot, int64_t end) { ends[slot] = std::max(ends[slot], end); }
+
+  std::map<int, int64_t> ends;  // By slot.
   int64_t scratch_bytes = 0;
 };
 
+// How far a tiling, or one side of a route, reaches on any device.
+struct Reach {
+  int last_position = -1;
+  int64_t end = 0;
+  int64_t most_rows = 0;  // Of a tiling.
+};
+
+struct RouteReach {
+  Reach source;
+  Reach target;
+};
+
+TaskReach ReachOf(const proto::Task& task) {
+  TaskReach reach;
+  for (const proto::Kernel& kernel : task.kernels()) {
+    reach.scratch_bytes = std::max(reach.scratch_bytes, CpuScratchBytes(kernel));
+    for (const proto::View& view : kernel.inputs()) reach.Extend(view.slot(), ByteRange(view).end);
+    for (const proto::View& view : kernel.outputs()) reach.Extend(view.slot(), ByteRange(view).end);
+  }
+  return reach;
+}
+
+TaskReach ReachOf(const proto::TaskSet& set, const std::vector<TaskReach>& tasks) {
+  TaskReach reach;
+  for (const int task : std::set(set.tasks().begin(), set.tasks().end())) {
+    reach.scratch_bytes = std::max(reach.scratch_bytes, tasks[task].scratch_bytes);
+    for (const auto& [slot, end] : tasks[task].ends) reach.Extend(slot, end);
+  }
+  return reach;
+}
+
+Reach ReachOf(const RouteAccess::ByPosition& side) {
+  Reach reach;
+  for (const auto& [position, bytes] : side) reach = {position, std::max(reach.end, bytes.end())};
+  return reach;
+}
+
+Reach ReachOf(const proto::Tiling& tiling) {
+  Reach reach;
+  for (int i = 0; i < tiling.ends_size(); ++i) {
+    reach = {i, std::max(reach.end, tiling.ends(i)),
+             std::max(reach.most_rows, tiling.ends(i) - tiling.begins(i))};
+  }
+  return reach;
+}
+
+// Measures each entry of the tables once, so that an instruction costs the same on any mesh.
 class ReferenceChecker {
  public:
-  explicit ReferenceChecker(const proto::Plan& plan) : plan_(plan) {
-    for (const proto::Task& task : plan.tasks()) {
-      TaskNeeds& needs = tasks_.emplace_back(TaskNeeds{AccessOf(task)});
-      for (const proto::Kernel& kernel : task.kernels()) {
-        needs.scratch_bytes = std::max(needs.scratch_bytes, CpuScratchBytes(kernel));
-      }
+  explicit ReferenceChecker(const proto::Plan& plan) : plan_(plan) {}
+
+  absl::Status MeasureTables() {
+    std::vector<TaskReach> tasks;
+    for (const proto::Task& task : plan_.tasks()) tasks.push_back(ReachOf(task));
+    for (const proto::TaskSet& set : plan_.task_sets()) task_sets_.push_back(ReachOf(set, tasks));
+    for (const proto::Tiling& tiling : plan_.tilings()) tilings_.push_back(ReachOf(tiling));
+    for (const proto::Route& route : plan_.routes()) {
+      ASSIGN_OR_RETURN(const RouteAccess access,
+                       At(absl::StrCat("route ", routes_.size()), AccessOf(route)));
+      routes_.push_back({ReachOf(access.reads), ReachOf(access.writes)});
     }
+    return absl::OkStatus();
   }
 
   absl::Status Check(const proto::Program& program) {
@@ -51,7 +109,7 @@ class ReferenceChecker {
     }
     for (const proto::Feed& feed : code.feeds()) {
       if (!IsValidFeed(feed, plan_.meshes(mesh))) {
-        return InvalidArgument("stage ", mesh, ": a feed lies outside its input or its buffer");
+        return InvalidArgument("mesh ", mesh, ": a feed lies outside its input or its buffer");
       }
     }
     return absl::OkStatus();
@@ -63,11 +121,12 @@ class ReferenceChecker {
     }
     switch (instruction.kind_case()) {
       case proto::Instruction::kRun:
-        return CheckRun(instruction.run(), plan_.meshes(mesh));
+        return CheckRun(instruction.run(), mesh);
       case proto::Instruction::kSend:
         return CheckTransfer(instruction.send(), mesh, /*sending=*/true);
       case proto::Instruction::kReceive:
-        return CheckTransfer(instruction.receive(), mesh, /*sending=*/false);
+        RETURN_IF_ERROR(CheckTransfer(instruction.receive(), mesh, /*sending=*/false));
+        return CheckPartsAreApart(instruction.receive());
       case proto::Instruction::kAllReduce:
         return CheckAllReduce(instruction.all_reduce(), mesh);
       case proto::Instruction::kRecord:
@@ -82,23 +141,21 @@ class ReferenceChecker {
     return InvalidArgument("the instruction is of an unknown kind");
   }
 
-  absl::Status CheckRun(const proto::RunTask& run, const proto::Mesh& mesh) const {
+  absl::Status CheckRun(const proto::RunTask& run, int mesh_index) const {
     if (!HasIndex(plan_.task_sets(), run.task_set())) return InvalidArgument("no such task set");
+    const proto::Mesh& mesh = plan_.meshes(mesh_index);
     const proto::TaskSet& set = plan_.task_sets(run.task_set());
-    if ((set.tasks_size() != 1 && set.tasks_size() != mesh.devices_size()) ||
-        (!set.tile_offsets().empty() && set.tile_offsets_size() != mesh.devices_size())) {
+    if (set.tasks_size() != 1 && set.tasks_size() != mesh.devices_size()) {
       return InvalidArgument("the task set is for a mesh of another size");
     }
-    for (int i = 0; i < set.tasks_size(); ++i) {
-      if (i > 0 && set.tasks(i) == set.tasks(i - 1)) continue;
-      if (!HasIndex(tasks_, set.tasks(i))) return InvalidArgument("no such task");
-      const TaskNeeds& task = tasks_[set.tasks(i)];
-      if (task.scratch_bytes > mesh.scratch_bytes()) return InvalidArgument("too little scratch");
-      for (const auto& [slot, access] : task.access) {
-        const int64_t end = std::max(access.needs.end(), access.writes.end());
-        if (!HasIndex(run.buffers(), slot) || !FitsBuffer(mesh, run.buffers(slot), 0, end)) {
-          return InvalidArgument("slot ", slot, " reaches outside its buffer");
-        }
+    if (set.has_stage() && plan_.stages(set.stage()).mesh() != mesh_index) {
+      return InvalidArgument("stage ", set.stage(), " is on another mesh");
+    }
+    const TaskReach& reach = task_sets_[run.task_set()];
+    if (reach.scratch_bytes > mesh.scratch_bytes()) return InvalidArgument("too little scratch");
+    for (const auto& [slot, end] : reach.ends) {
+      if (!HasIndex(run.buffers(), slot) || !FitsBuffer(mesh, run.buffers(slot), 0, end)) {
+        return InvalidArgument("slot ", slot, " of ", Describe(set), " reaches outside its buffer");
       }
     }
     return absl::OkStatus();
@@ -115,14 +172,27 @@ class ReferenceChecker {
           !HasIndex(plan_.meshes(mesh).buffers(), part.buffer())) {
         return InvalidArgument("no such route or buffer");
       }
-      for (const proto::Route::Piece& piece : plan_.routes(part.route()).pieces()) {
-        if (!HasIndex(plan_.meshes(ends[0]).devices(), piece.source_device()) ||
-            !HasIndex(plan_.meshes(ends[1]).devices(), piece.target_device()) ||
-            !FitsBuffer(plan_.meshes(mesh), part.buffer(),
-                        sending ? piece.source_offset() : piece.target_offset(), piece.bytes())) {
-          return InvalidArgument("a piece reaches outside its mesh or its buffer");
-        }
+      const auto& [source, target] = routes_[part.route()];
+      if (source.last_position >= plan_.meshes(ends[0]).devices_size() ||
+          target.last_position >= plan_.meshes(ends[1]).devices_size() ||
+          !FitsBuffer(plan_.meshes(mesh), part.buffer(), 0, (sending ? source : target).end)) {
+        return InvalidArgument("a piece reaches outside its mesh or its buffer");
       }
+    }
+    return absl::OkStatus();
+  }
+
+  // The parts of a receive arrive together, so those for one buffer must be sound as one route.
+  absl::Status CheckPartsAreApart(const proto::Transfer& receive) {
+    if (receive.parts_size() < 2) return absl::OkStatus();
+    std::map<int, std::vector<int>> routes_by_buffer;
+    for (const auto& part : receive.parts())
+      routes_by_buffer[part.buffer()].push_back(part.route());
+    for (const auto& [buffer, routes] : routes_by_buffer) {
+      if (routes.size() < 2 || !joined_routes_.insert(routes).second) continue;
+      proto::Route joined;
+      for (const int route : routes) joined.MergeFrom(plan_.routes(route));
+      RETURN_IF_ERROR(AccessOf(joined).status());
     }
     return absl::OkStatus();
   }
@@ -142,31 +212,28 @@ class ReferenceChecker {
 
   bool IsValidFeed(const proto::Feed& feed, const proto::Mesh& mesh) const {
     if (!HasIndex(plan_.inputs(), feed.input())) return false;
-    if (feed.has_tiling()) {
-      if (plan_.inputs(feed.input()).is_setting() || !HasIndex(plan_.tilings(), feed.tiling())) {
-        return false;
-      }
-      const auto& boundaries = plan_.tilings(feed.tiling()).boundaries();
-      if (boundaries.size() != mesh.devices_size() + 1 || feed.first_row() < 0 ||
-          feed.first_row() > plan_.batch() - *boundaries.rbegin()) {
-        return false;
-      }
-    }
-    for (int position = 0; position < mesh.devices_size(); ++position) {
-      if (!FitsBuffer(mesh, feed.buffer(), 0, FeedBytes(plan_, feed, position))) return false;
-    }
-    return true;
+    if (!feed.has_tiling()) return FitsBuffer(mesh, feed.buffer(), 0, FeedBytes(plan_, feed, 0));
+    const proto::Input& input = plan_.inputs(feed.input());
+    if (input.is_setting() || !HasIndex(tilings_, feed.tiling())) return false;
+    const Reach& tiling = tilings_[feed.tiling()];
+    return tiling.last_position + 1 == mesh.devices_size() && feed.first_row() >= 0 &&
+           feed.first_row() <= plan_.batch() - tiling.end &&
+           FitsBuffer(mesh, feed.buffer(), 0, tiling.most_rows * RowBytes(input));
   }
 
   const proto::Plan& plan_;
-  std::vector<TaskNeeds> tasks_;
-  std::set<int> recorded_events_;
+  std::vector<TaskReach> task_sets_;
+  std::vector<RouteReach> routes_;
+  std::vector<Reach> tilings_;
+  std::set<std::vector<int>> joined_routes_;
+  absl::flat_hash_set<int> recorded_events_;
 };
 
 }  // namespace
 
 absl::Status VerifyReferences(const proto::Plan& plan) {
   ReferenceChecker checker(plan);
+  RETURN_IF_ERROR(checker.MeasureTables());
   for (const proto::Program& program : plan.programs()) RETURN_IF_ERROR(checker.Check(program));
   return absl::OkStatus();
 }

@@ -1,17 +1,17 @@
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "pipeshard/base/units.h"
 #include "pipeshard/mesh/virtual_mesh.h"
 #include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/task_access.h"
 #include "pipeshard/plan/verify.h"
 #include "pipeshard/plan/verify_support.h"
 
 namespace pipeshard {
 namespace {
-
-constexpr int64_t kMaxArenaBytes = int64_t{1} << 56;
 
 absl::Status VerifyDevices(const proto::Plan& plan) {
   ASSIGN_OR_RETURN(const VirtualMesh cluster,
@@ -21,6 +21,10 @@ absl::Status VerifyDevices(const proto::Plan& plan) {
   std::vector<bool> used(cluster.size());
   for (const proto::Mesh& mesh : plan.meshes()) {
     if (mesh.devices().empty()) return InvalidArgument("a mesh has no device");
+    if (mesh.columns() < 1 || mesh.devices_size() % mesh.columns() != 0) {
+      return InvalidArgument("a mesh of ", Plural(mesh.devices_size(), "device"), " cannot have ",
+                             Plural(mesh.columns(), "column"));
+    }
     for (int device : mesh.devices()) {
       if (!HasIndex(used, device) || used[device]) {
         return InvalidArgument("device ", device, " does not exist or is in two meshes");
@@ -31,11 +35,10 @@ absl::Status VerifyDevices(const proto::Plan& plan) {
   return absl::OkStatus();
 }
 
-absl::Status VerifyMemory(const proto::Plan& plan, const proto::Mesh& mesh) {
-  const auto is_size = [](int64_t bytes) { return bytes >= 0 && bytes <= kMaxArenaBytes; };
+absl::Status VerifyMemory(const proto::Mesh& mesh) {
   int64_t end = 0;
   for (const proto::Buffer& buffer : mesh.buffers()) {
-    if (!is_size(buffer.offset()) || !is_size(buffer.bytes()) ||
+    if (!IsSize(buffer.offset()) || !IsSize(buffer.bytes()) ||
         buffer.offset() % kBufferAlignment != 0 || !proto::Buffer::Kind_IsValid(buffer.kind())) {
       return InvalidArgument("the buffer at ", buffer.offset(), " is malformed");
     }
@@ -44,10 +47,10 @@ absl::Status VerifyMemory(const proto::Plan& plan, const proto::Mesh& mesh) {
     }
     end = buffer.offset() + buffer.bytes();
   }
-  if (!is_size(mesh.scratch_bytes())) return InvalidArgument("the scratch size is malformed");
-  if (plan.device_memory_bytes() > 0 && ArenaBytes(mesh) > plan.device_memory_bytes()) {
+  if (!IsSize(mesh.scratch_bytes())) return InvalidArgument("the scratch size is malformed");
+  if (mesh.memory_bytes() > 0 && ArenaBytes(mesh) > mesh.memory_bytes()) {
     return InvalidArgument("each device needs ", FormatBytes(ArenaBytes(mesh)), " and has ",
-                           FormatBytes(plan.device_memory_bytes()),
+                           FormatBytes(mesh.memory_bytes()),
                            "; use more stages or more microbatches");
   }
   return absl::OkStatus();
@@ -67,20 +70,38 @@ absl::Status VerifyInput(const proto::Plan& plan, const proto::Input& input) {
   return absl::OkStatus();
 }
 
-absl::Status VerifyState(const proto::Plan& plan, const proto::State& state) {
+// The bytes that state takes, by mesh and buffer.
+using TakenBytes = std::map<std::pair<int, int>, IntervalSet>;
+
+// A mesh's first device has the largest tile of every factor.
+absl::Status VerifyLocation(const proto::Plan& plan, const proto::State& state,
+                            const proto::Location& location, TakenBytes& taken) {
+  if (!HasIndex(plan.meshes(), location.mesh())) return InvalidArgument("its mesh does not exist");
+  RETURN_IF_ERROR(CheckFactors(state, location));
+  const proto::Mesh& mesh = plan.meshes(location.mesh());
+  if (!FitsLocation(plan, location, StateTile(state, location, PlaceIn(mesh, 0)).bytes()) ||
+      mesh.buffers(location.buffer()).kind() != proto::Buffer::STATE) {
+    return InvalidArgument("it lies outside a state buffer");
+  }
+  const Interval bytes = TileRange(state, location, PlaceIn(mesh, 0));
+  IntervalSet& others = taken[{location.mesh(), location.buffer()}];
+  if (others.Overlaps(bytes)) return InvalidArgument("it overlaps other state");
+  others.Add(bytes);
+  return absl::OkStatus();
+}
+
+absl::Status VerifyState(const proto::Plan& plan, const proto::State& state, TakenBytes& taken) {
   if (!HasValidType(state) || !DTypeFromCode(state.stored_type()) ||
       (state.has_literal() && std::ssize(state.literal()) != TypeOf(state).bytes()) ||
       state.file_range().offset() < 0) {
     return InvalidArgument("state '", state.name(), "' is malformed");
   }
-  if (state.locations().empty() && state.source_case() == proto::State::SOURCE_NOT_SET) {
+  if (state.locations().empty() && !HasSource(state)) {
     return InvalidArgument("state '", state.name(), "' has no value anywhere");
   }
   for (const proto::Location& location : state.locations()) {
-    if (!FitsLocation(plan, location, TypeOf(state).bytes()) ||
-        plan.meshes(location.mesh()).buffers(location.buffer()).kind() != proto::Buffer::STATE) {
-      return InvalidArgument("state '", state.name(), "' lies outside a state buffer");
-    }
+    RETURN_IF_ERROR(At(absl::StrCat("state '", state.name(), "' on mesh ", location.mesh()),
+                       VerifyLocation(plan, state, location, taken)));
   }
   return absl::OkStatus();
 }
@@ -95,10 +116,25 @@ absl::Status VerifyGroup(const proto::Plan& plan, const proto::Group& group) {
 }
 
 absl::Status VerifyTiling(const proto::Plan& plan, const proto::Tiling& tiling) {
-  const auto& boundaries = tiling.boundaries();
-  if (boundaries.empty() || boundaries[0] != 0 || *boundaries.rbegin() > plan.batch() ||
-      !std::is_sorted(boundaries.begin(), boundaries.end())) {
+  const auto is_in_batch = [&](int64_t begin, int64_t end) {
+    return begin >= 0 && begin <= end && end <= plan.batch();
+  };
+  if (!std::ranges::equal(tiling.begins(), tiling.ends(), is_in_batch)) {
     return InvalidArgument("a tiling is malformed");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status VerifyTasks(const proto::Plan& plan) {
+  for (const proto::Task& task : plan.tasks()) {
+    for (const proto::Kernel& kernel : task.kernels()) RETURN_IF_ERROR(CheckKernel(kernel));
+  }
+  for (const proto::TaskSet& set : plan.task_sets()) {
+    const auto exists = [&](int task) { return HasIndex(plan.tasks(), task); };
+    if (set.tasks().empty() || !std::ranges::all_of(set.tasks(), exists) ||
+        (set.has_stage() && !HasIndex(plan.stages(), set.stage()))) {
+      return InvalidArgument("task set '", set.name(), "' names no such task or stage");
+    }
   }
   return absl::OkStatus();
 }
@@ -111,15 +147,17 @@ absl::Status VerifyTables(const proto::Plan& plan) {
   }
   RETURN_IF_ERROR(VerifyDevices(plan));
   for (int i = 0; i < plan.meshes_size(); ++i) {
-    RETURN_IF_ERROR(At(absl::StrCat("stage ", i), VerifyMemory(plan, plan.meshes(i))));
+    RETURN_IF_ERROR(At(absl::StrCat("mesh ", i), VerifyMemory(plan.meshes(i))));
   }
   for (const proto::Input& input : plan.inputs()) RETURN_IF_ERROR(VerifyInput(plan, input));
-  for (const proto::State& state : plan.state()) RETURN_IF_ERROR(VerifyState(plan, state));
+  for (const proto::Stage& stage : plan.stages()) {
+    if (!HasIndex(plan.meshes(), stage.mesh())) return InvalidArgument("a stage is on no mesh");
+  }
+  TakenBytes taken;
+  for (const proto::State& state : plan.state()) RETURN_IF_ERROR(VerifyState(plan, state, taken));
   for (const proto::Group& group : plan.groups()) RETURN_IF_ERROR(VerifyGroup(plan, group));
   for (const proto::Tiling& tiling : plan.tilings()) RETURN_IF_ERROR(VerifyTiling(plan, tiling));
-  for (const proto::Task& task : plan.tasks()) {
-    for (const proto::Kernel& kernel : task.kernels()) RETURN_IF_ERROR(CheckKernel(kernel));
-  }
+  RETURN_IF_ERROR(VerifyTasks(plan));
   for (const char* name : {kCreateStateProgram, kTrainProgram}) {
     if (FindProgram(plan, name) == nullptr) return InvalidArgument("the plan lacks program ", name);
   }

@@ -29,6 +29,14 @@ struct CommunicatorSpec {
   int rank = 0;
 };
 
+// A message that comes `count` more times, each `stride` bytes further on.
+struct Repeats {
+  int64_t count = 0;
+  int64_t stride = 0;
+
+  bool operator==(const Repeats&) const = default;
+};
+
 // One rank's description of a collective, a send or a receive. Counts are in elements, and may be
 // 0. A "whole" is the ranks' parts one after another, in the order of the ranks.
 //
@@ -59,7 +67,8 @@ struct Collective {
   // rank's input and `output_counts` those of its output; with these it cannot be in place.
   std::vector<int64_t> counts;
   std::vector<int64_t> output_counts;
-  int peer = 0;  // Or the root.
+  int peer = 0;     // Or the root.
+  Repeats repeats;  // Of a send or a receive. Its two ends may differ in the stride only.
 
   bool operator==(const Collective&) const = default;
 };

@@ -3,6 +3,7 @@
 // creates must not outlive it.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -11,18 +12,22 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "pipeshard/plan/mesh_place.h"
 #include "pipeshard/runtime/communicator.h"
 #include "pipeshard/runtime/operation.h"
 
 namespace pipeshard {
-namespace proto {
-class Kernel;
-}
 
 // A point in a stream, for other streams of the device to wait on.
 class Event {
  public:
   virtual ~Event() = default;
+};
+
+// When a stream's entry began and ended, on ClockNanoseconds; 0 until then. Any thread may read it.
+struct Timing {
+  std::atomic<int64_t> begin = 0;
+  std::atomic<int64_t> end = 0;
 };
 
 // Runs its entries in order. No call blocks or allocates; errors surface in Device::Synchronize.
@@ -35,6 +40,8 @@ class Stream {
   virtual void Record(Event& event) = 0;
   // Holds back later entries until the latest Record before this call has been reached.
   virtual void Wait(Event& event) = 0;
+  // Times the entry that was added last. The timing must be all zeros, and live as long as `name`.
+  virtual void TimeLast(Timing& timing) = 0;
 };
 
 // Kernels that follow each other in a task.
@@ -43,7 +50,8 @@ using KernelRun = absl::Span<const proto::Kernel* const>;
 struct TaskArguments {
   std::vector<std::byte*> slots;  // Device addresses; null for a slot that the task leaves alone.
   std::byte* scratch = nullptr;
-  int64_t tile_offset = 0;
+  int64_t first_row = 0;
+  MeshPlace place;
 };
 
 class Device {

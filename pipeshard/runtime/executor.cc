@@ -7,6 +7,7 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/state_tile.h"
 #include "pipeshard/runtime/loaded_device.h"
 #include "pipeshard/runtime/stall_detector.h"
 #include "pipeshard/runtime/thread_team.h"
@@ -38,7 +39,6 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(Plan plan, Backend& bac
   RETURN_IF_ERROR(CheckExecutorOptions(plan, options));
   std::unique_ptr<Executor> executor(new Executor(std::move(plan), std::move(options)));
   RETURN_IF_ERROR(executor->LoadDevices(backend));
-  executor->FindStateCopies();
   return executor;
 }
 
@@ -64,27 +64,18 @@ Executor::~Executor() {
 absl::Status Executor::LoadDevices(Backend& backend) {
   ASSIGN_OR_RETURN(threads_, At(absl::StrCat("host ", options_.host),
                                 ThreadTeam::Create(static_cast<int>(slots_.size()))));
+  const int64_t working_devices =
+      std::ranges::count_if(places_, [](const DevicePlace& place) { return place.mesh >= 0; });
+  const int64_t traced_entries = std::max<int64_t>(options_.traced_spans, 0) / working_devices;
   threads_->Start([&](int index) {
     Slot& slot = slots_[index];
-    auto loaded = LoadedDevice::Load(plan_, places_, slot.id, backend);
+    auto loaded = LoadedDevice::Load(plan_, places_, slot.id, backend, traced_entries);
     slot.outcome = loaded.status();
     if (loaded.ok()) slot.loaded = *std::move(loaded);
   });
   threads_->Wait();
   for (const Slot& slot : slots_) RETURN_IF_ERROR(At(PlaceOf(slot), slot.outcome));
   return absl::OkStatus();
-}
-
-void Executor::FindStateCopies() {
-  for (const proto::State& state : plan_.state()) {
-    std::vector<StateCopy>& copies = state_copies_.emplace_back();
-    for (const proto::Location& at : state.locations()) {
-      for (const Slot& slot : slots_) {
-        if (slot.place.mesh != at.mesh()) continue;
-        copies.push_back({&slot.loaded->device(), slot.loaded->Address(at.buffer(), at.offset())});
-      }
-    }
-  }
 }
 
 absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
@@ -98,6 +89,7 @@ absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
     return Abort(InvalidArgument("the plan has no program '", name, "'"));
   }
   if (const absl::Status fed = CopyFeeds(*program, feeds); !fed.ok()) return Abort(fed);
+  if (name == kTrainProgram) BeginStep();
   // The closure is small enough for std::function to hold without allocating.
   threads_->Start([this, number = static_cast<int>(program - programs.begin())](int index) {
     RunDevice(slots_[index], number);
@@ -144,6 +136,19 @@ absl::Status Executor::CopyFeeds(const proto::Program& program, const Slot& slot
   return absl::OkStatus();
 }
 
+void Executor::BeginStep() {
+  const std::lock_guard lock(mutex_);
+  ++steps_;
+  for (const Slot& slot : slots_) slot.loaded->trace().Clear();
+}
+
+TracedStep Executor::ReadTrace() const {
+  const std::lock_guard lock(mutex_);
+  TracedStep trace = {.step = steps_};
+  for (const Slot& slot : slots_) slot.loaded->trace().Read(slot.id, trace.spans);
+  return trace;
+}
+
 void Executor::RunDevice(Slot& slot, int program) {
   const absl::Status status = slot.loaded->Run(program);
   if (status.ok()) return;
@@ -178,7 +183,7 @@ void Executor::TimeOut() {
   std::vector<std::string> reports;
   for (size_t i = 0; i < slots_.size(); ++i) {
     const Slot& slot = slots_[i];
-    const std::string device = absl::StrCat("device ", slot.id, ", stage ", slot.place.mesh, ": ");
+    const std::string device = absl::StrCat("device ", slot.id, ", mesh ", slot.place.mesh, ": ");
     if (running[i] != nullptr) {
       reports.insert(reports.begin(), absl::StrCat(device, *running[i], " is stuck in a kernel"));
     } else if (!slot.outcome.ok()) {
@@ -207,34 +212,51 @@ void Executor::ReadFetches(const proto::Program& program) {
   }
 }
 
-absl::Status Executor::CheckStateRange(int state, int64_t offset, int64_t bytes) const {
-  if (state < 0 || state >= plan_.state_size()) return InvalidArgument("there is no state ", state);
-  const proto::State& entry = plan_.state(state);
-  if (state_copies_[state].empty()) {
-    return InvalidArgument("host ", options_.host, " has no copy of state '", entry.name(), "'");
+LoadedDevice* Executor::FindHolder(const TileId& tile) const {
+  const auto& locations = plan_.state(tile.state).locations();
+  if (tile.location < 0 || tile.location >= locations.size()) return nullptr;
+  const auto& devices = plan_.meshes(locations[tile.location].mesh()).devices();
+  if (tile.position < 0 || tile.position >= devices.size()) return nullptr;
+  const auto slot = std::ranges::lower_bound(slots_, devices[tile.position], {}, &Slot::id);
+  return slot != slots_.end() && slot->id == devices[tile.position] ? slot->loaded.get() : nullptr;
+}
+
+std::byte* Executor::AddressOf(const TileId& tile, int64_t offset) const {
+  const proto::Location& at = plan_.state(tile.state).locations(tile.location);
+  return FindHolder(tile)->Address(at.buffer(), at.offset() + offset);
+}
+
+absl::Status Executor::CheckStateRange(const TileId& tile, int64_t offset, int64_t bytes) const {
+  if (tile.state < 0 || tile.state >= plan_.state_size()) {
+    return InvalidArgument("there is no state ", tile.state);
   }
-  const int64_t size = TypeOf(entry).bytes();
+  const proto::State& state = plan_.state(tile.state);
+  if (FindHolder(tile) == nullptr) {
+    return InvalidArgument("host ", options_.host, " has no such tile of state '", state.name(),
+                           "'");
+  }
+  const proto::Location& at = state.locations(tile.location);
+  const int64_t size =
+      StateTile(state, at, PlaceIn(plan_.meshes(at.mesh()), tile.position)).bytes();
   if (offset < 0 || bytes < 0 || bytes > size - offset) {
-    return InvalidArgument(bytes, " bytes at ", offset, " lie outside state '", entry.name(),
-                           "', which has ", size);
+    return InvalidArgument(bytes, " bytes at ", offset, " lie outside state '", state.name(),
+                           "', whose tile has ", size);
   }
   return absl::OkStatus();
 }
 
-absl::Status Executor::WriteState(int state, int64_t offset, absl::Span<const std::byte> bytes) {
+absl::Status Executor::WriteState(const TileId& tile, int64_t offset,
+                                  absl::Span<const std::byte> bytes) {
   RETURN_IF_ERROR(error());
-  RETURN_IF_ERROR(CheckStateRange(state, offset, std::ssize(bytes)));
-  for (const StateCopy& copy : state_copies_[state]) {
-    copy.device->CopyIn(bytes, copy.address + offset);
-  }
+  RETURN_IF_ERROR(CheckStateRange(tile, offset, std::ssize(bytes)));
+  FindHolder(tile)->device().CopyIn(bytes, AddressOf(tile, offset));
   return absl::OkStatus();
 }
 
-absl::Status Executor::ReadState(int state, int64_t offset, absl::Span<std::byte> bytes) {
+absl::Status Executor::ReadState(const TileId& tile, int64_t offset, absl::Span<std::byte> bytes) {
   RETURN_IF_ERROR(error());
-  RETURN_IF_ERROR(CheckStateRange(state, offset, std::ssize(bytes)));
-  const StateCopy& copy = state_copies_[state].front();
-  copy.device->CopyOut(copy.address + offset, bytes);
+  RETURN_IF_ERROR(CheckStateRange(tile, offset, std::ssize(bytes)));
+  FindHolder(tile)->device().CopyOut(AddressOf(tile, offset), bytes);
   return absl::OkStatus();
 }
 
@@ -259,7 +281,7 @@ absl::Status Executor::error() const {
 }
 
 std::string Executor::PlaceOf(const Slot& slot) const {
-  return absl::StrCat("host ", options_.host, ", device ", slot.id, ", stage ", slot.place.mesh);
+  return absl::StrCat("host ", options_.host, ", device ", slot.id, ", mesh ", slot.place.mesh);
 }
 
 }  // namespace pipeshard

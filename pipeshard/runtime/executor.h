@@ -9,7 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "pipeshard/plan/plan.h"
 #include "pipeshard/plan/queries.h"
-#include "pipeshard/runtime/device.h"
+#include "pipeshard/runtime/device_trace.h"
 
 namespace pipeshard {
 
@@ -23,15 +23,23 @@ struct ExecutorOptions {
   // A number that changes whenever other hosts make progress. It is asked for a few times in each
   // timeout, and only while this host stands still. Without it, only this host counts.
   std::function<int64_t()> progress_elsewhere;
+  // How many spans of a step the devices of all hosts may time together, in equal shares.
+  int64_t traced_spans = 0;
 };
 
 absl::Status CheckExecutorOptions(const Plan& plan, const ExecutorOptions& options);
 
-// An executor numbers its communicators from 0: one for each group, and then one for each stream of
-// each mesh. Other users of its back end must begin here.
-inline int CountCommunicators(const proto::Plan& plan) {
-  return plan.groups_size() + plan.meshes_size() * kMaxStreams;
-}
+// One device's tile of a state.
+struct TileId {
+  int state = 0;
+  int location = 0;  // Among the state's.
+  int position = 0;  // In that location's mesh.
+};
+
+struct TracedStep {
+  int64_t step = 0;  // Counts the runs of the train program, from 1.
+  std::vector<TracedSpan> spans;
+};
 
 // A device's part of each of its mesh's feeds, one after another.
 struct DeviceFeeds {
@@ -45,7 +53,7 @@ struct Fetched {
 };
 
 // Runs one host's part of a plan, with a thread for each device that is not idle. Only Abort,
-// progress and error may be called during another call.
+// progress, error and ReadTrace may be called during another call.
 class Executor {
  public:
   // The back end must outlive the executor.
@@ -60,11 +68,15 @@ class Executor {
                                                 absl::Span<const DeviceFeeds> feeds,
                                                 absl::FunctionRef<bool()> is_cancelled);
 
-  // Whether this host holds those bytes of that state.
-  absl::Status CheckStateRange(int state, int64_t offset, int64_t bytes) const;
-  // Writes every copy on this host.
-  absl::Status WriteState(int state, int64_t offset, absl::Span<const std::byte> bytes);
-  absl::Status ReadState(int state, int64_t offset, absl::Span<std::byte> bytes);
+  // Whether this host holds that tile, and it has those bytes.
+  absl::Status CheckStateRange(const TileId& tile, int64_t offset, int64_t bytes) const;
+  absl::Status WriteState(const TileId& tile, int64_t offset, absl::Span<const std::byte> bytes);
+  absl::Status ReadState(const TileId& tile, int64_t offset, absl::Span<std::byte> bytes);
+
+  // The latest step, as far as it has come. It also works after an error.
+  TracedStep ReadTrace() const;
+
+  const proto::Plan& plan() const { return plan_; }
 
   // Makes `error` the first error, unless there is one already. Returns the first error.
   absl::Status Abort(const absl::Status& error);
@@ -80,15 +92,14 @@ class Executor {
     std::unique_ptr<LoadedDevice> loaded;
     absl::Status outcome;  // Of the latest run; under mutex_.
   };
-  struct StateCopy {
-    Device* device = nullptr;
-    std::byte* address = nullptr;
-  };
 
   Executor(Plan plan, ExecutorOptions options);
 
   absl::Status LoadDevices(Backend& backend);
-  void FindStateCopies();
+  // Null if the tile does not exist, or is on another host.
+  LoadedDevice* FindHolder(const TileId& tile) const;
+  std::byte* AddressOf(const TileId& tile, int64_t offset) const;
+  void BeginStep();
   absl::Status CopyFeeds(const proto::Program& program, absl::Span<const DeviceFeeds> feeds);
   absl::Status CopyFeeds(const proto::Program& program, const Slot& slot,
                          absl::Span<const std::byte> bytes);
@@ -102,13 +113,13 @@ class Executor {
   const proto::Plan& plan_;
   const ExecutorOptions options_;
   const std::vector<DevicePlace> places_;
-  std::vector<Slot> slots_;
-  std::vector<std::vector<StateCopy>> state_copies_;
+  std::vector<Slot> slots_;  // In the order of their ids.
   std::vector<Fetched> fetched_;
   std::unique_ptr<ThreadTeam> threads_;
 
   mutable std::mutex mutex_;
   absl::Status error_;
+  int64_t steps_ = 0;
 };
 
 }  // namespace pipeshard

@@ -3,21 +3,40 @@
 #include <algorithm>
 
 #include "pipeshard/base/status.h"
+#include "pipeshard/runtime/plan_communication.h"
 
 namespace pipeshard {
+namespace {
+
+// Each is either kernels that compute, or one batch of collectives.
+std::vector<KernelRun> RunsOf(const proto::Task& task) {
+  std::vector<KernelRun> runs;
+  for (int i = 0; i < task.kernels_size(); ++i) {
+    const proto::Kernel& kernel = task.kernels(i);
+    const bool joins = kernel.has_collective() ? kernel.collective().joins_previous()
+                                               : i > 0 && !task.kernels(i - 1).has_collective();
+    if (!joins) runs.emplace_back(task.kernels().data() + i, 0);
+    runs.back() = {runs.back().data(), runs.back().size() + 1};
+  }
+  return runs;
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<LoadedDevice>> LoadedDevice::Load(
-    const proto::Plan& plan, const std::vector<DevicePlace>& places, int id, Backend& backend) {
+    const proto::Plan& plan, const std::vector<DevicePlace>& places, int id, Backend& backend,
+    int64_t traced_entries) {
   const int mesh = places[id].mesh;
   ASSIGN_OR_RETURN(auto device, backend.CreateDevice(ArenaBytes(plan.meshes(mesh))));
   std::unique_ptr<LoadedDevice> loaded(new LoadedDevice(plan, places, id, std::move(device)));
-  loaded->AddStreams();
   for (const proto::Program& program : plan.programs()) {
-    std::vector<Instruction>& code = loaded->programs_.emplace_back();
+    Code& code = loaded->programs_.emplace_back();
     for (const proto::Instruction& instruction : program.meshes(mesh).instructions()) {
       code.push_back(loaded->Prepare(instruction));
     }
+    if (&program == FindProgram(plan, kTrainProgram)) loaded->AddTimings(code, traced_entries);
   }
+  loaded->AddStreams();
   return loaded;
 }
 
@@ -30,14 +49,16 @@ LoadedDevice::~LoadedDevice() { communicators_.clear(); }
 
 absl::Status LoadedDevice::Run(int program) {
   for (const Instruction& instruction : programs_[program]) {
-    if (instruction.kind == proto::Instruction::kRecord) {
-      instruction.stream->Record(*instruction.event);
-    } else if (instruction.kind == proto::Instruction::kWait) {
-      instruction.stream->Wait(*instruction.event);
-    } else {
-      for (const auto& operation : instruction.operations) {
-        instruction.stream->Enqueue(*operation, instruction.name);
+    Stream* const stream = streams_[instruction.stream];
+    for (const Entry& entry : instruction.entries) {
+      if (entry.operation != nullptr) {
+        stream->Enqueue(*entry.operation, instruction.name);
+      } else if (instruction.records) {
+        stream->Record(*instruction.event);
+      } else {
+        stream->Wait(*instruction.event);
       }
+      if (entry.timing != nullptr) stream->TimeLast(*entry.timing);
     }
   }
   return device_->Synchronize();
@@ -50,11 +71,10 @@ std::byte* LoadedDevice::Address(int buffer, int64_t offset) const {
 void LoadedDevice::AddStreams() {
   for (int stream = 0; stream < kMaxStreams; ++stream) {
     int64_t capacity = 0;
-    for (const proto::Program& program : plan_.programs()) {
+    for (const Code& code : programs_) {
       int64_t entries = 0;
-      for (const proto::Instruction& instruction : program.meshes(place_.mesh).instructions()) {
-        if (instruction.stream() != stream) continue;
-        entries += 1 + (instruction.has_run() ? std::ssize(RunsOf(instruction.run())) : 0);
+      for (const Instruction& instruction : code) {
+        if (instruction.stream == stream) entries += std::ssize(instruction.entries);
       }
       capacity = std::max(capacity, entries);
     }
@@ -62,52 +82,55 @@ void LoadedDevice::AddStreams() {
   }
 }
 
+void LoadedDevice::AddTimings(Code& code, int64_t most) {
+  int64_t entries = 0;
+  for (const Instruction& instruction : code) {
+    if (!instruction.records) entries += std::ssize(instruction.entries);
+  }
+  trace_ = DeviceTrace(std::min(entries, most));
+  for (int index = 0; index < std::ssize(code); ++index) {
+    if (code[index].records) continue;
+    for (Entry& entry : code[index].entries) entry.timing = trace_.Add(index, entry.first_kernel);
+  }
+}
+
 LoadedDevice::Instruction LoadedDevice::Prepare(const proto::Instruction& instruction) {
-  Instruction prepared = {.kind = instruction.kind_case(),
-                          .stream = streams_[instruction.stream()]};
+  Instruction prepared = {.stream = instruction.stream(), .records = instruction.has_record()};
   if (instruction.has_record() || instruction.has_wait()) {
     prepared.event = EventOf(instruction.has_record() ? instruction.record() : instruction.wait());
+    prepared.entries.emplace_back();
     return prepared;
   }
   prepared.name = Describe(plan_, instruction);
   if (instruction.has_run()) {
-    const TaskArguments arguments = ArgumentsOf(instruction.run());
-    for (const KernelRun kernels : RunsOf(instruction.run())) {
-      prepared.operations.push_back(kernels[0]->has_collective()
-                                        ? PrepareBatch(kernels, arguments, instruction.stream())
-                                        : device_->PrepareTask(kernels, arguments));
-    }
+    prepared.entries = PrepareRun(instruction.run(), instruction.stream());
   } else if (instruction.has_send()) {
-    prepared.operations.push_back(PrepareTransfer(instruction.send(), /*sending=*/true));
+    prepared.entries.push_back({PrepareTransfer(instruction.send(), /*sending=*/true)});
   } else if (instruction.has_receive()) {
-    prepared.operations.push_back(PrepareTransfer(instruction.receive(), /*sending=*/false));
+    prepared.entries.push_back({PrepareTransfer(instruction.receive(), /*sending=*/false)});
   } else {
-    prepared.operations.push_back(PrepareAllReduce(instruction.all_reduce()));
+    prepared.entries.push_back({PrepareAllReduce(instruction.all_reduce())});
   }
   return prepared;
 }
 
-// Each is either kernels that compute, or one batch of collectives.
-std::vector<KernelRun> LoadedDevice::RunsOf(const proto::RunTask& run) const {
+std::vector<LoadedDevice::Entry> LoadedDevice::PrepareRun(const proto::RunTask& run, int stream) {
   const proto::Task& task = plan_.tasks(TaskAt(plan_.task_sets(run.task_set()), place_.position));
-  std::vector<KernelRun> runs;
-  for (int i = 0; i < task.kernels_size(); ++i) {
-    const proto::Kernel& kernel = task.kernels(i);
-    const bool joins = kernel.has_collective() ? kernel.collective().joins_previous()
-                                               : i > 0 && !task.kernels(i - 1).has_collective();
-    if (!joins) runs.emplace_back(task.kernels().data() + i, 0);
-    runs.back() = {runs.back().data(), runs.back().size() + 1};
+  const TaskArguments arguments = ArgumentsOf(run);
+  std::vector<Entry> entries;
+  for (const KernelRun kernels : RunsOf(task)) {
+    entries.push_back({kernels[0]->has_collective() ? PrepareBatch(kernels, arguments, stream)
+                                                    : device_->PrepareTask(kernels, arguments),
+                       static_cast<int>(kernels.data() - task.kernels().data())});
   }
-  return runs;
+  return entries;
 }
 
 TaskArguments LoadedDevice::ArgumentsOf(const proto::RunTask& run) const {
   const proto::Mesh& mesh = plan_.meshes(place_.mesh);
-  const proto::TaskSet& set = plan_.task_sets(run.task_set());
-  TaskArguments arguments = {
-      .scratch = device_->arena() + BufferBytes(mesh),
-      .tile_offset =
-          run.first_row() + (set.tile_offsets().empty() ? 0 : set.tile_offsets(place_.position))};
+  TaskArguments arguments = {.scratch = device_->arena() + BufferBytes(mesh),
+                             .first_row = run.first_row(),
+                             .place = PlaceIn(mesh, place_.position)};
   for (const int buffer : run.buffers()) {
     // The verifier checks only the slots that a task uses.
     const bool exists = buffer >= 0 && buffer < mesh.buffers_size();
@@ -118,21 +141,15 @@ TaskArguments LoadedDevice::ArgumentsOf(const proto::RunTask& run) const {
 
 std::unique_ptr<Operation> LoadedDevice::PrepareBatch(KernelRun kernels,
                                                       const TaskArguments& arguments, int stream) {
-  const auto address = [&](const proto::View& view) {
-    return arguments.slots[view.slot()] + view.offset();
-  };
   std::vector<Collective> batch;
   for (const proto::Kernel* kernel : kernels) {
-    batch.push_back({.kind = Collective::Kind::kAllReduce,
-                     .dtype = ToDType(kernel->inputs(0).type()),
-                     .input = address(kernel->inputs(0)),
-                     .output = address(kernel->outputs(0)),
-                     .count = kernel->inputs(0).shape(0)});
+    batch.push_back(CollectiveOf(*kernel, arguments.place, arguments.slots));
   }
-  // Each stream has a communicator of its own, so that one never queues behind another.
-  const int id = plan_.groups_size() + place_.mesh * kMaxStreams + stream;
-  const auto& devices = plan_.meshes(place_.mesh).devices();
-  return CommunicatorOf(id, {devices.begin(), devices.end()}).Prepare(batch);
+  const proto::MeshAxes axes = kernels[0]->collective().tiles().axes();
+  std::vector<int> devices = arguments.place.GroupPositions(axes);
+  for (int& device : devices) device = plan_.meshes(place_.mesh).devices(device);
+  return CommunicatorOf(MeshCommunicatorId(plan_, devices[0], axes, stream), devices)
+      .Prepare(batch);
 }
 
 std::unique_ptr<Operation> LoadedDevice::PrepareTransfer(const proto::Transfer& transfer,
@@ -140,17 +157,8 @@ std::unique_ptr<Operation> LoadedDevice::PrepareTransfer(const proto::Transfer& 
   const int senders = plan_.meshes(plan_.groups(transfer.group()).meshes(0)).devices_size();
   std::vector<Collective> messages;
   for (const proto::Transfer::Part& part : transfer.parts()) {
-    for (const proto::Route::Piece& piece : plan_.routes(part.route()).pieces()) {
-      if ((sending ? piece.source_device() : piece.target_device()) != place_.position) continue;
-      std::byte* const start =
-          Address(part.buffer(), sending ? piece.source_offset() : piece.target_offset());
-      messages.push_back(
-          {.kind = sending ? Collective::Kind::kSend : Collective::Kind::kReceive,
-           .input = start,
-           .output = start,
-           .count = piece.bytes(),
-           .peer = sending ? senders + piece.target_device() : piece.source_device()});
-    }
+    AddMessages(plan_.routes(part.route()), {sending, place_.position, senders},
+                Address(part.buffer()), messages);
   }
   return CommunicatorOf(transfer.group()).Prepare(messages);
 }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "pipeshard/plan/queries.h"
-#include "pipeshard/runtime/device.h"
+#include "pipeshard/runtime/device_trace.h"
 
 namespace pipeshard {
 
@@ -15,33 +15,43 @@ namespace pipeshard {
 class LoadedDevice {
  public:
   // `places` is DevicePlaces(plan), and device `id` must not be idle. The plan, the places and the
-  // back end must outlive the result.
+  // back end must outlive the result. It times the first `traced_entries` of the train program.
   static absl::StatusOr<std::unique_ptr<LoadedDevice>> Load(const proto::Plan& plan,
                                                             const std::vector<DevicePlace>& places,
-                                                            int id, Backend& backend);
+                                                            int id, Backend& backend,
+                                                            int64_t traced_entries);
   ~LoadedDevice();
 
   // Runs a program, given by its index in the plan, on the thread that called Load.
   absl::Status Run(int program);
 
   Device& device() const { return *device_; }
+  DeviceTrace& trace() { return trace_; }
   std::byte* Address(int buffer, int64_t offset = 0) const;
 
  private:
+  // What a stream gets: an operation, or else the instruction's record or wait.
+  struct Entry {
+    std::unique_ptr<Operation> operation;
+    int first_kernel = 0;
+    Timing* timing = nullptr;
+  };
   struct Instruction {
-    proto::Instruction::KindCase kind = proto::Instruction::KIND_NOT_SET;
-    Stream* stream = nullptr;
+    int stream = 0;
+    bool records = false;
     Event* event = nullptr;
-    std::vector<std::unique_ptr<Operation>> operations;
+    std::vector<Entry> entries;
     std::string name;
   };
+  using Code = std::vector<Instruction>;
 
   LoadedDevice(const proto::Plan& plan, const std::vector<DevicePlace>& places, int id,
                std::unique_ptr<Device> device);
 
   void AddStreams();
+  void AddTimings(Code& code, int64_t most);
   Instruction Prepare(const proto::Instruction& instruction);
-  std::vector<KernelRun> RunsOf(const proto::RunTask& run) const;
+  std::vector<Entry> PrepareRun(const proto::RunTask& run, int stream);
   TaskArguments ArgumentsOf(const proto::RunTask& run) const;
   std::unique_ptr<Operation> PrepareBatch(KernelRun kernels, const TaskArguments& arguments,
                                           int stream);
@@ -55,11 +65,12 @@ class LoadedDevice {
   const std::vector<DevicePlace>& places_;
   const int id_;
   const DevicePlace place_;
+  DeviceTrace trace_;
   std::unique_ptr<Device> device_;
   std::array<Stream*, kMaxStreams> streams_ = {};
   std::map<int, std::unique_ptr<Event>> events_;
   std::map<int, std::unique_ptr<Communicator>> communicators_;  // By id.
-  std::vector<std::vector<Instruction>> programs_;
+  std::vector<Code> programs_;
 };
 
 }  // namespace pipeshard

@@ -63,6 +63,13 @@ void AddPart(const GroupCollective& whole, int rank, const Buffer& input, Buffer
   }
 }
 
+// CheckBatch has proved that the device holds all of that state.
+TileId CopyOf(const proto::Plan& plan, int state, const DevicePlace& place) {
+  const auto& locations = plan.state(state).locations();
+  const auto location = std::ranges::find(locations, place.mesh, &proto::Location::mesh);
+  return {state, static_cast<int>(location - locations.begin()), place.position};
+}
+
 }  // namespace
 
 // In an order that destroys the communicator before the operation and its memory.
@@ -84,7 +91,8 @@ struct HostCommunicator::Rank {
       Buffer& input = inputs.emplace_back(bytes);
       if (bytes == 0) continue;
       if (collective.has_state()) {
-        RETURN_IF_ERROR(state.ReadState(collective.state(), 0, absl::MakeSpan(input)));
+        RETURN_IF_ERROR(state.ReadState(CopyOf(state.plan(), collective.state(), place), 0,
+                                        absl::MakeSpan(input)));
         continue;
       }
       if (given.size() < bytes) return InvalidArgument(name, " has too few bytes of input");
@@ -112,6 +120,7 @@ struct HostCommunicator::Rank {
   }
 
   int number = 0;
+  DevicePlace place;
   std::string name;
   absl::Status outcome;
   std::unique_ptr<Device> device;
@@ -138,6 +147,7 @@ absl::StatusOr<std::unique_ptr<HostCommunicator>> HostCommunicator::Open(
     if (member.place.host == host) {
       Rank& rank = *self->local_.emplace_back(std::make_unique<Rank>());
       rank.number = static_cast<int>(members.size());
+      rank.place = member.place;
       rank.name = absl::StrCat("rank ", rank.number, " (device ", member.device, ")");
     }
     members.push_back({.device = member.device, .host = member.place.host});

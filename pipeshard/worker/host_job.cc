@@ -2,11 +2,13 @@
 
 #include <vector>
 
+#include "pipeshard/base/clock.h"
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/plan_access.h"
 #include "pipeshard/runtime/cpu/backend.h"
+#include "pipeshard/runtime/plan_communication.h"
 #include "pipeshard/runtime/stall_detector.h"
 
 namespace pipeshard {
@@ -14,6 +16,10 @@ namespace {
 
 // Keeps a response well under protobuf's limit of 2 GiB.
 constexpr int64_t kMaxReadBytes = int64_t{1} << 30;
+
+TileId TileOf(const proto::StatePieces::Piece& piece, int position) {
+  return {piece.state(), piece.location(), position};
+}
 
 }  // namespace
 
@@ -28,7 +34,6 @@ absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOption
   job->backend_ =
       CreateCpuBackend({.network = job->network_.get(), .cores_are_shared = cores_are_shared});
   options.progress_elsewhere = [&self = *job] { return self.ProgressElsewhere(); };
-  job->plan_ = plan;
   ASSIGN_OR_RETURN(job->executor_,
                    Executor::Load(std::move(plan), *job->backend_, std::move(options)));
   return job;
@@ -38,6 +43,7 @@ HostJob::HostJob(int hosts, const ExecutorOptions& options, std::string token)
     : hosts_(hosts),
       host_(options.host),
       timeout_seconds_(options.timeout_seconds),
+      is_traced_(options.traced_spans > 0),
       token_(std::move(token)) {}
 
 std::string HostJob::network_address() const {
@@ -77,6 +83,7 @@ absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled i
   for (const Fetched& fetched : fetches.value_or(absl::Span<const Fetched>())) {
     (*response.mutable_fetches())[std::string(fetched.name)] = fetched.value;
   }
+  if (is_traced_ && request.program() == kTrainProgram) *response.mutable_trace() = ReadTrace();
   {
     const std::lock_guard lock(mutex_);
     running_ = false;
@@ -117,10 +124,16 @@ absl::Status HostJob::WriteState(const proto::StatePieces& request) {
     if (piece.bytes() != 0 && piece.bytes() != size) {
       return InvalidArgument("a piece of ", piece.bytes(), " bytes carries ", size);
     }
-    RETURN_IF_ERROR(executor_->CheckStateRange(piece.state(), piece.offset(), size));
+    if (piece.positions().empty()) return InvalidArgument("a piece of state is for no device");
+    for (const int position : piece.positions()) {
+      RETURN_IF_ERROR(executor_->CheckStateRange(TileOf(piece, position), piece.offset(), size));
+    }
   }
   for (const auto& piece : request.pieces()) {
-    RETURN_IF_ERROR(executor_->WriteState(piece.state(), piece.offset(), AsBytes(piece.data())));
+    for (const int position : piece.positions()) {
+      RETURN_IF_ERROR(
+          executor_->WriteState(TileOf(piece, position), piece.offset(), AsBytes(piece.data())));
+    }
   }
   return absl::OkStatus();
 }
@@ -130,7 +143,9 @@ absl::Status HostJob::ReadState(const proto::StatePieces& request, proto::StateP
   RETURN_IF_ERROR(CheckIdle());
   int64_t total = 0;
   for (const auto& piece : request.pieces()) {
-    RETURN_IF_ERROR(executor_->CheckStateRange(piece.state(), piece.offset(), piece.bytes()));
+    if (piece.positions_size() != 1) return InvalidArgument("a piece is read from one device");
+    RETURN_IF_ERROR(executor_->CheckStateRange(TileOf(piece, piece.positions(0)), piece.offset(),
+                                               piece.bytes()));
     total += piece.bytes();
     if (total > kMaxReadBytes) {
       return InvalidArgument("one call reads at most ", FormatBytes(kMaxReadBytes), " of state");
@@ -140,13 +155,14 @@ absl::Status HostJob::ReadState(const proto::StatePieces& request, proto::StateP
   for (auto& piece : *response.mutable_pieces()) {
     std::string& data = *piece.mutable_data();
     data.resize(piece.bytes());
-    RETURN_IF_ERROR(executor_->ReadState(piece.state(), piece.offset(), AsWritableBytes(data)));
+    RETURN_IF_ERROR(executor_->ReadState(TileOf(piece, piece.positions(0)), piece.offset(),
+                                         AsWritableBytes(data)));
   }
   return absl::OkStatus();
 }
 
 absl::Status HostJob::PrepareCollectives(const proto::PrepareCollectivesRequest& request) {
-  const proto::Plan& plan = PlanAccess::Message(*plan_);
+  const proto::Plan& plan = executor_->plan();
   const int number = request.communicator();
   if (number < 0 || number >= kMaxJobCommunicators) {
     return InvalidArgument("there is no communicator ", number, " of ", kMaxJobCommunicators);
@@ -158,8 +174,8 @@ absl::Status HostJob::PrepareCollectives(const proto::PrepareCollectivesRequest&
   RETURN_IF_ERROR(CheckIdle());
   if (peers_ == nullptr) return absl::FailedPreconditionError("the job is not connected");
   if (!communicators_.contains(number)) {
-    ASSIGN_OR_RETURN(auto opened,
-                     HostCommunicator::Open(CountCommunicators(plan) + number, ranks, host_, *backend_));
+    ASSIGN_OR_RETURN(auto opened, HostCommunicator::Open(CountCommunicators(plan) + number, ranks,
+                                                         host_, *backend_));
     communicators_[number] = std::move(opened);
   }
   HostCommunicator& communicator = *communicators_[number];
@@ -189,6 +205,23 @@ absl::Status HostJob::RunCollectives(const proto::RunCollectivesRequest& request
   absl::Status status = ConnectNetwork(is_cancelled);
   if (status.ok()) status = found->second->Run(watch, response);
   return status.ok() ? status : Abort(At(absl::StrCat("host ", host_), status));
+}
+
+proto::StepTrace HostJob::ReadTrace() const {
+  const TracedStep traced = executor_->ReadTrace();
+  const int64_t now = ClockNanoseconds();
+  proto::StepTrace trace;
+  trace.set_step(traced.step);
+  for (const TracedSpan& each : traced.spans) {
+    proto::StepTrace::Span& span = *trace.add_spans();
+    span.set_device(each.device);
+    span.set_instruction(each.instruction);
+    span.set_first_kernel(each.first_kernel);
+    span.set_begin(each.begin);
+    span.set_end(each.end == 0 ? now : each.end);
+    span.set_unfinished(each.end == 0);
+  }
+  return trace;
 }
 
 int64_t HostJob::progress() const {

@@ -5,7 +5,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 
 #include "absl/functional/function_ref.h"
 #include "pipeshard/proto/worker.pb.h"
@@ -42,7 +41,10 @@ class HostJob {
   absl::Status RunCollectives(const proto::RunCollectivesRequest& request, IsCancelled is_cancelled,
                               proto::RunCollectivesResponse& response);
 
+  // Neither waits for a run.
+  proto::StepTrace ReadTrace() const;
   int64_t progress() const;
+
   // Ends the calls in progress and all later ones with `error`, unless the job has failed already.
   // Returns the job's first error.
   absl::Status Abort(const absl::Status& error);
@@ -59,11 +61,11 @@ class HostJob {
   const int hosts_;
   const int host_;
   const double timeout_seconds_;
+  const bool is_traced_;
   const std::string token_;
   std::unique_ptr<Network> network_;  // Null if the plan has one host.
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Executor> executor_;
-  std::optional<Plan> plan_;
   std::atomic<int64_t> collective_progress_ = 0;
 
   // Calls other than runs hold it throughout.

@@ -27,7 +27,9 @@ absl::StatusOr<NetworkOptions> ReadNetworkOptions(const proto::LoadPlanRequest& 
 absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, GrpcServer& server,
                            proto::LoadPlanResponse& response) {
   ASSIGN_OR_RETURN(Plan plan, PlanAccess::Parse(request.plan()));
-  ExecutorOptions options = {.host = request.host(), .timeout_seconds = request.timeout_seconds()};
+  ExecutorOptions options = {.host = request.host(),
+                             .timeout_seconds = request.timeout_seconds(),
+                             .traced_spans = request.traced_spans()};
   RETURN_IF_ERROR(CheckExecutorOptions(plan, options));
   ASSIGN_OR_RETURN(const NetworkOptions network, ReadNetworkOptions(request, server));
 

@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include "pipeshard/base/clock.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/proto/worker.grpc.pb.h"
 #include "pipeshard/runtime/transport/grpc_server.h"
@@ -73,6 +74,15 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
     };
     return Serve(*context, [&] {
       slot_.With(read).IgnoreError();  // A worker without a job has done nothing.
+      response->set_clock(ClockNanoseconds());
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status GetTrace(ServerContext* context, const proto::Done* /*request*/,
+                        proto::StepTrace* response) override {
+    return ServeJob(*context, [&](HostJob& job) {
+      *response = job.ReadTrace();
       return absl::OkStatus();
     });
   }

@@ -5,7 +5,10 @@
 
 namespace pipeshard {
 
-std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& /*kernel*/) { std::abort(); }
+std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& /*kernel*/,
+                                            const MeshPlace& /*place*/) {
+  std::abort();
+}
 
 void PrepareThreadForKernels() {}
 

@@ -33,8 +33,12 @@ class LegWriter {
            const Accumulation& accumulation = {}) {
     if (announced == nullptr && bytes == 0) return;
     if (announced == nullptr || announced->kind == Collective::Kind::kAllToAll) Greet(peer);
-    if (announced != nullptr) LegOf(peer).AddSignatures({SignatureOfMessage(*announced, bytes)});
-    LegOf(peer).AddData(start, bytes, accumulation);
+    Leg& leg = LegOf(peer);
+    if (announced == nullptr) return leg.AddData(start, bytes, accumulation);
+    // One signature covers all repeats, so that the transport can pack them.
+    const auto [repeats, stride] = announced->repeats;
+    leg.AddSignatures({SignatureOfMessage(*announced, bytes * (repeats + 1))});
+    for (int64_t i = 0; i <= repeats; ++i) leg.AddData(start + i * stride, bytes, accumulation);
   }
 
   void EndRound(std::vector<Leg>& legs) {

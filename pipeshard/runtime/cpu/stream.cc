@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/base/check.h"
+#include "pipeshard/base/clock.h"
 #include "pipeshard/base/status.h"
 
 namespace pipeshard {
@@ -39,8 +40,12 @@ void CpuStream::Wait(Event& event) {
 }
 
 absl::StatusOr<Step> CpuStream::Advance() {
+  Timing* const timing = front().timing;
+  if (timing != nullptr && timing->begin == 0) timing->begin = ClockNanoseconds();
   ASSIGN_OR_RETURN(const Step step, AdvanceEntry(front()));
-  if (step == Step::kFinished && ++next_ == entries_.size()) {
+  if (step != Step::kFinished) return step;
+  if (timing != nullptr) timing->end = ClockNanoseconds();
+  if (++next_ == entries_.size()) {
     entries_.clear();
     next_ = 0;
   }

@@ -27,6 +27,7 @@ class CpuStream final : public Stream {
     CpuEvent* event = nullptr;
     int64_t record = 0;  // Which record of the event.
     int64_t ticket = 0;  // Rises in the order of enqueueing, across the device's streams.
+    Timing* timing = nullptr;
 
     bool computes() const { return operation != nullptr && operation->computes(); }
   };
@@ -37,6 +38,7 @@ class CpuStream final : public Stream {
   void Enqueue(Operation& operation, const std::string& name) override;
   void Record(Event& event) override;
   void Wait(Event& event) override;
+  void TimeLast(Timing& timing) override { entries_.back().timing = &timing; }
 
   bool empty() const { return entries_.empty(); }
   // These two need a stream that is not empty.

@@ -1,7 +1,8 @@
 #include "pipeshard/runtime/cpu/task.h"
 
-#include "pipeshard/base/status.h"
+#include <algorithm>
 
+#include "pipeshard/base/status.h"
 #include "pipeshard/runtime/cpu/kernel.h"
 
 namespace pipeshard {
@@ -18,7 +19,7 @@ class TaskOperation final : public CpuOperation {
     if (kernels_.empty()) return Step::kFinished;
     RETURN_IF_ERROR(kernels_[next_]->Run({.slots = arguments_.slots,
                                           .scratch = arguments_.scratch,
-                                          .tile_offset = arguments_.tile_offset}));
+                                          .first_row = arguments_.first_row}));
     next_ = (next_ + 1) % kernels_.size();
     return next_ == 0 ? Step::kFinished : Step::kMoved;
   }
@@ -43,12 +44,18 @@ TaskCache::TaskCache() = default;
 TaskCache::~TaskCache() = default;
 
 std::unique_ptr<CpuOperation> TaskCache::Prepare(KernelRun kernels, TaskArguments arguments) {
+  const bool has_tiles = std::ranges::any_of(
+      kernels, [](const proto::Kernel* kernel) { return TilesOf(*kernel) != nullptr; });
+  const MeshPlace place = has_tiles ? arguments.place : MeshPlace();
   std::unique_lock lock(mutex_);
-  std::unique_ptr<Entry>& entry = entries_[kernels.data()];
+  std::unique_ptr<Entry>& entry =
+      entries_[{kernels.data(), place.devices, place.columns, place.position}];
   if (entry == nullptr) entry = std::make_unique<Entry>();
   lock.unlock();
   std::call_once(entry->prepared, [&] {
-    for (const proto::Kernel* kernel : kernels) entry->kernels.push_back(PrepareCpuKernel(*kernel));
+    for (const proto::Kernel* kernel : kernels) {
+      entry->kernels.push_back(PrepareCpuKernel(*kernel, place));
+    }
   });
   return std::make_unique<TaskOperation>(entry->kernels, std::move(arguments));
 }

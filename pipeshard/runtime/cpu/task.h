@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <tuple>
 #include <vector>
 
 #include "pipeshard/runtime/cpu/cpu_operation.h"
@@ -12,7 +13,8 @@ namespace pipeshard {
 
 class CpuKernel;
 
-// Prepares the kernels of each distinct task once, for all devices of a host. Thread-safe.
+// Prepares the kernels of each distinct task once, for all devices of a host that can share them.
+// Thread-safe.
 class TaskCache {
  public:
   TaskCache();
@@ -25,7 +27,8 @@ class TaskCache {
   struct Entry;
 
   std::mutex mutex_;
-  std::map<const proto::Kernel* const*, std::unique_ptr<Entry>> entries_;  // By where a run begins.
+  // By where a run begins, and by the MeshPlace if it has tiles.
+  std::map<std::tuple<const proto::Kernel* const*, int, int, int>, std::unique_ptr<Entry>> entries_;
 };
 
 }  // namespace pipeshard
