@@ -23,6 +23,8 @@ class Plan {
   std::string Summary() const;
   std::string Explain() const;
   std::string ExplainJson() const;
+  // A page that loads nothing else, with pictures of the devices, the schedule and the memory.
+  std::string ExplainHtml() const;
 
  private:
   friend struct PlanAccess;

@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/compiler/gpt.h"
@@ -78,7 +79,16 @@ absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_p
 
 absl::Status ExplainCommand(const std::string& plan_path, const ExplainFlags& flags) {
   ASSIGN_OR_RETURN(const Plan plan, Plan::Load(plan_path));
-  return PrintResult(flags.json ? plan.ExplainJson() : plan.Explain());
+  if (!flags.html.empty()) {
+    const proto::Plan& message = PlanAccess::Message(plan);
+    RETURN_IF_ERROR(CheckOutputsAreDistinct({{"--html", flags.html}}, {{"the plan", plan_path}},
+                                            ModelFiles(message, message.model_path())));
+    RETURN_IF_ERROR(WriteFileAtomically(flags.html, plan.ExplainHtml()));
+  }
+  if (flags.json) return PrintResult(plan.ExplainJson());
+  if (flags.html.empty()) return PrintResult(plan.Explain());
+  PrintOutcome(absl::StrCat("Wrote ", flags.html, "\n"));
+  return absl::OkStatus();
 }
 
 absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags) {

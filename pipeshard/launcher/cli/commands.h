@@ -28,6 +28,7 @@ struct CompileFlags {
 
 struct ExplainFlags {
   bool json = false;
+  std::string html;
 };
 
 struct RunFlags {

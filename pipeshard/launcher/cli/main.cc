@@ -18,7 +18,7 @@ constexpr const char* kExamples = R"(Examples:
   pipeshard train model.onnx --data data.safetensors --batch 32 --loss mse --save out.safetensors
   pipeshard compile model.onnx --batch 32 --mesh 2x2 --stages 2 -o model.plan
   pipeshard compile gpt:layers=24,hidden=2048 --mesh 2x8 --device a100-80gb --batch 64 -o gpt.plan
-  pipeshard explain model.plan
+  pipeshard explain model.plan --html plan.html
   pipeshard run model.plan --data data.safetensors --steps 100 --lr 3e-4
   pipeshard bench all-reduce --mesh 2x1 --bytes 8 64KiB 1MiB
 
@@ -248,6 +248,8 @@ void AddCommands(CLI::App& app, Arguments& given, Action& action) {
                           [&given] { return ExplainCommand(given.plan, given.explain); });
   AddPlanArgument(explain, given.plan);
   explain.add_flag("--json", given.explain.json, "As JSON");
+  AddFlag(explain, "--html", "FILE", given.explain.html, ParseText,
+          "Gets a page with the device map, the schedule and memory over time");
 
   CLI::App& run = add("run", "Starts a plan's workers and trains on them",
                       [&given] { return RunCommand(given.plan, given.run); });

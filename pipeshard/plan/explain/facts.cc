@@ -57,7 +57,8 @@ std::vector<Block> BlocksOf(const proto::Plan& plan, const proto::MeshProgram& p
 
 Facts::Facts(const proto::Plan& verified)
     : plan(verified),
-      simulation(Simulate(plan, PlannedCluster(plan).value())),
+      cluster(PlannedCluster(plan).value()),
+      simulation(Simulate(plan, cluster)),
       traffic(TrafficOf(plan)),
       meshes(plan.meshes_size()),
       stages(plan.stages_size()) {

@@ -40,6 +40,7 @@ struct Facts {
   explicit Facts(const proto::Plan& verified);
 
   const proto::Plan& plan;
+  Cluster cluster;
   Simulation simulation;
   Traffic traffic;
   std::vector<MeshFacts> meshes;

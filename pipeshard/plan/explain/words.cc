@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -91,6 +92,14 @@ std::string ShapeText(const proto::Mesh& mesh) {
 
 std::string Percent(double part, double whole) {
   return absl::StrFormat("%.0f%%", whole > 0 && part > 0 ? 100 * part / whole : 0);
+}
+
+std::string DeviceKinds(const Cluster& cluster) {
+  std::set<std::string> kinds;
+  for (int host = 0; host < std::ssize(cluster.devices_per_host); ++host) {
+    kinds.insert(cluster.DeviceOf(host).kind);
+  }
+  return absl::StrJoin(kinds, " and ") + " devices";
 }
 
 std::string LayoutPhrase(const proto::Plan& plan) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
+#include "pipeshard/mesh/cluster.h"
 #include "pipeshard/proto/plan.pb.h"
 
 namespace pipeshard::explain {
@@ -26,6 +27,8 @@ std::vector<int> DevicesOf(const proto::Mesh& mesh);
 std::string ShapeText(const proto::Mesh& mesh);  // "2x4".
 std::string Percent(double part, double whole);  // "12%".
 
+// "a100-80gb and v100-16gb devices".
+std::string DeviceKinds(const Cluster& cluster);
 // "2 stages on 4 devices of 2 hosts, batch 8 as 4 microbatches, 1f1b".
 std::string LayoutPhrase(const proto::Plan& plan);
 // "3 of 4 weight tensors train (1.2M values), mse, adamw, fp32".
