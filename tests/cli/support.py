@@ -110,6 +110,11 @@ class ProgramTest(unittest.TestCase):
         self.call(*words, "--metrics", self.metrics)
         return [step["loss"] for step in read_metrics(self.metrics)]
 
+    def plan(self, *words):
+        """Compiles to the file `plan`, and returns its explanation."""
+        self.call("compile", *words, "-o", "plan")
+        return json.loads(self.call("explain", "plan", "--json").stdout)
+
     def assert_refused(self, words, *parts, **options):
         """Status 2, one message that holds every part, and no file changed."""
         before = self.files()

@@ -99,9 +99,15 @@ class FlagTest(ProgramTest):
             "--steps": ["-1", "1,000"],
             "--lr": ["0,001", "nan", "-1", ""],
             "--seed": ["4294967296"],
-            "--schedule": ["zb-v"],
+            "--schedule": ["zb"],
             "--dim": ["seq", "seq=0", "seq=8"],
-            "--precision": ["bf16"],
+            "--precision": ["fp8", "auto"],
+            "--shard": ["zero2", "data,", "data,auto", "data,tensor,data"],
+            "--recompute": ["some"],
+            "--meshes": ["2", "1x1,", "0x1", "-1x-1", "99999x99999"],
+            "--device": ["cuda"],
+            "--network-gbps": ["0", "1e9", "25G"],
+            "--device-memory": ["0", "lots"],
         }
         for flag, texts in values.items():
             for text in texts:

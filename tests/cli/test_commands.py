@@ -145,8 +145,7 @@ class PlanTest(ProgramTest):
 
     def test_explain_shows_the_layout_that_was_asked_for(self):
         layout = ["--mesh", "2x2", "--stages", 2, "--microbatches", 4, "--schedule", "gpipe"]
-        self.call("compile", TINY_GPT, *layout, "-o", "plan")
-        facts = json.loads(self.call("explain", "plan", "--json").stdout)
+        facts = self.plan(TINY_GPT, *layout)
         self.assertEqual(
             (facts["devices"], facts["microbatches"], facts["schedule"]), (4, 4, "gpipe")
         )

@@ -71,7 +71,6 @@ absl::Status CheckOutputs(const proto::Plan& plan, const NamedPath& source, cons
       {{"--save", flags.save}, {"--metrics", flags.metrics}, {"--trace", trace}},
       {{"the data", flags.data}, source, {"the plan's model", plan.model_path()}},
       ModelFiles(plan, moved.empty() ? plan.model_path() : moved)));
-  if (!trace.empty()) RETURN_IF_ERROR(AtomicFile::Create(trace, 1).status());
   return flags.metrics.empty() ? absl::OkStatus() : MetricsFile::CheckWritable(flags.metrics);
 }
 

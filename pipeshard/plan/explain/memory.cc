@@ -16,8 +16,7 @@ using proto::Buffer;
 
 int64_t FirstTileBytes(const proto::Plan& plan, const proto::State& state,
                        const proto::Location& location) {
-  const proto::Mesh& mesh = plan.meshes(location.mesh());
-  const MeshPlace first = {.devices = mesh.devices_size(), .columns = mesh.columns()};
+  const MeshPlace first = PlaceIn(plan.meshes(location.mesh()), 0);
   int64_t bytes = TypeOf(state).bytes();
   for (const proto::Location::Factor& factor : location.factors()) {
     if (bytes > 0) bytes = bytes / factor.tiles().size() * first.Tile(factor.tiles()).size();

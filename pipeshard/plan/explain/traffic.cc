@@ -65,7 +65,7 @@ class TrafficCounter {
   void AddCollectives(const proto::Mesh& mesh, const proto::TaskSet& set, bool for_microbatch,
                       int times) {
     for (int position = 0; position < mesh.devices_size(); ++position) {
-      const MeshPlace place = {mesh.devices_size(), mesh.columns(), position};
+      const MeshPlace place = PlaceIn(mesh, position);
       for (const proto::Kernel& kernel : plan_.tasks(TaskAt(set, position)).kernels()) {
         if (!kernel.has_collective()) continue;
         const proto::Collective& collective = kernel.collective();
