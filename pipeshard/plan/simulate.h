@@ -28,7 +28,7 @@ struct Simulation {
   std::vector<MeshTimes> meshes;
 };
 
-// The plan must be well formed, but need not fit in memory.
+// The plan must be well formed, but need not fit in memory. The cluster must have its hosts.
 Simulation Simulate(const proto::Plan& plan, const Cluster& cluster);
 
 }  // namespace pipeshard

@@ -1,0 +1,54 @@
+// What each instruction of a plan takes when it runs alone, and which shared things it keeps busy.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "pipeshard/mesh/cluster.h"
+#include "pipeshard/proto/plan.pb.h"
+
+namespace pipeshard {
+
+struct InstructionCost {
+  // A resource is a mesh's devices, or one direction of their links or of a host's.
+  struct Use {
+    int resource = 0;
+    double share = 0;  // Of the instruction's time, for which it needs all of the resource.
+  };
+
+  double seconds = 0;
+  double collective_share = 0;  // Of those.
+  std::vector<Use> uses;
+};
+
+// A mesh goes at the pace of its slowest device. Instructions that are alike are priced once.
+class InstructionCosts {
+ public:
+  InstructionCosts(const proto::Plan& plan, const Cluster& cluster);
+
+  int resources() const;
+  // Of a task, a transfer or a sum. The result lives as long as this object.
+  const InstructionCost& Of(int mesh, const proto::Instruction& instruction);
+  // What a mesh takes to receive its inputs, before its first instruction.
+  double FeedSeconds(int mesh, const proto::MeshProgram& program) const;
+
+ private:
+  class Demand;
+  struct Spread;
+
+  const DeviceSpec& DeviceAt(int mesh, int position) const;
+  int HostAt(int mesh, int position) const;
+  Spread SpreadOf(const std::vector<std::vector<int>>& groups) const;
+  Spread SpreadAlong(int mesh, int axes) const;
+  InstructionCost TaskCost(int mesh, const proto::TaskSet& set) const;
+  InstructionCost TransferCost(const proto::Transfer& transfer) const;
+  InstructionCost SumCost(const proto::AllReduce& sum) const;
+
+  const proto::Plan& plan_;
+  const Cluster& cluster_;
+  std::vector<int> host_of_;  // By device.
+  std::map<std::vector<int64_t>, InstructionCost> known_;
+  std::vector<int64_t> key_;
+};
+
+}  // namespace pipeshard

@@ -1,0 +1,232 @@
+#include "pipeshard/plan/kernel_cost.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <vector>
+
+#include "pipeshard/plan/queries.h"
+
+namespace pipeshard {
+namespace {
+
+using proto::Kernel;
+
+// How a kind of device cuts up its work.
+struct Grain {
+  double rows;  // Of the least tile of a product.
+  double columns;
+  // The outputs whose time a product loses on average, while the last tiles leave units idle.
+  double tail_outputs;
+  double queries;  // That attention takes at a time.
+};
+constexpr Grain kCpuGrain = {.rows = 2, .columns = 16, .tail_outputs = 0, .queries = 32};
+// Half a wave of 128 x 128 tiles on a hundred multiprocessors.
+constexpr Grain kGpuGrain = {
+    .rows = 64, .columns = 64, .tail_outputs = 50 * 128 * 128, .queries = 128};
+
+const Grain& GrainOf(const DeviceSpec& device) { return device.is_cpu() ? kCpuGrain : kGpuGrain; }
+
+double Padded(double size, double multiple) { return std::ceil(size / multiple) * multiple; }
+
+// Negative dimensions count from the end.
+double Size(const proto::View& view, int dim) {
+  return static_cast<double>(view.shape(dim < 0 ? view.shape_size() + dim : dim));
+}
+
+double Elements(const proto::View& view) { return static_cast<double>(NumElements(view.shape())); }
+
+bool IsUniform(const proto::View& view) {
+  return BytesOf(view) <= static_cast<double>(SizeOf(ToDType(view.type())));
+}
+
+// For one element. Steps whose value is the same everywhere run only once.
+double ElementwiseOperations(const Kernel& kernel) {
+  double operations = 0;
+  std::vector<bool> is_uniform;
+  for (const proto::View& input : kernel.inputs()) is_uniform.push_back(IsUniform(input));
+  for (const proto::Elementwise::Step& step : kernel.elementwise().steps()) {
+    is_uniform.push_back(
+        step.function() != proto::FN_INDEX &&
+        std::ranges::all_of(step.operands(), [&](int operand) { return is_uniform[operand]; }));
+    if (!is_uniform.back()) operations += OperationsOf(step.function());
+  }
+  return operations;
+}
+
+KernelWork ProductWork(const Kernel& kernel, const DeviceSpec& device) {
+  const proto::View& result = kernel.outputs(0);
+  ProductShape product = {
+      .rows = Size(result, -2), .columns = Size(result, -1), .depth = Size(kernel.inputs(0), -1)};
+  for (int dim = 0; dim + 2 < result.shape_size(); ++dim) product.batch *= Size(result, dim);
+  return {.flops = PaddedFlops(product, device),
+          .is_narrow = kernel.inputs(0).type() == proto::BFLOAT16 &&
+                       kernel.inputs(1).type() == proto::BFLOAT16};
+}
+
+KernelWork AttentionWork(const Kernel& kernel, const DeviceSpec& device) {
+  const bool is_gradient = kernel.has_attention_gradient();
+  const int first = is_gradient ? 1 : 0;
+  const proto::View& queries = kernel.inputs(first);
+  const proto::View& values = kernel.inputs(first + 2);
+  const double length = Padded(Size(queries, 2), GrainOf(device).queries);
+  double scores = Size(queries, 0) * Size(queries, 1) * length * Size(values, 2);
+  if ((is_gradient ? kernel.attention_gradient() : kernel.attention()).causal()) {
+    scores *= CausalShare(Size(queries, 2), Size(values, 2), device);
+  }
+  // The gradient computes the scores again, and then has four products of its own.
+  const double widths =
+      is_gradient ? 3 * Size(queries, 3) + 2 * Size(values, 3) : Size(queries, 3) + Size(values, 3);
+  return {.flops = 2 * scores * widths / device.attention_share,
+          .is_narrow = queries.type() == proto::BFLOAT16,
+          .operations = scores * (OperationsOf(proto::FN_EXP) + (is_gradient ? 6 : 3))};
+}
+
+// Without its bytes.
+KernelWork ArithmeticOf(const Kernel& kernel, const DeviceSpec& device) {
+  const auto each_input = [&](double operations) {
+    return KernelWork{.operations = operations * Elements(kernel.inputs(0))};
+  };
+  const auto each_output = [&](double operations) {
+    return KernelWork{.operations = operations * Elements(kernel.outputs(0))};
+  };
+  const double exponential = OperationsOf(proto::FN_EXP);
+  switch (kernel.kind_case()) {
+    case Kernel::kMatmul:
+      return ProductWork(kernel, device);
+    case Kernel::kAttention:
+    case Kernel::kAttentionGradient:
+      return AttentionWork(kernel, device);
+    case Kernel::kElementwise:
+      return each_output(ElementwiseOperations(kernel));
+    case Kernel::kReduce:
+    case Kernel::kScatterAdd:
+      return each_input(1);
+    case Kernel::kNormScaleGradient:
+    case Kernel::kSoftmaxGradient:
+      return each_input(2);
+    case Kernel::kNorm:
+    case Kernel::kNormInputGradient:
+    case Kernel::kScan:
+      return each_input(4);
+    case Kernel::kSoftmax:
+    case Kernel::kLogSumExp:
+      return each_input(exponential + 2);
+    case Kernel::kCrossEntropyGradient:
+      return each_output(exponential + 1);
+    default:  // The rest only move values.
+      return {};
+  }
+}
+
+// Adds up the bytes of a task's kernels, and remembers how long ago each view was touched.
+class CacheModel {
+ public:
+  CacheModel(const DeviceSpec& device, int64_t arena_bytes)
+      : cache_bytes_(static_cast<double>(device.cache_bytes)),
+        arena_bytes_(static_cast<double>(arena_bytes)) {}
+
+  void AddBytes(const Kernel& kernel, KernelWork& work) {
+    // These touch only the rows, or the classes, that their indices name.
+    const double picked =
+        kernel.has_gather() || kernel.has_cross_entropy() ? BytesOf(kernel.outputs(0)) : INFINITY;
+    for (const proto::View& input : kernel.inputs()) {
+      Touch(input, std::min(picked, BytesOf(input)), work);
+    }
+    for (const proto::View& output : kernel.outputs()) {
+      const bool adds_rows = kernel.has_scatter_add() && kernel.accumulate();
+      const double bytes = BytesOf(adds_rows ? kernel.inputs(0) : output);
+      Touch(output, kernel.accumulate() ? 2 * bytes : bytes, work);
+    }
+  }
+
+ private:
+  void Touch(const proto::View& view, double bytes, KernelWork& work) {
+    touched_bytes_ += bytes;
+    const auto [last, is_new] = last_touch_.try_emplace({view.slot(), view.offset()});
+    const double distance =
+        is_new ? arena_bytes_ : std::min(arena_bytes_, touched_bytes_ - last->second);
+    last->second = touched_bytes_;
+    work.bytes += bytes;
+    work.cached_bytes += distance <= cache_bytes_ ? bytes : bytes * cache_bytes_ / distance;
+  }
+
+  const double cache_bytes_;
+  const double arena_bytes_;
+  double touched_bytes_ = 0;
+  std::map<std::pair<int, int64_t>, double> last_touch_;
+};
+
+}  // namespace
+
+double PaddedFlops(const ProductShape& product, const DeviceSpec& device) {
+  // A product with few outputs is cut along its depth instead.
+  constexpr double kMostTailShare = 3;
+  const Grain& grain = GrainOf(device);
+  const double outputs =
+      product.batch * Padded(product.rows, grain.rows) * Padded(product.columns, grain.columns);
+  return 2 * product.depth * (outputs + std::min(grain.tail_outputs, kMostTailShare * outputs));
+}
+
+double CausalShare(double queries, double keys, const DeviceSpec& device) {
+  if (queries == 0 || keys == 0) return 1;
+  const double rising = std::min(queries, keys);  // The later queries see every key.
+  const double seen = std::min(keys, (rising + GrainOf(device).queries) / 2);
+  return (rising * seen + (queries - rising) * keys) / (queries * keys);
+}
+
+double OperationsOf(proto::Function function) {
+  switch (function) {
+    case proto::FN_DIV:
+    case proto::FN_SQRT:
+      return 2;
+    case proto::FN_EXP:
+    case proto::FN_EXPM1:
+    case proto::FN_INDEX:
+      return 5;
+    case proto::FN_LOG:
+    case proto::FN_TANH:
+    case proto::FN_SIGMOID:
+    case proto::FN_ERF:
+    case proto::FN_SIN:
+    case proto::FN_COS:
+      return 8;
+    case proto::FN_POW:
+    case proto::FN_RANDOM_NORMAL:
+      return 50;
+    default:
+      return 1;
+  }
+}
+
+double SecondsOf(const KernelWork& work, const DeviceSpec& device) {
+  const double products =
+      work.flops / (work.is_narrow ? device.bf16_flops_per_second : device.flops_per_second);
+  const double pointwise = work.operations / device.pointwise_per_second;
+  const double memory = (work.bytes - work.cached_bytes) / device.memory_bytes_per_second +
+                        work.cached_bytes / device.cache_bytes_per_second;
+  // A GPU has other threads to run while some wait for memory.
+  return device.is_cpu() ? products + pointwise + memory : std::max({products, pointwise, memory});
+}
+
+double ComputeSeconds(const proto::Task& task, const DeviceSpec& device, int64_t arena_bytes) {
+  CacheModel cache(device, arena_bytes);
+  double seconds = 0;
+  for (const Kernel& kernel : task.kernels()) {
+    if (kernel.has_collective()) continue;
+    KernelWork work = ArithmeticOf(kernel, device);
+    cache.AddBytes(kernel, work);
+    seconds += device.kernel_seconds + SecondsOf(work, device);
+  }
+  return seconds;
+}
+
+double BytesOf(const proto::View& view) {
+  auto bytes = static_cast<double>(SizeOf(ToDType(view.type())));
+  for (int dim = 0; dim < view.shape_size(); ++dim) {
+    if (view.strides(dim) != 0 || view.shape(dim) == 0) bytes *= Size(view, dim);
+  }
+  return bytes;
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,47 @@
+// How long kernels take on a described device. Collectives are priced in instruction_cost.h.
+#pragma once
+
+#include <cstdint>
+
+#include "pipeshard/mesh/cluster.h"
+#include "pipeshard/proto/plan.pb.h"
+
+namespace pipeshard {
+
+// `batch` products [rows,depth] x [depth,columns].
+struct ProductShape {
+  double batch = 1;
+  double rows = 1;
+  double columns = 1;
+  double depth = 1;
+};
+
+// The flops that the device could do in the time of the product: small and thin ones waste some.
+double PaddedFlops(const ProductShape& product, const DeviceSpec& device);
+
+// The share of the scores that causal attention computes.
+double CausalShare(double queries, double keys, const DeviceSpec& device);
+
+// What a function takes for one element, in additions.
+double OperationsOf(proto::Function function);
+
+// What a kernel asks of a device.
+struct KernelWork {
+  double flops = 0;         // At the rate of large products,
+  bool is_narrow = false;   // of bfloat16 if so.
+  double operations = 0;    // Pointwise ones.
+  double bytes = 0;         // Read or written,
+  double cached_bytes = 0;  // of which these are in the cache.
+};
+
+// Without the time to start the kernel.
+double SecondsOf(const KernelWork& work, const DeviceSpec& device);
+
+// Of all but the task's collectives. A step comes back to the device's memory after `arena_bytes`,
+// which tells how much of it the task finds in the cache.
+double ComputeSeconds(const proto::Task& task, const DeviceSpec& device, int64_t arena_bytes);
+
+// That a view touches. A repeated element counts once.
+double BytesOf(const proto::View& view);
+
+}  // namespace pipeshard
