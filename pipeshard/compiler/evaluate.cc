@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "pipeshard/base/bfloat16.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/plan/state_reader.h"
 
@@ -33,8 +34,12 @@ bool VariesAtRunTime(const Module& module, const Node& node) {
 }  // namespace
 
 void RoundToType(Array& array) {
-  if (array.type.dtype != DType::kFloat32) return;
-  for (double& value : array.values) value = static_cast<float>(value);
+  if (!IsFloat(array.type.dtype)) return;
+  const bool is_narrow = array.type.dtype == DType::kBFloat16;
+  for (double& value : array.values) {
+    const auto computed = static_cast<float>(value);
+    value = is_narrow ? static_cast<float>(BFloat16(computed)) : computed;
+  }
 }
 
 absl::StatusOr<Array> Evaluator::Evaluate(int value) {

@@ -9,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/functions.h"
+#include "pipeshard/plan/mesh_place.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
@@ -18,7 +19,7 @@ using proto::Kernel;
 using proto::View;
 using Views = google::protobuf::RepeatedPtrField<View>;
 
-bool IsWellFormed(const View& view) {
+bool IsWellFormedView(const View& view) {
   if (!proto::ElementType_IsValid(view.type()) || !CheckShape(view.shape()).ok() ||
       view.strides_size() != view.shape_size() || view.slot() < 0 || view.offset() < 0 ||
       view.offset() > kMaxElements || view.offset() % SizeOf(ToDType(view.type())) != 0) {
@@ -31,9 +32,16 @@ bool IsWellFormed(const View& view) {
   return true;
 }
 
+// Bfloat16 is only a way to store a float32.
+DType Computed(proto::ElementType type) { return ComputeType(ToDType(type)); }
+
+bool AreWellFormedTiles(const proto::Tiles& tiles) {
+  return proto::MeshAxes_IsValid(tiles.axes()) && tiles.size() >= 0 && tiles.size() <= kMaxElements;
+}
+
 // Matches views against patterns such as "rc c ?c". A letter is a size that all its uses share, a
 // capital is that size or 1, and '2' is 2. Before the letters, '?' marks an optional view, '~' one
-// with any strides, '#' an int64 one and '*' one of the first input's type.
+// with any strides, '#' an int64 one and '*' one that computes in the first input's type.
 class Signature {
  public:
   explicit Signature(const Kernel& kernel) : kernel_(kernel) { sizes_['2'] = 2; }
@@ -46,6 +54,13 @@ class Signature {
   }
 
   int64_t size(char letter) const { return sizes_.at(letter); }
+
+  // Whether the kernel's tiles, if it has any, could give a device that many indices. The verifier
+  // knows the devices, and checks the exact number.
+  bool IsTile(char letter) const {
+    const proto::Tiles* tiles = TilesOf(kernel_);
+    return tiles == nullptr || size(letter) <= tiles->size();
+  }
 
  private:
   bool MatchAll(const Views& views, absl::string_view patterns) {
@@ -60,10 +75,10 @@ class Signature {
 
   bool Match(const View& view, absl::string_view pattern) {
     if (!absl::ConsumePrefix(&pattern, "~") && !IsDense(view.shape(), view.strides())) return false;
-    proto::ElementType type = proto::FLOAT32;
-    if (absl::ConsumePrefix(&pattern, "#")) type = proto::INT64;
-    if (absl::ConsumePrefix(&pattern, "*")) type = kernel_.inputs(0).type();
-    if (view.type() != type || view.shape_size() != std::ssize(pattern)) return false;
+    DType type = DType::kFloat32;
+    if (absl::ConsumePrefix(&pattern, "#")) type = DType::kInt64;
+    if (absl::ConsumePrefix(&pattern, "*")) type = Computed(kernel_.inputs(0).type());
+    if (Computed(view.type()) != type || view.shape_size() != std::ssize(pattern)) return false;
     for (int i = 0; i < view.shape_size(); ++i) {
       if (absl::ascii_isupper(pattern[i])) {
         broadcasts_.emplace_back(absl::ascii_tolower(pattern[i]), view.shape(i));
@@ -87,7 +102,7 @@ bool IsValidElementwise(const Kernel& kernel) {
   const auto exists = [&](int value) { return value >= 0 && value < std::ssize(types); };
   for (const View& input : kernel.inputs()) {
     if (ShapeOf(input) != shape) return false;
-    types.push_back(ToDType(input.type()));
+    types.push_back(Computed(input.type()));
   }
   for (const proto::Elementwise::Step& step : program.steps()) {
     std::vector<DType> operands;
@@ -96,14 +111,15 @@ bool IsValidElementwise(const Kernel& kernel) {
       operands.push_back(types[operand]);
     }
     if (!proto::ElementType_IsValid(step.type()) ||
-        !FunctionAccepts(step.function(), operands, ToDType(step.type()))) {
+        !FunctionAccepts(step.function(), operands, Computed(step.type()))) {
       return false;
     }
-    types.push_back(ToDType(step.type()));
+    types.push_back(Computed(step.type()));
   }
   for (int i = 0; i < kernel.outputs_size(); ++i) {
     const int result = program.results(i);
-    if (!exists(result) || TypeOf(kernel.outputs(i)) != TensorType{types[result], shape}) {
+    const View& output = kernel.outputs(i);
+    if (!exists(result) || Computed(output.type()) != types[result] || ShapeOf(output) != shape) {
       return false;
     }
   }
@@ -129,6 +145,26 @@ bool IsValidAttention(const Kernel& kernel, const char* inputs, const char* outp
           (signature.size('g') > 0 && signature.size('h') % signature.size('g') == 0));
 }
 
+bool IsValidCollective(const Kernel& kernel) {
+  const proto::Collective& collective = kernel.collective();
+  const bool gathers = collective.kind() == proto::Collective::ALL_GATHER;
+  const bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
+  Signature signature(kernel);
+  const bool matches = gathers ? signature.Matches("*ti", "*ni") && !collective.takes_max()
+                               : signature.Matches("ni", scatters ? "ti" : "ni");
+  return proto::Collective::Kind_IsValid(collective.kind()) && matches &&
+         kernel.inputs(0).type() == kernel.outputs(0).type() &&
+         signature.size('n') == collective.tiles().size() &&
+         signature.IsTile(gathers || scatters ? 't' : 'n');
+}
+
+// A scatter-add, and attention's gradient for its bias, add terms in place even to a fresh output.
+bool SumsInFloat32(const Kernel& kernel) {
+  const bool sums_last_output = kernel.accumulate() || kernel.has_scatter_add() ||
+                                (kernel.has_attention_gradient() && kernel.outputs_size() > 3);
+  return !sums_last_output || kernel.outputs().rbegin()->type() == proto::FLOAT32;
+}
+
 bool FitsSignature(const Kernel& kernel) {
   Signature signature(kernel);
   switch (kernel.kind_case()) {
@@ -141,9 +177,9 @@ bool FitsSignature(const Kernel& kernel) {
     case Kernel::kScan:
       return signature.Matches("*oni", "*oni") && kernel.inputs(0).type() != proto::BOOL;
     case Kernel::kGather:
-      return signature.Matches("*Gnc #Gi", "*gic");
+      return signature.Matches("*Gnc #Gi", "*gic") && signature.IsTile('n');
     case Kernel::kScatterAdd:
-      return signature.Matches("gic #Gi", "Gnc");
+      return signature.Matches("gic #Gi", "Gnc") && signature.IsTile('n');
     case Kernel::kNorm:
       return signature.Matches("rc c ?c", "rc r2");
     case Kernel::kNormInputGradient:
@@ -158,13 +194,17 @@ bool FitsSignature(const Kernel& kernel) {
       return IsValidAttention(kernel, "~bhsd ~bgtd ~bgte ?~bhst", "~bhse");
     case Kernel::kAttentionGradient:
       return IsValidAttention(kernel, "~bhse ~bhsd ~bgtd ~bgte ?~bhst", "~bhsd ~bgtd ~bgte ?BHST");
+    case Kernel::kLogSumExp:
+      return signature.Matches("rc", "r");
     case Kernel::kCrossEntropy:
-      return signature.Matches("rc #r", "r r");
+      return signature.Matches("rc #r r", "r") && signature.IsTile('c');
     case Kernel::kCrossEntropyGradient:
-      return signature.Matches("r rc #r r", "rc");
+      return signature.Matches("r rc #r r", "rc") && signature.IsTile('c');
+    case Kernel::kTakeTile:
+      return signature.Matches("~*oni", "*oti") && signature.IsTile('t') &&
+             signature.size('n') == kernel.take_tile().tiles().size();
     case Kernel::kCollective:
-      return proto::Collective::Kind_IsValid(kernel.collective().kind()) &&
-             signature.Matches("n", "n");
+      return IsValidCollective(kernel);
     case Kernel::KIND_NOT_SET:
       break;
   }
@@ -174,15 +214,22 @@ bool FitsSignature(const Kernel& kernel) {
 }  // namespace
 
 absl::Status CheckKernel(const Kernel& kernel) {
-  if (!std::all_of(kernel.inputs().begin(), kernel.inputs().end(), IsWellFormed) ||
-      !std::all_of(kernel.outputs().begin(), kernel.outputs().end(), IsWellFormed)) {
+  if (!std::ranges::all_of(kernel.inputs(), IsWellFormedView) ||
+      !std::ranges::all_of(kernel.outputs(), IsWellFormedView)) {
     return InvalidArgument("kernel '", kernel.name(), "' has a malformed view");
+  }
+  if (const proto::Tiles* tiles = TilesOf(kernel);
+      tiles != nullptr && !AreWellFormedTiles(*tiles)) {
+    return InvalidArgument("kernel '", kernel.name(), "' has malformed tiles");
   }
   if (kernel.accumulate() && !CanAccumulate(kernel)) {
     return InvalidArgument("kernel '", kernel.name(), "' cannot accumulate");
   }
   if (!FitsSignature(kernel)) {
     return InvalidArgument("kernel '", kernel.name(), "' does not fit its signature");
+  }
+  if (!SumsInFloat32(kernel)) {
+    return InvalidArgument("kernel '", kernel.name(), "' sums into an output that is not float32");
   }
   return absl::OkStatus();
 }

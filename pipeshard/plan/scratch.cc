@@ -1,6 +1,9 @@
 #include "pipeshard/plan/scratch.h"
 
+#include <algorithm>
+
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
 namespace {
@@ -15,22 +18,60 @@ int64_t AttentionFloats(const proto::View& keys, const proto::View& values) {
   return length * widths + kAttentionBlock * (length + widths);
 }
 
+// A register of the widest type for each value, and a pointer to it.
+int64_t ElementwiseBytes(int64_t values) {
+  return values * (kElementwiseBlock + 1) * int64_t{sizeof(int64_t)};
+}
+
+bool IsNarrow(const proto::View& view) { return view.type() == proto::BFLOAT16; }
+
+// A panel of b and, with bfloat16, blocks of a and of the result.
+int64_t MatMulFloats(const proto::Kernel& kernel) {
+  const proto::View& result = kernel.outputs(0);
+  const int64_t panel = kMatMulPanelRows * kMatMulPanelColumns;
+  if (!IsNarrow(result) && std::ranges::none_of(kernel.inputs(), IsNarrow)) return panel;
+  const int last = result.shape_size() - 1;
+  const int64_t rows = std::min(result.shape(last - 1), kMatMulBlockRows);
+  const int64_t columns = IsNarrow(result) ? std::min(result.shape(last), kMatMulBlockColumns) : 0;
+  return panel + rows * WidenedRowFloats(kernel.inputs(0).shape(last)) +
+         RoundUp(rows * columns, kMatMulPadding);
+}
+
+int64_t StagingBytesOfAll(const proto::Kernel& kernel) {
+  int64_t bytes = 0;
+  for (const proto::View& view : kernel.inputs()) bytes += StagingBytes(view);
+  for (const proto::View& view : kernel.outputs()) bytes += StagingBytes(view);
+  return bytes;
+}
+
 }  // namespace
+
+// An odd number of cache lines, so that the rows spread over all sets of the cache.
+int64_t WidenedRowFloats(int64_t depth) {
+  return (CeilDiv(std::min(depth, kMatMulPanelRows), kMatMulPadding) | 1) * kMatMulPadding;
+}
+
+int64_t StagingBytes(const proto::View& view) {
+  if (!IsNarrow(view)) return 0;
+  return RoundUp(std::max(*view.shape().rbegin(), kStagingBlock) * kFloatBytes, kBufferAlignment);
+}
 
 int64_t CpuScratchBytes(const proto::Kernel& kernel) {
   switch (kernel.kind_case()) {
     case proto::Kernel::kElementwise:
-      // A register of the widest type for each value, and a pointer to it.
-      return (kernel.inputs_size() + kernel.elementwise().steps_size()) * (kElementwiseBlock + 1) *
-             int64_t{sizeof(int64_t)};
+      return ElementwiseBytes(kernel.inputs_size() + kernel.elementwise().steps_size());
+    case proto::Kernel::kTakeTile:
+      return ElementwiseBytes(1);
     case proto::Kernel::kMatmul:
-      return kMatMulPanelRows * kMatMulPanelColumns * kFloatBytes;
+      return MatMulFloats(kernel) * kFloatBytes;
     case proto::Kernel::kAttention:
       return AttentionFloats(kernel.inputs(1), kernel.inputs(2)) * kFloatBytes;
     case proto::Kernel::kAttentionGradient:
       return 2 * AttentionFloats(kernel.inputs(2), kernel.inputs(3)) * kFloatBytes;
-    default:
+    case proto::Kernel::kCollective:
       return 0;
+    default:
+      return StagingBytesOfAll(kernel);
   }
 }
 

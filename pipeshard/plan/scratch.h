@@ -15,6 +15,17 @@ inline constexpr int64_t kAttentionBlock = 32;
 // A matrix product may copy its second operand in panels of this size, which fit the second cache.
 inline constexpr int64_t kMatMulPanelRows = 512;
 inline constexpr int64_t kMatMulPanelColumns = 192;
+// With a bfloat16 operand, it computes its result in blocks of this size.
+inline constexpr int64_t kMatMulBlockRows = 512;
+inline constexpr int64_t kMatMulBlockColumns = 4 * kMatMulPanelColumns;
+inline constexpr int64_t kMatMulPadding = 16;  // The floats of a cache line.
+// Kernels over dense rows convert a bfloat16 operand this many elements at a time, or by the row.
+inline constexpr int64_t kStagingBlock = 2048;
+
+// The distance between the rows of a widened block of a product's first operand.
+int64_t WidenedRowFloats(int64_t depth);
+// The room for those conversions of a view; none unless it is bfloat16.
+int64_t StagingBytes(const proto::View& view);
 
 // The kernel must have passed CheckKernel.
 int64_t CpuScratchBytes(const proto::Kernel& kernel);

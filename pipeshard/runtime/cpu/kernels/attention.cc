@@ -6,6 +6,7 @@
 #include "pipeshard/base/shape.h"
 #include "pipeshard/plan/scratch.h"
 #include "pipeshard/runtime/cpu/kernels/families.h"
+#include "pipeshard/runtime/cpu/kernels/staging.h"
 #include "pipeshard/runtime/cpu/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -23,17 +24,23 @@ static_assert(kAttentionBlock % kPatchColumns == 0);
 // A view [batch, head, length, width]. Dimensions of size 1 broadcast.
 class Heads {
  public:
-  Heads(const proto::View& view, const KernelArguments& arguments) : data_(Start(view, arguments)) {
-    for (int dim = 0; dim < 4; ++dim) strides_[dim] = view.shape(dim) == 1 ? 0 : view.strides(dim);
-  }
+  Heads(const proto::View& view, const KernelArguments& arguments)
+      : first_(StoredStart(view, arguments, StrideOf(view, 2), StrideOf(view, 3))),
+        batch_stride_(StrideOf(view, 0)),
+        head_stride_(StrideOf(view, 1)) {}
 
-  Matrix<float> operator()(int64_t batch, int64_t head) const {
-    return {data_ + batch * strides_[0] + head * strides_[1], strides_[2], strides_[3]};
+  StoredMatrix operator()(int64_t batch, int64_t head) const {
+    return first_.Advanced(batch * batch_stride_ + head * head_stride_);
   }
 
  private:
-  float* data_;
-  std::array<int64_t, 4> strides_;
+  static int64_t StrideOf(const proto::View& view, int dim) {
+    return view.shape(dim) == 1 ? 0 : view.strides(dim);
+  }
+
+  StoredMatrix first_;
+  int64_t batch_stride_;
+  int64_t head_stride_;
 };
 
 // Hands out matrices with padded rows. No result depends on what the padding holds.
@@ -143,8 +150,8 @@ class Attender {
   void ForEachGroup(const Visit& visit) {
     for (int64_t batch = 0; batch < key_view_.shape(0); ++batch) {
       for (int64_t group = 0; group < key_view_.shape(1); ++group) {
-        CopyMatrix(length_, key_width_, k_(batch, group), keys_);
-        CopyMatrix(length_, value_width_, v_(batch, group), values_);
+        LoadMatrix(length_, key_width_, k_(batch, group), keys_);
+        LoadMatrix(length_, value_width_, v_(batch, group), values_);
         visit(batch, group);
       }
     }
@@ -166,7 +173,7 @@ class Attender {
     }
   }
 
-  static Matrix<float> RowsOf(const Heads& heads, const Block& block) {
+  static StoredMatrix RowsOf(const Heads& heads, const Block& block) {
     return heads(block.batch, block.head).From(block.first, 0);
   }
 
@@ -189,9 +196,9 @@ class Attender {
 
  private:
   void Weigh(const Block& block) {
-    CopyMatrix(block.queries, key_width_, RowsOf(q_, block), query_columns_.Transposed());
+    LoadMatrix(block.queries, key_width_, RowsOf(q_, block), query_columns_.Transposed());
     Scale(key_width_, query_columns_, scale_);
-    if (bias_) CopyMatrix(block.queries, block.keys, RowsOf(*bias_, block), weights_.Transposed());
+    if (bias_) LoadMatrix(block.queries, block.keys, RowsOf(*bias_, block), weights_.Transposed());
     Multiply(block.keys, block.queries, key_width_, keys_, query_columns_, bias_.has_value(),
              weights_);
     if (causal_) HideLaterKeys(block, weights_);
@@ -211,7 +218,7 @@ class Forward : Attender {
       ForEachBlock(batch, group, [&](const Block& block) HWY_ATTR {
         Multiply(block.queries, value_width_, block.keys, weights_.Transposed(), values_, false,
                  result_rows_);
-        CopyMatrix(block.queries, value_width_, result_rows_, RowsOf(y_, block));
+        StoreMatrix(block.queries, value_width_, result_rows_, RowsOf(y_, block));
       });
     });
   }
@@ -247,30 +254,30 @@ class Backward : Attender {
       std::fill_n(value_sums_.data, length_ * value_sums_.row_stride, 0);
       ForEachBlock(batch, group, [&](const Block& block) HWY_ATTR { Differentiate(block); });
       Scale(length_, key_sums_, scale_);
-      CopyMatrix(length_, key_width_, key_sums_, dk_(batch, group));
-      CopyMatrix(length_, value_width_, value_sums_, dv_(batch, group));
+      StoreMatrix(length_, key_width_, key_sums_, dk_(batch, group));
+      StoreMatrix(length_, value_width_, value_sums_, dv_(batch, group));
     });
   }
 
  private:
   void Differentiate(const Block& block) {
-    CopyMatrix(block.queries, value_width_, RowsOf(dy_, block), dy_rows_);
+    LoadMatrix(block.queries, value_width_, RowsOf(dy_, block), dy_rows_);
     CopyMatrix(block.queries, value_width_, dy_rows_, dy_columns_.Transposed());
     Multiply(block.keys, value_width_, block.queries, weights_, dy_rows_, true, value_sums_);
     Multiply(block.keys, block.queries, value_width_, values_, dy_columns_, false, dscores_);
     SoftmaxColumnsGradient(block, weights_, dscores_);
     if (dbias_) AddToBiasGradient(block);
 
-    CopyMatrix(block.queries, key_width_, RowsOf(q_, block), query_rows_);
+    LoadMatrix(block.queries, key_width_, RowsOf(q_, block), query_rows_);
     Multiply(block.keys, key_width_, block.queries, dscores_, query_rows_, true, key_sums_);
     Multiply(block.queries, key_width_, block.keys, dscores_.Transposed(), keys_, false,
              query_rows_);
     Scale(block.queries, query_rows_, scale_);
-    CopyMatrix(block.queries, key_width_, query_rows_, RowsOf(dq_, block));
+    StoreMatrix(block.queries, key_width_, query_rows_, RowsOf(dq_, block));
   }
 
   void AddToBiasGradient(const Block& block) {
-    const Matrix<float> sums = RowsOf(*dbias_, block);
+    const Matrix<float> sums = RowsOf(*dbias_, block).As<float>();
     for (int64_t query = 0; query < block.queries; ++query) {
       for (int64_t key = 0; key < block.keys; ++key) sums(query, key) += dscores_(key, query);
     }

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/scratch.h"
 #include "pipeshard/runtime/cpu/kernels/elementwise_program.h"
 #include "pipeshard/runtime/cpu/kernels/families.h"
@@ -22,17 +23,23 @@ struct Tile {
   int64_t columns = 0;
 };
 
-void CopyTile(proto::ElementType type, int64_t rows, int64_t columns, Matrix<std::byte> source,
-              Matrix<std::byte> target) {
-  const auto copy = [&]<typename T>(T /*element*/) {
-    CopyMatrix<T>(rows, columns,
-                  {reinterpret_cast<T*>(source.data), source.row_stride, source.column_stride},
-                  {reinterpret_cast<T*>(target.data), target.row_stride, target.column_stride});
+enum class Direction { kFromView, kToView };
+
+// Copies between a value and a view of the given type.
+void CopyTile(Direction direction, proto::ElementType type, int64_t rows, int64_t columns,
+              Matrix<std::byte> source, Matrix<std::byte> target) {
+  const auto copy = [&]<typename From, typename To>(From /*element*/, To /*element*/) {
+    CopyMatrix<From, To>(
+        rows, columns,
+        {reinterpret_cast<From*>(source.data), source.row_stride, source.column_stride},
+        {reinterpret_cast<To*>(target.data), target.row_stride, target.column_stride});
   };
   if (source.data == target.data) return;  // An input that is written back to where it lies.
-  if (type == proto::FLOAT32) copy(float{});
-  if (type == proto::INT64) copy(int64_t{});
-  if (type == proto::BOOL) copy(uint8_t{});
+  if (type == proto::FLOAT32) copy(float{}, float{});
+  if (type == proto::INT64) copy(int64_t{}, int64_t{});
+  if (type == proto::BOOL) copy(uint8_t{}, uint8_t{});
+  if (type == proto::BFLOAT16 && direction == Direction::kFromView) copy(BFloat16{}, float{});
+  if (type == proto::BFLOAT16 && direction == Direction::kToView) copy(float{}, BFloat16{});
 }
 
 // One run of a program.
@@ -71,14 +78,14 @@ class Interpreter {
       std::ranges::copy(constant.bytes, values_[constant.value]);
     }
     for (const Program::Access& input : program_.uniform_inputs) {
-      std::memcpy(values_[input.value], InView(input, {}).data, input.element_bytes);
+      CopyTile(Direction::kFromView, input.type, 1, 1, InView(input, {}), {values_[input.value]});
     }
     for (const Program::Step& step : program_.uniform_steps) RunStep(step, 1);
     for (const Program::Spread& spread : program_.spreads) {
       alignas(int64_t) std::array<std::byte, sizeof(int64_t)> element;
       std::memcpy(element.data(), values_[spread.value], element.size());
-      CopyTile(spread.type, 1, tiling_.tile_rows * tiling_.tile_columns, {element.data(), 0, 0},
-               {values_[spread.value]});
+      CopyTile(Direction::kFromView, spread.type, 1, tiling_.tile_rows * tiling_.tile_columns,
+               {element.data(), 0, 0}, {values_[spread.value]});
     }
   }
 
@@ -87,7 +94,7 @@ class Interpreter {
       values_[access.value] = InView(access, tile).data;
     }
     for (const Program::Access& load : program_.loads) {
-      CopyTile(load.type, tile.rows, tile.columns, InView(load, tile),
+      CopyTile(Direction::kFromView, load.type, tile.rows, tile.columns, InView(load, tile),
                {values_[load.value], tile.columns});
     }
     for (const Program::Index& index : program_.indices) FillIndex(index, tile);
@@ -100,8 +107,8 @@ class Interpreter {
       RunStep(step, count);
     }
     for (const Program::Access& store : program_.stores) {
-      CopyTile(store.type, tile.rows, tile.columns, {values_[store.value], tile.columns},
-               InView(store, tile));
+      CopyTile(Direction::kToView, store.type, tile.rows, tile.columns,
+               {values_[store.value], tile.columns}, InView(store, tile));
     }
   }
 
@@ -126,7 +133,7 @@ class Interpreter {
   void FillIndex(const Program::Index& index, const Tile& tile) {
     auto* next = reinterpret_cast<int64_t*>(values_[index.value]);
     const int64_t first =
-        FirstPosition(index.strides, tile) + (index.add_tile_offset ? arguments_.tile_offset : 0);
+        FirstPosition(index.strides, tile) + (index.add_first_row ? arguments_.first_row : 0);
     for (int64_t row = 0; row < tile.rows; ++row) {
       for (int64_t column = 0; column < tile.columns; ++column) {
         *next++ = first + row * index.strides.row + column * index.strides.column;
@@ -170,6 +177,16 @@ class ElementwiseKernel : public CpuKernel {
 
 Prepared PrepareElementwise(const proto::Kernel& kernel) {
   return std::make_unique<ElementwiseKernel>(kernel);
+}
+
+// The program that copies its input, on a narrower view.
+Prepared PrepareTakeTile(const proto::Kernel& kernel, int64_t tile_begin) {
+  proto::Kernel copy = kernel;
+  copy.mutable_elementwise()->add_results(0);
+  proto::View& tile = *copy.mutable_inputs(0);
+  tile.set_offset(tile.offset() + tile_begin * tile.strides(1) * SizeOf(ToDType(tile.type())));
+  tile.set_shape(1, kernel.outputs(0).shape(1));
+  return PrepareElementwise(copy);
 }
 
 }  // namespace pipeshard::cpu

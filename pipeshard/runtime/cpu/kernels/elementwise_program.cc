@@ -14,6 +14,8 @@ namespace {
 using Program = ElementwiseProgram;
 using StepDescription = proto::Elementwise::Step;
 
+proto::ElementType Computed(proto::ElementType type) { return ToProto(ComputeType(ToDType(type))); }
+
 bool UsesIndex(const proto::Kernel& kernel) {
   return std::ranges::count(kernel.elementwise().steps(), proto::FN_INDEX,
                             &StepDescription::function) > 0;
@@ -42,7 +44,7 @@ Program::Constant ConstantOf(const StepDescription& step, int value) {
   const auto set = [&](auto number) {
     std::memcpy(constant.bytes.data(), &number, sizeof(number));
   };
-  if (step.type() == proto::FLOAT32) set(static_cast<float>(step.constant()));
+  if (Computed(step.type()) == proto::FLOAT32) set(static_cast<float>(step.constant()));
   if (step.type() == proto::INT64) set(SaturateToInt64(step.constant()));
   if (step.type() == proto::BOOL) set(step.constant() != 0);
   return constant;
@@ -80,6 +82,10 @@ class Translator {
     return {value, view.type(), SizeOf(ToDType(view.type())), view.slot(), view.offset(), strides};
   }
 
+  bool CanHoldValue(const Program::Access& access) const {
+    return access.type != proto::BFLOAT16 && program_.tiling.IsContiguous(access.strides);
+  }
+
   void AddInput(int index) {
     const Tiling::Strides& strides = program_.tiling.views[kernel_.outputs_size() + index];
     const Program::Access access = AccessOf(index, kernel_.inputs(index), strides);
@@ -87,10 +93,10 @@ class Translator {
     const bool needs_copy = kernel_.outputs_size() > 1 &&
                             std::ranges::count(kernel_.elementwise().results(), index) > 0;
     const Value& value = values_.emplace_back(Value{
-        .type = access.type,
+        .type = Computed(access.type),
         .is_uniform = IsUniform(strides),
         .is_input = true,
-        .lies_in_view = program_.tiling.IsContiguous(strides) && !needs_copy,
+        .lies_in_view = CanHoldValue(access) && !needs_copy,
     });
     if (value.is_uniform) {
       program_.uniform_inputs.push_back(access);
@@ -101,9 +107,9 @@ class Translator {
 
   void AddStep(const StepDescription& description) {
     const int id = static_cast<int>(values_.size());
-    Value& value = values_.emplace_back(Value{description.type()});
+    Value& value = values_.emplace_back(Value{Computed(description.type())});
     if (description.function() == proto::FN_INDEX) {
-      program_.indices.push_back({id, description.add_tile_offset(), program_.tiling.views.back()});
+      program_.indices.push_back({id, description.add_first_row(), program_.tiling.views.back()});
       return;
     }
     value.is_uniform = std::ranges::all_of(
@@ -141,7 +147,7 @@ class Translator {
     const Program::Access access =
         AccessOf(id, kernel_.outputs(index), program_.tiling.views[index]);
     Value& value = values_[id];
-    if (program_.tiling.IsContiguous(access.strides) && CanMakeInOutput(value)) {
+    if (CanHoldValue(access) && CanMakeInOutput(value)) {
       value.lies_in_view = true;
       program_.in_place.push_back(access);
       return;

@@ -13,7 +13,8 @@ namespace pipeshard::cpu {
 
 // Values are numbered as in the kernel. For the current tile, each lies contiguously either in a
 // view's own memory or in a register, which is a block of scratch. A value that is the same for all
-// elements is uniform: it is computed once, and then fills its register.
+// elements is uniform: it is computed once, and then fills its register. Values are never bfloat16:
+// loads widen, and stores round.
 struct ElementwiseProgram {
   // The kernel must have at least one element.
   static ElementwiseProgram Of(const proto::Kernel& kernel);
@@ -21,7 +22,7 @@ struct ElementwiseProgram {
   // A value and a view that it is read from or written to.
   struct Access {
     int value = 0;
-    proto::ElementType type = proto::FLOAT32;
+    proto::ElementType type = proto::FLOAT32;  // Of the view.
     int64_t element_bytes = 0;
     int slot = 0;
     int64_t offset = 0;
@@ -33,7 +34,7 @@ struct ElementwiseProgram {
   };
   struct Index {
     int value = 0;
-    bool add_tile_offset = false;
+    bool add_first_row = false;
     Tiling::Strides strides;
   };
   struct Step {

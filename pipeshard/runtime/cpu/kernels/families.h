@@ -1,5 +1,6 @@
 // What the files of this folder share: one Prepare function for each kind of kernel, and the means
 // to write one. Each expects a checked kernel of its kind, with at least one element to write.
+// `tile_begin` is the first index of the device's tile, or 0 if the kernel has no tiles.
 #pragma once
 
 #include <memory>
@@ -16,8 +17,9 @@ Prepared PrepareElementwise(const proto::Kernel& kernel);
 Prepared PrepareMatMul(const proto::Kernel& kernel);
 Prepared PrepareReduce(const proto::Kernel& kernel);
 Prepared PrepareScan(const proto::Kernel& kernel);
-Prepared PrepareGather(const proto::Kernel& kernel);
-Prepared PrepareScatterAdd(const proto::Kernel& kernel);
+Prepared PrepareTakeTile(const proto::Kernel& kernel, int64_t tile_begin);
+Prepared PrepareGather(const proto::Kernel& kernel, int64_t tile_begin);
+Prepared PrepareScatterAdd(const proto::Kernel& kernel, int64_t tile_begin);
 Prepared PrepareNorm(const proto::Kernel& kernel);
 Prepared PrepareNormInputGradient(const proto::Kernel& kernel);
 Prepared PrepareNormScaleGradient(const proto::Kernel& kernel);
@@ -25,8 +27,9 @@ Prepared PrepareSoftmax(const proto::Kernel& kernel);
 Prepared PrepareSoftmaxGradient(const proto::Kernel& kernel);
 Prepared PrepareAttention(const proto::Kernel& kernel);
 Prepared PrepareAttentionGradient(const proto::Kernel& kernel);
-Prepared PrepareCrossEntropy(const proto::Kernel& kernel);
-Prepared PrepareCrossEntropyGradient(const proto::Kernel& kernel);
+Prepared PrepareLogSumExp(const proto::Kernel& kernel);
+Prepared PrepareCrossEntropy(const proto::Kernel& kernel, int64_t tile_begin);
+Prepared PrepareCrossEntropyGradient(const proto::Kernel& kernel, int64_t tile_begin);
 
 // The address of a view's first element.
 template <typename T = float>
@@ -57,6 +60,16 @@ Prepared Calling(Function run, const proto::Kernel& kernel) {
     proto::Kernel kernel_;
   };
   return std::make_unique<Caller>(run, kernel);
+}
+
+// The same for `run(kernel, arguments, tile_begin)`.
+template <typename Function>
+Prepared Calling(Function run, const proto::Kernel& kernel, int64_t tile_begin) {
+  return Calling(
+      [run, tile_begin](const proto::Kernel& description, const KernelArguments& arguments) {
+        return run(description, arguments, tile_begin);
+      },
+      kernel);
 }
 
 }  // namespace pipeshard::cpu

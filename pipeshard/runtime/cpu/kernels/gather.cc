@@ -2,6 +2,7 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/runtime/cpu/kernels/families.h"
+#include "pipeshard/runtime/cpu/kernels/staging.h"
 #include "pipeshard/runtime/cpu/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -14,64 +15,82 @@ HWY_BEFORE_NAMESPACE();
 namespace pipeshard::cpu::HWY_NAMESPACE {
 namespace {
 
-absl::Status CheckIndices(const proto::Kernel& kernel, const KernelArguments& arguments,
-                          const proto::View& table, const proto::Indexing& indexing) {
-  const proto::View& indices = kernel.inputs(1);
-  const int64_t length = table.shape(1);
-  for (const int64_t index :
-       absl::MakeConstSpan(Start<int64_t>(indices, arguments), NumElements(indices.shape()))) {
+// The rows of a table are numbered through its groups. This stands for one of another tile.
+constexpr int64_t kElsewhere = -1;
+
+// Checks the indices, and then calls `visit(row of rows[g,i,c], row of table[g or 1,n,c])` for
+// each.
+template <typename Visit>
+absl::Status ForEachIndex(const proto::Kernel& kernel, const KernelArguments& arguments,
+                          int64_t tile_begin, const Visit& visit) {
+  const proto::Indexing& indexing = kernel.has_gather() ? kernel.gather() : kernel.scatter_add();
+  const proto::View& rows = kernel.has_gather() ? kernel.outputs(0) : kernel.inputs(0);
+  const proto::View& table = kernel.has_gather() ? kernel.inputs(0) : kernel.outputs(0);
+  const proto::View& lists = kernel.inputs(1);
+  const int64_t held = table.shape(1);
+  const int64_t length = indexing.has_table() ? indexing.table().size() : held;
+  const absl::Span<const int64_t> indices(Start<int64_t>(lists, arguments),
+                                          NumElements(lists.shape()));
+  for (const int64_t index : indices) {
     if (index < (indexing.wrap_negative() ? -length : 0) || index >= length) {
       return InvalidArgument("'", kernel.name(), "': index ", index, " is out of range for ",
                              length, " entries");
     }
   }
-  return absl::OkStatus();
-}
-
-// Calls `visit(row of rows[g,i,c], row of table[g or 1,n,c])` for each of the checked indices.
-template <typename Visit>
-void ForEachIndex(const proto::Kernel& kernel, const KernelArguments& arguments,
-                  const proto::View& rows, const proto::View& table, const Visit& visit) {
   const int64_t count = rows.shape(1);
-  const int64_t length = table.shape(1);
   for (int64_t group = 0; group < rows.shape(0); ++group) {
-    const int64_t* indices =
-        Start<int64_t>(kernel.inputs(1), arguments) + group % kernel.inputs(1).shape(0) * count;
-    const int64_t first = group % table.shape(0) * length;
+    const int64_t* list = indices.data() + group % lists.shape(0) * count;
+    const int64_t first = group % table.shape(0) * held;
     for (int64_t i = 0; i < count; ++i) {
-      visit(group * count + i, first + (indices[i] < 0 ? indices[i] + length : indices[i]));
+      const int64_t entry = (list[i] < 0 ? list[i] + length : list[i]) - tile_begin;
+      visit(group * count + i, entry >= 0 && entry < held ? first + entry : kElsewhere);
     }
   }
+  return absl::OkStatus();
 }
 
-absl::Status RunGather(const proto::Kernel& kernel, const KernelArguments& arguments) {
+absl::Status RunGather(const proto::Kernel& kernel, const KernelArguments& arguments,
+                       int64_t tile_begin) {
   const proto::View& table = kernel.inputs(0);
   const proto::View& rows = kernel.outputs(0);
-  RETURN_IF_ERROR(CheckIndices(kernel, arguments, table, kernel.gather()));
-  const int64_t row_bytes = table.shape(2) * SizeOf(ToDType(table.type()));
-  const std::byte* source = Start<std::byte>(table, arguments);
+  const int64_t width = table.shape(2);
+  const int64_t entry_bytes = width * SizeOf(ToDType(table.type()));
+  const int64_t row_bytes = width * SizeOf(ToDType(rows.type()));
+  auto* source = Start<std::byte>(table, arguments);
   auto* target = Start<std::byte>(rows, arguments);
-  ForEachIndex(kernel, arguments, rows, table, [=](int64_t row, int64_t entry) HWY_ATTR {
-    std::copy_n(source + entry * row_bytes, row_bytes, target + row * row_bytes);
+  return ForEachIndex(kernel, arguments, tile_begin, [&](int64_t row, int64_t entry) HWY_ATTR {
+    std::byte* to = target + row * row_bytes;
+    if (entry == kElsewhere) {
+      std::fill_n(to, row_bytes, std::byte{0});
+      return;
+    }
+    std::byte* from = source + entry * entry_bytes;
+    if (table.type() == rows.type()) {
+      std::copy_n(from, row_bytes, to);
+    } else if (table.type() == proto::BFLOAT16) {
+      CopyMatrix<BFloat16, float>(1, width, {reinterpret_cast<BFloat16*>(from)},
+                                  {reinterpret_cast<float*>(to)});
+    } else {
+      CopyMatrix<float, BFloat16>(1, width, {reinterpret_cast<float*>(from)},
+                                  {reinterpret_cast<BFloat16*>(to)});
+    }
   });
-  return absl::OkStatus();
 }
 
-absl::Status RunScatterAdd(const proto::Kernel& kernel, const KernelArguments& arguments) {
-  const proto::View& rows = kernel.inputs(0);
+absl::Status RunScatterAdd(const proto::Kernel& kernel, const KernelArguments& arguments,
+                           int64_t tile_begin) {
   const proto::View& table = kernel.outputs(0);
-  RETURN_IF_ERROR(CheckIndices(kernel, arguments, table, kernel.scatter_add()));
   const int64_t width = table.shape(2);
-  const float* updates = Start(rows, arguments);
+  const Staged updates = Staging(kernel, arguments).Input(0);
   float* sums = Start(table, arguments);
   if (!kernel.accumulate()) std::fill_n(sums, NumElements(table.shape()), 0);
-  ForEachIndex(kernel, arguments, rows, table, [=](int64_t row, int64_t entry) HWY_ATTR {
+  return ForEachIndex(kernel, arguments, tile_begin, [=](int64_t row, int64_t entry) HWY_ATTR {
+    if (entry == kElsewhere) return;
+    const float* update = updates.Read(row * width, width);
     float* sum = sums + entry * width;
-    ForEachVector(width, [=](auto at) HWY_ATTR {
-      at.Store(hn::Add(at.Load(sum), at.Load(updates + row * width)), sum);
-    });
+    ForEachVector(width,
+                  [=](auto at) HWY_ATTR { at.Store(hn::Add(at.Load(sum), at.Load(update)), sum); });
   });
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -84,12 +103,12 @@ namespace pipeshard::cpu {
 HWY_EXPORT(RunGather);
 HWY_EXPORT(RunScatterAdd);
 
-Prepared PrepareGather(const proto::Kernel& kernel) {
-  return Calling(PIPESHARD_BEST_VERSION(RunGather), kernel);
+Prepared PrepareGather(const proto::Kernel& kernel, int64_t tile_begin) {
+  return Calling(PIPESHARD_BEST_VERSION(RunGather), kernel, tile_begin);
 }
 
-Prepared PrepareScatterAdd(const proto::Kernel& kernel) {
-  return Calling(PIPESHARD_BEST_VERSION(RunScatterAdd), kernel);
+Prepared PrepareScatterAdd(const proto::Kernel& kernel, int64_t tile_begin) {
+  return Calling(PIPESHARD_BEST_VERSION(RunScatterAdd), kernel, tile_begin);
 }
 
 }  // namespace pipeshard::cpu

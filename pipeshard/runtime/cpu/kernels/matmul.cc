@@ -3,7 +3,9 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/scratch.h"
 #include "pipeshard/runtime/cpu/kernels/families.h"
+#include "pipeshard/runtime/cpu/kernels/narrow_product.h"
 #include "pipeshard/runtime/cpu/kernels/onednn.h"
+#include "pipeshard/runtime/cpu/kernels/staging.h"
 #include "pipeshard/runtime/cpu/kernels/targets.h"
 #include "pipeshard/runtime/cpu/kernels/tiling.h"
 
@@ -71,11 +73,28 @@ absl::Status MultiplyByPanels(const Product& product, float* scratch) {
   return absl::OkStatus();
 }
 
-Matrix<float> MatrixAt(const proto::View& view, const KernelArguments& arguments, int64_t batch) {
+absl::Status MultiplyStored(const StoredProduct& stored, float* scratch) {
+  const auto& [rows, columns, depth, a, b, accumulate, c] = stored;
+  if (depth == 0) {
+    if (!accumulate) std::fill_n(c.data, rows * columns * c.element_bytes(), std::byte{0});
+    return absl::OkStatus();
+  }
+  if (a.is_narrow || b.is_narrow || c.is_narrow) return MultiplyNarrow(stored, scratch);
+  const Product product = {rows,          columns,    depth,        a.As<float>(),
+                           b.As<float>(), accumulate, c.As<float>()};
+  if (IsTiny(product)) {
+    MultiplyTiny(product, scratch);
+    return absl::OkStatus();
+  }
+  return GainsFromPanels(product) ? MultiplyByPanels(product, scratch)
+                                  : MultiplyWithOneDnn(product);
+}
+
+StoredMatrix MatrixAt(const proto::View& view, const KernelArguments& arguments, int64_t batch) {
   const int last = view.shape_size() - 1;
   const auto batches = absl::MakeConstSpan(view.shape()).first(last - 1);
-  return {Start(view, arguments) + PositionOf(batch, batches, view.strides()),
-          view.strides(last - 1), view.strides(last)};
+  return StoredStart(view, arguments, view.strides(last - 1), view.strides(last))
+      .Advanced(PositionOf(batch, batches, view.strides()));
 }
 
 absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& arguments) {
@@ -87,21 +106,10 @@ absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& argum
   const int64_t batches = NumElements(absl::MakeConstSpan(result.shape()).first(last - 1));
   auto* scratch = reinterpret_cast<float*>(arguments.scratch);
   for (int64_t batch = 0; batch < batches; ++batch) {
-    const Product product = {rows,
-                             columns,
-                             depth,
-                             MatrixAt(kernel.inputs(0), arguments, batch),
-                             MatrixAt(kernel.inputs(1), arguments, batch),
-                             kernel.accumulate(),
-                             {Start(result, arguments) + batch * rows * columns, columns}};
-    if (depth == 0) {
-      if (!product.accumulate) std::fill_n(product.c.data, rows * columns, 0);
-    } else if (IsTiny(product)) {
-      MultiplyTiny(product, scratch);
-    } else {
-      RETURN_IF_ERROR(GainsFromPanels(product) ? MultiplyByPanels(product, scratch)
-                                               : MultiplyWithOneDnn(product));
-    }
+    const StoredMatrix a = MatrixAt(kernel.inputs(0), arguments, batch);
+    const StoredMatrix b = MatrixAt(kernel.inputs(1), arguments, batch);
+    const StoredMatrix c = StoredStart(result, arguments, columns).From(batch * rows, 0);
+    RETURN_IF_ERROR(MultiplyStored({rows, columns, depth, a, b, kernel.accumulate(), c}, scratch));
   }
   return absl::OkStatus();
 }

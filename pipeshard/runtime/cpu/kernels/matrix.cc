@@ -16,32 +16,62 @@ HWY_BEFORE_NAMESPACE();
 namespace pipeshard::cpu::HWY_NAMESPACE {
 namespace {
 
-void CopyRows(int64_t rows, int64_t columns, const Matrix<float>& source,
-              const Matrix<float>& target) {
+using Halves = hn::Rebind<uint16_t, Floats>;
+using Bits = hn::RebindToUnsigned<Floats>;
+
+HWY_INLINE Vector LoadAny(const float* from) { return Load(from); }
+HWY_INLINE Vector LoadAny(const BFloat16* from) {
+  const auto halves = hn::LoadU(Halves(), reinterpret_cast<const uint16_t*>(from));
+  return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Bits(), halves)));
+}
+
+HWY_INLINE void StoreAny(Vector value, float* to) { Store(value, to); }
+// Rounds as BFloat16 does. Highway's own conversion truncates.
+HWY_INLINE void StoreAny(Vector value, BFloat16* to) {
+  const auto bits = hn::BitCast(Bits(), value);
+  const auto is_odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Bits(), 1));
+  const auto rounded = hn::IfThenElse(
+      hn::RebindMask(Bits(), hn::IsNaN(value)), hn::Or(bits, hn::Set(Bits(), BFloat16::kQuietBit)),
+      hn::Add(bits, hn::Add(is_odd, hn::Set(Bits(), BFloat16::kJustUnderHalf))));
+  const auto upper = hn::BitCast(hn::RebindToSigned<Floats>(), hn::ShiftRight<16>(rounded));
+  hn::StoreU(hn::DemoteTo(Halves(), upper), Halves(), reinterpret_cast<uint16_t*>(to));
+}
+
+// Rows of at least kLanes elements. The last vector of each overlaps the one before it.
+template <typename From, typename To>
+void CopyRows(int64_t rows, int64_t columns, const Matrix<From>& source, const Matrix<To>& target) {
+  const int64_t last = columns - kLanes;
   for (int64_t row = 0; row < rows; ++row) {
-    const float* from = &source(row, 0);
-    float* to = &target(row, 0);
+    const From* from = &source(row, 0);
+    To* to = &target(row, 0);
     if (source.column_stride == 0) {
-      ForEachVector(columns, [=, value = Splat(*from)](auto at) HWY_ATTR { at.Store(value, to); });
-    } else {
-      // The CPU's own prefetcher does not foresee the jumps between rows.
-      constexpr int64_t kRowsAhead = 8;
-      const float* ahead = &source(std::min(row + kRowsAhead, rows - 1), 0);
-      ForEachVector(columns, [=](auto at) HWY_ATTR {
-        __builtin_prefetch(ahead + at.first);
-        at.Store(at.Load(from), to);
-      });
+      const Vector value = Splat(static_cast<float>(*from));
+#pragma GCC unroll 2
+      for (int64_t i = 0; i < last; i += kLanes) StoreAny(value, to + i);
+      StoreAny(value, to + last);
+      continue;
     }
+    // The CPU's own prefetcher does not foresee the jumps between rows.
+    constexpr int64_t kRowsAhead = 8;
+    const From* ahead = &source(std::min(row + kRowsAhead, rows - 1), 0);
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < last; i += kLanes) {
+      __builtin_prefetch(ahead + i);
+      StoreAny(LoadAny(from + i), to + i);
+    }
+    __builtin_prefetch(ahead + last);
+    StoreAny(LoadAny(from + last), to + last);
   }
 }
 
 // Transposes a square of kLanes rows. Each round moves the lowest bit of an element's column to the
 // top of its row, and the lowest bit of its row to the top of its column.
-HWY_INLINE void TransposeSquare(const float* source, int64_t source_stride, float* target,
+template <typename From, typename To>
+HWY_INLINE void TransposeSquare(const From* source, int64_t source_stride, To* target,
                                 int64_t target_stride) {
   std::array<Vector, kLanes> rows;
 #pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) rows[i] = Load(source + i * source_stride);
+  for (int i = 0; i < kLanes; ++i) rows[i] = LoadAny(source + i * source_stride);
 #if HWY_TARGET != HWY_SCALAR
 #pragma GCC unroll 4
   for (int round = 0; round < std::countr_zero(uint64_t{kLanes}); ++round) {
@@ -54,13 +84,14 @@ HWY_INLINE void TransposeSquare(const float* source, int64_t source_stride, floa
   }
 #endif
 #pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) Store(rows[i], target + i * target_stride);
+  for (int i = 0; i < kLanes; ++i) StoreAny(rows[i], target + i * target_stride);
 }
 
 // From contiguous columns to contiguous rows, of at least kLanes elements each. The last squares
 // overlap their neighbours, so that all are whole.
-void CopyColumnsToRows(int64_t rows, int64_t columns, const Matrix<float>& source,
-                       const Matrix<float>& target) {
+template <typename From, typename To>
+void CopyColumnsToRows(int64_t rows, int64_t columns, const Matrix<From>& source,
+                       const Matrix<To>& target) {
   for (int64_t j = 0; j < columns; j += kLanes) {
     const int64_t column = std::min(j, columns - kLanes);
     for (int64_t i = 0; i < rows; i += kLanes) {
@@ -72,8 +103,9 @@ void CopyColumnsToRows(int64_t rows, int64_t columns, const Matrix<float>& sourc
 }
 
 // False if the strides do not suit vectors.
-bool CopyWithVectors(int64_t rows, int64_t columns, const Matrix<float>& source,
-                     const Matrix<float>& target) {
+template <typename From, typename To>
+bool CopyWithVectors(int64_t rows, int64_t columns, const Matrix<From>& source,
+                     const Matrix<To>& target) {
   if (target.column_stride != 1 || columns < kLanes) return false;
   if (source.column_stride <= 1) {
     CopyRows(rows, columns, source, target);
@@ -84,6 +116,20 @@ bool CopyWithVectors(int64_t rows, int64_t columns, const Matrix<float>& source,
   return true;
 }
 
+// Highway exports no templates.
+bool CopyFloats(int64_t rows, int64_t columns, const Matrix<float>& source,
+                const Matrix<float>& target) {
+  return CopyWithVectors(rows, columns, source, target);
+}
+bool Widen(int64_t rows, int64_t columns, const Matrix<BFloat16>& source,
+           const Matrix<float>& target) {
+  return CopyWithVectors(rows, columns, source, target);
+}
+bool Narrow(int64_t rows, int64_t columns, const Matrix<float>& source,
+            const Matrix<BFloat16>& target) {
+  return CopyWithVectors(rows, columns, source, target);
+}
+
 }  // namespace
 }  // namespace pipeshard::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -91,31 +137,44 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace pipeshard::cpu {
 
-HWY_EXPORT(CopyWithVectors);
+HWY_EXPORT(CopyFloats);
+HWY_EXPORT(Widen);
+HWY_EXPORT(Narrow);
 
-template <typename T>
-void CopyMatrix(int64_t rows, int64_t columns, Matrix<T> source, Matrix<T> target) {
+template <typename From, typename To>
+void CopyMatrix(int64_t rows, int64_t columns, Matrix<From> source, Matrix<To> target) {
   if (target.column_stride != 1 && target.row_stride == 1) {
     std::swap(rows, columns);
     source = source.Transposed();
     target = target.Transposed();
   }
-  if constexpr (std::is_same_v<T, float>) {
-    if (HWY_DYNAMIC_DISPATCH(CopyWithVectors)(rows, columns, source, target)) return;
+  if constexpr (std::is_same_v<From, BFloat16>) {
+    if (HWY_DYNAMIC_DISPATCH(Widen)(rows, columns, source, target)) return;
+  } else if constexpr (std::is_same_v<To, BFloat16>) {
+    if (HWY_DYNAMIC_DISPATCH(Narrow)(rows, columns, source, target)) return;
+  } else if constexpr (std::is_same_v<From, float>) {
+    if (HWY_DYNAMIC_DISPATCH(CopyFloats)(rows, columns, source, target)) return;
   }
   for (int64_t row = 0; row < rows; ++row) {
-    if (target.column_stride == 1 && source.column_stride == 1) {
-      std::copy_n(&source(row, 0), columns, &target(row, 0));
-    } else if (target.column_stride == 1 && source.column_stride == 0) {
-      std::fill_n(&target(row, 0), columns, source(row, 0));
-    } else {
-      for (int64_t column = 0; column < columns; ++column)
-        target(row, column) = source(row, column);
+    if constexpr (std::is_same_v<From, To>) {
+      if (target.column_stride == 1 && source.column_stride == 1) {
+        std::copy_n(&source(row, 0), columns, &target(row, 0));
+        continue;
+      }
+    }
+    if (target.column_stride == 1 && source.column_stride == 0) {
+      std::fill_n(&target(row, 0), columns, static_cast<To>(source(row, 0)));
+      continue;
+    }
+    for (int64_t column = 0; column < columns; ++column) {
+      target(row, column) = static_cast<To>(source(row, column));
     }
   }
 }
 
 template void CopyMatrix(int64_t, int64_t, Matrix<float>, Matrix<float>);
+template void CopyMatrix(int64_t, int64_t, Matrix<BFloat16>, Matrix<float>);
+template void CopyMatrix(int64_t, int64_t, Matrix<float>, Matrix<BFloat16>);
 template void CopyMatrix(int64_t, int64_t, Matrix<int64_t>, Matrix<int64_t>);
 template void CopyMatrix(int64_t, int64_t, Matrix<uint8_t>, Matrix<uint8_t>);
 

@@ -1,7 +1,10 @@
 // Matrices with any strides.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+
+#include "pipeshard/base/bfloat16.h"
 
 namespace pipeshard::cpu {
 
@@ -22,8 +25,39 @@ struct Matrix {
   int64_t column_stride = 1;
 };
 
-// The matrices must not overlap. T is float, int64_t or uint8_t.
-template <typename T>
-void CopyMatrix(int64_t rows, int64_t columns, Matrix<T> source, Matrix<T> target);
+// A matrix of float32, or of bfloat16 if it is narrow.
+struct StoredMatrix {
+  template <typename T>
+  Matrix<T> As() const {
+    return {reinterpret_cast<T*>(data), row_stride, column_stride};
+  }
+  StoredMatrix Advanced(int64_t elements) const {
+    return {data + elements * element_bytes(), row_stride, column_stride, is_narrow};
+  }
+  StoredMatrix From(int64_t row, int64_t column) const {
+    return Advanced(row * row_stride + column * column_stride);
+  }
+  int64_t element_bytes() const { return is_narrow ? sizeof(BFloat16) : sizeof(float); }
+
+  std::byte* data = nullptr;
+  int64_t row_stride = 0;  // In elements.
+  int64_t column_stride = 1;
+  bool is_narrow = false;
+};
+
+// The matrices must not overlap. Both hold float, int64_t or uint8_t; or one holds float and the
+// other BFloat16. Every conversion of many elements in the kernels is made here.
+template <typename From, typename To = From>
+void CopyMatrix(int64_t rows, int64_t columns, Matrix<From> source, Matrix<To> target);
+
+inline void LoadMatrix(int64_t rows, int64_t columns, StoredMatrix source, Matrix<float> target) {
+  if (source.is_narrow) return CopyMatrix(rows, columns, source.As<BFloat16>(), target);
+  CopyMatrix(rows, columns, source.As<float>(), target);
+}
+
+inline void StoreMatrix(int64_t rows, int64_t columns, Matrix<float> source, StoredMatrix target) {
+  if (target.is_narrow) return CopyMatrix(rows, columns, source, target.As<BFloat16>());
+  CopyMatrix(rows, columns, source, target.As<float>());
+}
 
 }  // namespace pipeshard::cpu

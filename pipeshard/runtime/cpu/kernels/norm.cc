@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "pipeshard/runtime/cpu/kernels/families.h"
+#include "pipeshard/runtime/cpu/kernels/staging.h"
 #include "pipeshard/runtime/cpu/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -17,8 +18,10 @@ namespace {
 // Normalizes by one row's mean and reciprocal deviation.
 class RowStatistics {
  public:
-  RowStatistics(const float* statistics, int64_t row)
-      : mean_(Splat(statistics[2 * row])), reciprocal_(Splat(statistics[2 * row + 1])) {}
+  RowStatistics(float mean, float reciprocal)
+      : mean_(Splat(mean)), reciprocal_(Splat(reciprocal)) {}
+  RowStatistics(const Staged& statistics, int64_t row)
+      : RowStatistics(statistics.Get(2 * row), statistics.Get(2 * row + 1)) {}
 
   HWY_INLINE Vector Normalize(Vector x) const { return hn::Mul(hn::Sub(x, mean_), reciprocal_); }
   HWY_INLINE Vector reciprocal() const { return reciprocal_; }
@@ -34,43 +37,53 @@ HWY_INLINE float MeanOver(int64_t count, const Term& term) {
 }
 
 // The variance takes a pass of its own, which keeps it accurate when the mean is large.
-void MeasureRow(const float* x, int64_t width, const proto::Norm& norm, float* statistics) {
+std::pair<float, float> MeasureRow(const float* x, int64_t width, const proto::Norm& norm) {
   const float mean =
       norm.subtract_mean() ? MeanOver(width, [&](auto at) HWY_ATTR { return at.Load(x); }) : 0;
   const float variance = MeanOver(width, [&](auto at) HWY_ATTR {
     const Vector centered = hn::Sub(at.Load(x), Splat(mean));
     return hn::Mul(centered, centered);
   });
-  statistics[0] = mean;
-  statistics[1] = 1 / std::sqrt(variance + norm.epsilon());
+  return {mean, 1 / std::sqrt(variance + norm.epsilon())};
 }
 
 void RunNorm(const proto::Kernel& kernel, const KernelArguments& arguments) {
   const int64_t width = kernel.inputs(0).shape(1);
-  const float* x = Start(kernel.inputs(0), arguments);
-  const float* scale = Start(kernel.inputs(1), arguments);
-  const float* bias = kernel.inputs_size() > 2 ? Start(kernel.inputs(2), arguments) : nullptr;
-  float* y = Start(kernel.outputs(0), arguments);
-  float* statistics = Start(kernel.outputs(1), arguments);
-  for (int64_t row = 0; row < kernel.inputs(0).shape(0); ++row, x += width, y += width) {
-    MeasureRow(x, width, kernel.norm(), statistics + 2 * row);
-    const RowStatistics measured(statistics, row);
+  Staging staging(kernel, arguments);
+  const Staged xs = staging.Input(0);
+  const float* scale = staging.Input(1).Read(0, width);
+  const float* bias = kernel.inputs_size() > 2 ? staging.Input(2).Read(0, width) : nullptr;
+  const Staged ys = staging.Output(0);
+  const Staged statistics = staging.Output(1);
+  for (int64_t row = 0; row < kernel.inputs(0).shape(0); ++row) {
+    const float* x = xs.Read(row * width, width);
+    float* y = ys.Draft(row * width);
+    const auto [mean, reciprocal] = MeasureRow(x, width, kernel.norm());
+    statistics.Set(2 * row, mean);
+    statistics.Set(2 * row + 1, reciprocal);
+    const RowStatistics measured(mean, reciprocal);
     ForEachVector(width, [=](auto at) HWY_ATTR {
       const Vector shift = bias == nullptr ? Splat(0) : at.Load(bias);
       at.Store(hn::MulAdd(measured.Normalize(at.Load(x)), at.Load(scale), shift), y);
     });
+    ys.Commit(row * width, width);
   }
 }
 
 void RunNormInputGradient(const proto::Kernel& kernel, const KernelArguments& arguments) {
   const int64_t width = kernel.inputs(0).shape(1);
-  const float* scale = Start(kernel.inputs(2), arguments);
+  Staging staging(kernel, arguments);
+  const Staged dys = staging.Input(0);
+  const Staged xs = staging.Input(1);
+  const float* scale = staging.Input(2).Read(0, width);
+  const Staged statistics = staging.Input(3);
+  const Staged dxs = staging.Output(0);
   const bool subtracts_mean = kernel.norm_input_gradient().subtract_mean();
   for (int64_t row = 0; row < kernel.inputs(0).shape(0); ++row) {
-    const float* dy = Start(kernel.inputs(0), arguments) + row * width;
-    const float* x = Start(kernel.inputs(1), arguments) + row * width;
-    float* dx = Start(kernel.outputs(0), arguments) + row * width;
-    const RowStatistics measured(Start(kernel.inputs(3), arguments), row);
+    const float* dy = dys.Read(row * width, width);
+    const float* x = xs.Read(row * width, width);
+    float* dx = dxs.Draft(row * width);
+    const RowStatistics measured(statistics, row);
     const auto scaled = [=](auto at) HWY_ATTR { return hn::Mul(at.Load(dy), at.Load(scale)); };
     const Vector mean = Splat(subtracts_mean ? MeanOver(width, scaled) : 0);
     const Vector projection = Splat(MeanOver(width, [=](auto at) HWY_ATTR {
@@ -80,21 +93,26 @@ void RunNormInputGradient(const proto::Kernel& kernel, const KernelArguments& ar
       const Vector shared = hn::MulAdd(projection, measured.Normalize(at.Load(x)), mean);
       at.Store(hn::Mul(hn::Sub(scaled(at), shared), measured.reciprocal()), dx);
     });
+    dxs.Commit(row * width, width);
   }
 }
 
 void RunNormScaleGradient(const proto::Kernel& kernel, const KernelArguments& arguments) {
   const int64_t width = kernel.inputs(0).shape(1);
-  const float* dy = Start(kernel.inputs(0), arguments);
-  const float* x = Start(kernel.inputs(1), arguments);
-  const float* statistics = Start(kernel.inputs(3), arguments);
-  SumColumns(kernel.inputs(0).shape(0), width, kernel.accumulate(),
-             Start(kernel.outputs(0), arguments),
-             [=](int64_t row, int64_t column, auto at) HWY_ATTR {
-               const int64_t first = row * width + column;
-               return hn::Mul(at.Load(dy + first),
-                              RowStatistics(statistics, row).Normalize(at.Load(x + first)));
-             });
+  Staging staging(kernel, arguments);
+  const Staged dys = staging.Input(0);
+  const Staged xs = staging.Input(1);
+  const Staged statistics = staging.Input(3);
+  const Staged dscale = staging.Output(0);
+  const auto terms_of = [&](int64_t row, int64_t column, int64_t count) HWY_ATTR {
+    const float* dy = dys.Read(row * width + column, count);
+    const float* x = xs.Read(row * width + column, count);
+    const RowStatistics measured(statistics, row);
+    return [=](auto at) HWY_ATTR { return hn::Mul(at.Load(dy), measured.Normalize(at.Load(x))); };
+  };
+  SumColumns<kStagingBlock>(kernel.inputs(0).shape(0), width, kernel.accumulate(), dscale.Draft(0),
+                            terms_of);
+  dscale.Commit(0, width);
 }
 
 }  // namespace

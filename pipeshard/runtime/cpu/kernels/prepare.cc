@@ -33,14 +33,17 @@ bool IsEmpty(const proto::View& view) { return NumElements(view.shape()) == 0; }
 std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel, const MeshPlace& place) {
   using proto::Kernel;
   if (std::ranges::all_of(kernel.outputs(), IsEmpty)) return std::make_unique<NothingToDo>();
+  const proto::Tiles* tiles = TilesOf(kernel);
+  const int64_t begin = tiles == nullptr ? 0 : place.Tile(*tiles).begin;
   // clang-format off
   switch (kernel.kind_case()) {
     case Kernel::kElementwise: return cpu::PrepareElementwise(kernel);
     case Kernel::kMatmul: return cpu::PrepareMatMul(kernel);
     case Kernel::kReduce: return cpu::PrepareReduce(kernel);
     case Kernel::kScan: return cpu::PrepareScan(kernel);
-    case Kernel::kGather: return cpu::PrepareGather(kernel);
-    case Kernel::kScatterAdd: return cpu::PrepareScatterAdd(kernel);
+    case Kernel::kTakeTile: return cpu::PrepareTakeTile(kernel, begin);
+    case Kernel::kGather: return cpu::PrepareGather(kernel, begin);
+    case Kernel::kScatterAdd: return cpu::PrepareScatterAdd(kernel, begin);
     case Kernel::kNorm: return cpu::PrepareNorm(kernel);
     case Kernel::kNormInputGradient: return cpu::PrepareNormInputGradient(kernel);
     case Kernel::kNormScaleGradient: return cpu::PrepareNormScaleGradient(kernel);
@@ -48,8 +51,9 @@ std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel, const M
     case Kernel::kSoftmaxGradient: return cpu::PrepareSoftmaxGradient(kernel);
     case Kernel::kAttention: return cpu::PrepareAttention(kernel);
     case Kernel::kAttentionGradient: return cpu::PrepareAttentionGradient(kernel);
-    case Kernel::kCrossEntropy: return cpu::PrepareCrossEntropy(kernel);
-    case Kernel::kCrossEntropyGradient: return cpu::PrepareCrossEntropyGradient(kernel);
+    case Kernel::kLogSumExp: return cpu::PrepareLogSumExp(kernel);
+    case Kernel::kCrossEntropy: return cpu::PrepareCrossEntropy(kernel, begin);
+    case Kernel::kCrossEntropyGradient: return cpu::PrepareCrossEntropyGradient(kernel, begin);
     case Kernel::kCollective:
     case Kernel::KIND_NOT_SET: break;
   }

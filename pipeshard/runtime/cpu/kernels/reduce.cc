@@ -1,5 +1,6 @@
 // Reductions and running sums.
 #include "pipeshard/runtime/cpu/kernels/families.h"
+#include "pipeshard/runtime/cpu/kernels/staging.h"
 #include "pipeshard/runtime/cpu/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -12,56 +13,86 @@ HWY_BEFORE_NAMESPACE();
 namespace pipeshard::cpu::HWY_NAMESPACE {
 namespace {
 
-// Sums `term(x)` over the rows of x[rows,columns].
+// A matrix [rows,columns] that begins at element `first` of x.
+struct Slab {
+  const float* Read(int64_t offset, int64_t count) const { return x.Read(first + offset, count); }
+
+  const Staged& x;
+  int64_t first;
+  int64_t rows;
+  int64_t columns;
+};
+
+// Sums `term(x)` over the rows.
 template <typename Term>
-void SumRows(const float* x, int64_t rows, int64_t columns, bool accumulate, float* sums,
-             const Term& term) {
-  if (columns == 1) {
-    const double sum = SumOver(rows, [&](auto at) HWY_ATTR { return term(at.Load(x)); });
-    *sums = static_cast<float>(accumulate ? *sums + sum : sum);
+void SumRows(const Slab& slab, bool accumulate, float* sums, const Term& term) {
+  const auto terms_of = [&](int64_t row, int64_t column, int64_t count) HWY_ATTR {
+    const float* x = slab.Read(row * slab.columns + column, count);
+    return [=](auto at) HWY_ATTR { return term(at.Load(x)); };
+  };
+  if (slab.columns > 1) {
+    SumColumns<kStagingBlock>(slab.rows, slab.columns, accumulate, sums, terms_of);
     return;
   }
-  SumColumns(rows, columns, accumulate, sums, [&](int64_t row, int64_t column, auto at) HWY_ATTR {
-    return term(at.Load(x + row * columns + column));
-  });
+  double sum = accumulate ? *sums : 0;
+  for (int64_t row = 0; row < slab.rows; row += kStagingBlock) {
+    const int64_t count = std::min(kStagingBlock, slab.rows - row);
+    sum += SumOver(count, terms_of(row, 0, count));
+  }
+  *sums = static_cast<float>(sum);
 }
 
-void MaxRows(const float* x, int64_t rows, int64_t columns, float* largest) {
-  if (columns == 1) {
-    *largest = LargestOf(x, rows);
+void MaxRows(const Slab& slab, float* largest) {
+  std::fill_n(largest, slab.columns, -kInfinity);
+  if (slab.columns == 1) {
+    for (int64_t row = 0; row < slab.rows; row += kStagingBlock) {
+      const int64_t count = std::min(kStagingBlock, slab.rows - row);
+      const Vector next = Splat(LargestOf(slab.Read(row, count), count));
+      *largest = hn::GetLane(MaxOrNan(Splat(*largest), next));
+    }
     return;
   }
-  std::fill_n(largest, columns, -kInfinity);
-  for (int64_t row = 0; row < rows; ++row) {
-    ForEachVector(columns, [&](auto at) HWY_ATTR {
-      at.Store(MaxOrNan(at.Load(largest), at.Load(x + row * columns)), largest);
+  for (int64_t row = 0; row < slab.rows; ++row) {
+    const float* x = slab.Read(row * slab.columns, slab.columns);
+    ForEachVector(slab.columns, [=](auto at) HWY_ATTR {
+      at.Store(MaxOrNan(at.Load(largest), at.Load(x)), largest);
     });
   }
 }
 
 void RunReduce(const proto::Kernel& kernel, const KernelArguments& arguments) {
-  const proto::View& input = kernel.inputs(0);
-  const int64_t rows = input.shape(1);
-  const int64_t columns = input.shape(2);
-  for (int64_t outer = 0; outer < input.shape(0); ++outer) {
-    const float* x = Start(input, arguments) + outer * rows * columns;
-    float* result = Start(kernel.outputs(0), arguments) + outer * columns;
+  Staging staging(kernel, arguments);
+  const Staged x = staging.Input(0);
+  const Staged results = staging.Output(0);
+  const int64_t rows = kernel.inputs(0).shape(1);
+  const int64_t columns = kernel.inputs(0).shape(2);
+  for (int64_t outer = 0; outer < kernel.inputs(0).shape(0); ++outer) {
+    const Slab slab = {x, outer * rows * columns, rows, columns};
+    float* result = results.Draft(outer * columns);
     if (kernel.reduce().kind() == proto::Reduce::MAX) {
-      MaxRows(x, rows, columns, result);
+      MaxRows(slab, result);
     } else if (kernel.reduce().kind() == proto::Reduce::SUM) {
-      SumRows(x, rows, columns, kernel.accumulate(), result, [](Vector v) HWY_ATTR { return v; });
+      SumRows(slab, kernel.accumulate(), result, [](Vector v) HWY_ATTR { return v; });
     } else {
-      SumRows(x, rows, columns, kernel.accumulate(), result,
-              [](Vector v) HWY_ATTR { return hn::Mul(v, v); });
+      SumRows(slab, kernel.accumulate(), result, [](Vector v) HWY_ATTR { return hn::Mul(v, v); });
     }
+    results.Commit(outer * columns, columns);
   }
 }
 
 template <typename Element, typename Total>
-void ScanWith(const proto::Kernel& kernel, const KernelArguments& arguments) {
+HWY_INLINE void AddToTotals(const Element* x, int64_t width, Total* totals, Element* sums) {
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) {
+    totals[i] += x[i];
+    sums[i] = static_cast<Element>(totals[i]);
+  }
+}
+
+// Calls `add(first element, width, totals)` for each row of each strip of columns, in order.
+template <typename Total, typename Add>
+void ScanWith(const proto::Kernel& kernel, const Add& add) {
   const proto::View& input = kernel.inputs(0);
-  const Element* x = Start<Element>(input, arguments);
-  auto* sums = Start<Element>(kernel.outputs(0), arguments);
   const int64_t rows = input.shape(1);
   const int64_t columns = input.shape(2);
   const bool reverse = kernel.scan().reverse();
@@ -72,23 +103,30 @@ void ScanWith(const proto::Kernel& kernel, const KernelArguments& arguments) {
       const int64_t width = std::min(kStrip, columns - column);
       std::fill_n(totals.data(), width, 0);
       for (int64_t row = 0; row < rows; ++row) {
-        const int64_t first = (outer * rows + (reverse ? rows - 1 - row : row)) * columns + column;
-#pragma omp simd
-        for (int64_t i = 0; i < width; ++i) {
-          totals[i] += x[first + i];
-          sums[first + i] = static_cast<Element>(totals[i]);
-        }
+        add((outer * rows + (reverse ? rows - 1 - row : row)) * columns + column, width,
+            totals.data());
       }
     }
   }
 }
 
 void RunScan(const proto::Kernel& kernel, const KernelArguments& arguments) {
-  if (kernel.inputs(0).type() == proto::FLOAT32) {
-    ScanWith<float, double>(kernel, arguments);
-  } else {
-    ScanWith<uint64_t, uint64_t>(kernel, arguments);  // Unsigned, so that overflow wraps.
+  if (kernel.inputs(0).type() == proto::INT64) {
+    // Unsigned, so that overflow wraps.
+    const uint64_t* x = Start<uint64_t>(kernel.inputs(0), arguments);
+    auto* sums = Start<uint64_t>(kernel.outputs(0), arguments);
+    ScanWith<uint64_t>(kernel, [=](int64_t first, int64_t width, uint64_t* totals) HWY_ATTR {
+      AddToTotals(x + first, width, totals, sums + first);
+    });
+    return;
   }
+  Staging staging(kernel, arguments);
+  const Staged x = staging.Input(0);
+  const Staged sums = staging.Output(0);
+  ScanWith<double>(kernel, [=](int64_t first, int64_t width, double* totals) HWY_ATTR {
+    AddToTotals(x.Read(first, width), width, totals, sums.Draft(first));
+    sums.Commit(first, width);
+  });
 }
 
 }  // namespace

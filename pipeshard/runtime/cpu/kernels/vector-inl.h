@@ -102,12 +102,11 @@ HWY_INLINE double SumOver(int64_t count, const Term& term) {
   return total;
 }
 
-// Sets each of `sums`, or adds to it, the sum of its column. `term(row, column, place)` gives a
-// vector of a row, at a place that counts from `column`.
-template <typename Term>
+// Sets each of `sums`, or adds to it, the sum of its column. `terms_of(row, column, width)` gives
+// the terms of a strip of a row: a function of a place that counts from `column`.
+template <int64_t kStrip, typename TermsOf>
 HWY_INLINE void SumColumns(int64_t rows, int64_t columns, bool accumulate, float* sums,
-                           const Term& term) {
-  constexpr int64_t kStrip = 2048;
+                           const TermsOf& terms_of) {
   HWY_ALIGN std::array<float, kStrip> partial;
   HWY_ALIGN std::array<double, kStrip> totals;
   for (int64_t column = 0; column < columns; column += kStrip) {
@@ -116,8 +115,9 @@ HWY_INLINE void SumColumns(int64_t rows, int64_t columns, bool accumulate, float
     for (int64_t first = 0; first < rows; first += kTermsPerFloat) {
       std::fill_n(partial.data(), width, 0);
       for (int64_t row = first; row < std::min(rows, first + kTermsPerFloat); ++row) {
+        const auto term = terms_of(row, column, width);
         ForEachVector(width, [&](auto at) HWY_ATTR {
-          at.Store(hn::Add(at.Load(partial.data()), term(row, column, at)), partial.data());
+          at.Store(hn::Add(at.Load(partial.data()), term(at)), partial.data());
         });
       }
 #pragma omp simd
