@@ -143,7 +143,7 @@ TEST_P(ElementwiseTest, CopiesBetweenAnyArrangements) {
   }
 }
 
-TEST_P(ElementwiseTest, IndexIsTheRowMajorPositionPlusTheTileOffsetIfAsked) {
+TEST_P(ElementwiseTest, IndexIsTheRowMajorPositionPlusTheFirstRowIfAsked) {
   constexpr int64_t kOffset = int64_t{1} << 40;
   const TensorType type = {DType::kInt64, {3, 20, 30}};
   for (const Arrangement arrangement : kArrangements) {
@@ -154,7 +154,7 @@ TEST_P(ElementwiseTest, IndexIsTheRowMajorPositionPlusTheTileOffsetIfAsked) {
       proto::Elementwise::Step& step = *kernel.mutable_elementwise()->add_steps();
       step.set_function(proto::FN_INDEX);
       step.set_type(proto::INT64);
-      step.set_add_tile_offset(i == 1);
+      step.set_add_first_row(i == 1);
       kernel.mutable_elementwise()->add_results(i);
       outputs.push_back(memory.Allocate(type, arrangement));
     }
@@ -167,13 +167,17 @@ TEST_P(ElementwiseTest, IndexIsTheRowMajorPositionPlusTheTileOffsetIfAsked) {
   }
 }
 
-// Small whole numbers keep every step exact. Outputs often overwrite inputs that others still need.
+// Small whole numbers keep every step exact, so only a store to bfloat16 rounds. Outputs often
+// overwrite inputs that others still need.
 TEST_P(ElementwiseTest, RandomProgramsMatchTheReference) {
   const std::vector<Shape> shapes = {{1}, {530}, {2, 600}, {20, 33}, {3, 17, 18}, {5, 2, 3, 4}};
   const auto pick = [&](const auto& options) { return options[random_() % std::size(options)]; };
-  for (int trial = 0; trial < 150; ++trial) {
+  for (int trial = 0; trial < 200; ++trial) {
     const Shape shape = pick(shapes);
     const auto arrange = [&] { return trial % 2 == 0 ? Arrangement::kDense : pick(kArrangements); };
+    const auto storage = [&] {
+      return trial >= 120 && random_() % 2 == 0 ? DType::kBFloat16 : DType::kFloat32;
+    };
     Memory memory;
     std::vector<Value> operands;
     std::vector<Strided> inputs;
@@ -184,11 +188,13 @@ TEST_P(ElementwiseTest, RandomProgramsMatchTheReference) {
         for (int64_t& size : own) size = random_() % 2 == 0 ? 1 : size;
       }
       operands.push_back(Cast(Integers(own, -9, 9), DType::kFloat32));
-      inputs.push_back(memory.Place(Reference(operands.back()), arrange()).BroadcastTo(shape));
+      Array stored = Reference(operands.back());
+      stored.type.dtype = storage();
+      inputs.push_back(memory.Place(stored, arrange()).BroadcastTo(shape));
       if (own == shape && random_() % 3 != 0) outputs.push_back(inputs.back());
     }
     if (outputs.empty() || random_() % 2 == 0) {
-      outputs.push_back(memory.Allocate({DType::kFloat32, shape}, arrange()));
+      outputs.push_back(memory.Allocate({storage(), shape}, arrange()));
     }
     std::vector<Value> values = operands;
     for (uint64_t steps = random_() % 9; steps > 0; --steps) {
@@ -200,7 +206,9 @@ TEST_P(ElementwiseTest, RandomProgramsMatchTheReference) {
     for (Value& result : results) result = random_() % 3 == 0 ? values.back() : pick(values);
     ASSERT_OK(memory.Run(Fused(operands, results).kernel, inputs, outputs));
     for (size_t i = 0; i < results.size(); ++i) {
-      ASSERT_TRUE(IsClose(memory.Read(outputs[i]), Reference(Broadcast(results[i], shape)), 0, 0))
+      Array expected = Reference(Broadcast(results[i], shape));
+      expected.type.dtype = outputs[i].dtype;
+      ASSERT_TRUE(IsClose(memory.Read(outputs[i]), Array(expected.ToTensor()), 0, 0))
           << "output " << i << " of trial " << trial;
     }
   }

@@ -42,38 +42,54 @@ void ForEachElement(const Strided& view, const Visit& visit) {
 
 class TestEmitter : public Emitter {
  public:
-  TestEmitter(OpTypes types, const std::vector<Array>& operands, Arrangement arrangement,
-              bool accumulate)
-      : types_(std::move(types)),
-        arrangement_(arrangement),
-        accumulate_(accumulate),
-        results_(types_.results.size()) {
-    for (const Array& operand : operands) operands_.push_back(memory_.Place(operand, arrangement));
+  TestEmitter(const std::vector<Array>& operands, const std::vector<TensorType>& results,
+              const RunOptions& options)
+      : types_{.results = results}, options_(options), results_(results.size()) {
+    for (const Array& operand : operands) {
+      types_.operands.push_back(operand.type);
+      operands_.push_back(memory_.Place(operand, options.arrangement));
+    }
   }
 
   const OpTypes& types() const override { return types_; }
   Strided Operand(int index) override { return operands_[index]; }
+  std::optional<proto::Tiles> OperandTiles(int /*index*/, int /*dim*/) const override {
+    return options_.tiles;
+  }
+  std::optional<proto::Tiles> ResultTiles(int /*index*/, int /*dim*/) const override {
+    return options_.tiles;
+  }
+  Shape OperandAround(int index, const DimFactor& factor) const override {
+    return Around(operand_shape(index), factor.dim);
+  }
+  Shape ResultAround(int index, const DimFactor& factor) const override {
+    return Around(result_shape(index), factor.dim);
+  }
   Strided Dense(const Strided& source, const Shape& shape) override {
     Array array = memory_.Read(source);
-    array.type.shape = shape;
+    array.type = {source.dtype, shape};
     return memory_.Place(array);
   }
   Strided Result(int index, const Shape& shape) override {
     return results_[index] = memory_.Allocate({types_.results[index].dtype, shape});
   }
-  Strided Allocate(const TensorType& type) override { return memory_.Allocate(type, arrangement_); }
+  Strided Allocate(const TensorType& type) override {
+    return memory_.Allocate(type, options_.arrangement);
+  }
   void SetResult(int index, const Strided& view) override { results_[index] = view; }
   void Copy(const Strided& source, const Strided& target) override {
-    memory_.Write(memory_.Read(source), target);
+    proto::Kernel copy;
+    copy.mutable_elementwise()->add_results(0);
+    status_.Update(memory_.Run(copy, {source}, {target}));
   }
 
-  // Accumulation is tested by a second run, which doubles the result.
   void Emit(proto::Kernel kernel, const std::vector<Strided>& inputs,
             const std::vector<Strided>& outputs) override {
     kernel.set_name("tested");
-    status_.Update(memory_.Run(kernel, inputs, outputs));
+    status_.Update(memory_.Run(kernel, inputs, outputs, 0, options_.place));
     kernel.set_accumulate(true);
-    if (accumulate_) status_.Update(memory_.Run(kernel, inputs, outputs));
+    if (options_.accumulate)
+      status_.Update(memory_.Run(kernel, inputs, outputs, 0, options_.place));
   }
 
   absl::StatusOr<std::vector<Array>> Results() const {
@@ -85,25 +101,43 @@ class TestEmitter : public Emitter {
   }
 
  private:
+  // The tests' factors are whole dimensions.
+  static Shape Around(absl::Span<const int64_t> shape, int dim) {
+    return {NumElements(shape.first(dim)), shape[dim], NumElements(shape.subspan(dim + 1))};
+  }
+
   OpTypes types_;
-  Arrangement arrangement_;
-  bool accumulate_;
+  RunOptions options_;
   Memory memory_;
   std::vector<Strided> operands_;
   std::vector<Strided> results_;
   absl::Status status_;
 };
 
-double LargestFinite(const Array& array) {
-  double largest = 0;
-  for (const double x : array.values)
-    largest = std::max(largest, std::isfinite(x) ? std::abs(x) : 0);
-  return largest;
-}
-
 const Node& ProducerOf(Value value) { return Module::Of(value).producer(Module::IdOf(value)); }
 
 }  // namespace
+
+absl::StatusOr<std::vector<Array>> LowerAndRun(const Op& op, const std::vector<Array>& operands,
+                                               const std::vector<TensorType>& results,
+                                               const RunOptions& options) {
+  TestEmitter emitter(operands, results, options);
+  op.Lower(emitter);
+  return emitter.Results();
+}
+
+const Node& KernelNodeOf(Value value) {
+  while (ProducerOf(value).op->IsView()) value = OperandOf(value);
+  return ProducerOf(value);
+}
+
+double Float32Error(const Array& expected) {
+  double largest = 0;
+  for (const double x : expected.values) {
+    largest = std::max(largest, std::isfinite(x) ? std::abs(x) : 0);
+  }
+  return kTolerance * largest;
+}
 
 void Describe(const Strided& strided, proto::View& view) {
   view.set_slot(strided.storage);
@@ -152,7 +186,8 @@ Array Memory::Read(const Strided& view) const {
 }
 
 absl::Status Memory::Run(proto::Kernel kernel, const std::vector<Strided>& inputs,
-                         const std::vector<Strided>& outputs, int64_t tile_offset) {
+                         const std::vector<Strided>& outputs, int64_t first_row,
+                         const MeshPlace& place) {
   for (const Strided& input : inputs) Describe(input, *kernel.add_inputs());
   for (const Strided& output : outputs) Describe(output, *kernel.add_outputs());
   RETURN_IF_ERROR(CheckKernel(kernel));
@@ -162,16 +197,16 @@ absl::Status Memory::Run(proto::Kernel kernel, const std::vector<Strided>& input
   std::vector<std::byte*> slots;
   slots.reserve(buffers_.size());
   for (std::vector<std::byte>& buffer : buffers_) slots.push_back(buffer.data());
-  const std::unique_ptr<CpuKernel> prepared = PrepareCpuKernel(kernel);
+  const std::unique_ptr<CpuKernel> prepared = PrepareCpuKernel(kernel, place);
   kernel.Clear();
 
   // The first run lets oneDNN generate its code, and shows whether the second gives the same bits.
   std::vector<std::vector<std::byte>> expected = buffers_;
-  RETURN_IF_ERROR(prepared->Run({slots, aligned, tile_offset}));
+  RETURN_IF_ERROR(prepared->Run({slots, aligned, first_row}));
   const std::vector<std::vector<std::byte>> first_run = buffers_;
   for (size_t i = 0; i < slots.size(); ++i) std::ranges::copy(expected[i], slots[i]);
   const int64_t allocations_before = allocations;
-  RETURN_IF_ERROR(prepared->Run({slots, aligned, tile_offset}));
+  RETURN_IF_ERROR(prepared->Run({slots, aligned, first_row}));
   EXPECT_EQ(allocations, allocations_before);
   EXPECT_TRUE(buffers_ == first_run);
   EXPECT_EQ(std::count(aligned + scratch_bytes, aligned + scratch_bytes + kGuardBytes, kUnwritten),
@@ -244,22 +279,23 @@ Array KernelTest::Reference(Value value) {
       .value();
 }
 
+std::vector<Array> KernelTest::ReferenceOperands(const Node& node) {
+  std::vector<Array> operands;
+  for (const Value x : ModuleOf(graph_).Handles(node.operands)) operands.push_back(Reference(x));
+  return operands;
+}
+
 absl::StatusOr<std::vector<Array>> KernelTest::RunOp(Value value, Arrangement arrangement,
                                                      bool accumulate) {
   RETURN_IF_ERROR(graph_.status());
-  Module& module = ModuleOf(graph_);
-  const Node& node = ProducerOf(value);
-  std::vector<Array> operands;
-  for (const Value operand : module.Handles(node.operands)) operands.push_back(Reference(operand));
-  TestEmitter emitter(module.TypesOf(node), operands, arrangement, accumulate);
-  node.op->Lower(emitter);
-  return emitter.Results();
+  const Node& node = KernelNodeOf(value);
+  return LowerAndRun(*node.op, ReferenceOperands(node), ModuleOf(graph_).TypesOf(node).results,
+                     {arrangement, accumulate});
 }
 
 void KernelTest::ExpectMatches(Value value, Arrangement arrangement) {
   ASSERT_OK(graph_.status());
-  while (ProducerOf(value).op->IsView()) value = OperandOf(value);
-  const Node& node = ProducerOf(value);
+  const Node& node = KernelNodeOf(value);
   SCOPED_TRACE(
       absl::StrCat(node.op->ToString(), " in arrangement ", static_cast<int>(arrangement)));
   for (int runs = 1; runs <= (node.op->CanAccumulate() ? 2 : 1); ++runs) {
@@ -267,7 +303,7 @@ void KernelTest::ExpectMatches(Value value, Arrangement arrangement) {
     for (size_t i = 0; i < results.size(); ++i) {
       Array expected = Reference(ModuleOf(graph_).Handle(node.results[i]));
       for (double& element : expected.values) element *= runs;
-      EXPECT_TRUE(IsClose(results[i], expected, 0, kTolerance * LargestFinite(expected)))
+      EXPECT_TRUE(IsClose(results[i], expected, 0, Float32Error(expected)))
           << "result " << i << " after " << runs << " runs";
     }
   }

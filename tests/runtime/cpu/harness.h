@@ -8,6 +8,7 @@
 
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/strided.h"
+#include "pipeshard/plan/mesh_place.h"
 #include "tests/support/status_matchers.h"
 
 namespace pipeshard {
@@ -32,11 +33,31 @@ class Memory {
   // Fails the test if the kernel allocates, writes past its scratch or outside its outputs, or
   // gives other bits the second time.
   absl::Status Run(proto::Kernel kernel, const std::vector<Strided>& inputs,
-                   const std::vector<Strided>& outputs, int64_t tile_offset = 0);
+                   const std::vector<Strided>& outputs, int64_t first_row = 0,
+                   const MeshPlace& place = {});
 
  private:
   std::vector<std::vector<std::byte>> buffers_;
 };
+
+struct RunOptions {
+  Arrangement arrangement = Arrangement::kDense;
+  bool accumulate = false;  // By a second run, which doubles the result.
+  // What the op is told when it asks how a dimension is split, and around which factor.
+  std::optional<proto::Tiles> tiles = {};
+  MeshPlace place = {};
+};
+
+// Lowers an op for the operands' own types, and runs its kernels.
+absl::StatusOr<std::vector<Array>> LowerAndRun(const Op& op, const std::vector<Array>& operands,
+                                               const std::vector<TensorType>& results,
+                                               const RunOptions& options);
+
+// The node that made `value`, or the value that it is a view of.
+const Node& KernelNodeOf(Value value);
+
+// The error that float32 arithmetic may leave in a result: a share of its largest finite element.
+double Float32Error(const Array& expected);
 
 // Each element may differ by `tolerance` times its size plus `floor`. NaN and infinity must match.
 ::testing::AssertionResult IsClose(const Array& actual, const Array& expected, double tolerance,
@@ -59,6 +80,8 @@ class KernelTest : public ::testing::TestWithParam<int64_t> {
 
   // The slow evaluation: each op in double precision, with its result rounded.
   Array Reference(Value value);
+
+  std::vector<Array> ReferenceOperands(const Node& node);
 
   // Lowers the op that made `value`, and runs it on the reference's operands.
   absl::StatusOr<std::vector<Array>> RunOp(Value value,

@@ -14,8 +14,8 @@ constexpr proto::Reduce::Kind kReductions[] = {proto::Reduce::SUM, proto::Reduce
                                                proto::Reduce::MAX};
 
 TEST_P(RowsTest, Reductions) {
-  const std::vector<Shape> shapes = {{3, 5, 1}, {2, 1111, 1}, {2, 70, 19}, {1, 3, 2100},
-                                     {2, 0, 1}, {2, 0, 5},    {0, 4, 3}};
+  const std::vector<Shape> shapes = {{3, 5, 1}, {2, 1111, 1}, {2, 70, 19},  {1, 3, 2100},
+                                     {2, 0, 1}, {2, 0, 5},    {2, 5000, 1}, {0, 4, 3}};
   for (const Shape& shape : shapes) {
     for (const auto kind : kReductions) {
       ExpectMatches(Reduce(Normal(shape, -3), kind, {1}));
@@ -85,9 +85,23 @@ TEST_P(RowsTest, CrossEntropyAndItsGradient) {
     const Value labels =
         Given({DType::kInt64, {4}}, {0, kIgnoredLabel, static_cast<double>(classes - 1), 1});
     const Value losses = CrossEntropyLosses(Normal({4, classes}, 0, 3), labels);
+    ExpectMatches(OperandOf(losses, 2));
     ExpectMatches(losses);
     ExpectMatches(GradientOf(losses, 0));
   }
+}
+
+TEST_P(RowsTest, LogSumExpKeepsNanAndInfinity) {
+  Memory memory;
+  const Strided logits =
+      memory.Place(Reference(Given({DType::kFloat32, {5, 2}}, {-INFINITY, 1, -INFINITY, -INFINITY,
+                                                               1, NAN, INFINITY, 0, 0x1p127, 0})));
+  const Strided result = memory.Allocate({DType::kFloat32, {5}});
+  proto::Kernel kernel;
+  kernel.mutable_log_sum_exp();
+  ASSERT_OK(memory.Run(kernel, {logits}, {result}));
+  const Value expected = Given({DType::kFloat32, {5}}, {1, -INFINITY, NAN, INFINITY, 0x1p127});
+  EXPECT_TRUE(IsClose(memory.Read(result), Reference(expected), 0, 0));
 }
 
 TEST_P(RowsTest, RefusesALabelOutOfRange) {
