@@ -64,8 +64,8 @@ void DeviceFigure::Set(double amount, DeviceSpec& device) const {
 
 absl::Span<const DeviceFigure> DeviceFigures() { return kDeviceFigures; }
 
-double Rounded(double figure) {
-  PIPESHARD_CHECK(absl::SimpleAtod(absl::StrFormat("%.12g", figure), &figure));
+double Rounded(double figure, int digits) {
+  PIPESHARD_CHECK(absl::SimpleAtod(absl::StrFormat("%.*g", digits, figure), &figure));
   return figure;
 }
 

@@ -35,8 +35,8 @@ inline constexpr Figure kLinkBits = {"gigabits_per_second", 1e9 / 8, 8e-9, 8e21}
 inline constexpr Figure kLinkLatency = {"latency_microseconds", 1e-6, 0, 1e9};
 inline constexpr Figure kStepOverhead = {"step_overhead_microseconds", 1e-6, 0, 1e9};
 
-// To 12 digits, which removes the error of a change of unit.
-double Rounded(double figure);
+// The default removes only the error of a change of unit.
+double Rounded(double figure, int digits = 12);
 
 // Refuses a figure that is outside its limits or not a number.
 absl::Status CheckFigures(const Cluster& cluster);
