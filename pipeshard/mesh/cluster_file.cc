@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "google/protobuf/io/tokenizer.h"
 #include "google/protobuf/text_format.h"
@@ -182,7 +183,8 @@ absl::StatusOr<Cluster> ParseCluster(absl::string_view text) {
   TextFormat::Parser parser;
   parser.RecordErrorsTo(&error);
   parser.WriteLocationsTo(&lines);
-  parser.ParseFromString(std::string(text), &file);
+  // To the parser only \n ends a comment.
+  parser.ParseFromString(absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}}), &file);
   const Section top(file, &lines, 0);
   // Another version explains fields that are unknown here.
   if (file.has_version() && file.version() != kVersion) {

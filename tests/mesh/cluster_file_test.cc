@@ -53,12 +53,13 @@ TEST(ClusterFile, PrintingKeepsEveryFigure) {
   }
 }
 
-TEST(ClusterFile, WindowsTextGivesTheSameCluster) {
+TEST(ClusterFile, AByteOrderMarkAndLineEndsChangeNothing) {
   const ScratchFolder folder;
-  const std::string path =
-      folder.Write("cluster.txt", "\xEF\xBB\xBF" + absl::StrReplaceAll(kMixed, {{"\n", "\r\n"}}));
-  ASSERT_OK_AND_ASSIGN(const Cluster loaded, LoadCluster(path));
-  EXPECT_EQ(loaded, *ParseCluster(kMixed));
+  for (const char* end : {"\r\n", "\r"}) {
+    const std::string text = "\xEF\xBB\xBF" + absl::StrReplaceAll(kMixed, {{"\n", end}});
+    ASSERT_OK_AND_ASSIGN(const Cluster loaded, LoadCluster(folder.Write("cluster.txt", text)));
+    EXPECT_EQ(loaded, *ParseCluster(kMixed));
+  }
 }
 
 TEST(ClusterFile, ErrorsNameTheLineAndTheCause) {
