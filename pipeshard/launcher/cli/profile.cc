@@ -34,8 +34,8 @@ int CountDevices(const Cluster& cluster) {
 }
 
 absl::StatusOr<Cluster> ClusterToMeasure(const ProfileOptions& options) {
-  const auto [hosts, devices] = options.mesh.value_or(
-      VirtualMesh::LocalShape{.hosts = 1, .devices_per_host = std::min(UsableCores(), kMaxDevices)});
+  const auto [hosts, devices] = options.mesh.value_or(VirtualMesh::LocalShape{
+      .hosts = 1, .devices_per_host = std::min(UsableCores(), kMaxDevices)});
   ASSIGN_OR_RETURN(Cluster cluster, options.cluster.empty()
                                         ? At("--mesh", PresetCluster("cpu", hosts, devices))
                                         : LoadCluster(options.cluster));
@@ -44,7 +44,8 @@ absl::StatusOr<Cluster> ClusterToMeasure(const ProfileOptions& options) {
     return InvalidArgument(options.cluster, ": host ", host, " has ", cluster.DeviceOf(host).kind,
                            " devices, and only CPUs can be measured");
   }
-  if (std::ssize(cluster.devices_per_host) > kMaxLocalHosts || CountDevices(cluster) > kMaxDevices) {
+  if (std::ssize(cluster.devices_per_host) > kMaxLocalHosts ||
+      CountDevices(cluster) > kMaxDevices) {
     return InvalidArgument("a profile has at most ", kMaxLocalHosts, " hosts, and ", kMaxDevices,
                            " devices in all");
   }
@@ -74,8 +75,8 @@ absl::StatusOr<Link> MeasureLink(int hosts, int devices, TransportKind transport
   ASSIGN_OR_RETURN(const double tiny, read_seconds());
   ASSIGN_OR_RETURN(const double large, read_seconds());
   const auto ranks = static_cast<unsigned>(hosts * devices);
-  return Link{.bytes_per_second = 2.0 * kLargeBytes * (ranks - 1) / ranks /
-                                  std::max(large - tiny, large / 2),
+  return Link{.bytes_per_second =
+                  2.0 * kLargeBytes * (ranks - 1) / ranks / std::max(large - tiny, large / 2),
               .latency_seconds = tiny / 2 / std::bit_width(ranks - 1)};
 }
 
@@ -126,8 +127,8 @@ absl::Status Measure(TransportKind transport, Cluster& cluster) {
     ASSIGN_OR_RETURN(const Link link, MeasureLink(hosts, 1, transport, limits));
     measured.between_hosts = Shortened(link);
   }
-  ASSIGN_OR_RETURN(const double overhead,
-                   MeasureStepOverhead(measured, {.transport = transport, .cancel = limits.cancel}));
+  ASSIGN_OR_RETURN(const double overhead, MeasureStepOverhead(measured, {.transport = transport,
+                                                                         .cancel = limits.cancel}));
   measured.step_overhead_seconds = Rounded(overhead, kDigits);
   for (int host = 0; host < hosts; ++host) {
     measured.device_of_host.emplace_back(device).memory_bytes = cluster.DeviceOf(host).memory_bytes;

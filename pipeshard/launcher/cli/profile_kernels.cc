@@ -26,7 +26,7 @@ constexpr double kTrialSeconds = 0.04;
 // A task whose time depends mostly on one figure.
 class Probe {
  public:
-  explicit Probe(double DeviceSpec::* figure) : figure_(figure) {}
+  explicit Probe(double DeviceSpec::*figure) : figure_(figure) {}
 
   const proto::Task& task() const { return task_; }
   int64_t bytes() const { return bytes_; }
@@ -63,13 +63,13 @@ class Probe {
   }
 
  private:
-  double DeviceSpec::* figure_;
+  double DeviceSpec::*figure_;
   proto::Task task_;
   int64_t bytes_ = 0;
 };
 
 // Two kernels, each of which applies the functions in turn to its inputs. One works in place.
-Probe PointwiseProbe(double DeviceSpec::* figure, int64_t elements,
+Probe PointwiseProbe(double DeviceSpec::*figure, int64_t elements,
                      const std::vector<proto::Function>& functions) {
   Probe probe(figure);
   const proto::View a = probe.NewTensor({elements});
@@ -98,7 +98,7 @@ proto::View Transposed(proto::View view) {
 }
 
 // The three products of a linear layer's training.
-Probe ProductProbe(double DeviceSpec::* figure, proto::ElementType type) {
+Probe ProductProbe(double DeviceSpec::*figure, proto::ElementType type) {
   constexpr int64_t kRows = 384;
   constexpr int64_t kWidth = 768;
   Probe probe(figure);
@@ -180,7 +180,7 @@ class Bench {
   absl::StatusOr<double> Seconds(size_t probe) {
     std::vector<double> rates(arenas_.size());
     const Stopwatch clock;
-    RETURN_IF_ERROR(OnEachDevice([&](int device) -> absl::Status {
+    const auto repeat = [&](int device) -> absl::Status {
       std::byte* const arena = arenas_[device].get();
       const KernelArguments arguments = {.slots = {&arena, 1}, .scratch = arena + tensor_bytes_};
       int runs = 0;
@@ -190,7 +190,8 @@ class Bench {
       } while (clock.seconds() < kTrialSeconds);
       rates[device] = runs / clock.seconds();
       return absl::OkStatus();
-    }));
+    };
+    RETURN_IF_ERROR(OnEachDevice(repeat));
     return static_cast<double>(rates.size()) / std::reduce(rates.begin(), rates.end());
   }
 
