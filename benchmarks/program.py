@@ -1,0 +1,49 @@
+"""Runs the pipeshard program for the benchmarks of the planner."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+CORES = 2
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    default = Path(__file__).resolve().parent.parent / "build/bin/pipeshard"
+    parser.add_argument("--program", type=Path, default=default)
+    return parser
+
+
+def keep_to_two_cores() -> None:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+
+
+def call(program: Path, *words: str | Path) -> str:
+    """Returns the standard output. A failure ends the benchmark."""
+    done = subprocess.run([program, *words], capture_output=True, text=True)
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(map(str, words))}\n{done.stderr}")
+    return done.stdout
+
+
+def explain(program: Path, plan: Path) -> dict[str, Any]:
+    facts: dict[str, Any] = json.loads(call(program, "explain", plan, "--json"))
+    return facts
+
+
+def describe(facts: dict[str, Any]) -> str:
+    """A plan's layout in one line."""
+    shapes = [f"{rows}x{columns}" for rows, columns in (mesh["shape"] for mesh in facts["meshes"])]
+    meshes = " + ".join(f"{shapes.count(shape)} of {shape}" for shape in dict.fromkeys(shapes))
+    stages = facts["stages"]
+    state = "/".join(sorted({stage["state_sharding"] for stage in stages}))
+    recomputed = sum(stage["recomputed_layers"] for stage in stages)
+    layers = sum(stage["layers"] for stage in stages)
+    return (
+        f"{meshes}, {facts['schedule']}, {facts['microbatches']} microbatches,"
+        f" state sharding {state}, {recomputed} of {layers} layers recomputed"
+    )
