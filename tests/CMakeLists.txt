@@ -55,8 +55,11 @@ add_test(NAME scripts
 
 set(check_cases ${CMAKE_CURRENT_SOURCE_DIR}/cases/check.py $<TARGET_FILE:pipeshard_cli>)
 add_test(NAME cases COMMAND Python3::Interpreter ${check_cases} --suite first)
+foreach(suite sharded schedules)
+  add_test(NAME cases_${suite} COMMAND Python3::Interpreter ${check_cases} --suite ${suite})
+endforeach()
 add_test(NAME cases_frozen COMMAND Python3::Interpreter ${check_cases} --case gpt2_frozen)
-add_library(test_op_cases STATIC support/op_cases.cc)
+add_library(test_op_cases STATIC support/op_cases.cc support/planning.cc)
 target_link_libraries(test_op_cases PUBLIC pipeshard_compiler)
 pipeshard_set_options(test_op_cases)
 target_compile_options(test_op_cases PRIVATE -O0)

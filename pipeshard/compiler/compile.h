@@ -36,8 +36,8 @@ struct AdamW {
 };
 using Optimizer = std::variant<Sgd, AdamW>;
 
-// With kBFloat16, activations, their gradients and the operands of products are stored and sent in 16
-// bits. Sums, weights, their gradients and the loss stay float32.
+// With kBFloat16, activations, their gradients and the operands of products are stored and sent in
+// 16 bits. Sums, weights, their gradients and the loss stay float32.
 enum class Precision { kFloat32, kBFloat16 };
 
 struct Training {
@@ -49,7 +49,8 @@ struct Training {
   Precision precision = Precision::kFloat32;
 };
 
-// kInterleaved and kZeroBubbleV put several stages on each mesh: two, unless the devices are too few.
+// kInterleaved and kZeroBubbleV put several stages on each mesh: two, unless the devices are too
+// few.
 enum class Schedule { kGPipe, k1F1B, kInterleaved, kZeroBubbleH1, kZeroBubbleV };
 
 // What an axis of a stage's logical mesh splits.

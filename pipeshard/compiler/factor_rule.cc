@@ -48,8 +48,8 @@ std::optional<FactorRule::Part> FactorRule::PartAt(const Dims& dims, const DimFa
   int64_t inner = 1;
   for (auto id = dims[place.dim].rbegin(); id != dims[place.dim].rend(); ++id) {
     const Factor& factor = factors[*id];
-    if (factor.splittable && (!factor.needs_position || factor.size == place.size) && place.inner % inner == 0 &&
-        (factor.size * inner) % (place.size * place.inner) == 0) {
+    if (factor.splittable && (!factor.needs_position || factor.size == place.size) &&
+        place.inner % inner == 0 && (factor.size * inner) % (place.size * place.inner) == 0) {
       return Part{*id, place.size, place.inner / inner};
     }
     inner *= factor.size;

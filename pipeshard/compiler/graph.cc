@@ -7,8 +7,8 @@
 namespace pipeshard {
 namespace {
 
-// Each element's row-major position, as a sum over the dimensions, so that a device computes only its
-// own tile.
+// Each element's row-major position, as a sum over the dimensions, so that a device computes only
+// its own tile.
 Value Positions(Module& module, const Shape& shape) {
   const Shape strides = DenseStrides(shape);
   Value positions = Scalar(module, DType::kInt64, 0);

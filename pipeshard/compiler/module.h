@@ -65,7 +65,7 @@ struct ModuleTables {
   std::vector<StateEntry> state;
   std::vector<OutputEntry> outputs;
   std::vector<OutputEntry> names;  // They keep no value alive; one that is gone has the number -1.
-  std::string model_path;  // Absolute; empty for a graph that was built in code.
+  std::string model_path;          // Absolute; empty for a graph that was built in code.
   uint64_t model_fingerprint = 0;
   absl::Status trainable;  // Why the model must not be trained, if there is a reason.
   std::vector<std::string> warnings;

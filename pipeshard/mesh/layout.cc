@@ -68,12 +68,14 @@ Shape Layout::TileShape(const Shape& whole, absl::Span<const int64_t> grid,
   return shape;
 }
 
-Shape Layout::TileAround(const Shape& whole, const DimFactor& factor, absl::Span<const int64_t> grid,
-                         absl::Span<const int64_t> position) const {
+Shape Layout::TileAround(const Shape& whole, const DimFactor& factor,
+                         absl::Span<const int64_t> grid, absl::Span<const int64_t> position) const {
   const int64_t inner = factor.inner * DenseStrides(whole)[factor.dim];
-  Shape around = {NumElements(whole) / std::max<int64_t>(factor.size * inner, 1), factor.size, inner};
+  Shape around = {NumElements(whole) / std::max<int64_t>(factor.size * inner, 1), factor.size,
+                  inner};
   for (const DimFactor& split : SplitFactors()) {
-    const bool is_outside = split.dim < factor.dim || (split.dim == factor.dim && split.inner > factor.inner);
+    const bool is_outside =
+        split.dim < factor.dim || (split.dim == factor.dim && split.inner > factor.inner);
     int64_t& size = around[split == factor ? 1 : (is_outside ? 0 : 2)];
     size = size / split.size * Tile(split, grid, position).size();
   }

@@ -74,7 +74,7 @@ class Layout {
 
   // The same tile as [outside the factor, the factor, inside it].
   Shape TileAround(const Shape& whole, const DimFactor& factor, absl::Span<const int64_t> grid,
- absl::Span<const int64_t> position) const;
+                   absl::Span<const int64_t> position) const;
 
   // "{split 0:8x16, sum}".
   std::string ToString() const;

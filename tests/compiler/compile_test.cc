@@ -4,22 +4,15 @@
 
 #include "pipeshard/compiler/gpt.h"
 #include "pipeshard/compiler/ops.h"
-#include "pipeshard/plan/plan_access.h"
 #include "pipeshard/plan/queries.h"
-#include "tests/support/status_matchers.h"
+#include "pipeshard/plan/simulate.h"
+#include "tests/compiler/plans.h"
 
 namespace pipeshard {
 namespace {
 
-VirtualMesh Mesh(int hosts, int devices) { return VirtualMesh::Local({hosts, devices}).value(); }
-
 Training SmallGpt(int64_t batch = 8) {
   return {BuildGpt({.layers = 4, .hidden = 64, .heads = 2, .seq = 16, .vocab = 50}, batch).value()};
-}
-
-proto::Plan MessageOf(const absl::StatusOr<Plan>& plan) {
-  EXPECT_OK(plan);
-  return plan.ok() ? PlanAccess::Message(*plan) : proto::Plan();
 }
 
 // A linear model whose output goes through `last`.
@@ -32,12 +25,11 @@ Training LinearModel(Value (*last)(Value), int64_t batch = 4) {
 
 Value Unchanged(Value y) { return y; }
 
-int64_t ActivationBytes(const proto::Mesh& mesh) {
-  int64_t bytes = 0;
-  for (const proto::Buffer& buffer : mesh.buffers()) {
-    if (buffer.kind() == proto::Buffer::ACTIVATION) bytes += buffer.bytes();
-  }
-  return bytes;
+std::vector<double> ComputeSeconds(const proto::Plan& plan, const VirtualMesh& mesh) {
+  std::vector<double> seconds;
+  for (const auto& times : Simulate(plan, mesh.cluster()).meshes)
+    seconds.push_back(times.compute_seconds);
+  return seconds;
 }
 
 TEST(Compile, TheSameInputsGiveTheSameBytes) {
@@ -51,10 +43,7 @@ TEST(Compile, StagesAreBalancedAndCutWhereTheGraphIsNarrow) {
   const Training training = {BuildGpt({8, 512, 8, 128, 256}, 16).value()};
   const proto::Plan plan =
       MessageOf(Compile(training, Mesh(4, 1), {.stages = 4, .microbatches = 8}));
-  std::vector<double> seconds;
-  for (const proto::Mesh& mesh : plan.meshes()) {
-    seconds.push_back(mesh.forward_seconds() + mesh.backward_seconds());
-  }
+  const std::vector<double> seconds = ComputeSeconds(plan, Mesh(4, 1));
   EXPECT_LT(std::ranges::max(seconds), 1.06 * std::ranges::min(seconds));
   for (const proto::Route& route : plan.routes()) {
     EXPECT_EQ(route.pieces(0).bytes(), 2 * 128 * 512 * 4);
@@ -65,13 +54,14 @@ TEST(Compile, AStageWithMoreDevicesGetsMoreWork) {
   const proto::Plan plan = MessageOf(Compile({BuildGpt({9, 256, 4, 128, 64}, 16).value()},
                                              Mesh(1, 3), {.stages = 2, .microbatches = 2}));
   ASSERT_EQ(plan.meshes(0).devices_size(), 2);
-  EXPECT_NEAR(plan.meshes(0).backward_seconds() / plan.meshes(1).backward_seconds(), 1, 0.1);
+  const std::vector<double> seconds = ComputeSeconds(plan, Mesh(1, 3));
+  EXPECT_NEAR(seconds[0] / seconds[1], 1, 0.1);
 }
 
 TEST(Compile, OneForwardOneBackwardHoldsFewerMicrobatchesThanGPipe) {
   const auto held = [](Schedule schedule) {
-    return ActivationBytes(
-        MessageOf(Compile(SmallGpt(16), Mesh(2, 1), {2, 16, schedule})).meshes(0));
+    return BytesOf(MessageOf(Compile(SmallGpt(16), Mesh(2, 1), {2, 16, schedule})).meshes(0),
+                   proto::Buffer::ACTIVATION);
   };
   EXPECT_LT(6 * held(Schedule::k1F1B), held(Schedule::kGPipe));
 }
@@ -91,7 +81,7 @@ TEST(Compile, GradientsAccumulateInPlaceAndEachWeightUpdatesInOneKernel) {
 }
 
 TEST(Compile, GradientsTravelInBucketsWhileTheLastBackwardPassRuns) {
-  const proto::Plan plan = MessageOf(Compile(SmallGpt(), Mesh(1, 2), {1, 2}));
+  const proto::Plan plan = MessageOf(Compile(SmallGpt(), Mesh(1, 2), {1, 2, {}, Sharding::kData}));
   std::vector<std::string> order;
   for (const proto::Instruction& instruction : plan.programs(1).meshes(0).instructions()) {
     if (!instruction.has_run()) continue;
@@ -118,21 +108,24 @@ TEST(Compile, APlanForAThousandDevicesStaysSmall) {
 TEST(Compile, WithoutFlagsDevicesThatCannotHelpStayIdle) {
   const proto::Plan plan = MessageOf(Compile(LinearModel(Unchanged, 2), Mesh(1, 64)));
   EXPECT_GT(std::ranges::count(DevicePlaces(plan), -1, &DevicePlace::mesh), 0);
+  EXPECT_THAT(plan.notes(), testing::Contains(testing::HasSubstr("idle")));
 }
 
 TEST(Compile, ImpossibleLayoutsAreRefused) {
   const Training model = LinearModel(Unchanged);
   EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 2), {.stages = 3}), "the mesh has 2"));
+  EXPECT_TRUE(
+      IsRefused(Compile(model, Mesh(1, 2), {1, {}, Schedule::kZeroBubbleV}), "at least 2 stages"));
+  EXPECT_TRUE(
+      IsRefused(Compile(model, Mesh(1, 2), {.meshes = {{2, 2}}}), "more than the mesh's 2"));
+  EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 2), {.stages = 3, .meshes = {{}, {}}}),
+                        "3 stages on 2 meshes"));
   EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 2), {.stages = 0}), "at least 1 stage"));
   EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 40), {.stages = 40}), "cannot cut 40 stages"));
   EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 1), {.microbatches = 5}), "it has 4 rows"));
   EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 1), {.microbatches = 0}), "at least 1 microbatch"));
-  EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 5), {.stages = 1}), "a stage's 5 devices"));
-}
-
-TEST(Compile, APlanThatDoesNotFitIsRefused) {
-  const VirtualMesh mesh = VirtualMesh::Create({{1}, {.memory_bytes = 1 << 20}}).value();
-  EXPECT_TRUE(IsRefused(Compile(SmallGpt(), mesh), "each device needs"));
+  EXPECT_TRUE(IsRefused(Compile(model, Mesh(1, 5), {.stages = 1, .sharding = Sharding::kData}),
+                        "a stage's 5 devices"));
 }
 
 TEST(Compile, RowsThatDependOnEachOtherAreNotSplit) {

@@ -1,6 +1,8 @@
 // Every op of the table, and seeded random graphs, train as their unsplit reference does.
+#include "pipeshard/compiler/gpt.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/passes/training.h"
+#include "pipeshard/compiler/search/schedule.h"
 #include "tests/support/op_cases.h"
 #include "tests/support/status_matchers.h"
 #include "tests/training/oracle.h"
@@ -26,7 +28,10 @@ TEST_P(CompiledOpTest, TrainsAsTheReferenceDoes) {
   const Training training = {graph, MeanSquaredError{}, Sgd{.lr = 0.01}};
   ASSERT_OK_AND_ASSIGN(const Module step, BuildTrainingStep(training));
   const int microbatches = SplitBatch(step, batch).ok() ? 2 : 1;
-  ExpectAsUnsplit({training}, {{{1, 2}, {2, microbatches}}});
+  ExpectAsUnsplit({training},
+                  {{{1, 2}, {2, microbatches}},
+                   {{1, 4}, {.microbatches = microbatches, .meshes = {{2, 2}}}, 0, /*scramble=*/1},
+                   {{1, 3}, {1, microbatches}, 0, /*scramble=*/2}});
 }
 
 INSTANTIATE_TEST_SUITE_P(Table, CompiledOpTest, testing::ValuesIn(OpCases()),
@@ -54,10 +59,17 @@ class RandomModel {
   }
 
   TestLayout MakeLayout() {
-    const VirtualMesh::LocalShape mesh = {1 + Pick(2), 1 + Pick(3)};
-    const int devices = mesh.hosts * mesh.devices_per_host;
-    const int stages = std::max(1 + Pick(devices), batch_ < devices ? 2 : 1);
-    return {mesh, {stages, 1 + Pick(batch_), Pick(2) == 0 ? Schedule::kGPipe : Schedule::k1F1B}};
+    TestLayout layout = MakePipeline({1 + Pick(2), 1 + Pick(3)});
+    const bool has_rows = batch_ >= layout.mesh.hosts * layout.mesh.devices_per_host;
+    if (Pick(3) > 0)
+      layout.parallelism.sharding = has_rows ? static_cast<Sharding>(Pick(4)) : Sharding::kTensor;
+    return layout;
+  }
+
+  TestLayout MakeScrambledLayout() {
+    TestLayout layout = MakePipeline({1 + Pick(2), 2 + Pick(5)});
+    layout.scramble = random_();
+    return layout;
   }
 
  private:
@@ -65,6 +77,17 @@ class RandomModel {
   static constexpr int64_t kWidth = 4;
 
   int Pick(int64_t choices) { return static_cast<int>(random_() % choices); }
+
+  TestLayout MakePipeline(VirtualMesh::LocalShape mesh) {
+    const auto schedule = static_cast<Schedule>(Pick(5));
+    const int meshes = 1 + Pick(std::min(mesh.hosts * mesh.devices_per_host, 3));
+    return {mesh,
+            {.stages = SharesMeshes(schedule) ? 2 * meshes : meshes,
+             .microbatches = 1 + Pick(batch_),
+             .schedule = schedule,
+             .recompute = static_cast<Recompute>(Pick(2))}};
+  }
+
   Value Earlier() { return values_[Pick(std::ssize(values_))]; }
 
   Value Weight(const Shape& shape) {
@@ -128,10 +151,30 @@ class RandomGraphTest : public testing::TestWithParam<unsigned> {};
 TEST_P(RandomGraphTest, SplitEqualsUnsplit) {
   RandomModel model(GetParam());
   const TrainingCase training_case = {.training = model.MakeTraining(), .seed = GetParam()};
-  ExpectAsUnsplit(training_case, {model.MakeLayout(), model.MakeLayout()});
+  ExpectAsUnsplit(training_case,
+                  {model.MakeLayout(), model.MakeScrambledLayout(), model.MakeScrambledLayout()});
 }
 
-INSTANTIATE_TEST_SUITE_P(Seeds, RandomGraphTest, testing::Range(0U, 60U));
+INSTANTIATE_TEST_SUITE_P(Seeds, RandomGraphTest, testing::Range(0U, 100U));
+
+Training SmallGpt(int64_t hidden, int64_t batch) {
+  return {
+      BuildGpt({.layers = 4, .hidden = hidden, .heads = 4, .seq = 5, .vocab = 11}, batch).value(),
+      CrossEntropy{}, Sgd{.lr = 0.01}};
+}
+
+TEST(ShardedGpt, AnyShardingEqualsUnsplit) {
+  std::vector<TestLayout> layouts;
+  for (unsigned seed = 0; seed < 8; ++seed) layouts.push_back({{2, 3}, {1 + seed % 2, 2}, 0, seed});
+  ExpectAsUnsplit({SmallGpt(8, 5)}, layouts);
+}
+
+TEST(ShardedGpt, StateThatExceedsOneDeviceTrainsOnFour) {
+  const TrainingCase training_case = {SmallGpt(32, 2)};
+  constexpr int64_t kWeightBytes = int64_t{4} * 12 * 32 * 32 * sizeof(float);
+  EXPECT_TRUE(IsRefused(Train(training_case, {{1, 1}, {}, kWeightBytes}), "no plan fits"));
+  ExpectAsUnsplit(training_case, {{{2, 2}, {}, kWeightBytes}});
+}
 
 }  // namespace
 }  // namespace pipeshard

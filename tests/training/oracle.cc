@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "pipeshard/compiler/passes/training.h"
+#include "tests/support/planning.h"
 #include "tests/support/status_matchers.h"
 
 namespace pipeshard {
@@ -69,13 +70,26 @@ void ExpectClose(const Outcome& got, const Outcome& want) {
   }
 }
 
+absl::StatusOr<Plan> PlanFor(const Training& training, const TestLayout& layout) {
+  ASSIGN_OR_RETURN(
+      const VirtualMesh mesh,
+      VirtualMesh::Create({std::vector(layout.mesh.hosts, layout.mesh.devices_per_host),
+                           {.memory_bytes = layout.device_memory_bytes}}));
+  if (!layout.scramble) return Compile(training, mesh, layout.parallelism);
+  std::mt19937 random(*layout.scramble);
+  return Planning(training, mesh, layout.parallelism).Scrambled(random);
+}
+
 }  // namespace
 
 std::string TestLayout::ToString() const {
-  return absl::StrCat("mesh ", mesh.hosts, "x", mesh.devices_per_host, ", stages ",
-                      parallelism.stages.value_or(0), ", microbatches ",
-                      parallelism.microbatches.value_or(0),
-                      parallelism.schedule == Schedule::kGPipe ? ", gpipe" : "");
+  return absl::StrCat(
+      "mesh ", mesh.hosts, "x", mesh.devices_per_host, ", stages ", parallelism.stages.value_or(0),
+      ", microbatches ", parallelism.microbatches.value_or(0), ", ",
+      parallelism.schedule ? NameOf(*parallelism.schedule) : "any schedule", ", sharding ",
+      parallelism.sharding ? static_cast<int>(*parallelism.sharding) : -1,
+      parallelism.recompute == Recompute::kAll ? ", recomputed" : "",
+      scramble ? ", scrambled" : "");
 }
 
 absl::StatusOr<Outcome> Train(const TrainingCase& training_case, const TestLayout& layout) {
@@ -91,8 +105,7 @@ absl::StatusOr<Outcome> Train(const TrainingCase& training_case, const TestLayou
     const std::string& name = state.description.name();
     if (state.description.saved()) options.weights[name] = sources.at(name).ToTensor();
   }
-  ASSIGN_OR_RETURN(const VirtualMesh mesh, VirtualMesh::Local(layout.mesh));
-  ASSIGN_OR_RETURN(const Plan plan, Compile(training_case.training, mesh, layout.parallelism));
+  ASSIGN_OR_RETURN(const Plan plan, PlanFor(training_case.training, layout));
   ASSIGN_OR_RETURN(Job job, Launch(plan, options));
   Outcome outcome;
   for (int number = 0; number < training_case.steps; ++number) {

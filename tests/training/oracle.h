@@ -13,6 +13,9 @@ namespace pipeshard {
 struct TestLayout {
   VirtualMesh::LocalShape mesh;
   Parallelism parallelism;
+  int64_t device_memory_bytes = 0;
+  // If given, each op is split in a random way, in place of the planner's.
+  std::optional<unsigned> scramble = {};
 
   std::string ToString() const;
 };

@@ -19,9 +19,9 @@ FusedProgram::Term FusedProgram::Constant(DType dtype, double value) {
   return term;
 }
 
-FusedProgram::Term FusedProgram::Index(bool add_tile_offset) {
+FusedProgram::Term FusedProgram::Index(bool add_first_row) {
   const Term term = Apply(proto::FN_INDEX, DType::kInt64, {});
-  program_.mutable_steps(term.index)->set_add_tile_offset(add_tile_offset);
+  program_.mutable_steps(term.index)->set_add_first_row(add_first_row);
   return term;
 }
 

@@ -21,7 +21,7 @@ class FusedProgram {
   // The view is broadcast to the program's shape.
   Term Load(const Strided& view);
   Term Constant(DType dtype, double value);
-  Term Index(bool add_tile_offset);
+  Term Index(bool add_first_row);
   Term Apply(proto::Function function, DType dtype, std::vector<Term> operands);
   void Store(Term term, const Strided& target);
 

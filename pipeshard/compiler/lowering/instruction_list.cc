@@ -27,17 +27,17 @@ void InstructionList::Add(proto::Instruction instruction, const std::vector<Buff
   entries_.push_back(std::move(entry));
 }
 
-void InstructionList::CopyTo(proto::MeshProgram& program) const {
+void InstructionList::MoveTo(proto::MeshProgram& program) && {
   for (int index = 0; index < std::ssize(entries_); ++index) {
-    const Entry& entry = entries_[index];
+    Entry& entry = entries_[index];
+    proto::Instruction beside;
+    beside.set_stream(entry.instruction.stream());
+    if (entry.instruction.has_microbatch()) beside.set_microbatch(entry.instruction.microbatch());
     const auto add_beside = [&]() -> proto::Instruction& {
-      proto::Instruction& added = *program.add_instructions();
-      added.set_stream(entry.instruction.stream());
-      if (entry.instruction.has_microbatch()) added.set_microbatch(entry.instruction.microbatch());
-      return added;
+      return *program.add_instructions() = beside;
     };
     for (int event : entry.waits) add_beside().set_wait(event);
-    *program.add_instructions() = entry.instruction;
+    *program.add_instructions() = std::move(entry.instruction);
     if (entry.is_awaited) add_beside().set_record(index);
   }
 }

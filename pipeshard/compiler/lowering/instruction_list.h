@@ -20,7 +20,7 @@ class InstructionList {
   // The instruction will see all earlier writes to its buffers, and disturb no earlier use.
   void Add(proto::Instruction instruction, const std::vector<BufferUse>& uses);
   // With the records and waits.
-  void CopyTo(proto::MeshProgram& program) const;
+  void MoveTo(proto::MeshProgram& program) &&;
 
  private:
   // For each stream, a count of entries: those before it are meant.

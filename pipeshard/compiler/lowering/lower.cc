@@ -2,7 +2,10 @@
 // are issued at the same point of that walk, which gives the plan its one issue order.
 #include "pipeshard/compiler/lowering/lower.h"
 
+#include <numeric>
+
 #include "pipeshard/compiler/lowering/mesh_writer.h"
+#include "pipeshard/compiler/lowering/routes.h"
 
 namespace pipeshard {
 namespace {
@@ -10,25 +13,20 @@ namespace {
 class ProgramWriter {
  public:
   ProgramWriter(const PlacedStep& step, proto::Plan& plan)
-      : step_(step),
-        placement_(step.placement),
-        tables_(plan),
-        leaving_(placement_.stages.size()),
-        arriving_(placement_.stages.size()) {
-    meshes_.reserve(placement_.stages.size());
-    for (int stage = 0; stage < std::ssize(placement_.stages); ++stage) {
-      meshes_.emplace_back(step, stage, tables_);
-    }
-    for (const Crossing& crossing : placement_.crossings) {
-      leaving_[crossing.source].push_back(&crossing);
-      arriving_[crossing.target].push_back(&crossing);
+      : step_(step), pipeline_(step.pipeline), rounds_(step.partition.rounds), tables_(plan) {
+    for (int mesh = 0; mesh < pipeline_.shape.meshes; ++mesh)
+      meshes_.emplace_back(step, mesh, tables_);
+    for (const Crossing& crossing : step.partition.crossings) {
+      if (!crossing.passes) continue;
+      leaving_[crossing.passes->first].push_back(&crossing);
+      arriving_[crossing.passes->second].push_back(&crossing);
     }
   }
 
   void Run() {
     for (MeshWriter& mesh : meshes_) mesh.RunCreateState();
     AddProgram(kCreateStateProgram);
-    for (int round = 0; round <= placement_.update_round(); ++round) WriteRound(round);
+    for (int round = 0; round <= rounds_.update(); ++round) WriteRound(round);
     proto::Program& train = AddProgram(kTrainProgram);
     for (MeshWriter& mesh : meshes_) mesh.Finish(*tables_.plan().add_meshes(), train);
   }
@@ -42,62 +40,98 @@ class ProgramWriter {
   }
 
   void WriteRound(int round) {
+    for (MeshWriter& mesh : meshes_) mesh.RunOnce(round);
+    if (round < rounds_.pipeline) SumOverRows(round);
+    if (round == rounds_.pipeline) {
+      for (const PassEvent& event : PlayPasses(pipeline_.shape, step_.orders, pipeline_.times)) {
+        event.is_start ? Start(event.pass) : End(event.pass);
+      }
+    }
+    if (round == rounds_.exchange()) {
+      for (const Crossing& crossing : step_.partition.crossings) {
+        if (!crossing.passes) Send(crossing, std::nullopt);
+      }
+    }
+    if (round == rounds_.norm()) SumNorm();
+  }
+
+  void SumOverRows(int round) {
     for (MeshWriter& mesh : meshes_) {
-      mesh.RunOnce(round);
-      if (round >= placement_.pipeline_round) continue;
-      for (int microbatch = 0; microbatch < step_.pipeline.microbatches; ++microbatch) {
-        mesh.RunForMicrobatch(round, microbatch);
+      const std::optional<int> task = mesh.FindTask({round});
+      for (int microbatch = 0; task && microbatch < pipeline_.shape.microbatches; ++microbatch) {
+        mesh.RunForMicrobatch(*task, microbatch);
       }
-    }
-    if (round == placement_.pipeline_round) {
-      for (const PassEvent& event : step_.pipeline.events) {
-        event.is_start ? Start(event.stage, event.pass) : End(event.stage, event.pass);
-      }
-    }
-    for (int group = 0; group < std::ssize(placement_.sums); ++group) {
-      if (placement_.sums[group].round != round) continue;
-      for (int stage : placement_.sums[group].stages) meshes_[stage].AllReduce(group, next_order_);
-      ++next_order_;
     }
   }
+
+  void SumNorm() {
+    if (meshes_.size() == 1 && pipeline_.meshes[0].devices.size() == 1) return;
+    std::vector<int> all(meshes_.size());
+    std::iota(all.begin(), all.end(), 0);
+    for (MeshWriter& mesh : meshes_) mesh.SumNorm(tables_.AddSumGroup(all), next_order_);
+    ++next_order_;
+  }
+
+  RowTaskId IdOf(const Pass& pass) const { return {rounds_.pipeline, pass.stage, pass.direction}; }
+  MeshWriter& MeshOf(const Pass& pass) { return meshes_[pipeline_.shape.MeshOf(pass.stage)]; }
 
   // A send keeps its buffer until the pass that needs it starts, so that no task has to wait for
   // it.
-  void Start(int stage, const Pass& pass) {
-    for (const Crossing* crossing : arriving_[stage]) {
-      const Direction first_use =
-          crossing->source < stage ? Direction::kForward : Direction::kBackward;
-      if (first_use == pass.direction)
-        meshes_[crossing->source].EndSend(*crossing, pass.microbatch);
-    }
-    meshes_[stage].RunForMicrobatch(placement_.TaskOf(pass.direction), pass.microbatch);
+  void Start(const Pass& pass) {
+    for (const Crossing* crossing : arriving_[IdOf(pass)])
+      meshes_[crossing->source].EndSend(*crossing, pass.microbatch);
+    MeshOf(pass).RunForMicrobatch(MeshOf(pass).FindTask(IdOf(pass)).value(), pass.microbatch);
   }
 
-  void End(int stage, const Pass& pass) {
-    for (const Crossing* crossing : leaving_[stage]) {
-      if (crossing->direction != pass.direction) continue;
-      meshes_[stage].Transfer(*crossing, pass.microbatch, next_order_);
-      meshes_[crossing->target].Transfer(*crossing, pass.microbatch, next_order_);
-      ++next_order_;
+  void End(const Pass& pass) {
+    for (const Crossing* crossing : leaving_[IdOf(pass)]) Send(*crossing, pass.microbatch);
+    MeshOf(pass).EndTask(MeshOf(pass).FindTask(IdOf(pass)).value(), pass.microbatch);
+  }
+
+  void Send(const Crossing& crossing, std::optional<int> microbatch) {
+    const MeshWriter::Transfer& transfer = TransferOf(crossing, microbatch.value_or(0));
+    meshes_[crossing.source].Communicate(transfer, microbatch, next_order_);
+    meshes_[crossing.target].Communicate(transfer, microbatch, next_order_);
+    ++next_order_;
+  }
+
+  const MeshWriter::Transfer& TransferOf(const Crossing& crossing, int microbatch) {
+    const std::pair key(&crossing, RowsOf(pipeline_, microbatch).size());
+    if (const auto known = transfers_.find(key); known != transfers_.end()) return known->second;
+    const auto end_of = [&](int mesh, int value) {
+      return RouteEnd{mesh, step_.partition.meshes[mesh].module.value(value),
+                      meshes_[mesh].AddressOf(value).offset};
+    };
+    MeshWriter::Transfer transfer = {crossing,
+                                     tables_.AddTransferGroup(crossing.source, crossing.target)};
+    for (const auto& [sent, received] : crossing.items) {
+      transfer.routes.push_back(
+          tables_.Add(RouteBetween(pipeline_, microbatch, end_of(crossing.source, sent),
+                                   end_of(crossing.target, received))));
     }
-    meshes_[stage].EndTask(placement_.TaskOf(pass.direction), pass.microbatch);
+    return transfers_.emplace(key, std::move(transfer)).first->second;
   }
 
   const PlacedStep& step_;
-  const Placement& placement_;
+  const Pipeline& pipeline_;
+  Rounds rounds_;
   PlanTables tables_;
-  std::vector<MeshWriter> meshes_;
-  std::vector<std::vector<const Crossing*>> leaving_;  // By stage.
-  std::vector<std::vector<const Crossing*>> arriving_;
+  std::deque<MeshWriter> meshes_;
+  std::map<RowTaskId, std::vector<const Crossing*>> leaving_;
+  std::map<RowTaskId, std::vector<const Crossing*>> arriving_;
+  std::map<std::pair<const Crossing*, int64_t>, MeshWriter::Transfer>
+      transfers_;  // By the microbatch's rows too.
   int64_t next_order_ = 0;
 };
 
 }  // namespace
 
-void Lower(const PlacedStep& step, proto::Plan& plan) {
-  const ModuleTables& tables = step.module.tables();
-  for (const InputEntry& input : tables.inputs) *plan.add_inputs() = input.description;
-  for (const StateEntry& state : tables.state) *plan.add_state() = state.description;
+void Lower(const Module& module, const Pipeline& pipeline, const PartitionedStep& partition,
+           proto::Plan& plan) {
+  for (const InputEntry& input : module.tables().inputs) *plan.add_inputs() = input.description;
+  for (const StateEntry& state : module.tables().state) *plan.add_state() = state.description;
+  const PassOrders orders = OrderPasses(pipeline.shape);
+  const PlacedStep step = {module, pipeline, partition, orders};
   ProgramWriter(step, plan).Run();
 }
 

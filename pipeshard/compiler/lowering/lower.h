@@ -1,10 +1,12 @@
 #pragma once
 
-#include "pipeshard/compiler/lowering/stage_code.h"
+#include "pipeshard/compiler/search/pipeline.h"
+#include "pipeshard/compiler/sharding/mesh_step.h"
 
 namespace pipeshard {
 
 // Fills in the plan's inputs, state, meshes and programs, and the tables that they use.
-void Lower(const PlacedStep& step, proto::Plan& plan);
+void Lower(const Module& module, const Pipeline& pipeline, const PartitionedStep& partition,
+           proto::Plan& plan);
 
 }  // namespace pipeshard

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "pipeshard/compiler/lowering/routes.h"
+#include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/plan/task_access.h"
 
 namespace pipeshard {
 namespace {
@@ -17,161 +18,163 @@ int TransferStream(const Crossing& crossing, bool sending) {
   return 1 + (sending ? 0 : 1) + (crossing.source < crossing.target ? 0 : 2);
 }
 
-proto::TaskSet SingleTask(const char* name, int task) {
-  proto::TaskSet set;
-  set.set_name(name);
-  set.add_tasks(task);
-  return set;
-}
-
 }  // namespace
 
-MeshWriter::MeshWriter(const PlacedStep& step, int stage, PlanTables& tables)
+MeshWriter::MeshWriter(const PlacedStep& step, int mesh, PlanTables& tables)
     : step_(step),
-      stage_(stage),
+      mesh_(mesh),
+      contents_(step.partition.meshes[mesh]),
       tables_(tables),
-      code_(LowerStage(step, stage, tables)),
-      holders_(code_.slots.size()) {
-  const size_t whole_tasks = step.placement.stages[stage].per_microbatch.size();
-  for (size_t task = 0; task < whole_tasks + code_.buckets.size(); ++task) {
-    std::vector<int> variants;
-    for (const auto& [rows, tasks] : code_.per_microbatch) variants.push_back(tasks[task]);
-    task_uses_.push_back(UsesOf(variants));
-    if (task >= whole_tasks) continue;
-    for (const auto& [slot, writes] : task_uses_.back()) ++holders_[slot];
-  }
-  for (const Crossing& crossing : step.placement.crossings) {
-    if (crossing.source != stage) continue;
-    for (int value : crossing.values) ++holders_[code_.slot_of_crossing.at(value)];
-  }
-}
-
-MeshWriter::SlotUses MeshWriter::UsesOf(const std::vector<int>& tasks) const {
-  SlotUses uses;
-  for (int task : tasks) {
-    for (const auto& [slot, access] : AccessOf(tables_.plan().tasks(task))) {
-      uses[slot] = uses[slot] || !access.writes.empty();
+      code_(LowerMesh(step, mesh, tables)) {
+  for (const RowTask& task : contents_.row_tasks) task_of_.emplace(task.id, task_of_.size());
+  for (const auto& [rows, tasks] : code_.for_rows) {
+    std::map<int, int>& holders = holders_[rows];
+    for (size_t task = 0; task < tasks.size(); ++task) {
+      const Runnable& runnable =
+          row_tasks_[rows].emplace_back(Prepare(tasks[task].whole, contents_.row_tasks[task].id));
+      for (const auto& [slot, writes] : runnable.uses) ++holders[slot];
+    }
+    for (const Crossing& crossing : step.partition.crossings) {
+      if (crossing.source != mesh) continue;
+      for (const Crossing::Item& item : crossing.items) ++holders[AddressOf(item.sent).slot];
     }
   }
-  return uses;
 }
 
-Interval MeshWriter::RowsOf(int microbatch) const {
-  return BatchTile{{step_.pipeline.microbatches, 1}, {microbatch, 0}}.Rows(step_.pipeline.batch);
+std::optional<int> MeshWriter::FindTask(const RowTaskId& id) const {
+  const auto task = task_of_.find(id);
+  return task == task_of_.end() ? std::nullopt : std::optional(task->second);
 }
 
-std::vector<Interval> MeshWriter::TilesOf(int microbatch) const {
-  return SplitEvenly(RowsOf(microbatch).size(), step_.pipeline.meshes[stage_].size());
+MeshWriter::Runnable MeshWriter::Prepare(const TaskVariants& variants, const char* name,
+                                         std::optional<int> stage) {
+  Runnable runnable;
+  for (int task : variants) {
+    for (const auto& [slot, access] : AccessOf(tables_.plan().tasks(task))) {
+      runnable.uses[slot] = runnable.uses[slot] || !access.writes.empty();
+    }
+  }
+  if (runnable.uses.empty()) return runnable;
+  proto::TaskSet set;
+  set.set_name(name);
+  if (stage) set.set_stage(*stage);
+  for (int device_class : code_.classes.class_of) set.add_tasks(variants[device_class]);
+  if (std::ranges::count(variants, variants[0]) == std::ssize(variants))
+    set.mutable_tasks()->Truncate(1);
+  runnable.task_set = tables_.Add(std::move(set));
+  return runnable;
+}
+
+MeshWriter::Runnable MeshWriter::Prepare(const TaskVariants& variants, const RowTaskId& id) {
+  if (id.round != step_.partition.rounds.pipeline) return Prepare(variants, "sum over rows");
+  return Prepare(
+      variants,
+      std::array{"forward", "backward", "weight gradient"}[static_cast<int>(id.direction)],
+      id.stage);
 }
 
 void MeshWriter::RunCreateState() {
-  Run(SingleTask("create state", code_.create_state), UsesOf({code_.create_state}),
-      {kComputeStream});
+  Run(Prepare(code_.create_state, "create state"), {kComputeStream});
 }
 
 void MeshWriter::RunOnce(int round) {
+  const Rounds& rounds = step_.partition.rounds;
   const char* name = "prepare";
-  if (round == step_.placement.norm_round()) name = "gradient norm";
-  if (round == step_.placement.update_round()) name = "update";
-  Run(SingleTask(name, code_.once[round]), UsesOf({code_.once[round]}), {kComputeStream});
+  if (round == rounds.exchange()) name = "collect gradients";
+  if (round == rounds.norm()) name = "gradient norm";
+  if (round == rounds.update()) name = "update";
+  Run(Prepare(code_.once[round], name), {kComputeStream});
 }
 
 void MeshWriter::RunForMicrobatch(int task, int microbatch) {
-  const int backward = step_.placement.TaskOf(Direction::kBackward);
-  if (task != backward || microbatch + 1 < step_.pipeline.microbatches || code_.buckets.empty()) {
-    return RunVariants(task, microbatch);
-  }
-  for (int bucket = 0; bucket < std::ssize(code_.buckets); ++bucket) {
-    RunVariants(backward + 1 + bucket, microbatch);
-    Run(SingleTask("sum gradients", code_.buckets[bucket]), UsesOf({code_.buckets[bucket]}),
-        {.stream = kBucketStream});
+  if (microbatch + 1 == step_.pipeline.shape.microbatches && !code_.buckets[task].empty())
+    return RunInParts(task, microbatch);
+  Run(row_tasks_.at(RowsOf(step_.pipeline, microbatch).size())[task], {kComputeStream, microbatch});
+}
+
+void MeshWriter::RunInParts(int task, int microbatch) {
+  const RowTaskId& id = contents_.row_tasks[task].id;
+  const std::vector<TaskVariants>& parts =
+      code_.for_rows.at(RowsOf(step_.pipeline, microbatch).size())[task].parts;
+  const char* bucket_name =
+      id.round == step_.partition.rounds.pipeline ? "sum gradients" : "sum over devices";
+  bool has_begun = false;
+  for (size_t part = 0; part < parts.size(); ++part) {
+    const Runnable runnable = Prepare(parts[part], id);
+    Run(runnable, {kComputeStream, microbatch, has_begun});
+    has_begun |= !runnable.uses.empty();
+    if (part + 1 < parts.size())
+      Run(Prepare(code_.buckets[task][part], bucket_name), {kBucketStream});
   }
 }
 
-void MeshWriter::RunVariants(int task, int microbatch) {
-  const int backward = step_.placement.TaskOf(Direction::kBackward);
-  proto::TaskSet set;
-  set.set_name("sum over rows");
-  if (task == step_.placement.TaskOf(Direction::kForward)) set.set_name("forward");
-  if (task >= backward) set.set_name("backward");
-  for (const Interval& tile : TilesOf(microbatch)) {
-    set.add_tasks(code_.per_microbatch.at(tile.size())[task]);
-    set.add_tile_offsets(tile.begin);
-  }
-  if (set.tasks(0) == *set.tasks().rbegin()) set.mutable_tasks()->Truncate(1);
-  Run(std::move(set), task_uses_[task], {kComputeStream, microbatch, task > backward + 1});
-}
-
-void MeshWriter::Run(proto::TaskSet set, const SlotUses& uses, const Occasion& occasion) {
-  if (uses.empty()) return;
+void MeshWriter::Run(const Runnable& runnable, const Occasion& occasion) {
+  if (runnable.uses.empty()) return;
   const auto& [stream, microbatch, continues] = occasion;
   proto::Instruction instruction;
   instruction.set_stream(stream);
   proto::RunTask& run = *instruction.mutable_run();
   run.set_continues(continues);
-  run.set_task_set(tables_.Add(std::move(set)));
+  run.set_task_set(runnable.task_set);
   if (microbatch) {
     instruction.set_microbatch(*microbatch);
-    run.set_first_row(RowsOf(*microbatch).begin);
+    run.set_first_row(RowsOf(step_.pipeline, *microbatch).begin);
   }
-  run.mutable_buffers()->Resize(uses.rbegin()->first + 1, -1);
+  run.mutable_buffers()->Resize(runnable.uses.rbegin()->first + 1, -1);
   std::vector<BufferUse> buffers;
-  for (const auto& [slot, writes] : uses) {
-    run.set_buffers(slot, Bind(slot, microbatch));
-    buffers.push_back({run.buffers(slot), writes});
-  }
-  for (const auto& [input, slot] : code_.slot_of_input) {
-    if (uses.contains(slot)) Feed(input, slot, microbatch);
+  buffers.reserve(runnable.uses.size());
+  for (const auto& [slot, writes] : runnable.uses) {
+    const int buffer = Bind(slot, microbatch);
+    run.set_buffers(slot, buffer);
+    buffers.push_back({buffer, writes});
+    if (code_.slots[slot].kind == Buffer::INPUT) {
+      Feed(code_.input_of_slot.at(slot), buffer, IsForMicrobatch(slot) ? microbatch : std::nullopt);
+    }
   }
   instructions_.Add(std::move(instruction), buffers);
 }
 
-void MeshWriter::AllReduce(int sum_group, int64_t order) {
-  const SumGroup& sums = step_.placement.sums[sum_group];
-  const bool is_alone = sums.stages.size() == 1 && step_.pipeline.meshes[stage_].size() == 1;
-  if (sums.is_bucket || is_alone) return;
-  const int slot = code_.slot_of_sums.at(sum_group);
-  const int buffer = Bind(slot, std::nullopt);
+void MeshWriter::SumNorm(int group, int64_t order) {
+  const int buffer = Bind(code_.norm_slot, std::nullopt);
   proto::Instruction instruction;
   instruction.set_stream(kComputeStream);
   instruction.set_order(order);
   proto::AllReduce& all_reduce = *instruction.mutable_all_reduce();
-  all_reduce.set_group(tables_.AddSumGroup(sums.stages));
+  all_reduce.set_group(group);
   all_reduce.set_buffer(buffer);
-  all_reduce.set_count(code_.slots[slot].bytes / SizeOf(DType::kFloat32));
-
+  all_reduce.set_count(code_.slots[code_.norm_slot].bytes / SizeOf(DType::kFloat32));
   instructions_.Add(std::move(instruction), {{buffer, true}});
 }
 
-void MeshWriter::Transfer(const Crossing& crossing, int microbatch, int64_t order) {
-  const bool sending = crossing.source == stage_;
+void MeshWriter::Communicate(const Transfer& transfer, std::optional<int> microbatch,
+                             int64_t order) {
+  const bool sending = transfer.crossing.source == mesh_;
   proto::Instruction instruction;
-  instruction.set_stream(TransferStream(crossing, sending));
-  instruction.set_microbatch(microbatch);
+  instruction.set_stream(TransferStream(transfer.crossing, sending));
+  if (microbatch) instruction.set_microbatch(*microbatch);
   instruction.set_order(order);
-  proto::Transfer& transfer =
+  proto::Transfer& message =
       *(sending ? instruction.mutable_send() : instruction.mutable_receive());
-  transfer.set_group(tables_.AddTransferGroup(crossing.source, crossing.target));
+  message.set_group(transfer.group);
   std::vector<BufferUse> buffers;
-  for (int value : crossing.values) {
-    proto::Transfer::Part& part = *transfer.add_parts();
-    part.set_route(tables_.Add(RouteBetween(step_.module.value(value), RowsOf(microbatch).size(),
-                                            step_.pipeline.meshes[crossing.source].size(),
-                                            step_.pipeline.meshes[crossing.target].size())));
-    part.set_buffer(Bind(code_.slot_of_crossing.at(value), microbatch));
+  for (const auto& [sent, received] : transfer.crossing.items) {
+    proto::Transfer::Part& part = *message.add_parts();
+    part.set_route(transfer.routes[buffers.size()]);
+    part.set_buffer(Bind(AddressOf(sending ? sent : received).slot, microbatch));
     buffers.push_back({part.buffer(), !sending});
   }
   instructions_.Add(std::move(instruction), buffers);
 }
 
+bool MeshWriter::IsForMicrobatch(int slot) const {
+  if (code_.slots[slot].kind != Buffer::INPUT) return code_.slots[slot].kind == Buffer::ACTIVATION;
+  const int input =
+      contents_.module.producer(code_.input_of_slot.at(slot)).As<InputSource>()->index;
+  return !tables_.plan().inputs(input).is_setting();
+}
+
 int MeshWriter::Bind(int slot, std::optional<int> microbatch) {
-  const auto is_for_rows = [&](const auto& entry) {
-    return entry.second == slot && !tables_.plan().inputs(entry.first).is_setting();
-  };
-  if (code_.slots[slot].kind != Buffer::ACTIVATION &&
-      std::ranges::none_of(code_.slot_of_input, is_for_rows)) {
-    microbatch.reset();
-  }
+  if (!IsForMicrobatch(slot)) microbatch.reset();
   const auto [entry, is_new] = bindings_.try_emplace({slot, microbatch});
   if (!is_new) return entry->second.buffer;
   std::vector<int>& pool = free_buffers_[slot];
@@ -179,59 +182,85 @@ int MeshWriter::Bind(int slot, std::optional<int> microbatch) {
     pool.push_back(static_cast<int>(slot_of_buffer_.size()));
     slot_of_buffer_.push_back(slot);
   }
-  entry->second = {pool.back(), holders_[slot]};
+  entry->second = {pool.back(),
+                   microbatch ? holders_.at(RowsOf(step_.pipeline, *microbatch).size())[slot] : 0};
   pool.pop_back();
   return entry->second.buffer;
 }
 
-void MeshWriter::Feed(int input, int slot, std::optional<int> microbatch) {
-  const int buffer = Bind(slot, microbatch);
+void MeshWriter::Feed(int value, int buffer, std::optional<int> microbatch) {
   proto::Feed& feed = feeds_[buffer];
-  feed.set_input(input);
+  feed.set_input(contents_.module.producer(value).As<InputSource>()->index);
   feed.set_buffer(buffer);
-  if (!microbatch || tables_.plan().inputs(input).is_setting()) return;
-  proto::Tiling tiling;
-  tiling.add_boundaries(0);
-  for (const Interval& tile : TilesOf(*microbatch)) tiling.add_boundaries(tile.end);
+  if (!microbatch) return;
+  const Interval rows = RowsOf(step_.pipeline, *microbatch);
+  const auto [entry, is_new] = tilings_.try_emplace({value, rows.size()});
+  if (is_new) {
+    proto::Tiling tiling;
+    for (int position = 0; position < std::ssize(code_.classes.class_of); ++position) {
+      const Interval tile =
+          DeviceTile::Of(step_.pipeline, mesh_, *microbatch, position)
+              .Of(contents_.module.value(value).layout, {.size = step_.pipeline.batch});
+      tiling.add_begins(tile.begin - rows.begin);
+      tiling.add_ends(tile.end - rows.begin);
+    }
+    entry->second = tables_.Add(std::move(tiling));
+  }
   feed.set_microbatch(*microbatch);
-  feed.set_tiling(tables_.Add(std::move(tiling)));
-  feed.set_first_row(RowsOf(*microbatch).begin);
+  feed.set_tiling(entry->second);
+  feed.set_first_row(rows.begin);
 }
 
 void MeshWriter::Release(int slot, int microbatch) {
   if (code_.slots[slot].kind != Buffer::ACTIVATION) return;
-  Binding& binding = bindings_.at({slot, microbatch});
-  if (--binding.holders == 0) free_buffers_[slot].push_back(binding.buffer);
+  const auto binding = bindings_.find({slot, microbatch});
+  if (--binding->second.holders > 0) return;
+  free_buffers_[slot].push_back(binding->second.buffer);
+  bindings_.erase(binding);
 }
 
 void MeshWriter::EndTask(int task, int microbatch) {
-  for (const auto& [slot, writes] : task_uses_[task]) Release(slot, microbatch);
+  for (const auto& [slot, writes] :
+       row_tasks_.at(RowsOf(step_.pipeline, microbatch).size())[task].uses)
+    Release(slot, microbatch);
 }
 
 void MeshWriter::EndSend(const Crossing& crossing, int microbatch) {
-  for (int value : crossing.values) Release(code_.slot_of_crossing.at(value), microbatch);
+  for (const Crossing::Item& item : crossing.items) Release(AddressOf(item.sent).slot, microbatch);
 }
 
 proto::MeshProgram MeshWriter::TakeProgram() {
   proto::MeshProgram program;
-  std::exchange(instructions_, {}).CopyTo(program);
+  std::exchange(instructions_, {}).MoveTo(program);
   for (auto& [buffer, feed] : std::exchange(feeds_, {})) *program.add_feeds() = std::move(feed);
   return program;
 }
 
+void MeshWriter::Locate(Address address, proto::Location& location) {
+  location.set_mesh(mesh_);
+  location.set_buffer(Bind(address.slot, std::nullopt));
+  location.set_offset(address.offset);
+}
+
 void MeshWriter::Finish(proto::Mesh& mesh, proto::Program& train) {
-  const auto locate = [&](int slot, int64_t offset, proto::Location& location) {
-    location.set_mesh(stage_);
-    location.set_buffer(Bind(slot, std::nullopt));
-    location.set_offset(offset);
-  };
-  for (const auto& [state, offset] : code_.state_offsets) {
-    locate(kStateSlot, offset, *tables_.plan().mutable_state(state)->add_locations());
+  for (const HeldState& state : contents_.state) {
+    proto::Location& location = *tables_.plan().mutable_state(state.entry)->add_locations();
+    Locate(AddressOf(state.value), location);
+    const Layout& layout = contents_.module.value(state.value).layout;
+    for (const DimFactor& factor : layout.SplitFactors()) {
+      proto::Location::Factor& message = *location.add_factors();
+      message.set_dim(factor.dim);
+      message.set_inner(factor.inner);
+      *message.mutable_tiles() = MeshTilesOf(layout, factor).value();
+    }
   }
-  for (const auto& [name, offset] : code_.output_offsets) {
+  for (const auto& [entry, offset] : code_.constant_offsets) {
+    Locate({kStateSlot, offset}, *tables_.plan().mutable_state(entry)->add_locations());
+  }
+  for (const OutputEntry& output : contents_.outputs) {
     proto::Fetch& fetch = *train.add_fetches();
-    fetch.set_name(name);
-    locate(kStepSlot, offset, *fetch.mutable_location());
+    fetch.set_name(output.name);
+    Locate(AddressOf(output.value), *fetch.mutable_location());
   }
   Slot arena;
   for (int slot : slot_of_buffer_) {
@@ -240,8 +269,11 @@ void MeshWriter::Finish(proto::Mesh& mesh, proto::Program& train) {
     buffer.set_bytes(code_.slots[slot].bytes);
     buffer.set_offset(arena.Extend(buffer.bytes()));
   }
+  const MeshChoice& choice = step_.pipeline.meshes[mesh_];
+  for (int device : choice.devices.devices()) mesh.add_devices(device);
   mesh.set_scratch_bytes(code_.scratch_bytes);
-  for (int device : step_.pipeline.meshes[stage_].devices()) mesh.add_devices(device);
+  mesh.set_columns(choice.setting().columns);
+  mesh.set_memory_bytes(choice.setting().device.memory_bytes);
 }
 
 }  // namespace pipeshard

@@ -1,4 +1,4 @@
-// Writes one mesh's part of a plan: it binds the stage's slots to buffers, instruction by
+// Writes one mesh's part of a plan: it binds the mesh's slots to buffers, instruction by
 // instruction. A slot of activations has a pool, which grows only when all its buffers are held.
 #pragma once
 
@@ -8,22 +8,32 @@
 #include <vector>
 
 #include "pipeshard/compiler/lowering/instruction_list.h"
-#include "pipeshard/compiler/lowering/stage_code.h"
-#include "pipeshard/plan/task_access.h"
+#include "pipeshard/compiler/lowering/mesh_code.h"
 
 namespace pipeshard {
 
 class MeshWriter {
  public:
-  MeshWriter(const PlacedStep& step, int stage, PlanTables& tables);
+  // A crossing, with its entries in the plan's tables.
+  struct Transfer {
+    const Crossing& crossing;
+    int group = 0;
+    std::vector<int> routes;  // By item.
+  };
+
+  MeshWriter(const PlacedStep& step, int mesh, PlanTables& tables);
+
+  const Address& AddressOf(int value) const { return code_.addresses.at(value); }
+  // An index into the mesh's row tasks, or nothing if it lacks this one.
+  std::optional<int> FindTask(const RowTaskId& id) const;
 
   // These add to the current program.
   void RunCreateState();
   void RunOnce(int round);
   void RunForMicrobatch(int task, int microbatch);
-  void AllReduce(int sum_group, int64_t order);
+  void SumNorm(int group, int64_t order);
   // This mesh's end of it.
-  void Transfer(const Crossing& crossing, int microbatch, int64_t order);
+  void Communicate(const Transfer& transfer, std::optional<int> microbatch, int64_t order);
 
   // A task or a send holds its activations until these say that it is over.
   void EndTask(int task, int microbatch);
@@ -37,6 +47,11 @@ class MeshWriter {
  private:
   using SlotUses = std::map<int, bool>;  // With whether the slot is written.
 
+  // A task set, ready to be run many times. Without uses, it does nothing.
+  struct Runnable {
+    int task_set = 0;
+    SlotUses uses;
+  };
   struct Occasion {
     int stream = 0;
     std::optional<int> microbatch = {};
@@ -47,27 +62,33 @@ class MeshWriter {
     int holders = 0;
   };
 
-  SlotUses UsesOf(const std::vector<int>& tasks) const;
-  void RunVariants(int task, int microbatch);
-  void Run(proto::TaskSet set, const SlotUses& uses, const Occasion& occasion);
+  Runnable Prepare(const TaskVariants& variants, const char* name,
+                   std::optional<int> stage = std::nullopt);
+  Runnable Prepare(const TaskVariants& variants, const RowTaskId& id);
+  void RunInParts(int task, int microbatch);
+  void Run(const Runnable& runnable, const Occasion& occasion);
+  bool IsForMicrobatch(int slot) const;
   int Bind(int slot, std::optional<int> microbatch);
-  void Feed(int input, int slot, std::optional<int> microbatch);
+  void Feed(int value, int buffer, std::optional<int> microbatch);
   void Release(int slot, int microbatch);
-  Interval RowsOf(int microbatch) const;
-  std::vector<Interval> TilesOf(int microbatch) const;
+  void Locate(Address address, proto::Location& location);
 
   const PlacedStep& step_;
-  int stage_;
+  int mesh_;
+  const MeshStep& contents_;
   PlanTables& tables_;
-  StageCode code_;
-  std::vector<SlotUses> task_uses_;  // For each task that runs for every microbatch.
-  std::vector<int> holders_;         // By slot: the tasks and sends of a microbatch that use it.
+  MeshCode code_;
+  std::map<RowTaskId, int> task_of_;
+  std::map<int64_t, std::vector<Runnable>> row_tasks_;  // As MeshCode::for_rows.
+  // By the rows of a microbatch, and by slot: its tasks and sends that use the slot.
+  std::map<int64_t, std::map<int, int>> holders_;
 
   std::vector<int> slot_of_buffer_;
   std::map<std::pair<int, std::optional<int>>, Binding> bindings_;  // By slot and microbatch.
   std::map<int, std::vector<int>> free_buffers_;                    // By slot.
   InstructionList instructions_;
-  std::map<int, proto::Feed> feeds_;  // By buffer.
+  std::map<int, proto::Feed> feeds_;                // By buffer.
+  std::map<std::pair<int, int64_t>, int> tilings_;  // By input value and rows.
 };
 
 }  // namespace pipeshard

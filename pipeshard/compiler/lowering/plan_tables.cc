@@ -6,9 +6,9 @@
 
 namespace pipeshard {
 
-int PlanTables::AddGroup(const char* table, const std::vector<int>& stages) {
+int PlanTables::AddGroup(const char* table, const std::vector<int>& meshes) {
   proto::Group group;
-  group.mutable_meshes()->Assign(stages.begin(), stages.end());
+  group.mutable_meshes()->Assign(meshes.begin(), meshes.end());
   return Intern(table, std::move(group), *plan_.mutable_groups());
 }
 

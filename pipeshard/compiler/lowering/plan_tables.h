@@ -23,12 +23,12 @@ class PlanTables {
   }
   // Groups for transfers and for sums stay apart, since they use different streams.
   int AddTransferGroup(int source, int target) { return AddGroup("transfer", {source, target}); }
-  int AddSumGroup(const std::vector<int>& stages) { return AddGroup("sum", stages); }
+  int AddSumGroup(const std::vector<int>& meshes) { return AddGroup("sum", meshes); }
   // A state entry that holds the array.
   int AddConstant(const Array& array);
 
  private:
-  int AddGroup(const char* table, const std::vector<int>& stages);
+  int AddGroup(const char* table, const std::vector<int>& meshes);
 
   template <typename Message>
   int Intern(const char* table, Message message,

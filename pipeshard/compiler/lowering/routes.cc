@@ -1,62 +1,147 @@
 #include "pipeshard/compiler/lowering/routes.h"
 
 #include <algorithm>
+#include <map>
+
+#include "pipeshard/compiler/lowering/device_tile.h"
 
 namespace pipeshard {
 namespace {
 
-// A value's memory as [outer, rows, row_bytes].
-struct RowLayout {
-  int64_t outer = 1;
-  int64_t row_bytes = 0;
+// A tile, as an interval of each segment.
+using Box = std::vector<Interval>;
+
+// The value's elements as a row-major grid in which every factor that either end splits is one
+// dimension. Each has its factor, or none for what lies between them.
+struct Segment {
+  int64_t size = 1;
+  std::optional<DimFactor> factor = {};
 };
 
-struct DeviceRows {
-  int device = 0;
-  Interval rows;
-};
-
-void AddPieces(RowLayout layout, const DeviceRows& from, const DeviceRows& to,
-               proto::Route& route) {
-  const Interval shared = {std::max(from.rows.begin, to.rows.begin),
-                           std::min(from.rows.end, to.rows.end)};
-  if (shared.size() <= 0) return;
-  if (from.rows == to.rows) layout = {1, layout.outer * layout.row_bytes};
-  for (int64_t outer = 0; outer < layout.outer; ++outer) {
-    const auto offset_in = [&](const Interval& tile) {
-      return (outer * tile.size() + shared.begin - tile.begin) * layout.row_bytes;
-    };
-    proto::Route::Piece& piece = *route.add_pieces();
-    piece.set_source_device(from.device);
-    piece.set_target_device(to.device);
-    piece.set_source_offset(offset_in(from.rows));
-    piece.set_target_offset(offset_in(to.rows));
-    piece.set_bytes(shared.size() * layout.row_bytes);
+std::vector<Segment> SegmentsOf(const ValueInfo& source, const ValueInfo& target) {
+  std::set<DimFactor> distinct = source.layout.SplitFactors();
+  distinct.merge(target.layout.SplitFactors());
+  const Shape strides = DenseStrides(source.type.shape);
+  const auto stride_of = [&](const DimFactor& factor) {
+    return factor.inner * strides[factor.dim];
+  };
+  std::vector<DimFactor> factors(distinct.begin(), distinct.end());
+  std::ranges::sort(factors, std::greater(),
+                    [&](const DimFactor& f) { return std::pair(stride_of(f), f.size); });
+  std::vector<Segment> segments;
+  int64_t left = NumElements(source.type.shape);
+  for (const DimFactor& factor : factors) {
+    segments.push_back({left / (stride_of(factor) * factor.size)});
+    segments.push_back({factor.size, factor});
+    left = stride_of(factor);
   }
+  segments.push_back({left * SizeOf(source.type.dtype)});  // It counts bytes.
+  return segments;
+}
+
+// Bytes that lie evenly spaced in both tiles.
+struct Run {
+  int64_t count = 1;
+  int64_t source_stride = 1;
+  int64_t target_stride = 1;
+};
+
+// Adds `piece` once for each combination of the runs.
+void AddPieces(proto::Route::Piece piece, absl::Span<const Run> runs, proto::Route& route) {
+  if (runs.empty()) {
+    *route.add_pieces() = std::move(piece);
+    return;
+  }
+  for (int64_t i = 0; i < runs.back().count; ++i) {
+    AddPieces(piece, runs.first(runs.size() - 1), route);
+    piece.set_source_offset(piece.source_offset() + runs.back().source_stride);
+    piece.set_target_offset(piece.target_offset() + runs.back().target_stride);
+  }
+}
+
+// `piece` has the devices, and the offsets of their tiles.
+void AddOverlap(const Box& from, const Box& to, const Box& overlap, proto::Route::Piece piece,
+                proto::Route& route) {
+  std::vector<Run> runs = {{}};  // From the inside out. The first is contiguous.
+  Run next;
+  for (size_t i = overlap.size(); i-- > 0;) {
+    piece.set_source_offset(piece.source_offset() +
+                            (overlap[i].begin - from[i].begin) * next.source_stride);
+    piece.set_target_offset(piece.target_offset() +
+                            (overlap[i].begin - to[i].begin) * next.target_stride);
+    next.count = overlap[i].size();
+    Run& last = runs.back();
+    if (next.source_stride == last.count * last.source_stride &&
+        next.target_stride == last.count * last.target_stride) {
+      last.count *= next.count;
+    } else if (next.count > 1) {
+      runs.push_back(next);
+    }
+    next.source_stride *= from[i].size();
+    next.target_stride *= to[i].size();
+  }
+  piece.set_bytes(runs.front().count);
+  runs.erase(runs.begin());
+  if (const auto longest = std::ranges::max_element(runs, {}, &Run::count); longest != runs.end()) {
+    piece.set_repeats(longest->count - 1);
+    piece.set_source_stride(longest->source_stride);
+    piece.set_target_stride(longest->target_stride);
+    runs.erase(longest);
+  }
+  AddPieces(std::move(piece), runs, route);
+}
+
+// Its bytes, which may be 0.
+int64_t Intersect(const Box& a, const Box& b, Box& overlap) {
+  int64_t bytes = 1;
+  for (size_t i = 0; i < a.size(); ++i) {
+    overlap[i] = {std::max(a[i].begin, b[i].begin), std::min(a[i].end, b[i].end)};
+    bytes *= std::max<int64_t>(overlap[i].size(), 0);
+  }
+  return bytes;
 }
 
 }  // namespace
 
-proto::Route RouteBetween(const ValueInfo& value, int64_t rows, int sources, int targets) {
+proto::Route RouteBetween(const Pipeline& pipeline, int microbatch, const RouteEnd& source,
+                          const RouteEnd& target) {
   proto::Route route;
-  const int64_t bytes = value.type.bytes();
-  if (bytes == 0) return route;
-  const AxisLayout layout = value.layout.axis(0);
-  const auto* split = std::get_if<Split>(&layout);
-  if (split == nullptr) {  // The batch is whole, and each mesh has one device.
-    route.add_pieces()->set_bytes(bytes);
-    return route;
-  }
-  const DimFactor& factor = split->factor;
-  const int64_t row_bytes =
-      factor.inner * SizeOf(value.type.dtype) *
-      NumElements(absl::MakeConstSpan(value.type.shape).subspan(factor.dim + 1));
-  const RowLayout row_layout = {bytes / (factor.size * row_bytes), row_bytes};
-  const std::vector<Interval> from = SplitEvenly(rows, sources);
-  const std::vector<Interval> to = SplitEvenly(rows, targets);
-  for (int source = 0, target = 0; source < sources && target < targets;) {
-    AddPieces(row_layout, {source, from[source]}, {target, to[target]}, route);
-    ++(from[source].end <= to[target].end ? source : target);
+  if (source.value.type.bytes() == 0) return route;
+  const std::vector<Segment> segments = SegmentsOf(source.value, target.value);
+  const auto box_of = [&](const RouteEnd& end, int position) {
+    const DeviceTile tile = DeviceTile::Of(pipeline, end.mesh, microbatch, position);
+    Box box;
+    for (const auto& [size, factor] : segments)
+      box.push_back(factor ? tile.Of(end.value.layout, *factor) : Interval{0, size});
+    return box;
+  };
+  const VirtualMesh& senders = pipeline.meshes[source.mesh].devices;
+  const VirtualMesh& receivers = pipeline.meshes[target.mesh].devices;
+  std::map<Box, std::vector<int>> replicas;
+  for (int position = 0; position < senders.size(); ++position)
+    replicas[box_of(source, position)].push_back(position);
+
+  std::vector<int64_t> load(senders.size());
+  std::map<int, int64_t> host_load;
+  Box overlap(segments.size());
+  for (int receiver = 0; receiver < receivers.size(); ++receiver) {
+    const Box wanted = box_of(target, receiver);
+    for (const auto& [held, holders] : replicas) {
+      const int64_t bytes = Intersect(held, wanted, overlap);
+      if (bytes == 0) continue;
+      const int sender = std::ranges::min(holders, {}, [&](int holder) {
+        const int host = senders.host(holder);
+        return std::tuple(host != receivers.host(receiver), host_load[host], load[holder]);
+      });
+      load[sender] += bytes;
+      host_load[senders.host(sender)] += bytes;
+      proto::Route::Piece piece;
+      piece.set_source_device(sender);
+      piece.set_target_device(receiver);
+      piece.set_source_offset(source.offset);
+      piece.set_target_offset(target.offset);
+      AddOverlap(held, wanted, overlap, std::move(piece), route);
+    }
   }
   return route;
 }

@@ -2,12 +2,20 @@
 
 #include <cstdint>
 
-#include "pipeshard/compiler/module.h"
+#include "pipeshard/compiler/search/pipeline.h"
 
 namespace pipeshard {
 
-// How one microbatch's `rows` of a value get from the devices of one mesh to those of another, each
-// of which splits them evenly. Every byte travels once.
-proto::Route RouteBetween(const ValueInfo& value, int64_t rows, int sources, int targets);
+// A value as one mesh holds it.
+struct RouteEnd {
+  int mesh = 0;
+  const ValueInfo& value;
+  int64_t offset = 0;  // In its buffer.
+};
+
+// How each device of one mesh gets its tile of a microbatch's value from the tiles of another. Of
+// the devices that have a piece, it comes from one on the same host, or else from the least loaded.
+proto::Route RouteBetween(const Pipeline& pipeline, int microbatch, const RouteEnd& source,
+                          const RouteEnd& target);
 
 }  // namespace pipeshard

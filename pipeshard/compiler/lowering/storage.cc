@@ -53,22 +53,22 @@ Strided Storages::AddAt(const TensorType& type, Address address) {
 }
 
 void Storages::Append(DraftTask& task, DraftKernel kernel) {
-  if (std::ranges::all_of(kernel.outputs,
+  if (!kernel.kernel.has_collective() &&
+      std::ranges::all_of(kernel.outputs,
                           [](const Strided& view) { return NumElements(view.shape) == 0; })) {
     return;
   }
-  ForEachStorage(kernel, [&](int id) {
-    if (storages_[id].task != task.id) storages_[id].outlives_task = true;
-  });
+  ForEachStorage(kernel, [&](int id) { storages_[id].last_task = task.id; });
   task.kernels.push_back(std::move(kernel));
 }
 
-void Storages::PlaceLasting(const DraftTask& task, int slot_index, Slot& slot) {
+void Storages::PlaceLasting(const DraftTask& task,
+                            const std::function<Address(const Storage&)>& place) {
   for (const DraftKernel& kernel : task.kernels) {
     ForEachStorage(kernel, [&](int id) {
       Storage& storage = storages_[id];
-      if (storage.address || storage.task != task.id || !storage.outlives_task) return;
-      storage.address = {slot_index, slot.Extend(storage.bytes)};
+      const bool outlives_task = storage.task == task.id && storage.last_task != task.id;
+      if (!storage.address && outlives_task && storage.bytes > 0) storage.address = place(storage);
     });
   }
 }

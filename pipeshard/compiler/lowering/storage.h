@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -11,8 +12,8 @@
 
 namespace pipeshard {
 
-// The slots that every stage has. Those of its inputs, sums and crossing values follow.
-enum FixedSlot : int { kStateSlot, kStepSlot, kTemporarySlot, kSavedSlot };
+// The slots that every mesh has. Those of its inputs, sums, and crossing and saved values follow.
+enum FixedSlot : int { kStateSlot, kStepSlot, kTemporarySlot };
 
 struct Slot {
   // Room for `size` bytes after what the slot holds.
@@ -25,13 +26,15 @@ struct Slot {
 struct Address {
   int slot = 0;
   int64_t offset = 0;
+
+  bool operator==(const Address&) const = default;
 };
 
 struct Storage {
   int64_t bytes = 0;
   std::optional<Address> address = {};
-  int task = -1;  // The one that made it, if any.
-  bool outlives_task = false;
+  int task = -1;       // The one that made it, if any.
+  int last_task = -1;  // The last one that uses it.
 };
 
 struct DraftKernel {
@@ -43,6 +46,7 @@ struct DraftKernel {
 struct DraftTask {
   int id = 0;
   std::vector<DraftKernel> kernels;
+  std::vector<int> kernels_after = {0};  // By the count of its nodes that have been written.
 };
 
 class Storages {
@@ -52,11 +56,11 @@ class Storages {
   Strided AddAt(const TensorType& type, Address address);
   Storage& operator[](int storage) { return storages_[storage]; }
 
-  // Drops a kernel that writes nothing.
+  // Drops a kernel that writes nothing, unless other devices take part in it.
   void Append(DraftTask& task, DraftKernel kernel);
 
-  // Puts what the task leaves for later ones at the end of a slot.
-  void PlaceLasting(const DraftTask& task, int slot_index, Slot& slot);
+  // Asks for a place for each storage that the task leaves for later ones.
+  void PlaceLasting(const DraftTask& task, const std::function<Address(const Storage&)>& place);
   // Puts the rest in the temporary slot, where storages share bytes if they are not live together.
   void PlaceTemporaries(const DraftTask& task, Slot& temporary);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/passes/split_batch.h"
 
 namespace pipeshard {
 namespace {
@@ -25,52 +26,52 @@ Strided WithShape(const Strided& dense, const Shape& shape) {
 
 }  // namespace
 
-void TaskWriter::Zero(const Strided& target) {
+void TaskWriter::Zero(int accumulator) {
+  const Strided target = View(accumulator);
   FusedProgram program(target.shape);
   program.Store(program.Constant(target.dtype, 0), target);
   Append(std::move(program).Finish());
 }
 
-void TaskWriter::Scale(const Strided& target, double factor) {
-  FusedProgram program(target.shape);
-  program.Store(program.Apply(proto::FN_MUL, target.dtype,
-                              {program.Load(target), program.Constant(target.dtype, factor)}),
-                target);
-  Append(std::move(program).Finish());
-}
-
-void TaskWriter::AllReduce(const std::vector<int>& values) {
-  for (int value : values) {
-    const Strided flat = WithShape(View(value), {NumElements(TypeOf(value).shape)});
-    proto::Kernel kernel;
-    kernel.mutable_collective()->set_joins_previous(!task_.kernels.empty());
-    Append({kernel, {flat}, {flat}});
-  }
+void TaskWriter::JoinBatch(const Node& collective) {
+  node_ = &collective;
+  types_ = tile_.TypesOf(environment_.module, collective);
+  target_ = View(collective.results[0]);
+  collective.op->Lower(*this);
+  target_.reset();
+  if (task_.kernels.size() < 2) return;
+  proto::Collective& last = *task_.kernels.back().kernel.mutable_collective();
+  last.set_joins_previous(last.tiles().axes() ==
+                          task_.kernels.rbegin()[1].kernel.collective().tiles().axes());
 }
 
 void TaskWriter::Write(const TaskContents& contents) {
   std::multimap<int, int> terms = contents.terms;
   for (int id : contents.nodes) {
     const Node& node = environment_.module.node(id);
-    WriteNode(node, terms);
+    WriteNode(node, contents, terms);
     for (int result : node.results) {
       if (contents.kept.contains(result)) View(result);
       while (auto term = terms.extract(result)) AddTerm(result, term.mapped());
     }
+    task_.kernels_after.push_back(static_cast<int>(task_.kernels.size()));
   }
   for (const auto& [value, sum] : terms) AddTerm(value, sum);
+  task_.kernels_after.back() = static_cast<int>(task_.kernels.size());
 }
 
-void TaskWriter::WriteNode(const Node& node, std::multimap<int, int>& terms) {
+void TaskWriter::WriteNode(const Node& node, const TaskContents& contents,
+                           std::multimap<int, int>& terms) {
   node_ = &node;
   if (node.As<PointwiseFunction>() != nullptr) return Defer(node);
   const int result = node.results[0];
-  if (node.op->CanAccumulate() && environment_.uses[result] == 1 && terms.contains(result)) {
-    accumulator_ = View(terms.extract(result).mapped());
-  }
+  accumulates_ = node.op->CanAccumulate() && environment_.uses[result] == 0 &&
+                 terms.count(result) == 1 && !contents.sent.contains(result);
+  if (accumulates_) target_ = View(terms.extract(result).mapped());
   types_ = tile_.TypesOf(environment_.module, node);
   node.op->Lower(*this);
-  accumulator_.reset();
+  target_.reset();
+  accumulates_ = false;
 }
 
 void TaskWriter::Defer(const Node& node) {
@@ -107,6 +108,7 @@ void TaskWriter::Export(int value, Address address) {
   if (!bindings_.waiting.contains(value)) {
     const Strided view = View(value);
     Storage& storage = environment_.storages[view.storage];
+    if (storage.address == address) return;
     if (view.IsDense() && storage.bytes == type.bytes() && storage.task == task_.id &&
         !storage.address) {
       storage.address = address;
@@ -152,6 +154,16 @@ void TaskWriter::Append(DraftKernel kernel) {
   environment_.storages.Append(task_, std::move(kernel));
 }
 
+std::optional<proto::Tiles> TaskWriter::TilesOf(int value, int dim) const {
+  const ValueInfo& info = environment_.module.value(value);
+  return MeshTilesOf(info.layout, {dim, info.type.shape[dim]});
+}
+
+Shape TaskWriter::Around(int value, const DimFactor& factor) const {
+  const ValueInfo& info = environment_.module.value(value);
+  return info.layout.TileAround(info.type.shape, factor, tile_.grid, tile_.position);
+}
+
 Strided TaskWriter::Dense(const Strided& source, const Shape& shape) {
   if (source.IsDense()) return WithShape(source, shape);
   const Strided copy = Allocate({source.dtype, source.shape});
@@ -160,7 +172,7 @@ Strided TaskWriter::Dense(const Strided& source, const Shape& shape) {
 }
 
 Strided TaskWriter::Result(int index, const Shape& shape) {
-  if (accumulator_) return WithShape(*accumulator_, shape);
+  if (target_) return WithShape(*target_, shape);
   const Strided view = Allocate(types_.results[index]);
   SetResult(index, view);
   return WithShape(view, shape);
@@ -182,7 +194,7 @@ void TaskWriter::Copy(const Strided& source, const Strided& target) {
 
 void TaskWriter::Emit(proto::Kernel kernel, const std::vector<Strided>& inputs,
                       const std::vector<Strided>& outputs) {
-  kernel.set_accumulate(accumulator_.has_value());
+  kernel.set_accumulate(accumulates_);
   Append({std::move(kernel), inputs, outputs});
 }
 

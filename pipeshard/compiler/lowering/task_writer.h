@@ -12,9 +12,9 @@
 #include <utility>
 #include <vector>
 
+#include "pipeshard/compiler/lowering/device_tile.h"
 #include "pipeshard/compiler/lowering/fusion.h"
-#include "pipeshard/compiler/passes/placement.h"
-#include "pipeshard/compiler/passes/split_batch.h"
+#include "pipeshard/compiler/sharding/mesh_step.h"
 
 namespace pipeshard {
 
@@ -24,26 +24,25 @@ struct Bindings {
   std::unordered_map<int, int> waiting;  // Pointwise values without a view, with their depth.
 };
 
-struct StageEnvironment {
+struct MeshEnvironment {
   const Module& module;
   const std::vector<int>& uses;  // As Module::CountUses.
   Storages& storages;
-  // Where a value lies that no task of the stage makes: a source, or another stage's.
+  // Where a value lies that no task of the mesh makes: a source, or a bucket's sum.
   std::function<Strided(int value, const TensorType& tile)> locate;
 };
 
 class TaskWriter final : private Emitter {
  public:
-  TaskWriter(const StageEnvironment& environment, Bindings& bindings, const BatchTile& tile,
+  TaskWriter(const MeshEnvironment& environment, Bindings& bindings, const DeviceTile& tile,
              DraftTask& task)
       : environment_(environment), bindings_(bindings), tile_(tile), task_(task) {}
 
-  void Zero(const Strided& target);
+  void Zero(int accumulator);
   // Its nodes, its terms, and its kept values.
   void Write(const TaskContents& contents);
-  void Scale(const Strided& target, double factor);
-  // In place, over the mesh, as one batch.
-  void AllReduce(const std::vector<int>& values);
+  // A collective whose result has a place already. It travels with the one before it, if it can.
+  void JoinBatch(const Node& collective);
   // Computes values of one shape into the given memory, in one kernel.
   void Store(const std::vector<std::pair<int, Strided>>& targets);
   // Makes a value lie dense at an address, without a copy if it can.
@@ -54,16 +53,30 @@ class TaskWriter final : private Emitter {
  private:
   using Terms = std::map<int, FusedProgram::Term>;
 
-  void WriteNode(const Node& node, std::multimap<int, int>& terms);
+  void WriteNode(const Node& node, const TaskContents& contents, std::multimap<int, int>& terms);
   void Defer(const Node& node);
   void AddTerm(int value, int sum);
   Strided View(int value);
   FusedProgram::Term Fuse(int value, FusedProgram& program, Terms& known);
   void Append(DraftKernel kernel);
+  std::optional<proto::Tiles> TilesOf(int value, int dim) const;
+  Shape Around(int value, const DimFactor& factor) const;
 
   // For the op that is being lowered.
   const OpTypes& types() const override { return types_; }
   Strided Operand(int index) override { return View(node_->operands[index]); }
+  std::optional<proto::Tiles> OperandTiles(int index, int dim) const override {
+    return TilesOf(node_->operands[index], dim);
+  }
+  std::optional<proto::Tiles> ResultTiles(int index, int dim) const override {
+    return TilesOf(node_->results[index], dim);
+  }
+  Shape OperandAround(int index, const DimFactor& factor) const override {
+    return Around(node_->operands[index], factor);
+  }
+  Shape ResultAround(int index, const DimFactor& factor) const override {
+    return Around(node_->results[index], factor);
+  }
   Strided Dense(const Strided& source, const Shape& shape) override;
   Strided Result(int index, const Shape& shape) override;
   Strided Allocate(const TensorType& type) override;
@@ -72,14 +85,15 @@ class TaskWriter final : private Emitter {
   void Emit(proto::Kernel kernel, const std::vector<Strided>& inputs,
             const std::vector<Strided>& outputs) override;
 
-  const StageEnvironment& environment_;
+  const MeshEnvironment& environment_;
   Bindings& bindings_;
-  BatchTile tile_;
+  DeviceTile tile_;
   DraftTask& task_;
 
   const Node* node_ = nullptr;
   OpTypes types_;
-  std::optional<Strided> accumulator_;  // What the op's kernel adds its result to.
+  std::optional<Strided> target_;  // Where the op's one result must go,
+  bool accumulates_ = false;       // and whether it is added to what is there.
 };
 
 }  // namespace pipeshard

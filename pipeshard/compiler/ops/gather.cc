@@ -45,8 +45,8 @@ class ScatterAddOp : public GradientOp<Scattering> {
 
   FactorRule Factors(const OpTypes& types) const override {
     FactorRule rule = FactorRule::FromPatterns(types, {"gic", "gi"}, {"gnc"});
- rule.NeedsPosition(rule.results[0][1]);
- return rule;
+    rule.NeedsPosition(rule.results[0][1]);
+    return rule;
   }
 
   // It touches only as much of the table as it has rows.
@@ -66,8 +66,9 @@ class ScatterAddOp : public GradientOp<Scattering> {
   void Lower(Emitter& emitter) const override {
     proto::Kernel kernel;
     kernel.mutable_scatter_add()->set_wrap_negative(attributes().gathering.wrap_negative);
- if (const auto tiles = emitter.ResultTiles(0, 1)) *kernel.mutable_scatter_add()->mutable_table() = *tiles;
- LowerIndexing(emitter, kernel);
+    if (const auto tiles = emitter.ResultTiles(0, 1))
+      *kernel.mutable_scatter_add()->mutable_table() = *tiles;
+    LowerIndexing(emitter, kernel);
   }
 
   bool CanAccumulate() const override { return true; }
@@ -83,8 +84,8 @@ class GatherOp : public OpWith<Gathering> {
 
   FactorRule Factors(const OpTypes& types) const override {
     FactorRule rule = FactorRule::FromPatterns(types, {"gnc", "gi"}, {"gic"});
- rule.NeedsPosition(rule.operands[0][1]);
- return rule;
+    rule.NeedsPosition(rule.operands[0][1]);
+    return rule;
   }
 
   Cost CostOf(const OpTypes& types) const override {
@@ -109,7 +110,8 @@ class GatherOp : public OpWith<Gathering> {
   void Lower(Emitter& emitter) const override {
     proto::Kernel kernel;
     kernel.mutable_gather()->set_wrap_negative(attributes().wrap_negative);
- if (const auto tiles = emitter.OperandTiles(0, 1)) *kernel.mutable_gather()->mutable_table() = *tiles;
+    if (const auto tiles = emitter.OperandTiles(0, 1))
+      *kernel.mutable_gather()->mutable_table() = *tiles;
     LowerIndexing(emitter, kernel);
   }
 };

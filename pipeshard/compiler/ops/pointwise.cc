@@ -194,7 +194,8 @@ Value Binary(Function function, Value a, Value b) { return Pointwise(function, {
 
 Value AppendAsGiven(Module& module, Function function, std::vector<int> operands,
                     const TensorType& type) {
-  return module.Handle(module.AppendOnce(PointwiseOpOf(function), std::move(operands), {type}).results[0]);
+  return module.Handle(
+      module.AppendOnce(PointwiseOpOf(function), std::move(operands), {type}).results[0]);
 }
 
 }  // namespace

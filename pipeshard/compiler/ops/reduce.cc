@@ -151,9 +151,7 @@ Value Mean(Value x, const std::vector<int>& axes) {
 
 Value SumAll(Value x) { return Reshape(Sum(x, Axes(x.rank())), {}); }
 
-Value SumOfSquares(Value x) {
-  return ReduceRange(x, {proto::Reduce::SUM_OF_SQUARES, 0, x.rank()});
-}
+Value SumOfSquares(Value x) { return ReduceRange(x, {proto::Reduce::SUM_OF_SQUARES, 0, x.rank()}); }
 
 Value SumTo(Value x, const Shape& shape) {
   std::vector<int> axes;

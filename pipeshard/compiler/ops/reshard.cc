@@ -43,7 +43,8 @@ class ReshardOp : public GradientOp<Resharding> {
     if (attributes().kind == Kind::kAllReduce) {
       const Shape flat = {NumElements(emitter.result_shape(0)), 1};
       const Strided input = emitter.DenseOperand(0, flat);
-      emitter.Emit(Collective(proto::Collective::ALL_REDUCE, flat[0]), {input}, {emitter.Result(0, flat)});
+      emitter.Emit(Collective(proto::Collective::ALL_REDUCE, flat[0]), {input},
+                   {emitter.Result(0, flat)});
       return;
     }
     const Shape from = emitter.OperandAround(0, attributes().factor);

@@ -37,11 +37,12 @@ class ViewOp : public OpWith<Attributes> {
 };
 
 // For slicing and joining. Along `axis`, every tensor is a whole number of equal blocks, which
-// `boundary` also respects. The blocks cannot be parted, but all of them split alike, so the heads of
-// a fused projection stay a factor.
+// `boundary` also respects. The blocks cannot be parted, but all of them split alike, so the heads
+// of a fused projection stay a factor.
 FactorRule InBlocks(const OpTypes& types, int axis, int64_t boundary) {
   const std::string pattern = Letters(types.results[0].shape.size(), axis);
-  FactorRule rule = FactorRule::FromPatterns(types, std::vector(types.operands.size(), pattern), {pattern});
+  FactorRule rule =
+      FactorRule::FromPatterns(types, std::vector(types.operands.size(), pattern), {pattern});
   int64_t block = std::gcd(boundary, types.results[0].shape[axis]);
   for (const TensorType& type : types.operands) block = std::gcd(block, type.shape[axis]);
   if (block <= 1 || types.results[0].shape[axis] == 0) return rule;
@@ -49,7 +50,8 @@ FactorRule InBlocks(const OpTypes& types, int axis, int64_t boundary) {
   const auto factors_of = [&](const TensorType& type) {
     return std::vector{rule.AddFactor({type.shape[axis] / block, /*splittable=*/false}), inside};
   };
-  for (size_t i = 0; i < types.operands.size(); ++i) rule.operands[i][axis] = factors_of(types.operands[i]);
+  for (size_t i = 0; i < types.operands.size(); ++i)
+    rule.operands[i][axis] = factors_of(types.operands[i]);
   rule.results[0][axis] = factors_of(types.results[0]);
   return rule;
 }
@@ -226,7 +228,7 @@ class SliceOp : public ViewOp<Slicing> {
 
   Value Gradient(const GradientRequest& request, int /*operand*/) const override {
     const auto [axis, begin, whole] = attributes();
- const int64_t after = whole - begin - request.gradient.dim(axis);
+    const int64_t after = whole - begin - request.gradient.dim(axis);
     return Pad(request.gradient, axis, begin, after);
   }
 

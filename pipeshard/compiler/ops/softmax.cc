@@ -15,7 +15,8 @@ FactorRule RowFactors(const OpTypes& types, size_t rank, bool splits_classes = f
   const auto patterns = [&](const std::vector<TensorType>& tensors) {
     std::vector<std::string> list;
     list.reserve(tensors.size());
-    for (const TensorType& type : tensors) list.push_back(Letters(type.shape.size(), splits_classes ? rank : rank - 1));
+    for (const TensorType& type : tensors)
+      list.push_back(Letters(type.shape.size(), splits_classes ? rank : rank - 1));
     return list;
   };
   return FactorRule::FromPatterns(types, patterns(types.operands), patterns(types.results));
@@ -118,8 +119,7 @@ class CrossEntropyGradientOp : public GradientOp<NoAttributes> {
   using GradientOp::GradientOp;
 
   std::string ToString() const override { return "cross_entropy_gradient"; }
-  FactorRule Factors(const OpTypes& types) const override { return LabelFactors(types, 1);
-  }
+  FactorRule Factors(const OpTypes& types) const override { return LabelFactors(types, 1); }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
     const Array& logits = *operands[1];
@@ -181,7 +181,8 @@ class CrossEntropyOp : public OpWith<RowStatistic> {
   Value Gradient(const GradientRequest& request, int operand) const override {
     if (operand != 0) return {};
     const std::vector<Value>& x = request.operands;
-    return Emit<CrossEntropyGradientOp>(NoAttributes{}, {request.gradient, x[0], x[1], x[2]}, x[0].type());
+    return Emit<CrossEntropyGradientOp>(NoAttributes{}, {request.gradient, x[0], x[1], x[2]},
+                                        x[0].type());
   }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {

@@ -142,7 +142,9 @@ std::shared_ptr<const Op> AccumulationOp() {
   return std::make_shared<SourceOp<Accumulation>>(Accumulation{}, "accumulate");
 }
 
-std::shared_ptr<const Op> ArrivalOp() { return std::make_shared<SourceOp<Arrival>>(Arrival{}, "receive"); }
+std::shared_ptr<const Op> ArrivalOp() {
+  return std::make_shared<SourceOp<Arrival>>(Arrival{}, "receive");
+}
 
 Value Accumulate(const std::vector<Value>& parts, const Shape& shape) {
   if (!Usable(parts)) return {};
@@ -154,7 +156,8 @@ Value Accumulate(const std::vector<Value>& parts, const Shape& shape) {
 
 bool IsSource(const Node& node) {
   return node.As<InputSource>() != nullptr || node.As<StateSource>() != nullptr ||
-         node.As<ConstantSource>() != nullptr || node.As<Accumulation>() != nullptr || node.As<Arrival>() != nullptr;
+         node.As<ConstantSource>() != nullptr || node.As<Accumulation>() != nullptr ||
+         node.As<Arrival>() != nullptr;
 }
 
 }  // namespace pipeshard

@@ -73,7 +73,7 @@ class Differentiator {
 
  private:
   void Follow(int node, int operand = -1) {
- module_.set_origin({module_.node(node).origin.name, Role::kBackward, node, operand});
+    module_.set_origin({module_.node(node).origin.name, Role::kBackward, node, operand});
   }
 
   void Visit(int id) {

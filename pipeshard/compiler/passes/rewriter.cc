@@ -66,8 +66,8 @@ Module Rewriter::Finish() {
   target_.tables() = source_.tables();
   ForEachValue(target_.tables(), [&](int& value) { value = values_[value]; });
   for (OutputEntry& name : target_.tables().names) {
- if (name.value >= 0) name.value = values_[name.value];
- }
+    if (name.value >= 0) name.value = values_[name.value];
+  }
   if (!source_.status().ok()) target_.Fail(source_.status().message());
   return std::move(target_);
 }

@@ -10,8 +10,6 @@
 namespace pipeshard {
 namespace {
 
-
-
 AxisLayout LayoutOf(Value value) {
   return Module::Of(value).value(Module::IdOf(value)).layout.axis(0);
 }

@@ -3,7 +3,6 @@
 // accumulation stands wherever a partial value is needed whole.
 #pragma once
 
-
 #include <cstdint>
 
 #include "pipeshard/compiler/module.h"

@@ -98,7 +98,8 @@ std::vector<WeightGradient> AddGradients(Value loss) {
     // A gradient that is a weight's own memory would change under the update, and the norm of a
     // constant would be folded away.
     const Value memory = Viewed(gradients[i], /*whole=*/false);
-    const bool needs_copy = Match<StateSource>(memory) != nullptr || Match<ConstantSource>(memory) != nullptr;
+    const bool needs_copy =
+        Match<StateSource>(memory) != nullptr || Match<ConstantSource>(memory) != nullptr;
     pairs.push_back({weights[i], needs_copy ? CopyOf(gradients[i]) : gradients[i]});
   }
   return pairs;

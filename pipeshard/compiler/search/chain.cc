@@ -46,7 +46,8 @@ std::vector<int64_t> Widths(const Module& module, const Chain& chain) {
 }
 
 // The narrowest cut between each product and the next; of equal ones, the last.
-std::vector<int> NarrowPlaces(const Module& module, const Chain& chain, const std::vector<int64_t>& widths) {
+std::vector<int> NarrowPlaces(const Module& module, const Chain& chain,
+                              const std::vector<int64_t>& widths) {
   std::vector<int> places;
   int narrowest = -1;
   for (int link = 0; link < chain.size(); ++link) {
@@ -59,8 +60,10 @@ std::vector<int> NarrowPlaces(const Module& module, const Chain& chain, const st
   return places;
 }
 
-// A layer has at least two products, and ends where the graph is narrower than just before and after.
-std::vector<int> Layers(const std::vector<int>& narrow, const std::vector<int64_t>& widths, int end) {
+// A layer has at least two products, and ends where the graph is narrower than just before and
+// after.
+std::vector<int> Layers(const std::vector<int>& narrow, const std::vector<int64_t>& widths,
+                        int end) {
   std::vector<int> layers = {0};
   for (size_t i = 1, last = 0; i + 1 < narrow.size(); ++i) {
     const int64_t width = widths[narrow[i]];
@@ -69,7 +72,8 @@ std::vector<int> Layers(const std::vector<int>& narrow, const std::vector<int64_
     last = i;
   }
   // What follows the last product is the loss, which goes with it.
-  if (narrow.size() > 2 && narrow.back() > layers.back() && widths[narrow.back()] < widths[narrow[narrow.size() - 2]]) {
+  if (narrow.size() > 2 && narrow.back() > layers.back() &&
+      widths[narrow.back()] < widths[narrow[narrow.size() - 2]]) {
     layers.push_back(narrow.back());
   }
   layers.push_back(end);

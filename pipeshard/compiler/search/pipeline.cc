@@ -9,12 +9,15 @@
 namespace pipeshard {
 
 Interval LayersOf(const Chain& chain, Interval links) {
-  const int64_t first = std::ranges::upper_bound(chain.layers, links.begin) - chain.layers.begin() - 1;
+  const int64_t first =
+      std::ranges::upper_bound(chain.layers, links.begin) - chain.layers.begin() - 1;
   if (links.size() <= 0) return {first, first};
   return {first, std::ranges::lower_bound(chain.layers, links.end) - chain.layers.begin()};
 }
 
-const char* NameOf(StateSharding state) { return std::array{"none", "zero1", "zero3"}[static_cast<int>(state)]; }
+const char* NameOf(StateSharding state) {
+  return std::array{"none", "zero1", "zero3"}[static_cast<int>(state)];
+}
 
 std::string Pipeline::Describe(const Chain& chain) const {
   std::vector<std::pair<std::string, int>> runs;
@@ -34,9 +37,10 @@ std::string Pipeline::Describe(const Chain& chain) const {
   const std::string mesh_text = absl::StrJoin(runs, ", ", [](std::string* text, const auto& run) {
     absl::StrAppend(text, Plural(run.second, "mesh", "es"), " of ", run.first);
   });
-  return absl::StrCat(Plural(shape.stages, "stage"), " on ", mesh_text, "; ", Plural(shape.microbatches, "microbatch", "es"), "; ",
-                      NameOf(shape.schedule),
-                      recomputed > 0 ? absl::StrCat("; ", recomputed, " of ", layers, " layers recomputed") : "");
+  return absl::StrCat(
+      Plural(shape.stages, "stage"), " on ", mesh_text, "; ",
+      Plural(shape.microbatches, "microbatch", "es"), "; ", NameOf(shape.schedule),
+      recomputed > 0 ? absl::StrCat("; ", recomputed, " of ", layers, " layers recomputed") : "");
 }
 
 }  // namespace pipeshard

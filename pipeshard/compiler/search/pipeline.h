@@ -14,7 +14,6 @@ struct MeshChoice {
   VirtualMesh devices;
   const ShardedChain* sharding = nullptr;
   double estimated_bytes = 0;
-  double memory_scale = 1;  // How much more than estimated it has turned out to need.
 
   const MeshSetting& setting() const { return sharding->setting; }
 };

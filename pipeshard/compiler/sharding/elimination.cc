@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 #include <tuple>
+#include <utility>
 
 namespace pipeshard {
 namespace {
@@ -13,7 +14,8 @@ using Term = Elimination::Term;
 // The terms that are left, and which variable should go next.
 class TermGraph {
  public:
-  TermGraph(size_t variables, std::vector<Term> terms) : terms_of_(variables), depth_(variables), ranks_(variables) {
+  TermGraph(size_t variables, std::vector<Term> terms)
+      : terms_of_(variables), depth_(variables), ranks_(variables) {
     for (Term& term : terms) Add(std::move(term));
     for (int variable = 0; variable < static_cast<int>(variables); ++variable) Rank(variable);
   }
@@ -59,7 +61,8 @@ class TermGraph {
   // Fewest neighbours first; but an end of the chain gets no head start, and the least touched go
   // before others. All layers then shrink in step, and so in the same way.
   void Rank(int variable) {
-    ranks_[variable] = {std::max<size_t>(NeighboursOf(variable).size(), 2), depth_[variable], variable};
+    ranks_[variable] = {std::max<size_t>(NeighboursOf(variable).size(), 2), depth_[variable],
+                        variable};
     queue_.insert(ranks_[variable]);
   }
 
@@ -118,7 +121,8 @@ std::vector<Term> Elimination::Remove(int variable, std::vector<Term> terms) {
     scope.insert(term.variables.begin(), term.variables.end());
     double work = 1;
     for (int member : scope) work *= choices_[member];
-    return scope.size() == std::max(before, term.variables.size()) || work <= static_cast<double>(most_work_);
+    return scope.size() == std::max(before, term.variables.size()) ||
+           work <= static_cast<double>(most_work_);
   };
   for (Term& term : terms) {
     size_t group = 0;
@@ -161,9 +165,11 @@ Elimination::Table Elimination::Run(const Step& step, const std::vector<Table>& 
   std::vector<double> sums(step.sizes[last]);
   for (int carry = 0; carry >= 0;) {
     std::ranges::fill(sums, 0);
-    for (const Term& term : step.terms) Line(term, tables[term.table], last, step.sizes, values).AddTo(sums);
+    for (const Term& term : step.terms)
+      Line(term, tables[term.table], last, step.sizes, values).AddTo(sums);
     result.push_back(std::ranges::min(sums));
-    for (carry = last - 1; carry >= 0 && ++values[carry] == step.sizes[carry]; --carry) values[carry] = 0;
+    for (carry = last - 1; carry >= 0 && ++values[carry] == step.sizes[carry]; --carry)
+      values[carry] = 0;
   }
   return result;
 }

@@ -31,8 +31,8 @@ class Elimination {
   std::vector<int> Minimize(std::vector<Table> tables) const;
 
  private:
-  // Makes a table. Its terms count variables by position: those of the result, and then the one that
-  // goes.
+  // Makes a table. Its terms count variables by position: those of the result, and then the one
+  // that goes.
   struct Step {
     std::vector<Term> terms;
     std::vector<int> sizes;

@@ -17,7 +17,8 @@ void AddWork(const Module& module, const Node& node, Work& work) {
   const Cost cost = node.op->CostOf(types);
   work.flops += cost.flops;
   for (const auto* tensors : {&types.operands, &types.results}) {
-    for (const TensorType& type : *tensors) work.bytes += cost.memory_passes * static_cast<double>(type.bytes());
+    for (const TensorType& type : *tensors)
+      work.bytes += cost.memory_passes * static_cast<double>(type.bytes());
   }
   constexpr double kFusedShare = 0.25;
   if (!node.op->IsView()) work.kernels += IsPointwise(node) ? kFusedShare : 1;
@@ -48,7 +49,8 @@ class SavedValues {
       const int maker = chain_.link_of[module_.value(memory).node];
       if (!is_stored_[memory]) {
         for (int operand : module_.producer(memory).operands) open.emplace_back(operand, maker);
-      } else if (module_.value(next).type.bytes() != module_.value(memory).type.bytes() || !Mark(link, next)) {
+      } else if (module_.value(next).type.bytes() != module_.value(memory).type.bytes() ||
+                 !Mark(link, next)) {
         Mark(maker, memory);
       }
     }
@@ -61,7 +63,8 @@ class SavedValues {
   }
 
   int MemoryOf(int value) const {
-    while (IsForward(value) && module_.producer(value).op->IsView()) value = module_.producer(value).operands[0];
+    while (IsForward(value) && module_.producer(value).op->IsView())
+      value = module_.producer(value).operands[0];
     return value;
   }
 
@@ -84,7 +87,8 @@ std::string KeyOf(const Module& module, const Node& node, const LinkFacts& facts
   std::string key = node.op->ToString();
   for (const auto* values : {&node.operands, &node.results}) {
     for (int value : *values) {
-      absl::StrAppend(&key, module.value(value).type.ToString(), module.value(value).layout.ToString());
+      absl::StrAppend(&key, module.value(value).type.ToString(),
+                      module.value(value).layout.ToString());
     }
   }
   for (const Work& work : {facts.backward, facts.weight_gradient}) {
@@ -120,7 +124,8 @@ std::vector<LinkFacts> FactsOf(const Module& module, const Chain& chain) {
     AddWork(module, node, facts[link].forward);
     for (const auto* values : {&node.operands, &node.results}) {
       for (int value : *values) {
-        facts[link].has_gradient.push_back(trains[value] && IsFloat(module.value(value).type.dtype));
+        facts[link].has_gradient.push_back(trains[value] &&
+                                           IsFloat(module.value(value).type.dtype));
       }
     }
     facts[link].is_saved.resize(facts[link].has_gradient.size());

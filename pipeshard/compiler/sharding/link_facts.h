@@ -1,5 +1,5 @@
-// What each link of a chain costs, whatever the mesh: the work of its backward ops, the weights that
-// it reads, and the activations that they keep alive.
+// What each link of a chain costs, whatever the mesh: the work of its backward ops, the weights
+// that it reads, and the activations that they keep alive.
 #pragma once
 
 #include <string>

@@ -62,7 +62,8 @@ bool CanSplitNow(int axis, const MeshLayout& from, const MeshLayout& to) {
 proto::MeshAxes NextAxes(const MeshLayout& from, const MeshLayout& to) {
   if (from[0] == from[1] && to[0] == to[1]) return proto::BOTH_AXES;
   for (int axis = 0; axis < kMeshAxes; ++axis) {
-    if (FactorOf(from[axis]) == nullptr && FactorOf(to[axis]) != nullptr && CanSplitNow(axis, from, to)) {
+    if (FactorOf(from[axis]) == nullptr && FactorOf(to[axis]) != nullptr &&
+        CanSplitNow(axis, from, to)) {
       return OnlyAxis(axis);
     }
   }
@@ -71,7 +72,7 @@ proto::MeshAxes NextAxes(const MeshLayout& from, const MeshLayout& to) {
   }
   const bool is_in_the_way = from[0] != to[0] && (from[0] == from[1] || to[0] == to[1]);
   return FactorOf(from[1]) != nullptr && (from[1] != to[1] || is_in_the_way) ? proto::COLUMN_AXIS
-                                                                           : proto::ROW_AXIS;
+                                                                             : proto::ROW_AXIS;
 }
 
 MeshLayout LayoutOf(const FactorRule& rule, const FactorRule::Dims& dims, const Strategy& strategy,
@@ -139,7 +140,8 @@ MeshLayout ForShape(const MeshLayout& layout, const Shape& from, const Shape& to
 
 MeshLayout Spread(const ValueInfo& value, MeshLayout layout, const MeshShape& mesh) {
   const Shape& shape = value.type.shape;
-  if (NumElements(shape) == 0 || std::ranges::count_if(shape, [](int64_t n) { return n > 1; }) < 2) {
+  if (NumElements(shape) == 0 ||
+      std::ranges::count_if(shape, [](int64_t n) { return n > 1; }) < 2) {
     return layout;
   }
   int axes = 0;
@@ -150,8 +152,9 @@ MeshLayout Spread(const ValueInfo& value, MeshLayout layout, const MeshShape& me
   if (axes == 0 || free.empty()) return layout;
   // The outermost factor keeps tiles contiguous, so it wins unless it splits far less evenly.
   const int64_t parts = GroupSize(mesh, axes);
-  auto chosen = std::ranges::find_if(
-      free, [&](const DimFactor& factor) { return factor.size % parts == 0 || factor.size >= 8 * parts; });
+  auto chosen = std::ranges::find_if(free, [&](const DimFactor& factor) {
+    return factor.size % parts == 0 || factor.size >= 8 * parts;
+  });
   if (chosen == free.end()) chosen = std::ranges::max_element(free, {}, &DimFactor::size);
   for (int axis = 0; axis < kMeshAxes; ++axis) {
     if ((axes & OnlyAxis(axis)) != 0) layout[axis] = Split{*chosen};
@@ -176,7 +179,8 @@ MeshLayout ResultLayout(const FactorRule& rule, const Strategy& strategy, int re
   return LayoutOf(rule, rule.results[result], strategy, /*is_result=*/true);
 }
 
-bool Suits(const Module& module, const Node& node, const FactorRule& rule, const Strategy& strategy) {
+bool Suits(const Module& module, const Node& node, const FactorRule& rule,
+           const Strategy& strategy) {
   const auto is_coherent = [&](int value, const MeshLayout& layout) {
     return AreCoherent({module.value(value).layout.axis(0), layout[0], layout[1]});
   };

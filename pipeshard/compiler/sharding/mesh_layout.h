@@ -15,7 +15,9 @@ inline constexpr int kMeshAxes = 2;
 
 using MeshLayout = std::array<AxisLayout, kMeshAxes>;
 
-inline proto::MeshAxes OnlyAxis(int axis) { return axis == 0 ? proto::ROW_AXIS : proto::COLUMN_AXIS; }
+inline proto::MeshAxes OnlyAxis(int axis) {
+  return axis == 0 ? proto::ROW_AXIS : proto::COLUMN_AXIS;
+}
 // The devices in a group along these axes.
 int GroupSize(const MeshShape& shape, int axes);
 
@@ -62,6 +64,7 @@ using Strategy = std::array<AxisStrategy, kMeshAxes>;
 MeshLayout OperandLayout(const FactorRule& rule, const Strategy& strategy, int operand);
 MeshLayout ResultLayout(const FactorRule& rule, const Strategy& strategy, int result);
 // Whether the strategy gives each of the node's tensors a coherent layout, time included.
-bool Suits(const Module& module, const Node& node, const FactorRule& rule, const Strategy& strategy);
+bool Suits(const Module& module, const Node& node, const FactorRule& rule,
+           const Strategy& strategy);
 
 }  // namespace pipeshard

@@ -46,7 +46,9 @@ void MeshPartitioner::WritePass(const RowTaskId& pass, const std::vector<int>& n
   // A weight-gradient pass may run at any later time, so no other pass may read what it makes.
   Versions own_copy = pass.direction == Direction::kWeightGradient ? saved_ : Versions();
   Versions passing;
-  const Enter enter(*this, {pass.round, task, pass.direction == Direction::kWeightGradient ? &own_copy : &saved_, &passing},
+  const Enter enter(*this,
+                    {pass.round, task,
+                     pass.direction == Direction::kWeightGradient ? &own_copy : &saved_, &passing},
                     {&step_.row_tasks[task].contents});
   for (int id : nodes) {
     RunAnchored(id);
@@ -58,7 +60,8 @@ void MeshPartitioner::WritePass(const RowTaskId& pass, const std::vector<int>& n
       builder_.Send(sent_[result]);
     }
   }
-  if (pass.stage + 1 < index_.pipeline.shape.stages || pass.direction != Direction::kBackward) return;
+  if (pass.stage + 1 < index_.pipeline.shape.stages || pass.direction != Direction::kBackward)
+    return;
   for (const auto& [term, sum] : index_.sums_of_term) {
     if (!index_.IsAnchored(term)) AddUnanchoredTerm(term, sum);
   }
@@ -80,7 +83,8 @@ void MeshPartitioner::RunAnchored(int id) {
     std::vector<std::optional<MeshLayout>> present(node.operands.size());
     for (size_t i = 0; i < present.size(); ++i) {
       const std::vector<Version> versions = VersionsOf(node.operands[i]);
-      if (index_.IsAnchored(node.operands[i]) && !versions.empty()) present[i] = builder_.LayoutOf(versions[0].value);
+      if (index_.IsAnchored(node.operands[i]) && !versions.empty())
+        present[i] = builder_.LayoutOf(versions[0].value);
     }
     strategy = MirrorStrategy(module_, node, rule, strategy_of(node.origin.forward_node), present);
   }
@@ -88,10 +92,12 @@ void MeshPartitioner::RunAnchored(int id) {
   for (size_t i = 0; i < results.size(); ++i) Remember(node.results[i], results[i]);
 }
 
-std::vector<int> MeshPartitioner::Run(const Node& node, const FactorRule& rule, const Strategy& strategy) {
+std::vector<int> MeshPartitioner::Run(const Node& node, const FactorRule& rule,
+                                      const Strategy& strategy) {
   std::vector<int> operands;
   operands.reserve(node.operands.size());
-  for (int i = 0; i < std::ssize(node.operands); ++i) operands.push_back(Get(node.operands[i], OperandLayout(rule, strategy, i)));
+  for (int i = 0; i < std::ssize(node.operands); ++i)
+    operands.push_back(Get(node.operands[i], OperandLayout(rule, strategy, i)));
   std::vector<ValueInfo> results;
   for (int i = 0; i < std::ssize(node.results); ++i) {
     const ValueInfo& whole = module_.value(node.results[i]);
@@ -122,7 +128,8 @@ std::optional<int> MeshPartitioner::FindExact(int value, const MeshLayout& layou
 // A forward pass of a recomputed layer leaves only the first version of the layer's results.
 int MeshPartitioner::Remember(int value, int made) {
   bool lasts = true;
-  if (context_.row_task >= 0 && step_.row_tasks[context_.row_task].id.direction == Direction::kForward) {
+  if (context_.row_task >= 0 &&
+      step_.row_tasks[context_.row_task].id.direction == Direction::kForward) {
     const StageChoice& stage = index_.pipeline.stages[step_.row_tasks[context_.row_task].id.stage];
     const bool recomputes = stage.recomputed_end > stage.links.begin;
     const int link = index_.chain.link_of[module_.value(value).node];
@@ -136,7 +143,8 @@ int MeshPartitioner::Remember(int value, int made) {
 int MeshPartitioner::Get(int value, const MeshLayout& layout) {
   if (const std::optional<int> known = FindExact(value, layout)) return *known;
   if (index_.IsAnchored(value)) return GetAnchored(value, layout);
-  if (IsPerMicrobatch(module_, value) || context_.row_task < 0) return Remember(value, MakeUnanchored(value, layout));
+  if (IsPerMicrobatch(module_, value) || context_.row_task < 0)
+    return Remember(value, MakeUnanchored(value, layout));
   return GetForRows(value, layout);
 }
 
@@ -159,7 +167,8 @@ int MeshPartitioner::GetAnchored(int value, const MeshLayout& layout) {
 // them stay spread over the devices until the last moment: once a step, or in each pass.
 int MeshPartitioner::GetForRows(int value, const MeshLayout& layout) {
   const bool is_spread = setting_.state != StateSharding::kNone && index_.from_weights[value];
-  const MeshLayout home = is_spread ? Spread(module_.value(value), layout, setting_.shape()) : layout;
+  const MeshLayout home =
+      is_spread ? Spread(module_.value(value), layout, setting_.shape()) : layout;
   if (home != layout && setting_.state == StateSharding::kZero3) {
     const int gathered = builder_.Reshard(GetOnce(value, home), layout);
     (*context_.passing)[value].push_back({gathered, context_.round});
@@ -181,7 +190,8 @@ int MeshPartitioner::MakeUnanchored(int value, const MeshLayout& layout) {
   if (IsSource(node)) return builder_.Reshard(MakeSource(value, layout), layout);
   const FactorRule rule = node.op->Factors(module_.TypesOf(node));
   const int result = value - node.results[0];
-  return builder_.Reshard(Run(node, rule, StrategyFor(rule, rule.results[result], layout))[result], layout);
+  return builder_.Reshard(Run(node, rule, StrategyFor(rule, rule.results[result], layout))[result],
+                          layout);
 }
 
 // State takes the layout in which it is first asked for. An input is fed in whole rows.
@@ -190,7 +200,8 @@ int MeshPartitioner::MakeSource(int value, const MeshLayout& layout) {
   const ValueInfo& whole = module_.value(value);
   if (node.As<InputSource>() != nullptr) {
     MeshLayout fed = layout;
-    std::ranges::replace_if(fed, [&](const AxisLayout& axis) { return axis != whole.layout.axis(0); }, Replicated{});
+    std::ranges::replace_if(
+        fed, [&](const AxisLayout& axis) { return axis != whole.layout.axis(0); }, Replicated{});
     const auto [entry, is_new] = inputs_.try_emplace({value, fed});
     if (is_new) entry->second = builder_.Append(node.op, {}, whole, fed);
     return entry->second;
@@ -214,16 +225,20 @@ int MeshPartitioner::Receive(int value, const MeshLayout& wanted) {
   const Link across = devices.LinkTo(index_.pipeline.meshes[source].devices);
   const Link inside = setting_.links[setting_.columns > 1 ? proto::COLUMN_AXIS : proto::ROW_AXIS];
   const double bytes = Pricer(module_, {}, setting_).Bytes(value, Completed(wanted));
-  const bool gathers = bytes / across.bytes_per_second > bytes / inside.bytes_per_second + inside.latency_seconds;
-  const MeshLayout layout = gathers ? Spread(module_.value(value), wanted, setting_.shape()) : wanted;
-  return sources_[value] = Receive(source, shared_.meshes[source].sent_.at(value), layout,
-                                   std::pair(index_.PassOf(value), step_.row_tasks[context_.row_task].id));
+  const bool gathers =
+      bytes / across.bytes_per_second > bytes / inside.bytes_per_second + inside.latency_seconds;
+  const MeshLayout layout =
+      gathers ? Spread(module_.value(value), wanted, setting_.shape()) : wanted;
+  return sources_[value] =
+             Receive(source, shared_.meshes[source].sent_.at(value), layout,
+                     std::pair(index_.PassOf(value), step_.row_tasks[context_.row_task].id));
 }
 
 int MeshPartitioner::Receive(int source, int sent, MeshLayout layout,
                              std::optional<std::pair<RowTaskId, RowTaskId>> passes) {
   const ValueInfo& theirs = shared_.result.meshes[source].module.value(sent);
-  if (!AreCoherent({layout[0], layout[1], theirs.layout.axis(1), theirs.layout.axis(2)})) layout = {};
+  if (!AreCoherent({layout[0], layout[1], theirs.layout.axis(1), theirs.layout.axis(2)}))
+    layout = {};
   const int received = builder_.Append(ArrivalOp(), {}, theirs, layout);
   std::vector<Crossing>& crossings = shared_.result.crossings;
   auto crossing = std::ranges::find_if(crossings, [&](const Crossing& other) {

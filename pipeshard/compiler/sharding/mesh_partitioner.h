@@ -1,6 +1,6 @@
 // Writes one mesh's step on demand. An anchored node runs with its strategy, and asks for its
-// operands in the layouts that this needs. Any other value is made afresh in the layout that is asked
-// for, so masks and weights come into being already split.
+// operands in the layouts that this needs. Any other value is made afresh in the layout that is
+// asked for, so masks and weights come into being already split.
 #pragma once
 
 #include <deque>
@@ -67,7 +67,8 @@ class MeshPartitioner {
   void RunAnchored(int id);
   std::vector<int> Run(const Node& node, const FactorRule& rule, const Strategy& strategy);
   int Receive(int value, const MeshLayout& wanted);
-  int Receive(int source, int sent, MeshLayout layout, std::optional<std::pair<RowTaskId, RowTaskId>> passes);
+  int Receive(int source, int sent, MeshLayout layout,
+              std::optional<std::pair<RowTaskId, RowTaskId>> passes);
   int AddRowTask(const RowTaskId& id);
 
   // In mesh_sums.cc: accumulations, the norm and the state.
@@ -95,7 +96,6 @@ class MeshPartitioner {
   std::map<int, int> sent_;
   std::map<int, std::vector<size_t>> accumulators_;  // By accumulation.
   std::map<int, int> own_totals_;
-  
 };
 
 class MeshPartitioner::Enter {

@@ -20,14 +20,18 @@ bool IsOneCollective(const Resharding& change, const Shape& shape) {
 // Where a sum ends up, if its terms have this layout.
 MeshLayout MeshPartitioner::HomeOf(int sum, const MeshLayout& terms) const {
   const bool is_spread = setting_.state != StateSharding::kNone && index_.from_weights[sum];
-  return is_spread ? Spread(module_.value(sum), Completed(terms), setting_.shape()) : Completed(terms);
+  return is_spread ? Spread(module_.value(sum), Completed(terms), setting_.shape())
+                   : Completed(terms);
 }
 
 void MeshPartitioner::AddTerm(int term, int sum) {
   const Shape& term_shape = module_.value(term).type.shape;
   const Shape& sum_shape = module_.value(sum).type.shape;
   MeshLayout layout = builder_.LayoutOf(VersionsOf(term)[0].value);
-  std::ranges::replace_if(layout, [](const AxisLayout& axis) { return IsPartial(axis) && axis != AxisLayout(Partial{}); }, Replicated{});
+  std::ranges::replace_if(
+      layout,
+      [](const AxisLayout& axis) { return IsPartial(axis) && axis != AxisLayout(Partial{}); },
+      Replicated{});
   layout = ForShape(layout, term_shape, sum_shape);
   if (setting_.state == StateSharding::kZero3) {
     const MeshLayout home = HomeOf(sum, layout);
@@ -50,10 +54,14 @@ void MeshPartitioner::AddUnanchoredTerm(int term, int sum) {
   for (size_t i = 0; i < node.operands.size(); ++i) {
     const AxisLayout time = module_.value(node.operands[i]).layout.axis(0);
     if (FactorOf(time) == nullptr) continue;
-    const auto has_rows_for = [&](int devices) { return devices > 1 && devices <= setting_.microbatch_rows; };
-    strategy = StrategyFor(rule, rule.operands[i],
-                           {has_rows_for(setting_.rows) ? time : Replicated{},
-                            setting_.columns > 1 && has_rows_for(setting_.rows * setting_.columns) ? time : Replicated{}});
+    const auto has_rows_for = [&](int devices) {
+      return devices > 1 && devices <= setting_.microbatch_rows;
+    };
+    strategy = StrategyFor(
+        rule, rule.operands[i],
+        {has_rows_for(setting_.rows) ? time : Replicated{},
+         setting_.columns > 1 && has_rows_for(setting_.rows * setting_.columns) ? time
+                                                                                : Replicated{}});
   }
   Remember(term, Run(node, rule, strategy)[term - node.results[0]]);
   AddTerm(term, sum);
@@ -61,10 +69,12 @@ void MeshPartitioner::AddUnanchoredTerm(int term, int sum) {
 
 int MeshPartitioner::AccumulatorFor(int sum, const MeshLayout& layout, int round) {
   std::vector<size_t>& own = accumulators_[sum];
-  auto match = std::ranges::find_if(own, [&](size_t i) { return builder_.LayoutOf(step_.accumulators[i].value) == layout; });
+  auto match = std::ranges::find_if(
+      own, [&](size_t i) { return builder_.LayoutOf(step_.accumulators[i].value) == layout; });
   if (match == own.end()) {
     match = own.insert(match, step_.accumulators.size());
-    step_.accumulators.push_back({builder_.Append(AccumulationOp(), {}, module_.value(sum), layout), round});
+    step_.accumulators.push_back(
+        {builder_.Append(AccumulationOp(), {}, module_.value(sum), layout), round});
   }
   if (context_.row_task >= 0) step_.accumulators[*match].tasks.insert(context_.row_task);
   return step_.accumulators[*match].value;
@@ -98,10 +108,12 @@ int MeshPartitioner::OwnTotal(int sum) {
 int MeshPartitioner::Total(int sum, const MeshLayout& wanted) {
   const int round = index_.round_of_sum.at(sum);
   if (round == index_.rounds.norm()) return AccumulatorFor(sum, {}, round);
-  if (round < index_.rounds.pipeline) {  // Each mesh that needs a weight-free sum computes all of it.
+  if (round <
+      index_.rounds.pipeline) {  // Each mesh that needs a weight-free sum computes all of it.
     const int task = AddRowTask({round});
     Versions versions;
-    const Enter enter(*this, {round, task, &versions, &versions}, {&step_.row_tasks[task].contents});
+    const Enter enter(*this, {round, task, &versions, &versions},
+                      {&step_.row_tasks[task].contents});
     for (int term : module_.producer(sum).operands) AddUnanchoredTerm(term, sum);
     return OwnTotal(sum);
   }
@@ -135,10 +147,12 @@ void MeshPartitioner::PrepareOutputs() {
 // need further weights, whose gradients are then needed too.
 void MeshPartitioner::WriteNorm() {
   const Enter enter(*this, index_.rounds.norm());
-  const int norm = std::ranges::find(index_.round_of_sum, index_.rounds.norm(), &std::pair<const int, int>::second)->first;
+  const int norm = std::ranges::find(index_.round_of_sum, index_.rounds.norm(),
+                                     &std::pair<const int, int>::second)
+                       ->first;
   const int accumulator = Get(norm, {});
   for (size_t i = 0; i < step_.state.size(); ++i) {
- const HeldState held = step_.state[i];
+    const HeldState held = step_.state[i];
     const int weight = module_.tables().state[held.entry].value;
     const auto term = index_.norm_term.find(weight);
     if (term == index_.norm_term.end()) continue;
@@ -151,7 +165,8 @@ void MeshPartitioner::WriteNorm() {
     // The norm is summed over every device, and some have the same part.
     double copies = 1;
     for (int axis = 0; axis < kMeshAxes; ++axis) {
-      if (!IsPartial(builder_.LayoutOf(part)[axis])) copies *= GroupSize(setting_.shape(), OnlyAxis(axis));
+      if (!IsPartial(builder_.LayoutOf(part)[axis]))
+        copies *= GroupSize(setting_.shape(), OnlyAxis(axis));
     }
     builder_.AddTerm(builder_.Scale(part, 1 / copies), accumulator);
   }
@@ -168,7 +183,8 @@ void MeshPartitioner::WriteUpdates() {
 
 void MeshPartitioner::WriteOutputs() {
   const Enter enter(*this, index_.rounds.update());
-  for (const OutputEntry& output : module_.tables().outputs) step_.outputs.push_back({output.name, Get(output.value, {})});
+  for (const OutputEntry& output : module_.tables().outputs)
+    step_.outputs.push_back({output.name, Get(output.value, {})});
   // A weight that nothing uses still needs a place, if it is to be drawn and saved.
   std::set<int> held;
   for (const MeshPartitioner& mesh : shared_.meshes) {

@@ -1,5 +1,5 @@
-// Strategies for the nodes that the search does not choose for. Any strategy gives the right result,
-// since operands are resharded to suit it; these are the ones that the search has priced.
+// Strategies for the nodes that the search does not choose for. Any strategy gives the right
+// result, since operands are resharded to suit it; these are the ones that the search has priced.
 #pragma once
 
 #include <optional>
@@ -10,11 +10,13 @@
 namespace pipeshard {
 
 // Gives a result as much of `layout` as the op can by itself.
-Strategy StrategyFor(const FactorRule& rule, const FactorRule::Dims& tensor, const MeshLayout& layout);
+Strategy StrategyFor(const FactorRule& rule, const FactorRule::Dims& tensor,
+                     const MeshLayout& layout);
 
 // A backward node splits the same factors as its forward node, whose strategy is `forward` if it
 // has one. `present` has the layout of each operand that already exists.
 Strategy MirrorStrategy(const Module& module, const Node& node, const FactorRule& rule,
-                        const Strategy* forward, const std::vector<std::optional<MeshLayout>>& present);
+                        const Strategy* forward,
+                        const std::vector<std::optional<MeshLayout>>& present);
 
 }  // namespace pipeshard

@@ -26,8 +26,10 @@ bool Exchange(const Node& node, const FactorRule& rule, std::set<Part>& parts,
               std::vector<std::set<DimFactor>>& factors) {
   const size_t before = parts.size();
   const auto for_each_tensor = [&](const auto& visit) {
-    for (size_t i = 0; i < node.operands.size(); ++i) visit(rule.operands[i], factors[node.operands[i]]);
-    for (size_t i = 0; i < node.results.size(); ++i) visit(rule.results[i], factors[node.results[i]]);
+    for (size_t i = 0; i < node.operands.size(); ++i)
+      visit(rule.operands[i], factors[node.operands[i]]);
+    for (size_t i = 0; i < node.results.size(); ++i)
+      visit(rule.results[i], factors[node.results[i]]);
   };
   for_each_tensor([&](const FactorRule::Dims& dims, const std::set<DimFactor>& known) {
     for (const DimFactor& place : known) {
@@ -76,7 +78,8 @@ OptionFinder::OptionFinder(const Module& module, const Chain& chain, const Paral
       chain_(chain),
       sharding_{given.sharding, given.column_sharding ? given.column_sharding : given.sharding},
       from_weights_(DependsOnWeights(module)) {
-  for (int id : chain.links) rules_.push_back(module.node(id).op->Factors(module.TypesOf(module.node(id))));
+  for (int id : chain.links)
+    rules_.push_back(module.node(id).op->Factors(module.TypesOf(module.node(id))));
   FindParts();
 }
 
@@ -84,7 +87,8 @@ absl::StatusOr<OptionFinder> OptionFinder::Create(const Module& module, const Ch
                                                   const Parallelism& given) {
   OptionFinder finder(module, chain, given);
   std::map<std::string, int> values;
-  for (const StateEntry& state : module.tables().state) values[state.description.name()] = state.value;
+  for (const StateEntry& state : module.tables().state)
+    values[state.description.name()] = state.value;
   for (const OutputEntry& name : module.tables().names) {
     if (name.value >= 0 && chain.link_of[module.value(name.value).node] != Chain::kUnanchored) {
       values[name.name] = name.value;
@@ -92,12 +96,15 @@ absl::StatusOr<OptionFinder> OptionFinder::Create(const Module& module, const Ch
   }
   for (const auto& [name, sharding] : given.values) {
     if (!values.contains(name)) {
-      return InvalidArgument("cannot shard '", name, "': it is neither a weight nor a named value on the way from weights and data to the loss");
+      return InvalidArgument("cannot shard '", name,
+                             "': it is neither a weight nor a named value on the way from weights "
+                             "and data to the loss");
     }
     const TensorType& type = module.value(values[name]).type;
     for (const std::optional<int>& dim : {sharding.rows, sharding.columns}) {
       if (dim && (*dim < 0 || *dim >= std::ssize(type.shape))) {
-        return InvalidArgument("cannot shard '", name, "': ", type.ToString(), " has no dimension ", *dim);
+        return InvalidArgument("cannot shard '", name, "': ", type.ToString(), " has no dimension ",
+                               *dim);
       }
     }
     finder.given_values_[values[name]] = sharding;
@@ -128,10 +135,12 @@ void OptionFinder::FindParts() {
     std::vector<Part>& finest = parts_.emplace_back();
     std::ranges::copy_if(parts[link], std::back_inserter(finest), [&](const Part& part) {
       return part == batch ||
-             (std::ranges::none_of(parts[link], [&](const Part& other) { return Contains(part, other); }) &&
+             (std::ranges::none_of(parts[link],
+                                   [&](const Part& other) { return Contains(part, other); }) &&
               Suits(module_, NodeOf(link), rules_[link], {AxisStrategy{part}}));
     });
-    std::ranges::stable_sort(finest, {}, [&](const Part& part) { return std::pair(part != batch, -part.size); });
+    std::ranges::stable_sort(
+        finest, {}, [&](const Part& part) { return std::pair(part != batch, -part.size); });
     finest.resize(std::min(finest.size(), kMostParts));
   }
 }
@@ -140,7 +149,8 @@ std::optional<Part> OptionFinder::BatchPart(int link) const {
   const Node& node = NodeOf(link);
   for (size_t i = 0; i < node.operands.size(); ++i) {
     const AxisLayout time = module_.value(node.operands[i]).layout.axis(0);
-    if (const DimFactor* rows = FactorOf(time)) return rules_[link].PartAt(rules_[link].operands[i], *rows);
+    if (const DimFactor* rows = FactorOf(time))
+      return rules_[link].PartAt(rules_[link].operands[i], *rows);
   }
   const AxisLayout time = module_.value(node.results[0]).layout.axis(0);
   const DimFactor* rows = FactorOf(time);
@@ -152,7 +162,8 @@ bool OptionFinder::IsWeightLike(int value) const {
 }
 
 // Each with whether it defers the sum of its gradient.
-std::vector<std::pair<AxisStrategy, bool>> OptionFinder::AxisOptions(int link, int axis, int axes) const {
+std::vector<std::pair<AxisStrategy, bool>> OptionFinder::AxisOptions(int link, int axis,
+                                                                     int axes) const {
   if ((axes & OnlyAxis(axis)) == 0) return {{}};
   const std::optional<Part> batch = BatchPart(link);
   if (sharding_[axis] && sharding_[axis] != Sharding::kTensor) return {{{batch}, false}};
@@ -211,7 +222,8 @@ std::vector<Option> OptionFinder::OptionsOf(int link, int axes) const {
         if (IsWeightLike(node.operands[i])) allowed &= Obeys(node.operands[i], option.operands[i]);
       }
       for (int i = 0; i < std::ssize(node.results); ++i) {
-        allowed &= Obeys(node.results[i], option.results.emplace_back(ResultLayout(rule, option.strategy, i)));
+        allowed &= Obeys(node.results[i],
+                         option.results.emplace_back(ResultLayout(rule, option.strategy, i)));
       }
       for (int axis = 0; axis < kMeshAxes; ++axis) {
         option.disobeys |= (axes & OnlyAxis(axis)) != 0 && sharding_[axis] == Sharding::kTensor &&
@@ -226,7 +238,8 @@ std::vector<Option> OptionFinder::OptionsOf(int link, int axes) const {
 std::string OptionFinder::KeyOf(int link) const {
   const Node& node = NodeOf(link);
   std::string key;
-  for (const Part& part : parts_[link]) absl::StrAppend(&key, part.factor, ":", part.size, "x", part.inner, ",");
+  for (const Part& part : parts_[link])
+    absl::StrAppend(&key, part.factor, ":", part.size, "x", part.inner, ",");
   const auto is_given = [&](int value) { return GivenFor(value) != nullptr; };
   if (std::ranges::any_of(node.operands, is_given) || std::ranges::any_of(node.results, is_given)) {
     absl::StrAppend(&key, "link ", link);

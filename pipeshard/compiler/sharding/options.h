@@ -16,7 +16,8 @@ struct Option {
   MeshLayout ResultGradient() const;
 
   Strategy strategy;
-  // Along an axis without a part: whether partial gradients pass through, to be summed further back.
+  // Along an axis without a part: whether partial gradients pass through, to be summed further
+  // back.
   std::array<bool, kMeshAxes> defers_sum = {};
   std::vector<MeshLayout> operands;
   std::vector<MeshLayout> results;

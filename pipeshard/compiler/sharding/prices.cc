@@ -13,7 +13,8 @@ constexpr double kFloatBytes = sizeof(float);
 
 // What the fullest device has of `size` indices.
 int64_t LargestTile(int64_t size, const MeshShape& mesh, int axes) {
-  return CeilDiv(CeilDiv(size, GroupSize(mesh, axes & proto::ROW_AXIS)), GroupSize(mesh, axes & proto::COLUMN_AXIS));
+  return CeilDiv(CeilDiv(size, GroupSize(mesh, axes & proto::ROW_AXIS)),
+                 GroupSize(mesh, axes & proto::COLUMN_AXIS));
 }
 
 // The fullest device's share of things that axes split. `rows` is the one that time splits too.
@@ -28,7 +29,8 @@ double Share(const std::array<const Factor*, kMeshAxes>& splits, const Factor* r
     return axes;
   };
   const auto share_of = [&](const Factor& factor, int64_t size) {
-    return static_cast<double>(LargestTile(size, setting.shape(), axes_of(factor))) / static_cast<double>(factor.size);
+    return static_cast<double>(LargestTile(size, setting.shape(), axes_of(factor))) /
+           static_cast<double>(factor.size);
   };
   double share = rows == nullptr ? 1 : share_of(*rows, setting.microbatch_rows);
   for (int axis = 0; axis < kMeshAxes; ++axis) {
@@ -39,7 +41,9 @@ double Share(const std::array<const Factor*, kMeshAxes>& splits, const Factor* r
   return share;
 }
 
-const FactorRule::Part* OrNull(const std::optional<FactorRule::Part>& part) { return part ? &*part : nullptr; }
+const FactorRule::Part* OrNull(const std::optional<FactorRule::Part>& part) {
+  return part ? &*part : nullptr;
+}
 
 int AxesWhere(const MeshLayout& layout, bool (*holds)(const AxisLayout&)) {
   return (holds(layout[0]) ? proto::ROW_AXIS : 0) | (holds(layout[1]) ? proto::COLUMN_AXIS : 0);
@@ -60,10 +64,11 @@ void Price::Add(const Price& other, double times) {
   saved_bytes += times * other.saved_bytes;
 }
 
-std::vector<PathStep> Outline(const std::vector<ReshardStep>& path) {
+std::vector<PathStep> CostlySteps(const std::vector<ReshardStep>& path) {
   std::vector<PathStep> outline;
   outline.reserve(path.size());
-  for (const auto& [change, after] : path) outline.push_back({change.kind, change.axes, SplitAxes(after) & ~change.axes});
+  for (const auto& [change, after] : path)
+    outline.push_back({change.kind, change.axes, SplitAxes(after) & ~change.axes});
   return outline;
 }
 
@@ -79,25 +84,33 @@ double Pricer::StepSeconds(Kind kind, int axes, double bytes) const {
   const auto ranks = static_cast<unsigned>(GroupSize(setting_.shape(), axes));
   if (ranks == 1) return 0;
   const DeviceSpec& device = setting_.device;
-  if (kind == Kind::kTakeTile) return device.kernel_seconds + 2 * bytes / ranks / device.memory_bytes_per_second;
+  if (kind == Kind::kTakeTile)
+    return device.kernel_seconds + 2 * bytes / ranks / device.memory_bytes_per_second;
   const Link& link = setting_.links[axes];
-  const double one_way = link.latency_seconds * std::bit_width(ranks - 1) + bytes * (ranks - 1) / ranks / link.bytes_per_second;
+  const double one_way = link.latency_seconds * std::bit_width(ranks - 1) +
+                         bytes * (ranks - 1) / ranks / link.bytes_per_second;
   // Gathering and scattering often need a copy, to make each rank's part contiguous.
-  return device.kernel_seconds + (kind == Kind::kAllReduce ? 2 * one_way : one_way + bytes / device.memory_bytes_per_second);
+  return device.kernel_seconds + (kind == Kind::kAllReduce
+                                      ? 2 * one_way
+                                      : one_way + bytes / device.memory_bytes_per_second);
 }
 
 double Pricer::Seconds(const std::vector<PathStep>& path, double bytes) const {
   double seconds = 0;
   for (const PathStep& step : path) {
-    seconds += StepSeconds(step.kind, step.axes, bytes / GroupSize(setting_.shape(), step.split_axes));
+    seconds +=
+        StepSeconds(step.kind, step.axes, bytes / GroupSize(setting_.shape(), step.split_axes));
   }
   return seconds;
 }
 
-double Pricer::Seconds(const Work& work, double flop_share, double byte_share, bool is_narrow) const {
+double Pricer::Seconds(const Work& work, double flop_share, double byte_share,
+                       bool is_narrow) const {
   const DeviceSpec& device = setting_.device;
-  return work.flops * flop_share / (is_narrow ? device.bf16_flops_per_second : device.flops_per_second) +
-         work.bytes * byte_share / device.memory_bytes_per_second + work.kernels * device.kernel_seconds;
+  return work.flops * flop_share /
+             (is_narrow ? device.bf16_flops_per_second : device.flops_per_second) +
+         work.bytes * byte_share / device.memory_bytes_per_second +
+         work.kernels * device.kernel_seconds;
 }
 
 bool Pricer::Allows(const Option& option, const std::optional<FactorRule::Part>& batch) const {
@@ -115,13 +128,15 @@ Price Pricer::WeightPrice(int value, const Option& option, int operand, bool tra
   const MeshLayout& layout = option.operands[operand];
   const double used = Bytes(value, layout);
   const double master = used / static_cast<double>(SizeOf(info.type.dtype)) * kFloatBytes;
-  const bool is_matrix = std::ranges::count_if(info.type.shape, [](int64_t n) { return n > 1; }) >= 2;
+  const bool is_matrix =
+      std::ranges::count_if(info.type.shape, [](int64_t n) { return n > 1; }) >= 2;
   const StateSharding state = is_matrix ? setting_.state : StateSharding::kNone;
   const int copy_axes = state == StateSharding::kNone ? 0 : setting_.axes() & ~SplitAxes(layout);
   const double own = master / GroupSize(setting_.shape(), copy_axes);
   const int partial_axes = AxesWhere(option.OperandGradient(operand), IsPartial);
   const double gather = StepSeconds(Kind::kAllGather, copy_axes, used);
-  const double reduce = StepSeconds(copy_axes == 0 ? Kind::kAllReduce : Kind::kReduceScatter, partial_axes, master);
+  const double reduce =
+      StepSeconds(copy_axes == 0 ? Kind::kAllReduce : Kind::kReduceScatter, partial_axes, master);
   const double memory_rate = setting_.device.memory_bytes_per_second;
 
   Price price = {.state_bytes = own};
@@ -142,14 +157,16 @@ Price Pricer::WeightPrice(int value, const Option& option, int operand, bool tra
 }
 
 Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const Option& option,
-                      const OptionFinder& finder, const std::optional<FactorRule::Part>& batch) const {
+                      const OptionFinder& finder,
+                      const std::optional<FactorRule::Part>& batch) const {
   Price price;
   double whole_bytes = 0;
   double local_bytes = 0;
   const int operands = static_cast<int>(node.operands.size());
   for (int i = 0; i < std::ssize(facts.is_saved); ++i) {
     const int value = i < operands ? node.operands[i] : node.results[i - operands];
-    const double bytes = Bytes(value, i < operands ? option.operands[i] : option.results[i - operands]);
+    const double bytes =
+        Bytes(value, i < operands ? option.operands[i] : option.results[i - operands]);
     const bool is_weight = finder.IsWeightLike(value);
     if (is_weight) price.Add(WeightPrice(value, option, i, facts.has_gradient[i]));
     if (facts.is_saved[i]) price.saved_bytes += bytes;

@@ -17,7 +17,9 @@ enum class StateSharding { kNone, kZero1, kZero3 };
 struct MeshSetting {
   MeshShape shape() const { return {rows, columns}; }
   // The axes that have more than one device.
-  int axes() const { return (rows > 1 ? proto::ROW_AXIS : 0) | (columns > 1 ? proto::COLUMN_AXIS : 0); }
+  int axes() const {
+    return (rows > 1 ? proto::ROW_AXIS : 0) | (columns > 1 ? proto::COLUMN_AXIS : 0);
+  }
 
   int rows = 1;
   int columns = 1;
@@ -52,7 +54,7 @@ struct PathStep {
 
   auto operator<=>(const PathStep&) const = default;
 };
-std::vector<PathStep> Outline(const std::vector<ReshardStep>& path);
+std::vector<PathStep> CostlySteps(const std::vector<ReshardStep>& path);
 
 struct StepFacts {
   int64_t batch = 1;

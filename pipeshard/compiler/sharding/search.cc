@@ -39,24 +39,29 @@ class ShardingSearch::Problem {
   };
   // Everything that depends on the setting.
   struct Prices {
-    std::vector<std::vector<Price>> options;    // By kind of link.
+    std::vector<std::vector<Price>> options;   // By kind of link.
     std::vector<std::vector<double>> seconds;  // By kind of edge, and by path.
     std::vector<Elimination::Table> tables;
   };
 
   Problem(const ShardingSearch& search, int axes) : search_(search) {
     FindLinkKinds(axes);
-    if (std::ranges::any_of(link_kinds_, [](const LinkKind& kind) { return kind.options.empty(); })) return;
+    if (std::ranges::any_of(link_kinds_, [](const LinkKind& kind) { return kind.options.empty(); }))
+      return;
     FindEdges();
     std::vector<Elimination::Term> terms;
     terms.reserve(kind_of_.size() + edges_.size());
-    for (int link = 0; link < std::ssize(kind_of_); ++link) terms.push_back({kind_of_[link], {link}});
+    for (int link = 0; link < std::ssize(kind_of_); ++link)
+      terms.push_back({kind_of_[link], {link}});
     for (const Edge& edge : edges_) terms.push_back({TableOf(edge), {edge.from, edge.to}});
-    elimination_.emplace(OptionCounts(), std::move(terms), link_kinds_.size() + edge_kinds_.size(), kMostWork);
+    elimination_.emplace(OptionCounts(), std::move(terms), link_kinds_.size() + edge_kinds_.size(),
+                         kMostWork);
   }
 
   bool exact() const { return !elimination_ || elimination_->exact(); }
-  const std::vector<Option>& OptionsOf(int link) const { return link_kinds_[kind_of_[link]].options; }
+  const std::vector<Option>& OptionsOf(int link) const {
+    return link_kinds_[kind_of_[link]].options;
+  }
 
   std::vector<int> OptionCounts() const {
     std::vector<int> counts;
@@ -76,7 +81,8 @@ class ShardingSearch::Problem {
 
   double CostOf(const Prices& prices, const std::vector<int>& options) const {
     double cost = 0;
-    for (size_t link = 0; link < options.size(); ++link) cost += prices.tables[kind_of_[link]][options[link]];
+    for (size_t link = 0; link < options.size(); ++link)
+      cost += prices.tables[kind_of_[link]][options[link]];
     for (const Edge& edge : edges_) cost += prices.tables[TableOf(edge)][EntryOf(edge, options)];
     return cost;
   }
@@ -87,14 +93,16 @@ class ShardingSearch::Problem {
     for (const LinkKind& kind : link_kinds_) {
       std::vector<Price>& row = prices.options.emplace_back();
       for (const Option& option : kind.options) {
-        row.push_back(pricer.PriceOf(NodeOf(kind.link), search_.facts_[kind.link], option, search_.finder_, kind.batch));
+        row.push_back(pricer.PriceOf(NodeOf(kind.link), search_.facts_[kind.link], option,
+                                     search_.finder_, kind.batch));
       }
     }
     AddLinkTables(pricer, setting, prices);
     for (const EdgeKind& kind : edge_kinds_) {
       const double bytes = pricer.Bytes(kind.value, {});
       std::vector<double>& seconds = prices.seconds.emplace_back();
-      for (const std::vector<PathStep>& path : paths_) seconds.push_back(pricer.Seconds(path, bytes));
+      for (const std::vector<PathStep>& path : paths_)
+        seconds.push_back(pricer.Seconds(path, bytes));
       Elimination::Table& table = prices.tables.emplace_back();
       table.reserve(kind.paths.size());
       for (const auto& [forward, backward] : kind.paths) {
@@ -118,7 +126,8 @@ class ShardingSearch::Problem {
       std::string key = search_.facts_[link].key + finder.KeyOf(link);
       for (int operand : NodeOf(link).operands) key += finder.IsWeightLike(operand) ? 'w' : '-';
       const auto [entry, is_new] = known.emplace(std::move(key), link_kinds_.size());
-      if (is_new) link_kinds_.push_back({link, finder.BatchPart(link), finder.OptionsOf(link, axes)});
+      if (is_new)
+        link_kinds_.push_back({link, finder.BatchPart(link), finder.OptionsOf(link, axes)});
       kind_of_.push_back(entry->second);
     }
   }
@@ -132,7 +141,8 @@ class ShardingSearch::Problem {
         const int from = search_.chain_.link_of[search_.module_.value(value).node];
         if (from == Chain::kUnanchored) continue;
         const int result = value - NodeOf(from).results[0];
-        const auto [entry, is_new] = known.emplace(std::tuple(kind_of_[from], result, kind_of_[to], operand), edge_kinds_.size());
+        const auto [entry, is_new] = known.emplace(
+            std::tuple(kind_of_[from], result, kind_of_[to], operand), edge_kinds_.size());
         if (is_new) edge_kinds_.push_back({value, PathsBetween(from, result, to, operand)});
         edges_.push_back({from, to, entry->second});
       }
@@ -142,13 +152,16 @@ class ShardingSearch::Problem {
   std::vector<std::pair<int, int>> PathsBetween(int from, int result, int to, int operand) {
     // A statistic of a value passes no gradient back, though it depends on weights.
     const LinkFacts& facts = search_.facts_[to];
-    const bool is_statistic = NodeOf(to).As<RowStatistic>() != nullptr && (operand > 0 || facts.backward.kernels == 0);
+    const bool is_statistic =
+        NodeOf(to).As<RowStatistic>() != nullptr && (operand > 0 || facts.backward.kernels == 0);
     const bool has_gradient = result == 0 && facts.has_gradient[operand] && !is_statistic;
     std::vector<std::pair<int, int>> paths;
     for (const Option& maker : OptionsOf(from)) {
       for (const Option& user : OptionsOf(to)) {
         paths.emplace_back(PathOf(maker.results[result], user.operands[operand]),
-                           has_gradient ? PathOf(user.OperandGradient(operand), maker.ResultGradient()) : PathOf({}, {}));
+                           has_gradient
+                               ? PathOf(user.OperandGradient(operand), maker.ResultGradient())
+                               : PathOf({}, {}));
       }
     }
     return paths;
@@ -157,13 +170,15 @@ class ShardingSearch::Problem {
   int PathOf(const MeshLayout& from, const MeshLayout& to) {
     const auto path = ReshardPath(from, to);
     if (!path) return kNoPath;
-    const auto [entry, is_new] = path_numbers_.emplace(Outline(*path), paths_.size());
+    const auto [entry, is_new] = path_numbers_.emplace(CostlySteps(*path), paths_.size());
     if (is_new) paths_.push_back(entry->first);
     return entry->second;
   }
 
   void AddLinkTables(const Pricer& pricer, const MeshSetting& setting, Prices& prices) const {
-    const auto bytes_of = [](const Price& price) { return price.state_bytes + kHeldMicrobatches * price.saved_bytes; };
+    const auto bytes_of = [](const Price& price) {
+      return price.state_bytes + kHeldMicrobatches * price.saved_bytes;
+    };
     double least_seconds = 0;
     double least_bytes = 1;
     for (int kind : setting.thrift > 0 ? kind_of_ : std::vector<int>()) {
@@ -171,14 +186,16 @@ class ShardingSearch::Problem {
       least_bytes += bytes_of(std::ranges::min(prices.options[kind], {}, bytes_of));
     }
     const double byte_seconds = setting.thrift * least_seconds / least_bytes;
-    const auto microbatches = static_cast<double>(CeilDiv(search_.step_.batch, setting.microbatch_rows));
+    const auto microbatches =
+        static_cast<double>(CeilDiv(search_.step_.batch, setting.microbatch_rows));
     for (size_t kind = 0; kind < link_kinds_.size(); ++kind) {
       Elimination::Table& table = prices.tables.emplace_back();
       for (const Option& option : link_kinds_[kind].options) {
         const Price& price = prices.options[kind][table.size()];
         table.push_back(!pricer.Allows(option, link_kinds_[kind].batch)
                             ? INFINITY
-                            : price.seconds() + price.once / microbatches + byte_seconds * bytes_of(price) +
+                            : price.seconds() + price.once / microbatches +
+                                  byte_seconds * bytes_of(price) +
                                   (option.disobeys ? kDisobedienceSeconds : 0));
       }
     }
@@ -191,11 +208,14 @@ class ShardingSearch::Problem {
     std::vector<int> reach(search_.module_.value_count());  // How far each value is known to live.
     for (const Edge& edge : edges_) {
       const auto [forward, backward] = edge_kinds_[edge.kind].paths[EntryOf(edge, options)];
-      changes[edge.to + 1].before.Add({prices.seconds[edge.kind][forward], prices.seconds[edge.kind][backward]});
-      const int result = edge_kinds_[edge.kind].value - search_.module_.producer(edge_kinds_[edge.kind].value).results[0];
+      changes[edge.to + 1].before.Add(
+          {prices.seconds[edge.kind][forward], prices.seconds[edge.kind][backward]});
+      const int result = edge_kinds_[edge.kind].value -
+                         search_.module_.producer(edge_kinds_[edge.kind].value).results[0];
       const int value = NodeOf(edge.from).results[result];
       const int begin = std::max(std::exchange(reach[value], edge.to), edge.from) + 1;
-      const double bytes = pricer.Bytes(value, OptionsOf(edge.from)[options[edge.from]].results[result]);
+      const double bytes =
+          pricer.Bytes(value, OptionsOf(edge.from)[options[edge.from]].results[result]);
       const double volume = pricer.Bytes(value, {});
       changes[begin].crossing_bytes += bytes;
       changes[begin].crossing_volume += volume;
@@ -212,6 +232,8 @@ class ShardingSearch::Problem {
         totals.crossing_volume += changes[link + 1].crossing_volume;
       }
       solution.places.push_back(totals);
+      if (std::ranges::binary_search(search_.chain_.layers, place))
+        totals.layer_input_bytes += totals.crossing_bytes;
     }
   }
 
@@ -225,11 +247,15 @@ class ShardingSearch::Problem {
   std::optional<Elimination> elimination_;
 };
 
-ShardingSearch::ShardingSearch(const Module& module, const Chain& chain, const OptionFinder& finder, const StepFacts& step)
+ShardingSearch::ShardingSearch(const Module& module, const Chain& chain, const OptionFinder& finder,
+                               const StepFacts& step)
     : module_(module), chain_(chain), finder_(finder), step_(step), facts_(FactsOf(module, chain)) {
   for (const LinkFacts& facts : facts_) {
     total_work_.flops += facts.forward.flops + facts.backward.flops + facts.weight_gradient.flops;
   }
+  is_narrow_ = std::ranges::any_of(chain.links, [&](int id) {
+    return module.value(module.node(id).results[0]).type.dtype == DType::kBFloat16;
+  });
 }
 
 ShardingSearch::~ShardingSearch() = default;
@@ -254,11 +280,16 @@ bool ShardingSearch::exact() const {
   return std::ranges::all_of(problems_, [](const auto& entry) { return entry.second->exact(); });
 }
 
-double ShardingSearch::CostOf(const MeshSetting& setting, const std::vector<int>& options) {
+std::function<double(const std::vector<int>&)> ShardingSearch::CostFunction(
+    const MeshSetting& setting) {
   const Problem& problem = ProblemFor(setting);
-  return problem.CostOf(problem.PricesFor(setting), options);
+  return [&problem, prices = problem.PricesFor(setting)](const std::vector<int>& options) {
+    return problem.CostOf(prices, options);
+  };
 }
 
-std::vector<int> ShardingSearch::OptionCounts(const MeshSetting& setting) { return ProblemFor(setting).OptionCounts(); }
+std::vector<int> ShardingSearch::OptionCounts(const MeshSetting& setting) {
+  return ProblemFor(setting).OptionCounts();
+}
 
 }  // namespace pipeshard

@@ -2,6 +2,7 @@
 // links, and over the values that pass between two of them. A stage takes its run of the result.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -18,6 +19,8 @@ struct ShardedChain {
     Price before;                // Of all links before it.
     double crossing_bytes = 0;   // What a device has of the values that cross it,
     double crossing_volume = 0;  // and their size, for one microbatch.
+    double layer_input_bytes =
+        0;  // What a device has of the inputs of all layers that begin before it.
   };
 
   MeshSetting setting;
@@ -28,7 +31,8 @@ struct ShardedChain {
 class ShardingSearch {
  public:
   // All arguments must outlive it.
-  ShardingSearch(const Module& module, const Chain& chain, const OptionFinder& finder, const StepFacts& step);
+  ShardingSearch(const Module& module, const Chain& chain, const OptionFinder& finder,
+                 const StepFacts& step);
   ~ShardingSearch();
 
   // Null if no sharding obeys what was given. The result lives as long as the search.
@@ -40,8 +44,11 @@ class ShardingSearch {
   // The whole step's work on one device.
   const Work& total_work() const { return total_work_; }
 
+  // Whether its products are in 16 bits.
+  bool is_narrow() const { return is_narrow_; }
+
   // For tests: the sum that Solve minimizes, and the number of options of each link.
-  double CostOf(const MeshSetting& setting, const std::vector<int>& options);
+  std::function<double(const std::vector<int>&)> CostFunction(const MeshSetting& setting);
   std::vector<int> OptionCounts(const MeshSetting& setting);
 
  private:
@@ -54,6 +61,7 @@ class ShardingSearch {
   const StepFacts& step_;
   std::vector<LinkFacts> facts_;
   Work total_work_;
+  bool is_narrow_ = false;
   std::map<int, std::unique_ptr<Problem>> problems_;  // By the axes that have several devices.
   std::map<MeshSetting, std::optional<ShardedChain>> solutions_;
 };

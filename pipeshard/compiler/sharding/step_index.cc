@@ -54,9 +54,11 @@ void StepIndex::FindPasses() {
   std::map<RowTaskId, std::vector<int>> nodes;
   for (int id = 0; id < module.node_count(); ++id) {
     if (chain.link_of[id] == Chain::kUnanchored) continue;
-    const auto stage = std::ranges::upper_bound(pipeline.stages, chain.link_of[id], {},
-                                                [](const StageChoice& choice) { return choice.links.end; });
-    Direction direction = splits && can_wait[id] ? Direction::kWeightGradient : Direction::kBackward;
+    const auto stage =
+        std::ranges::upper_bound(pipeline.stages, chain.link_of[id], {},
+                                 [](const StageChoice& choice) { return choice.links.end; });
+    Direction direction =
+        splits && can_wait[id] ? Direction::kWeightGradient : Direction::kBackward;
     if (module.node(id).origin.role == Role::kForward) direction = Direction::kForward;
     pass_of[id] = {rounds.pipeline, static_cast<int>(stage - pipeline.stages.begin()), direction};
     nodes[pass_of[id]].push_back(id);
@@ -78,14 +80,19 @@ void StepIndex::FindLastingValues() {
       for (int result : module.node(chain.links[link]).results) is_dropped[result] = true;
     }
   }
-  const auto layer_of = [&](int node) { return LayersOf(chain, {chain.link_of[node], chain.link_of[node]}).begin; };
+  const auto layer_of = [&](int node) {
+    return LayersOf(chain, {chain.link_of[node], chain.link_of[node]}).begin;
+  };
   for (const auto& [pass, nodes] : passes) {
     for (int id : nodes) {
       for (int operand : module.node(id).operands) {
         if (!IsAnchored(operand)) continue;
         if (MeshOf(operand) != pipeline.shape.MeshOf(pass.stage)) leaving.insert(operand);
-        if (pass.direction != Direction::kForward || MeshOf(operand) != pipeline.shape.MeshOf(pass.stage)) continue;
-        if (PassOf(operand) != pass || layer_of(module.value(operand).node) != layer_of(id)) is_dropped[operand] = false;
+        if (pass.direction != Direction::kForward ||
+            MeshOf(operand) != pipeline.shape.MeshOf(pass.stage))
+          continue;
+        if (PassOf(operand) != pass || layer_of(module.value(operand).node) != layer_of(id))
+          is_dropped[operand] = false;
       }
     }
   }

@@ -13,7 +13,9 @@ namespace pipeshard {
 struct StepIndex {
   StepIndex(const Module& step, const Chain& links, const Pipeline& choices);
 
-  bool IsAnchored(int value) const { return chain.link_of[module.value(value).node] != Chain::kUnanchored; }
+  bool IsAnchored(int value) const {
+    return chain.link_of[module.value(value).node] != Chain::kUnanchored;
+  }
   // For an anchored value.
   const RowTaskId& PassOf(int value) const { return pass_of[module.value(value).node]; }
   int MeshOf(int value) const { return pipeline.shape.MeshOf(PassOf(value).stage); }
@@ -29,10 +31,10 @@ struct StepIndex {
   std::vector<std::pair<RowTaskId, std::vector<int>>> passes;
   // By value: whether the forward pass drops it, because its layer is recomputed.
   std::vector<bool> is_dropped;
-  std::set<int> leaving;                // Values that another mesh reads.
-  std::map<int, int> round_of_sum;      // By accumulation.
+  std::set<int> leaving;                 // Values that another mesh reads.
+  std::map<int, int> round_of_sum;       // By accumulation.
   std::multimap<int, int> sums_of_term;  // For the pipeline's accumulations.
-  std::map<int, int> norm_term;         // By the value of a weight.
+  std::map<int, int> norm_term;          // By the value of a weight.
 
  private:
   void FindRounds();

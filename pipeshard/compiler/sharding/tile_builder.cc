@@ -18,14 +18,16 @@ std::vector<int> TileBuilder::Append(std::shared_ptr<const Op> op, std::vector<i
   return node.results;
 }
 
-int TileBuilder::Append(std::shared_ptr<const Op> op, std::vector<int> operands, const ValueInfo& like,
-                        const MeshLayout& layout) {
-  return Append(std::move(op), std::move(operands), {{like.type, WithMesh(like.layout, layout)}})[0];
+int TileBuilder::Append(std::shared_ptr<const Op> op, std::vector<int> operands,
+                        const ValueInfo& like, const MeshLayout& layout) {
+  return Append(std::move(op), std::move(operands),
+                {{like.type, WithMesh(like.layout, layout)}})[0];
 }
 
 void TileBuilder::NoteUse(int value) {
   const auto maker = once_task_of_.find(value);
-  if (maker != once_task_of_.end() && maker->second != target_.task) maker->second->kept.insert(value);
+  if (maker != once_task_of_.end() && maker->second != target_.task)
+    maker->second->kept.insert(value);
 }
 
 int TileBuilder::Reshard(int value, const MeshLayout& layout) {
@@ -36,7 +38,8 @@ int TileBuilder::Reshard(int value, const MeshLayout& layout) {
 
 int TileBuilder::Apply(int value, const ReshardStep& step) {
   const AxisLayout before = LayoutOf(value)[step.change.axes == proto::COLUMN_AXIS ? 1 : 0];
-  if (before == AxisLayout(Partial{Partial::Kind::kLogSumExp})) return CombineLogarithms(value, step);
+  if (before == AxisLayout(Partial{Partial::Kind::kLogSumExp}))
+    return CombineLogarithms(value, step);
   return Append(ReshardOpOf(step.change), {value}, info(value), step.after);
 }
 
@@ -44,12 +47,15 @@ int TileBuilder::Apply(int value, const ReshardStep& step) {
 int TileBuilder::CombineLogarithms(int value, const ReshardStep& step) {
   const int largest = Append(ReshardOpOf(step.change), {value}, info(value), step.after);
   const MeshLayout own = LayoutOf(value);
-  const int share = Pointwise(proto::FN_EXP, {Pointwise(proto::FN_SUB, {value, largest}, own)}, own);
-  const int total = Append(ReshardOpOf({.axes = step.change.axes}), {share}, info(value), step.after);
+  const int share =
+      Pointwise(proto::FN_EXP, {Pointwise(proto::FN_SUB, {value, largest}, own)}, own);
+  const int total =
+      Append(ReshardOpOf({.axes = step.change.axes}), {share}, info(value), step.after);
   return Add(largest, Pointwise(proto::FN_LOG, {total}, step.after));
 }
 
-int TileBuilder::Pointwise(proto::Function function, std::vector<int> operands, const MeshLayout& layout) {
+int TileBuilder::Pointwise(proto::Function function, std::vector<int> operands,
+                           const MeshLayout& layout) {
   const ValueInfo& like = info(operands[0]);
   return Append(PointwiseOpOf(function), std::move(operands), like, layout);
 }

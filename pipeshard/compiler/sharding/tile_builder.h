@@ -19,7 +19,8 @@ class TileBuilder {
   // Makes a task current for as long as it lives.
   class Scope {
    public:
-    Scope(TileBuilder& builder, Target target) : builder_(builder), outer_(std::exchange(builder.target_, target)) {}
+    Scope(TileBuilder& builder, Target target)
+        : builder_(builder), outer_(std::exchange(builder.target_, target)) {}
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
     ~Scope() { builder_.target_ = outer_; }
@@ -35,9 +36,11 @@ class TileBuilder {
   MeshLayout LayoutOf(int value) const { return MeshLayoutOf(info(value).layout); }
 
   // `results` give the types and the whole layouts.
-  std::vector<int> Append(std::shared_ptr<const Op> op, std::vector<int> operands, const std::vector<ValueInfo>& results);
+  std::vector<int> Append(std::shared_ptr<const Op> op, std::vector<int> operands,
+                          const std::vector<ValueInfo>& results);
   // A result with the type and the time of `like`.
-  int Append(std::shared_ptr<const Op> op, std::vector<int> operands, const ValueInfo& like, const MeshLayout& layout);
+  int Append(std::shared_ptr<const Op> op, std::vector<int> operands, const ValueInfo& like,
+             const MeshLayout& layout);
 
   int Reshard(int value, const MeshLayout& layout);
   int Apply(int value, const ReshardStep& step);

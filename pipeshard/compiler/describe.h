@@ -1,0 +1,17 @@
+// What a plan tells people about the search's choices.
+#pragma once
+
+#include "pipeshard/compiler/search/pipeline.h"
+#include "pipeshard/proto/plan.pb.h"
+
+namespace pipeshard {
+
+// Adds the plan's stages, and its counts.
+void DescribePipeline(const Module& module, const Chain& chain, const Pipeline& pipeline,
+                      const ShardingSearch& search, proto::Plan& plan);
+
+// Says by how much the leanest plan is too large, what takes the memory, and what would help.
+absl::Status NothingFits(const proto::Plan& leanest, const std::string& description,
+                         const Training& training, const Parallelism& given);
+
+}  // namespace pipeshard

@@ -1,0 +1,57 @@
+// The end of the search. The best estimates are lowered to real plans, which gives their exact
+// memory, and the simulator picks among those that fit.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "pipeshard/compiler/search/estimator.h"
+#include "pipeshard/proto/plan.pb.h"
+
+namespace pipeshard {
+
+struct Finalist {
+  Estimate estimate;
+  proto::Plan plan;
+  double fullness = 0;  // As in Estimate, but exact.
+};
+
+class Finalists {
+ public:
+  // `job` has what all plans of the job share. All arguments must outlive it.
+  Finalists(const Module& module, const Chain& chain, const ShardingSearch& search,
+            Estimator& estimator, const Cluster& cluster, const proto::Plan& job)
+      : module_(module),
+        chain_(chain),
+        search_(search),
+        estimator_(estimator),
+        cluster_(cluster),
+        job_(job) {}
+
+  // The estimates come best first.
+  void Consider(const std::vector<Estimate>& estimates);
+  // The fastest that fits, or else the leanest. Consider must have been given an estimate.
+  Finalist& best() { return best_.value(); }
+  // The best's rivals, simulated ones first.
+  void AddRunnersUp(const std::vector<Estimate>& estimates);
+
+ private:
+  Finalist Build(const Estimate& estimate) const;
+  void Enter(Finalist finalist);
+  void BuildAndRefit(Estimate estimate);
+
+  const Module& module_;
+  const Chain& chain_;
+  const ShardingSearch& search_;
+  Estimator& estimator_;
+  const Cluster& cluster_;
+  const proto::Plan& job_;
+  std::optional<Finalist> best_;
+  std::vector<proto::RunnerUp> simulated_;
+  std::set<std::string> built_;  // Their descriptions.
+  int64_t effort_ = 0;
+};
+
+}  // namespace pipeshard

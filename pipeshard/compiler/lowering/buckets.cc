@@ -1,0 +1,79 @@
+#include "pipeshard/compiler/lowering/buckets.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "pipeshard/compiler/ops/internal.h"
+
+namespace pipeshard {
+namespace {
+
+constexpr int64_t kMostBuckets = 8;
+constexpr int64_t kLeastBucketBytes = int64_t{256} << 10;
+
+// By row task: when it runs for the last time.
+std::vector<size_t> LastTurns(const MeshStep& step, const std::vector<Pass>& order) {
+  std::map<std::pair<int, Direction>, size_t> turn_of;
+  for (size_t turn = 0; turn < order.size(); ++turn)
+    turn_of[{order[turn].stage, order[turn].direction}] = turn;
+  std::vector<size_t> turns;
+  for (const RowTask& task : step.row_tasks)
+    turns.push_back(turn_of[{task.id.stage, task.id.direction}]);
+  return turns;
+}
+
+// By accumulator's value: how many of the task's nodes run before it has all of their terms.
+std::map<int, int> Completions(const Module& module, const TaskContents& task) {
+  std::map<int, int> completions;
+  for (const auto& [term, accumulator] : task.terms) {
+    const auto maker = std::ranges::lower_bound(task.nodes, module.value(term).node);
+    const bool is_made_here = maker != task.nodes.end() && *maker == module.value(term).node;
+    const auto count = is_made_here ? maker - task.nodes.begin() + 1 : std::ssize(task.nodes);
+    completions[accumulator] = std::max(completions[accumulator], static_cast<int>(count));
+  }
+  return completions;
+}
+
+}  // namespace
+
+std::vector<Bucket> FillBuckets(const MeshStep& step, const std::vector<Pass>& order,
+                                const DeviceTile& fullest) {
+  const std::vector<size_t> turns = LastTurns(step, order);
+  std::vector<std::map<int, int>> completions;
+  for (const RowTask& task : step.row_tasks)
+    completions.push_back(Completions(step.module, task.contents));
+  const auto bytes_of = [&](const Accumulator* accumulator) {
+    return fullest.TypeOf(step.module.value(accumulator->value)).bytes();
+  };
+
+  std::vector<std::tuple<int, int, const Accumulator*>> ready;
+  int64_t total = 0;
+  for (const Accumulator& accumulator : step.accumulators) {
+    if (accumulator.reduction < 0) continue;
+    const int task = std::ranges::max(accumulator.tasks, {}, [&](int id) { return turns[id]; });
+    ready.emplace_back(task, completions[task].at(accumulator.value), &accumulator);
+    total += bytes_of(&accumulator);
+  }
+  std::ranges::sort(ready);
+
+  std::vector<Bucket> buckets;
+  int64_t room = 0;
+  for (const auto& [task, nodes, accumulator] : ready) {
+    if (room <= 0 || buckets.back().task != task) {
+      buckets.push_back({task});
+      room = std::max(total / kMostBuckets, kLeastBucketBytes);
+    }
+    buckets.back().nodes = nodes;
+    buckets.back().accumulators.push_back(accumulator);
+    room -= bytes_of(accumulator);
+  }
+  for (Bucket& bucket : buckets) {
+    std::ranges::stable_sort(bucket.accumulators, {}, [&](const Accumulator* accumulator) {
+      return step.module.node(accumulator->reduction).As<Resharding>()->axes;
+    });
+  }
+  return buckets;
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,205 @@
+#include "pipeshard/compiler/lowering/mesh_code.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "pipeshard/compiler/lowering/shared_layout.h"
+#include "pipeshard/compiler/lowering/task_writer.h"
+#include "pipeshard/plan/scratch.h"
+
+namespace pipeshard {
+namespace {
+
+// Adds one class's variant of every task.
+class ClassLowering {
+ public:
+  ClassLowering(const PlacedStep& placed, int mesh, int position, SharedLayout& layout,
+                MeshCode& code, PlanTables& tables)
+      : placed_(placed),
+        step_(placed.partition.meshes[mesh]),
+        mesh_(mesh),
+        position_(position),
+        layout_(layout),
+        code_(code),
+        tables_(tables),
+        uses_(step_.module.CountUses()),
+        environment_{step_.module, uses_, storages_, [this](int value, const TensorType& tile) {
+                       return storages_.AddAt(tile, layout_.AddressOf(value, tables_));
+                     }} {}
+
+  void Run() && {
+    code_.create_state.push_back(tables_.Add(Finish(WriteCreateState())));
+    Bindings once_bindings;
+    std::vector<const DraftTask*> once;
+    once.reserve(step_.once.size());
+    for (int round = 0; round < std::ssize(step_.once); ++round)
+      once.push_back(&WriteOnce(round, once_bindings));
+    std::map<int64_t, std::vector<const DraftTask*>> for_rows;
+    for (int microbatch : {0, placed_.pipeline.shape.microbatches - 1}) {
+      const auto [entry, is_new] =
+          for_rows.try_emplace(RowsOf(placed_.pipeline, microbatch).size());
+      if (is_new) entry->second = WriteForRows(microbatch, once_bindings);
+    }
+
+    // Only now is it known which storages outlive their tasks.
+    std::map<int, Slot> filled = {{kStepSlot, {.bytes = layout_.step_bytes()}}};
+    for (const DraftTask* task : once) PlaceLasting(*task, filled, [](int) { return kStepSlot; });
+    for (size_t round = 0; round < once.size(); ++round)
+      code_.once[round].push_back(tables_.Add(Finish(*once[round])));
+    for (const auto& [rows, tasks] : for_rows) FinishForRows(tasks, code_.for_rows[rows]);
+    WriteBuckets();
+  }
+
+ private:
+  DraftTask& NewTask() { return drafts_.emplace_back(DraftTask{static_cast<int>(drafts_.size())}); }
+  TaskWriter WriterOf(DraftTask& task, Bindings& bindings, int microbatch = 0) {
+    return {environment_, bindings, DeviceTile::Of(placed_.pipeline, mesh_, microbatch, position_),
+            task};
+  }
+
+  // `slot_for` is given the last task that reads a storage.
+  void PlaceLasting(const DraftTask& task, std::map<int, Slot>& filled,
+                    const std::function<int(int)>& slot_for) {
+    storages_.PlaceLasting(task, [&](const Storage& storage) {
+      const int slot = slot_for(storage.last_task);
+      const int64_t offset = filled[slot].Extend(storage.bytes);
+      code_.slots[slot].bytes = std::max(code_.slots[slot].bytes, filled[slot].bytes);
+      return Address{slot, offset};
+    });
+  }
+
+  proto::Task Finish(const DraftTask& draft) {
+    storages_.PlaceTemporaries(draft, code_.slots[kTemporarySlot]);
+    proto::Task task = storages_.Finish(draft);
+    for (const proto::Kernel& kernel : task.kernels()) {
+      code_.scratch_bytes = std::max(code_.scratch_bytes, CpuScratchBytes(kernel));
+    }
+    return task;
+  }
+
+  // One kernel for the state that belongs to one weight, so that each is read and written once.
+  void StoreState(TaskWriter& writer, int HeldState::*next, int StateEntry::*in_step) {
+    std::map<std::pair<int, Shape>, std::vector<std::pair<int, Strided>>> kernels;
+    for (const HeldState& state : step_.state) {
+      if (state.*next < 0) continue;
+      const TensorType type = writer.TypeOf(state.value);
+      const int weight =
+          placed_.module.producer(placed_.module.tables().state[state.entry].*in_step)
+              .origin.forward_node;
+      kernels[{weight < 0 ? ~state.entry : weight, type.shape}].emplace_back(
+          state.*next, environment_.locate(state.value, type));
+    }
+    for (const auto& [key, targets] : kernels) writer.Store(targets);
+  }
+
+  const DraftTask& WriteCreateState() {
+    Bindings bindings;
+    DraftTask& task = NewTask();
+    TaskWriter writer = WriterOf(task, bindings);
+    writer.Write(step_.create_state);
+    StoreState(writer, &HeldState::initial, &StateEntry::initial);
+    return task;
+  }
+
+  void Write(TaskWriter& writer, const TaskContents& contents) {
+    writer.Write(contents);
+    for (int value : contents.sent) writer.Export(value, code_.addresses.at(value));
+  }
+
+  const DraftTask& WriteOnce(int round, Bindings& bindings) {
+    DraftTask& task = NewTask();
+    TaskWriter writer = WriterOf(task, bindings);
+    for (const Accumulator& accumulator : step_.accumulators) {
+      if (accumulator.round == round) writer.Zero(accumulator.value);
+    }
+    Write(writer, step_.once[round]);
+    if (round < placed_.partition.rounds.update()) return task;
+    StoreState(writer, &HeldState::updated, &StateEntry::updated);
+    for (const OutputEntry& output : step_.outputs)
+      writer.Export(output.value, code_.addresses.at(output.value));
+    return task;
+  }
+
+  std::vector<const DraftTask*> WriteForRows(int microbatch, const Bindings& once) {
+    std::vector<const DraftTask*> tasks;
+    Bindings passes = once;
+    for (const auto& [id, contents] : step_.row_tasks) {
+      const bool leaves_values = id.round == placed_.partition.rounds.pipeline &&
+                                 id.direction != Direction::kWeightGradient;
+      Bindings own = leaves_values ? Bindings() : passes;
+      DraftTask& task = NewTask();
+      TaskWriter writer = WriterOf(task, leaves_values ? passes : own, microbatch);
+      Write(writer, contents);
+      tasks.push_back(&task);
+    }
+    return tasks;
+  }
+
+  void FinishForRows(const std::vector<const DraftTask*>& drafts, std::vector<RowTaskCode>& codes) {
+    codes.resize(drafts.size());
+    std::map<int, Slot> filled;
+    for (int index = 0; index < std::ssize(drafts); ++index) {
+      PlaceLasting(*drafts[index], filled,
+                   [&](int reader) { return layout_.SavedSlot(index, reader - drafts[0]->id); });
+      proto::Task task = Finish(*drafts[index]);
+      std::vector<int> ends;
+      for (const Bucket& bucket : layout_.buckets()) {
+        if (bucket.task == index) ends.push_back(drafts[index]->kernels_after[bucket.nodes]);
+      }
+      if (!ends.empty()) AddParts(task, std::move(ends), codes[index].parts);
+      codes[index].whole.push_back(tables_.Add(std::move(task)));
+    }
+  }
+
+  void AddParts(const proto::Task& task, std::vector<int> ends, std::vector<TaskVariants>& parts) {
+    ends.push_back(task.kernels_size());
+    parts.resize(ends.size());
+    int next = 0;
+    for (size_t part = 0; part < ends.size(); ++part) {
+      proto::Task piece;
+      while (next < ends[part]) *piece.add_kernels() = task.kernels(next++);
+      parts[part].push_back(tables_.Add(std::move(piece)));
+    }
+  }
+
+  void WriteBuckets() {
+    std::vector<size_t> written(step_.row_tasks.size());
+    for (const Bucket& bucket : layout_.buckets()) {
+      Bindings bindings;
+      DraftTask& task = NewTask();
+      TaskWriter writer = WriterOf(task, bindings);
+      for (const Accumulator* accumulator : bucket.accumulators)
+        writer.JoinBatch(step_.module.node(accumulator->reduction));
+      std::vector<TaskVariants>& variants = code_.buckets[bucket.task];
+      variants.resize(std::max(variants.size(), ++written[bucket.task]));
+      variants[written[bucket.task] - 1].push_back(tables_.Add(Finish(task)));
+    }
+  }
+
+  const PlacedStep& placed_;
+  const MeshStep& step_;
+  int mesh_;
+  int position_;
+  SharedLayout& layout_;
+  MeshCode& code_;
+  PlanTables& tables_;
+  std::vector<int> uses_;
+  Storages storages_;
+  MeshEnvironment environment_;
+  std::deque<DraftTask> drafts_;
+};
+
+}  // namespace
+
+MeshCode LowerMesh(const PlacedStep& step, int mesh, PlanTables& tables) {
+  const MeshStep& contents = step.partition.meshes[mesh];
+  MeshCode code = {ClassifyDevices(contents.module, step.pipeline, mesh)};
+  code.once.resize(contents.once.size());
+  code.buckets.resize(contents.row_tasks.size());
+  SharedLayout layout(step, mesh, code);
+  for (int position : code.classes.examples)
+    ClassLowering(step, mesh, position, layout, code, tables).Run();
+  return code;
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,52 @@
+// Lowers all tasks of one mesh, and lays out the slots that they use.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "pipeshard/compiler/lowering/device_tile.h"
+#include "pipeshard/compiler/lowering/plan_tables.h"
+#include "pipeshard/compiler/lowering/storage.h"
+#include "pipeshard/compiler/sharding/mesh_step.h"
+
+namespace pipeshard {
+
+// A step with every choice made.
+struct PlacedStep {
+  const Module& module;
+  const Pipeline& pipeline;
+  const PartitionedStep& partition;
+  const PassOrders& orders;
+};
+
+// An entry of the plan's tasks for each class of devices.
+using TaskVariants = std::vector<int>;
+
+struct RowTaskCode {
+  TaskVariants whole;
+  // For the last microbatch: the same in parts, each but the last followed by a bucket.
+  std::vector<TaskVariants> parts;
+};
+
+struct MeshCode {
+  DeviceClasses classes;
+  std::vector<Slot> slots;
+  // By value: where inputs, state, accumulators and what is sent or received lie, on every device.
+  std::map<int, Address> addresses;
+  std::map<int, int> input_of_slot;         // The value.
+  std::map<int, int64_t> constant_offsets;  // In the state slot, by entry of the plan's state.
+  int norm_slot = 0;
+  int64_t scratch_bytes = 0;
+
+  TaskVariants create_state;
+  std::vector<TaskVariants> once;  // By round.
+  std::map<int64_t, std::vector<RowTaskCode>>
+      for_rows;                                    // By the rows of a microbatch, and by row task.
+  std::vector<std::vector<TaskVariants>> buckets;  // By row task.
+};
+
+MeshCode LowerMesh(const PlacedStep& step, int mesh, PlanTables& tables);
+
+}  // namespace pipeshard

@@ -1,0 +1,82 @@
+#include "pipeshard/compiler/lowering/shared_layout.h"
+
+#include "pipeshard/base/check.h"
+#include "pipeshard/compiler/ops/internal.h"
+
+namespace pipeshard {
+
+using proto::Buffer;
+
+SharedLayout::SharedLayout(const PlacedStep& placed, int mesh, MeshCode& code)
+    : step_(placed.partition.meshes[mesh]),
+      code_(code),
+      fullest_(DeviceTile::Of(placed.pipeline, mesh, 0, 0)),
+      buckets_(FillBuckets(step_, placed.orders[mesh], fullest_)) {
+  code.slots = {{Buffer::STATE}, {Buffer::STEP}, {Buffer::TEMPORARY}};
+  for (const HeldState& state : step_.state) Place(state.value, kStateSlot);
+  for (const OutputEntry& output : step_.outputs) Place(output.value, kStepSlot);
+  step_bytes_ = code.slots[kStepSlot].bytes;
+  PlaceAccumulators(placed.partition.rounds);
+  for (const Crossing& crossing : placed.partition.crossings) {
+    const Buffer::Kind kind = crossing.passes ? Buffer::ACTIVATION : Buffer::STEP;
+    for (const auto& [sent, received] : crossing.items) {
+      if (crossing.source == mesh && !code.addresses.contains(sent)) Place(sent, AddSlot(kind));
+      if (crossing.target == mesh) Place(received, AddSlot(kind));
+    }
+  }
+}
+
+Address SharedLayout::AddressOf(int value, PlanTables& tables) {
+  if (const auto known = code_.addresses.find(value); known != code_.addresses.end())
+    return known->second;
+  if (const auto* constant = step_.module.producer(value).As<ConstantSource>()) {
+    const auto [entry, is_new] =
+        code_.constant_offsets.try_emplace(tables.AddConstant(constant->array));
+    if (is_new) entry->second = code_.slots[kStateSlot].Extend(constant->array.type.bytes());
+    return {kStateSlot, entry->second};
+  }
+  PIPESHARD_CHECK(step_.module.producer(value).As<InputSource>() != nullptr);
+  const Address address = Place(value, AddSlot(Buffer::INPUT));
+  code_.input_of_slot[address.slot] = value;
+  return address;
+}
+
+int SharedLayout::SavedSlot(int maker, int last_reader) {
+  const auto [entry, is_new] = saved_slots_.try_emplace({maker, last_reader});
+  if (is_new) entry->second = AddSlot(Buffer::ACTIVATION);
+  return entry->second;
+}
+
+int SharedLayout::AddSlot(Buffer::Kind kind) {
+  code_.slots.push_back({kind});
+  return static_cast<int>(code_.slots.size()) - 1;
+}
+
+Address SharedLayout::Place(int value, int slot) {
+  const int64_t bytes = fullest_.TypeOf(step_.module.value(value)).bytes();
+  return code_.addresses[value] = {slot, code_.slots[slot].Extend(bytes)};
+}
+
+// A bucket has a slot of its own, since streams are ordered by whole buffers.
+void SharedLayout::PlaceAccumulators(const Rounds& rounds) {
+  for (const Bucket& bucket : buckets_) {
+    const int slot = AddSlot(Buffer::STEP);
+    for (const Accumulator* accumulator : bucket.accumulators) {
+      const Address address = Place(accumulator->value, slot);
+      const Node& reduction = step_.module.node(accumulator->reduction);
+      if (reduction.As<Resharding>()->kind == Resharding::Kind::kAllReduce) {
+        code_.addresses[reduction.results[0]] = address;
+      } else {
+        Place(reduction.results[0], slot);
+      }
+    }
+  }
+  const int others = AddSlot(Buffer::STEP);
+  code_.norm_slot = AddSlot(Buffer::STEP);
+  for (const Accumulator& accumulator : step_.accumulators) {
+    if (accumulator.reduction >= 0) continue;
+    Place(accumulator.value, accumulator.round == rounds.norm() ? code_.norm_slot : others);
+  }
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,39 @@
+// What all classes of a mesh's devices share: the slots, and the values that have the same address
+// on each. Room is left for the largest tile.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "pipeshard/compiler/lowering/buckets.h"
+#include "pipeshard/compiler/lowering/mesh_code.h"
+
+namespace pipeshard {
+
+class SharedLayout {
+ public:
+  SharedLayout(const PlacedStep& placed, int mesh, MeshCode& code);
+
+  const std::vector<Bucket>& buckets() const { return buckets_; }
+  // What the step slot holds before any class adds its own values.
+  int64_t step_bytes() const { return step_bytes_; }
+
+  // Inputs and constants get their places when a kernel first needs them.
+  Address AddressOf(int value, PlanTables& tables);
+  // For what one row task leaves for its microbatch until another has run.
+  int SavedSlot(int maker, int last_reader);
+
+ private:
+  int AddSlot(proto::Buffer::Kind kind);
+  Address Place(int value, int slot);
+  void PlaceAccumulators(const Rounds& rounds);
+
+  const MeshStep& step_;
+  MeshCode& code_;
+  DeviceTile fullest_;
+  std::vector<Bucket> buckets_;
+  int64_t step_bytes_ = 0;
+  std::map<std::pair<int, int>, int> saved_slots_;
+};
+
+}  // namespace pipeshard

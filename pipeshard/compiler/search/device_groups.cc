@@ -1,0 +1,143 @@
+#include "pipeshard/compiler/search/device_groups.h"
+
+#include <algorithm>
+#include <bit>
+#include <set>
+
+#include "pipeshard/base/numeric.h"
+
+namespace pipeshard {
+namespace {
+
+enum class Level { kKinds, kHosts, kDevices };
+
+// The longest runs of devices that are alike at that level.
+Division RunsAt(Level level, const VirtualMesh& mesh, Interval devices) {
+  Division runs;
+  for (auto position = static_cast<int>(devices.begin); position < devices.end; ++position) {
+    const int host = mesh.host(position);
+    const int before = mesh.host(std::max(position - 1, 0));
+    const bool is_alike =
+        level != Level::kDevices &&
+        (host == before || (level == Level::kKinds &&
+                            mesh.cluster().DeviceOf(host) == mesh.cluster().DeviceOf(before)));
+    if (runs.empty() || !is_alike) runs.push_back({position, position});
+    ++runs.back().end;
+  }
+  return runs;
+}
+
+// Joins neighbouring runs into `parts` of about equal size.
+Division Join(const Division& runs, int parts) {
+  Division joined;
+  auto next = runs.begin();
+  for (int left = parts; left > 0; --left) {
+    const int64_t goal = CeilDiv(runs.back().end - next->begin, left);
+    Interval part = *next++;
+    while (runs.end() - next >= left && (left == 1 || 2 * part.size() + next->size() <= 2 * goal))
+      part.end = next++->end;
+    joined.push_back(part);
+  }
+  return joined;
+}
+
+Division DivideAt(Level level, const VirtualMesh& mesh, Interval devices, int parts) {
+  const Division runs = RunsAt(level, mesh, devices);
+  if (parts <= std::ssize(runs)) return Join(runs, parts);
+  std::vector<int> shares(runs.size(), 1);
+  for (auto given = std::ssize(runs); given < parts; ++given) {
+    size_t most = 0;  // The run whose parts are largest.
+    for (size_t run = 1; run < runs.size(); ++run) {
+      if (runs[run].size() * shares[most] > runs[most].size() * shares[run]) most = run;
+    }
+    ++shares[most];
+  }
+  Division division;
+  for (size_t run = 0; run < runs.size(); ++run) {
+    const Level finer = level == Level::kKinds ? Level::kHosts : Level::kDevices;
+    std::ranges::copy(DivideAt(finer, mesh, runs[run], shares[run]), std::back_inserter(division));
+  }
+  return division;
+}
+
+Link LinkOfGroup(const VirtualMesh& mesh, int first, int stride, int ranks) {
+  const Cluster& cluster = mesh.cluster();
+  std::set<int> hosts;
+  for (int rank = 0; rank < ranks; ++rank) hosts.insert(mesh.host(first + rank * stride));
+  if (hosts.size() == 1) return cluster.inside_host;
+  // Each byte crosses once for each host, over a link that the host's groups share.
+  const auto host_count = static_cast<double>(hosts.size());
+  const double ranks_per_host = ranks / host_count;
+  const double groups = std::max(std::ranges::max(mesh.devices_per_host()) / ranks_per_host, 1.0);
+  const double crossing = (1 - 1 / host_count) / (1 - 1.0 / ranks);
+  const double byte_seconds = groups * crossing / cluster.between_hosts.bytes_per_second +
+                              (ranks_per_host > 1 ? 1 / cluster.inside_host.bytes_per_second : 0);
+  return {1 / byte_seconds, cluster.between_hosts.latency_seconds};
+}
+
+}  // namespace
+
+std::vector<Division> Divide(const VirtualMesh& mesh, Interval devices, int parts) {
+  std::vector<Division> divisions;
+  for (Level level : {Level::kKinds, Level::kHosts, Level::kDevices}) {
+    // Meshes that straddle hosts are tried only if they are all of one size.
+    if (level == Level::kDevices && devices.size() % parts != 0) continue;
+    Division division = DivideAt(level, mesh, devices, parts);
+    if (std::ranges::count(divisions, division) == 0) divisions.push_back(std::move(division));
+  }
+  return divisions;
+}
+
+std::vector<Interval> UsefulRuns(const VirtualMesh& mesh) {
+  const Interval all = {0, mesh.size()};
+  std::vector<Interval> runs = {all};
+  const auto add = [&](Interval run) {
+    if (run.size() > 0 && std::ranges::count(runs, run) == 0) runs.push_back(run);
+  };
+  for (const Interval& kind : RunsAt(Level::kKinds, mesh, all)) {
+    add({0, kind.begin});
+    add({kind.end, all.end});
+    add(kind);
+    const Division hosts = RunsAt(Level::kHosts, mesh, kind);
+    for (size_t count = std::bit_floor(hosts.size()); count > 0; count /= 2)
+      add({kind.begin, hosts[count - 1].end});
+    const Interval largest = std::ranges::max(hosts, {}, &Interval::size);
+    add(largest);
+    for (auto count = static_cast<int64_t>(std::bit_floor<uint64_t>(largest.size())); count > 0;
+         count /= 2) {
+      add({largest.begin, largest.begin + count});
+    }
+  }
+  return runs;
+}
+
+VirtualMesh PartOf(const VirtualMesh& mesh, Interval devices) {
+  return mesh.Part({static_cast<int>(devices.begin), static_cast<int>(devices.end)}).value();
+}
+
+DeviceSpec WeakestDevice(const VirtualMesh& mesh) {
+  DeviceSpec weakest = mesh.cluster().DeviceOf(mesh.host(0));
+  for (int position = 1; position < mesh.size(); ++position) {
+    const DeviceSpec& device = mesh.cluster().DeviceOf(mesh.host(position));
+    int64_t memory = weakest.memory_bytes;
+    if (memory == 0 || (device.memory_bytes > 0 && device.memory_bytes < memory))
+      memory = device.memory_bytes;
+    if (device.flops_per_second < weakest.flops_per_second) weakest = device;
+    weakest.memory_bytes = memory;
+  }
+  return weakest;
+}
+
+std::array<Link, 4> GroupLinks(const VirtualMesh& mesh, int columns) {
+  const int rows = mesh.size() / columns;
+  // A row that straddles two hosts holds up all the others.
+  int slowest_row = 0;
+  for (int row = 0; row < rows; ++row) {
+    if (mesh.host(row * columns) != mesh.host((row + 1) * columns - 1)) slowest_row = row;
+  }
+  return {mesh.cluster().inside_host, LinkOfGroup(mesh, 0, columns, rows),
+          LinkOfGroup(mesh, slowest_row * columns, 1, columns),
+          LinkOfGroup(mesh, 0, 1, mesh.size())};
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,132 @@
+#include "pipeshard/compiler/search/request.h"
+
+#include <algorithm>
+
+#include "pipeshard/base/units.h"
+
+namespace pipeshard {
+namespace {
+
+absl::StatusOr<std::vector<int>> CutsAfter(const std::vector<std::string>& names,
+                                           const Module& module, const Chain& chain) {
+  std::vector<int> cuts;
+  for (const std::string& name : names) {
+    const auto& known = module.tables().names;
+    const auto entry = std::ranges::find(known, name, &OutputEntry::name);
+    if (entry == known.end())
+      return InvalidArgument("cannot end a stage at '", name, "': no value has that name");
+    const int link =
+        entry->value < 0 ? Chain::kUnanchored : chain.link_of[module.value(entry->value).node];
+    if (link == Chain::kUnanchored || link + 1 == chain.size()) {
+      return InvalidArgument("cannot end a stage at '", name,
+                             "': it is not on the way from weights and data to the loss");
+    }
+    if (!cuts.empty() && link < cuts.back()) {
+      return InvalidArgument("cannot end a stage at '", name, "': it does not come after '",
+                             names[cuts.size() - 1], "'");
+    }
+    cuts.push_back(link + 1);
+  }
+  return cuts;
+}
+
+absl::StatusOr<std::optional<StateSharding>> StateOf(const Parallelism& given) {
+  const auto asks_for = [&](Sharding sharding) {
+    return given.sharding == sharding || given.column_sharding == sharding;
+  };
+  if (int{asks_for(Sharding::kData)} + int{asks_for(Sharding::kZero1)} +
+          int{asks_for(Sharding::kZero3)} >
+      1) {
+    return InvalidArgument(
+        "both axes of a mesh split the batch, so they must shard the state alike");
+  }
+  if (asks_for(Sharding::kZero1)) return StateSharding::kZero1;
+  if (asks_for(Sharding::kZero3)) return StateSharding::kZero3;
+  if (asks_for(Sharding::kData)) return StateSharding::kNone;
+  return std::nullopt;
+}
+
+absl::Status CheckMeshes(const Request& request, const VirtualMesh& mesh) {
+  int64_t devices = 0;
+  for (const auto& [rows, columns] : request.given.meshes) {
+    if (rows < 1 || columns < 1)
+      return InvalidArgument("a logical mesh cannot be ", rows, "x", columns);
+    devices += int64_t{rows} * columns;
+    if (devices > mesh.size())
+      return InvalidArgument("the logical meshes need more than the mesh's ",
+                             Plural(mesh.size(), "device"));
+  }
+  const auto count = static_cast<int>(request.given.meshes.size());
+  if (count == 0 || !request.stages) return absl::OkStatus();
+  const std::optional<Schedule>& schedule = request.given.schedule;
+  const bool shares = *request.stages > count;
+  if (*request.stages % count != 0 || (schedule && SharesMeshes(*schedule) != shares)) {
+    return InvalidArgument(
+        "cannot put ", Plural(*request.stages, "stage"), " on ", Plural(count, "mesh", "es"),
+        ": interleaved and zb-v put equally many on each, at least 2, and the other schedules 1");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckStages(const Request& request, const Chain& chain, const VirtualMesh& mesh) {
+  const std::optional<Schedule>& schedule = request.given.schedule;
+  const bool shares = schedule && SharesMeshes(*schedule);
+  const int least =
+      std::max<int>(static_cast<int>(request.given.meshes.size()), 1) * (shares ? 2 : 1);
+  const int stages = request.stages.value_or(least);
+  if (stages < 1) return InvalidArgument("there must be at least 1 stage");
+  if (shares && stages < 2) return InvalidArgument(NameOf(*schedule), " needs at least 2 stages");
+  const bool may_share = shares || (!schedule && mesh.size() > 1 &&
+                                    (stages % mesh.size() == 0 || !request.given.meshes.empty()));
+  if (stages > mesh.size() && !may_share) {
+    return InvalidArgument(stages, " stages need as many devices, and the mesh has ", mesh.size(),
+                           "; only interleaved and zb-v put several stages on a device");
+  }
+  if (stages > chain.size()) {
+    return InvalidArgument("cannot cut ", Plural(stages, "stage"), ": the model and its loss have ",
+                           Plural(chain.size(), "op"), " on both data and weights");
+  }
+  if (int64_t{stages} * request.given.microbatches.value_or(1) > kMaxPasses) {
+    return InvalidArgument("stages times microbatches may be at most ", kMaxPasses);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Request> Request::Check(const Parallelism& given, const Module& module,
+                                       const Chain& chain, int64_t batch,
+                                       const absl::Status& splittable, const VirtualMesh& mesh) {
+  Request request = {given, batch, splittable, given.stages};
+  const int microbatches = given.microbatches.value_or(1);
+  if (microbatches < 1) return InvalidArgument("there must be at least 1 microbatch");
+  if (microbatches > request.most_microbatches())
+    return request.CannotSplit("into " + Plural(microbatches, "microbatch", "es"));
+  ASSIGN_OR_RETURN(request.cuts, CutsAfter(given.stage_ends, module, chain));
+  if (!request.cuts.empty()) {
+    request.stages = request.cuts.size() + 1;
+    if (given.stages && given.stages != request.stages) {
+      return InvalidArgument("the given ends make ", *request.stages, " stages, and not ",
+                             *given.stages);
+    }
+  }
+  ASSIGN_OR_RETURN(request.state, StateOf(given));
+  RETURN_IF_ERROR(CheckStages(request, chain, mesh));
+  RETURN_IF_ERROR(CheckMeshes(request, mesh));
+  return request;
+}
+
+absl::Status Request::CannotSplit(const std::string& how) const {
+  const bool too_few = splittable.ok() || batch == 1;
+  return InvalidArgument(
+      "cannot split the batch ", how, ": ",
+      too_few ? "it has " + Plural(batch, "row") : std::string(splittable.message()));
+}
+
+bool Request::SplitsOnlyRows(int axis) const {
+  const std::optional<Sharding>& sharding =
+      axis == 1 && given.column_sharding ? given.column_sharding : given.sharding;
+  return sharding && sharding != Sharding::kTensor;
+}
+
+}  // namespace pipeshard

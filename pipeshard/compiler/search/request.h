@@ -1,0 +1,37 @@
+// What the user has fixed, checked against the model and the mesh.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "pipeshard/compiler/search/chain.h"
+#include "pipeshard/compiler/search/schedule.h"
+#include "pipeshard/compiler/sharding/prices.h"
+
+namespace pipeshard {
+
+inline constexpr int64_t kMaxPasses = int64_t{1} << 20;  // Stages times microbatches.
+
+struct Request {
+  // `splittable` says why the batch's rows cannot be parted, if they cannot.
+  static absl::StatusOr<Request> Check(const Parallelism& given, const Module& module,
+                                       const Chain& chain, int64_t batch,
+                                       const absl::Status& splittable, const VirtualMesh& mesh);
+
+  absl::Status CannotSplit(const std::string& how) const;
+  int64_t most_microbatches() const { return splittable.ok() ? batch : 1; }
+  bool uses_every_device() const {
+    return stages || given.sharding || given.column_sharding || !given.values.empty();
+  }
+  // Whether only the batch may be split along that axis of a mesh.
+  bool SplitsOnlyRows(int axis) const;
+
+  Parallelism given;
+  int64_t batch = 1;
+  absl::Status splittable;
+  std::optional<int> stages = {};
+  std::vector<int> cuts = {};  // The links before which the later stages begin, if they are given.
+  std::optional<StateSharding> state = {};
+};
+
+}  // namespace pipeshard

@@ -1,0 +1,70 @@
+#include "pipeshard/compiler/search/stage_costs.h"
+
+#include <algorithm>
+
+namespace pipeshard {
+
+StageCosts::StageCosts(const Chain& chain, std::optional<Recompute> recompute)
+    : recompute_(recompute) {
+  for (int place = 0; place < std::ssize(chain.places); ++place) {
+    if (std::ranges::binary_search(chain.layers, chain.places[place]))
+      layer_places_.push_back(place);
+    layer_of_.push_back(static_cast<int>(layer_places_.size()) - 1);
+  }
+}
+
+StageFit StageCosts::FitWith(const StageSlot& slot, int begin, int recomputed_end, int end) const {
+  const std::vector<ShardedChain::Totals>& places = slot.sharding->places;
+  const auto saved = [&](int from, int to) {
+    return places[to].before.saved_bytes - places[from].before.saved_bytes;
+  };
+  StageFit fit = {places[end].before, recomputed_end};
+  fit.price.Add(places[begin].before, -1);
+  fit.price.backward += places[recomputed_end].before.forward - places[begin].before.forward;
+
+  const double checkpoints =
+      places[recomputed_end].layer_input_bytes - places[begin].layer_input_bytes;
+  const double kept = saved(recomputed_end, end) + checkpoints;
+  double held = 0;
+  for (const Holding& peak : slot.peaks) {
+    held = std::max(held,
+                    peak.before_backward * kept + peak.before_weight_gradient * saved(begin, end));
+  }
+  // A backward pass works on the gradients of one layer at a time, and on its values if they were
+  // dropped.
+  const int layers = layer_of_[end - 1] - layer_of_[begin] + 1;
+  const double layer = std::max(saved(begin, end) / layers,
+                                saved(std::max(layer_places_[layer_of_[end - 1]], begin), end));
+  const double working = layer * (recomputed_end > begin ? 1.5 : 0.6);
+  const double in_flight = 3 * (places[begin].crossing_bytes + places[end].crossing_bytes);
+  fit.bytes = fit.price.state_bytes + held + working + in_flight;
+  return fit;
+}
+
+StageFit StageCosts::Fit(const StageSlot& slot, int begin, int end) const {
+  const StageFit least_work =
+      FitWith(slot, begin, recompute_ == Recompute::kAll ? end : begin, end);
+  if (recompute_ || slot.byte_limit == 0 || least_work.bytes <= slot.byte_limit) return least_work;
+  StageFit fit = FitWith(slot, begin, end, end);
+  if (fit.bytes > slot.byte_limit) return fit.bytes < least_work.bytes ? fit : least_work;
+  for (int low = layer_of_[begin] + 1, high = layer_of_[end - 1]; low <= high;) {
+    const int middle = (low + high) / 2;
+    const StageFit attempt = FitWith(slot, begin, layer_places_[middle], end);
+    if (attempt.bytes <= slot.byte_limit) {
+      fit = attempt;
+      high = middle - 1;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return fit;
+}
+
+double StageCosts::TransferSeconds(const StageSlot& slot, int place) {
+  const ShardedChain::Totals& cut = slot.sharding->places[place];
+  const CutLink& link = slot.from_before;
+  return link.latency_seconds + std::max(cut.crossing_bytes * link.seconds_per_device_byte,
+                                         cut.crossing_volume * link.seconds_per_byte);
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,55 @@
+// The time and the memory of one stage, for any run of the chain's places that it might take.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "pipeshard/compiler/sharding/search.h"
+
+namespace pipeshard {
+
+// Microbatches that a stage holds at one moment.
+struct Holding {
+  double before_backward = 1;
+  double before_weight_gradient = 0;
+};
+
+// What a stage's neighbours cost it.
+struct CutLink {
+  double latency_seconds = 0;
+  double seconds_per_device_byte = 0;
+  double seconds_per_byte = 0;  // Of the whole value, over the links that hosts share.
+};
+
+struct StageSlot {
+  const ShardedChain* sharding = nullptr;
+  std::vector<Holding> peaks;  // The moments at which it may hold most.
+  double byte_limit = 0;       // 0 for none.
+  CutLink from_before;
+};
+
+struct StageFit {
+  Price price;             // With what is recomputed.
+  int recomputed_end = 0;  // A place.
+  double bytes = 0;
+};
+
+class StageCosts {
+ public:
+  StageCosts(const Chain& chain, std::optional<Recompute> recompute);
+
+  int end() const { return static_cast<int>(layer_of_.size()) - 1; }
+  // It recomputes as few layers as it must to fit, unless that is fixed.
+  StageFit Fit(const StageSlot& slot, int begin, int end) const;
+  // For one microbatch, one way, into the stage that begins at `place`.
+  static double TransferSeconds(const StageSlot& slot, int place);
+
+ private:
+  StageFit FitWith(const StageSlot& slot, int begin, int recomputed_end, int end) const;
+
+  std::optional<Recompute> recompute_;
+  std::vector<int> layer_places_;
+  std::vector<int> layer_of_;  // By place.
+};
+
+}  // namespace pipeshard
