@@ -66,5 +66,6 @@ pipeshard_add_test(compiler FOLDERS compiler plan LIBRARIES test_op_cases)
 pipeshard_add_test(runtime FOLDERS runtime runtime/support LIBRARIES pipeshard_runtime)
 pipeshard_add_test(worker FOLDERS worker runtime/support
   LIBRARIES pipeshard_worker pipeshard_worker_proto)
-pipeshard_add_test(training FOLDERS training LIBRARIES test_op_cases pipeshard_launcher)
+pipeshard_add_test(training FOLDERS training
+  LIBRARIES test_op_cases pipeshard_launcher pipeshard_runtime pipeshard_worker_proto)
 add_dependencies(training_test pipeshard_cli)

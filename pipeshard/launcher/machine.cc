@@ -38,9 +38,10 @@ void AddGroupLimits(const path& mount, path group, const char* file_name,
   }
 }
 
-absl::Status CheckDescriptors(int hosts) {
+absl::Status CheckDescriptors(int hosts, int devices) {
   // Two pipes and a socket for each worker, and room for gRPC's own descriptors and our files.
-  const rlim_t needed = 3 * static_cast<rlim_t>(hosts) + 32;
+  // A worker inherits the limit. It needs as many for its peers, and one for each of its devices.
+  const rlim_t needed = 3 * static_cast<rlim_t>(hosts) + 32 + (hosts > 1 ? devices / hosts : 0);
   rlimit limit = {};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= needed) return absl::OkStatus();
   return InvalidArgument("running ", Plural(hosts, "worker"), " takes up to ", needed,
@@ -96,7 +97,7 @@ absl::Status CheckFitsThisMachine(const MachineNeeds& needs) {
                            limit->source, "); use more microbatches, a smaller batch or fewer ",
                            "devices in a stage");
   }
-  return CheckDescriptors(needs.hosts);
+  return CheckDescriptors(needs.hosts, needs.devices);
 }
 
 }  // namespace pipeshard

@@ -20,9 +20,14 @@ void WaitForEither(int first, int second, const timespec* limit) {
 
 }  // namespace
 
-UcxDriver::UcxDriver(UcxWorker& worker) : worker_(worker), thread_([this] { RunInBackground(); }) {}
+absl::Status UcxDriver::Start() {
+  if (wake_.get() < 0) return absl::ResourceExhaustedError("there is no file descriptor left");
+  thread_ = std::thread([this] { RunInBackground(); });
+  return absl::OkStatus();
+}
 
 UcxDriver::~UcxDriver() {
+  if (!thread_.joinable()) return;
   is_stopping_ = true;
   wake_.Set();
   thread_.join();

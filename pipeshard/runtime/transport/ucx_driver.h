@@ -13,8 +13,10 @@ namespace pipeshard {
 // for a millisecond, a background thread takes over, so data also moves while they all compute.
 class UcxDriver final : public Driver {
  public:
-  explicit UcxDriver(UcxWorker& worker);
+  explicit UcxDriver(UcxWorker& worker) : worker_(worker) {}
   ~UcxDriver() override;
+
+  absl::Status Start();
 
   // Needed for any use of the worker, and of what its listener touches.
   std::unique_lock<std::mutex> Lock();

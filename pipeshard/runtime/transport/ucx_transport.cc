@@ -19,7 +19,7 @@ class UcxTransport final : public Network, private UcxWorker::Listener {
   absl::Status Start(const NetworkOptions& options) {
     ASSIGN_OR_RETURN(worker_, UcxWorker::Create(options, *this));
     driver_ = std::make_unique<UcxDriver>(*worker_);
-    return absl::OkStatus();
+    return driver_->Start();
   }
 
   std::unique_ptr<ChannelEnd> OpenSender(ChannelId id, int target_host,
@@ -40,7 +40,7 @@ class UcxTransport final : public Network, private UcxWorker::Listener {
   absl::Status Connect(absl::Span<const std::string> addresses, double timeout_seconds,
                        absl::FunctionRef<bool()> is_cancelled) override {
     auto lock = driver_->Lock();
-    const std::set<int> hosts = peer_hosts_;
+    const std::set<int> hosts = std::exchange(hosts_to_connect_, {});
     for (const int host : hosts) worker_->Dial(host, addresses.at(host));
     for (const int host : hosts) {
       const auto has_answered = [&] {
@@ -63,7 +63,7 @@ class UcxTransport final : public Network, private UcxWorker::Listener {
           driver_(*transport.driver_),
           channel_(channel),
           doorbell_(doorbell) {
-      transport.peer_hosts_.insert(peer_host);
+      transport.hosts_to_connect_.insert(peer_host);
       channel.Open(peer_host, doorbell);
       doorbell.Attach(driver_);
     }
@@ -147,7 +147,7 @@ class UcxTransport final : public Network, private UcxWorker::Listener {
   // The driver's lock guards these.
   std::map<ChannelId, UcxOutbox> outboxes_;
   std::map<ChannelId, UcxInbox> inboxes_;
-  std::set<int> peer_hosts_;
+  std::set<int> hosts_to_connect_;
   std::vector<UcxChannel*> touched_;
   std::condition_variable moved_;
 
