@@ -79,7 +79,7 @@ class DataTest(ProgramTest):
     def test_a_missing_tensor_that_would_bind_a_dimension(self):
         model = write_external_model(self.folder)
         data = write_tensors(self.folder / "data.safetensors", {"X": ("F32", [1, 1, 2], [1, 0])})
-        self.assert_refused(train_mlp(model, data), "'x'", "'X' float32[1,1,2]")
+        self.assert_refused(train_mlp(model, data), "'x'", "found 'X' [1,1,2]")
 
     def test_an_index_or_label_out_of_range(self):
         for name, value in [("input_ids", 256), ("labels", 256), ("labels", -1)]:

@@ -174,7 +174,9 @@ class StageLowering {
     writer.Write(contents_.once[round]);
     // Each device has all of the mesh's terms of the norm, which must count once.
     const int copies = step_.pipeline.meshes[stage_].size();
-    if (round == step_.placement.norm_round() && copies > 1) writer.Scale(sums.at(0), 1.0 / copies);
+    if (round == step_.placement.norm_round() && copies > 1) {
+      for (const Strided& sum : sums) writer.Scale(sum, 1.0 / copies);
+    }
     if (round < step_.placement.update_round()) return task;
     StoreState(writer, &StateEntry::updated);
     if (stage_ + 1 < std::ssize(step_.placement.stages)) return task;
