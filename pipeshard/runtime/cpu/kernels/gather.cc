@@ -68,11 +68,9 @@ absl::Status RunGather(const proto::Kernel& kernel, const KernelArguments& argum
     if (table.type() == rows.type()) {
       std::copy_n(from, row_bytes, to);
     } else if (table.type() == proto::BFLOAT16) {
-      CopyMatrix<BFloat16, float>(1, width, {reinterpret_cast<BFloat16*>(from)},
-                                  {reinterpret_cast<float*>(to)});
+      ConvertRow(reinterpret_cast<BFloat16*>(from), width, reinterpret_cast<float*>(to));
     } else {
-      CopyMatrix<float, BFloat16>(1, width, {reinterpret_cast<float*>(from)},
-                                  {reinterpret_cast<BFloat16*>(to)});
+      ConvertRow(reinterpret_cast<float*>(from), width, reinterpret_cast<BFloat16*>(to));
     }
   });
 }

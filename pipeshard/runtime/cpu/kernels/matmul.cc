@@ -73,15 +73,7 @@ absl::Status MultiplyByPanels(const Product& product, float* scratch) {
   return absl::OkStatus();
 }
 
-absl::Status MultiplyStored(const StoredProduct& stored, float* scratch) {
-  const auto& [rows, columns, depth, a, b, accumulate, c] = stored;
-  if (depth == 0) {
-    if (!accumulate) std::fill_n(c.data, rows * columns * c.element_bytes(), std::byte{0});
-    return absl::OkStatus();
-  }
-  if (a.is_narrow || b.is_narrow || c.is_narrow) return MultiplyNarrow(stored, scratch);
-  const Product product = {rows,          columns,    depth,        a.As<float>(),
-                           b.As<float>(), accumulate, c.As<float>()};
+absl::Status MultiplyFloats(const Product& product, float* scratch) {
   if (IsTiny(product)) {
     MultiplyTiny(product, scratch);
     return absl::OkStatus();
@@ -90,7 +82,8 @@ absl::Status MultiplyStored(const StoredProduct& stored, float* scratch) {
                                   : MultiplyWithOneDnn(product);
 }
 
-StoredMatrix MatrixAt(const proto::View& view, const KernelArguments& arguments, int64_t batch) {
+HWY_INLINE StoredMatrix MatrixAt(const proto::View& view, const KernelArguments& arguments,
+                                 int64_t batch) {
   const int last = view.shape_size() - 1;
   const auto batches = absl::MakeConstSpan(view.shape()).first(last - 1);
   return StoredStart(view, arguments, view.strides(last - 1), view.strides(last))
@@ -104,12 +97,21 @@ absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& argum
   const int64_t columns = result.shape(last);
   const int64_t depth = kernel.inputs(0).shape(last);
   const int64_t batches = NumElements(absl::MakeConstSpan(result.shape()).first(last - 1));
+  const bool accumulate = kernel.accumulate();
   auto* scratch = reinterpret_cast<float*>(arguments.scratch);
   for (int64_t batch = 0; batch < batches; ++batch) {
     const StoredMatrix a = MatrixAt(kernel.inputs(0), arguments, batch);
     const StoredMatrix b = MatrixAt(kernel.inputs(1), arguments, batch);
-    const StoredMatrix c = StoredStart(result, arguments, columns).From(batch * rows, 0);
-    RETURN_IF_ERROR(MultiplyStored({rows, columns, depth, a, b, kernel.accumulate(), c}, scratch));
+    const StoredMatrix c = StoredStart(result, arguments, columns, 1).From(batch * rows, 0);
+    if (depth == 0) {
+      if (!accumulate) std::fill_n(c.data, rows * columns * c.element_bytes(), std::byte{0});
+    } else if (a.is_narrow || b.is_narrow || c.is_narrow) {
+      RETURN_IF_ERROR(MultiplyNarrow({rows, columns, depth, a, b, accumulate, c}, scratch));
+    } else {
+      RETURN_IF_ERROR(MultiplyFloats(
+          {rows, columns, depth, a.As<float>(), b.As<float>(), accumulate, c.As<float>()},
+          scratch));
+    }
   }
   return absl::OkStatus();
 }

@@ -37,6 +37,14 @@ HWY_INLINE void StoreAny(Vector value, BFloat16* to) {
   hn::StoreU(hn::DemoteTo(Halves(), upper), Halves(), reinterpret_cast<uint16_t*>(to));
 }
 
+template <typename From, typename To>
+HWY_INLINE void Convert(const From* source, int64_t count, To* target) {
+  int64_t i = 0;
+#pragma GCC unroll 2
+  for (; i + kLanes <= count; i += kLanes) StoreAny(LoadAny(source + i), target + i);
+  for (; i < count; ++i) target[i] = static_cast<To>(source[i]);
+}
+
 // Rows of at least kLanes elements. The last vector of each overlaps the one before it.
 template <typename From, typename To>
 void CopyRows(int64_t rows, int64_t columns, const Matrix<From>& source, const Matrix<To>& target) {
@@ -117,6 +125,12 @@ bool CopyWithVectors(int64_t rows, int64_t columns, const Matrix<From>& source,
 }
 
 // Highway exports no templates.
+void WidenRow(const BFloat16* source, int64_t count, float* target) {
+  Convert(source, count, target);
+}
+void NarrowRow(const float* source, int64_t count, BFloat16* target) {
+  Convert(source, count, target);
+}
 bool CopyFloats(int64_t rows, int64_t columns, const Matrix<float>& source,
                 const Matrix<float>& target) {
   return CopyWithVectors(rows, columns, source, target);
@@ -140,6 +154,16 @@ namespace pipeshard::cpu {
 HWY_EXPORT(CopyFloats);
 HWY_EXPORT(Widen);
 HWY_EXPORT(Narrow);
+HWY_EXPORT(WidenRow);
+HWY_EXPORT(NarrowRow);
+
+void ConvertRow(const BFloat16* source, int64_t count, float* target) {
+  HWY_DYNAMIC_DISPATCH(WidenRow)(source, count, target);
+}
+
+void ConvertRow(const float* source, int64_t count, BFloat16* target) {
+  HWY_DYNAMIC_DISPATCH(NarrowRow)(source, count, target);
+}
 
 template <typename From, typename To>
 void CopyMatrix(int64_t rows, int64_t columns, Matrix<From> source, Matrix<To> target) {

@@ -46,9 +46,13 @@ struct StoredMatrix {
 };
 
 // The matrices must not overlap. Both hold float, int64_t or uint8_t; or one holds float and the
-// other BFloat16. Every conversion of many elements in the kernels is made here.
+// other BFloat16.
 template <typename From, typename To = From>
 void CopyMatrix(int64_t rows, int64_t columns, Matrix<From> source, Matrix<To> target);
+
+// The same for one contiguous row, with less to do for each call.
+void ConvertRow(const BFloat16* source, int64_t count, float* target);
+void ConvertRow(const float* source, int64_t count, BFloat16* target);
 
 inline void LoadMatrix(int64_t rows, int64_t columns, StoredMatrix source, Matrix<float> target) {
   if (source.is_narrow) return CopyMatrix(rows, columns, source.As<BFloat16>(), target);

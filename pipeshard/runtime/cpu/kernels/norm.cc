@@ -104,11 +104,15 @@ void RunNormScaleGradient(const proto::Kernel& kernel, const KernelArguments& ar
   const Staged xs = staging.Input(1);
   const Staged statistics = staging.Input(3);
   const Staged dscale = staging.Output(0);
-  const auto terms_of = [&](int64_t row, int64_t column, int64_t count) HWY_ATTR {
+  const auto terms_of = [=](int64_t row, int64_t column, int64_t count) HWY_ATTR {
     const float* dy = dys.Read(row * width + column, count);
     const float* x = xs.Read(row * width + column, count);
-    const RowStatistics measured(statistics, row);
-    return [=](auto at) HWY_ATTR { return hn::Mul(at.Load(dy), measured.Normalize(at.Load(x))); };
+    // A closure that held vectors would be copied through memory.
+    const float mean = statistics.Get(2 * row);
+    const float reciprocal = statistics.Get(2 * row + 1);
+    return [=](auto at) HWY_ATTR {
+      return hn::Mul(at.Load(dy), RowStatistics(mean, reciprocal).Normalize(at.Load(x)));
+    };
   };
   SumColumns<kStagingBlock>(kernel.inputs(0).shape(0), width, kernel.accumulate(), dscale.Draft(0),
                             terms_of);

@@ -17,32 +17,40 @@ namespace {
 struct Slab {
   const float* Read(int64_t offset, int64_t count) const { return x.Read(first + offset, count); }
 
-  const Staged& x;
+  Staged x;
   int64_t first;
   int64_t rows;
   int64_t columns;
 };
 
+// Sums `term(x)` over the one column.
+template <typename Term>
+HWY_INLINE double SumColumn(const Slab& slab, const Term& term) {
+  double sum = 0;
+  for (int64_t row = 0; row < slab.rows; row += kStagingBlock) {
+    const int64_t count = std::min(kStagingBlock, slab.rows - row);
+    const float* x = slab.Read(row, count);
+    sum += SumOver(count, [=](auto at) HWY_ATTR { return term(at.Load(x)); });
+  }
+  return sum;
+}
+
 // Sums `term(x)` over the rows.
 template <typename Term>
-void SumRows(const Slab& slab, bool accumulate, float* sums, const Term& term) {
-  const auto terms_of = [&](int64_t row, int64_t column, int64_t count) HWY_ATTR {
+HWY_INLINE void SumRows(const Slab& slab, bool accumulate, float* sums, const Term& term) {
+  if (slab.columns == 1) {
+    const double sum = SumColumn(slab, term);
+    *sums = static_cast<float>(accumulate ? *sums + sum : sum);
+    return;
+  }
+  const auto terms_of = [=](int64_t row, int64_t column, int64_t count) HWY_ATTR {
     const float* x = slab.Read(row * slab.columns + column, count);
     return [=](auto at) HWY_ATTR { return term(at.Load(x)); };
   };
-  if (slab.columns > 1) {
-    SumColumns<kStagingBlock>(slab.rows, slab.columns, accumulate, sums, terms_of);
-    return;
-  }
-  double sum = accumulate ? *sums : 0;
-  for (int64_t row = 0; row < slab.rows; row += kStagingBlock) {
-    const int64_t count = std::min(kStagingBlock, slab.rows - row);
-    sum += SumOver(count, terms_of(row, 0, count));
-  }
-  *sums = static_cast<float>(sum);
+  SumColumns<kStagingBlock>(slab.rows, slab.columns, accumulate, sums, terms_of);
 }
 
-void MaxRows(const Slab& slab, float* largest) {
+void MaxRows(Slab slab, float* largest) {
   std::fill_n(largest, slab.columns, -kInfinity);
   if (slab.columns == 1) {
     for (int64_t row = 0; row < slab.rows; row += kStagingBlock) {

@@ -9,7 +9,7 @@ namespace pipeshard::cpu {
 
 // Where a float view begins, as a matrix with the given strides.
 inline StoredMatrix StoredStart(const proto::View& view, const KernelArguments& arguments,
-                                int64_t row_stride = 0, int64_t column_stride = 1) {
+                                int64_t row_stride, int64_t column_stride) {
   return {Start<std::byte>(view, arguments), row_stride, column_stride,
           view.type() == proto::BFLOAT16};
 }
@@ -18,34 +18,40 @@ inline StoredMatrix StoredStart(const proto::View& view, const KernelArguments& 
 // bfloat16 passes through a buffer. A run has at most kStagingBlock elements, or else one row.
 class Staged {
  public:
-  Staged(StoredMatrix stored, float* buffer) : stored_(stored), buffer_(buffer) {}
+  explicit Staged(float* data) : floats_(data) {}
+  Staged(BFloat16* data, float* buffer) : floats_(buffer), narrow_(data), step_(0) {}
 
   // Valid until the next call.
   const float* Read(int64_t first, int64_t count) const {
-    if (stored_.is_narrow) LoadMatrix(1, count, stored_.From(0, first), {buffer_});
+    if (is_narrow()) [[unlikely]]
+      ConvertRow(narrow_ + first, count, floats_);
     return Draft(first);
   }
 
   // Where to compute the run that begins at `first`. It counts once it is committed.
-  float* Draft(int64_t first) const {
-    return stored_.is_narrow ? buffer_ : stored_.As<float>().data + first;
-  }
+  float* Draft(int64_t first) const { return floats_ + first * step_; }
   void Commit(int64_t first, int64_t count) const {
-    if (stored_.is_narrow) StoreMatrix(1, count, {buffer_}, stored_.From(0, first));
+    if (is_narrow()) [[unlikely]]
+      ConvertRow(floats_, count, narrow_ + first);
   }
 
   float Get(int64_t index) const {
-    return stored_.is_narrow ? static_cast<float>(stored_.As<BFloat16>().data[index])
-                             : *Draft(index);
+    return is_narrow() ? static_cast<float>(narrow_[index]) : floats_[index];
   }
   void Set(int64_t index, float value) const {
-    *Draft(index) = value;
-    Commit(index, 1);
+    if (is_narrow()) {
+      narrow_[index] = BFloat16(value);
+    } else {
+      floats_[index] = value;
+    }
   }
 
  private:
-  StoredMatrix stored_;
-  float* buffer_;
+  bool is_narrow() const { return step_ == 0; }
+
+  float* floats_;  // The view, or the buffer.
+  BFloat16* narrow_ = nullptr;
+  int64_t step_ = 1;  // 0 if every run begins at the start of the buffer.
 };
 
 // Gives each view of a kernel its buffer in scratch. Take a view only once.
@@ -59,8 +65,9 @@ class Staging {
 
  private:
   Staged Take(const proto::View& view) {
-    auto* buffer = reinterpret_cast<float*>(std::exchange(next_, next_ + StagingBytes(view)));
-    return {StoredStart(view, arguments_), buffer};
+    if (view.type() != proto::BFLOAT16) return Staged(Start(view, arguments_));
+    std::byte* buffer = std::exchange(next_, next_ + StagingBytes(view));
+    return {Start<BFloat16>(view, arguments_), reinterpret_cast<float*>(buffer)};
   }
 
   const proto::Kernel& kernel_;

@@ -116,8 +116,8 @@ HWY_INLINE void SumColumns(int64_t rows, int64_t columns, bool accumulate, float
       std::fill_n(partial.data(), width, 0);
       for (int64_t row = first; row < std::min(rows, first + kTermsPerFloat); ++row) {
         const auto term = terms_of(row, column, width);
-        ForEachVector(width, [&](auto at) HWY_ATTR {
-          at.Store(hn::Add(at.Load(partial.data()), term(at)), partial.data());
+        ForEachVector(width, [&term, row_sums = partial.data()](auto at) HWY_ATTR {
+          at.Store(hn::Add(at.Load(row_sums), term(at)), row_sums);
         });
       }
 #pragma omp simd
