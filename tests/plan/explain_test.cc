@@ -21,7 +21,7 @@ proto::Plan Message(const std::string& text) {
   return plan;
 }
 
-TEST(ExplainTest, CollectivesAreRingsAlongTheirAxes) {
+TEST(ExplainTest, CollectivesCrossBetweenHostsOnlyWhereTheirAxesDo) {
   // Each row of the mesh is a host. Task 0 reduces 400 bytes, and task 1 gathers 800.
   const Traffic traffic = TrafficOf(Message(R"(
       devices_per_host: [ 2, 2 ]
@@ -48,7 +48,7 @@ TEST(ExplainTest, CollectivesAreRingsAlongTheirAxes) {
         }
       })"));
   EXPECT_THAT(traffic.by_kind[Traffic::kColumns], FieldsAre(2 * 4 * 400, 0));
-  EXPECT_THAT(traffic.by_kind[Traffic::kBothAxes], FieldsAre(2 * 600, 2 * 600));
+  EXPECT_THAT(traffic.by_kind[Traffic::kBothAxes], FieldsAre(2 * 800, 800));
   EXPECT_THAT(traffic.by_kind[Traffic::kGradients], FieldsAre(0, 4 * 20));
   EXPECT_THAT(traffic.by_kind[Traffic::kRows], FieldsAre(0, 0));
 }
@@ -72,7 +72,7 @@ TEST(ExplainTest, TransfersAndSumsCountOnce) {
         }
       })"));
   EXPECT_THAT(traffic.by_kind[Traffic::kBetweenStages], FieldsAre(24, 100));
-  EXPECT_THAT(traffic.by_kind[Traffic::kGradients], FieldsAre(16, 2 * 16));
+  EXPECT_THAT(traffic.by_kind[Traffic::kGradients], FieldsAre(24, 24));
   EXPECT_THAT(traffic.sent_by_mesh, ElementsAre(124, 0));
 }
 

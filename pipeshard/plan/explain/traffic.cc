@@ -1,6 +1,7 @@
 #include "pipeshard/plan/explain/traffic.h"
 
 #include <map>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -16,13 +17,6 @@ Traffic::Kind KindOf(const proto::Collective& collective, bool for_microbatch) {
   }
   if (collective.tiles().axes() == proto::ROW_AXIS) return Traffic::kRows;
   return collective.tiles().axes() == proto::COLUMN_AXIS ? Traffic::kColumns : Traffic::kBothAxes;
-}
-
-// What one rank of a ring sends to the next, if the whole tensor has `bytes`.
-double RingBytes(proto::Collective::Kind kind, int64_t bytes, int64_t ranks) {
-  const double laps = kind == proto::Collective::ALL_REDUCE ? 2 : 1;
-  return laps * static_cast<double>(bytes) * static_cast<double>(ranks - 1) /
-         static_cast<double>(ranks);
 }
 
 class TrafficCounter {
@@ -62,20 +56,30 @@ class TrafficCounter {
     (is_inside ? total.inside_hosts : total.between_hosts) += bytes;
   }
 
+  // A gathering or a scattering of `bytes` in all. An all-reduce is one of each.
+  void AddExchange(Traffic::Kind kind, const std::vector<int>& devices, double bytes) {
+    std::set<int> hosts;
+    for (int device : devices) hosts.insert(places_[device].host);
+    Traffic::Bytes& total = traffic_.by_kind[kind];
+    total.inside_hosts += bytes * static_cast<double>(devices.size() - hosts.size());
+    total.between_hosts += bytes * static_cast<double>(hosts.size() - 1);
+  }
+
   void AddCollectives(const proto::Mesh& mesh, const proto::TaskSet& set, bool for_microbatch,
                       int times) {
     for (int position = 0; position < mesh.devices_size(); ++position) {
       const MeshPlace place = PlaceIn(mesh, position);
       for (const proto::Kernel& kernel : plan_.tasks(TaskAt(set, position)).kernels()) {
-        if (!kernel.has_collective()) continue;
         const proto::Collective& collective = kernel.collective();
         const proto::MeshAxes axes = collective.tiles().axes();
-        const int ranks = place.GroupSize(axes);
-        const int next = place.Member(axes, (place.Rank(axes) + 1) % ranks).position;
+        if (!kernel.has_collective() || place.Rank(axes) != 0) continue;
+        std::vector<int> group = place.GroupPositions(axes);
+        for (int& member : group) member = mesh.devices(member);
         const bool gathers = collective.kind() == proto::Collective::ALL_GATHER;
         const int64_t bytes = TypeOf(gathers ? kernel.outputs(0) : kernel.inputs(0)).bytes();
-        Add(KindOf(collective, for_microbatch), mesh.devices(position), mesh.devices(next),
-            times * RingBytes(collective.kind(), bytes, ranks));
+        const double phases = collective.kind() == proto::Collective::ALL_REDUCE ? 2 : 1;
+        AddExchange(KindOf(collective, for_microbatch), group,
+                    times * phases * static_cast<double>(bytes));
       }
     }
   }
@@ -83,11 +87,8 @@ class TrafficCounter {
   // Every mesh of the group has this instruction, so only the first one counts it.
   void AddSum(int mesh, const proto::AllReduce& sum) {
     if (plan_.groups(sum.group()).meshes(0) != mesh) return;
-    const std::vector<int> ring = GroupDevices(plan_, sum.group());
-    for (size_t rank = 0; rank < ring.size(); ++rank) {
-      Add(Traffic::kGradients, ring[rank], ring[(rank + 1) % ring.size()],
-          RingBytes(proto::Collective::ALL_REDUCE, AllReduceBytes(sum), std::ssize(ring)));
-    }
+    AddExchange(Traffic::kGradients, GroupDevices(plan_, sum.group()),
+                2 * static_cast<double>(AllReduceBytes(sum)));
   }
 
   void AddRoute(const proto::Group& ends, const proto::Route& route, Traffic::Kind kind,

@@ -1,5 +1,5 @@
-// The bytes that all devices together send in one step. A reduction or a gather counts as a ring
-// through its ranks.
+// The bytes that all devices together send in one step. As in the simulator, a collective exchanges
+// inside hosts, and sends each byte to another host only once.
 #pragma once
 
 #include <array>
