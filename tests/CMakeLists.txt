@@ -38,8 +38,8 @@ pipeshard_add_test(kernel FOLDERS runtime/cpu
   LIBRARIES pipeshard_compiler pipeshard_runtime hwy::hwy)
 pipeshard_add_test(onnx FOLDERS compiler/onnx LIBRARIES pipeshard_compiler)
 
-pipeshard_add_test(launcher FOLDERS launcher
-  LIBRARIES pipeshard_compiler pipeshard_launcher pipeshard_worker_proto)
+pipeshard_add_test(launcher FOLDERS launcher runtime/support
+  LIBRARIES pipeshard_compiler pipeshard_launcher pipeshard_worker_proto nlohmann_json::nlohmann_json)
 add_dependencies(launcher_test pipeshard_cli)
 
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
@@ -64,7 +64,7 @@ target_link_libraries(test_op_cases PUBLIC pipeshard_compiler)
 pipeshard_set_options(test_op_cases)
 target_compile_options(test_op_cases PRIVATE -O0)
 
-pipeshard_add_test(compiler FOLDERS compiler plan LIBRARIES test_op_cases)
+pipeshard_add_test(compiler FOLDERS compiler plan runtime/support LIBRARIES test_op_cases)
 # It starts no gRPC threads, so it can count allocations.
 pipeshard_add_test(runtime FOLDERS runtime runtime/support LIBRARIES pipeshard_runtime)
 pipeshard_add_test(worker FOLDERS worker runtime/support

@@ -168,7 +168,7 @@ TEST(JobCommunicatorTest, ARefusedCallLeavesTheJobRunning) {
       {{.kind = kScatter, .inputs = ones, .counts = {2, -1, 0, 0}}, "not -1"},
       {{.kind = kAllToAll, .inputs = ones, .counts = {1, 0, 0, 0}}, "takes 16 counts"},
       {{.kind = kAllReduce, .weight = "c"}, "no weight 'c'"},
-      {{.kind = kAllReduce, .weight = "a"}, "stage 1 has no copy of 'a'"},
+      {{.kind = kAllReduce, .weight = "a"}, "mesh 1 has no copy of 'a'"},
       {{kAllReduce, ones, "a"}, "not both"},
       {{kBarrier, ones}, "takes no input"}};
   for (const auto& [collective, reason] : refusals)

@@ -121,14 +121,15 @@ TEST_F(VerifyTest, EveryWaitIsNeeded) {
 TEST_F(VerifyTest, ABufferThatIsOverwrittenWhileItIsSent) {
   const int sent = Find(0, Instruction::kSend, 0)->send().parts(0).buffer();
   const int next = Find(0, Instruction::kSend, 1)->send().parts(0).buffer();
-  auto& buffers = *FindTask(0, "forward, microbatch 1")->mutable_run()->mutable_buffers();
+  auto& buffers =
+      *FindTask(0, "forward of stage 0, microbatch 1")->mutable_run()->mutable_buffers();
   std::replace(buffers.begin(), buffers.end(), next, sent);
   EXPECT_TRUE(Rejected("while that is in flight"));
 }
 
 TEST_F(VerifyTest, ABackwardPassOnAnotherMicrobatchsActivations) {
-  *FindTask(0, "backward, microbatch 0")->mutable_run() =
-      FindTask(0, "backward, microbatch 1")->run();
+  *FindTask(0, "backward of stage 0, microbatch 0")->mutable_run() =
+      FindTask(0, "backward of stage 0, microbatch 1")->run();
   EXPECT_TRUE(Rejected("microbatch 1"));
 }
 
@@ -139,7 +140,7 @@ TEST_F(VerifyTest, GradientsThatAreNeverZeroed) {
 
 TEST_F(VerifyTest, StateThatIsNeverCreated) {
   plan_.mutable_programs(0)->mutable_meshes(1)->clear_instructions();
-  EXPECT_TRUE(Rejected("is never written on stage 1"));
+  EXPECT_TRUE(Rejected("is never written on mesh 1"));
 }
 
 TEST_F(VerifyTest, AViewOutsideItsBuffer) {
@@ -158,7 +159,7 @@ TEST_F(VerifyTest, BuffersThatOverlap) {
 }
 
 TEST_F(VerifyTest, TooLittleMemory) {
-  plan_.set_device_memory_bytes(ArenaBytes(plan_.meshes(0)) - 1);
+  plan_.mutable_meshes(0)->set_memory_bytes(ArenaBytes(plan_.meshes(0)) - 1);
   EXPECT_TRUE(Rejected("each device needs"));
 }
 

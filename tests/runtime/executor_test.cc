@@ -3,13 +3,8 @@
 #include <atomic>
 #include <cstdlib>
 #include <future>
-#include <map>
 
-#include "pipeshard/runtime/cpu/backend.h"
-#include "pipeshard/runtime/transport/local_transport.h"
-#include "pipeshard/runtime/transport/strict_transport.h"
-#include "tests/runtime/support/failure.h"
-#include "tests/runtime/support/plan_builder.h"
+#include "tests/runtime/executor_fixture.h"
 
 namespace {
 std::atomic<int64_t> allocations = 0;  // On all threads.
@@ -32,50 +27,13 @@ using testing::ElementsAre;
 using testing::IsEmpty;
 using testing::Pair;
 using enum PlanBuilder::Buffer;
-using Fetches = std::map<std::string, float>;
 
-template <typename T>
-absl::Span<std::byte> BytesOf(std::vector<T>& values) {
-  return {reinterpret_cast<std::byte*>(values.data()), values.size() * sizeof(T)};
+// Host 0 waits for host 1.
+PlanBuilder TwoHosts() {
+  PlanBuilder plan({1, 1}, {{0}, {1}}, 4);
+  plan.Transfer(1, kState, 0, kFirst);
+  return plan;
 }
-
-bool Never() { return false; }
-
-absl::StatusOr<Fetches> Step(Executor& executor, absl::Span<const DeviceFeeds> feeds = {}) {
-  ASSIGN_OR_RETURN(const auto fetched, executor.Run(kTrainProgram, feeds, Never));
-  Fetches fetches;
-  for (const Fetched& each : fetched) fetches[std::string(each.name)] = each.value;
-  return fetches;
-}
-
-// Its hosts share this process, with a strict in-process transport for a network.
-class ExecutorTest : public testing::Test {
- protected:
-  Executor& Load(const PlanBuilder& plan, const ExecutorOptions& options = {}) {
-    Backend& backend = *backends_.emplace_back(CreateCpuBackend(
-        {.network = &network_, .collectives = {.chunk_bytes = 16, .small_bytes = 64}}));
-    return *executors_.emplace_back(Executor::Load(plan.Build(), backend, options).value());
-  }
-
-  static std::vector<float> State(Executor& executor, int state, size_t floats) {
-    std::vector<float> values(floats);
-    EXPECT_OK(executor.ReadState(state, 0, BytesOf(values)));
-    return values;
-  }
-
-  // Host 0 waits for host 1.
-  static PlanBuilder TwoHosts() {
-    PlanBuilder plan({1, 1}, {{0}, {1}}, 4);
-    plan.Transfer(1, kState, 0, kFirst);
-    return plan;
-  }
-
- private:
-  LocalTransport local_;
-  StrictTransport network_{local_};
-  std::vector<std::unique_ptr<Backend>> backends_;
-  std::vector<std::unique_ptr<Executor>> executors_;
-};
 
 TEST_F(ExecutorTest, ReshardsBetweenMeshesAndKeepsStateBetweenSteps) {
   PlanBuilder plan({4}, {{3, 0}, {2}}, 6);  // Device 1 is idle.
@@ -126,48 +84,52 @@ TEST_F(ExecutorTest, ComputesWhileASendIsOpen) {
 TEST_F(ExecutorTest, RunsADifferentOrEmptyTaskOnEachDevice) {
   PlanBuilder plan({2}, {{0, 1}}, 2);
   plan.Count(0, kState);
-  plan.message().add_tasks();
-  plan.message().mutable_task_sets(0)->set_tasks(0, 1);
-  plan.message().mutable_task_sets(0)->add_tasks(0);
+  plan.message().mutable_tasks(0)->Clear();
   plan.AllReduce({0}, kState);
   Executor& executor = Load(plan);
   ASSERT_OK(Step(executor));
   EXPECT_THAT(State(executor, 0, 2), ElementsAre(1000, 1001));
 }
 
-TEST_F(ExecutorTest, WritesEveryCopyOfAState) {
+TEST_F(ExecutorTest, WritesOneDevicesState) {
   PlanBuilder plan({3, 1}, {{0, 1, 2}, {3}}, 3);
   plan.AllReduce({0}, kState);
   Executor& executor = Load(plan);
   std::vector<float> values = {1, 2};
-  ASSERT_OK(executor.WriteState(0, 4, BytesOf(values)));
-  EXPECT_TRUE(IsRefused(executor.WriteState(0, 8, BytesOf(values)), "outside state 'w0'"));
-  EXPECT_TRUE(IsRefused(executor.ReadState(0, -4, BytesOf(values)), "outside state 'w0'"));
-  EXPECT_TRUE(IsRefused(executor.ReadState(1, 0, BytesOf(values)), "no copy of state 'w1'"));
-  EXPECT_TRUE(IsRefused(executor.ReadState(2, 0, BytesOf(values)), "no state 2"));
+  ASSERT_OK(executor.WriteState({0, 0, 2}, 4, BytesOf(values)));
+  EXPECT_TRUE(IsRefused(executor.WriteState({}, 8, BytesOf(values)), "outside state 'w0'"));
+  EXPECT_TRUE(IsRefused(executor.ReadState({}, -4, BytesOf(values)), "outside state 'w0'"));
+  EXPECT_TRUE(IsRefused(executor.ReadState({1}, 0, BytesOf(values)), "no such tile of state 'w1'"));
+  EXPECT_TRUE(IsRefused(executor.ReadState({2}, 0, BytesOf(values)), "no state 2"));
   ASSERT_OK(Step(executor));
-  EXPECT_THAT(State(executor, 0, 3), ElementsAre(0, 3, 6));
+  EXPECT_THAT(State(executor, 0, 3), ElementsAre(0, 1, 2));
 }
 
 TEST_F(ExecutorTest, NotEvenTheFirstStepAllocates) {
   PlanBuilder plan({4}, {{0, 1, 2}, {3}}, 100);
-  plan.Count(0, kFirst);
+  plan.Count(0, kSecond);
+  plan.Run(0, "gather", [](const MeshPlace& place) {
+    return std::vector{CollectiveAt(place, proto::Collective::ALL_GATHER,
+                                    TilesAlong(proto::ROW_AXIS, 100), 1, DenseView(kSecond, {}),
+                                    DenseView(kFirst, {}))};
+  });
   plan.AllReduce({0}, kFirst);
-  plan.Transfer(0, kFirst, 1, kFirst);
+  plan.Transfer(0, kFirst, 1, kFirst, {Repeated(Piece(0, 0, 0, 0, 10), 9, 10, 10)});
   plan.Add(1, kState, kFirst, kState);
   plan.LookUp(1, kSecond);
   plan.Fetch("a name that is too long for a short string", 1, kSecond, 0);
-  Executor& executor = Load(plan);
-  std::vector<int64_t> index = {5};
-
-  const int64_t before = allocations;
-  float fetched = 0;
-  for (int step = 0; step < 20; ++step) {
-    fetched = executor.Run(kTrainProgram, {{3, BytesOf(index)}}, Never).value()[0].value;
+  std::vector<int64_t> index = {35};
+  for (const int64_t traced_spans : {0, 1000}) {
+    Executor& executor = Load(plan, {.traced_spans = traced_spans});
+    const int64_t before = allocations;
+    float fetched = 0;
+    for (int step = 0; step < 20; ++step) {
+      fetched = executor.Run(kTrainProgram, {{3, BytesOf(index)}}, Never).value()[0].value;
+    }
+    EXPECT_EQ(allocations - before, 0);
+    EXPECT_GT(before, 0);
+    EXPECT_EQ(fetched, 20 * 3 * 1001);
   }
-  EXPECT_EQ(allocations - before, 0);
-  EXPECT_GT(before, 0);
-  EXPECT_EQ(fetched, 20 * 3015);
 }
 
 TEST_F(ExecutorTest, BadDataNamesItsPlaceAndEndsEveryDevice) {
@@ -178,9 +140,9 @@ TEST_F(ExecutorTest, BadDataNamesItsPlaceAndEndsEveryDevice) {
   std::vector<int64_t> good = {3};
   std::vector<int64_t> bad = {4};
   const auto result = Step(executor, {{1, BytesOf(good)}, {2, BytesOf(bad)}});
-  EXPECT_TRUE(IsRefused(result, "host 0, device 2, stage 1: look up, microbatch 2: 'embedding'"));
+  EXPECT_TRUE(IsRefused(result, "host 0, device 2, mesh 1: look up, microbatch 2: 'embedding'"));
   EXPECT_EQ(Step(executor, {{1, BytesOf(good)}, {2, BytesOf(good)}}).status(), result.status());
-  EXPECT_EQ(executor.ReadState(0, 0, BytesOf(good)), result.status());
+  EXPECT_EQ(executor.ReadState({}, 0, BytesOf(good)), result.status());
 }
 
 TEST_F(ExecutorTest, RefusesBadCalls) {
@@ -199,7 +161,7 @@ TEST_F(ExecutorTest, NamesTheDeviceThatLacksMemory) {
   const auto backend = CreateCpuBackend({});
   const Plan plan = PlanBuilder({2}, {{1}}, int64_t{1} << 42).Build();
   EXPECT_TRUE(Fails(Executor::Load(plan, *backend, {}), StatusCode::kResourceExhausted,
-                    {"host 0, device 1, stage 0: cannot reserve"}));
+                    {"host 0, device 1, mesh 0: cannot reserve"}));
 }
 
 TEST_F(ExecutorTest, ATimeoutNamesTheRankThatNeverEntersACollective) {
@@ -207,7 +169,7 @@ TEST_F(ExecutorTest, ATimeoutNamesTheRankThatNeverEntersACollective) {
   plan.AllReduce({0}, kState);
   EXPECT_TRUE(Fails(Step(Load(plan, {.timeout_seconds = 0.1})), StatusCode::kDeadlineExceeded,
                     {"host 0: nothing moved for 100",
-                     "device 0, stage 0: all-reduce over stage 0 waits for rank 1 (device 1 on "
+                     "device 0, mesh 0: all-reduce over mesh 0 waits for rank 1 (device 1 on "
                      "host 1)"}));
 }
 
@@ -237,7 +199,7 @@ TEST_F(ExecutorTest, ATimeoutNamesAKernelThatDoesNotReturn) {
   step.set_function(proto::FN_RANDOM_NORMAL);
   step.add_operands(0);
   EXPECT_TRUE(Fails(Step(Load(plan, {.timeout_seconds = 0.1})), StatusCode::kDeadlineExceeded,
-                    {"device 0, stage 0: count is stuck in a kernel"}));
+                    {"device 0, mesh 0: count is stuck in a kernel"}));
 }
 
 }  // namespace

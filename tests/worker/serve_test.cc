@@ -48,6 +48,7 @@ struct Host {
     request.set_timeout_seconds(timeout_seconds);
     request.set_transport(static_cast<int>(transport));
     request.set_address(address);
+    request.set_traced_spans(traced_spans);
     ASSIGN_OR_RETURN(const auto response, Call(&Stub::LoadPlan, request));
     network_address = response.network_address();
     return absl::OkStatus();
@@ -80,14 +81,17 @@ struct Host {
   std::string network_address = address;
   std::unique_ptr<Stub> stub;
   std::string token = kToken;
+  int64_t traced_spans = 0;
 };
 
-proto::StatePieces Pieces(int64_t offset, int64_t bytes, const std::string& data = "") {
+proto::StatePieces Pieces(int64_t offset, int64_t bytes, const std::string& data = "",
+                          int position = 0) {
   proto::StatePieces pieces;
   proto::StatePieces::Piece& piece = *pieces.add_pieces();
   piece.set_offset(offset);
   piece.set_bytes(bytes);
   piece.set_data(data);
+  piece.add_positions(position);
   return pieces;
 }
 
@@ -181,10 +185,47 @@ TEST_P(WorkerTest, SumsAcrossHostsInChunks) {
   for (int i = 0; i < kFloats; ++i) sums[i] = static_cast<float>(3 * i + 3000);
   const std::string expected(reinterpret_cast<char*>(sums.data()), kFloats * sizeof(float));
   for (const Host* host : {&first_, &second_}) {
-    ASSERT_OK_AND_ASSIGN(const auto state,
-                         host->Call(&Stub::ReadState, Pieces(0, std::ssize(expected))));
+    ASSERT_OK_AND_ASSIGN(
+        const auto state,
+        host->Call(&Stub::ReadState, Pieces(0, std::ssize(expected), "", host == &first_ ? 1 : 2)));
     EXPECT_TRUE(state.pieces(0).data() == expected);
   }
+}
+
+TEST_P(WorkerTest, CarriesThousandsOfRepeats) {
+  constexpr int64_t kRows = 20'000;
+  PlanBuilder plan({1, 1}, {{0}, {1}}, 3 * kRows);
+  plan.Count(1, kFirst);
+  plan.Transfer(1, kFirst, 0, kState,
+                {Repeated(Piece(0, 0, 0, 1, 2), kRows - 1, 3, 3),
+                 Repeated(Piece(0, 0, 0, 0, 1), kRows - 1, 1, 3)});
+  Launch(plan);
+  auto sending = second_.Run(0);
+  ASSERT_OK(first_.Run(0).get());
+  std::vector<float> values;
+  for (float row = 0; values.size() < 3 * kRows; ++row) {
+    values.insert(values.end(), {row, 3 * row, 3 * row + 1});
+  }
+  const std::string expected(reinterpret_cast<char*>(values.data()), values.size() * sizeof(float));
+  ASSERT_OK_AND_ASSIGN(const auto state,
+                       first_.Call(&Stub::ReadState, Pieces(0, std::ssize(expected))));
+  EXPECT_TRUE(state.pieces(0).data() == expected);
+}
+
+TEST_P(WorkerTest, TellsHowFarAnOpenStepHasCome) {
+  first_.traced_spans = 100;
+  Launch(Pipeline());
+  auto run = first_.Run(0);
+  first_.AwaitProgress();
+  const auto finished = [](const proto::StepTrace& trace) {
+    return std::ranges::count(trace.spans(), false, &proto::StepTrace::Span::unfinished);
+  };
+  ASSERT_OK_AND_ASSIGN(const proto::StepTrace open, first_.Call(&Stub::GetTrace));
+  EXPECT_EQ(open.step(), 1);
+  EXPECT_GE(finished(open), 1);
+  EXPECT_LT(finished(open), open.spans_size());
+  EXPECT_FALSE(second_.Run(0).get().value().has_trace());
+  EXPECT_EQ(finished(run.get().value().trace()), 5);  // Two tasks, two waits and a receive.
 }
 
 TEST_P(WorkerTest, ABadPieceOfStateWritesNothing) {
@@ -195,6 +236,12 @@ TEST_P(WorkerTest, ABadPieceOfStateWritesNothing) {
   EXPECT_TRUE(IsRefused(first_.Call(&Stub::WriteState, mixed), "outside state"));
   EXPECT_TRUE(IsRefused(first_.Call(&Stub::WriteState, Pieces(0, 4, "abc")), "carries 3"));
   EXPECT_TRUE(IsRefused(first_.Call(&Stub::ReadState, Pieces(0, int64_t{1} << 60)), "outside"));
+  proto::StatePieces elsewhere = Pieces(2, 3, "xyz");
+  elsewhere.mutable_pieces(0)->add_positions(1);
+  EXPECT_TRUE(IsRefused(first_.Call(&Stub::WriteState, elsewhere), "no such tile"));
+  EXPECT_TRUE(IsRefused(first_.Call(&Stub::ReadState, elsewhere), "from one device"));
+  elsewhere.mutable_pieces(0)->clear_positions();
+  EXPECT_TRUE(IsRefused(first_.Call(&Stub::WriteState, elsewhere), "for no device"));
   EXPECT_EQ(first_.Call(&Stub::ReadState, Pieces(3, 2)).value().pieces(0).data(), "bc");
 }
 
@@ -204,7 +251,7 @@ TEST_P(WorkerTest, EveryCallNeedsTheToken) {
     for (const absl::Status& status :
          {first_.Load(Pipeline().Serialize(), 0), first_.Connect({}), first_.Run(0).get().status(),
           first_.Call(&Stub::WriteState).status(), first_.Call(&Stub::ReadState).status(),
-          first_.Call(&Stub::GetProgress).status()}) {
+          first_.Call(&Stub::GetProgress).status(), first_.Call(&Stub::GetTrace).status()}) {
       EXPECT_TRUE(Fails(status, StatusCode::kUnauthenticated, {"token"}));
     }
   }
@@ -234,8 +281,8 @@ TEST_P(WorkerTest, BadDataIsTheOnlyErrorAndANewPlanFollows) {
   request.add_feeds()->set_device(1);
   request.mutable_feeds(0)->set_data(std::string(8, '\1'));
   auto queued = second_.Run(1, request);
-  EXPECT_TRUE(IsRefused(second_.Run(0, request).get(), "host 1, device 1, stage 1: look up"));
-  EXPECT_TRUE(IsRefused(queued.get(), "host 1, device 1, stage 1: look up"));
+  EXPECT_TRUE(IsRefused(second_.Run(0, request).get(), "host 1, device 1, mesh 1: look up"));
+  EXPECT_TRUE(IsRefused(queued.get(), "host 1, device 1, mesh 1: look up"));
   // An error from the peer could overtake the cause on its way to the launcher.
   EXPECT_EQ(waiting.wait_for(100ms), std::future_status::timeout);
   ExpectANewJobToWork();
@@ -256,7 +303,7 @@ TEST_P(WorkerTest, ALostPeerIsNamed) {
   auto run = first_.Run(0);
   second_.worker.reset();
   EXPECT_TRUE(Fails(run.get(), StatusCode::kUnavailable,
-                    {"host 0, device 0, stage 0: receive from stage 1", "device 1 on host 1"}));
+                    {"host 0, device 0, mesh 0: receive from mesh 1", "device 1 on host 1"}));
 }
 
 TEST_P(WorkerTest, ConnectNamesAHostWithoutThePlan) {
@@ -298,7 +345,7 @@ TEST_P(WorkerTest, AWaitLastsAsLongAsAnotherHostWorks) {
   }
   for (auto* run : {&waiting, &queued}) {
     EXPECT_TRUE(Fails(run->get(), StatusCode::kDeadlineExceeded,
-                      {"receive from stage 1 waits for rank 0 (device 1 on host 1)"}));
+                      {"receive from mesh 1 waits for rank 0 (device 1 on host 1)"}));
   }
 }
 
