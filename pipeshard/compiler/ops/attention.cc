@@ -91,7 +91,8 @@ std::vector<Strided> KernelInputs(Emitter& emitter, int query) {
 Strided HeadsInnermost(Emitter& emitter, int result) {
   Shape shape = emitter.result_shape(result);
   std::swap(shape[1], shape[2]);
-  Strided view = emitter.Allocate({emitter.types().results[result].dtype, shape}).Transposed({0, 2, 1, 3});
+  Strided view =
+      emitter.Allocate({emitter.types().results[result].dtype, shape}).Transposed({0, 2, 1, 3});
   emitter.SetResult(result, view);
   return view;
 }
