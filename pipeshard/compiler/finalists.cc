@@ -1,6 +1,8 @@
 #include "pipeshard/compiler/finalists.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <set>
 
 #include "pipeshard/compiler/describe.h"
@@ -12,12 +14,15 @@
 namespace pipeshard {
 namespace {
 
-constexpr size_t kMostFinalists = 6;
+constexpr int kMostBuilds = 12;
 // A candidate is lowered only if its estimate is within this factor of the best.
-constexpr double kClose = 1.15;
-// Once a plan fits, no further one is begun after this many nodes and passes. It bounds the time of
-// a large search, without a clock, so that the same inputs still give the same plan.
-constexpr int64_t kMostEffort = 250'000;
+constexpr double kClose = 1.12;
+// Once a plan fits, no further one is begun after this many nodes and passes, for up to 64 devices.
+// It bounds the time of a large search without a clock, so that the same inputs still give the same
+// plan.
+constexpr double kMostEffort = 100'000;
+// While nothing fits after this many builds, a corrected candidate goes before any fresh one.
+constexpr int kPatientBuilds = 3;
 constexpr int kMostRefits = 4;
 constexpr int kMostRunnersUp = 5;
 
@@ -73,45 +78,60 @@ void Finalists::Enter(Finalist finalist) {
   if (!best_ || RankOf(finalist) < RankOf(*best_)) best_ = std::move(finalist);
 }
 
+bool Finalists::IsWorthBuilding(const Estimate& estimate) const {
+  if (!has_fit()) return !best_ || estimate.fullness <= kClose;
+  const double devices =
+      std::reduce(cluster_.devices_per_host.begin(), cluster_.devices_per_host.end(), 0.0);
+  return estimate.fits() &&
+         static_cast<double>(effort_) < kMostEffort * std::sqrt(std::max(devices / 64, 1.0)) &&
+         estimate.pipeline.estimated_seconds <= kClose * best_->estimate.pipeline.estimated_seconds;
+}
+
 // An estimate that was too low must be corrected to fit. One that was too high may recompute less.
-void Finalists::BuildAndRefit(Estimate estimate) {
-  constexpr double kMarginStep = 0.01;
+std::optional<Estimate> Finalists::Refit(const Finalist& finalist, int refits) {
+  constexpr double kMarginStep = 0.005;
   constexpr double kWorthwhileGain = 0.995;
-  for (int refit = 1;; ++refit) {
-    Finalist finalist = Build(estimate);
-    const bool fits = finalist.fullness <= 1;
-    const Candidate corrected = Corrected(finalist, 1 + kMarginStep * refit);
-    Enter(std::move(finalist));
-    if (refit > kMostRefits || (fits && !estimate.saves_memory)) return;
-    Estimate next = estimator_.Complete(corrected).value();
-    if (!next.fits() || (fits && next.pipeline.estimated_seconds >
-                                     kWorthwhileGain * estimate.pipeline.estimated_seconds))
-      return;
-    estimate = std::move(next);
-  }
+  const bool fits = finalist.fullness <= 1;
+  if (refits > kMostRefits || (fits && !finalist.estimate.saves_memory)) return std::nullopt;
+  Estimate next =
+      estimator_.Complete(Corrected(finalist, 1 + kMarginStep * refits * refits)).value();
+  const bool gains = next.pipeline.estimated_seconds <
+                     kWorthwhileGain * finalist.estimate.pipeline.estimated_seconds;
+  return next.fits() && (!fits || gains) ? std::optional(std::move(next)) : std::nullopt;
 }
 
 void Finalists::Consider(const std::vector<Estimate>& estimates) {
-  std::set<std::string> seen;
+  struct Entry {
+    Estimate estimate;
+    int refits = 0;
+  };
+  std::vector<Entry> open;
   for (const Estimate& estimate : estimates) {
-    const bool has_fit = best_ && best_->fullness <= 1;
-    const Estimate& first = estimates.front();
-    const bool is_close = estimate.fits() ? estimate.pipeline.estimated_seconds <=
-                                                    kClose * first.pipeline.estimated_seconds ||
-                                                !has_fit
-                                          : estimate.fullness <= kClose || seen.empty();
-    if (seen.size() == kMostFinalists || (has_fit && (effort_ > kMostEffort || !estimate.fits())) ||
-        !is_close)
-      return;
-    if (seen.insert(estimate.pipeline.Describe(chain_)).second) BuildAndRefit(estimate);
+    const bool is_same_plan = !open.empty() && open.back().estimate.rank() == estimate.rank();
+    if (!is_same_plan && std::ssize(open) < kMostBuilds) open.push_back({estimate});
+  }
+  for (int builds = 0; builds < kMostBuilds && !open.empty(); ++builds) {
+    const bool is_urgent = !has_fit() && builds >= kPatientBuilds;
+    const auto next = std::ranges::min_element(open, {}, [&](const Entry& entry) {
+      return std::pair(is_urgent ? -entry.refits : 0, entry.estimate.rank());
+    });
+    const Entry entry = std::move(*next);
+    open.erase(next);
+    if (!IsWorthBuilding(entry.estimate)) return;
+    Finalist finalist = Build(entry.estimate);
+    if (std::optional<Estimate> again = Refit(finalist, entry.refits + 1))
+      open.push_back({*std::move(again), entry.refits + 1});
+    Enter(std::move(finalist));
   }
 }
 
 void Finalists::AddRunnersUp(const std::vector<Estimate>& estimates) {
   std::vector<proto::RunnerUp> rivals = simulated_;
   std::ranges::stable_sort(rivals, {}, &proto::RunnerUp::predicted_step_seconds);
+  std::pair<double, double> last_rank;
   for (const Estimate& estimate : estimates) {
     if (!estimate.fits()) break;
+    if (std::exchange(last_rank, estimate.rank()) == estimate.rank()) continue;
     if (built_.contains(estimate.pipeline.Describe(chain_))) continue;
     rivals.emplace_back().set_description(estimate.pipeline.Describe(chain_));
     rivals.back().set_predicted_step_seconds(estimate.pipeline.estimated_seconds);

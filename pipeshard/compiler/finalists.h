@@ -40,7 +40,9 @@ class Finalists {
  private:
   Finalist Build(const Estimate& estimate) const;
   void Enter(Finalist finalist);
-  void BuildAndRefit(Estimate estimate);
+  bool has_fit() const { return best_ && best_->fullness <= 1; }
+  bool IsWorthBuilding(const Estimate& estimate) const;
+  std::optional<Estimate> Refit(const Finalist& finalist, int refits);
 
   const Module& module_;
   const Chain& chain_;

@@ -137,7 +137,7 @@ TEST(Planner, TensorParallelismTalksNoMoreThanMegatron) {
                        counts[proto::Collective::REDUCE_SCATTER];
     EXPECT_LE(halves, 4 * kLayers + 10) << pass;
   }
-  EXPECT_EQ(LocationOf(plan, "wte.weight").factors(0).tiles().size(), 51200);
+  EXPECT_EQ(LocationOf(plan, "transformer.wte.weight").factors(0).tiles().size(), 51200);
 }
 
 TEST(Planner, HeavyTrafficStaysInsideHosts) {

@@ -13,35 +13,68 @@ namespace {
 // A schedule repeats itself after this many microbatches for each mesh.
 constexpr int kSettledRounds = 3;
 
-std::vector<Holding> PeaksOf(const std::vector<Pass>& order, const PipelineShape& shape) {
-  const double share = static_cast<double>(shape.meshes) / shape.stages;
-  const double deferred = SplitsBackward(shape.schedule) ? share : 0;
-  const auto sum = [](const Holding& held) {
-    return held.before_backward + held.before_weight_gradient;
-  };
-  Holding now = {0, 0};
-  Holding most_activations = now;
-  Holding most_deferred = now;
-  for (const Pass& pass : order) {
-    switch (pass.direction) {
-      case Direction::kForward:
-        now.before_backward += share;
-        break;
-      case Direction::kBackward:
-        now = {now.before_backward - share, now.before_weight_gradient + deferred};
-        break;
-      case Direction::kWeightGradient:
-        now.before_weight_gradient -= share;
-        break;
+std::vector<Holding> HoldingsOf(const PassOrders& orders, const PipelineShape& shape) {
+  const bool splits = SplitsBackward(shape.schedule);
+  std::vector<Holding> most(shape.stages, {0, 0, 0});
+  std::vector<std::array<double, 3>> passes(shape.stages);  // So far, by direction.
+  for (const std::vector<Pass>& order : orders) {
+    for (const Pass& pass : order) {
+      ++passes[pass.stage][static_cast<int>(pass.direction)];
+      const auto [forward, backward, weights] = passes[pass.stage];
+      const double last = splits ? weights : backward;
+      Holding& held = most[pass.stage];
+      held = {std::max(held.forward_to_backward, forward - backward),
+              std::max(held.forward_to_last, forward - last),
+              std::max(held.backward_to_last, backward - last)};
     }
-    if (std::pair(sum(now), now.before_backward) >
-        std::pair(sum(most_activations), most_activations.before_backward))
-      most_activations = now;
-    if (std::pair(now.before_weight_gradient, sum(now)) >
-        std::pair(most_deferred.before_weight_gradient, sum(most_deferred)))
-      most_deferred = now;
   }
-  return {most_activations, most_deferred};
+  return most;
+}
+
+// For cutting, the stages of a mesh share its memory equally, as if each held their mean.
+std::vector<StageSlot> Averaged(std::vector<StageSlot> slots, const PipelineShape& shape) {
+  const double share = static_cast<double>(shape.meshes) / shape.stages;
+  std::vector<Holding> means(shape.meshes, {0, 0, 0});
+  for (int stage = 0; stage < shape.stages; ++stage) {
+    Holding& mean = means[shape.MeshOf(stage)];
+    mean.forward_to_backward += share * slots[stage].holding.forward_to_backward;
+    mean.forward_to_last += share * slots[stage].holding.forward_to_last;
+    mean.backward_to_last += share * slots[stage].holding.backward_to_last;
+  }
+  for (int stage = 0; stage < shape.stages; ++stage) {
+    slots[stage].holding = means[shape.MeshOf(stage)];
+    slots[stage].byte_limit *= share;
+  }
+  return slots;
+}
+
+double BytesTogether(const std::vector<StageFit>& fits, const std::vector<int>& stages) {
+  double own = 0;
+  double working = 0;
+  for (int stage : stages) {
+    own += fits[stage].bytes - fits[stage].working_bytes;
+    working = std::max(working, fits[stage].working_bytes);
+  }
+  return own + working;
+}
+
+// The earlier stages of a mesh hold more microbatches, so they recompute first. Returns the mesh's
+// bytes.
+double FitMesh(const StageCosts& costs, const std::vector<StageSlot>& slots,
+               const std::vector<int>& cuts, const std::vector<int>& stages,
+               std::vector<StageFit>& fits) {
+  const auto fit_within = [&](int stage, double limit) {
+    StageSlot slot = slots[stage];
+    slot.byte_limit = limit;
+    fits[stage] = costs.Fit(slot, cuts[stage], cuts[stage + 1]);
+  };
+  for (int stage : stages) fit_within(stage, 0);
+  for (int stage : stages) {
+    const double excess = BytesTogether(fits, stages) - slots[stage].byte_limit;
+    if (slots[stage].byte_limit > 0 && excess > 0)
+      fit_within(stage, std::max(fits[stage].bytes - excess, 1.0));
+  }
+  return BytesTogether(fits, stages);
 }
 
 CutLink LinkBetween(const VirtualMesh& a, const VirtualMesh& b) {
@@ -58,7 +91,8 @@ CutLink LinkBetween(const VirtualMesh& a, const VirtualMesh& b) {
 }  // namespace
 
 double Score(double seconds, double bytes) {
-  return seconds * std::pow(std::max(bytes, 1.0), 0.01);
+  constexpr double kResolution = 1e-4;
+  return std::round((std::log(seconds) + 0.01 * std::log(std::max(bytes, 1.0))) / kResolution);
 }
 
 std::pair<double, double> Estimate::rank() const {
@@ -88,8 +122,7 @@ const Estimator::Sample& Estimator::SampleOf(PipelineShape shape, int rounds) {
   const auto [entry, is_new] = samples_.try_emplace(shape);
   if (is_new) {
     entry->second = {shape, OrderPasses(shape)};
-    for (const std::vector<Pass>& order : entry->second.orders)
-      entry->second.peaks.push_back(PeaksOf(order, shape));
+    entry->second.holdings = HoldingsOf(entry->second.orders, shape);
   }
   return entry->second;
 }
@@ -118,10 +151,9 @@ std::vector<StageSlot> Estimator::SlotsOf(const Candidate& candidate, const Pipe
     const MeshChoice& choice = pipeline.meshes[mesh];
     const double limit = static_cast<double>(choice.setting().device.memory_bytes) /
                          candidate.meshes[mesh].memory_scale;
-    StageSlot& slot = slots.emplace_back(
-        StageSlot{choice.sharding, sample.peaks[mesh], limit * shape.meshes / shape.stages});
+    StageSlot& slot = slots.emplace_back(StageSlot{choice.sharding, sample.holdings[stage], limit});
     if (shape.schedule == Schedule::kGPipe)
-      slot.peaks = {{static_cast<double>(shape.microbatches), 0}};
+      slot.holding.forward_to_backward = slot.holding.forward_to_last = shape.microbatches;
     if (stage > 0 && shape.MeshOf(stage - 1) != mesh)
       slot.from_before =
           LinkBetween(pipeline.meshes[shape.MeshOf(stage - 1)].devices, choice.devices);
@@ -149,6 +181,35 @@ double Estimator::PassSeconds(const Pipeline& pipeline) {
   return seconds + left * pace;
 }
 
+// Returns the longest time that a mesh spends once in a step.
+double Estimator::PlaceStages(Estimate& estimate) {
+  Pipeline& pipeline = estimate.pipeline;
+  const PipelineShape& shape = pipeline.shape;
+  const std::vector<StageSlot> slots = SlotsOf(estimate.candidate, pipeline);
+  const std::vector<int> cuts =
+      given_cuts_.empty() ? CutStages(costs_, Averaged(slots, shape)) : given_cuts_;
+  std::vector<std::vector<int>> stages_of(shape.meshes);
+  for (int stage = 0; stage < shape.stages; ++stage)
+    stages_of[shape.MeshOf(stage)].push_back(stage);
+  std::vector<StageFit> fits(shape.stages);
+  for (int mesh = 0; mesh < shape.meshes; ++mesh) {
+    pipeline.meshes[mesh].estimated_bytes = estimate.candidate.meshes[mesh].memory_scale *
+                                            FitMesh(costs_, slots, cuts, stages_of[mesh], fits);
+  }
+  std::vector<double> once(shape.meshes);
+  for (int stage = 0; stage < shape.stages; ++stage) {
+    const Price& price = fits[stage].price;
+    pipeline.stages.push_back({{chain_.places[cuts[stage]], chain_.places[cuts[stage + 1]]},
+                               chain_.places[fits[stage].recomputed_end]});
+    pipeline.times.push_back(
+        {price.forward, price.backward + price.weight_gradient, price.weight_gradient,
+         stage == 0 ? 0 : StageCosts::TransferSeconds(slots[stage], cuts[stage])});
+    once[shape.MeshOf(stage)] += price.once;
+    estimate.saves_memory |= fits[stage].recomputed_end > cuts[stage];
+  }
+  return std::ranges::max(once);
+}
+
 std::optional<Estimate> Estimator::Complete(const Candidate& candidate) {
   Estimate estimate = {candidate, {request_.batch, candidate.shape()}};
   Pipeline& pipeline = estimate.pipeline;
@@ -157,22 +218,7 @@ std::optional<Estimate> Estimator::Complete(const Candidate& candidate) {
     if (!choice) return std::nullopt;
     pipeline.meshes.push_back(*std::move(choice));
   }
-  const std::vector<StageSlot> slots = SlotsOf(candidate, pipeline);
-  const std::vector<int> cuts = given_cuts_.empty() ? CutStages(costs_, slots) : given_cuts_;
-  std::vector<double> once(pipeline.meshes.size());
-  for (int stage = 0; stage < candidate.stages; ++stage) {
-    const int mesh = pipeline.shape.MeshOf(stage);
-    const auto [price, recomputed_end, bytes] =
-        costs_.Fit(slots[stage], cuts[stage], cuts[stage + 1]);
-    pipeline.stages.push_back({{chain_.places[cuts[stage]], chain_.places[cuts[stage + 1]]},
-                               chain_.places[recomputed_end]});
-    pipeline.times.push_back(
-        {price.forward, price.backward + price.weight_gradient, price.weight_gradient,
-         stage == 0 ? 0 : StageCosts::TransferSeconds(slots[stage], cuts[stage])});
-    pipeline.meshes[mesh].estimated_bytes += bytes * candidate.meshes[mesh].memory_scale;
-    once[mesh] += price.once;
-    estimate.saves_memory |= recomputed_end > cuts[stage];
-  }
+  const double once = PlaceStages(estimate);
   for (const MeshChoice& mesh : pipeline.meshes) {
     const auto limit = static_cast<double>(mesh.setting().device.memory_bytes);
     if (limit > 0) estimate.fullness = std::max(estimate.fullness, mesh.estimated_bytes / limit);
@@ -181,8 +227,8 @@ std::optional<Estimate> Estimator::Complete(const Candidate& candidate) {
   const double filled =
       static_cast<double>(request_.batch) /
       static_cast<double>(CeilDiv(request_.batch, candidate.microbatches) * candidate.microbatches);
-  pipeline.estimated_seconds = PassSeconds(pipeline) * (1 + filled) / 2 + std::ranges::max(once) +
-                               mesh_.cluster().step_overhead_seconds;
+  pipeline.estimated_seconds =
+      PassSeconds(pipeline) * (1 + filled) / 2 + once + mesh_.cluster().step_overhead_seconds;
   return estimate;
 }
 

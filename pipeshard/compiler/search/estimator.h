@@ -43,7 +43,8 @@ struct Estimate {
   bool saves_memory = false;  // Whether it recomputes anything.
 };
 
-// Time, with a slight preference for less memory: half of it is worth under 1% of the time.
+// Time, with a slight preference for less memory: half of it is worth under 1% of the time. It is
+// rounded, so that of plans that differ only in name the plainest wins.
 double Score(double seconds, double bytes);
 
 class Estimator {
@@ -60,12 +61,13 @@ class Estimator {
   struct Sample {
     PipelineShape shape;
     PassOrders orders;
-    std::vector<std::vector<Holding>> peaks;  // By mesh, for each of its stages.
+    std::vector<Holding> holdings;  // By stage.
   };
 
   const Sample& SampleOf(PipelineShape shape, int rounds);
   std::optional<MeshChoice> Shard(const Candidate::Mesh& mesh, int microbatches);
   std::vector<StageSlot> SlotsOf(const Candidate& candidate, const Pipeline& pipeline);
+  double PlaceStages(Estimate& estimate);
   double PassSeconds(const Pipeline& pipeline);
 
   const Chain& chain_;

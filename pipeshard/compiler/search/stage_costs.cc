@@ -24,20 +24,21 @@ StageFit StageCosts::FitWith(const StageSlot& slot, int begin, int recomputed_en
 
   const double checkpoints =
       places[recomputed_end].layer_input_bytes - places[begin].layer_input_bytes;
-  const double kept = saved(recomputed_end, end) + checkpoints;
-  double held = 0;
-  for (const Holding& peak : slot.peaks) {
-    held = std::max(held,
-                    peak.before_backward * kept + peak.before_weight_gradient * saved(begin, end));
-  }
+  const Holding& holding = slot.holding;
+  const double kept_late =
+      places[end].before.late_saved_bytes - places[recomputed_end].before.late_saved_bytes;
+  const double deferred = fit.price.late_gradient_bytes + fit.price.late_saved_bytes - kept_late;
+  const double held = holding.forward_to_backward * (saved(recomputed_end, end) - kept_late) +
+                      holding.forward_to_last * (kept_late + checkpoints) +
+                      holding.backward_to_last * deferred;
   // A backward pass works on the gradients of one layer at a time, and on its values if they were
   // dropped.
   const int layers = layer_of_[end - 1] - layer_of_[begin] + 1;
   const double layer = std::max(saved(begin, end) / layers,
                                 saved(std::max(layer_places_[layer_of_[end - 1]], begin), end));
-  const double working = layer * (recomputed_end > begin ? 1.5 : 0.6);
+  fit.working_bytes = layer * (recomputed_end > begin ? 1.5 : 0.6);
   const double in_flight = 3 * (places[begin].crossing_bytes + places[end].crossing_bytes);
-  fit.bytes = fit.price.state_bytes + held + working + in_flight;
+  fit.bytes = fit.price.state_bytes + held + fit.working_bytes + in_flight;
   return fit;
 }
 

@@ -8,10 +8,12 @@
 
 namespace pipeshard {
 
-// Microbatches that a stage holds at one moment.
+// The most microbatches that a stage holds between two of its passes. Each span has buffers of its
+// own.
 struct Holding {
-  double before_backward = 1;
-  double before_weight_gradient = 0;
+  double forward_to_backward = 1;
+  double forward_to_last = 1;
+  double backward_to_last = 0;
 };
 
 // What a stage's neighbours cost it.
@@ -23,8 +25,8 @@ struct CutLink {
 
 struct StageSlot {
   const ShardedChain* sharding = nullptr;
-  std::vector<Holding> peaks;  // The moments at which it may hold most.
-  double byte_limit = 0;       // 0 for none.
+  Holding holding;
+  double byte_limit = 0;  // 0 for none.
   CutLink from_before;
 };
 
@@ -32,6 +34,7 @@ struct StageFit {
   Price price;             // With what is recomputed.
   int recomputed_end = 0;  // A place.
   double bytes = 0;
+  double working_bytes = 0;  // Of those, the ones that stages on one mesh share.
 };
 
 class StageCosts {

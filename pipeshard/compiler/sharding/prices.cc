@@ -62,6 +62,8 @@ void Price::Add(const Price& other, double times) {
   once += times * other.once;
   state_bytes += times * other.state_bytes;
   saved_bytes += times * other.saved_bytes;
+  late_saved_bytes += times * other.late_saved_bytes;
+  late_gradient_bytes += times * other.late_gradient_bytes;
 }
 
 std::vector<PathStep> CostlySteps(const std::vector<ReshardStep>& path) {
@@ -170,6 +172,10 @@ Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const Option& op
     const bool is_weight = finder.IsWeightLike(value);
     if (is_weight) price.Add(WeightPrice(value, option, i, facts.has_gradient[i]));
     if (facts.is_saved[i]) price.saved_bytes += bytes;
+    if (facts.weight_gradient.kernels >= 1 && node.As<PointwiseFunction>() == nullptr) {
+      if (facts.is_saved[i]) price.late_saved_bytes += bytes;
+      if (i == operands) price.late_gradient_bytes += bytes;
+    }
     // Only a product reads all of a weight for each microbatch.
     if (is_weight && facts.forward.flops == 0) continue;
     whole_bytes += static_cast<double>(module_.value(value).type.bytes());

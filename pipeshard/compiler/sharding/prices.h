@@ -44,6 +44,9 @@ struct Price {
   double once = 0;
   double state_bytes = 0;
   double saved_bytes = 0;
+  // What the weights' gradients read: of the saved values, and of the backward pass's own.
+  double late_saved_bytes = 0;
+  double late_gradient_bytes = 0;
 };
 
 // A path between layouts, without what does not matter to its cost.
