@@ -21,17 +21,18 @@ class LayoutTest(ProgramTest):
                 self.assertCountEqual(facts["stages"][-1]["passes"], want)
 
     def test_shardings_cut_what_they_name(self):
-        def bytes_with(sharding):
-            facts = self.plan(GPT, "--mesh", "1x4", "--stages", 1, "--shard", sharding)
-            return facts["meshes"][0]["weight_bytes"], facts["meshes"][0]["optimizer_bytes"]
+        def mesh_with(sharding):
+            return self.plan(GPT, "--mesh", "1x4", "--stages", 1, "--shard", sharding)["meshes"][0]
 
-        weights, optimizer = bytes_with("data")
-        self.assertAlmostEqual(optimizer, 2 * weights, delta=64)
+        whole = mesh_with("data")
+        self.assertAlmostEqual(whole["optimizer_bytes"], 2 * whole["weight_bytes"], delta=64)
         for sharding in ("zero1", "zero3", "tensor"):
             with self.subTest(sharding):
-                own_weights, own_optimizer = bytes_with(sharding)
-                self.assertLess(own_optimizer, optimizer / 3)
-                self.assertEqual(own_weights < weights / 3, sharding != "zero1")
+                mesh = mesh_with(sharding)
+                for key in ("weight_bytes", "optimizer_bytes"):
+                    self.assertLess(mesh[key], whole[key] / 3)
+                has_whole_copies = mesh["memory_bytes"]["gradients"] > whole["weight_bytes"]
+                self.assertEqual(has_whole_copies, sharding == "zero1")
 
     def test_meshes_and_a_sharding_for_each_axis(self):
         facts = self.plan(GPT, "--mesh", "2x4", "--meshes", "2x1, 2X1,4x1", "--shard", "data")

@@ -58,7 +58,12 @@ Table MemoryTable(const Facts& facts) {
   std::vector<std::string> names = {"peak", "limit", "used"};
   names.insert(names.end(), MeshMemory::kNames.begin(), MeshMemory::kNames.end());
   Table table = {"Memory of a device", FigureColumns("mesh", names)};
-  for (const Run& run : MeshRuns(facts)) {
+  table.footnote = "Gradients include the gathered or 16-bit copies of weights that last a step.";
+  const std::vector<Run> runs = MeshRuns(facts);
+  if (runs.size() < facts.meshes.size()) {
+    table.footnote += " A row of several meshes shows the fullest.";
+  }
+  for (const Run& run : runs) {
     const int fullest =
         std::ranges::max(run, {}, [&](int mesh) { return facts.meshes[mesh].memory.peak; });
     const MeshMemory& memory = facts.meshes[fullest].memory;
@@ -68,7 +73,6 @@ Table MemoryTable(const Facts& facts) {
         limit > 0 ? Percent(static_cast<double>(memory.peak), static_cast<double>(limit)) : "-"};
     for (int64_t bytes : memory.by_use) row.push_back(FormatBytes(bytes));
     table.rows.push_back(std::move(row));
-    if (run.size() > 1) table.footnote = "A row of several meshes shows the fullest.";
   }
   return table;
 }
@@ -87,9 +91,8 @@ Table TimeTable(const Facts& facts) {
         run, {}, [&](int mesh) { return facts.simulation.meshes[mesh].idle_seconds; });
     const Simulation::MeshTimes& times = facts.simulation.meshes[busiest];
     table.rows.push_back(
-        {NumberList(run), FormatSeconds(times.compute_seconds),
-         FormatSeconds(times.collective_seconds), FormatSeconds(std::max(0.0, times.idle_seconds)),
-         Percent(times.idle_seconds, facts.simulation.step_seconds),
+        {NumberList(run), StepTime(times.compute_seconds), StepTime(times.collective_seconds),
+         StepTime(times.idle_seconds), Percent(times.idle_seconds, facts.simulation.step_seconds),
          PassSeconds(facts, busiest, kForward), PassSeconds(facts, busiest, kBackward),
          PassSeconds(facts, busiest, kWeightGradient)});
   }
@@ -126,7 +129,7 @@ Table RunnerUpTable(const proto::Plan& plan) {
       {{"step", Table::kRight}, {"against this", Table::kRight}, {"prediction"}, {"plan"}}};
   for (const proto::RunnerUp& other : plan.runners_up()) {
     const double ratio = other.predicted_step_seconds() / plan.predicted_step_seconds();
-    table.rows.push_back({FormatSeconds(other.predicted_step_seconds()),
+    table.rows.push_back({StepTime(other.predicted_step_seconds()),
                           absl::StrFormat("%+.1f%%", 100 * (ratio - 1)),
                           other.simulated() ? "simulated" : "estimated", other.description()});
   }

@@ -45,7 +45,7 @@ std::string KeyFigures(const Facts& facts) {
   const int64_t limit = plan.meshes(fullest).memory_bytes();
   return absl::StrCat(
       "<div class=\"figures\">\n",
-      Figure(FormatSeconds(plan.predicted_step_seconds()), "a step (simulated)"),
+      Figure(StepTime(plan.predicted_step_seconds()), "a step (simulated)"),
       Figure(Percent(idle_seconds, facts.simulation.step_seconds * devices),
              "of the meshes' time is idle (simulated)"),
       Figure(FormatBytes(facts.meshes[fullest].memory.peak),

@@ -66,7 +66,8 @@ std::string MemoryCharts(const Facts& facts) {
   std::vector<std::pair<std::string, std::string>> entries;
   entries.reserve(MeshMemory::kUses);
   for (const char* name : MeshMemory::kNames) entries.emplace_back(name, name);
-  entries.back().second = "live activations";
+  entries[MeshMemory::kGradients].second = "gradients and copies of weights";
+  entries[MeshMemory::kActivations].second = "live activations";
   entries.emplace_back("reserved line", "reserved");
   if (shows_limit) entries.emplace_back("limit line", "limit");
   std::string html = Legend(entries) + "<div class=\"charts\">\n";

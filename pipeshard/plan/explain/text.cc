@@ -85,8 +85,8 @@ std::string Summary(const proto::Plan& plan) {
 std::string Text(const Facts& facts) {
   const proto::Plan& plan = facts.plan;
   std::string text = Headline(plan);
-  text += Line("  predicted step: ", FormatSeconds(plan.predicted_step_seconds()),
-               " (simulated, on ", DeviceKinds(facts.cluster), ")");
+  text += Line("  predicted step: ", StepTime(plan.predicted_step_seconds()), " (simulated, on ",
+               DeviceKinds(facts.cluster), ")");
   if (!plan.model_path().empty()) text += Line("  model: ", plan.model_path());
   text += Notes(plan) + TableText(StageTable(facts));
   for (const Table& table : ShardingTables(plan)) text += TableText(table);

@@ -94,6 +94,13 @@ std::string Percent(double part, double whole) {
   return absl::StrFormat("%.0f%%", whole > 0 && part > 0 ? 100 * part / whole : 0);
 }
 
+std::string StepTime(double seconds) {
+  if (seconds >= 1000) return FormatSeconds(seconds);
+  if (seconds >= 1) return absl::StrFormat("%#.4g s", seconds);
+  if (seconds >= 1e-3) return absl::StrFormat("%#.4g ms", seconds * 1e3);
+  return absl::StrFormat("%.1f us", seconds * 1e6);
+}
+
 std::string DeviceKinds(const Cluster& cluster) {
   std::set<std::string> kinds;
   for (int host = 0; host < std::ssize(cluster.devices_per_host); ++host) {

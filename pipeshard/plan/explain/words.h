@@ -26,6 +26,8 @@ std::string Numbered(absl::string_view noun, const std::vector<int>& numbers,
 std::vector<int> DevicesOf(const proto::Mesh& mesh);
 std::string ShapeText(const proto::Mesh& mesh);  // "2x4".
 std::string Percent(double part, double whole);  // "12%".
+// "1.472 s": with enough digits to tell close plans apart.
+std::string StepTime(double seconds);
 
 // "a100-80gb and v100-16gb devices".
 std::string DeviceKinds(const Cluster& cluster);
