@@ -47,6 +47,11 @@ std::vector<Block> BlocksOf(const proto::Plan& plan, const proto::MeshProgram& p
       blocks[*last_pass].end = block.end;
       continue;
     }
+    if (block.activity == kOtherWork && !blocks.empty() && blocks.back().activity == kOtherWork &&
+        blocks.back().end == block.begin) {
+      blocks.back() = {.begin = blocks.back().begin, .end = block.end};
+      continue;
+    }
     if (is_pass) last_pass = blocks.size();
     blocks.push_back(block);
   }

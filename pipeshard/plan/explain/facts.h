@@ -29,7 +29,8 @@ struct Block {
 struct MeshFacts {
   std::vector<int> stages;
   MeshMemory memory;
-  std::vector<Block> blocks;  // In the order of the instructions. A pass is one block.
+  // In the order of the instructions. A pass is one block, and so is a stretch of other work.
+  std::vector<Block> blocks;
 };
 
 struct StageFacts {

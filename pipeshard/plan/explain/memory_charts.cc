@@ -14,7 +14,7 @@ constexpr int kMostCharts = 8;
 constexpr int kSlices = 240;
 constexpr Box kPlot = {.x = 16, .y = 16, .width = 240, .height = 120};
 // A limit further above the peak would flatten the chart.
-constexpr int64_t kMostHeadroom = 3;
+constexpr int64_t kMostHeadroom = 2;
 
 std::string Level(int64_t bytes, int64_t top, const char* style, const char* name) {
   const double y =

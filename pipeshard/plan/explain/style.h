@@ -44,6 +44,7 @@ td { border-top: 1px solid #e9edf3 }
 svg { display: block; width: 100% }
 .timeline svg { min-width: 860px }
 .charts { display: grid; gap: 8px; grid-template-columns: repeat(auto-fill, minmax(240px, 1fr)) }
+.charts svg { max-width: 320px }
 rect, path { fill: var(--colour) }
 text { fill: #566274; font-size: 11px; pointer-events: none }
 .name { text-anchor: end }

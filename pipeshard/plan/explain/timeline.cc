@@ -139,14 +139,15 @@ std::string CloseUps(const Facts& facts) {
   if (!(length > 0)) return "";
   std::vector<int> meshes(std::min(facts.plan.meshes_size(), kCloseUpRows));
   std::iota(meshes.begin(), meshes.end(), 0);
-  const double last_begin = facts.simulation.step_seconds - length;
+  const double first = passes.front().begin;
+  const double last = passes.back().end - length;
   std::string html;
   for (const auto& [name, begin] :
-       {std::pair("start", 0.0), {"middle", last_begin / 2}, {"end", last_begin}}) {
-    absl::StrAppend(&html,
-                    Element("h3", absl::StrCat("The ", name, " of the step, on ",
-                                               Numbered("mesh", meshes, "es"))),
-                    Picture(facts, meshes, {begin, begin + length}));
+       {std::pair("first", first), {"middle", (first + last) / 2}, {"last", last}}) {
+    absl::StrAppend(
+        &html,
+        Element("h3", absl::StrCat("The ", name, " passes, on ", Numbered("mesh", meshes, "es"))),
+        Picture(facts, meshes, {begin, begin + length}));
   }
   return html;
 }
