@@ -39,6 +39,11 @@ class ModelTest(ProgramTest):
         parts = ["Frobnicate", "first_node", "Defrobnicate", "second_node"]
         self.assert_refused(["compile", model, "--loss", "mse", "-o", "plan"], *parts)
 
+    def test_a_name_in_an_error_cannot_steer_the_terminal(self):
+        nodes = [node("a\x1b[2Jb", "Frobnicate", ["x", "w"], "y")]
+        model = write_model(self.folder / "model.onnx", nodes, [weight("w", [1], [1])], [8, 2])
+        self.assert_refused(["compile", model, "--loss", "mse", "-o", "plan"], r"a\x1b[2Jb")
+
     def test_a_folded_export(self):
         case = CASES / "gpt2"
         words = ["train", case / "folded.onnx", "--data", case / "data.safetensors", "--batch", 8]

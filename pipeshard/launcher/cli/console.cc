@@ -7,10 +7,15 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "pipeshard/base/file.h"
+#include "pipeshard/plan/explain/words.h"
 
 namespace pipeshard::cli {
 namespace {
@@ -47,8 +52,10 @@ void PrintOutcome(absl::string_view text) {
 }
 
 void PrintNote(absl::string_view text) {
+  std::vector<std::string> lines = absl::StrSplit(text, '\n');
+  for (std::string& line : lines) line = explain::Printable(line);
   EndStatusLine();
-  Write(stderr, text);
+  Write(stderr, absl::StrJoin(lines, "\n"));
 }
 
 void PrintWarning(absl::string_view message) {

@@ -14,7 +14,8 @@ absl::Status PrintResult(absl::string_view text);
 // For a command whose real result is a file: if the text cannot be written, that is only a warning.
 void PrintOutcome(absl::string_view text);
 
-// These go below the status line. A note is one or more whole lines.
+// These go below the status line. A note is one or more whole lines. It may quote a model's names,
+// so its other control characters are escaped.
 void PrintNote(absl::string_view text);
 void PrintWarning(absl::string_view message);
 

@@ -20,7 +20,7 @@ constexpr double kDigitWidth = 6.5;
 
 constexpr int kMostRows = 32;
 constexpr int kCloseUpRows = 8;  // Up to this many rows are also tall.
-constexpr int kCloseUpPasses = 36;
+constexpr int kCloseUpPasses = 24;
 // Past these, a picture shows shares of time instead of single blocks.
 constexpr size_t kMostBlocks = 4000;
 constexpr size_t kMostBlocksInRow = 600;
@@ -132,7 +132,7 @@ std::string Picture(const Facts& facts, const std::vector<int>& meshes, const Wi
 std::string CloseUps(const Facts& facts) {
   std::vector<Block> passes = facts.meshes[0].blocks;
   std::erase_if(passes, [](const Block& block) { return block.activity >= kPassKinds; });
-  if (passes.size() <= 2 * kCloseUpPasses) return "";
+  if (passes.size() <= 3 * kCloseUpPasses) return "";
   double busy = 0;
   for (const Block& pass : passes) busy += pass.end - pass.begin;
   const double length = busy * kCloseUpPasses / static_cast<double>(passes.size());
