@@ -220,10 +220,10 @@ TEST_P(WorkerTest, TellsHowFarAnOpenStepHasCome) {
   const auto finished = [](const proto::StepTrace& trace) {
     return std::ranges::count(trace.spans(), false, &proto::StepTrace::Span::unfinished);
   };
-  ASSERT_OK_AND_ASSIGN(const proto::StepTrace open, first_.Call(&Stub::GetTrace));
+  proto::StepTrace open;
+  while (open.spans_size() < 4) open = first_.Call(&Stub::GetTrace).value();
   EXPECT_EQ(open.step(), 1);
-  EXPECT_GE(finished(open), 1);
-  EXPECT_LT(finished(open), open.spans_size());
+  EXPECT_EQ(finished(open), 2);  // The receive, and the wait for it, are open.
   EXPECT_FALSE(second_.Run(0).get().value().has_trace());
   EXPECT_EQ(finished(run.get().value().trace()), 5);  // Two tasks, two waits and a receive.
 }
