@@ -64,6 +64,14 @@ KernelWork ProductWork(const Kernel& kernel, const DeviceSpec& device) {
                        kernel.inputs(1).type() == proto::BFLOAT16};
 }
 
+// The share of the scores that causal attention computes.
+double CausalShare(double queries, double keys, const DeviceSpec& device) {
+  if (queries == 0 || keys == 0) return 1;
+  const double rising = std::min(queries, keys);  // The later queries see every key.
+  const double seen = std::min(keys, (rising + GrainOf(device).queries) / 2);
+  return (rising * seen + (queries - rising) * keys) / (queries * keys);
+}
+
 KernelWork AttentionWork(const Kernel& kernel, const DeviceSpec& device) {
   const bool is_gradient = kernel.has_attention_gradient();
   const int first = is_gradient ? 1 : 0;
@@ -123,38 +131,48 @@ KernelWork ArithmeticOf(const Kernel& kernel, const DeviceSpec& device) {
 class CacheModel {
  public:
   CacheModel(const DeviceSpec& device, int64_t arena_bytes)
-      : cache_bytes_(static_cast<double>(device.cache_bytes)),
-        arena_bytes_(static_cast<double>(arena_bytes)) {}
+      : device_(device), arena_bytes_(static_cast<double>(arena_bytes)) {}
 
   void AddBytes(const Kernel& kernel, KernelWork& work) {
     // These touch only the rows, or the classes, that their indices name.
     const double picked =
         kernel.has_gather() || kernel.has_cross_entropy() ? BytesOf(kernel.outputs(0)) : INFINITY;
+    std::map<Place, Use> uses;
     for (const proto::View& input : kernel.inputs()) {
-      Touch(input, std::min(picked, BytesOf(input)), work);
+      uses[{input.slot(), input.offset()}].read = std::min(picked, BytesOf(input));
     }
     for (const proto::View& output : kernel.outputs()) {
       const bool adds_rows = kernel.has_scatter_add() && kernel.accumulate();
-      const double bytes = BytesOf(adds_rows ? kernel.inputs(0) : output);
-      Touch(output, kernel.accumulate() ? 2 * bytes : bytes, work);
+      Use& use = uses[{output.slot(), output.offset()}];
+      use.written = BytesOf(adds_rows ? kernel.inputs(0) : output);
+      // A CPU fetches each line that it is going to write.
+      if (kernel.accumulate() || device_.is_cpu()) use.read = use.written;
+    }
+    for (const auto& [place, use] : uses) touched_bytes_ += std::max(use.read, use.written);
+    for (const auto& [place, use] : uses) {
+      work.bytes += use.read + use.written;
+      work.cached_bytes += (use.read + use.written) * CachedShare(device_, DistanceTo(place));
+      last_touch_[place] = touched_bytes_;
     }
   }
 
  private:
-  void Touch(const proto::View& view, double bytes, KernelWork& work) {
-    touched_bytes_ += bytes;
-    const auto [last, is_new] = last_touch_.try_emplace({view.slot(), view.offset()});
-    const double distance =
-        is_new ? arena_bytes_ : std::min(arena_bytes_, touched_bytes_ - last->second);
-    last->second = touched_bytes_;
-    work.bytes += bytes;
-    work.cached_bytes += distance <= cache_bytes_ ? bytes : bytes * cache_bytes_ / distance;
+  using Place = std::pair<int, int64_t>;  // A slot and an offset.
+  struct Use {
+    double read = 0;
+    double written = 0;
+  };
+
+  double DistanceTo(const Place& place) const {
+    const auto last = last_touch_.find(place);
+    return last == last_touch_.end() ? arena_bytes_
+                                     : std::min(arena_bytes_, touched_bytes_ - last->second);
   }
 
-  const double cache_bytes_;
+  const DeviceSpec& device_;
   const double arena_bytes_;
   double touched_bytes_ = 0;
-  std::map<std::pair<int, int64_t>, double> last_touch_;
+  std::map<Place, double> last_touch_;
 };
 
 }  // namespace
@@ -166,13 +184,6 @@ double PaddedFlops(const ProductShape& product, const DeviceSpec& device) {
   const double outputs =
       product.batch * Padded(product.rows, grain.rows) * Padded(product.columns, grain.columns);
   return 2 * product.depth * (outputs + std::min(grain.tail_outputs, kMostTailShare * outputs));
-}
-
-double CausalShare(double queries, double keys, const DeviceSpec& device) {
-  if (queries == 0 || keys == 0) return 1;
-  const double rising = std::min(queries, keys);  // The later queries see every key.
-  const double seen = std::min(keys, (rising + GrainOf(device).queries) / 2);
-  return (rising * seen + (queries - rising) * keys) / (queries * keys);
 }
 
 double OperationsOf(proto::Function function) {
@@ -205,8 +216,15 @@ double SecondsOf(const KernelWork& work, const DeviceSpec& device) {
   const double pointwise = work.operations / device.pointwise_per_second;
   const double memory = (work.bytes - work.cached_bytes) / device.memory_bytes_per_second +
                         work.cached_bytes / device.cache_bytes_per_second;
-  // A GPU has other threads to run while some wait for memory.
-  return device.is_cpu() ? products + pointwise + memory : std::max({products, pointwise, memory});
+  // A GPU has other threads to run while some wait for memory. A CPU's prefetcher hides part of the
+  // wait behind pointwise work, whose addresses it can foresee.
+  return device.is_cpu() ? products + std::hypot(pointwise, memory)
+                         : std::max({products, pointwise, memory});
+}
+
+double CachedShare(const DeviceSpec& device, double distance) {
+  const auto cache_bytes = static_cast<double>(device.cache_bytes);
+  return distance <= cache_bytes ? 1 : cache_bytes / distance;
 }
 
 double ComputeSeconds(const proto::Task& task, const DeviceSpec& device, int64_t arena_bytes) {

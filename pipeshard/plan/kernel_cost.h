@@ -19,9 +19,6 @@ struct ProductShape {
 // The flops that the device could do in the time of the product: small and thin ones waste some.
 double PaddedFlops(const ProductShape& product, const DeviceSpec& device);
 
-// The share of the scores that causal attention computes.
-double CausalShare(double queries, double keys, const DeviceSpec& device);
-
 // What a function takes for one element, in additions.
 double OperationsOf(proto::Function function);
 
@@ -36,6 +33,9 @@ struct KernelWork {
 
 // Without the time to start the kernel.
 double SecondsOf(const KernelWork& work, const DeviceSpec& device);
+
+// Of a tensor, how much is still in the cache once `distance` bytes have been touched.
+double CachedShare(const DeviceSpec& device, double distance);
 
 // Of all but the task's collectives. A step comes back to the device's memory after `arena_bytes`,
 // which tells how much of it the task finds in the cache.

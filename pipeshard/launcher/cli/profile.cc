@@ -61,12 +61,14 @@ const char* FlagFor(TransportKind transport) {
 // twice. The ranks are all on one host, or each on its own.
 absl::StatusOr<Link> MeasureLink(int hosts, int devices, TransportKind transport,
                                  const WaitLimits& limits) {
-  constexpr int kLargeBytes = 4 << 20;
+  // Together the tensors exceed the caches, as gradients do.
+  const auto ranks = static_cast<unsigned>(hosts * devices);
+  const unsigned large_bytes = (64 << 20) / std::bit_ceil(ranks);
   ASSIGN_OR_RETURN(
       const auto bench,
       ChildProcess::Start({ResolvePath("/proc/self/exe"), "bench", "all-reduce", "--json", "--mesh",
                            absl::StrCat(hosts, "x", devices), "--transport", FlagFor(transport),
-                           "--bytes", "1024", absl::StrCat(kLargeBytes)},
+                           "--bytes", "1024", absl::StrCat(large_bytes)},
                           {}));
   const auto read_seconds = [&]() -> absl::StatusOr<double> {
     ASSIGN_OR_RETURN(const std::string line, At("bench", bench->ReadLine(limits)));
@@ -74,9 +76,8 @@ absl::StatusOr<Link> MeasureLink(int hosts, int devices, TransportKind transport
   };
   ASSIGN_OR_RETURN(const double tiny, read_seconds());
   ASSIGN_OR_RETURN(const double large, read_seconds());
-  const auto ranks = static_cast<unsigned>(hosts * devices);
   return Link{.bytes_per_second =
-                  2.0 * kLargeBytes * (ranks - 1) / ranks / std::max(large - tiny, large / 2),
+                  2.0 * large_bytes * (ranks - 1) / ranks / std::max(large - tiny, large / 2),
               .latency_seconds = tiny / 2 / std::bit_width(ranks - 1)};
 }
 
