@@ -6,6 +6,7 @@
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/passes/dependence.h"
 #include "pipeshard/compiler/passes/split_batch.h"
+#include "pipeshard/plan/kernel_cost.h"
 
 namespace pipeshard {
 namespace {
@@ -16,10 +17,20 @@ void AddWork(const Module& module, const Node& node, Work& work) {
   const OpTypes types = module.TypesOf(node);
   const Cost cost = node.op->CostOf(types);
   work.flops += cost.flops;
+  double elements = 0;
   for (const auto* tensors : {&types.operands, &types.results}) {
-    for (const TensorType& type : *tensors)
+    for (const TensorType& type : *tensors) {
+      if (node.As<Product>() != nullptr) continue;
       work.bytes += cost.memory_passes * static_cast<double>(type.bytes());
+      elements += static_cast<double>(NumElements(type.shape));
+    }
   }
+  // Norms, softmax and their like do about this much for each element that they read or write.
+  constexpr double kOperationsPerElement = 2;
+  work.operations += IsPointwise(node)
+                         ? OperationsOf(node.As<PointwiseFunction>()->function) *
+                               static_cast<double>(NumElements(types.results[0].shape))
+                         : kOperationsPerElement * cost.memory_passes * elements;
   constexpr double kFusedShare = 0.25;
   if (!node.op->IsView()) work.kernels += IsPointwise(node) ? kFusedShare : 1;
 }
@@ -92,7 +103,8 @@ std::string KeyOf(const Module& module, const Node& node, const LinkFacts& facts
     }
   }
   for (const Work& work : {facts.backward, facts.weight_gradient}) {
-    absl::StrAppend(&key, "|", work.flops, ",", work.bytes, ",", work.kernels);
+    absl::StrAppend(&key, "|", work.flops, ",", work.operations, ",", work.bytes, ",",
+                    work.kernels);
   }
   for (size_t i = 0; i < facts.is_saved.size(); ++i) {
     absl::StrAppend(&key, facts.has_gradient[i] ? "g" : "-", facts.is_saved[i] ? "s" : "-");

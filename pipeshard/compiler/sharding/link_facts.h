@@ -12,7 +12,8 @@ namespace pipeshard {
 // For the whole batch on one device.
 struct Work {
   double flops = 0;
-  double bytes = 0;  // That cross the memory bus.
+  double operations = 0;  // Pointwise ones.
+  double bytes = 0;       // That are read or written, but for those of matrix products.
   double kernels = 0;
 };
 

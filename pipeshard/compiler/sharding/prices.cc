@@ -1,8 +1,11 @@
 #include "pipeshard/compiler/sharding/prices.h"
 
 #include <bit>
+#include <cmath>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/plan/kernel_cost.h"
 
 namespace pipeshard {
 namespace {
@@ -106,13 +109,56 @@ double Pricer::Seconds(const std::vector<PathStep>& path, double bytes) const {
   return seconds;
 }
 
-double Pricer::Seconds(const Work& work, double flop_share, double byte_share,
-                       bool is_narrow) const {
-  const DeviceSpec& device = setting_.device;
-  return work.flops * flop_share /
-             (is_narrow ? device.bf16_flops_per_second : device.flops_per_second) +
-         work.bytes * byte_share / device.memory_bytes_per_second +
-         work.kernels * device.kernel_seconds;
+// What the fullest device has of a value that is a product's result. The depth is left out.
+ProductShape Pricer::TileOf(int value, const MeshLayout& layout) const {
+  const ValueInfo& info = module_.value(value);
+  const AxisLayout time = info.layout.axis(0);
+  const int rank = static_cast<int>(info.type.shape.size());
+  ProductShape tile;
+  for (int dim = 0; dim < rank; ++dim) {
+    const auto factor_of = [dim](const AxisLayout& axis) {
+      const DimFactor* factor = FactorOf(axis);
+      return factor != nullptr && factor->dim == dim ? factor : nullptr;
+    };
+    double& size = dim == rank - 1 ? tile.columns : (dim == rank - 2 ? tile.rows : tile.batch);
+    size *= std::round(
+        static_cast<double>(info.type.shape[dim]) *
+        Share<DimFactor>({factor_of(layout[0]), factor_of(layout[1])}, factor_of(time), setting_));
+  }
+  return tile;
+}
+
+// Of a link's activations, which take `bytes`, how much is in the cache. About half of them were
+// made just before, and the others come from another pass.
+double Pricer::WarmShare(double bytes) const { return CachedShare(setting_.device, bytes) / 2; }
+
+// A product and its two gradients have the same three tensors, and each writes another of them.
+Price Pricer::ProductPrice(const Node& node, const LinkFacts& facts, const Option& option,
+                           const OptionFinder& finder, double flops) const {
+  const std::array values = {node.operands[0], node.operands[1], node.results[0]};
+  const std::array layouts = {&option.operands[0], &option.operands[1], &option.results[0]};
+  std::array<double, 3> bytes;
+  KernelWork shared = {.is_narrow = module_.value(values[0]).type.dtype == DType::kBFloat16};
+  for (size_t i = 0; i < values.size(); ++i) {
+    shared.bytes += bytes[i] = Bytes(values[i], *layouts[i]);
+    if (!finder.IsWeightLike(values[i])) shared.cached_bytes += bytes[i];
+  }
+  shared.cached_bytes *= WarmShare(shared.cached_bytes);
+  Price price;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const bool is_forward = i == 2;
+    if (flops == 0 || !(is_forward || facts.has_gradient[i])) continue;
+    ProductShape product = TileOf(values[i], *layouts[i]);
+    const double outputs = product.batch * product.rows * product.columns;
+    product.depth = flops / (2 * outputs);
+    KernelWork work = shared;
+    work.flops = PaddedFlops(product, setting_.device);
+    const bool accumulates = !is_forward && finder.IsWeightLike(values[i]);
+    if (accumulates) work.bytes += 2 * kFloatBytes * outputs - bytes[i];
+    double& pass = accumulates ? price.weight_gradient : price.backward;
+    (is_forward ? price.forward : pass) += SecondsOf(work, setting_.device);
+  }
+  return price;
 }
 
 bool Pricer::Allows(const Option& option, const std::optional<FactorRule::Part>& batch) const {
@@ -147,7 +193,8 @@ Price Pricer::WeightPrice(int value, const Option& option, int operand, bool tra
     price.weight_gradient = trains ? reduce + 3 * own / memory_rate : 0;
     price.state_bytes += (used < master ? own * used / master : 0) + (trains ? own : 0);
   } else {
-    price.once = gather + (trains ? reduce + master / memory_rate : 0);
+    const double clear = (setting_.device.is_cpu() ? 2 : 1) * master / memory_rate;
+    price.once = gather + (trains ? reduce + clear : 0);
     price.state_bytes += (used < master || copy_axes != 0 ? used : 0) +
                          (trains ? master + (copy_axes != 0 ? own : 0) : 0);
   }
@@ -176,8 +223,7 @@ Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const Option& op
       if (facts.is_saved[i]) price.late_saved_bytes += bytes;
       if (i == operands) price.late_gradient_bytes += bytes;
     }
-    // Only a product reads all of a weight for each microbatch.
-    if (is_weight && facts.forward.flops == 0) continue;
+    if (is_weight) continue;  // Only a product reads all of one for each microbatch.
     whole_bytes += static_cast<double>(module_.value(value).type.bytes());
     local_bytes += bytes;
   }
@@ -185,9 +231,23 @@ Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const Option& op
       {OrNull(option.strategy[0].part), OrNull(option.strategy[1].part)}, OrNull(batch), setting_);
   const double byte_share = whole_bytes > 0 ? local_bytes / whole_bytes : 0;
   const bool is_narrow = module_.value(node.results[0]).type.dtype == DType::kBFloat16;
-  price.forward += Seconds(facts.forward, flop_share, byte_share, is_narrow);
-  price.backward += Seconds(facts.backward, flop_share, byte_share, is_narrow);
-  price.weight_gradient += Seconds(facts.weight_gradient, flop_share, byte_share, is_narrow);
+  const bool is_product = node.As<Product>() != nullptr;
+  if (is_product) {
+    price.Add(ProductPrice(node, facts, option, finder, facts.forward.flops * flop_share));
+  }
+  const DeviceSpec& device = setting_.device;
+  const auto seconds_of = [&](const Work& work) {
+    return work.kernels * device.kernel_seconds +
+           SecondsOf({.flops = is_product ? 0 : work.flops * flop_share / device.attention_share,
+                      .is_narrow = is_narrow,
+                      .operations = work.operations * byte_share,
+                      .bytes = work.bytes * byte_share,
+                      .cached_bytes = work.bytes * byte_share * WarmShare(local_bytes)},
+                     device);
+  };
+  price.forward += seconds_of(facts.forward);
+  price.backward += seconds_of(facts.backward);
+  price.weight_gradient += seconds_of(facts.weight_gradient);
   return price;
 }
 

@@ -64,6 +64,8 @@ struct StepFacts {
   int moments = 0;  // The optimizer's tensors for each weight.
 };
 
+struct ProductShape;
+
 class Pricer {
  public:
   Pricer(const Module& module, const StepFacts& step, const MeshSetting& setting)
@@ -80,7 +82,10 @@ class Pricer {
 
  private:
   double StepSeconds(Resharding::Kind kind, int axes, double bytes) const;
-  double Seconds(const Work& work, double flop_share, double byte_share, bool is_narrow) const;
+  ProductShape TileOf(int value, const MeshLayout& layout) const;
+  double WarmShare(double bytes) const;
+  Price ProductPrice(const Node& node, const LinkFacts& facts, const Option& option,
+                     const OptionFinder& finder, double flops) const;
   Price WeightPrice(int value, const Option& option, int operand, bool trains) const;
 
   const Module& module_;
