@@ -25,7 +25,7 @@ class ProfileTest(ProgramTest):
         path.write_text(
             "hosts { devices: 2 memory_gib: 3 float32_tflops: 1e6 }\n"
             "hosts { devices: 1 }\n"
-            "inside_host { giga(?:bytes|bits)_per_second: 1e6 }\n"
+            "inside_host { gigabytes_per_second: 1e6 }\n"
             "between_hosts { gigabits_per_second: 1e6 }\n"
             "step_overhead_microseconds: 1e8\n"
         )
