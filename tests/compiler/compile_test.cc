@@ -89,18 +89,20 @@ TEST(Compile, GradientsTravelInBucketsWhileTheLastBackwardPassRuns) {
     if (order.back() != "sum gradients") continue;
     EXPECT_NE(instruction.stream(), 0);
     const proto::Task& bucket = plan.tasks(plan.task_sets(instruction.run().task_set()).tasks(0));
-    EXPECT_TRUE(bucket.kernels(1).collective().joins_previous());
+    for (int i = 1; i < bucket.kernels_size(); ++i) {
+      EXPECT_TRUE(bucket.kernels(i).collective().joins_previous());
+    }
   }
-  const auto first = std::ranges::find(order, "sum gradients");
-  ASSERT_GE(std::ranges::count(order, "sum gradients"), 3);
-  EXPECT_EQ(first[-1], "backward, microbatch 1");
-  EXPECT_EQ(first[1], "backward, microbatch 1");
+  const auto first = std::ranges::find(order, "backward of stage 0, microbatch 1");
+  ASSERT_GE(std::count(first, order.end(), "sum gradients"), 3);
+  EXPECT_EQ(first[1], "sum gradients");
+  EXPECT_EQ(first[2], first[0]);
 }
 
 TEST(Compile, APlanForAThousandDevicesStaysSmall) {
   const Training training = {BuildGpt({48, 8192, 64, 1024, 51200}, 1024).value()};
   const proto::Plan plan =
-      MessageOf(Compile(training, Mesh(128, 8), {.stages = 16, .microbatches = 16}));
+      MessageOf(Compile(training, Mesh(128, 8), {16, 16, Schedule::k1F1B, Sharding::kData}));
   EXPECT_EQ(plan.meshes(15).devices_size(), 64);
   EXPECT_LT(plan.ByteSizeLong(), 1 << 20);
 }

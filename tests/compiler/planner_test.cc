@@ -23,15 +23,16 @@ VirtualMesh Gpus(int hosts, int devices) {
   return VirtualMesh::Create(PresetCluster("v100-16gb", hosts, devices).value()).value();
 }
 
-// The collectives of one run of a pass, by kind.
-std::map<proto::Collective::Kind, int> CollectivesOf(const proto::Plan& plan,
-                                                     const std::string& pass) {
-  std::map<proto::Collective::Kind, int> counts;
+// What a device handles in the collectives of one run of a pass. A sum for all counts twice.
+int64_t CollectiveBytes(const proto::Plan& plan, const std::string& pass) {
+  int64_t bytes = 0;
   const auto set = std::ranges::find(plan.task_sets(), pass, &proto::TaskSet::name);
   for (const proto::Kernel& kernel : plan.tasks(set->tasks(0)).kernels()) {
-    if (kernel.has_collective()) ++counts[kernel.collective().kind()];
+    if (!kernel.has_collective()) continue;
+    const int times = kernel.collective().kind() == proto::Collective::ALL_REDUCE ? 2 : 1;
+    bytes += times * std::max(TypeOf(kernel.inputs(0)).bytes(), TypeOf(kernel.outputs(0)).bytes());
   }
-  return counts;
+  return bytes;
 }
 
 const proto::Location& LocationOf(const proto::Plan& plan, const std::string& name) {
@@ -119,24 +120,21 @@ TEST(Flags, ANamedValueIsShardedAsGiven) {
 TEST(Planner, TheCostsChooseBetweenRowsAndWeights) {
   const auto splits_weights = [](int64_t batch, int64_t width) {
     const proto::Plan plan = MessageOf(Compile(Mlp(batch, width), Mesh(1, 4), {1, 1}));
-    return !CollectivesOf(plan, "forward").empty();
+    return CollectiveBytes(plan, "forward") > 0;
   };
   EXPECT_FALSE(splits_weights(8192, 64));
   EXPECT_TRUE(splits_weights(8, 2048));
 }
 
-// With one row there is no batch to split. Megatron sums twice in each layer of each pass.
+// With one row there is no batch to split. Megatron sums twice in each layer of each pass, and once
+// at each end.
 TEST(Planner, TensorParallelismTalksNoMoreThanMegatron) {
   constexpr int kLayers = 6;
   const Training training = {BuildGpt({kLayers, 4096, 32, 1024, 51200}, 2).value()};
   const proto::Plan plan = MessageOf(Compile(training, Gpus(1, 8), {1, 2, {}, Sharding::kTensor}));
-  for (const char* pass : {"forward", "backward"}) {
-    auto counts = CollectivesOf(plan, pass);
-    const int halves = 2 * counts[proto::Collective::ALL_REDUCE] +
-                       counts[proto::Collective::ALL_GATHER] +
-                       counts[proto::Collective::REDUCE_SCATTER];
-    EXPECT_LE(halves, 4 * kLayers + 10) << pass;
-  }
+  constexpr int64_t kSumBytes = int64_t{2} * 1024 * 4096 * sizeof(float);
+  EXPECT_LE(CollectiveBytes(plan, "forward") + CollectiveBytes(plan, "backward"),
+            1.01 * (4 * kLayers + 2) * kSumBytes);
   EXPECT_EQ(LocationOf(plan, "transformer.wte.weight").factors(0).tiles().size(), 51200);
 }
 

@@ -170,8 +170,8 @@ TEST(ShardedGpt, AnyShardingEqualsUnsplit) {
 }
 
 TEST(ShardedGpt, StateThatExceedsOneDeviceTrainsOnFour) {
-  const TrainingCase training_case = {SmallGpt(32, 2)};
-  constexpr int64_t kWeightBytes = int64_t{4} * 12 * 32 * 32 * sizeof(float);
+  const TrainingCase training_case = {SmallGpt(96, 2)};
+  constexpr int64_t kWeightBytes = int64_t{4} * 12 * 96 * 96 * sizeof(float);
   EXPECT_TRUE(IsRefused(Train(training_case, {{1, 1}, {}, kWeightBytes}), "no plan fits"));
   ExpectAsUnsplit(training_case, {{{2, 2}, {}, kWeightBytes}});
 }

@@ -100,7 +100,9 @@ void Storages::PlaceTemporaries(const DraftTask& task, Slot& temporary) {
 proto::Task Storages::Finish(const DraftTask& task) const {
   const auto fill = [&](const Strided& view, proto::View& message) {
     if (NumElements(view.shape) == 0) {
-      message.set_slot(kTemporarySlot);
+      // A bucket runs beside the passes, so it must not even name their temporary slot.
+      const std::optional<Address>& address = storages_[view.storage].address;
+      message.set_slot(task.is_bucket ? address.value().slot : kTemporarySlot);
     } else {
       const Address address = storages_[view.storage].address.value();
       message.set_slot(address.slot);

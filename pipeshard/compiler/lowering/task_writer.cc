@@ -34,6 +34,7 @@ void TaskWriter::Zero(int accumulator) {
 }
 
 void TaskWriter::JoinBatch(const Node& collective) {
+  task_.is_bucket = true;
   node_ = &collective;
   types_ = tile_.TypesOf(environment_.module, collective);
   target_ = View(collective.results[0]);

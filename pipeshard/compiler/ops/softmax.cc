@@ -155,8 +155,10 @@ class LogSumExpOp : public GradientOp<RowStatistic> {
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
     for (int64_t row = 0; row < results[0].size(); ++row) {
       const absl::Span<const double> logits = Row(*operands[0], row);
-      const auto largest = std::ranges::max_element(logits) - logits.begin();
-      results[0][row] = logits[largest] - std::log(ReferenceSoftmax(logits)[largest]);
+      const double largest = logits.empty() ? -INFINITY : std::ranges::max(logits);
+      double sum = 0;
+      for (double logit : logits) sum += std::exp(logit - largest);
+      results[0][row] = std::isinf(largest) ? largest : largest + std::log(sum);
     }
     return absl::OkStatus();
   }

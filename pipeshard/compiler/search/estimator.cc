@@ -1,6 +1,7 @@
 #include "pipeshard/compiler/search/estimator.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "pipeshard/base/numeric.h"
@@ -86,6 +87,15 @@ CutLink LinkBetween(const VirtualMesh& a, const VirtualMesh& b) {
       static_cast<double>(std::min(a.devices_per_host().size(), b.devices_per_host().size()));
   return {cluster.between_hosts.latency_seconds, inside,
           1 / (hosts * cluster.between_hosts.bytes_per_second)};
+}
+
+// One number is summed over all devices.
+double NormSeconds(const Pipeline& pipeline) {
+  unsigned devices = 0;
+  for (const MeshChoice& mesh : pipeline.meshes) devices += mesh.devices.size();
+  return std::bit_width(devices - 1) *
+         LinkBetween(pipeline.meshes.front().devices, pipeline.meshes.back().devices)
+             .latency_seconds;
 }
 
 }  // namespace
@@ -227,8 +237,8 @@ std::optional<Estimate> Estimator::Complete(const Candidate& candidate) {
   const double filled =
       static_cast<double>(request_.batch) /
       static_cast<double>(CeilDiv(request_.batch, candidate.microbatches) * candidate.microbatches);
-  pipeline.estimated_seconds =
-      PassSeconds(pipeline) * (1 + filled) / 2 + once + mesh_.cluster().step_overhead_seconds;
+  pipeline.estimated_seconds = PassSeconds(pipeline) * (1 + filled) / 2 + once +
+                               NormSeconds(pipeline) + mesh_.cluster().step_overhead_seconds;
   return estimate;
 }
 

@@ -148,7 +148,12 @@ MeshLayout Spread(const ValueInfo& value, MeshLayout layout, const MeshShape& me
   for (int axis = 0; axis < kMeshAxes; ++axis) {
     if (layout[axis] == AxisLayout() && GroupSize(mesh, OnlyAxis(axis)) > 1) axes |= OnlyAxis(axis);
   }
-  const std::vector<DimFactor> free = FreeFactors(shape, WithMesh(value.layout, layout));
+  std::vector<DimFactor> free = FreeFactors(shape, WithMesh(value.layout, layout));
+  const AxisLayout time = value.layout.axis(0);
+  // The columns can also divide the rows' tiles, and either axis a microbatch's rows.
+  if (free.empty() && axes == proto::COLUMN_AXIS && FactorOf(layout[0]) != nullptr)
+    free = {*FactorOf(layout[0])};
+  if (free.empty() && FactorOf(time) != nullptr && layout[1] != time) free = {*FactorOf(time)};
   if (axes == 0 || free.empty()) return layout;
   // The outermost factor keeps tiles contiguous, so it wins unless it splits far less evenly.
   const int64_t parts = GroupSize(mesh, axes);
