@@ -153,6 +153,7 @@ ProgramRun PhysicalMeshGroup::StartProgram(const proto::Program& program, const 
   for (auto& [host, request] : requests) {
     request.set_program(program.name());
     request.set_sequence(next_sequence_);
+    request.set_awaits_late_calls(true);
     run.responses_[host] = &run.series_->Send(host, work_by_host_[host], kRunProgram, request);
   }
   ++next_sequence_;

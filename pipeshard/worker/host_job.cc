@@ -79,6 +79,7 @@ absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled i
   for (const auto& given : request.feeds())
     feeds.push_back({given.device(), AsBytes(given.data())});
   RETURN_IF_ERROR(WaitForTurn(request.sequence(), is_cancelled));
+  awaited_runs_ = request.awaits_late_calls() ? request.sequence() + 1 : 0;
   const auto fetches = executor_->Run(request.program(), feeds, is_cancelled);
   for (const Fetched& fetched : fetches.value_or(absl::Span<const Fetched>())) {
     (*response.mutable_fetches())[std::string(fetched.name)] = fetched.value;
@@ -99,7 +100,7 @@ absl::Status HostJob::WaitForTurn(int64_t sequence, IsCancelled is_cancelled) {
     if (!running_) RETURN_IF_ERROR(executor_->error());
     if (sequence < next_sequence_) {
       return InvalidArgument("host ", host_, " is past run ", sequence, "; the next is ",
-                             next_sequence_);
+                             runs_begun());
     }
     if (is_cancelled()) return Abort(absl::CancelledError("the run was cancelled"));
     if (!running_ && sequence == next_sequence_) break;
@@ -108,7 +109,7 @@ absl::Status HostJob::WaitForTurn(int64_t sequence, IsCancelled is_cancelled) {
         detector.HasStalled(next_sequence_)) {
       return Abort(absl::DeadlineExceededError(
           absl::StrCat("host ", host_, ": run ", sequence, " waited ",
-                       FormatSeconds(timeout_seconds_), " for the call of run ", next_sequence_)));
+                       FormatSeconds(timeout_seconds_), " for the call of run ", runs_begun())));
     }
   }
   running_ = true;
@@ -229,7 +230,7 @@ int64_t HostJob::progress() const {
 }
 
 int64_t HostJob::ProgressElsewhere() {
-  return network_progress() + (peers_ == nullptr ? 0 : peers_->Ask());
+  return network_progress() + (peers_ == nullptr ? 0 : peers_->Ask(awaited_runs_));
 }
 
 absl::Status HostJob::Abort(const absl::Status& error) { return executor_->Abort(error); }

@@ -41,9 +41,10 @@ class HostJob {
   absl::Status RunCollectives(const proto::RunCollectivesRequest& request, IsCancelled is_cancelled,
                               proto::RunCollectivesResponse& response);
 
-  // Neither waits for a run.
+  // None of these waits for a run.
   proto::StepTrace ReadTrace() const;
   int64_t progress() const;
+  int64_t runs_begun() const { return next_sequence_; }
 
   // Ends the calls in progress and all later ones with `error`, unless the job has failed already.
   // Returns the job's first error.
@@ -72,7 +73,8 @@ class HostJob {
   std::mutex mutex_;
   std::condition_variable turn_changed_;
   std::unique_ptr<PeerProgress> peers_;  // Set by Connect.
-  int64_t next_sequence_ = 0;
+  std::atomic<int64_t> next_sequence_ = 0;
+  std::atomic<int64_t> awaited_runs_ = 0;  // As for PeerProgress::Ask.
   bool running_ = false;
   std::vector<std::string> network_addresses_;  // By host; set by Connect.
   std::map<int, std::unique_ptr<HostCommunicator>> communicators_;

@@ -34,7 +34,7 @@ PeerProgress::PeerProgress(absl::Span<const std::string> addresses, int own_host
 
 PeerProgress::~PeerProgress() = default;
 
-int64_t PeerProgress::Ask() {
+int64_t PeerProgress::Ask(int64_t awaited_runs) {
   grpc::CompletionQueue queue;
   std::vector<Question> questions(peers_.size());
   for (size_t i = 0; i < peers_.size(); ++i) {
@@ -53,10 +53,13 @@ int64_t PeerProgress::Ask() {
   }
   int64_t sum = 0;
   for (size_t i = 0; i < peers_.size(); ++i) {
-    if (questions[i].status.ok()) peers_[i].operations = questions[i].answer.operations();
+    if (questions[i].status.ok()) {
+      peers_[i].operations = questions[i].answer.operations();
+      if (questions[i].answer.runs_begun() < awaited_runs) ++late_answers_;
+    }
     sum += peers_[i].operations;
   }
-  return sum;
+  return sum + late_answers_;
 }
 
 }  // namespace pipeshard

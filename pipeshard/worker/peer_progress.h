@@ -17,14 +17,16 @@ class PeerProgress {
   PeerProgress(absl::Span<const std::string> addresses, int own_host, std::string token);
   ~PeerProgress();
 
-  // The sum of their latest answers. Takes at most a second; a silent host has not moved.
-  int64_t Ask();
+  // The sum of their latest answers. Takes at most a second; a silent host has not moved. One that
+  // answers, and has begun fewer than `awaited_runs` runs, always has.
+  int64_t Ask(int64_t awaited_runs);
 
  private:
   struct Peer;
 
   std::string token_;
   std::vector<Peer> peers_;
+  int64_t late_answers_ = 0;
 };
 
 }  // namespace pipeshard

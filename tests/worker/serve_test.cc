@@ -323,6 +323,18 @@ TEST_P(WorkerTest, StopsWhileADeviceWaits) {
   EXPECT_FALSE(queued.get().ok());
 }
 
+TEST_P(WorkerTest, ARunCanAwaitAHostThatIsCalledLate) {
+  ASSERT_OK(first_.Load(Pipeline().Serialize(), 0, 0.4));
+  ASSERT_OK(second_.Load(Pipeline().Serialize(), 1));
+  for (Host* host : {&first_, &second_}) ASSERT_OK(host->Connect({&first_, &second_}));
+  proto::RunProgramRequest request;
+  request.set_awaits_late_calls(true);
+  auto run = first_.Run(0, request);
+  EXPECT_EQ(run.wait_for(1200ms), std::future_status::timeout);
+  EXPECT_OK(second_.Run(0).get());
+  EXPECT_OK(run.get());
+}
+
 TEST_P(WorkerTest, AMissingCallTimesOut) {
   ASSERT_OK(first_.Load(Pipeline().Serialize(), 0, 0.1));
   EXPECT_TRUE(Fails(first_.Run(1).get(), StatusCode::kDeadlineExceeded, {"the call of run 0"}));
