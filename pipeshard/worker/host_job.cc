@@ -7,6 +7,7 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/queries.h"
 #include "pipeshard/runtime/cpu/backend.h"
 #include "pipeshard/runtime/plan_communication.h"
 #include "pipeshard/runtime/stall_detector.h"
@@ -33,6 +34,9 @@ absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOption
   }
   job->backend_ =
       CreateCpuBackend({.network = job->network_.get(), .cores_are_shared = cores_are_shared});
+  job->is_spare_ = std::ranges::none_of(
+      DevicePlaces(PlanAccess::Message(plan)),
+      [&](const DevicePlace& place) { return place.host == options.host && place.mesh >= 0; });
   options.progress_elsewhere = [&self = *job] { return self.ProgressElsewhere(); };
   ASSIGN_OR_RETURN(job->executor_,
                    Executor::Load(std::move(plan), *job->backend_, std::move(options)));

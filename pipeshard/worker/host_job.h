@@ -45,6 +45,8 @@ class HostJob {
   proto::StepTrace ReadTrace() const;
   int64_t progress() const;
   int64_t runs_begun() const { return next_sequence_; }
+  // Whether the plan uses none of its devices, so that it is never called to run.
+  bool is_spare() const { return is_spare_; }
 
   // Ends the calls in progress and all later ones with `error`, unless the job has failed already.
   // Returns the job's first error.
@@ -67,6 +69,7 @@ class HostJob {
   std::unique_ptr<Network> network_;  // Null if the plan has one host.
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Executor> executor_;
+  bool is_spare_ = false;
   std::atomic<int64_t> collective_progress_ = 0;
 
   // Calls other than runs hold it throughout.

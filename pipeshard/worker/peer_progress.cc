@@ -55,7 +55,8 @@ int64_t PeerProgress::Ask(int64_t awaited_runs) {
   for (size_t i = 0; i < peers_.size(); ++i) {
     if (questions[i].status.ok()) {
       peers_[i].operations = questions[i].answer.operations();
-      if (questions[i].answer.runs_begun() < awaited_runs) ++late_answers_;
+      if (questions[i].answer.has_runs_begun() && questions[i].answer.runs_begun() < awaited_runs)
+        ++late_answers_;
     }
     sum += peers_[i].operations;
   }

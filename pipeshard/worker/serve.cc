@@ -70,7 +70,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
                            proto::Progress* response) override {
     const auto read = [&](HostJob& job) {
       response->set_operations(job.progress());
-      response->set_runs_begun(job.runs_begun());
+      if (!job.is_spare()) response->set_runs_begun(job.runs_begun());
       return absl::OkStatus();
     };
     return Serve(*context, [&] {
