@@ -13,7 +13,7 @@ struct Traits {
 };
 
 // Indexed by DType.
-constexpr std::array<Traits, 12> kTraits = {{
+constexpr std::array<Traits, 14> kTraits = {{
     {"float32", "F32", 4, DType::kFloat32},
     {"int64", "I64", 8, DType::kInt64},
     {"bool", "BOOL", 1, DType::kBool},
@@ -26,6 +26,8 @@ constexpr std::array<Traits, 12> kTraits = {{
     {"uint8", "U8", 1, DType::kInt64},
     {"uint16", "U16", 2, DType::kInt64},
     {"uint32", "U32", 4, DType::kInt64},
+    {"float8_e4m3", "F8_E4M3", 1, DType::kFloat32},
+    {"float8_e5m2", "F8_E5M2", 1, DType::kFloat32},
 }};
 
 const Traits& TraitsOf(DType dtype) { return kTraits.at(static_cast<size_t>(dtype)); }

@@ -7,7 +7,8 @@
 
 namespace pipeshard {
 
-// Element types. Devices compute in the first three; the others occur in files and are converted.
+// Element types. Devices compute in the first three, and may store floats in bfloat16 and the last
+// two. The others occur in files and are converted.
 // The numbers are stored in plans.
 enum class DType : uint8_t {
   kFloat32 = 0,
@@ -22,6 +23,8 @@ enum class DType : uint8_t {
   kUInt8 = 9,
   kUInt16 = 10,
   kUInt32 = 11,
+  kFloat8E4M3 = 12,
+  kFloat8E5M2 = 13,
 };
 
 int64_t SizeOf(DType dtype);

@@ -22,23 +22,38 @@ struct CrossEntropy {};
 // The same, with each position predicting the next label. Labels default to the token input.
 struct NextToken {};
 struct MeanSquaredError {};
-using Loss = std::variant<CrossEntropy, NextToken, MeanSquaredError>;
+// The model's first output is the loss itself, a single number. It adds no input.
+struct ModelLoss {};
+using Loss = std::variant<CrossEntropy, NextToken, MeanSquaredError, ModelLoss>;
 
 // PyTorch's formulas. The rate and the decay are defaults, which a job may override.
 struct Sgd {
   double lr = 1e-3;
   double weight_decay = 0;
+  double momentum = 0;
 };
-// Betas 0.9 and 0.999, epsilon 1e-8.
 struct AdamW {
   double lr = 1e-3;
   double weight_decay = 0;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
 };
-using Optimizer = std::variant<Sgd, AdamW>;
+// AdamW's update, scaled for each tensor by the ratio of its norm to the update's. As in Apex, a
+// tensor without decay keeps a ratio of 1.
+struct Lamb {
+  double lr = 1e-3;
+  double weight_decay = 0;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+};
+using Optimizer = std::variant<Sgd, AdamW, Lamb>;
 
 // With kBFloat16, activations, their gradients and the operands of products are stored and sent in
 // 16 bits. Sums, weights, their gradients and the loss stay float32.
-enum class Precision { kFloat32, kBFloat16 };
+// kFloat8 also rounds the operands of products with weights to 8 bits, with delayed scaling.
+enum class Precision { kFloat32, kBFloat16, kFloat8 };
 
 struct Training {
   Graph model;
@@ -47,6 +62,13 @@ struct Training {
   double clip_norm = 0;     // The limit of the global gradient norm; 0 for none.
   std::string freeze = {};  // Weights whose name contains a match of this RE2 pattern do not train.
   Precision precision = Precision::kFloat32;
+  std::string no_decay = {};  // Weights whose name contains a match of this pattern do not decay.
+};
+
+// The forward pass alone, without dropout. It gives all of the model's outputs.
+struct Inference {
+  Graph model;
+  Precision precision = Precision::kFloat32;  // Not kFloat8, whose scales come from training.
 };
 
 // kInterleaved and kZeroBubbleV put several stages on each mesh: two, unless the devices are too
@@ -97,5 +119,8 @@ struct Parallelism {
 // The same arguments give the same plan, byte for byte. The model is left as it is.
 absl::StatusOr<Plan> Compile(const Training& training, const VirtualMesh& mesh,
                              const Parallelism& parallelism = {});
+// Of the schedules it takes those without weight gradients, and it recomputes nothing.
+absl::StatusOr<Plan> CompileInference(const Inference& inference, const VirtualMesh& mesh,
+                                      const Parallelism& parallelism = {});
 
 }  // namespace pipeshard

@@ -42,6 +42,11 @@ Value Silu(Value x);
 Value Gelu(Value x);
 Value GeluTanh(Value x);  // GPT-2's approximation.
 
+// In a training step, zeroes each element with probability `rate` and scales up the others. The
+// choice depends only on the seed, the step, which of the graph's dropouts this is, and the
+// element's position, so it is the same under every layout.
+Value Dropout(Value x, double rate);
+
 // One size may be -1, and then takes what is left.
 Value Reshape(Value x, Shape shape);
 Value Transpose(Value x, const std::vector<int>& permutation);

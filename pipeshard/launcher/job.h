@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,6 +16,25 @@
 #include "pipeshard/plan/plan.h"
 
 namespace pipeshard {
+
+// How the learning rate changes. Step t, counted from 0, has t / warmup_steps of it during the
+// warm-up, as in Hugging Face's schedules. It then decays, to reach 0 after `total_steps`.
+struct RateSchedule {
+  enum class Decay { kConstant, kLinear, kCosine };
+  int64_t warmup_steps = 0;
+  Decay decay = Decay::kConstant;
+  int64_t total_steps = 0;
+};
+
+struct CheckpointOptions {
+  // The job holds this folder while it runs. Unless it resumes, the folder must be empty or absent.
+  std::string folder = {};
+  // Goes on from the newest whole checkpoint, on any mesh and layout, or afresh if there is none.
+  bool resume = false;
+  int keep = 3;  // How many of the newest stay.
+  // Facts about the run, such as which data it reads. Resuming is refused if one differs.
+  std::map<std::string, std::string> identity = {};
+};
 
 struct LaunchOptions {
   // These three override what the plan was compiled with. A `clip_norm` of 0 turns clipping off.
@@ -37,6 +57,14 @@ struct LaunchOptions {
   // If set, the job records what its devices do, and writes this file for Perfetto when it ends,
   // also after a failure. It keeps the first step and the latest 8, up to a million spans in all.
   std::string trace_file = {};
+  RateSchedule rate_schedule = {};
+  CheckpointOptions checkpoints = {};
+};
+
+struct Evaluation {
+  double loss = 0;
+  // Its weight in a mean over batches: the labels that were not ignored, or else the rows.
+  double count = 0;
 };
 
 struct StepResult {
@@ -72,6 +100,23 @@ class Job {
   absl::Status Submit(const NamedTensors& batch);
   absl::StatusOr<StepResult> Wait();
 
+  // The loss of a batch, without dropout. It changes nothing.
+  absl::StatusOr<Evaluation> Evaluate(const NamedTensors& batch);
+
+  // For a plan of inference: the model's outputs, by name. The batch may have fewer rows than the
+  // plan's, unless its rows depend on each other. The two halves work as Submit and Wait do.
+  absl::StatusOr<NamedTensors> Infer(const NamedTensors& batch);
+  absl::Status SubmitInference(const NamedTensors& batch);
+  absl::StatusOr<NamedTensors> WaitForOutputs();
+
+  // The steps that have ended, with those of the checkpoint that it resumed from.
+  int64_t steps() const;
+  // What a person should know about the launch, such as a damaged checkpoint that was passed over.
+  const std::vector<std::string>& notes() const;
+  // Writes a checkpoint, and returns its path. A failure to write leaves the job running, and the
+  // earlier checkpoints whole.
+  absl::StatusOr<std::string> SaveCheckpoint();
+
   // The weights with the model's own names, shapes and types.
   absl::StatusOr<NamedTensors> Weights();
   // The same as a safetensors file, which appears whole or not at all. It needs little memory.
@@ -97,5 +142,10 @@ class Job {
 // Starts a worker process on this machine for each of the plan's hosts, and gives the devices their
 // programs and weights. What can be checked without a worker is checked first.
 absl::StatusOr<Job> Launch(const Plan& plan, const LaunchOptions& options = {});
+
+// Writes the weights of a checkpoint, or of the newest whole one in a folder of them, as
+// Job::SaveWeights would. It starts no worker. Returns notes, as Job::notes does.
+absl::StatusOr<std::vector<std::string>> ExtractWeights(const std::string& checkpoint,
+                                                        const std::string& path);
 
 }  // namespace pipeshard

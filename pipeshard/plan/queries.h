@@ -15,17 +15,24 @@ namespace pipeshard {
 
 inline constexpr const char* kCreateStateProgram = "create_state";
 inline constexpr const char* kTrainProgram = "train";
+inline constexpr const char* kEvaluateProgram = "evaluate";
+inline constexpr const char* kInferProgram = "infer";
 
 // Inputs that the launcher supplies.
 inline constexpr const char* kLearningRateSetting = "@lr";
 inline constexpr const char* kWeightDecaySetting = "@weight_decay";
 inline constexpr const char* kClipNormSetting = "@clip_norm";
 inline constexpr const char* kSeedSetting = "@seed";
+inline constexpr const char* kStepSetting = "@step";  // From 1; skipped steps count.
+inline constexpr const char* kTrainingSetting =
+    "@training";  // 1 in a training step, and otherwise 0.
 
 inline constexpr const char* kLabelsInput = "labels";
 inline constexpr int64_t kIgnoredLabel = -100;
 
 inline constexpr const char* kLossFetch = "loss";
+// The labels that the loss is the mean of. Only where some can be ignored.
+inline constexpr const char* kLabelCountFetch = "label_count";
 inline constexpr const char* kGradNormFetch = "grad_norm";
 inline constexpr const char* kUpdatedFetch = "updated";
 
