@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "pipeshard/base/check.h"
+#include "pipeshard/base/float8.h"
 #include "pipeshard/base/numeric.h"
 
 namespace pipeshard {
@@ -42,6 +43,13 @@ struct ShortFloat {
   }
 
   uint16_t bits;
+};
+
+template <typename Format>
+struct ByteFloat {
+  static ByteFloat From(double value) { return {Format(value)}; }
+  double Widen() const { return static_cast<float>(stored); }
+  Format stored;
 };
 
 // A file may hold any byte where a bool belongs.
@@ -81,6 +89,8 @@ void VisitElementType(DType dtype, const Visitor& visit) {
     case DType::kUInt8: return visit(uint8_t{});
     case DType::kUInt16: return visit(uint16_t{});
     case DType::kUInt32: return visit(uint32_t{});
+    case DType::kFloat8E4M3: return visit(ByteFloat<Float8E4M3>{});
+    case DType::kFloat8E5M2: return visit(ByteFloat<Float8E5M2>{});
   }
   // clang-format on
 }
