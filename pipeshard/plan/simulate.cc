@@ -256,10 +256,15 @@ class Simulator {
 
 }  // namespace
 
-Simulation Simulate(const proto::Plan& plan, const Cluster& cluster) {
+const proto::Program* SimulatedProgram(const proto::Plan& plan) {
   const proto::Program* train = FindProgram(plan, kTrainProgram);
-  if (train == nullptr) return {.meshes = std::vector<Simulation::MeshTimes>(plan.meshes_size())};
-  return Simulator(plan, cluster).Run(*train);
+  return train != nullptr ? train : FindProgram(plan, kInferProgram);
+}
+
+Simulation Simulate(const proto::Plan& plan, const Cluster& cluster) {
+  const proto::Program* step = SimulatedProgram(plan);
+  if (step == nullptr) return {.meshes = std::vector<Simulation::MeshTimes>(plan.meshes_size())};
+  return Simulator(plan, cluster).Run(*step);
 }
 
 }  // namespace pipeshard

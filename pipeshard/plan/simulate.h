@@ -1,4 +1,4 @@
-// The event simulator. It plays a plan's train program, instruction by instruction, on a described
+// The event simulator. It plays a plan's step, instruction by instruction, on a described
 // cluster. It touches no device.
 #pragma once
 
@@ -27,6 +27,10 @@ struct Simulation {
   double step_seconds = 0;
   std::vector<MeshTimes> meshes;
 };
+
+// The program that a step runs: that of training or else that of inference. Null if there is
+// neither.
+const proto::Program* SimulatedProgram(const proto::Plan& plan);
 
 // The plan must be well formed, but need not fit in memory. The cluster must have its hosts.
 Simulation Simulate(const proto::Plan& plan, const Cluster& cluster);

@@ -70,11 +70,11 @@ Facts::Facts(const proto::Plan& verified)
   for (int stage = 0; stage < plan.stages_size(); ++stage) {
     meshes[plan.stages(stage).mesh()].stages.push_back(stage);
   }
-  const proto::Program& train = *FindProgram(plan, kTrainProgram);
+  const proto::Program& step = *SimulatedProgram(plan);
   const std::vector<MeshMemory> memory = MemoryOf(plan);
   for (int mesh = 0; mesh < plan.meshes_size(); ++mesh) {
     meshes[mesh].memory = memory[mesh];
-    meshes[mesh].blocks = BlocksOf(plan, train.meshes(mesh), simulation.meshes[mesh].spans);
+    meshes[mesh].blocks = BlocksOf(plan, step.meshes(mesh), simulation.meshes[mesh].spans);
     for (const Block& block : meshes[mesh].blocks) {
       if (block.activity >= kPassKinds) continue;
       stages[block.stage].pass_seconds[block.activity] +=
@@ -82,6 +82,8 @@ Facts::Facts(const proto::Plan& verified)
     }
   }
 }
+
+bool Trains(const proto::Plan& plan) { return FindProgram(plan, kTrainProgram) != nullptr; }
 
 bool IsWeight(const proto::State& state) {
   return state.kind() == proto::State::TRAINED_WEIGHT || state.kind() == proto::State::FIXED_WEIGHT;

@@ -48,6 +48,7 @@ struct Facts {
   std::vector<StageFacts> stages;
 };
 
+bool Trains(const proto::Plan& plan);  // Or else it infers.
 bool IsWeight(const proto::State& state);
 int CountDevices(const proto::Plan& plan);
 std::vector<int> IdleDevices(const proto::Plan& plan);

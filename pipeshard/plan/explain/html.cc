@@ -57,7 +57,7 @@ std::string Header(const Facts& facts) {
   const proto::Plan& plan = facts.plan;
   return absl::StrCat(
       "<header>", Element("h1", LayoutPhrase(plan)),
-      Element("p", absl::StrCat(TrainingPhrase(plan), ", for ", DeviceKinds(facts.cluster))),
+      Element("p", absl::StrCat(WorkPhrase(plan), ", for ", DeviceKinds(facts.cluster))),
       plan.model_path().empty() ? "" : Element("p", plan.model_path()), KeyFigures(facts),
       "</header>\n");
 }
@@ -80,7 +80,8 @@ std::string Page(const Facts& facts) {
       Section("Costs", TableHtml(MemoryTable(facts)) + TableHtml(TimeTable(facts)) +
                            TableHtml(TrafficTable(facts))),
       Section("What the search passed over", TableHtml(RunnerUpTable(plan))),
-      Section("Model", TableHtml(InputTable(plan)) + TableHtml(WeightTable(plan))),
+      Section("Model", TableHtml(InputTable(plan)) + TableHtml(OutputTable(plan)) +
+                           TableHtml(WeightTable(plan))),
       "</body>\n</html>\n");
 }
 

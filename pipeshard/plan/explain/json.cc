@@ -21,7 +21,7 @@ int64_t WholeBytes(double bytes) { return SaturateToInt64(std::round(bytes)); }
 // The keys that a mesh and each of its stages share.
 Json MeshFigures(const Facts& facts, int number) {
   constexpr std::array<const char*, proto::Buffer::Kind_ARRAYSIZE> kBufferKinds = {
-      "state", "gradients", "inputs", "activations", "temporary"};
+      "state", "gradients", "inputs", "activations", "temporary", "outputs"};
   const proto::Mesh& mesh = facts.plan.meshes(number);
   const MeshMemory& memory = facts.meshes[number].memory;
   const Simulation::MeshTimes& times = facts.simulation.meshes[number];
@@ -92,7 +92,7 @@ Json WeightJson(const Facts& facts, const proto::State& state) {
   std::ranges::sort(stages);
   return {{"name", state.name()},
           {"shape", ShapeOf(state)},
-          {"trains", state.kind() == proto::State::TRAINED_WEIGHT},
+          {"trains", Trains(facts.plan) && state.kind() == proto::State::TRAINED_WEIGHT},
           {"stages", stages},
           {"meshes", MeshesOf(state)}};
 }
@@ -110,7 +110,9 @@ Json PlanJson(const Facts& facts) {
                {"precision", plan.precision()},
                {"predicted_step_seconds", plan.predicted_step_seconds()},
                {"traffic_bytes", TrafficJson(facts.traffic)}};
-  for (const char* list : {"notes", "runners_up", "stages", "meshes", "inputs", "weights"}) {
+  if (!Trains(plan)) json["loss"] = json["optimizer"] = nullptr;
+  for (const char* list :
+       {"notes", "runners_up", "stages", "meshes", "inputs", "outputs", "weights"}) {
     json[list] = Json::array();
   }
   for (const std::string& note : plan.notes()) json["notes"].push_back(note);
@@ -129,6 +131,9 @@ Json PlanJson(const Facts& facts) {
   for (const proto::Input& input : plan.inputs()) {
     if (input.is_setting()) continue;
     json["inputs"].push_back({{"name", input.name()}, {"type", TypeOf(input).ToString()}});
+  }
+  for (const proto::Output& output : plan.outputs()) {
+    json["outputs"].push_back({{"name", output.name()}, {"type", TypeOf(output).ToString()}});
   }
   for (const proto::State& state : plan.state()) {
     if (IsWeight(state)) json["weights"].push_back(WeightJson(facts, state));

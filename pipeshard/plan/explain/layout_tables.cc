@@ -108,7 +108,7 @@ std::vector<std::string> WeightRow(const proto::Plan& plan, const std::vector<in
   return {Shortened(alike.size() == 1 ? first.name() : WithoutNumbers(first.name())),
           absl::StrCat(alike.size()),
           ShapeToString(first.shape()),
-          first.kind() == proto::State::TRAINED_WEIGHT ? "yes" : "no",
+          Trains(plan) && first.kind() == proto::State::TRAINED_WEIGHT ? "yes" : "no",
           place,
           splits.size() > 1 ? "by mesh" : absl::StrJoin(splits, "")};
 }
@@ -178,6 +178,14 @@ Table InputTable(const proto::Plan& plan) {
   for (const proto::Input& input : plan.inputs()) {
     if (input.is_setting()) continue;
     table.rows.push_back({Shortened(input.name()), TypeOf(input).ToString()});
+  }
+  return Capped(std::move(table));
+}
+
+Table OutputTable(const proto::Plan& plan) {
+  Table table = {"Outputs", {{"name"}, {"type"}}};
+  for (const proto::Output& output : plan.outputs()) {
+    table.rows.push_back({Shortened(output.name()), TypeOf(output).ToString()});
   }
   return Capped(std::move(table));
 }

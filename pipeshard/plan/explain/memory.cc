@@ -96,9 +96,8 @@ std::vector<MeshMemory> MemoryOf(const proto::Plan& plan) {
 
 std::vector<int64_t> LiveActivations(const proto::Plan& plan, const Simulation& simulation,
                                      int mesh, int slices) {
-  const std::map<double, int64_t> changes =
-      ActivationChanges(plan.meshes(mesh), FindProgram(plan, kTrainProgram)->meshes(mesh),
-                        simulation.meshes[mesh].spans);
+  const std::map<double, int64_t> changes = ActivationChanges(
+      plan.meshes(mesh), SimulatedProgram(plan)->meshes(mesh), simulation.meshes[mesh].spans);
   const auto start_of = [&](int slice) { return simulation.step_seconds * slice / slices; };
   std::vector<int64_t> most(slices);
   int64_t live = 0;

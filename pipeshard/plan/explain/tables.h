@@ -31,6 +31,7 @@ Table PassOrderTable(const Facts& facts);
 Table TrafficTable(const Facts& facts);
 Table RunnerUpTable(const proto::Plan& plan);
 Table InputTable(const proto::Plan& plan);
+Table OutputTable(const proto::Plan& plan);
 Table WeightTable(const proto::Plan& plan);
 
 }  // namespace pipeshard::explain

@@ -48,7 +48,7 @@ std::string TableText(const Table& table) {
 }
 
 std::string Headline(const proto::Plan& plan) {
-  return Line("Plan: ", LayoutPhrase(plan)) + Line("  ", TrainingPhrase(plan));
+  return Line("Plan: ", LayoutPhrase(plan)) + Line("  ", WorkPhrase(plan));
 }
 
 std::string Notes(const proto::Plan& plan) {
@@ -92,7 +92,7 @@ std::string Text(const Facts& facts) {
   for (const Table& table : ShardingTables(plan)) text += TableText(table);
   for (const Table& table :
        {MemoryTable(facts), TimeTable(facts), PassOrderTable(facts), TrafficTable(facts),
-        RunnerUpTable(plan), InputTable(plan), WeightTable(plan)}) {
+        RunnerUpTable(plan), InputTable(plan), OutputTable(plan), WeightTable(plan)}) {
     text += TableText(table);
   }
   return text;

@@ -7,6 +7,7 @@
 
 #include "pipeshard/plan/mesh_place.h"
 #include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/simulate.h"
 
 namespace pipeshard::explain {
 namespace {
@@ -112,8 +113,8 @@ class TrafficCounter {
 
 Traffic TrafficOf(const proto::Plan& plan) {
   TrafficCounter counter(plan);
-  const proto::Program& train = *FindProgram(plan, kTrainProgram);
-  for (int mesh = 0; mesh < plan.meshes_size(); ++mesh) counter.AddMesh(mesh, train.meshes(mesh));
+  const proto::Program& step = *SimulatedProgram(plan);
+  for (int mesh = 0; mesh < plan.meshes_size(); ++mesh) counter.AddMesh(mesh, step.meshes(mesh));
   return counter.Take();
 }
 

@@ -118,17 +118,22 @@ std::string LayoutPhrase(const proto::Plan& plan) {
       Plural(plan.microbatches(), "microbatch", "es"), ", ", plan.schedule());
 }
 
-std::string TrainingPhrase(const proto::Plan& plan) {
+std::string WorkPhrase(const proto::Plan& plan) {
+  const bool trains = Trains(plan);
   int64_t tensors = 0;
-  int64_t trained = 0;
+  int64_t counted = 0;
   int64_t elements = 0;
   for (const proto::State& state : plan.state()) {
     tensors += IsWeight(state) ? 1 : 0;
-    if (state.kind() != proto::State::TRAINED_WEIGHT) continue;
-    ++trained;
+    if (trains ? state.kind() != proto::State::TRAINED_WEIGHT : !IsWeight(state)) continue;
+    ++counted;
     elements += NumElements(state.shape());
   }
-  return absl::StrCat(trained, " of ", tensors, " weight tensors train (", FormatCount(elements),
+  if (!trains) {
+    return absl::StrCat("inference with ", Plural(tensors, "weight tensor"), " (",
+                        FormatCount(elements), " values), ", plan.precision());
+  }
+  return absl::StrCat(counted, " of ", tensors, " weight tensors train (", FormatCount(elements),
                       " values), ", plan.loss(), ", ", plan.optimizer(), ", ", plan.precision());
 }
 

@@ -34,6 +34,6 @@ std::string DeviceKinds(const Cluster& cluster);
 // "2 stages on 4 devices of 2 hosts, batch 8 as 4 microbatches, 1f1b".
 std::string LayoutPhrase(const proto::Plan& plan);
 // "3 of 4 weight tensors train (1.2M values), mse, adamw, fp32".
-std::string TrainingPhrase(const proto::Plan& plan);
+std::string WorkPhrase(const proto::Plan& plan);
 
 }  // namespace pipeshard::explain
