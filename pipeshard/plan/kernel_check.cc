@@ -11,6 +11,7 @@
 #include "pipeshard/plan/functions.h"
 #include "pipeshard/plan/mesh_place.h"
 #include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/window.h"
 
 namespace pipeshard {
 namespace {
@@ -145,6 +146,19 @@ bool IsValidAttention(const Kernel& kernel, const char* inputs, const char* outp
           (signature.size('g') > 0 && signature.size('h') % signature.size('g') == 0));
 }
 
+bool IsValidWindowed(const Kernel& kernel) {
+  const auto is_float32 = [](const View& view) { return view.type() == proto::FLOAT32; };
+  return std::ranges::all_of(kernel.inputs(), is_float32) &&
+         std::ranges::all_of(kernel.outputs(), is_float32) && WindowFitsViews(kernel);
+}
+
+bool IsValidConvolution(const Kernel& kernel, const char* inputs, const char* outputs) {
+  Signature signature(kernel);
+  return signature.Matches(inputs, outputs) && IsValidWindowed(kernel) &&
+         signature.size('r') == WindowOf(kernel)->sizes(0) &&
+         signature.size('s') == WindowOf(kernel)->sizes(1);
+}
+
 bool IsValidCollective(const Kernel& kernel) {
   const proto::Collective& collective = kernel.collective();
   const bool gathers = collective.kind() == proto::Collective::ALL_GATHER;
@@ -203,6 +217,18 @@ bool FitsSignature(const Kernel& kernel) {
     case Kernel::kTakeTile:
       return signature.Matches("~*oni", "*oti") && signature.IsTile('t') &&
              signature.size('n') == kernel.take_tile().tiles().size();
+    case Kernel::kConvolution:
+      return IsValidConvolution(kernel, "ngchw gkcrs", "ngkpq");
+    case Kernel::kConvolutionInputGradient:
+      return IsValidConvolution(kernel, "ngkpq gkcrs", "ngchw");
+    case Kernel::kConvolutionWeightGradient:
+      return IsValidConvolution(kernel, "ngkpq ngchw", "gkcrs");
+    case Kernel::kPooling:
+      return proto::Pooling::Kind_IsValid(kernel.pooling().kind()) &&
+             signature.Matches("nhw", "npq") && IsValidWindowed(kernel);
+    case Kernel::kPoolingGradient:
+      return proto::Pooling::Kind_IsValid(kernel.pooling_gradient().kind()) &&
+             signature.Matches("npq nhw", "nhw") && IsValidWindowed(kernel);
     case Kernel::kCollective:
       return IsValidCollective(kernel);
     case Kernel::KIND_NOT_SET:
@@ -236,6 +262,7 @@ absl::Status CheckKernel(const Kernel& kernel) {
 
 bool CanAccumulate(const Kernel& kernel) {
   return kernel.has_matmul() || kernel.has_scatter_add() || kernel.has_norm_scale_gradient() ||
+         kernel.has_convolution_weight_gradient() ||
          (kernel.has_reduce() && kernel.reduce().kind() != proto::Reduce::MAX);
 }
 

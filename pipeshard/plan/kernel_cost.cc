@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/window.h"
 
 namespace pipeshard {
 namespace {
@@ -90,6 +91,19 @@ KernelWork AttentionWork(const Kernel& kernel, const DeviceSpec& device) {
           .operations = scores * (OperationsOf(proto::FN_EXP) + (is_gradient ? 6 : 3))};
 }
 
+// A convolution is a product with a copy of its input's patches, unless each plane stands alone.
+KernelWork WindowedWork(const Kernel& kernel, const DeviceSpec& device) {
+  const WindowedShape shape = WindowedShapeOf(kernel);
+  const ProductShape product = {
+      .batch = static_cast<double>(shape.groups),
+      .rows = static_cast<double>(shape.output_channels),
+      .columns = static_cast<double>(shape.batch * shape.positions()),
+      .depth = static_cast<double>(shape.input_channels) * static_cast<double>(shape.taps())};
+  const double patches = product.batch * product.columns * product.depth;
+  if (shape.IsPlanewise()) return {.operations = 2 * patches * product.rows};
+  return {.flops = PaddedFlops(product, device), .operations = 2 * patches};
+}
+
 // Without its bytes.
 KernelWork ArithmeticOf(const Kernel& kernel, const DeviceSpec& device) {
   const auto each_input = [&](double operations) {
@@ -105,6 +119,12 @@ KernelWork ArithmeticOf(const Kernel& kernel, const DeviceSpec& device) {
     case Kernel::kAttention:
     case Kernel::kAttentionGradient:
       return AttentionWork(kernel, device);
+    case Kernel::kConvolution:
+    case Kernel::kConvolutionInputGradient:
+    case Kernel::kConvolutionWeightGradient:
+    case Kernel::kPooling:
+    case Kernel::kPoolingGradient:
+      return WindowedWork(kernel, device);
     case Kernel::kElementwise:
       return each_output(ElementwiseOperations(kernel));
     case Kernel::kReduce:

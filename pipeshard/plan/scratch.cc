@@ -4,6 +4,7 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/window.h"
 
 namespace pipeshard {
 namespace {
@@ -37,6 +38,18 @@ int64_t MatMulFloats(const proto::Kernel& kernel) {
          RoundUp(rows * columns, kMatMulPadding);
 }
 
+// For single planes: the phases of the input and of its gradient, and three results with rows as
+// wide as theirs. Otherwise a panel of patches, and the output at the same positions.
+int64_t WindowedFloats(const WindowedShape& shape) {
+  if (!shape.IsPlanewise()) {
+    return (std::max(kPatchPanelRows, shape.taps()) + shape.output_channels) * kPatchPanelColumns;
+  }
+  const auto& [down, along] = shape.window;
+  const int64_t width = along.PhaseLength(shape.output[1]);
+  const int64_t phases = down.phases() * along.phases() * down.PhaseLength(shape.output[0]) * width;
+  return 2 * (phases + kPlaneOverrun) + 3 * (shape.output[0] * width + kPlaneOverrun);
+}
+
 int64_t StagingBytesOfAll(const proto::Kernel& kernel) {
   int64_t bytes = 0;
   for (const proto::View& view : kernel.inputs()) bytes += StagingBytes(view);
@@ -68,6 +81,12 @@ int64_t CpuScratchBytes(const proto::Kernel& kernel) {
       return AttentionFloats(kernel.inputs(1), kernel.inputs(2)) * kFloatBytes;
     case proto::Kernel::kAttentionGradient:
       return 2 * AttentionFloats(kernel.inputs(2), kernel.inputs(3)) * kFloatBytes;
+    case proto::Kernel::kConvolution:
+    case proto::Kernel::kConvolutionInputGradient:
+    case proto::Kernel::kConvolutionWeightGradient:
+    case proto::Kernel::kPooling:
+    case proto::Kernel::kPoolingGradient:
+      return WindowedFloats(WindowedShapeOf(kernel)) * kFloatBytes;
     case proto::Kernel::kCollective:
       return 0;
     default:

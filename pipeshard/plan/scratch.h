@@ -21,6 +21,12 @@ inline constexpr int64_t kMatMulBlockColumns = 4 * kMatMulPanelColumns;
 inline constexpr int64_t kMatMulPadding = 16;  // The floats of a cache line.
 // Kernels over dense rows convert a bfloat16 operand this many elements at a time, or by the row.
 inline constexpr int64_t kStagingBlock = 2048;
+// A convolution copies the patches of this many positions at a time, for as many channels as make
+// this many rows, or else for one.
+inline constexpr int64_t kPatchPanelColumns = 192;
+inline constexpr int64_t kPatchPanelRows = 384;
+// Kernels that slide over single planes may run this many floats past a plane's end.
+inline constexpr int64_t kPlaneOverrun = 64;
 
 // The distance between the rows of a widened block of a product's first operand.
 int64_t WidenedRowFloats(int64_t depth);

@@ -30,6 +30,9 @@ Prepared PrepareAttentionGradient(const proto::Kernel& kernel);
 Prepared PrepareLogSumExp(const proto::Kernel& kernel);
 Prepared PrepareCrossEntropy(const proto::Kernel& kernel, int64_t tile_begin);
 Prepared PrepareCrossEntropyGradient(const proto::Kernel& kernel, int64_t tile_begin);
+// These two also prepare their gradients.
+Prepared PrepareConvolution(const proto::Kernel& kernel);
+Prepared PreparePooling(const proto::Kernel& kernel);
 
 // The address of a view's first element.
 template <typename T = float>

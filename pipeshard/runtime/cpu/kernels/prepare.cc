@@ -54,6 +54,11 @@ std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel, const M
     case Kernel::kLogSumExp: return cpu::PrepareLogSumExp(kernel);
     case Kernel::kCrossEntropy: return cpu::PrepareCrossEntropy(kernel, begin);
     case Kernel::kCrossEntropyGradient: return cpu::PrepareCrossEntropyGradient(kernel, begin);
+    case Kernel::kConvolution:
+    case Kernel::kConvolutionInputGradient:
+    case Kernel::kConvolutionWeightGradient: return cpu::PrepareConvolution(kernel);
+    case Kernel::kPooling:
+    case Kernel::kPoolingGradient: return cpu::PreparePooling(kernel);
     case Kernel::kCollective:
     case Kernel::KIND_NOT_SET: break;
   }
