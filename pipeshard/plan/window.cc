@@ -31,6 +31,13 @@ bool WindowAxis::IsWithinLimits() const {
          is_from(-kMaxWindowExtent, pad_before) && is_from(-kMaxWindowExtent, pad_after);
 }
 
+int64_t WindowAxis::TapsInside(int64_t position, int64_t length, bool with_padding) const {
+  const auto taps_before = [&](int64_t index) {
+    return std::min(CeilDiv(std::max<int64_t>(index - Source(position, 0), 0), dilation), size);
+  };
+  return with_padding ? taps_before(length + pad_after) : taps_before(length) - taps_before(0);
+}
+
 proto::Window ToProto(const WindowAxes& axes) {
   proto::Window window;
   for (const WindowAxis& axis : axes) {

@@ -24,6 +24,8 @@ struct WindowAxis {
   int64_t Source(int64_t position, int64_t tap) const {
     return position * stride + tap * dilation - pad_before;
   }
+  // How many taps at a position read the input, or else the input or its padding.
+  int64_t TapsInside(int64_t position, int64_t length, bool with_padding) const;
 
   // The elements of the padded input that lie a whole number of strides apart form a phase. Taps
   // take turns at this many of them.

@@ -30,9 +30,9 @@ Prepared PrepareAttentionGradient(const proto::Kernel& kernel);
 Prepared PrepareLogSumExp(const proto::Kernel& kernel);
 Prepared PrepareCrossEntropy(const proto::Kernel& kernel, int64_t tile_begin);
 Prepared PrepareCrossEntropyGradient(const proto::Kernel& kernel, int64_t tile_begin);
-// These two also prepare their gradients.
+// These two also prepare gradients. The second takes poolings, and convolutions of such a shape.
 Prepared PrepareConvolution(const proto::Kernel& kernel);
-Prepared PreparePooling(const proto::Kernel& kernel);
+Prepared PreparePlanewise(const proto::Kernel& kernel);
 
 // The address of a view's first element.
 template <typename T = float>

@@ -58,7 +58,7 @@ std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel, const M
     case Kernel::kConvolutionInputGradient:
     case Kernel::kConvolutionWeightGradient: return cpu::PrepareConvolution(kernel);
     case Kernel::kPooling:
-    case Kernel::kPoolingGradient: return cpu::PreparePooling(kernel);
+    case Kernel::kPoolingGradient: return cpu::PreparePlanewise(kernel);
     case Kernel::kCollective:
     case Kernel::KIND_NOT_SET: break;
   }
