@@ -5,6 +5,7 @@
 #include "pipeshard/base/units.h"
 #include "pipeshard/compiler/describe.h"
 #include "pipeshard/compiler/finalists.h"
+#include "pipeshard/compiler/passes/inference.h"
 #include "pipeshard/compiler/passes/loss.h"
 #include "pipeshard/compiler/passes/optimizer.h"
 #include "pipeshard/compiler/passes/precision.h"
@@ -20,14 +21,12 @@ namespace {
 // How often the whole search runs again, when its plans need more memory than it estimated.
 constexpr int kMostRetries = 3;
 
-proto::Plan DescribeJob(const Training& training, const Cluster& cluster) {
-  const ModuleTables& model = ModuleOf(training.model).tables();
+proto::Plan DescribeJob(const Graph& graph, Precision precision, const Cluster& cluster) {
+  const ModuleTables& model = ModuleOf(graph).tables();
   proto::Plan plan;
   plan.set_model_path(model.model_path);
   plan.set_model_fingerprint(model.model_fingerprint);
-  plan.set_loss(NameOf(training.loss));
-  plan.set_optimizer(NameOf(training.optimizer));
-  plan.set_precision(NameOf(training.precision));
+  plan.set_precision(NameOf(precision));
   for (int devices : cluster.devices_per_host) plan.add_devices_per_host(devices);
   plan.set_cluster(PrintCluster(cluster));
   return plan;
@@ -61,9 +60,8 @@ void AddNotes(const Request& request, const VirtualMesh& mesh, const ShardingSea
         "The graph is too wide for an exact search of shardings, so that search was bounded.");
 }
 
-absl::StatusOr<proto::Plan> Search(const Training& training, const Module& module,
-                                   const Chain& chain, const Request& request,
-                                   const VirtualMesh& mesh) {
+absl::StatusOr<proto::Plan> Search(const proto::Plan& job, const Module& module, const Chain& chain,
+                                   const Request& request, const VirtualMesh& mesh) {
   ASSIGN_OR_RETURN(const std::vector<Outline> outlines,
                    OutlinesFor(request, mesh, static_cast<int>(chain.places.size()) - 1));
   ASSIGN_OR_RETURN(const OptionFinder finder, OptionFinder::Create(module, chain, request.given));
@@ -71,7 +69,6 @@ absl::StatusOr<proto::Plan> Search(const Training& training, const Module& modul
   ShardingSearch search(module, chain, finder, facts);
   Estimator estimator(chain, mesh, request, search);
   Explorer explorer(mesh, request, search, estimator);
-  const proto::Plan job = DescribeJob(training, mesh.cluster());
   Finalists finalists(module, chain, search, estimator, mesh.cluster(), job);
 
   double memory_scale = 1;
@@ -90,7 +87,28 @@ absl::StatusOr<proto::Plan> Search(const Training& training, const Module& modul
     memory_scale *= std::max(best.fullness, 1.1);
   }
   return NothingFits(finalists.best().plan, finalists.best().estimate.pipeline.Describe(chain),
-                     training, request.given);
+                     request.given);
+}
+
+// `job` has no loss if the step is for inference.
+absl::StatusOr<Plan> PlanStep(const Module& step, Precision precision, const proto::Plan& job,
+                              const VirtualMesh& mesh, const Parallelism& given) {
+  ASSIGN_OR_RETURN(const int64_t batch, BatchOf(step));
+  const absl::StatusOr<Module> split = SplitBatch(step, batch);
+  const absl::Status splittable = split.ok() ? CheckOutputsHaveRows(*split, batch) : split.status();
+  const Module module = SetPrecision(splittable.ok() ? *split : KeepBatchWhole(step), precision);
+
+  Chain chain = ChainOf(module);
+  if (chain.size() == 0)
+    return InvalidArgument(job.loss().empty() ? "no output depends" : "the loss does not depend",
+                           " on the data");
+  ASSIGN_OR_RETURN(Request request, Request::Check(given, module, chain, batch, splittable, mesh));
+  if (job.optimizer() == NameOf(Lamb{}) && request.states.size() > 1)
+    std::erase(request.states, StateSharding::kNone);
+  const int least_stages = 2 * std::max(static_cast<int>(given.meshes.size()), 1);
+  FindPlaces(module, request.stages.value_or(least_stages), request.cuts, chain);
+  ASSIGN_OR_RETURN(proto::Plan plan, Search(job, module, chain, request, mesh));
+  return PlanAccess::Create(std::move(plan));
 }
 
 }  // namespace
@@ -98,21 +116,18 @@ absl::StatusOr<proto::Plan> Search(const Training& training, const Module& modul
 absl::StatusOr<Plan> Compile(const Training& training, const VirtualMesh& mesh,
                              const Parallelism& parallelism) {
   ASSIGN_OR_RETURN(const Module step, BuildTrainingStep(training));
-  ASSIGN_OR_RETURN(const int64_t batch, BatchOf(step));
-  const absl::StatusOr<Module> split = SplitBatch(step, batch);
-  const Module module =
-      SetPrecision(split.ok() ? *split : KeepBatchWhole(step), training.precision);
+  proto::Plan job = DescribeJob(training.model, training.precision, mesh.cluster());
+  job.set_loss(NameOf(training.loss));
+  job.set_optimizer(NameOf(training.optimizer));
+  return PlanStep(step, training.precision, job, mesh, parallelism);
+}
 
-  Chain chain = ChainOf(module);
-  if (chain.size() == 0) return InvalidArgument("the loss does not depend on the data");
-  ASSIGN_OR_RETURN(const Request request,
-                   Request::Check(parallelism, module, chain, batch, split.status(), mesh));
-  FindPlaces(
-      module,
-      request.stages.value_or(2 * static_cast<int>(std::max<size_t>(parallelism.meshes.size(), 1))),
-      request.cuts, chain);
-  ASSIGN_OR_RETURN(proto::Plan plan, Search(training, module, chain, request, mesh));
-  return PlanAccess::Create(std::move(plan));
+absl::StatusOr<Plan> CompileInference(const Inference& inference, const VirtualMesh& mesh,
+                                      const Parallelism& parallelism) {
+  ASSIGN_OR_RETURN(const Module step, BuildInferenceStep(inference));
+  return PlanStep(step, inference.precision,
+                  DescribeJob(inference.model, inference.precision, mesh.cluster()), mesh,
+                  parallelism);
 }
 
 }  // namespace pipeshard

@@ -6,6 +6,8 @@
 
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/units.h"
+#include "pipeshard/compiler/passes/optimizer.h"
+#include "pipeshard/compiler/passes/precision.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/plan/queries.h"
 
@@ -57,8 +59,12 @@ void AddShardings(const Module& module, const Chain& chain, Interval links,
 }
 
 std::string MemoryByKind(const proto::Mesh& mesh) {
-  constexpr std::array kNames = {"weights and optimizer state", "gradients and copies of weights",
-                                 "inputs", "saved activations", "temporary values"};
+  constexpr std::array kNames = {"weights and optimizer state",
+                                 "gradients and copies of weights",
+                                 "inputs",
+                                 "saved activations",
+                                 "temporary values",
+                                 "outputs"};
   std::vector<std::pair<int64_t, const char*>> kinds;
   for (const char* name : kNames) kinds.emplace_back(0, name);
   kinds[proto::Buffer::TEMPORARY].first = mesh.scratch_bytes();
@@ -71,7 +77,7 @@ std::string MemoryByKind(const proto::Mesh& mesh) {
 }
 
 std::vector<std::string> Remedies(const proto::Plan& plan, double fullness,
-                                  const Training& training, const Parallelism& given) {
+                                  const Parallelism& given) {
   std::vector<std::string> remedies;
   if (given.recompute == Recompute::kNone) remedies.emplace_back("allowing recomputation");
   if (given.sharding && given.sharding != Sharding::kZero3)
@@ -86,10 +92,10 @@ std::vector<std::string> Remedies(const proto::Plan& plan, double fullness,
   for (const proto::Mesh& mesh : plan.meshes()) devices += mesh.devices_size();
   remedies.push_back(absl::StrCat("more devices (at least ",
                                   std::ceil(static_cast<double>(devices) * fullness), ")"));
-  if (training.precision == Precision::kFloat32)
+  if (plan.precision() == NameOf(Precision::kFloat32))
     remedies.emplace_back("bf16, which halves the activations");
-  if (std::holds_alternative<AdamW>(training.optimizer))
-    remedies.emplace_back("sgd, which keeps no state");
+  if (plan.optimizer().empty()) return remedies;
+  if (plan.optimizer() != NameOf(Sgd{})) remedies.emplace_back("sgd, which keeps no state");
   remedies.emplace_back("freezing weights");
   return remedies;
 }
@@ -117,7 +123,7 @@ void DescribePipeline(const Module& module, const Chain& chain, const Pipeline& 
 }
 
 absl::Status NothingFits(const proto::Plan& leanest, const std::string& description,
-                         const Training& training, const Parallelism& given) {
+                         const Parallelism& given) {
   const auto fullness = [](const proto::Mesh& mesh) {
     return mesh.memory_bytes() == 0
                ? 0
@@ -128,8 +134,8 @@ absl::Status NothingFits(const proto::Plan& leanest, const std::string& descript
       "no plan fits in memory. With the leanest (", description, "), device ", fullest.devices(0),
       " needs ", FormatBytes(ArenaBytes(fullest)), ", which is ",
       FormatBytes(ArenaBytes(fullest) - fullest.memory_bytes()), " more than its ",
-      FormatBytes(fullest.memory_bytes()), ": ", MemoryByKind(fullest), ". These would help: ",
-      absl::StrJoin(Remedies(leanest, fullness(fullest), training, given), "; "));
+      FormatBytes(fullest.memory_bytes()), ": ", MemoryByKind(fullest),
+      ". These would help: ", absl::StrJoin(Remedies(leanest, fullness(fullest), given), "; "));
 }
 
 }  // namespace pipeshard

@@ -12,6 +12,6 @@ void DescribePipeline(const Module& module, const Chain& chain, const Pipeline& 
 
 // Says by how much the leanest plan is too large, what takes the memory, and what would help.
 absl::Status NothingFits(const proto::Plan& leanest, const std::string& description,
-                         const Training& training, const Parallelism& given);
+                         const Parallelism& given);
 
 }  // namespace pipeshard

@@ -1,37 +1,9 @@
 #include "pipeshard/compiler/graph.h"
 
-#include "pipeshard/base/file.h"
 #include "pipeshard/compiler/ops/internal.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/compiler/ops/random.h"
 
 namespace pipeshard {
-namespace {
-
-// Each element's row-major position, as a sum over the dimensions, so that a device computes only
-// its own tile.
-Value Positions(Module& module, const Shape& shape) {
-  const Shape strides = DenseStrides(shape);
-  Value positions = Scalar(module, DType::kInt64, 0);
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    Shape line(shape.size(), 1);
-    line[dim] = shape[dim];
-    positions = positions + Iota(module, line) * static_cast<double>(strides[dim]);
-  }
-  return positions;
-}
-
-Value Draw(Module& module, const std::string& name, const Shape& shape, Initializer initializer) {
-  const Value mean = Scalar(module, DType::kFloat32, initializer.mean);
-  if (initializer.deviation == 0) return Broadcast(mean, shape);
-  // 48 bits, so that the reference's doubles hold the sum with any 32-bit seed exactly.
-  const auto name_key = static_cast<double>(Fingerprint(name) >> 16);
-  const Value key = AddSetting(module, kSeedSetting, DType::kInt64) + name_key;
-  const Value normal =
-      Pointwise(proto::FN_RANDOM_NORMAL, {key, Positions(module, shape)}, DType::kFloat32);
-  return normal * initializer.deviation + mean;
-}
-
-}  // namespace
 
 const TensorType& Value::type() const {
   static const TensorType kScalar;

@@ -22,6 +22,8 @@ bool FunctionAccepts(proto::Function function, absl::Span<const DType> operands,
     case proto::FN_EXP:
     case proto::FN_EXPM1:
     case proto::FN_LOG:
+    case proto::FN_LOG1P:
+    case proto::FN_FLOOR:
     case proto::FN_TANH:
     case proto::FN_SIGMOID:
     case proto::FN_ERF:
@@ -45,6 +47,7 @@ bool FunctionAccepts(proto::Function function, absl::Span<const DType> operands,
     case proto::FN_SELECT:
       return takes({DType::kBool, result, result});
     case proto::FN_RANDOM_NORMAL:
+    case proto::FN_RANDOM_UNIFORM:
       return is_float && takes({DType::kInt64, DType::kInt64});
     default:
       return false;

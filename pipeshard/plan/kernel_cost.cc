@@ -216,12 +216,15 @@ double OperationsOf(proto::Function function) {
     case proto::FN_INDEX:
       return 5;
     case proto::FN_LOG:
+    case proto::FN_LOG1P:
     case proto::FN_TANH:
     case proto::FN_SIGMOID:
     case proto::FN_ERF:
     case proto::FN_SIN:
     case proto::FN_COS:
       return 8;
+    case proto::FN_RANDOM_UNIFORM:
+      return 15;
     case proto::FN_POW:
     case proto::FN_RANDOM_NORMAL:
       return 50;

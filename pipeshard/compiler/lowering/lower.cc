@@ -25,18 +25,28 @@ class ProgramWriter {
 
   void Run() {
     for (MeshWriter& mesh : meshes_) mesh.RunCreateState();
-    AddProgram(kCreateStateProgram);
-    for (int round = 0; round <= rounds_.update(); ++round) WriteRound(round);
-    proto::Program& train = AddProgram(kTrainProgram);
-    for (MeshWriter& mesh : meshes_) mesh.Finish(*tables_.plan().add_meshes(), train);
+    AddProgram(kCreateStateProgram, /*last_round=*/-1);
+    if (step_.partition.trains) WriteProgram(kTrainProgram, rounds_.update());
+    WriteProgram(step_.partition.trains ? kEvaluateProgram : kInferProgram, rounds_.report());
+    for (MeshWriter& mesh : meshes_) mesh.Finish(*tables_.plan().add_meshes());
   }
 
  private:
-  proto::Program& AddProgram(const char* name) {
+  void AddProgram(const char* name, int last_round) {
     proto::Program& program = *tables_.plan().add_programs();
     program.set_name(name);
-    for (MeshWriter& mesh : meshes_) *program.add_meshes() = mesh.TakeProgram();
-    return program;
+    for (MeshWriter& mesh : meshes_) mesh.End(last_round, program);
+  }
+
+  void WriteProgram(const char* name, int last_round) {
+    runs_backward_ = last_round == rounds_.update();
+    for (MeshWriter& mesh : meshes_) mesh.Begin(runs_backward_);
+    for (int round = 0; round <= last_round; ++round) WriteRound(round);
+    AddProgram(name, last_round);
+  }
+
+  bool Runs(Direction direction) const {
+    return runs_backward_ || direction == Direction::kForward;
   }
 
   void WriteRound(int round) {
@@ -44,13 +54,11 @@ class ProgramWriter {
     if (round < rounds_.pipeline) SumOverRows(round);
     if (round == rounds_.pipeline) {
       for (const PassEvent& event : PlayPasses(pipeline_.shape, step_.orders, pipeline_.times)) {
-        event.is_start ? Start(event.pass) : End(event.pass);
+        if (Runs(event.pass.direction)) event.is_start ? Start(event.pass) : End(event.pass);
       }
     }
-    if (round == rounds_.exchange()) {
-      for (const Crossing& crossing : step_.partition.crossings) {
-        if (!crossing.passes) Send(crossing, std::nullopt);
-      }
+    for (const Crossing& crossing : step_.partition.crossings) {
+      if (!crossing.passes && crossing.round == round) Send(crossing, std::nullopt);
     }
     if (round == rounds_.norm()) SumNorm();
   }
@@ -84,7 +92,9 @@ class ProgramWriter {
   }
 
   void End(const Pass& pass) {
-    for (const Crossing* crossing : leaving_[IdOf(pass)]) Send(*crossing, pass.microbatch);
+    for (const Crossing* crossing : leaving_[IdOf(pass)]) {
+      if (Runs(crossing->passes->second.direction)) Send(*crossing, pass.microbatch);
+    }
     MeshOf(pass).EndTask(MeshOf(pass).FindTask(IdOf(pass)).value(), pass.microbatch);
   }
 
@@ -122,6 +132,7 @@ class ProgramWriter {
   std::map<std::pair<const Crossing*, int64_t>, MeshWriter::Transfer>
       transfers_;  // By the microbatch's rows too.
   int64_t next_order_ = 0;
+  bool runs_backward_ = true;
 };
 
 }  // namespace
@@ -130,6 +141,14 @@ void Lower(const Module& module, const Pipeline& pipeline, const PartitionedStep
            proto::Plan& plan) {
   for (const InputEntry& input : module.tables().inputs) *plan.add_inputs() = input.description;
   for (const StateEntry& state : module.tables().state) *plan.add_state() = state.description;
+  for (const OutputEntry& entry :
+       partition.trains ? std::vector<OutputEntry>() : module.tables().outputs) {
+    const TensorType& type = module.value(entry.value).type;
+    proto::Output& output = *plan.add_outputs();
+    output.set_name(entry.name);
+    output.set_type(ToProto(type.dtype));
+    output.mutable_shape()->Assign(type.shape.begin(), type.shape.end());
+  }
   const PassOrders orders = OrderPasses(pipeline.shape);
   const PlacedStep step = {module, pipeline, partition, orders};
   ProgramWriter(step, plan).Run();

@@ -113,10 +113,11 @@ class ClassLowering {
       if (accumulator.round == round) writer.Zero(accumulator.value);
     }
     Write(writer, step_.once[round]);
-    if (round < placed_.partition.rounds.update()) return task;
-    StoreState(writer, &HeldState::updated, &StateEntry::updated);
-    for (const OutputEntry& output : step_.outputs)
-      writer.Export(output.value, code_.addresses.at(output.value));
+    if (round == placed_.partition.rounds.update())
+      StoreState(writer, &HeldState::updated, &StateEntry::updated);
+    for (const StepFetch& fetch : step_.fetches) {
+      if (fetch.round == round) writer.Export(fetch.value, code_.addresses.at(fetch.value));
+    }
     return task;
   }
 

@@ -28,14 +28,24 @@ MeshWriter::MeshWriter(const PlacedStep& step, int mesh, PlanTables& tables)
       code_(LowerMesh(step, mesh, tables)) {
   for (const RowTask& task : contents_.row_tasks) task_of_.emplace(task.id, task_of_.size());
   for (const auto& [rows, tasks] : code_.for_rows) {
-    std::map<int, int>& holders = holders_[rows];
     for (size_t task = 0; task < tasks.size(); ++task) {
-      const Runnable& runnable =
-          row_tasks_[rows].emplace_back(Prepare(tasks[task].whole, contents_.row_tasks[task].id));
-      for (const auto& [slot, writes] : runnable.uses) ++holders[slot];
+      row_tasks_[rows].push_back(Prepare(tasks[task].whole, contents_.row_tasks[task].id));
     }
-    for (const Crossing& crossing : step.partition.crossings) {
-      if (crossing.source != mesh) continue;
+  }
+}
+
+void MeshWriter::Begin(bool runs_backward) {
+  const auto runs = [&](const RowTaskId& id) {
+    return runs_backward || id.direction == Direction::kForward;
+  };
+  for (const auto& [rows, tasks] : row_tasks_) {
+    std::map<int, int>& holders = holders_[rows] = {};
+    for (size_t task = 0; task < tasks.size(); ++task) {
+      if (!runs(contents_.row_tasks[task].id)) continue;
+      for (const auto& [slot, writes] : tasks[task].uses) ++holders[slot];
+    }
+    for (const Crossing& crossing : step_.partition.crossings) {
+      if (crossing.source != mesh_ || !crossing.passes || !runs(crossing.passes->second)) continue;
       for (const Crossing::Item& item : crossing.items) ++holders[AddressOf(item.sent).slot];
     }
   }
@@ -80,6 +90,7 @@ void MeshWriter::RunCreateState() {
 void MeshWriter::RunOnce(int round) {
   const Rounds& rounds = step_.partition.rounds;
   const char* name = "prepare";
+  if (round == rounds.collection() || round == rounds.report()) name = "report";
   if (round == rounds.exchange()) name = "collect gradients";
   if (round == rounds.norm()) name = "gradient norm";
   if (round == rounds.update()) name = "update";
@@ -167,6 +178,7 @@ void MeshWriter::Communicate(const Transfer& transfer, std::optional<int> microb
 }
 
 bool MeshWriter::IsForMicrobatch(int slot) const {
+  if (code_.slots[slot].kind == Buffer::OUTPUT) return true;
   if (code_.slots[slot].kind != Buffer::INPUT) return code_.slots[slot].kind == Buffer::ACTIVATION;
   const int input =
       contents_.module.producer(code_.input_of_slot.at(slot)).As<InputSource>()->index;
@@ -193,22 +205,40 @@ void MeshWriter::Feed(int value, int buffer, std::optional<int> microbatch) {
   feed.set_input(contents_.module.producer(value).As<InputSource>()->index);
   feed.set_buffer(buffer);
   if (!microbatch) return;
-  const Interval rows = RowsOf(step_.pipeline, *microbatch);
-  const auto [entry, is_new] = tilings_.try_emplace({value, rows.size()});
-  if (is_new) {
-    proto::Tiling tiling;
-    for (int position = 0; position < std::ssize(code_.classes.class_of); ++position) {
-      const Interval tile =
-          DeviceTile::Of(step_.pipeline, mesh_, *microbatch, position)
-              .Of(contents_.module.value(value).layout, {.size = step_.pipeline.batch});
-      tiling.add_begins(tile.begin - rows.begin);
-      tiling.add_ends(tile.end - rows.begin);
-    }
-    entry->second = tables_.Add(std::move(tiling));
-  }
   feed.set_microbatch(*microbatch);
-  feed.set_tiling(entry->second);
-  feed.set_first_row(rows.begin);
+  feed.set_tiling(TilingOf(value, *microbatch));
+  feed.set_first_row(RowsOf(step_.pipeline, *microbatch).begin);
+}
+
+int MeshWriter::TilingOf(int value, int microbatch) {
+  const Interval rows = RowsOf(step_.pipeline, microbatch);
+  const auto [entry, is_new] = tilings_.try_emplace({value, rows.size()});
+  if (!is_new) return entry->second;
+  proto::Tiling tiling;
+  for (int position = 0; position < std::ssize(code_.classes.class_of); ++position) {
+    const Interval tile =
+        DeviceTile::Of(step_.pipeline, mesh_, microbatch, position)
+            .Of(contents_.module.value(value).layout, {.size = step_.pipeline.batch});
+    tiling.add_begins(tile.begin - rows.begin);
+    tiling.add_ends(tile.end - rows.begin);
+  }
+  return entry->second = tables_.Add(std::move(tiling));
+}
+
+void MeshWriter::AddYields(const StepYield& yield, proto::MeshProgram& program) {
+  const AxisLayout time = contents_.module.value(yield.value).layout.axis(0);
+  const bool is_once = time == AxisLayout();
+  for (int microbatch = 0; microbatch < (is_once ? 1 : step_.pipeline.shape.microbatches);
+       ++microbatch) {
+    proto::Yield& message = *program.add_yields();
+    message.set_output(yield.output);
+    message.set_buffer(
+        Bind(AddressOf(yield.value).slot, is_once ? std::nullopt : std::optional(microbatch)));
+    if (!is_once) message.set_microbatch(microbatch);
+    if (FactorOf(time) == nullptr) continue;
+    message.set_tiling(TilingOf(yield.value, microbatch));
+    message.set_first_row(RowsOf(step_.pipeline, microbatch).begin);
+  }
 }
 
 void MeshWriter::Release(int slot, int microbatch) {
@@ -229,11 +259,18 @@ void MeshWriter::EndSend(const Crossing& crossing, int microbatch) {
   for (const Crossing::Item& item : crossing.items) Release(AddressOf(item.sent).slot, microbatch);
 }
 
-proto::MeshProgram MeshWriter::TakeProgram() {
-  proto::MeshProgram program;
-  std::exchange(instructions_, {}).MoveTo(program);
-  for (auto& [buffer, feed] : std::exchange(feeds_, {})) *program.add_feeds() = std::move(feed);
-  return program;
+void MeshWriter::End(int last_round, proto::Program& program) {
+  proto::MeshProgram& code = *program.add_meshes();
+  std::exchange(instructions_, {}).MoveTo(code);
+  for (auto& [buffer, feed] : std::exchange(feeds_, {})) *code.add_feeds() = std::move(feed);
+  if (last_round < step_.partition.rounds.report()) return;
+  for (const StepYield& yield : contents_.yields) AddYields(yield, code);
+  for (const auto& [name, value, round] : contents_.fetches) {
+    if (round > last_round) continue;
+    proto::Fetch& fetch = *program.add_fetches();
+    fetch.set_name(name);
+    Locate(AddressOf(value), *fetch.mutable_location());
+  }
 }
 
 void MeshWriter::Locate(Address address, proto::Location& location) {
@@ -242,7 +279,7 @@ void MeshWriter::Locate(Address address, proto::Location& location) {
   location.set_offset(address.offset);
 }
 
-void MeshWriter::Finish(proto::Mesh& mesh, proto::Program& train) {
+void MeshWriter::Finish(proto::Mesh& mesh) {
   for (const HeldState& state : contents_.state) {
     proto::Location& location = *tables_.plan().mutable_state(state.entry)->add_locations();
     Locate(AddressOf(state.value), location);
@@ -256,11 +293,6 @@ void MeshWriter::Finish(proto::Mesh& mesh, proto::Program& train) {
   }
   for (const auto& [entry, offset] : code_.constant_offsets) {
     Locate({kStateSlot, offset}, *tables_.plan().mutable_state(entry)->add_locations());
-  }
-  for (const OutputEntry& output : contents_.outputs) {
-    proto::Fetch& fetch = *train.add_fetches();
-    fetch.set_name(output.name);
-    Locate(AddressOf(output.value), *fetch.mutable_location());
   }
   Slot arena;
   for (int slot : slot_of_buffer_) {

@@ -27,7 +27,9 @@ class MeshWriter {
   // An index into the mesh's row tasks, or nothing if it lacks this one.
   std::optional<int> FindTask(const RowTaskId& id) const;
 
-  // These add to the current program.
+  // Begins a program that runs all passes, or only the forward ones.
+  void Begin(bool runs_backward);
+  // These add to it.
   void RunCreateState();
   void RunOnce(int round);
   void RunForMicrobatch(int task, int microbatch);
@@ -39,10 +41,10 @@ class MeshWriter {
   void EndTask(int task, int microbatch);
   void EndSend(const Crossing& crossing, int microbatch);
 
-  // Hands over the current program, and begins the next.
-  proto::MeshProgram TakeProgram();
-  // Adds the mesh, the locations of its state, and its fetches.
-  void Finish(proto::Mesh& mesh, proto::Program& train);
+  // Ends the program, whose last round is given, and adds this mesh's part and fetches to it.
+  void End(int last_round, proto::Program& program);
+  // Adds the mesh, and the locations of its state.
+  void Finish(proto::Mesh& mesh);
 
  private:
   using SlotUses = std::map<int, bool>;  // With whether the slot is written.
@@ -70,6 +72,8 @@ class MeshWriter {
   bool IsForMicrobatch(int slot) const;
   int Bind(int slot, std::optional<int> microbatch);
   void Feed(int value, int buffer, std::optional<int> microbatch);
+  int TilingOf(int value, int microbatch);
+  void AddYields(const StepYield& yield, proto::MeshProgram& program);
   void Release(int slot, int microbatch);
   void Locate(Address address, proto::Location& location);
 
@@ -88,7 +92,7 @@ class MeshWriter {
   std::map<int, std::vector<int>> free_buffers_;                    // By slot.
   InstructionList instructions_;
   std::map<int, proto::Feed> feeds_;                // By buffer.
-  std::map<std::pair<int, int64_t>, int> tilings_;  // By input value and rows.
+  std::map<std::pair<int, int64_t>, int> tilings_;  // By value and rows.
 };
 
 }  // namespace pipeshard

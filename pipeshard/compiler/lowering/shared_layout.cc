@@ -14,7 +14,12 @@ SharedLayout::SharedLayout(const PlacedStep& placed, int mesh, MeshCode& code)
       buckets_(FillBuckets(step_, placed.orders[mesh], fullest_)) {
   code.slots = {{Buffer::STATE}, {Buffer::STEP}, {Buffer::TEMPORARY}};
   for (const HeldState& state : step_.state) Place(state.value, kStateSlot);
-  for (const OutputEntry& output : step_.outputs) Place(output.value, kStepSlot);
+  for (const StepFetch& fetch : step_.fetches) {
+    if (!code.addresses.contains(fetch.value)) Place(fetch.value, kStepSlot);
+  }
+  for (const StepYield& yield : step_.yields) {
+    if (!code.addresses.contains(yield.value)) Place(yield.value, AddSlot(Buffer::OUTPUT));
+  }
   step_bytes_ = code.slots[kStepSlot].bytes;
   PlaceAccumulators(placed.partition.rounds);
   for (const Crossing& crossing : placed.partition.crossings) {

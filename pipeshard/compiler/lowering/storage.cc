@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/plan/queries.h"
@@ -81,7 +82,12 @@ void Storages::PlaceTemporaries(const DraftTask& task, Slot& temporary) {
     });
   }
   FirstFit memory;
+  std::vector<int64_t> finished;
   for (const DraftKernel& kernel : task.kernels) {
+    // The collectives of a batch run at once.
+    if (!kernel.kernel.collective().joins_previous()) {
+      for (int64_t offset : std::exchange(finished, {})) memory.Return(offset);
+    }
     ForEachStorage(kernel, [&](int id) {
       Storage& storage = storages_[id];
       if (storage.address || storage.bytes == 0) return;
@@ -91,7 +97,7 @@ void Storages::PlaceTemporaries(const DraftTask& task, Slot& temporary) {
     ForEachStorage(kernel, [&](int id) {
       const auto use = last_use.find(id);
       if (use == last_use.end() || use->second != &kernel) return;
-      memory.Return(storages_[id].address->offset);
+      finished.push_back(storages_[id].address->offset);
       last_use.erase(use);
     });
   }

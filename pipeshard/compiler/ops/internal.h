@@ -142,6 +142,7 @@ struct Resharding {
   proto::MeshAxes axes = proto::NO_AXIS;
   DimFactor factor = {};  // That it splits or gathers.
   bool takes_max = false;
+  bool joins_previous = false;  // As in proto::Collective.
 };
 
 std::shared_ptr<const Op> ReshardOpOf(const Resharding& step);

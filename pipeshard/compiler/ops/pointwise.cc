@@ -6,7 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "pipeshard/base/check.h"
-#include "pipeshard/base/numeric.h"
+#include "pipeshard/base/random.h"
 #include "pipeshard/compiler/emit.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/plan/functions.h"
@@ -34,6 +34,8 @@ double Apply(Function function, DType dtype, double x, double y, double z) {
     case proto::FN_EXP: return std::exp(x);
     case proto::FN_EXPM1: return std::expm1(x);
     case proto::FN_LOG: return std::log(x);
+    case proto::FN_LOG1P: return std::log1p(x);
+    case proto::FN_FLOOR: return std::floor(x);
     case proto::FN_TANH: return std::tanh(x);
     case proto::FN_SIGMOID: return 1 / (1 + std::exp(-x));
     case proto::FN_ERF: return std::erf(x);
@@ -51,6 +53,7 @@ double Apply(Function function, DType dtype, double x, double y, double z) {
     case proto::FN_LESS_EQUAL: return x <= y ? 1 : 0;
     case proto::FN_SELECT: return x != 0 ? y : z;
     case proto::FN_RANDOM_NORMAL: return RandomNormalAt(SaturateToInt64(x), SaturateToInt64(y));
+    case proto::FN_RANDOM_UNIFORM: return RandomUniformAt(SaturateToInt64(x), SaturateToInt64(y));
     default: return CastTo(dtype, x);
   }
   // clang-format on
@@ -80,6 +83,7 @@ Value Derive(Function function, const GradientRequest& request, int operand) {
     case proto::FN_EXP: return g * result;
     case proto::FN_EXPM1: return g * (result + one);
     case proto::FN_LOG: return g / x;
+    case proto::FN_LOG1P: return g / (x + one);
     case proto::FN_TANH: return g * (one - result * result);
     case proto::FN_SIGMOID: return g * result * (one - result);
     case proto::FN_ERF: return g * Exp(-(x * x)) * (2 * std::numbers::inv_sqrtpi);
@@ -164,6 +168,7 @@ class PointwiseOp : public OpWith<PointwiseFunction> {
   }
 
   Value Gradient(const GradientRequest& request, int operand) const override {
+    if (function() == proto::FN_FLOOR) return {};
     return SumTo(Derive(function(), request, operand), request.operands[operand].shape());
   }
 

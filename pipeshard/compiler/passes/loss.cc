@@ -55,6 +55,13 @@ LossValues AddMeanSquaredError(Value output) {
 }  // namespace
 
 absl::StatusOr<LossValues> AddLoss(Value output, const Loss& loss, int64_t batch) {
+  if (std::holds_alternative<ModelLoss>(loss)) {
+    if (output.dtype() == DType::kFloat32 && NumElements(output.shape()) == 1)
+      return LossValues{Reshape(output, {})};
+    return InvalidArgument(
+        "the model's own loss must be its first output, a single float, and that is ",
+        output.type().ToString());
+  }
   const bool squared = std::holds_alternative<MeanSquaredError>(loss);
   const bool shifted = std::holds_alternative<NextToken>(loss);
   const int least_rank = squared ? 1 : (shifted ? 3 : 2);
@@ -73,7 +80,7 @@ absl::StatusOr<LossValues> AddLoss(Value output, const Loss& loss, int64_t batch
 }
 
 const char* NameOf(const Loss& loss) {
-  return std::array{"cross-entropy", "next-token", "mse"}[loss.index()];
+  return std::array{"cross-entropy", "next-token", "mse", "model"}[loss.index()];
 }
 
 }  // namespace pipeshard

@@ -11,9 +11,6 @@
 namespace pipeshard {
 namespace {
 
-constexpr double kBeta1 = 0.9;
-constexpr double kBeta2 = 0.999;
-constexpr double kEpsilon = 1e-8;
 constexpr double kClipEpsilon = 1e-6;
 
 // Ties new nodes to a weight, so that they go to the stages that hold it.
@@ -33,7 +30,7 @@ Value FloatSetting(Module& module, const char* name, double default_value) {
 
 Value GlobalNorm(Module& module, const std::vector<WeightGradient>& gradients) {
   std::vector<Value> squares;
-  for (const auto& [weight, gradient] : gradients) {
+  for (const auto& [weight, gradient, decays] : gradients) {
     Follow(weight);
     squares.push_back(SumOfSquares(gradient));
   }
@@ -56,36 +53,83 @@ class Updater {
                    Minimum(one_, limit / (values.norm + kClipEpsilon)), one_);
   }
 
-  void Apply(const Sgd& /*sgd*/, const std::vector<WeightGradient>& gradients) {
-    for (const auto& [weight, gradient] : gradients) {
+  void Apply(const Sgd& sgd, const std::vector<WeightGradient>& gradients) {
+    for (const auto& [weight, gradient, decays] : gradients) {
       Follow(weight);
-      Assign(weight, weight - rate_ * (gradient * clip_ + decay_ * weight));
+      Value change = decays ? gradient * clip_ + decay_ * weight : gradient * clip_;
+      if (sgd.momentum != 0) {
+        const Value velocity = StateOf(weight, "@momentum");
+        change = Assign(velocity, velocity * sgd.momentum + change);
+      }
+      Assign(weight, weight - rate_ * change);
     }
   }
 
-  void Apply(const AdamW& /*adam*/, const std::vector<WeightGradient>& gradients) {
-    const Value old_steps = NewState("@steps", {});
-    const Value steps = Maximum(Assign(old_steps, old_steps + 1), one_);
-    // 1 - beta^steps, without the cancellation that float32 would suffer.
-    const auto correction = [&](double beta) {
-      return -Pointwise(proto::FN_EXPM1, {steps * std::log(beta)}, DType::kFloat32);
-    };
-    const Value step_size = rate_ / correction(kBeta1);
-    const Value root_scale = one_ / Sqrt(correction(kBeta2));
+  void Apply(const AdamW& adam, const std::vector<WeightGradient>& gradients) {
+    const Moments moments = CountSteps(adam.beta1, adam.beta2, adam.epsilon);
+    const Value step_size = rate_ * moments.mean_scale;
     const Value kept = one_ - rate_ * decay_;
-    for (const auto& [weight, gradient] : gradients) {
+    for (const auto& [weight, gradient, decays] : gradients) {
       Follow(weight);
-      const std::string name = EntryOf(weight).description.name();
-      const Value clipped = gradient * clip_;
-      Value mean = NewState(name + "@mean", weight.shape());
-      mean = Assign(mean, mean + (clipped - mean) * (1 - kBeta1));
-      Value square = NewState(name + "@square", weight.shape());
-      square = Assign(square, square * kBeta2 + clipped * clipped * (1 - kBeta2));
-      Assign(weight, weight * kept - step_size * mean / (Sqrt(square) * root_scale + kEpsilon));
+      Assign(weight,
+             (decays ? weight * kept : weight) - step_size * Direction(moments, weight, gradient));
+    }
+  }
+
+  void Apply(const Lamb& lamb, const std::vector<WeightGradient>& gradients) {
+    const Moments moments = CountSteps(lamb.beta1, lamb.beta2, lamb.epsilon);
+    for (const auto& [weight, gradient, decays] : gradients) {
+      Follow(weight);
+      const Value adam = Direction(moments, weight, gradient) * moments.mean_scale;
+      const Value change = decays ? adam + decay_ * weight : adam;
+      Assign(weight, weight - (decays ? rate_ * TrustRatio(weight, change) : rate_) * change);
     }
   }
 
  private:
+  struct Moments {
+    double beta1 = 0;
+    double beta2 = 0;
+    double epsilon = 0;
+    // These undo the bias of the mean, and of the root of the mean square.
+    Value mean_scale;
+    Value root_scale;
+  };
+
+  Moments CountSteps(double beta1, double beta2, double epsilon) {
+    const Value old_steps = NewState("@steps", {});
+    const Value steps = Maximum(Assign(old_steps, old_steps + 1), one_);
+    // 1 - beta^steps, without the cancellation that float32 would suffer.
+    const auto correction = [&](double beta) {
+      return beta == 0 ? one_
+                       : -Pointwise(proto::FN_EXPM1, {steps * std::log(beta)}, DType::kFloat32);
+    };
+    return {beta1, beta2, epsilon, one_ / correction(beta1), one_ / Sqrt(correction(beta2))};
+  }
+
+  // Updates the weight's moments. The result still lacks `mean_scale`.
+  Value Direction(const Moments& moments, Value weight, Value gradient) {
+    const Value clipped = gradient * clip_;
+    Value mean = StateOf(weight, "@mean");
+    mean = Assign(mean, mean + (clipped - mean) * (1 - moments.beta1));
+    Value square = StateOf(weight, "@square");
+    square = Assign(square, square * moments.beta2 + clipped * clipped * (1 - moments.beta2));
+    return mean / (Sqrt(square) * moments.root_scale + moments.epsilon);
+  }
+
+  // Only a copy of the change is stored, for as long as its norm takes. The update computes it
+  // again.
+  Value TrustRatio(Value weight, Value change) const {
+    const Value above = SumOfSquares(weight);
+    const Value below = SumOfSquares(CopyOf(change));
+    const Value applies = Less(ScalarLike(one_, 0), Minimum(Minimum(above, below), decay_));
+    return Select(applies, Sqrt(above) / Sqrt(below), one_);
+  }
+
+  Value StateOf(Value weight, const char* suffix) {
+    return NewState(EntryOf(weight).description.name() + suffix, weight.shape());
+  }
+
   Value NewState(const std::string& name, const Shape& shape) {
     const Value state = AddState(module_, name, proto::State::OPTIMIZER, {DType::kFloat32, shape});
     if (state.valid()) EntryOf(state).initial = Module::IdOf(Zeros(module_, state.type()));
@@ -124,8 +168,30 @@ UpdateValues AddUpdate(const Training& training, const std::vector<WeightGradien
   return values;
 }
 
+absl::Status CheckOptimizer(const Optimizer& optimizer) {
+  const auto check_fraction = [](const char* name, double value) {
+    return value >= 0 && value < 1
+               ? absl::OkStatus()
+               : InvalidArgument(name, " is ", value, "; it must be at least 0 and less than 1");
+  };
+  return std::visit(
+      [&]<typename Kind>(const Kind& settings) -> absl::Status {
+        if constexpr (std::is_same_v<Kind, Sgd>) {
+          return check_fraction("momentum", settings.momentum);
+        } else {
+          RETURN_IF_ERROR(check_fraction("beta1", settings.beta1));
+          RETURN_IF_ERROR(check_fraction("beta2", settings.beta2));
+          if (std::isnormal(static_cast<float>(settings.epsilon)) && settings.epsilon > 0)
+            return absl::OkStatus();
+          return InvalidArgument("epsilon is ", settings.epsilon,
+                                 "; it must be a positive float32");
+        }
+      },
+      optimizer);
+}
+
 const char* NameOf(const Optimizer& optimizer) {
-  return std::array{"sgd", "adamw"}[optimizer.index()];
+  return std::array{"sgd", "adamw", "lamb"}[optimizer.index()];
 }
 
 }  // namespace pipeshard

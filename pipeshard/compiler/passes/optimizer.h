@@ -10,6 +10,7 @@ namespace pipeshard {
 struct WeightGradient {
   Value weight;
   Value gradient;
+  bool decays = true;
 };
 
 struct UpdateValues {
@@ -21,6 +22,9 @@ struct UpdateValues {
 // not finite, or if `label_count` is valid and 0.
 UpdateValues AddUpdate(const Training& training, const std::vector<WeightGradient>& gradients,
                        Value label_count);
+
+// Refuses constants that are out of range.
+absl::Status CheckOptimizer(const Optimizer& optimizer);
 
 // As on the command line.
 const char* NameOf(const Optimizer& optimizer);

@@ -46,6 +46,7 @@ class Choices {
         is_narrow_(step.value_count()),
         has_cast_(step.value_count()),
         has_other_use_(step.value_count()) {
+    for (const OutputEntry& output : step.tables().outputs) is_term_[output.value] = true;
     for (int id = step.node_count() - 1; id >= 0; --id) NoteNeeds(step.node(id));
     for (int id = 0; id < step.node_count(); ++id) ChooseTypes(step.node(id));
     for (const OutputEntry& output : step.tables().outputs) has_other_use_[output.value] = true;

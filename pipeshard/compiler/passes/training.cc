@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/passes/autodiff.h"
@@ -26,27 +27,36 @@ absl::Status CheckSettings(const Module& module) {
   return absl::OkStatus();
 }
 
-absl::Status Freeze(Module& module, const std::string& pattern) {
-  if (pattern.empty()) return absl::OkStatus();
+// The names of the weights that train and contain a match. `purpose` is for messages.
+absl::StatusOr<std::set<std::string>> MatchWeights(const Module& module, const std::string& pattern,
+                                                   const char* purpose) {
+  std::set<std::string> matches;
+  if (pattern.empty()) return matches;
   const RE2 expression(pattern, RE2::Quiet);
-  if (!expression.ok()) {
-    return InvalidArgument("the pattern to freeze is not a regular expression: ",
-                           expression.error());
-  }
+  if (!expression.ok())
+    return InvalidArgument("the pattern ", purpose,
+                           " is not a regular expression: ", expression.error());
   std::string unmatched;
-  bool matched = false;
-  for (StateEntry& state : module.tables().state) {
+  for (const StateEntry& state : module.tables().state) {
     if (state.description.kind() != proto::State::TRAINED_WEIGHT) continue;
     if (RE2::PartialMatch(state.description.name(), expression)) {
-      state.description.set_kind(proto::State::FIXED_WEIGHT);
-      matched = true;
+      matches.insert(state.description.name());
     } else if (unmatched.empty()) {
       unmatched = state.description.name();
     }
   }
-  if (matched) return absl::OkStatus();
-  return InvalidArgument("the pattern to freeze, '", pattern,
+  if (!matches.empty()) return matches;
+  return InvalidArgument("the pattern ", purpose, ", '", pattern,
                          "', matches no weight; they have names such as '", unmatched, "'");
+}
+
+absl::Status Freeze(Module& module, const std::string& pattern) {
+  ASSIGN_OR_RETURN(const auto frozen, MatchWeights(module, pattern, "to freeze"));
+  for (StateEntry& state : module.tables().state) {
+    if (frozen.contains(state.description.name()))
+      state.description.set_kind(proto::State::FIXED_WEIGHT);
+  }
+  return absl::OkStatus();
 }
 
 // The value whose memory `value` shows. With `whole`, only through views that show all of it.
@@ -58,29 +68,8 @@ Value Viewed(Value value, bool whole) {
   return value;
 }
 
-// Tells the launcher what an input that is used as an index may hold, so that it finds bad data
-// before it starts a worker.
-void NoteIndexRanges(Module& module) {
-  for (int id = 0; id < module.node_count(); ++id) {
-    const Node& node = module.node(id);
-    const auto* gathering = node.As<Gathering>();
-    if (gathering == nullptr) continue;
-    const auto* input = Match<InputSource>(Viewed(module.Handle(node.operands[1]), /*whole=*/true));
-    if (input == nullptr) continue;
-    proto::Input& description = module.tables().inputs[input->index].description;
-    int64_t limit = module.value(node.operands[0]).type.shape[1];
-    int64_t lowest = gathering->wrap_negative ? -limit : 0;
-    if (description.has_range()) {
-      limit = std::min(limit, description.range().limit());
-      lowest = std::max(lowest, description.range().lowest());
-    }
-    description.mutable_range()->set_limit(limit);
-    description.mutable_range()->set_lowest(lowest);
-  }
-}
-
 // As in PyTorch, a weight without a gradient is left alone, and does not even decay.
-std::vector<WeightGradient> AddGradients(Value loss) {
+std::vector<WeightGradient> AddGradients(Value loss, const std::set<std::string>& undecayed) {
   Module& module = Module::Of(loss);
   std::vector<Value> weights;
   for (const StateEntry& state : module.tables().state) {
@@ -100,12 +89,32 @@ std::vector<WeightGradient> AddGradients(Value loss) {
     const Value memory = Viewed(gradients[i], /*whole=*/false);
     const bool needs_copy =
         Match<StateSource>(memory) != nullptr || Match<ConstantSource>(memory) != nullptr;
-    pairs.push_back({weights[i], needs_copy ? CopyOf(gradients[i]) : gradients[i]});
+    pairs.push_back({weights[i], needs_copy ? CopyOf(gradients[i]) : gradients[i],
+                     !undecayed.contains(EntryOf(weights[i]).description.name())});
   }
   return pairs;
 }
 
 }  // namespace
+
+void NoteIndexRanges(Module& module) {
+  for (int id = 0; id < module.node_count(); ++id) {
+    const Node& node = module.node(id);
+    const auto* gathering = node.As<Gathering>();
+    if (gathering == nullptr) continue;
+    const auto* input = Match<InputSource>(Viewed(module.Handle(node.operands[1]), /*whole=*/true));
+    if (input == nullptr) continue;
+    proto::Input& description = module.tables().inputs[input->index].description;
+    int64_t limit = module.value(node.operands[0]).type.shape[1];
+    int64_t lowest = gathering->wrap_negative ? -limit : 0;
+    if (description.has_range()) {
+      limit = std::min(limit, description.range().limit());
+      lowest = std::max(lowest, description.range().lowest());
+    }
+    description.mutable_range()->set_limit(limit);
+    description.mutable_range()->set_lowest(lowest);
+  }
+}
 
 absl::StatusOr<int64_t> BatchOf(const Module& module) {
   const proto::Input* first = nullptr;
@@ -130,11 +139,13 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training) {
   ASSIGN_OR_RETURN(const int64_t batch, BatchOf(model));
 
   Module module = Prune(model);
+  RETURN_IF_ERROR(CheckOptimizer(training.optimizer));
+  ASSIGN_OR_RETURN(const auto undecayed, MatchWeights(module, training.no_decay, "without decay"));
   RETURN_IF_ERROR(Freeze(module, training.freeze));
   NoteIndexRanges(module);
   ASSIGN_OR_RETURN(const LossValues loss,
                    AddLoss(module.Handle(module.tables().outputs[0].value), training.loss, batch));
-  const std::vector<WeightGradient> gradients = AddGradients(loss.mean);
+  const std::vector<WeightGradient> gradients = AddGradients(loss.mean, undecayed);
   RETURN_IF_ERROR(module.status());
   if (gradients.empty()) {
     return InvalidArgument("nothing would train: every weight is frozen or has no gradient");
@@ -145,6 +156,8 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training) {
   module.tables().outputs = {{kLossFetch, Module::IdOf(CopyOf(loss.mean))},
                              {kGradNormFetch, Module::IdOf(update.norm)},
                              {kUpdatedFetch, Module::IdOf(Cast(update.applied, DType::kFloat32))}};
+  if (loss.count.valid())
+    module.tables().outputs.push_back({kLabelCountFetch, Module::IdOf(CopyOf(loss.count))});
   return Prune(module);
 }
 

@@ -9,6 +9,10 @@ namespace pipeshard {
 // outputs are the scalars that a job reports.
 absl::StatusOr<Module> BuildTrainingStep(const Training& training);
 
+// Tells the launcher what an input that is used as an index may hold, so that it finds bad data
+// before it starts a worker.
+void NoteIndexRanges(Module& module);
+
 // The first dimension of the inputs, which must agree.
 absl::StatusOr<int64_t> BatchOf(const Module& module);
 

@@ -102,7 +102,11 @@ Chain ChainOf(const Module& module) {
   for (int id = 0; id < module.node_count(); ++id) {
     const Node& node = module.node(id);
     const int result = node.results[0];
-    if (!IsPerMicrobatch(module, result) || !from_weights[result] || !from_data[result]) continue;
+    const bool is_output =
+        std::ranges::count(module.tables().outputs, result, &OutputEntry::value) > 0;
+    if (!IsPerMicrobatch(module, result) ||
+        !(is_output || (from_weights[result] && from_data[result])))
+      continue;
     if (node.origin.role == Role::kForward) {
       chain.link_of[id] = chain.size();
       chain.links.push_back(id);

@@ -1,6 +1,6 @@
-// The ops that stages divide among them. An op is anchored if it depends on both data and weights:
-// it runs on one stage, and its results travel. Every other op is cheap or runs once a step, so
-// each stage that needs it runs it.
+// The ops that stages divide among them. An op is anchored if it depends on both data and weights,
+// or makes rows of an output: it runs on one stage, and its results travel. Every other op is cheap
+// or runs once a step, so each stage that needs it runs it.
 #pragma once
 
 #include <vector>

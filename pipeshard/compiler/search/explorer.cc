@@ -109,10 +109,10 @@ Explorer::Best Explorer::Screen(Candidate candidate) {
   const auto one_row_each = std::ranges::lower_bound(counts, request_.batch / MostRows(candidate));
   candidate.microbatches = one_row_each == counts.end() ? counts.back() : *one_row_each;
   Best best;
-  Try(With(candidate, request_.state.value_or(StateSharding::kNone), 0), best);
+  Try(With(candidate, request_.states[0], 0), best);
   if (!best) return best;
   const auto try_state = [&](StateSharding state, double thrift) {
-    return (!request_.state || request_.state == state) &&
+    return std::ranges::count(request_.states, state) > 0 &&
            Try(With(best->candidate, state, thrift), best);
   };
   try_state(StateSharding::kZero1, 0);
@@ -123,7 +123,8 @@ Explorer::Best Explorer::Screen(Candidate candidate) {
     has_changed |= try_state(StateSharding::kZero3, 0);
     for (double thrift : kThrifts) {
       if (thrift > kThrifts[0] && best->fits() && !best->saves_memory) break;
-      has_changed |= try_state(request_.state.value_or(StateSharding::kZero1), thrift);
+      has_changed |= try_state(
+          request_.states.size() == 1 ? request_.states[0] : StateSharding::kZero1, thrift);
       if (!best->fits()) has_changed |= try_state(StateSharding::kZero3, thrift);
     }
   }
@@ -138,8 +139,8 @@ std::vector<Candidate> Explorer::Neighbours(const Candidate& candidate, size_t i
   const auto vary = [&]() -> Candidate::Mesh& {
     return neighbours.emplace_back(candidate).meshes[index];
   };
-  for (StateSharding state : {StateSharding::kNone, StateSharding::kZero1, StateSharding::kZero3}) {
-    if (!request_.state && state != mesh.state) vary().state = state;
+  for (StateSharding state : request_.states) {
+    if (state != mesh.state) vary().state = state;
   }
   vary().thrift = mesh.thrift > 0 ? 0 : kThrifts[0];
   if (!request_.given.meshes.empty() || request_.given.column_sharding) return neighbours;

@@ -110,7 +110,8 @@ absl::StatusOr<Request> Request::Check(const Parallelism& given, const Module& m
                              *given.stages);
     }
   }
-  ASSIGN_OR_RETURN(request.state, StateOf(given));
+  ASSIGN_OR_RETURN(const std::optional<StateSharding> state, StateOf(given));
+  if (state) request.states = {*state};
   RETURN_IF_ERROR(CheckStages(request, chain, mesh));
   RETURN_IF_ERROR(CheckMeshes(request, mesh));
   return request;

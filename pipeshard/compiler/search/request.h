@@ -31,7 +31,9 @@ struct Request {
   absl::Status splittable;
   std::optional<int> stages = {};
   std::vector<int> cuts = {};  // The links before which the later stages begin, if they are given.
-  std::optional<StateSharding> state = {};
+  // The plainest first.
+  std::vector<StateSharding> states = {StateSharding::kNone, StateSharding::kZero1,
+                                       StateSharding::kZero3};
 };
 
 }  // namespace pipeshard

@@ -55,15 +55,33 @@ void MeshPartitioner::WritePass(const RowTaskId& pass, const std::vector<int>& n
     for (int result : module_.node(id).results) {
       const auto [first, last] = index_.sums_of_term.equal_range(result);
       for (auto entry = first; entry != last; ++entry) AddTerm(result, entry->second);
+      Yield(result);
       if (!index_.leaving.contains(result)) continue;
       sent_[result] = Get(result, Completed(builder_.LayoutOf(VersionsOf(result)[0].value)));
       builder_.Send(sent_[result]);
     }
   }
-  if (pass.stage + 1 < index_.pipeline.shape.stages || pass.direction != Direction::kBackward)
-    return;
+  if (pass.stage + 1 < index_.pipeline.shape.stages) return;
   for (const auto& [term, sum] : index_.sums_of_term) {
-    if (!index_.IsAnchored(term)) AddUnanchoredTerm(term, sum);
+    const Direction direction =
+        index_.IsForwardSum(sum) ? Direction::kForward : Direction::kBackward;
+    if (!index_.IsAnchored(term) && pass.direction == direction) AddUnanchoredTerm(term, sum);
+  }
+}
+
+// If the value is an output of inference, it leaves the devices in whole rows.
+void MeshPartitioner::Yield(int value) {
+  const std::vector<OutputEntry>& outputs = module_.tables().outputs;
+  for (int output = 0; output < std::ssize(outputs) && !index_.trains(); ++output) {
+    if (outputs[output].value != value) continue;
+    const AxisLayout time = module_.value(value).layout.axis(0);
+    MeshLayout layout = index_.IsAnchored(value)
+                            ? Completed(builder_.LayoutOf(VersionsOf(value)[0].value))
+                            : MeshLayout();
+    std::ranges::replace_if(
+        layout, [&](const AxisLayout& axis) { return axis != time; }, Replicated{});
+    step_.yields.push_back({output, Get(value, layout)});
+    builder_.Send(step_.yields.back().value);
   }
 }
 
@@ -229,22 +247,23 @@ int MeshPartitioner::Receive(int value, const MeshLayout& wanted) {
       bytes / across.bytes_per_second > bytes / inside.bytes_per_second + inside.latency_seconds;
   const MeshLayout layout =
       gathers ? Spread(module_.value(value), wanted, setting_.shape()) : wanted;
-  return sources_[value] =
-             Receive(source, shared_.meshes[source].sent_.at(value), layout,
-                     std::pair(index_.PassOf(value), step_.row_tasks[context_.row_task].id));
+  return sources_[value] = Receive(
+             source, shared_.meshes[source].sent_.at(value), layout,
+             {.passes = std::pair(index_.PassOf(value), step_.row_tasks[context_.row_task].id)});
 }
 
-int MeshPartitioner::Receive(int source, int sent, MeshLayout layout,
-                             std::optional<std::pair<RowTaskId, RowTaskId>> passes) {
+int MeshPartitioner::Receive(int source, int sent, MeshLayout layout, const Crossing& way) {
   const ValueInfo& theirs = shared_.result.meshes[source].module.value(sent);
   if (!AreCoherent({layout[0], layout[1], theirs.layout.axis(1), theirs.layout.axis(2)}))
     layout = {};
   const int received = builder_.Append(ArrivalOp(), {}, theirs, layout);
   std::vector<Crossing>& crossings = shared_.result.crossings;
   auto crossing = std::ranges::find_if(crossings, [&](const Crossing& other) {
-    return other.source == source && other.target == mesh_ && other.passes == passes;
+    return other.source == source && other.target == mesh_ && other.passes == way.passes &&
+           other.round == way.round;
   });
-  if (crossing == crossings.end()) crossing = crossings.insert(crossing, {source, mesh_, passes});
+  if (crossing == crossings.end())
+    crossing = crossings.insert(crossing, {source, mesh_, way.passes, way.round});
   crossing->items.push_back({sent, received});
   return received;
 }

@@ -29,10 +29,10 @@ class MeshPartitioner {
 
   // Each phase must be over for all meshes before the next begins. Passes go in the index's order.
   void WritePass(const RowTaskId& pass, const std::vector<int>& nodes);
-  void PrepareOutputs();  // On one mesh.
+  void WriteReport();  // On one mesh.
   void WriteNorm();
   void WriteUpdates();
-  void WriteOutputs();  // On the same mesh, last of all.
+  void WriteOutcome();  // On the same mesh, last of all.
   void WriteCreateState();
 
   const std::vector<HeldState>& state() const { return step_.state; }
@@ -67,8 +67,8 @@ class MeshPartitioner {
   void RunAnchored(int id);
   std::vector<int> Run(const Node& node, const FactorRule& rule, const Strategy& strategy);
   int Receive(int value, const MeshLayout& wanted);
-  int Receive(int source, int sent, MeshLayout layout,
-              std::optional<std::pair<RowTaskId, RowTaskId>> passes);
+  int Receive(int source, int sent, MeshLayout layout, const Crossing& way);
+  void Yield(int value);
   int AddRowTask(const RowTaskId& id);
 
   // In mesh_sums.cc: accumulations, the norm and the state.
@@ -78,6 +78,8 @@ class MeshPartitioner {
   MeshLayout HomeOf(int sum, const MeshLayout& terms) const;
   int OwnTotal(int sum);
   int Total(int sum, const MeshLayout& wanted);
+  int SumOfSquares(int value, const MeshLayout& layout);
+  void WriteTensorNorms();
   int Reduce(Accumulator& accumulator, const MeshLayout& home);
 
   Shared& shared_;

@@ -5,6 +5,8 @@
 // microbatch, and then sums its accumulators over its devices. The rounds are:
 //   - any number for weight-free sums over rows, such as the count of labels;
 //   - the pipeline, with the passes of the mesh's stages;
+//   - the collection, after which meshes send their parts of the loss to the last one;
+//   - the report of the loss, with which evaluation and inference end;
 //   - the exchange, after which meshes that share a weight send each other its gradient;
 //   - the gradient norm, which is summed over all meshes;
 //   - the update.
@@ -21,9 +23,11 @@
 namespace pipeshard {
 
 struct Rounds {
-  int exchange() const { return pipeline + 1; }
-  int norm() const { return pipeline + 2; }
-  int update() const { return pipeline + 3; }
+  int collection() const { return pipeline + 1; }
+  int report() const { return pipeline + 2; }
+  int exchange() const { return pipeline + 3; }
+  int norm() const { return pipeline + 4; }
+  int update() const { return pipeline + 5; }
 
   int pipeline = 0;
 };
@@ -63,6 +67,17 @@ struct HeldState {
   int updated = -1;
 };
 
+struct StepFetch {
+  std::string name;
+  int value = 0;
+  int round = 0;
+};
+
+struct StepYield {
+  int output = 0;
+  int value = 0;  // A task has it among those that it sends.
+};
+
 struct MeshStep {
   Module module;
   std::vector<HeldState> state;
@@ -72,7 +87,8 @@ struct MeshStep {
   // a weight-gradient pass.
   std::deque<RowTask> row_tasks;
   std::vector<Accumulator> accumulators;
-  std::vector<OutputEntry> outputs;
+  std::vector<StepFetch> fetches;
+  std::vector<StepYield> yields;
 };
 
 // Values that travel together from one mesh to another.
@@ -84,13 +100,15 @@ struct Crossing {
 
   int source = 0;
   int target = 0;
-  // The passes that make them and that first need them; none in the exchange.
+  // The passes that make them and that first need them; or else the round after which they go.
   std::optional<std::pair<RowTaskId, RowTaskId>> passes;
+  int round = 0;
   std::vector<Item> items;
 };
 
 struct PartitionedStep {
   Rounds rounds;
+  bool trains = true;
   std::deque<MeshStep> meshes;
   std::vector<Crossing> crossings;
 };

@@ -3,6 +3,7 @@
 
 #include "pipeshard/compiler/sharding/mesh_partitioner.h"
 #include "pipeshard/compiler/sharding/mirror.h"
+#include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
 namespace {
@@ -14,6 +15,9 @@ bool IsOneCollective(const Resharding& change, const Shape& shape) {
   return change.kind == Resharding::Kind::kReduceScatter &&
          factor.size * factor.inner * DenseStrides(shape)[factor.dim] == NumElements(shape);
 }
+
+// Whether evaluation gives this result too.
+bool IsReported(const std::string& name) { return name == kLossFetch || name == kLabelCountFetch; }
 
 }  // namespace
 
@@ -94,7 +98,10 @@ int MeshPartitioner::Reduce(Accumulator& accumulator, const MeshLayout& home) {
 // The sum of this mesh's terms, in the round after theirs.
 int MeshPartitioner::OwnTotal(int sum) {
   if (const auto known = own_totals_.find(sum); known != own_totals_.end()) return known->second;
-  const Enter enter(*this, index_.round_of_sum.at(sum) + 1);
+  const int round = index_.round_of_sum.at(sum);
+  const Enter enter(*this, round < index_.rounds.pipeline || index_.IsForwardSum(sum)
+                               ? round + 1
+                               : index_.rounds.exchange());
   const std::vector<size_t>& own = accumulators_.at(sum);
   const MeshLayout home = HomeOf(sum, builder_.LayoutOf(step_.accumulators[own[0]].value));
   std::optional<int> total;
@@ -118,29 +125,38 @@ int MeshPartitioner::Total(int sum, const MeshLayout& wanted) {
     return OwnTotal(sum);
   }
   // Every mesh adds the totals in the same order, so the copies of a tied weight stay equal.
-  const Enter enter(*this, index_.rounds.norm());
+  const int exchange =
+      index_.IsForwardSum(sum) ? index_.rounds.collection() : index_.rounds.exchange();
+  const Enter enter(*this, exchange + 1);
   const MeshLayout home = accumulators_.contains(sum) ? builder_.LayoutOf(OwnTotal(sum)) : wanted;
   std::optional<int> total;
   for (MeshPartitioner& other : shared_.meshes) {
     if (!other.accumulators_.contains(sum)) continue;
     int part = other.OwnTotal(sum);
     if (&other != this) {
-      const Enter there(other, index_.rounds.exchange());
+      const Enter there(other, exchange);
       other.builder_.Send(part);
-      part = builder_.Reshard(Receive(other.mesh_, part, home, std::nullopt), home);
+      part = builder_.Reshard(Receive(other.mesh_, part, home, {.round = exchange}), home);
     }
     total = total ? builder_.Add(*total, part) : part;
   }
   return total.value();
 }
 
-void MeshPartitioner::PrepareOutputs() {
-  const Enter enter(*this, index_.rounds.norm());
-  for (const OutputEntry& output : module_.tables().outputs) {
-    for (int operand : module_.producer(output.value).operands) {
-      if (module_.producer(operand).origin.role == Role::kForward) Get(operand, {});
-    }
+void MeshPartitioner::WriteReport() {
+  const Enter enter(*this, index_.rounds.report());
+  for (const auto& [name, value] : module_.tables().outputs) {
+    if (!index_.IsAnchored(value)) Yield(value);
+    if (index_.trains() && IsReported(name))
+      step_.fetches.push_back({name, Get(value, {}), context_.round});
   }
+}
+
+// The mesh's part of it, split as its operand is.
+int MeshPartitioner::SumOfSquares(int value, const MeshLayout& layout) {
+  const Node& square = module_.producer(value);
+  const FactorRule rule = square.op->Factors(module_.TypesOf(square));
+  return Run(square, rule, StrategyFor(rule, rule.operands[0], layout))[0];
 }
 
 // All that reads the weights of this step runs here, before the update changes them. A gradient may
@@ -156,12 +172,10 @@ void MeshPartitioner::WriteNorm() {
     const int weight = module_.tables().state[held.entry].value;
     const auto term = index_.norm_term.find(weight);
     if (term == index_.norm_term.end()) continue;
-    const Node& square = module_.producer(term->second);
     const MeshLayout layout = builder_.LayoutOf(held.value);
-    Get(square.operands[0], layout);
+    Get(module_.producer(term->second).operands[0], layout);
     if (!shared_.counted_weights.insert(weight).second) continue;
-    const FactorRule rule = square.op->Factors(module_.TypesOf(square));
-    const int part = Run(square, rule, StrategyFor(rule, rule.operands[0], layout))[0];
+    const int part = SumOfSquares(term->second, layout);
     // The norm is summed over every device, and some have the same part.
     double copies = 1;
     for (int axis = 0; axis < kMeshAxes; ++axis) {
@@ -172,8 +186,29 @@ void MeshPartitioner::WriteNorm() {
   }
 }
 
+// The norms of all sharded tensors are completed in one batch for each set of axes.
+void MeshPartitioner::WriteTensorNorms() {
+  std::map<MeshLayout, std::vector<std::pair<int, int>>> batches;
+  for (const HeldState& held : std::vector(step_.state)) {
+    const auto [first, last] =
+        index_.tensor_norms.equal_range(module_.tables().state[held.entry].value);
+    for (auto norm = first; norm != last; ++norm) {
+      const int part = SumOfSquares(norm->second, builder_.LayoutOf(held.value));
+      batches[builder_.LayoutOf(part)].emplace_back(norm->second, part);
+    }
+  }
+  for (const auto& [layout, parts] : batches) {
+    std::vector<ReshardStep> path = ReshardPath(layout, {}).value();
+    for (const auto& [norm, part] : parts) {
+      Remember(norm, path.empty() ? part : builder_.Apply(part, path[0]));
+      if (!path.empty()) path[0].change.joins_previous = true;
+    }
+  }
+}
+
 void MeshPartitioner::WriteUpdates() {
   const Enter enter(*this, index_.rounds.update());
+  WriteTensorNorms();
   for (size_t i = 0; i < step_.state.size(); ++i) {  // It grows.
     const int updated = module_.tables().state[step_.state[i].entry].updated;
     const int value = updated < 0 ? -1 : Get(updated, builder_.LayoutOf(step_.state[i].value));
@@ -181,10 +216,12 @@ void MeshPartitioner::WriteUpdates() {
   }
 }
 
-void MeshPartitioner::WriteOutputs() {
+void MeshPartitioner::WriteOutcome() {
   const Enter enter(*this, index_.rounds.update());
-  for (const OutputEntry& output : module_.tables().outputs)
-    step_.outputs.push_back({output.name, Get(output.value, {})});
+  for (const auto& [name, value] : module_.tables().outputs) {
+    if (index_.trains() && !IsReported(name))
+      step_.fetches.push_back({name, Get(value, {}), context_.round});
+  }
   // A weight that nothing uses still needs a place, if it is to be drawn and saved.
   std::set<int> held;
   for (const MeshPartitioner& mesh : shared_.meshes) {

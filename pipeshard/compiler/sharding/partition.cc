@@ -7,7 +7,7 @@ namespace pipeshard {
 PartitionedStep Partition(const Module& module, const Chain& chain, const Pipeline& pipeline,
                           const ShardingSearch& search) {
   const StepIndex index(module, chain, pipeline);
-  PartitionedStep result = {index.rounds};
+  PartitionedStep result = {index.rounds, index.trains()};
   MeshPartitioner::Shared shared = {index, search, result};
   for (int mesh = 0; mesh < pipeline.shape.meshes; ++mesh) shared.meshes.emplace_back(shared, mesh);
 
@@ -15,10 +15,12 @@ PartitionedStep Partition(const Module& module, const Chain& chain, const Pipeli
     shared.meshes[pipeline.shape.MeshOf(pass.stage)].WritePass(pass, nodes);
   }
   MeshPartitioner& last = shared.meshes[pipeline.shape.MeshOf(pipeline.shape.stages - 1)];
-  last.PrepareOutputs();
-  for (MeshPartitioner& mesh : shared.meshes) mesh.WriteNorm();
-  for (MeshPartitioner& mesh : shared.meshes) mesh.WriteUpdates();
-  last.WriteOutputs();
+  last.WriteReport();
+  if (index.trains()) {
+    for (MeshPartitioner& mesh : shared.meshes) mesh.WriteNorm();
+    for (MeshPartitioner& mesh : shared.meshes) mesh.WriteUpdates();
+  }
+  last.WriteOutcome();
   for (MeshPartitioner& mesh : shared.meshes) mesh.WriteCreateState();
   return result;
 }

@@ -15,6 +15,7 @@ StepIndex::StepIndex(const Module& step, const Chain& links, const Pipeline& cho
       pass_of(step.node_count()),
       is_dropped(step.value_count()) {
   FindRounds();
+  FindTensorNorms();
   FindPasses();
   FindLastingValues();
 }
@@ -45,6 +46,24 @@ void StepIndex::FindRounds() {
         sums_of_term.emplace(term, sum->results[0]);
       }
     }
+  }
+}
+
+bool StepIndex::IsForwardSum(int sum) const {
+  return std::ranges::all_of(module.producer(sum).operands, [&](int term) {
+    return module.producer(term).origin.role == Role::kForward;
+  });
+}
+
+void StepIndex::FindTensorNorms() {
+  for (int id = 0; id < module.node_count(); ++id) {
+    const Node& node = module.node(id);
+    const auto* reduction = node.As<Reduction>();
+    if (reduction == nullptr || reduction->kind != proto::Reduce::SUM_OF_SQUARES ||
+        node.origin.role != Role::kOptimizer)
+      continue;
+    const int weight = module.node(node.origin.forward_node).results[0];
+    if (norm_term.at(weight) != node.results[0]) tensor_norms.emplace(weight, node.results[0]);
   }
 }
 

@@ -20,6 +20,10 @@ struct StepIndex {
   const RowTaskId& PassOf(int value) const { return pass_of[module.value(value).node]; }
   int MeshOf(int value) const { return pipeline.shape.MeshOf(PassOf(value).stage); }
 
+  bool trains() const { return !norm_term.empty(); }
+  // For one of the pipeline's accumulations: whether forward passes make it, and not backward ones.
+  bool IsForwardSum(int sum) const;
+
   const Module& module;
   const Chain& chain;
   const Pipeline& pipeline;
@@ -35,9 +39,11 @@ struct StepIndex {
   std::map<int, int> round_of_sum;       // By accumulation.
   std::multimap<int, int> sums_of_term;  // For the pipeline's accumulations.
   std::map<int, int> norm_term;          // By the value of a weight.
+  std::multimap<int, int> tensor_norms;  // The optimizer's other sums of squares, by the same.
 
  private:
   void FindRounds();
+  void FindTensorNorms();
   void FindPasses();
   void FindLastingValues();
 };

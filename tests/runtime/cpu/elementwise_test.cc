@@ -96,8 +96,9 @@ TEST_P(ElementwiseTest, EachFunctionMatchesTheReferenceAtEdgeValues) {
 TEST_P(ElementwiseTest, ApproximationsHoldAcrossTheirRanges) {
   for (const double deviation : {1e-3, 2.0, 20.0}) {
     const Value x = Normal({3000}, 0, deviation);
-    for (const proto::Function function : {proto::FN_EXP, proto::FN_EXPM1, proto::FN_LOG,
-                                           proto::FN_TANH, proto::FN_SIGMOID, proto::FN_ERF}) {
+    for (const proto::Function function :
+         {proto::FN_EXP, proto::FN_EXPM1, proto::FN_LOG, proto::FN_LOG1P, proto::FN_FLOOR,
+          proto::FN_TANH, proto::FN_SIGMOID, proto::FN_ERF}) {
       Memory memory;
       const Value y = Pointwise(function, {x}, DType::kFloat32);
       const Strided view = memory.Place(Reference(x));

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "pipeshard/base/check.h"
-#include "pipeshard/base/numeric.h"
+#include "pipeshard/base/random.h"
 #include "pipeshard/runtime/cpu/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -24,6 +24,11 @@ HWY_INLINE Vector Logarithm(Vector x) {
   Vector y = hn::IfThenElse(hn::IsFinite(x), hn::Log(Floats(), x), x);
   y = hn::IfThenElse(hn::Eq(x, Splat(0)), Splat(-kInfinity), y);
   return hn::IfThenElse(hn::Lt(x, Splat(0)), hn::NaN(Floats()), y);
+}
+
+HWY_INLINE Vector LogarithmOfOnePlus(Vector x) {
+  return hn::IfThenElse(hn::Lt(hn::Abs(x), Splat(0.5F)), hn::Log1p(Floats(), Clamp(x, -0.5F, 0.5F)),
+                        Logarithm(hn::Add(x, Splat(1))));
 }
 
 HWY_INLINE Vector ExponentialMinusOne(Vector x) {
@@ -148,6 +153,8 @@ StepFunction FindForFloats(proto::Function function, proto::ElementType result) 
     case proto::FN_EXP: return PIPESHARD_UNARY(Exponential(x));
     case proto::FN_EXPM1: return PIPESHARD_UNARY(ExponentialMinusOne(x));
     case proto::FN_LOG: return PIPESHARD_UNARY(Logarithm(x));
+    case proto::FN_LOG1P: return PIPESHARD_UNARY(LogarithmOfOnePlus(x));
+    case proto::FN_FLOOR: return PIPESHARD_UNARY(hn::Floor(x));
     case proto::FN_TANH: return PIPESHARD_UNARY(HyperbolicTangent(x));
     case proto::FN_SIGMOID: return PIPESHARD_UNARY(Sigmoid(x));
     case proto::FN_ERF: return PIPESHARD_UNARY(ErrorFunction(x));
@@ -189,6 +196,8 @@ StepFunction FindForIntegers(proto::Function function, proto::ElementType result
       return OfElements<int64_t>([](int64_t x, int64_t y) { return Divide(x, y); });
     case proto::FN_RANDOM_NORMAL:
       return OfElements<int64_t, float>([](int64_t x, int64_t y) { return RandomNormalAt(x, y); });
+    case proto::FN_RANDOM_UNIFORM:
+      return OfElements<int64_t, float>([](int64_t x, int64_t y) { return RandomUniformAt(x, y); });
     default: return FindCommon<int64_t>(function, result);
   }
   // clang-format on

@@ -1,0 +1,42 @@
+#include "pipeshard/compiler/passes/inference.h"
+
+#include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/passes/rewriter.h"
+#include "pipeshard/compiler/passes/split_batch.h"
+#include "pipeshard/compiler/passes/training.h"
+
+namespace pipeshard {
+
+absl::StatusOr<Module> BuildInferenceStep(const Inference& inference) {
+  const Module& model = ModuleOf(inference.model);
+  RETURN_IF_ERROR(model.status());
+  if (model.tables().outputs.empty()) return InvalidArgument("the model has no output");
+  if (inference.precision == Precision::kFloat8) {
+    return InvalidArgument("fp8 takes its scales from earlier training steps; use bf16 to infer");
+  }
+  Module module = Prune(model);
+  NoteIndexRanges(module);
+  for (StateEntry& state : module.tables().state) {
+    if (state.description.kind() == proto::State::TRAINED_WEIGHT)
+      state.description.set_kind(proto::State::FIXED_WEIGHT);
+  }
+  for (OutputEntry& output : module.tables().outputs) {
+    module.set_origin({output.name});
+    output.value = Module::IdOf(CopyOf(module.Handle(output.value)));
+  }
+  return module;
+}
+
+absl::Status CheckOutputsHaveRows(const Module& split, int64_t batch) {
+  for (const OutputEntry& output : split.tables().outputs) {
+    const ValueInfo& value = split.value(output.value);
+    if (!IsPerMicrobatch(split, output.value)) continue;
+    if (value.layout.axis(0) != AxisLayout(Split{{.size = batch}}) ||
+        value.type.shape[0] != batch) {
+      return InvalidArgument("the first dimension of output '", output.name, "' is not the batch");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace pipeshard
