@@ -30,7 +30,8 @@ inline Evaluator ReferenceEvaluator(const Module& module, const NamedArrays& sou
       return sources.at(module.tables().state[node.As<StateSource>()->index].description.name());
     }
     const proto::Input& description = module.tables().inputs[input->index].description;
-    if (!description.is_setting()) return sources.at(description.name());
+    if (!description.is_setting() || sources.contains(description.name()))
+      return sources.at(description.name());
     Array setting(module.value(node.results[0]).type);
     setting[0] = description.default_setting();
     return setting;

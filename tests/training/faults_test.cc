@@ -162,11 +162,31 @@ TEST(Faults, ValuesCrossStagesWithoutAGradient) {
 }
 
 TEST(Faults, FewMicrobatchesDoNotHang) {
-  for (Schedule schedule : {kGPipe, Schedule::k1F1B}) {
-    for (int microbatches : {1, 2, 3}) {
-      ExpectAsUnsplit(Stack(4, 3), {{{2, 2}, {4, microbatches, schedule}}});
-    }
+  for (Schedule schedule : {Schedule::kGPipe, Schedule::k1F1B, Schedule::kInterleaved,
+                            Schedule::kZeroBubbleH1, Schedule::kZeroBubbleV}) {
+    for (int microbatches : {1, 2, 3})
+      ExpectAsUnsplit(Stack(4, 4), {{{2, 2}, {4, microbatches, schedule}}});
   }
+}
+
+TEST(Faults, ASplitBackwardPassKeepsTwoOutputsGradientsApart) {
+  Graph graph;
+  const Value y = graph.Name(
+      "y", Linear(graph.Input("x", {DType::kFloat32, {4, 3}}), graph.Weight("w", {6, 3}, {})));
+  graph.Output("loss", SumAll(Slice(y, 1, 0, 3)) + SumAll(Slice(y, 1, 3, 6)) * 2 + 100);
+  ExpectAsUnsplit(
+      {{graph, ModelLoss{}, Sgd{.lr = 0.1}}},
+      {{{2, 1}, {.microbatches = 2, .schedule = Schedule::kZeroBubbleH1, .stage_ends = {"y"}}},
+       {{1, 1}, {1, 2, Schedule::kZeroBubbleH1}}});
+}
+
+TEST(Faults, ReplicasAreNotAddedUp) {
+  Graph graph;
+  const Value part =
+      graph.Name("part", graph.Input("x", {DType::kFloat32, {1, 8}}) * graph.Weight("w", {8}, {}));
+  graph.Output("y", Concat({part, part}, 1));
+  ExpectAsUnsplit({{graph, MeanSquaredError{}, Sgd{.lr = 0.1}}},
+                  {{{2, 4}, {.meshes = {{4, 2}}, .values = {{"part", {.rows = 1}}}}}});
 }
 
 TEST(Faults, AMeanOverUnequalShardsIsNotAMeanOfMeans) {

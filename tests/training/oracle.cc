@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "pipeshard/compiler/passes/training.h"
+#include "pipeshard/plan/queries.h"
 #include "tests/support/planning.h"
 #include "tests/support/status_matchers.h"
 
@@ -12,25 +13,12 @@ namespace {
 
 constexpr double kTolerance = 2e-5;
 
-NamedArrays SourcesOf(const TrainingCase& training_case, const Module& step) {
-  std::mt19937 random(training_case.seed);
-  NamedArrays sources = training_case.given;
-  for (const InputEntry& input : step.tables().inputs) {
-    if (input.description.is_setting()) continue;
-    sources.emplace(input.description.name(), RandomArray(step.value(input.value).type, random));
-  }
-  for (const StateEntry& state : step.tables().state) {
-    const TensorType& type = step.value(state.value).type;
-    sources.emplace(state.description.name(),
-                    state.description.saved() ? RandomArray(type, random) : Array(type));
-  }
-  return sources;
-}
-
 Outcome Oracle(const TrainingCase& training_case, const Module& step) {
   NamedArrays sources = SourcesOf(training_case, step);
   Outcome outcome;
   for (int number = 0; number < training_case.steps; ++number) {
+    sources[kStepSetting] = Array(Tensor::Floats({}, {static_cast<float>(number + 1)}));
+    sources[kTrainingSetting] = Array(Tensor::Floats({}, {1}));
     NamedArrays next = sources;
     Evaluator evaluator = ReferenceEvaluator(step, sources);
     const auto output = [&](int index) {
@@ -81,6 +69,21 @@ absl::StatusOr<Plan> PlanFor(const Training& training, const TestLayout& layout)
 }
 
 }  // namespace
+
+NamedArrays SourcesOf(const TrainingCase& training_case, const Module& step) {
+  std::mt19937 random(training_case.seed);
+  NamedArrays sources = training_case.given;
+  for (const InputEntry& input : step.tables().inputs) {
+    if (input.description.is_setting()) continue;
+    sources.emplace(input.description.name(), RandomArray(step.value(input.value).type, random));
+  }
+  for (const StateEntry& state : step.tables().state) {
+    const TensorType& type = step.value(state.value).type;
+    sources.emplace(state.description.name(),
+                    state.description.saved() ? RandomArray(type, random) : Array(type));
+  }
+  return sources;
+}
 
 std::string TestLayout::ToString() const {
   return absl::StrCat(

@@ -32,6 +32,9 @@ struct Outcome {
   NamedTensors weights;
 };
 
+// Its inputs and first state.
+NamedArrays SourcesOf(const TrainingCase& training_case, const Module& step);
+
 absl::StatusOr<Outcome> Train(const TrainingCase& training_case, const TestLayout& layout);
 
 // Compares each step's loss and norm, and the final weights.

@@ -63,10 +63,15 @@ TEST(StrictPipeline, TrainsAsItDoesWithBuffering) {
   const Training training = {
       BuildGpt({.layers = 3, .hidden = 16, .heads = 2, .seq = 8, .vocab = 20}, 16).value(),
       NextToken{}};
-  for (const Schedule schedule : {Schedule::k1F1B, Schedule::kGPipe}) {
+  // With two stages on each of two meshes, forward and backward messages of several shapes share a
+  // channel.
+  for (const auto& [schedule, stages] : {std::pair(Schedule::k1F1B, 3),
+                                         {Schedule::kGPipe, 3},
+                                         {Schedule::kInterleaved, 4},
+                                         {Schedule::kZeroBubbleV, 4}}) {
     ASSERT_OK_AND_ASSIGN(const Plan plan,
                          Compile(training, VirtualMesh::Local({6, 1}).value(),
-                                 {.stages = 3, .microbatches = 4, .schedule = schedule}));
+                                 {.stages = stages, .microbatches = 4, .schedule = schedule}));
     LocalTransport buffering;
     LocalTransport inner;
     StrictTransport strict(inner);
