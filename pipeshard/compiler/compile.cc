@@ -47,9 +47,11 @@ void AddNotes(const Request& request, const VirtualMesh& mesh, const ShardingSea
               proto::Plan& plan) {
   int idle = mesh.size();
   for (const proto::Mesh& used : plan.meshes()) idle -= used.devices_size();
-  if (idle > 0 && request.given.meshes.empty()) {
-    plan.add_notes(absl::StrCat("It leaves ", Plural(idle, "device"),
-                                " idle, since no plan with more was predicted to be faster."));
+  if (idle > 0) {
+    plan.add_notes(absl::StrCat("It leaves ", Plural(idle, "device"), " idle, since ",
+                                request.given.meshes.empty()
+                                    ? "no plan with more was predicted to be faster."
+                                    : "the given meshes take no more."));
   }
   if (!request.splittable.ok() && request.batch > 1) {
     plan.add_notes(

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "absl/strings/str_join.h"
+#include "pipeshard/base/numeric.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/compiler/passes/optimizer.h"
 #include "pipeshard/compiler/passes/precision.h"
@@ -90,8 +91,10 @@ std::vector<std::string> Remedies(const proto::Plan& plan, double fullness,
     remedies.emplace_back("leaving the stages to the planner");
   int64_t devices = 0;
   for (const proto::Mesh& mesh : plan.meshes()) devices += mesh.devices_size();
-  remedies.push_back(absl::StrCat("more devices (at least ",
-                                  std::ceil(static_cast<double>(devices) * fullness), ")"));
+  const int64_t needed = SaturateToInt64(std::ceil(static_cast<double>(devices) * fullness));
+  if (needed <= VirtualMesh::kMaxDevices)
+    remedies.push_back(absl::StrCat("more devices (at least ", needed, ")"));
+  remedies.emplace_back("devices with more memory");
   if (plan.precision() == NameOf(Precision::kFloat32))
     remedies.emplace_back("bf16, which halves the activations");
   if (plan.optimizer().empty()) return remedies;

@@ -14,7 +14,7 @@
 namespace pipeshard {
 namespace {
 
-constexpr int kMostBuilds = 12;
+constexpr int kMostBuilds = 20;
 // A candidate is lowered only if its estimate is within this factor of the best.
 constexpr double kClose = 1.12;
 // Once a plan fits, no further one is begun after this many nodes and passes, for up to 64 devices.

@@ -168,6 +168,22 @@ void Explorer::Refine(Best& best) {
   ScanMicrobatches(best->candidate, best);
 }
 
+// Estimates are too coarse to settle these choices, which the simulator may decide otherwise.
+void Explorer::AddVariants(const Candidate& candidate, std::vector<Estimate>& estimates) {
+  std::vector<Candidate> variants;
+  for (StateSharding state : request_.states)
+    variants.push_back(With(candidate, state, candidate.meshes[0].thrift));
+  const std::vector<int> counts = MicrobatchChoices(candidate);
+  const auto own = std::ranges::lower_bound(counts, candidate.microbatches) - counts.begin();
+  for (const auto other : {own - 1, own + 1}) {
+    if (other >= 0 && other < std::ssize(counts))
+      variants.emplace_back(candidate).microbatches = counts[other];
+  }
+  for (const Candidate& variant : variants) {
+    if (Best estimate = estimator_.Complete(variant)) estimates.push_back(*std::move(estimate));
+  }
+}
+
 std::vector<Estimate> Explorer::Explore(const std::vector<Outline>& outlines, double memory_scale) {
   fastest_ = INFINITY;
   std::vector<Estimate> estimates;
@@ -189,7 +205,8 @@ std::vector<Estimate> Explorer::Explore(const std::vector<Outline>& outlines, do
   for (size_t i = 0; i < std::min(estimates.size(), kRefinedOutlines); ++i) {
     Best best = std::move(estimates[i]);
     Refine(best);
-    estimates[i] = *std::move(best);
+    estimates[i] = *best;
+    AddVariants(best->candidate, estimates);
   }
   std::ranges::stable_sort(estimates, {}, &Estimate::rank);
   return estimates;

@@ -14,8 +14,8 @@ class Explorer {
   Explorer(const VirtualMesh& mesh, const Request& request, const ShardingSearch& search,
            Estimator& estimator);
 
-  // The best of each outline and schedule, best first. It takes every plan to need `memory_scale`
-  // times its estimated memory.
+  // The best of each outline and schedule, and close variants of the very best, best first. It
+  // takes every plan to need `memory_scale` times its estimated memory.
   std::vector<Estimate> Explore(const std::vector<Outline>& outlines, double memory_scale);
 
  private:
@@ -29,6 +29,7 @@ class Explorer {
   Best Screen(Candidate candidate);
   std::vector<Candidate> Neighbours(const Candidate& candidate, size_t mesh) const;
   void Refine(Best& best);
+  void AddVariants(const Candidate& candidate, std::vector<Estimate>& estimates);
 
   const VirtualMesh& mesh_;
   const Request& request_;
