@@ -4,7 +4,7 @@ pipeshard_add_library(base base
   PUBLIC absl::span absl::status absl::statusor absl::str_format absl::strings
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash)
 
-pipeshard_add_proto_library(proto FILES collective kernel plan onnx)
+pipeshard_add_proto_library(proto FILES checkpoint collective kernel plan onnx)
 pipeshard_add_proto_library(cluster_proto FILES cluster)
 pipeshard_add_proto_library(worker_proto GRPC FILES rendezvous worker)
 target_link_libraries(pipeshard_worker_proto PUBLIC pipeshard_proto)
