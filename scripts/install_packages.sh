@@ -4,7 +4,8 @@ set -eu
 
 build="g++ cmake ninja-build ccache pkg-config libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev
   protobuf-compiler libabsl-dev libdnnl-dev ocl-icd-opencl-dev libhwy-dev libcli11-dev
-  nlohmann-json3-dev libxxhash-dev libre2-dev libucx-dev libgtest-dev libgmock-dev python3"
+  nlohmann-json3-dev libxxhash-dev libre2-dev libucx-dev libgtest-dev libgmock-dev python3
+  libonnx-testdata"
 case "${1:-}" in
   build) packages="$build" ;;
   lint) packages="$build make git clang-format clang-tidy libomp-dev python3-venv" ;;

@@ -37,6 +37,9 @@ pipeshard_add_test(base FOLDERS base mesh LIBRARIES pipeshard_mesh)
 pipeshard_add_test(kernel FOLDERS runtime/cpu
   LIBRARIES pipeshard_compiler pipeshard_runtime hwy::hwy)
 pipeshard_add_test(onnx FOLDERS compiler/onnx LIBRARIES pipeshard_compiler)
+set(PIPESHARD_ONNX_TESTDATA /usr/share/libonnx-testdata/data CACHE PATH "ONNX's own operator tests")
+set_source_files_properties(compiler/onnx/conformance_test.cc PROPERTIES COMPILE_DEFINITIONS
+  "ONNX_TESTDATA=\"${PIPESHARD_ONNX_TESTDATA}\";MODELS_PAGE=\"${PROJECT_SOURCE_DIR}/docs/models.md\"")
 
 pipeshard_add_test(launcher FOLDERS launcher runtime/support
   LIBRARIES pipeshard_compiler pipeshard_launcher pipeshard_worker_proto nlohmann_json::nlohmann_json)
@@ -55,7 +58,7 @@ add_test(NAME scripts
 
 set(check_cases ${CMAKE_CURRENT_SOURCE_DIR}/cases/check.py $<TARGET_FILE:pipeshard_cli>)
 add_test(NAME cases COMMAND Python3::Interpreter ${check_cases} --suite first)
-foreach(suite sharded schedules)
+foreach(suite sharded schedules models infer)
   add_test(NAME cases_${suite} COMMAND Python3::Interpreter ${check_cases} --suite ${suite})
 endforeach()
 add_test(NAME cases_frozen COMMAND Python3::Interpreter ${check_cases} --case gpt2_frozen)

@@ -74,6 +74,42 @@ Translated TranslateAttention(OnnxNode& node) {
   return Reshape(SwapAxes(result, 1, 2), {result.dim(0), result.dim(2), -1});
 }
 
+// Turns pairs of x[..., width] by angles[..., width / 2]. A pair is two neighbours if they are
+// `interleaved`, and else has one element in each half.
+Value Rotate(Value x, Value cosine, Value sine, bool interleaved) {
+  Shape pairs = Dims(x, 0, x.rank() - 1);
+  Shape halves = pairs;
+  halves.push_back(x.dim(-1) / 2);
+  pairs.insert(pairs.end(), {interleaved ? halves.back() : 2, interleaved ? 2 : halves.back()});
+  const int axis = interleaved ? x.rank() : x.rank() - 1;
+  const Value first = Slice(Reshape(x, pairs), axis, 0, 1);
+  const Value second = Slice(Reshape(x, pairs), axis, 1, 2);
+  const Value a = Reshape(first, halves);
+  const Value b = Reshape(second, halves);
+  return Reshape(Concat({Reshape(a * cosine - b * sine, first.shape()),
+                         Reshape(a * sine + b * cosine, first.shape())},
+                        axis),
+                 x.shape());
+}
+
+Translated TranslateRotaryEmbedding(OnnxNode& node) {
+  const Value input = node.Input(0);
+  const Value x = SplitHeads(input, node.Int("num_heads", 0));
+  const int64_t given = node.Int("rotary_embedding_dim", 0);
+  const int64_t width = given == 0 ? x.dim(-1) : given;
+  if (x.rank() != 4 || width % 2 != 0) {
+    return InvalidArgument("it takes heads of an even width, and num_heads with three axes");
+  }
+  const auto per_position = [&](Value cache) {
+    if (node.Input(3).valid()) cache = Embedding(cache, node.Input(3));
+    return Reshape(cache, {cache.dim(-3), 1, cache.dim(-2), width / 2});
+  };
+  const Value turned = Rotate(Slice(x, -1, 0, width), per_position(node.Input(1)),
+                              per_position(node.Input(2)), node.Int("interleaved", 0) != 0);
+  const Value result = Concat({turned, Slice(x, -1, width, x.dim(-1))}, -1);
+  return input.rank() == 4 ? result : Reshape(SwapAxes(result, 1, 2), input.shape());
+}
+
 }  // namespace
 
 OpTable LayerOps() {
@@ -83,6 +119,7 @@ OpTable LayerOps() {
       {"LayerNormalization", {2, 3, [](OnnxNode& node) { return Normalize(node, true); }}},
       {"RMSNormalization", {2, 2, [](OnnxNode& node) { return Normalize(node, false); }}},
       {"BatchNormalization", {5, 5, TranslateBatchNormalization, 3}},
+      {"RotaryEmbedding", {3, 4, TranslateRotaryEmbedding, 1}},
       {"Attention", {3, 7, TranslateAttention}},
   };
 }

@@ -111,16 +111,21 @@ Value Positions(Module& module, int64_t count, int axis, int rank) {
   return Reshape(Iota(module, {count}), shape);
 }
 
-const OpEntry* FindOp(const NodeProto& node) {
+const OpTable& AllOps() {
   static const OpTable kOps = [] {
     OpTable all;
-    for (const auto family : {PointwiseOps, ShapeOps, IndexOps, ReductionOps, LayerOps}) {
+    for (const auto family : {PointwiseOps, ShapeOps, IndexOps, ReductionOps, LayerOps, EinsumOps,
+                              LossOps, PadOps, ScatterOps}) {
       all.merge(family());
     }
     return all;
   }();
-  const auto found = kOps.find(node.op_type());
-  return found != kOps.end() && IsStandardDomain(node.domain()) ? &found->second : nullptr;
+  return kOps;
+}
+
+const OpEntry* FindOp(const NodeProto& node) {
+  const auto found = AllOps().find(node.op_type());
+  return found != AllOps().end() && IsStandardDomain(node.domain()) ? &found->second : nullptr;
 }
 
 absl::string_view NamespaceOf(const NodeProto& node) {

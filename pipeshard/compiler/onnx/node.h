@@ -72,6 +72,9 @@ Shape Dims(Value x, int begin, int end);
 int64_t SizeOfDims(Value x, int begin, int end);
 // 0, 1, 2 and so on along `axis`; the other axes have size 1.
 Value Positions(Module& module, int64_t count, int axis, int rank);
+// The remainder with the sign of `b`, as in Python.
+Value Modulo(Value a, Value b);
+Value LogSoftmax(Value x);  // Along the last axis.
 
 // A translation gives the node's first output, or an error; the module may also record one.
 using Translated = absl::StatusOr<Value>;
@@ -97,7 +100,12 @@ OpTable ShapeOps();
 OpTable IndexOps();
 OpTable ReductionOps();
 OpTable LayerOps();
+OpTable EinsumOps();
+OpTable LossOps();
+OpTable PadOps();
+OpTable ScatterOps();
 
+const OpTable& AllOps();
 // Null for an op that is not supported.
 const OpEntry* FindOp(const NodeProto& node);
 

@@ -35,11 +35,29 @@ Value IsNegative(Value x) { return Less(x, ScalarLike(x, 0)); }
 Value Reciprocal(Value x) { return ScalarLike(x, 1) / x; }
 Value Sign(Value x) { return Cast(IsPositive(x), x.dtype()) - Cast(IsNegative(x), x.dtype()); }
 
-Value Floor(Value x) {
-  const Value truncated = Cast(Cast(x, DType::kInt64), x.dtype());
-  const Value lowered = truncated - Cast(Less(x, truncated), x.dtype());
-  return Select(Less(Abs(x), ScalarLike(x, 0x1p23)), lowered, x);  // Larger floats are whole.
+Value Apply(proto::Function function, Value x) { return Pointwise(function, {x}, x.dtype()); }
+
+Value RoundDown(Value x) { return IsFloat(x.dtype()) ? Apply(proto::FN_FLOOR, x) : x; }
+
+// A tie goes to the even number.
+Value Round(Value x) {
+  const Value below = RoundDown(x);
+  const Value half = ScalarLike(x, 0.5);
+  const Value is_odd = Less(RoundDown(below * 0.5) * 2, below);
+  const Value goes_up = Select(is_odd, LessEqual(half, x - below), Less(half, x - below));
+  return below + Cast(goes_up, x.dtype());
 }
+
+// With the sign of `a`, as in C.
+Value Remainder(Value a, Value b) {
+  if (!IsFloat(a.dtype())) return a - a / b * b;
+  const Value quotient = a / b;
+  const Value whole = Sign(quotient) * RoundDown(Abs(quotient));
+  return Select(Not(whole), a, a - whole * b);  // `b` may be infinite.
+}
+
+Value Sinh(Value x) { return (Apply(proto::FN_EXPM1, x) - Apply(proto::FN_EXPM1, -x)) * 0.5; }
+Value Atanh(Value x) { return (Apply(proto::FN_LOG1P, x) - Apply(proto::FN_LOG1P, -x)) * 0.5; }
 
 // With `low` or `high` left out, that side is open. At a bound the gradient passes, as in PyTorch.
 Value Clamp(Value x, Value low, Value high) {
@@ -51,18 +69,37 @@ Value HardSigmoid(Value x, double slope, double offset) {
   return Clamp(x * slope + offset, ScalarLike(x, 0), ScalarLike(x, 1));
 }
 
-Value Softplus(Value x) { return Maximum(x, ScalarLike(x, 0)) + Log(Exp(-Abs(x)) + 1); }
+Value Softplus(Value x) {
+  return Maximum(x, ScalarLike(x, 0)) + Apply(proto::FN_LOG1P, Exp(-Abs(x)));
+}
 Value Leaky(Value x, Value slope) { return Select(IsPositive(x), x, x * slope); }
 
 Value Elu(Value x, double alpha) {
   // The side that is not chosen must not overflow, or its zero gradient would turn into NaN.
   const Value negative = Select(IsPositive(x), ScalarLike(x, 0), x);
-  return Select(IsPositive(x), x, Pointwise(proto::FN_EXPM1, {negative}, x.dtype()) * alpha);
+  return Select(IsPositive(x), x, Apply(proto::FN_EXPM1, negative) * alpha);
 }
 
 Translated TranslateSelu(OnnxNode& node) {
   return Elu(node.Input(0), node.Float("alpha", 1.6732632423543772)) *
          node.Float("gamma", 1.0507009873554805);
+}
+
+Translated TranslateCelu(OnnxNode& node) {
+  const double alpha = node.Float("alpha", 1);
+  if (!(alpha > 0)) return InvalidArgument("its alpha must be above 0");
+  return Elu(node.Input(0) * (1 / alpha), 1) * alpha;
+}
+
+Translated TranslateShrink(OnnxNode& node) {
+  const Value x = node.Input(0);
+  const Value is_small = LessEqual(Abs(x), ScalarLike(x, node.Float("lambd", 0.5)));
+  return Select(is_small, ScalarLike(x, 0), x - Sign(x) * node.Float("bias", 0));
+}
+
+Translated TranslateThresholdedRelu(OnnxNode& node) {
+  const Value x = node.Input(0);
+  return Select(Less(ScalarLike(x, node.Float("alpha", 1)), x), x, ScalarLike(x, 0));
 }
 
 Translated TranslateGelu(OnnxNode& node) {
@@ -85,12 +122,7 @@ Translated TranslatePow(OnnxNode& node) {
 }
 
 Translated TranslateMod(OnnxNode& node) {
-  const Value a = node.Input(0);
-  const Value b = node.Input(1);
-  if (a.dtype() != DType::kInt64) return InvalidArgument("it is supported for integers only");
-  const Value remainder = a - a / b * b;
-  if (node.Int("fmod", 0) != 0) return remainder;
-  return Select(IsNegative(remainder * Sign(b)), remainder + b, remainder);
+  return (node.Int("fmod", 0) != 0 ? Remainder : Modulo)(node.Input(0), node.Input(1));
 }
 
 Translated TranslateIsInf(OnnxNode& node) {
@@ -113,14 +145,17 @@ Translated TranslateCast(OnnxNode& node) {
 }
 
 Translated TranslateDropout(OnnxNode& node) {
-  node.Ignore("seed");
+  const bool has_seed = node.Attribute("seed") != nullptr;
   ASSIGN_OR_RETURN(const double ratio, node.KnownScalar(1, node.Float("ratio", 0.5)));
   ASSIGN_OR_RETURN(const double training, node.KnownScalar(2, 0));
   if (ratio != 0 && training != 0) {
-    return InvalidArgument("dropout is not supported; call model.eval() before exporting");
+    if (has_seed) return InvalidArgument("a seed of its own is not supported; use --seed");
+    return Dropout(node.Input(0), ratio);
   }
   const std::string warning =
-      "the model has Dropout nodes that are not in training mode, so they drop nothing";
+      "the model has Dropout nodes that are not in training mode, so they drop nothing; to keep "
+      "the "
+      "dropout of attention, export with attn_implementation=\"eager\"";
   std::vector<std::string>& warnings = node.module().tables().warnings;
   if (ratio != 0 && std::ranges::count(warnings, warning) == 0) warnings.push_back(warning);
   node.AddOutput(Broadcast(Scalar(node.module(), DType::kBool, 1), node.Input(0).shape()));
@@ -152,8 +187,9 @@ OpTable Arithmetic() {
       {"Neg", Unary(pipeshard::operator-)},
       {"Abs", Unary(Abs)},
       {"Sign", Unary(Sign)},
-      {"Floor", Unary(Floor)},
-      {"Ceil", Unary([](Value x) { return -Floor(-x); })},
+      {"Floor", Unary(RoundDown)},
+      {"Ceil", Unary([](Value x) { return -RoundDown(-x); })},
+      {"Round", Unary(Round)},
       {"Reciprocal", Unary(Reciprocal)},
       {"Sqrt", Unary(Sqrt)},
       {"Exp", Unary(Exp)},
@@ -162,6 +198,9 @@ OpTable Arithmetic() {
       {"Sin", Unary(Sin)},
       {"Cos", Unary(Cos)},
       {"Tan", Unary([](Value x) { return Sin(x) / Cos(x); })},
+      {"Sinh", Unary(Sinh)},
+      {"Cosh", Unary([](Value x) { return (Exp(x) + Exp(-x)) * 0.5; })},
+      {"Atanh", Unary(Atanh)},
   };
 }
 
@@ -201,6 +240,9 @@ OpTable Activations() {
       {"PRelu", Binary(Leaky)},
       {"Elu", {1, 1, [](OnnxNode& node) { return Elu(node.Input(0), node.Float("alpha", 1)); }}},
       {"Selu", {1, 1, TranslateSelu}},
+      {"Celu", {1, 1, TranslateCelu}},
+      {"Shrink", {1, 1, TranslateShrink}},
+      {"ThresholdedRelu", {1, 1, TranslateThresholdedRelu}},
       {"Gelu", {1, 1, TranslateGelu}},
       {"Tanh", Unary(Tanh)},
       {"Sigmoid", Unary(Sigmoid)},
@@ -215,6 +257,11 @@ OpTable Activations() {
 }
 
 }  // namespace
+
+Value Modulo(Value a, Value b) {
+  const Value remainder = Remainder(a, b);
+  return Select(IsNegative(remainder * Sign(b)), remainder + b, remainder);
+}
 
 OpTable PointwiseOps() {
   OpTable all = Arithmetic();

@@ -70,16 +70,19 @@ OpEntry Reducing(Reducer reduce) {
           }};
 }
 
+// The position of the first or the last extreme.
+Value Locate(Value x, Reducer extreme, int axis, bool last) {
+  const Value positions = Positions(Module::Of(x), x.dim(axis), axis, x.rank());
+  const Value loser = ScalarLike(positions, last ? 0 : static_cast<double>(x.dim(axis)));
+  const Value wins = Maximum(Equal(x, extreme(x, {axis})), IsNan(x));
+  return (last ? Largest : Smallest)(Select(wins, positions, loser), {axis});
+}
+
 OpEntry Locating(Reducer extreme) {
   return {1, 1, [=](OnnxNode& node) -> Translated {
-            const Value x = node.Input(0);
             ASSIGN_OR_RETURN(const int axis, node.Axis(0));
             const bool last = node.Int("select_last_index", 0) != 0;
-            const Value positions = Positions(node.module(), x.dim(axis), axis, x.rank());
-            const Value loser = ScalarLike(positions, last ? 0 : static_cast<double>(x.dim(axis)));
-            const Value wins = Maximum(Equal(x, extreme(x, {axis})), IsNan(x));
-            const Value candidates = Select(wins, positions, loser);
-            return KeepOrDrop(node, (last ? Largest : Smallest)(candidates, {axis}), {axis});
+            return KeepOrDrop(node, Locate(node.Input(0), extreme, axis, last), {axis});
           }};
 }
 
@@ -107,12 +110,27 @@ OpEntry AlongAxis(Value (*function)(Value)) {
           }};
 }
 
+Value Hardmax(Value x) {
+  const int last = x.rank() - 1;
+  const Value positions = Positions(Module::Of(x), x.dim(last), last, x.rank());
+  return Cast(Equal(positions, Locate(x, Largest, last, /*last=*/false)), x.dtype());
+}
+
+Translated TranslateLpNormalization(OnnxNode& node) {
+  const Value x = node.Input(0);
+  ASSIGN_OR_RETURN(const int axis, node.Axis(-1));
+  const int64_t order = node.Int("p", 2);
+  if (order != 1 && order != 2) return InvalidArgument("its p must be 1 or 2");
+  const Value length = order == 1 ? Total(Abs(x), {axis}) : Length(x, {axis});
+  return x / Select(Not(length), ScalarLike(x, 1), length);
+}
+
+}  // namespace
+
 Value LogSoftmax(Value x) {
   const Value shifted = x - Largest(x, {-1});
   return shifted - Log(Sum(Exp(shifted), {-1}));
 }
-
-}  // namespace
 
 OpTable ReductionOps() {
   return {
@@ -132,6 +150,8 @@ OpTable ReductionOps() {
       {"ArgMax", Locating(Largest)},
       {"ArgMin", Locating(Smallest)},
       {"CumSum", {2, 2, TranslateCumSum}},
+      {"LpNormalization", {1, 1, TranslateLpNormalization}},
+      {"Hardmax", AlongAxis(Hardmax)},
       {"Softmax", AlongAxis(Softmax)},
       {"LogSoftmax", AlongAxis(LogSoftmax)},
   };

@@ -147,33 +147,17 @@ Translated TranslateConcat(OnnxNode& node) {
   return Concat(node.Inputs(), axis);
 }
 
-// A negative amount cuts elements off.
-Value PadAxis(Value x, int axis, int64_t before, int64_t after, Value fill) {
-  const auto border = [&](int64_t size) {
-    Shape shape = x.shape();
-    shape[axis] = std::max<int64_t>(size, 0);
-    return Broadcast(fill, shape);
-  };
-  const auto cut = [](int64_t amount) { return -std::clamp<int64_t>(amount, -kMaxElements, 0); };
-  const Value kept = Slice(x, axis, cut(before), x.dim(axis) - cut(after));
-  return Concat({border(before), kept, border(after)}, axis);
-}
-
-Translated TranslatePad(OnnxNode& node) {
-  Value x = node.Input(0);
-  if (const std::string mode = node.String("mode", "constant"); mode != "constant") {
-    return InvalidArgument("the mode '", mode, "' is not supported");
+Translated TranslateEyeLike(OnnxNode& node) {
+  const Value x = node.Input(0);
+  if (x.rank() != 2) return InvalidArgument("it takes a matrix");
+  DType dtype = x.dtype();
+  if (const AttributeProto* given = node.Attribute("dtype")) {
+    ASSIGN_OR_RETURN(dtype, DTypeOf(given->i()));
   }
-  ASSIGN_OR_RETURN(const std::vector<int64_t> pads, node.KnownInts(1));
-  ASSIGN_OR_RETURN(const std::vector<int64_t> given, node.KnownInts(3));
-  ASSIGN_OR_RETURN(std::vector<int> axes, CheckAxes(given, x.rank()));
-  if (axes.empty()) axes = Axes(x.rank());
-  if (pads.size() != 2 * axes.size()) return InvalidArgument("it needs two amounts for each axis");
-  const Value fill = node.Input(2).valid() ? node.Input(2) : ScalarLike(x, 0);
-  for (size_t i = 0; i < axes.size() && x.valid(); ++i) {
-    x = PadAxis(x, axes[i], pads[i], pads[axes.size() + i], fill);
-  }
-  return x;
+  const Value diagonals =
+      Positions(node.module(), x.dim(1), 1, 2) - Positions(node.module(), x.dim(0), 0, 2);
+  return Cast(Equal(diagonals, ScalarLike(diagonals, static_cast<double>(node.Int("k", 0)))),
+              dtype);
 }
 
 Translated TranslateTrilu(OnnxNode& node) {
@@ -206,7 +190,7 @@ OpTable ShapeOps() {
       {"Expand", {2, 2, TranslateExpand}},
       {"Tile", {2, 2, TranslateTile}},
       {"Concat", {1, kAnyNumber, TranslateConcat}},
-      {"Pad", {2, 4, TranslatePad, 1}},
+      {"EyeLike", {1, 1, TranslateEyeLike}},
       {"Trilu", {1, 2, TranslateTrilu}},
   };
 }

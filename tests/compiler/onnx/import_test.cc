@@ -1,5 +1,6 @@
 // Files, dimensions and initializers.
 #include <filesystem>
+#include <fstream>
 
 #include "pipeshard/base/file.h"
 #include "tests/compiler/onnx/support.h"
@@ -100,6 +101,13 @@ TEST_F(ScaleModel, ExternalDataIsReadOnlyWhenItIsNeeded) {
   EXPECT_OK(model_.Import());
   ASSERT_OK(
       WriteFileAtomically(ScratchPath("later.data"), absl::StrCat("abc", AsText(scale_.bytes()))));
+  ExpectScaled();
+}
+
+TEST_F(ScaleModel, ExternalDataMayLiePastFourGibibytes) {
+  constexpr int64_t kOffset = int64_t{5} << 30;
+  MakeExternal("sparse.data", absl::StrCat(kOffset));
+  std::ofstream(ScratchPath("sparse.data")).seekp(kOffset) << AsText(scale_.bytes());
   ExpectScaled();
 }
 

@@ -57,7 +57,7 @@ void AddAttribute(const std::string& text, onnx::NodeProto& node) {
 
 }  // namespace
 
-absl::StatusOr<Array> Forward(const Module& module, const NamedTensors& inputs) {
+absl::StatusOr<Array> Forward(const Module& module, const NamedTensors& inputs, int output) {
   const ModuleTables& tables = module.tables();
   StateReader reader(tables.model_path);
   const auto source = [&](const Node& node) -> absl::StatusOr<Array> {
@@ -71,7 +71,8 @@ absl::StatusOr<Array> Forward(const Module& module, const NamedTensors& inputs) 
     array.type = module.value(node.results[0]).type;
     return array;
   };
-  return Evaluator(module, source, Evaluator::Precision::kDevice).Evaluate(tables.outputs[0].value);
+  return Evaluator(module, source, Evaluator::Precision::kDevice)
+      .Evaluate(tables.outputs[output].value);
 }
 
 int CountOps(const Module& module, const std::string& prefix) {

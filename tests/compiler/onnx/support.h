@@ -12,8 +12,8 @@
 
 namespace pipeshard {
 
-// The first output. State comes from `inputs` if it is there, or else from the model's files.
-absl::StatusOr<Array> Forward(const Module& module, const NamedTensors& inputs);
+// One output. State comes from `inputs` if it is there, or else from the model's files.
+absl::StatusOr<Array> Forward(const Module& module, const NamedTensors& inputs, int output = 0);
 
 // How many ops print with this prefix.
 int CountOps(const Module& module, const std::string& prefix);

@@ -1,0 +1,84 @@
+// The losses of a model that takes its own labels.
+#include "pipeshard/compiler/onnx/node.h"
+#include "pipeshard/plan/queries.h"
+
+namespace pipeshard::onnx {
+namespace {
+
+// [rows, classes, ...] -> [rows, ..., classes].
+std::vector<int> ClassesLast(int rank) {
+  std::vector<int> permutation = Axes(rank);
+  permutation.erase(permutation.begin() + 1);
+  permutation.push_back(1);
+  return permutation;
+}
+
+// The loss of each label, with the classes last. It may be anything where a label does not count.
+using LossFunction = Value (*)(Value scores, Value labels, Value counts);
+
+Value CrossEntropy(Value logits, Value labels, Value counts) {
+  return CrossEntropyLosses(logits, Select(counts, labels, ScalarLike(labels, kIgnoredLabel)));
+}
+
+Value OrFirstClass(Value labels, Value counts) {
+  return Select(counts, labels, ScalarLike(labels, 0));
+}
+
+Value NegativeLikelihood(Value logarithms, Value labels, Value counts) {
+  const int64_t rows = NumElements(labels.shape());
+  const Value picked =
+      GatherRows(Reshape(logarithms, {rows, logarithms.dim(-1), 1}),
+                 Reshape(OrFirstClass(labels, counts), {rows, 1}), /*wrap_negative=*/false);
+  return -Reshape(picked, labels.shape());
+}
+
+Translated Reduced(OnnxNode& node, Value losses, Value weights) {
+  const std::string reduction = node.String("reduction", "mean");
+  if (reduction == "none") return losses;
+  if (reduction == "sum") return SumAll(losses);
+  if (reduction != "mean") return InvalidArgument("there is no reduction '", reduction, "'");
+  // If no label counts, the loss is 0 and not NaN.
+  const Value total = SumAll(weights);
+  return SumAll(losses) / Select(Not(total), ScalarLike(total, 1), total);
+}
+
+Translated TranslateLoss(OnnxNode& node, LossFunction function) {
+  if (node.Input(0).rank() < 2) return InvalidArgument("its scores need rows and classes");
+  const Value scores = Transpose(node.Input(0), ClassesLast(node.Input(0).rank()));
+  const Value labels = node.Input(1);
+  const Value class_weights = node.Input(2);
+  if (labels.type() != TensorType{DType::kInt64, Dims(scores, 0, scores.rank() - 1)} ||
+      (class_weights.valid() && class_weights.shape() != Shape{scores.dim(-1)})) {
+    return InvalidArgument("its labels or weights do not fit the scores ",
+                           node.Input(0).type().ToString());
+  }
+  const auto ignored = static_cast<double>(node.Int("ignore_index", kIgnoredLabel));
+  const Value counts = Not(Equal(labels, ScalarLike(labels, ignored)));
+  Value losses = function(scores, labels, counts);
+  Value weights = Cast(counts, DType::kFloat32);
+  if (class_weights.valid()) {
+    weights = weights * Embedding(class_weights, OrFirstClass(labels, counts));
+    losses = losses * weights;
+  }
+  return Reduced(node, Select(counts, losses, ScalarLike(scores, 0)), weights);
+}
+
+Translated TranslateSoftmaxCrossEntropy(OnnxNode& node) {
+  ASSIGN_OR_RETURN(const Value loss, TranslateLoss(node, CrossEntropy));
+  if (node.proto().output_size() > 1) {
+    node.AddOutput(SwapAxes(LogSoftmax(SwapAxes(node.Input(0), 1, -1)), 1, -1));
+  }
+  return loss;
+}
+
+}  // namespace
+
+OpTable LossOps() {
+  const auto likelihood = [](OnnxNode& node) { return TranslateLoss(node, NegativeLikelihood); };
+  return {
+      {"SoftmaxCrossEntropyLoss", {2, 3, TranslateSoftmaxCrossEntropy, 2}},
+      {"NegativeLogLikelihoodLoss", {2, 3, likelihood, 2}},
+  };
+}
+
+}  // namespace pipeshard::onnx
