@@ -83,7 +83,7 @@ std::vector<int> Explorer::MicrobatchChoices(const Candidate& candidate) const {
   for (int64_t size = rows / 2; size > 0; size /= 2)
     counts.push_back(static_cast<int>(std::min(CeilDiv(batch, size), most)));
   std::ranges::sort(counts);
-  counts.erase(std::ranges::unique(counts).begin(), counts.end());
+  counts.erase(std::unique(counts.begin(), counts.end()), counts.end());
   return counts;
 }
 
