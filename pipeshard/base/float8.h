@@ -17,6 +17,11 @@ class Float8 {
  public:
   static constexpr bool kHasInfinity = kFractionBits == 2;
   static constexpr float kLargest = kHasInfinity ? 57344 : 448;
+  static constexpr int kBias = (1 << (6 - kFractionBits)) - 1;
+  static constexpr float kSmallestNormal = 1.0F / (1 << (kBias - 1));
+  static constexpr uint32_t kOne = 1 << kFractionBits;  // In units of the last fraction bit.
+  static constexpr uint32_t kSignBit = 0x80;
+  static constexpr uint32_t kNan = 0x7f;
 
   Float8() = default;
 
@@ -52,12 +57,6 @@ class Float8 {
   }
 
  private:
-  static constexpr int kBias = (1 << (6 - kFractionBits)) - 1;
-  static constexpr uint32_t kOne = 1 << kFractionBits;  // In units of the last fraction bit.
-  static constexpr float kSmallestNormal = 1.0f / (1 << (kBias - 1));
-  static constexpr uint32_t kSignBit = 0x80;
-  static constexpr uint32_t kNan = 0x7f;
-
   uint8_t bits_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "pipeshard/base/bfloat16.h"
+#include "pipeshard/base/float8.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/plan/state_reader.h"
 
@@ -31,15 +32,17 @@ bool VariesAtRunTime(const Module& module, const Node& node) {
   return module.tables().state[state->index].description.kind() != proto::State::MODEL_BUFFER;
 }
 
+float AsStored(float value, DType dtype) {
+  if (dtype == DType::kFloat8E4M3) return static_cast<float>(Float8E4M3(value));
+  if (dtype == DType::kFloat8E5M2) return static_cast<float>(Float8E5M2(value));
+  return dtype == DType::kBFloat16 ? static_cast<float>(BFloat16(value)) : value;
+}
+
 }  // namespace
 
 void RoundToType(Array& array) {
   if (!IsFloat(array.type.dtype)) return;
-  const bool is_narrow = array.type.dtype == DType::kBFloat16;
-  for (double& value : array.values) {
-    const auto computed = static_cast<float>(value);
-    value = is_narrow ? static_cast<float>(BFloat16(computed)) : computed;
-  }
+  for (double& value : array.values) value = AsStored(static_cast<float>(value), array.type.dtype);
 }
 
 absl::StatusOr<Array> Evaluator::Evaluate(int value) {

@@ -33,7 +33,7 @@ bool IsWellFormedView(const View& view) {
   return true;
 }
 
-// Bfloat16 is only a way to store a float32.
+// A narrower float is only a way to store a float32.
 DType Computed(proto::ElementType type) { return ComputeType(ToDType(type)); }
 
 bool AreWellFormedTiles(const proto::Tiles& tiles) {
@@ -130,11 +130,12 @@ bool IsValidElementwise(const Kernel& kernel) {
 bool IsValidMatMul(const Kernel& kernel) {
   if (kernel.outputs_size() != 1 || kernel.outputs(0).shape_size() < 2) return false;
   const std::string batch = std::string("abcdefghij").substr(0, kernel.outputs(0).shape_size() - 2);
-  if (!Signature(kernel).Matches(absl::StrCat("~", batch, "mk ~", batch, "kn"),
+  if (!Signature(kernel).Matches(absl::StrCat("~", batch, "mk ~", batch, "kn ?"),
                                  absl::StrCat(batch, "mn"))) {
     return false;
   }
-  return std::all_of(kernel.inputs().begin(), kernel.inputs().end(), [](const View& view) {
+  if (kernel.inputs_size() > 2 && kernel.inputs(2).type() != proto::FLOAT32) return false;
+  return std::all_of(kernel.inputs().begin(), kernel.inputs().begin() + 2, [](const View& view) {
     return IsRowOrColumnMajor(view.shape(), view.strides());
   });
 }
@@ -177,6 +178,19 @@ bool SumsInFloat32(const Kernel& kernel) {
   const bool sums_last_output = kernel.accumulate() || kernel.has_scatter_add() ||
                                 (kernel.has_attention_gradient() && kernel.outputs_size() > 3);
   return !sums_last_output || kernel.outputs().rbegin()->type() == proto::FLOAT32;
+}
+
+// Programs convert 8-bit floats, tiles and gathers move them, and products read them.
+bool TakesItsByteFloats(const Kernel& kernel) {
+  const auto is_byte_float = [](const View& view) {
+    return view.type() == proto::FLOAT8_E4M3 || view.type() == proto::FLOAT8_E5M2;
+  };
+  if (kernel.has_elementwise() || kernel.has_take_tile() ||
+      (kernel.has_collective() && kernel.collective().kind() == proto::Collective::ALL_GATHER)) {
+    return true;
+  }
+  return std::ranges::none_of(kernel.outputs(), is_byte_float) &&
+         (kernel.has_matmul() || std::ranges::none_of(kernel.inputs(), is_byte_float));
 }
 
 bool FitsSignature(const Kernel& kernel) {
@@ -253,6 +267,9 @@ absl::Status CheckKernel(const Kernel& kernel) {
   }
   if (!FitsSignature(kernel)) {
     return InvalidArgument("kernel '", kernel.name(), "' does not fit its signature");
+  }
+  if (!TakesItsByteFloats(kernel)) {
+    return InvalidArgument("kernel '", kernel.name(), "' does not take 8-bit floats");
   }
   if (!SumsInFloat32(kernel)) {
     return InvalidArgument("kernel '", kernel.name(), "' sums into an output that is not float32");

@@ -61,8 +61,8 @@ KernelWork ProductWork(const Kernel& kernel, const DeviceSpec& device) {
       .rows = Size(result, -2), .columns = Size(result, -1), .depth = Size(kernel.inputs(0), -1)};
   for (int dim = 0; dim + 2 < result.shape_size(); ++dim) product.batch *= Size(result, dim);
   return {.flops = PaddedFlops(product, device),
-          .is_narrow = kernel.inputs(0).type() == proto::BFLOAT16 &&
-                       kernel.inputs(1).type() == proto::BFLOAT16};
+          .is_narrow = kernel.inputs(0).type() != proto::FLOAT32 &&
+                       kernel.inputs(1).type() != proto::FLOAT32};
 }
 
 // The share of the scores that causal attention computes.

@@ -26,11 +26,16 @@ int64_t ElementwiseBytes(int64_t values) {
 
 bool IsNarrow(const proto::View& view) { return view.type() == proto::BFLOAT16; }
 
-// A panel of b and, with bfloat16, blocks of a and of the result.
+bool IsFloat32(const proto::View& view) { return view.type() == proto::FLOAT32; }
+
+// A panel of b and, with narrower floats or a factor, blocks of a and of the result.
 int64_t MatMulFloats(const proto::Kernel& kernel) {
   const proto::View& result = kernel.outputs(0);
   const int64_t panel = kMatMulPanelRows * kMatMulPanelColumns;
-  if (!IsNarrow(result) && std::ranges::none_of(kernel.inputs(), IsNarrow)) return panel;
+  const bool has_factor = kernel.inputs_size() > 2;
+  if (IsFloat32(result) && std::ranges::all_of(kernel.inputs(), IsFloat32) && !has_factor) {
+    return panel;
+  }
   const int last = result.shape_size() - 1;
   const int64_t rows = std::min(result.shape(last - 1), kMatMulBlockRows);
   const int64_t columns = IsNarrow(result) ? std::min(result.shape(last), kMatMulBlockColumns) : 0;

@@ -22,7 +22,7 @@ Strided AsFactor(Strided matrix, bool transposed, const Shape& result) {
   return matrix.BroadcastTo(shape);
 }
 
-// Its operands have one rank, of at least 2.
+// Its operands have one rank, of at least 2. A third, if there is one, is a scalar factor.
 class MatMulOp : public OpWith<Product> {
  public:
   using OpWith::OpWith;
@@ -34,7 +34,7 @@ class MatMulOp : public OpWith<Product> {
   FactorRule Factors(const OpTypes& types) const override {
     const std::string batch = Letters(types.results[0].shape.size() - 2);
     return FactorRule::FromPatterns(
-        types, {batch + (transposed(0) ? "km" : "mk"), batch + (transposed(1) ? "nk" : "kn")},
+        types, {batch + (transposed(0) ? "km" : "mk"), batch + (transposed(1) ? "nk" : "kn"), ""},
         {batch + "mn"});
   }
 
@@ -84,6 +84,7 @@ class MatMulOp : public OpWith<Product> {
         result[i] += (*operands[0])[a_at[row * depth + k]] *
                      (*operands[1])[b_at[(batch * depth + k) * columns + i % columns]];
       }
+      if (operands.size() > 2) result[i] *= (*operands[2])[0];
     }
     return absl::OkStatus();
   }
@@ -98,6 +99,7 @@ class MatMulOp : public OpWith<Product> {
       }
       factors.push_back(AsFactor(matrix, transposed(i), shape));
     }
+    if (emitter.types().operands.size() > 2) factors.push_back(emitter.Operand(2));
     proto::Kernel kernel;
     kernel.mutable_matmul();
     emitter.Emit(kernel, factors, {emitter.Result(0, shape)});

@@ -29,7 +29,7 @@ class ReduceOp : public OpWith<Reduction> {
     const std::string pattern = Letters(types.results[0].shape.size());
     FactorRule rule = FactorRule::FromPatterns(types, {pattern}, {pattern});
     for (FactorRule::Factor& factor : rule.factors) {
-      if (kind() == proto::Reduce::MAX) factor.reduction = Partial::Kind::kMax;
+      if (takes_max()) factor.reduction = Partial::Kind::kMax;
     }
     return rule;
   }
@@ -38,8 +38,12 @@ class ReduceOp : public OpWith<Reduction> {
     const Value x = request.operands[0];
     if (kind() == proto::Reduce::SUM) return Broadcast(request.gradient, x.shape());
     if (kind() == proto::Reduce::SUM_OF_SQUARES) return x * (request.gradient * 2);
-    const Value winners = Cast(Equal(x, request.results[0]), DType::kFloat32);
-    return winners * (request.gradient / SumTo(winners, request.results[0].shape()));
+    const Value largest = request.results[0];
+    const Value winners =
+        Cast(Equal(kind() == proto::Reduce::MAX ? x : Abs(x), largest), x.dtype());
+    const Value shares = winners * (request.gradient / SumTo(winners, largest.shape()));
+    if (kind() == proto::Reduce::MAX) return shares;
+    return Select(Less(x, ScalarLike(x, 0)), -shares, shares);
   }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
@@ -48,8 +52,9 @@ class ReduceOp : public OpWith<Reduction> {
     const auto targets = Strided::Dense(results[0].type).BroadcastTo(x.type.shape).Positions();
     for (int64_t i = 0; i < x.size(); ++i) {
       double& total = results[0][targets[i]];
-      if (kind() == proto::Reduce::MAX) {
-        total = std::isnan(x[i]) ? x[i] : std::max(total, x[i]);
+      if (takes_max()) {
+        const double term = kind() == proto::Reduce::MAX ? x[i] : std::abs(x[i]);
+        total = std::isnan(term) ? term : std::max(total, term);
       } else {
         total += kind() == proto::Reduce::SUM ? x[i] : x[i] * x[i];
       }
@@ -65,10 +70,13 @@ class ReduceOp : public OpWith<Reduction> {
                  {emitter.Result(0, {shape[0], shape[2]})});
   }
 
-  bool CanAccumulate() const override { return kind() != proto::Reduce::MAX; }
+  bool CanAccumulate() const override { return !takes_max(); }
 
  private:
   proto::Reduce::Kind kind() const { return attributes().kind; }
+  bool takes_max() const {
+    return kind() == proto::Reduce::MAX || kind() == proto::Reduce::MAX_ABS;
+  }
 };
 
 struct RunningSum {

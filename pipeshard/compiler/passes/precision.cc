@@ -5,6 +5,7 @@
 
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/passes/dependence.h"
+#include "pipeshard/compiler/passes/fp8.h"
 #include "pipeshard/compiler/passes/rewriter.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 
@@ -185,12 +186,14 @@ class Narrower {
 Module SetPrecision(const Module& step, Precision precision) {
   if (precision == Precision::kFloat32) return step;
   Narrower narrower(step);
-  return Rewriter::Run(
+  Module narrow = Rewriter::Run(
       step, [&](Rewriter& rewriter, const Node& node) { return narrower.Replace(rewriter, node); });
+  if (precision == Precision::kBFloat16) return narrow;
+  return QuantizeProducts(narrow);
 }
 
 const char* NameOf(Precision precision) {
-  return std::array{"fp32", "bf16"}[static_cast<int>(precision)];
+  return std::array{"fp32", "bf16", "fp8"}[static_cast<int>(precision)];
 }
 
 }  // namespace pipeshard

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "pipeshard/compiler/ops/quantize.h"
 #include "pipeshard/compiler/passes/dependence.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 
@@ -26,6 +27,11 @@ int BackwardLink(const Module& module, const Chain& chain, const Node& node) {
 
 // Up to this many links, every one is a place.
 constexpr int kFewLinks = 128;
+
+// An 8-bit operand is made just before its product, and they share a scale that only one mesh has.
+bool CanCutBefore(const Module& module, const Chain& chain, int link) {
+  return link == 0 || !IsQuantizing(module.node(chain.links[link - 1]));
+}
 
 // By link: the bytes that a cut just before it would send.
 std::vector<int64_t> Widths(const Module& module, const Chain& chain) {
@@ -51,7 +57,8 @@ std::vector<int> NarrowPlaces(const Module& module, const Chain& chain,
   std::vector<int> places;
   int narrowest = -1;
   for (int link = 0; link < chain.size(); ++link) {
-    if (link > 0 && (narrowest < 0 || widths[link] <= widths[narrowest])) narrowest = link;
+    const bool is_narrowest = narrowest < 0 || widths[link] <= widths[narrowest];
+    if (link > 0 && is_narrowest && CanCutBefore(module, chain, link)) narrowest = link;
     const Node& node = module.node(chain.links[link]);
     if (node.op->CostOf(module.TypesOf(node)).flops == 0) continue;
     if (narrowest > 0) places.push_back(narrowest);
@@ -90,7 +97,9 @@ void FindPlaces(const Module& module, int stages, const std::vector<int>& given,
   places.insert({0, chain.size()});
   places.insert(given.begin(), given.end());
   if (chain.size() <= kFewLinks || std::ssize(places) <= stages) {
-    for (int link = 0; link < chain.size(); ++link) places.insert(link);
+    for (int link = 0; link < chain.size(); ++link) {
+      if (CanCutBefore(module, chain, link)) places.insert(link);
+    }
   }
   chain.places.assign(places.begin(), places.end());
 }

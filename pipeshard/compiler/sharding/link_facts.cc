@@ -128,7 +128,8 @@ std::vector<bool> WeightGradientNodes(const Module& module, const Chain& chain) 
 std::vector<LinkFacts> FactsOf(const Module& module, const Chain& chain) {
   const std::vector<bool> trains = Descendants(module, [&](const Node& node) {
     const auto* state = node.As<StateSource>();
-    return state != nullptr && module.tables().state[state->index].updated >= 0;
+    return state != nullptr && IsWeight(module, node) &&
+           module.tables().state[state->index].updated >= 0;
   });
   std::vector<LinkFacts> facts(chain.size());
   for (int link = 0; link < chain.size(); ++link) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "pipeshard/compiler/ops/quantize.h"
 #include "pipeshard/compiler/passes/dependence.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/sharding/mirror.h"
@@ -49,7 +50,8 @@ bool Exchange(const Node& node, const FactorRule& rule, std::set<Part>& parts,
 const Node* Disguise(const Module& module, int value) {
   const Node& node = module.producer(value);
   const auto* pointwise = node.As<PointwiseFunction>();
-  const bool is_cast = pointwise != nullptr && pointwise->function == proto::FN_CAST;
+  const bool is_cast =
+      IsQuantizing(node) || (pointwise != nullptr && pointwise->function == proto::FN_CAST);
   return !IsPerMicrobatch(module, value) && (node.op->IsView() || is_cast) ? &node : nullptr;
 }
 
@@ -172,7 +174,9 @@ std::vector<std::pair<AxisStrategy, bool>> OptionFinder::AxisOptions(int link, i
     if (!sharding_[axis] || part != batch) options.emplace_back(AxisStrategy{part}, false);
   }
   options.emplace_back();
-  if (NodeOf(link).op->IsView()) options.emplace_back(AxisStrategy{}, true);
+  if (NodeOf(link).op->IsView() || IsQuantizing(NodeOf(link))) {
+    options.emplace_back(AxisStrategy{}, true);
+  }
   return options;
 }
 

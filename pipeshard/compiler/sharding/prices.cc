@@ -138,7 +138,7 @@ Price Pricer::ProductPrice(const Node& node, const LinkFacts& facts, const Optio
   const std::array values = {node.operands[0], node.operands[1], node.results[0]};
   const std::array layouts = {&option.operands[0], &option.operands[1], &option.results[0]};
   std::array<double, 3> bytes;
-  KernelWork shared = {.is_narrow = module_.value(values[0]).type.dtype == DType::kBFloat16};
+  KernelWork shared = {.is_narrow = module_.value(values[0]).type.dtype != DType::kFloat32};
   for (size_t i = 0; i < values.size(); ++i) {
     shared.bytes += bytes[i] = Bytes(values[i], *layouts[i]);
     if (!finder.IsWeightLike(values[i])) shared.cached_bytes += bytes[i];

@@ -34,12 +34,16 @@ void CopyTile(Direction direction, proto::ElementType type, int64_t rows, int64_
         {reinterpret_cast<From*>(source.data), source.row_stride, source.column_stride},
         {reinterpret_cast<To*>(target.data), target.row_stride, target.column_stride});
   };
+  const auto convert = [&](auto stored) {
+    direction == Direction::kFromView ? copy(stored, float{}) : copy(float{}, stored);
+  };
   if (source.data == target.data) return;  // An input that is written back to where it lies.
   if (type == proto::FLOAT32) copy(float{}, float{});
   if (type == proto::INT64) copy(int64_t{}, int64_t{});
   if (type == proto::BOOL) copy(uint8_t{}, uint8_t{});
-  if (type == proto::BFLOAT16 && direction == Direction::kFromView) copy(BFloat16{}, float{});
-  if (type == proto::BFLOAT16 && direction == Direction::kToView) copy(float{}, BFloat16{});
+  if (type == proto::BFLOAT16) convert(BFloat16{});
+  if (type == proto::FLOAT8_E4M3) convert(Float8E4M3{});
+  if (type == proto::FLOAT8_E5M2) convert(Float8E5M2{});
 }
 
 // One run of a program.

@@ -83,7 +83,7 @@ class Translator {
   }
 
   bool CanHoldValue(const Program::Access& access) const {
-    return access.type != proto::BFLOAT16 && program_.tiling.IsContiguous(access.strides);
+    return Computed(access.type) == access.type && program_.tiling.IsContiguous(access.strides);
   }
 
   void AddInput(int index) {

@@ -13,7 +13,7 @@ namespace pipeshard::cpu {
 
 // Values are numbered as in the kernel. For the current tile, each lies contiguously either in a
 // view's own memory or in a register, which is a block of scratch. A value that is the same for all
-// elements is uniform: it is computed once, and then fills its register. Values are never bfloat16:
+// elements is uniform: it is computed once, and then fills its register. Floats are always float32:
 // loads widen, and stores round.
 struct ElementwiseProgram {
   // The kernel must have at least one element.

@@ -98,6 +98,7 @@ absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& argum
   const int64_t depth = kernel.inputs(0).shape(last);
   const int64_t batches = NumElements(absl::MakeConstSpan(result.shape()).first(last - 1));
   const bool accumulate = kernel.accumulate();
+  const float factor = kernel.inputs_size() > 2 ? *Start(kernel.inputs(2), arguments) : 1;
   auto* scratch = reinterpret_cast<float*>(arguments.scratch);
   for (int64_t batch = 0; batch < batches; ++batch) {
     const StoredMatrix a = MatrixAt(kernel.inputs(0), arguments, batch);
@@ -105,8 +106,8 @@ absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& argum
     const StoredMatrix c = StoredStart(result, arguments, columns, 1).From(batch * rows, 0);
     if (depth == 0) {
       if (!accumulate) std::fill_n(c.data, rows * columns * c.element_bytes(), std::byte{0});
-    } else if (a.is_narrow || b.is_narrow || c.is_narrow) {
-      RETURN_IF_ERROR(MultiplyNarrow({rows, columns, depth, a, b, accumulate, c}, scratch));
+    } else if (a.is_narrow() || b.is_narrow() || c.is_narrow() || factor != 1) {
+      RETURN_IF_ERROR(MultiplyNarrow({rows, columns, depth, a, b, accumulate, c}, factor, scratch));
     } else {
       RETURN_IF_ERROR(MultiplyFloats(
           {rows, columns, depth, a.As<float>(), b.As<float>(), accumulate, c.As<float>()},

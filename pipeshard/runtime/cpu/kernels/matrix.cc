@@ -17,7 +17,9 @@ namespace pipeshard::cpu::HWY_NAMESPACE {
 namespace {
 
 using Halves = hn::Rebind<uint16_t, Floats>;
+using Bytes = hn::Rebind<uint8_t, Floats>;
 using Bits = hn::RebindToUnsigned<Floats>;
+using Integers = hn::RebindToSigned<Floats>;
 
 HWY_INLINE Vector LoadAny(const float* from) { return Load(from); }
 HWY_INLINE Vector LoadAny(const BFloat16* from) {
@@ -33,8 +35,50 @@ HWY_INLINE void StoreAny(Vector value, BFloat16* to) {
   const auto rounded = hn::IfThenElse(
       hn::RebindMask(Bits(), hn::IsNaN(value)), hn::Or(bits, hn::Set(Bits(), BFloat16::kQuietBit)),
       hn::Add(bits, hn::Add(is_odd, hn::Set(Bits(), BFloat16::kJustUnderHalf))));
-  const auto upper = hn::BitCast(hn::RebindToSigned<Floats>(), hn::ShiftRight<16>(rounded));
+  const auto upper = hn::BitCast(Integers(), hn::ShiftRight<16>(rounded));
   hn::StoreU(hn::DemoteTo(Halves(), upper), Halves(), reinterpret_cast<uint16_t*>(to));
+}
+
+// These two take the steps of Float8's own conversions.
+template <int kFractionBits>
+HWY_INLINE Vector LoadAny(const Float8<kFractionBits>* from) {
+  using Format = Float8<kFractionBits>;
+  const auto bits =
+      hn::PromoteTo(Bits(), hn::LoadU(Bytes(), reinterpret_cast<const uint8_t*>(from)));
+  const auto code = hn::And(bits, hn::Set(Bits(), Format::kSignBit - 1));
+  const Vector normal =
+      hn::BitCast(Floats(), hn::Add(hn::ShiftLeft<23 - kFractionBits>(code),
+                                    hn::Set(Bits(), (127 - Format::kBias) << 23)));
+  const Vector subnormal = hn::Mul(hn::ConvertTo(Floats(), hn::BitCast(Integers(), code)),
+                                   Splat(Format::kSmallestNormal / Format::kOne));
+  Vector magnitude =
+      hn::IfThenElse(hn::Lt(normal, Splat(Format::kSmallestNormal)), subnormal, normal);
+  // With every bit of the exponent set, a fraction of 0 is infinity and any other is NaN.
+  magnitude = hn::IfThenElse(hn::Gt(normal, Splat(Format::kLargest)),
+                             hn::Or(normal, Splat(kInfinity)), magnitude);
+  return hn::Or(magnitude, hn::BitCast(Floats(), hn::ShiftLeft<24>(hn::Xor(bits, code))));
+}
+
+template <int kFractionBits>
+HWY_INLINE void StoreAny(Vector value, Float8<kFractionBits>* to) {
+  using Format = Float8<kFractionBits>;
+  constexpr int kDropped = 23 - kFractionBits;
+  const auto bits_of = [](Vector x) HWY_ATTR { return hn::BitCast(Bits(), x); };
+  const Vector magnitude = hn::Min(hn::Abs(value), Splat(Format::kLargest));
+  const auto is_odd = hn::And(hn::ShiftRight<kDropped>(bits_of(magnitude)), hn::Set(Bits(), 1));
+  const auto rounded =
+      hn::Add(bits_of(magnitude), hn::Add(is_odd, hn::Set(Bits(), (1 << (kDropped - 1)) - 1)));
+  const auto normal = hn::Sub(hn::ShiftRight<kDropped>(rounded),
+                              hn::Set(Bits(), (127 - Format::kBias) << kFractionBits));
+  const Vector rounder = Splat(Format::kSmallestNormal * (1 << kDropped));
+  const auto subnormal = hn::Sub(bits_of(hn::Add(magnitude, rounder)), bits_of(rounder));
+  auto code = hn::IfThenElse(
+      hn::RebindMask(Bits(), hn::Lt(magnitude, Splat(Format::kSmallestNormal))), subnormal, normal);
+  code =
+      hn::IfThenElse(hn::RebindMask(Bits(), hn::IsNaN(value)), hn::Set(Bits(), Format::kNan), code);
+  const auto sign = hn::And(hn::ShiftRight<24>(bits_of(value)), hn::Set(Bits(), Format::kSignBit));
+  hn::StoreU(hn::DemoteTo(Bytes(), hn::BitCast(Integers(), hn::Or(code, sign))), Bytes(),
+             reinterpret_cast<uint8_t*>(to));
 }
 
 template <typename From, typename To>
@@ -143,6 +187,22 @@ bool Narrow(int64_t rows, int64_t columns, const Matrix<float>& source,
             const Matrix<BFloat16>& target) {
   return CopyWithVectors(rows, columns, source, target);
 }
+bool WidenE4M3(int64_t rows, int64_t columns, const Matrix<Float8E4M3>& source,
+               const Matrix<float>& target) {
+  return CopyWithVectors(rows, columns, source, target);
+}
+bool WidenE5M2(int64_t rows, int64_t columns, const Matrix<Float8E5M2>& source,
+               const Matrix<float>& target) {
+  return CopyWithVectors(rows, columns, source, target);
+}
+bool NarrowToE4M3(int64_t rows, int64_t columns, const Matrix<float>& source,
+                  const Matrix<Float8E4M3>& target) {
+  return CopyWithVectors(rows, columns, source, target);
+}
+bool NarrowToE5M2(int64_t rows, int64_t columns, const Matrix<float>& source,
+                  const Matrix<Float8E5M2>& target) {
+  return CopyWithVectors(rows, columns, source, target);
+}
 
 }  // namespace
 }  // namespace pipeshard::cpu::HWY_NAMESPACE
@@ -154,6 +214,10 @@ namespace pipeshard::cpu {
 HWY_EXPORT(CopyFloats);
 HWY_EXPORT(Widen);
 HWY_EXPORT(Narrow);
+HWY_EXPORT(WidenE4M3);
+HWY_EXPORT(WidenE5M2);
+HWY_EXPORT(NarrowToE4M3);
+HWY_EXPORT(NarrowToE5M2);
 HWY_EXPORT(WidenRow);
 HWY_EXPORT(NarrowRow);
 
@@ -176,6 +240,14 @@ void CopyMatrix(int64_t rows, int64_t columns, Matrix<From> source, Matrix<To> t
     if (HWY_DYNAMIC_DISPATCH(Widen)(rows, columns, source, target)) return;
   } else if constexpr (std::is_same_v<To, BFloat16>) {
     if (HWY_DYNAMIC_DISPATCH(Narrow)(rows, columns, source, target)) return;
+  } else if constexpr (std::is_same_v<From, Float8E4M3>) {
+    if (HWY_DYNAMIC_DISPATCH(WidenE4M3)(rows, columns, source, target)) return;
+  } else if constexpr (std::is_same_v<From, Float8E5M2>) {
+    if (HWY_DYNAMIC_DISPATCH(WidenE5M2)(rows, columns, source, target)) return;
+  } else if constexpr (std::is_same_v<To, Float8E4M3>) {
+    if (HWY_DYNAMIC_DISPATCH(NarrowToE4M3)(rows, columns, source, target)) return;
+  } else if constexpr (std::is_same_v<To, Float8E5M2>) {
+    if (HWY_DYNAMIC_DISPATCH(NarrowToE5M2)(rows, columns, source, target)) return;
   } else if constexpr (std::is_same_v<From, float>) {
     if (HWY_DYNAMIC_DISPATCH(CopyFloats)(rows, columns, source, target)) return;
   }
@@ -199,6 +271,10 @@ void CopyMatrix(int64_t rows, int64_t columns, Matrix<From> source, Matrix<To> t
 template void CopyMatrix(int64_t, int64_t, Matrix<float>, Matrix<float>);
 template void CopyMatrix(int64_t, int64_t, Matrix<BFloat16>, Matrix<float>);
 template void CopyMatrix(int64_t, int64_t, Matrix<float>, Matrix<BFloat16>);
+template void CopyMatrix(int64_t, int64_t, Matrix<Float8E4M3>, Matrix<float>);
+template void CopyMatrix(int64_t, int64_t, Matrix<float>, Matrix<Float8E4M3>);
+template void CopyMatrix(int64_t, int64_t, Matrix<Float8E5M2>, Matrix<float>);
+template void CopyMatrix(int64_t, int64_t, Matrix<float>, Matrix<Float8E5M2>);
 template void CopyMatrix(int64_t, int64_t, Matrix<int64_t>, Matrix<int64_t>);
 template void CopyMatrix(int64_t, int64_t, Matrix<uint8_t>, Matrix<uint8_t>);
 

@@ -5,6 +5,8 @@
 #include <cstdint>
 
 #include "pipeshard/base/bfloat16.h"
+#include "pipeshard/base/dtype.h"
+#include "pipeshard/base/float8.h"
 
 namespace pipeshard::cpu {
 
@@ -25,28 +27,29 @@ struct Matrix {
   int64_t column_stride = 1;
 };
 
-// A matrix of float32, or of bfloat16 if it is narrow.
+// A matrix of float32 or bfloat16, or of 8-bit floats if it is only read.
 struct StoredMatrix {
   template <typename T>
   Matrix<T> As() const {
     return {reinterpret_cast<T*>(data), row_stride, column_stride};
   }
   StoredMatrix Advanced(int64_t elements) const {
-    return {data + elements * element_bytes(), row_stride, column_stride, is_narrow};
+    return {data + elements * element_bytes(), row_stride, column_stride, dtype};
   }
   StoredMatrix From(int64_t row, int64_t column) const {
     return Advanced(row * row_stride + column * column_stride);
   }
-  int64_t element_bytes() const { return is_narrow ? sizeof(BFloat16) : sizeof(float); }
+  bool is_narrow() const { return dtype != DType::kFloat32; }
+  int64_t element_bytes() const { return !is_narrow() ? 4 : (dtype == DType::kBFloat16 ? 2 : 1); }
 
   std::byte* data = nullptr;
   int64_t row_stride = 0;  // In elements.
   int64_t column_stride = 1;
-  bool is_narrow = false;
+  DType dtype = DType::kFloat32;
 };
 
 // The matrices must not overlap. Both hold float, int64_t or uint8_t; or one holds float and the
-// other BFloat16.
+// other BFloat16 or a Float8.
 template <typename From, typename To = From>
 void CopyMatrix(int64_t rows, int64_t columns, Matrix<From> source, Matrix<To> target);
 
@@ -55,12 +58,20 @@ void ConvertRow(const BFloat16* source, int64_t count, float* target);
 void ConvertRow(const float* source, int64_t count, BFloat16* target);
 
 inline void LoadMatrix(int64_t rows, int64_t columns, StoredMatrix source, Matrix<float> target) {
-  if (source.is_narrow) return CopyMatrix(rows, columns, source.As<BFloat16>(), target);
-  CopyMatrix(rows, columns, source.As<float>(), target);
+  switch (source.dtype) {
+    case DType::kBFloat16:
+      return CopyMatrix(rows, columns, source.As<BFloat16>(), target);
+    case DType::kFloat8E4M3:
+      return CopyMatrix(rows, columns, source.As<Float8E4M3>(), target);
+    case DType::kFloat8E5M2:
+      return CopyMatrix(rows, columns, source.As<Float8E5M2>(), target);
+    default:
+      return CopyMatrix(rows, columns, source.As<float>(), target);
+  }
 }
 
 inline void StoreMatrix(int64_t rows, int64_t columns, Matrix<float> source, StoredMatrix target) {
-  if (target.is_narrow) return CopyMatrix(rows, columns, source, target.As<BFloat16>());
+  if (target.is_narrow()) return CopyMatrix(rows, columns, source, target.As<BFloat16>());
   CopyMatrix(rows, columns, source, target.As<float>());
 }
 

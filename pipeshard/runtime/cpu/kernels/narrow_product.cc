@@ -14,8 +14,16 @@ using ProductInFloats = ProductOf<StoredMatrix, Matrix<float>>;
 // The size of the fewest equal parts that are no larger than `most`.
 int64_t PartSize(int64_t size, int64_t most) { return CeilDiv(size, CeilDiv(size, most)); }
 
+void Scale(int64_t rows, int64_t columns, float factor, Matrix<float> block) {
+  for (int64_t row = 0; row < rows; ++row) {
+    float* values = &block(row, 0);
+#pragma omp simd
+    for (int64_t column = 0; column < columns; ++column) values[column] *= factor;
+  }
+}
+
 // Widens a block of a, and then each panel of b that meets it.
-absl::Status MultiplyWidened(const ProductInFloats& product, float* scratch) {
+absl::Status MultiplyWidened(const ProductInFloats& product, float factor, float* scratch) {
   const Matrix<float> panel = {scratch, kMatMulPanelColumns};
   const Matrix<float> block = {scratch + kMatMulPanelRows * kMatMulPanelColumns,
                                WidenedRowFloats(product.depth)};
@@ -23,6 +31,7 @@ absl::Status MultiplyWidened(const ProductInFloats& product, float* scratch) {
   for (int64_t first = 0; first < product.depth; first += step) {
     const int64_t depth = std::min(step, product.depth - first);
     LoadMatrix(product.rows, depth, product.a.From(0, first), block);
+    if (factor != 1) Scale(product.rows, depth, factor, block);
     for (int64_t column = 0; column < product.columns; column += kMatMulPanelColumns) {
       const int64_t columns = std::min(kMatMulPanelColumns, product.columns - column);
       LoadMatrix(depth, columns, product.b.From(first, column), panel);
@@ -34,10 +43,11 @@ absl::Status MultiplyWidened(const ProductInFloats& product, float* scratch) {
   return absl::OkStatus();
 }
 
-absl::Status MultiplyIntoFloats(const ProductInFloats& product, float* scratch) {
+absl::Status MultiplyIntoFloats(const ProductInFloats& product, float factor, float* scratch) {
   const auto& [rows, columns, depth, a, b, accumulate, c] = product;
-  if (!a.is_narrow || !b.is_narrow || !HasBFloat16Products()) {
-    return MultiplyWidened(product, scratch);
+  if (a.dtype != DType::kBFloat16 || b.dtype != DType::kBFloat16 || factor != 1 ||
+      !HasBFloat16Products()) {
+    return MultiplyWidened(product, factor, scratch);
   }
   return MultiplyBFloat16WithOneDnn(
       {rows, columns, depth, a.As<BFloat16>(), b.As<BFloat16>(), accumulate, c});
@@ -45,8 +55,8 @@ absl::Status MultiplyIntoFloats(const ProductInFloats& product, float* scratch) 
 
 }  // namespace
 
-absl::Status MultiplyNarrow(const StoredProduct& product, float* scratch) {
-  const bool narrows = product.c.is_narrow;
+absl::Status MultiplyNarrow(const StoredProduct& product, float factor, float* scratch) {
+  const bool narrows = product.c.is_narrow();
   const int64_t row_step = PartSize(product.rows, kMatMulBlockRows);
   const int64_t column_step =
       narrows ? std::min(product.columns, kMatMulBlockColumns) : product.columns;
@@ -60,7 +70,7 @@ absl::Status MultiplyNarrow(const StoredProduct& product, float* scratch) {
       RETURN_IF_ERROR(MultiplyIntoFloats(
           {rows, columns, product.depth, product.a.From(row, 0), product.b.From(0, column),
            product.accumulate, narrows ? block : target.As<float>()},
-          scratch));
+          factor, scratch));
       if (narrows) StoreMatrix(rows, columns, block, target);
     }
   }

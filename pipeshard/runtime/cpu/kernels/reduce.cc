@@ -68,6 +68,30 @@ void MaxRows(Slab slab, float* largest) {
   }
 }
 
+void MaxAbsRows(Slab slab, bool accumulate, float* largest) {
+  if (!accumulate) std::fill_n(largest, slab.columns, 0.0F);
+  if (slab.columns == 1) {
+    // Without its sign, a float orders as an integer does, with NaN above all others.
+    const hn::RebindToSigned<Floats> integers;
+    auto lanes = hn::BitCast(integers, hn::Abs(Splat(*largest)));
+    for (int64_t row = 0; row < slab.rows; row += kStagingBlock) {
+      const int64_t count = std::min(kStagingBlock, slab.rows - row);
+      const float* x = slab.Read(row, count);
+      ForEachVector(count, [&](auto at) HWY_ATTR {
+        lanes = hn::Max(lanes, hn::BitCast(integers, hn::Abs(at.Pad(at.Load(x), 0))));
+      });
+    }
+    *largest = hn::GetLane(hn::BitCast(Floats(), hn::MaxOfLanes(integers, lanes)));
+    return;
+  }
+  for (int64_t row = 0; row < slab.rows; ++row) {
+    const float* x = slab.Read(row * slab.columns, slab.columns);
+    ForEachVector(slab.columns, [=](auto at) HWY_ATTR {
+      at.Store(MaxOrNan(at.Load(largest), hn::Abs(at.Load(x))), largest);
+    });
+  }
+}
+
 void RunReduce(const proto::Kernel& kernel, const KernelArguments& arguments) {
   Staging staging(kernel, arguments);
   const Staged x = staging.Input(0);
@@ -79,6 +103,8 @@ void RunReduce(const proto::Kernel& kernel, const KernelArguments& arguments) {
     float* result = results.Draft(outer * columns);
     if (kernel.reduce().kind() == proto::Reduce::MAX) {
       MaxRows(slab, result);
+    } else if (kernel.reduce().kind() == proto::Reduce::MAX_ABS) {
+      MaxAbsRows(slab, kernel.accumulate(), result);
     } else if (kernel.reduce().kind() == proto::Reduce::SUM) {
       SumRows(slab, kernel.accumulate(), result, [](Vector v) HWY_ATTR { return v; });
     } else {

@@ -11,7 +11,7 @@ namespace pipeshard::cpu {
 inline StoredMatrix StoredStart(const proto::View& view, const KernelArguments& arguments,
                                 int64_t row_stride, int64_t column_stride) {
   return {Start<std::byte>(view, arguments), row_stride, column_stride,
-          view.type() == proto::BFLOAT16};
+          static_cast<DType>(view.type())};
 }
 
 // A dense float view, taken one run of elements at a time. Float32 is used where it lies, and
