@@ -4,6 +4,7 @@
 
 #include "pipeshard/compiler/describe.h"
 #include "pipeshard/compiler/lowering/lower.h"
+#include "pipeshard/compiler/passes/precision.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/passes/training.h"
 #include "pipeshard/compiler/search/outlines.h"
@@ -17,7 +18,7 @@ Planning::Planning(const Training& training, const VirtualMesh& mesh, const Para
   const Module step = BuildTrainingStep(training).value();
   facts_.batch = BatchOf(step).value();
   const absl::StatusOr<Module> split = SplitBatch(step, facts_.batch);
-  module_ = split.ok() ? *split : KeepBatchWhole(step);
+  module_ = SetPrecision(split.ok() ? *split : KeepBatchWhole(step), training.precision);
   chain_ = ChainOf(module_);
   request_ = Request::Check(given, module_, chain_, facts_.batch, split.status(), mesh).value();
   FindPlaces(module_, given.stages.value_or(1), {}, chain_);

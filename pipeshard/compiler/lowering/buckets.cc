@@ -35,10 +35,30 @@ std::map<int, int> Completions(const Module& module, const TaskContents& task) {
   return completions;
 }
 
+// It leaves as soon as the last 8-bit tensor has been made.
+void AddAmaxBucket(const MeshStep& step, const std::vector<size_t>& turns,
+                   const std::vector<std::map<int, int>>& completions,
+                   std::vector<Bucket>& buckets) {
+  Bucket bucket = {.has_amax = true};
+  std::tuple<size_t, int, int> latest;
+  for (const Accumulator& accumulator : step.accumulators) {
+    if (!accumulator.is_amax) continue;
+    bucket.accumulators.push_back(&accumulator);
+    for (int task : accumulator.tasks) {
+      latest = std::max(latest, {turns[task], task, completions[task].at(accumulator.value)});
+    }
+  }
+  if (bucket.accumulators.empty()) return;
+  std::tie(std::ignore, bucket.task, bucket.nodes) = latest;
+  const auto end_of = [](const Bucket& other) { return std::pair(other.task, other.nodes); };
+  const auto place = std::ranges::lower_bound(buckets, end_of(bucket), {}, end_of);
+  buckets.insert(place, std::move(bucket));
+}
+
 }  // namespace
 
 std::vector<Bucket> FillBuckets(const MeshStep& step, const std::vector<Pass>& order,
-                                const DeviceTile& fullest) {
+                                const DeviceTile& fullest, int devices) {
   const std::vector<size_t> turns = LastTurns(step, order);
   std::vector<std::map<int, int>> completions;
   for (const RowTask& task : step.row_tasks)
@@ -73,6 +93,7 @@ std::vector<Bucket> FillBuckets(const MeshStep& step, const std::vector<Pass>& o
       return step.module.node(accumulator->reduction).As<Resharding>()->axes;
     });
   }
+  if (devices > 1) AddAmaxBucket(step, turns, completions, buckets);
   return buckets;
 }
 

@@ -163,17 +163,36 @@ class ClassLowering {
     }
   }
 
+  void WriteAmaxReduction(const Bucket& bucket, DraftTask& task) {
+    const int64_t count = std::ssize(bucket.accumulators);
+    const Strided vector = storages_.AddAt({DType::kFloat32, {count, 1}},
+                                           code_.addresses.at(bucket.accumulators[0]->value));
+    proto::Kernel kernel;
+    kernel.set_name("amax");
+    proto::Collective& all_reduce = *kernel.mutable_collective();
+    all_reduce.set_kind(proto::Collective::ALL_REDUCE);
+    all_reduce.set_takes_max(true);
+    all_reduce.mutable_tiles()->set_axes(
+        static_cast<proto::MeshAxes>(placed_.pipeline.meshes[mesh_].setting().axes()));
+    all_reduce.mutable_tiles()->set_size(count);
+    storages_.Append(task, {std::move(kernel), {vector}, {vector}});
+  }
+
+  void WriteSums(const Bucket& bucket, DraftTask& task) {
+    Bindings bindings;
+    TaskWriter writer = WriterOf(task, bindings);
+    for (const Accumulator* accumulator : bucket.accumulators)
+      writer.JoinBatch(step_.module.node(accumulator->reduction));
+  }
+
   void WriteBuckets() {
     std::vector<size_t> written(step_.row_tasks.size());
     for (const Bucket& bucket : layout_.buckets()) {
-      Bindings bindings;
       DraftTask& task = NewTask();
-      TaskWriter writer = WriterOf(task, bindings);
-      for (const Accumulator* accumulator : bucket.accumulators)
-        writer.JoinBatch(step_.module.node(accumulator->reduction));
-      std::vector<TaskVariants>& variants = code_.buckets[bucket.task];
-      variants.resize(std::max(variants.size(), ++written[bucket.task]));
-      variants[written[bucket.task] - 1].push_back(tables_.Add(Finish(task)));
+      bucket.has_amax ? WriteAmaxReduction(bucket, task) : WriteSums(bucket, task);
+      std::vector<BucketCode>& codes = code_.buckets[bucket.task];
+      if (codes.size() == written[bucket.task]) codes.push_back({.has_amax = bucket.has_amax});
+      codes[written[bucket.task]++].variants.push_back(tables_.Add(Finish(task)));
     }
   }
 

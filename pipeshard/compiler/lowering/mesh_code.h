@@ -30,6 +30,11 @@ struct RowTaskCode {
   std::vector<TaskVariants> parts;
 };
 
+struct BucketCode {
+  TaskVariants variants;
+  bool has_amax = false;
+};
+
 struct MeshCode {
   DeviceClasses classes;
   std::vector<Slot> slots;
@@ -43,8 +48,8 @@ struct MeshCode {
   TaskVariants create_state;
   std::vector<TaskVariants> once;  // By round.
   std::map<int64_t, std::vector<RowTaskCode>>
-      for_rows;                                    // By the rows of a microbatch, and by row task.
-  std::vector<std::vector<TaskVariants>> buckets;  // By row task.
+      for_rows;                                  // By the rows of a microbatch, and by row task.
+  std::vector<std::vector<BucketCode>> buckets;  // By row task.
 };
 
 MeshCode LowerMesh(const PlacedStep& step, int mesh, PlanTables& tables);

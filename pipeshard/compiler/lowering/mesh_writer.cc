@@ -10,10 +10,11 @@ namespace {
 
 using proto::Buffer;
 
-// Buckets of gradients have a stream, and transfers have one for each end and direction, so that
-// they overlap the tasks and each other.
+// Buckets of gradients have a stream, amax values another, and transfers one for each end and
+// direction, so that they overlap the tasks and each other.
 constexpr int kComputeStream = 0;
 constexpr int kBucketStream = 5;
+constexpr int kAmaxStream = 6;
 int TransferStream(const Crossing& crossing, bool sending) {
   return 1 + (sending ? 0 : 1) + (crossing.source < crossing.target ? 0 : 2);
 }
@@ -114,8 +115,10 @@ void MeshWriter::RunInParts(int task, int microbatch) {
     const Runnable runnable = Prepare(parts[part], id);
     Run(runnable, {kComputeStream, microbatch, has_begun});
     has_begun |= !runnable.uses.empty();
-    if (part + 1 < parts.size())
-      Run(Prepare(code_.buckets[task][part], bucket_name), {kBucketStream});
+    if (part + 1 == parts.size()) break;
+    const auto& [variants, has_amax] = code_.buckets[task][part];
+    Run(Prepare(variants, has_amax ? "reduce amax" : bucket_name),
+        {has_amax ? kAmaxStream : kBucketStream});
   }
 }
 

@@ -11,7 +11,8 @@ SharedLayout::SharedLayout(const PlacedStep& placed, int mesh, MeshCode& code)
     : step_(placed.partition.meshes[mesh]),
       code_(code),
       fullest_(DeviceTile::Of(placed.pipeline, mesh, 0, 0)),
-      buckets_(FillBuckets(step_, placed.orders[mesh], fullest_)) {
+      buckets_(FillBuckets(step_, placed.orders[mesh], fullest_,
+                           placed.pipeline.meshes[mesh].devices.size())) {
   code.slots = {{Buffer::STATE}, {Buffer::STEP}, {Buffer::TEMPORARY}};
   for (const HeldState& state : step_.state) Place(state.value, kStateSlot);
   for (const StepFetch& fetch : step_.fetches) {
@@ -67,6 +68,11 @@ void SharedLayout::PlaceAccumulators(const Rounds& rounds) {
   for (const Bucket& bucket : buckets_) {
     const int slot = AddSlot(Buffer::STEP);
     for (const Accumulator* accumulator : bucket.accumulators) {
+      if (bucket.has_amax) {  // Without gaps, so that they are one vector.
+        code_.addresses[accumulator->value] = {slot, code_.slots[slot].bytes};
+        code_.slots[slot].bytes += SizeOf(DType::kFloat32);
+        continue;
+      }
       const Address address = Place(accumulator->value, slot);
       const Node& reduction = step_.module.node(accumulator->reduction);
       if (reduction.As<Resharding>()->kind == Resharding::Kind::kAllReduce) {
@@ -79,7 +85,7 @@ void SharedLayout::PlaceAccumulators(const Rounds& rounds) {
   const int others = AddSlot(Buffer::STEP);
   code_.norm_slot = AddSlot(Buffer::STEP);
   for (const Accumulator& accumulator : step_.accumulators) {
-    if (accumulator.reduction >= 0) continue;
+    if (code_.addresses.contains(accumulator.value)) continue;
     Place(accumulator.value, accumulator.round == rounds.norm() ? code_.norm_slot : others);
   }
 }

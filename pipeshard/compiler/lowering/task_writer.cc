@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/ops/quantize.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 
 namespace pipeshard {
@@ -65,9 +66,10 @@ void TaskWriter::WriteNode(const Node& node, const TaskContents& contents,
                            std::multimap<int, int>& terms) {
   node_ = &node;
   if (node.As<PointwiseFunction>() != nullptr) return Defer(node);
-  const int result = node.results[0];
-  accumulates_ = node.op->CanAccumulate() && environment_.uses[result] == 0 &&
-                 terms.count(result) == 1 && !contents.sent.contains(result);
+  const int result = node.results.back();  // Quantizing's is its amax.
+  accumulates_ = (node.op->CanAccumulate() || IsQuantizing(node)) &&
+                 environment_.uses[result] == 0 && terms.count(result) == 1 &&
+                 !contents.sent.contains(result);
   if (accumulates_) target_ = View(terms.extract(result).mapped());
   types_ = tile_.TypesOf(environment_.module, node);
   node.op->Lower(*this);
@@ -195,7 +197,7 @@ void TaskWriter::Copy(const Strided& source, const Strided& target) {
 
 void TaskWriter::Emit(proto::Kernel kernel, const std::vector<Strided>& inputs,
                       const std::vector<Strided>& outputs) {
-  kernel.set_accumulate(accumulates_);
+  kernel.set_accumulate(accumulates_ && !kernel.has_elementwise());
   Append({std::move(kernel), inputs, outputs});
 }
 

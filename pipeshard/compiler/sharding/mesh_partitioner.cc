@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "pipeshard/compiler/ops/quantize.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/sharding/mirror.h"
 
@@ -122,7 +123,9 @@ std::vector<int> MeshPartitioner::Run(const Node& node, const FactorRule& rule,
     results.push_back({whole.type, WithMesh(whole.layout, ResultLayout(rule, strategy, i))});
   }
   step_.module.set_origin({node.origin.name, node.origin.role, node.origin.forward_node});
-  return builder_.Append(node.op, std::move(operands), results);
+  std::vector<int> made = builder_.Append(node.op, std::move(operands), results);
+  if (IsQuantizing(node)) AddAmaxTerm(node.results[1], made[1]);
+  return made;
 }
 
 std::vector<MeshPartitioner::Version> MeshPartitioner::VersionsOf(int value) const {

@@ -73,6 +73,7 @@ class MeshPartitioner {
 
   // In mesh_sums.cc: accumulations, the norm and the state.
   void AddTerm(int term, int sum);
+  void AddAmaxTerm(int term, int made);
   void AddUnanchoredTerm(int term, int sum);
   int AccumulatorFor(int sum, const MeshLayout& layout, int round);
   MeshLayout HomeOf(int sum, const MeshLayout& terms) const;

@@ -58,6 +58,9 @@ struct Accumulator {
   int round = 0;
   std::set<int> tasks;  // The row tasks that add to it.
   int reduction = -1;   // The node, in no task, that sums it over devices; if one can as it lies.
+  // Whether it is a scalar that keeps the largest of its terms, and has that of all devices in the
+  // rounds after its own.
+  bool is_amax = false;
 };
 
 struct HeldState {

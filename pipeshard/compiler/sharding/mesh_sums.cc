@@ -46,6 +46,15 @@ void MeshPartitioner::AddTerm(int term, int sum) {
                    AccumulatorFor(sum, ForShape(as_term, term_shape, sum_shape), context_.round));
 }
 
+// A maximum may count an element twice, so it takes a term in any layout, and as often as the term
+// is computed. Only the mesh with the product quantizes, so only it has the scale and needs this.
+void MeshPartitioner::AddAmaxTerm(int term, int made) {
+  const int amax = index_.amax_of_term.at(term);
+  sources_[amax] = AccumulatorFor(amax, {}, index_.rounds.pipeline);
+  step_.accumulators[accumulators_.at(amax)[0]].is_amax = true;
+  builder_.AddTerm(made, sources_[amax]);
+}
+
 // No search has chosen for it, so it splits the rows as far as they go.
 void MeshPartitioner::AddUnanchoredTerm(int term, int sum) {
   const Node& node = module_.producer(term);

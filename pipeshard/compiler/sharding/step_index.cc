@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "pipeshard/compiler/ops/quantize.h"
 #include "pipeshard/compiler/passes/dependence.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 
@@ -29,7 +30,9 @@ void StepIndex::FindRounds() {
       rounds_before[id] = std::max(rounds_before[id], rounds_before[module.value(operand).node]);
     }
     if (node.As<Accumulation>() == nullptr) continue;
-    if (from_weights[node.results[0]] || !IsPerMicrobatch(module, node.operands[0])) {
+    if (IsQuantizing(module.producer(node.operands[0]))) {
+      amax_of_term[node.operands[0]] = node.results[0];
+    } else if (from_weights[node.results[0]] || !IsPerMicrobatch(module, node.operands[0])) {
       late_sums.push_back(&node);
     } else {
       round_of_sum[node.results[0]] = rounds_before[id]++;

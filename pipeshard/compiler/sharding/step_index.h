@@ -38,7 +38,8 @@ struct StepIndex {
   std::set<int> leaving;                 // Values that another mesh reads.
   std::map<int, int> round_of_sum;       // By accumulation.
   std::multimap<int, int> sums_of_term;  // For the pipeline's accumulations.
-  std::map<int, int> norm_term;          // By the value of a weight.
+  std::map<int, int> amax_of_term;  // The accumulations that are maxima, and in neither of those.
+  std::map<int, int> norm_term;     // By the value of a weight.
   std::multimap<int, int> tensor_norms;  // The optimizer's other sums of squares, by the same.
 
  private:
