@@ -82,7 +82,7 @@ class RunningJobTest(ProgramTest):
         os.kill(self.workers[1], signal.SIGKILL)
         errors = self.assert_ends_cleanly(1)
         self.assertRegex(errors, r"step \d+ failed: the worker of host 1 was ended by signal 9")
-        self.assertIn("stage 0 (device 0) on host 0", errors)
+        self.assertIn("mesh 0 (device 0) on host 0", errors)
         self.assertIn("open tasks:", errors)
 
     def test_a_frozen_worker(self):
