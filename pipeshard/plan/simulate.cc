@@ -213,7 +213,7 @@ class Simulator {
       affected_.insert(affected_.end(), resource.streams.begin(), resource.streams.end());
     }
     std::ranges::sort(affected_);
-    affected_.erase(std::ranges::unique(affected_).begin(), affected_.end());
+    affected_.erase(std::unique(affected_.begin(), affected_.end()), affected_.end());
     for (int stream : affected_) Retime(stream);
     affected_.clear();
   }
