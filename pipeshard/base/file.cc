@@ -21,6 +21,9 @@ namespace {
 // The most that one call moves, so that slow storage can be told from hung storage.
 constexpr size_t kCallBytes = size_t{4} << 20;
 
+// Written bytes go to the storage in runs of this size, so that the last flush is short too.
+constexpr int64_t kFlushBytes = int64_t{64} << 20;
+
 // Storage that hangs then does so in a known call, and not at some later use of the memory.
 void PageIn(const volatile char* bytes, size_t size, const std::string& path) {
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
@@ -128,6 +131,12 @@ absl::Status AtomicFile::Write(int64_t offset, absl::Span<const std::byte> bytes
         pwrite(descriptor_.get(), bytes.data(), std::min(bytes.size(), kCallBytes), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) return absl::DataLossError(ErrnoMessage("cannot write " + path_));
+    if (offset / kFlushBytes != (offset + count) / kFlushBytes &&
+        sync_file_range(descriptor_.get(), 0, 0,
+                        SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE) != 0 &&
+        (errno == EIO || errno == ENOSPC || errno == EDQUOT)) {
+      return absl::DataLossError(ErrnoMessage("cannot write " + path_));
+    }
     bytes.remove_prefix(count);
     offset += count;
   }

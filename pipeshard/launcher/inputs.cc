@@ -43,6 +43,33 @@ absl::Status CheckRowCounts(const std::vector<InputSource>& sources, const Tenso
   return absl::OkStatus();
 }
 
+Tensor RepeatLastRow(Tensor given, const proto::Input& input) {
+  if (given.shape()[0] == input.shape(0)) return given;
+  Tensor full(TypeOf(input));
+  const absl::Span<const std::byte> last_row = given.bytes().last(RowBytes(input));
+  std::byte* next = std::ranges::copy(given.bytes(), full.bytes().data()).out;
+  while (next != full.bytes().end()) next = std::ranges::copy(last_row, next).out;
+  return full;
+}
+
+// Returns the batch's rows, which must be `wanted_rows` if that is given.
+absl::StatusOr<int64_t> AddRows(const proto::Plan& plan, const NamedTensors& batch,
+                                std::optional<int64_t> wanted_rows, InputValues& values) {
+  TensorTypes offered;
+  for (const auto& [name, tensor] : batch) offered[name] = tensor.type();
+  ASSIGN_OR_RETURN(const auto sources, MatchInputs(plan, offered, wanted_rows));
+  const int64_t rows = sources.empty() ? plan.batch() : offered.at(sources[0].tensor).shape[0];
+  if (rows > plan.batch()) {
+    return InvalidArgument("it has ", rows, " rows, and the plan takes at most ", plan.batch());
+  }
+  for (const auto& [index, name] : sources) {
+    const proto::Input& input = plan.inputs(index);
+    values[index] = RepeatLastRow(batch.at(name).As(ToDType(input.type())), input);
+    RETURN_IF_ERROR(CheckRange(input, name, values[index], 0));
+  }
+  return rows;
+}
+
 }  // namespace
 
 std::string DescribeTensors(const TensorTypes& tensors) {
@@ -120,15 +147,12 @@ InputValues SettingValues(const proto::Plan& plan, const Settings& settings) {
 }
 
 absl::Status AddBatch(const proto::Plan& plan, const NamedTensors& batch, InputValues& values) {
-  TensorTypes offered;
-  for (const auto& [name, tensor] : batch) offered[name] = tensor.type();
-  ASSIGN_OR_RETURN(const auto sources, MatchInputs(plan, offered, plan.batch()));
-  for (const auto& [index, name] : sources) {
-    const proto::Input& input = plan.inputs(index);
-    values[index] = batch.at(name).As(ToDType(input.type()));
-    RETURN_IF_ERROR(CheckRange(input, name, values[index], 0));
-  }
-  return absl::OkStatus();
+  return AddRows(plan, batch, plan.batch(), values).status();
+}
+
+absl::StatusOr<int64_t> AddShortBatch(const proto::Plan& plan, const NamedTensors& batch,
+                                      InputValues& values) {
+  return AddRows(plan, batch, std::nullopt, values);
 }
 
 }  // namespace pipeshard

@@ -44,6 +44,11 @@ InputValues SettingValues(const proto::Plan& plan, const Settings& settings);
 // Checks and converts a batch, and puts it into `values`.
 absl::Status AddBatch(const proto::Plan& plan, const NamedTensors& batch, InputValues& values);
 
+// The same for a batch that may lack rows, which are filled with its last one. Returns its own
+// rows.
+absl::StatusOr<int64_t> AddShortBatch(const proto::Plan& plan, const NamedTensors& batch,
+                                      InputValues& values);
+
 // "'a' int64[4,8], 'b' float32[4]", or "no tensor".
 std::string DescribeTensors(const TensorTypes& tensors);
 

@@ -3,15 +3,17 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
-#include <limits>
 #include <utility>
 
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/safetensors.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/launcher/checkpointer.h"
 #include "pipeshard/launcher/collective_call.h"
+#include "pipeshard/launcher/job_settings.h"
 #include "pipeshard/launcher/local_workers.h"
 #include "pipeshard/launcher/model_state.h"
+#include "pipeshard/launcher/output_reads.h"
 #include "pipeshard/launcher/physical_mesh.h"
 #include "pipeshard/launcher/stopwatch.h"
 #include "pipeshard/plan/plan_access.h"
@@ -19,36 +21,41 @@
 namespace pipeshard {
 namespace {
 
-absl::StatusOr<Settings> ChooseSettings(const proto::Plan& plan, const LaunchOptions& options) {
-  Settings given = {{kSeedSetting, options.seed}};
-  for (const auto& [name, value] : {std::pair(kLearningRateSetting, options.lr),
-                                    std::pair(kWeightDecaySetting, options.weight_decay),
-                                    std::pair(kClipNormSetting, options.clip_norm)}) {
-    if (!value) continue;
-    if (!(*value >= 0 && *value <= std::numeric_limits<float>::max())) {
-      return InvalidArgument(name + 1, " must be finite and at least 0, not ", *value);
-    }
-    given[name] = *value;
+using Fetches = std::map<std::string, float>;
+
+absl::Status CheckFetched(const Fetches& fetches, std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (fetches.contains(name)) continue;
+    return absl::InternalError(absl::StrCat("no worker reported the step's '", name, "'"));
   }
-  return CompleteSettings(plan, std::move(given));
+  return absl::OkStatus();
 }
 
-absl::Status CheckTimeout(double seconds) {
-  constexpr double kMaxSeconds = 1e6;
-  if (seconds > 0 && seconds <= kMaxSeconds) return absl::OkStatus();
-  return InvalidArgument("the timeout must be more than 0 and at most 1000000 seconds, not ",
-                         seconds);
+absl::StatusOr<std::optional<Checkpointer>> OpenCheckpoints(const proto::Plan& plan,
+                                                            const LaunchOptions& options) {
+  if (options.checkpoints.folder.empty()) {
+    if (options.checkpoints.resume) return InvalidArgument("resuming needs a checkpoint folder");
+    return std::optional<Checkpointer>();
+  }
+  if (FindProgram(plan, kTrainProgram) == nullptr) {
+    return InvalidArgument("a plan for inference has no checkpoints");
+  }
+  ASSIGN_OR_RETURN(Checkpointer checkpointer, Checkpointer::Open(plan, options));
+  return std::optional(std::move(checkpointer));
 }
 
 }  // namespace
 
 class Job::Running {
  public:
-  Running(Plan plan, Settings settings, ModelState state)
+  Running(Plan plan, JobSettings settings, ModelState state, OutputReads outputs,
+          std::optional<Checkpointer> checkpointer)
       : owner_(std::move(plan)),
         plan_(PlanAccess::Message(owner_)),
         settings_(std::move(settings)),
-        state_(std::move(state)) {}
+        state_(std::move(state)),
+        outputs_(std::move(outputs)),
+        checkpointer_(std::move(checkpointer)) {}
 
   ~Running() {
     EndWorkers();
@@ -56,6 +63,8 @@ class Job::Running {
   }
 
   const proto::Plan& plan() const { return plan_; }
+  int64_t steps() const { return position_.steps; }
+  const std::vector<std::string>& notes() const { return notes_; }
 
   absl::Status Start(WorkerProvider& provider, const LaunchOptions& options) {
     trace_file_ = options.trace_file;
@@ -66,10 +75,13 @@ class Job::Running {
       ASSIGN_OR_RETURN(Trace trace, group_->BeginTrace());
       trace_.emplace(std::move(trace));
     }
-    ProgramRun run = group_->StartProgram(*FindProgram(plan_, kCreateStateProgram),
-                                          SettingValues(plan_, settings_), "creating the state");
-    RETURN_IF_ERROR(run.Wait().status());
-    return state_.Upload(*group_);
+    RETURN_IF_ERROR(CreateState());
+    if (!checkpointer_) return state_.Upload(*group_, /*restored=*/{});
+    ASSIGN_OR_RETURN(const Checkpointer::Restored restored,
+                     checkpointer_->Restore(*group_, [this] { return CreateState(); }));
+    position_ = restored.position;
+    notes_ = checkpointer_->notes();
+    return state_.Upload(*group_, restored.states);
   }
 
   absl::Status CheckIdle() const {
@@ -79,22 +91,47 @@ class Job::Running {
   }
 
   absl::Status Submit(const NamedTensors& batch) {
-    RETURN_IF_ERROR(failure_);
+    ASSIGN_OR_RETURN(const proto::Program* program, ProgramToRun(kTrainProgram));
     if (pending_.empty()) step_clock_.Restart();
-    InputValues values = SettingValues(plan_, settings_);
+    InputValues values = settings_.ForStep(NextStep());
     RETURN_IF_ERROR(At("the batch", AddBatch(plan_, batch, values)));
-    const int64_t step = ended_steps_ + std::ssize(pending_) + 1;
-    pending_.push_back(group_->StartProgram(*FindProgram(plan_, kTrainProgram), values,
-                                            absl::StrCat("step ", step)));
+    pending_.push_back({group_->StartProgram(*program, values, absl::StrCat("step ", NextStep()))});
     return absl::OkStatus();
   }
 
   absl::StatusOr<StepResult> Wait() {
-    RETURN_IF_ERROR(failure_);
-    if (pending_.empty()) return absl::FailedPreconditionError("no step has been submitted");
-    absl::StatusOr<StepResult> result = EndStep();
-    if (!result.ok()) Fail(result.status());
-    return result;
+    RETURN_IF_ERROR(CheckPending(kTrainProgram));
+    return FailUnlessOk(EndStep());
+  }
+
+  absl::StatusOr<Evaluation> Evaluate(const NamedTensors& batch) {
+    ASSIGN_OR_RETURN(const proto::Program* program, ProgramToRun(kEvaluateProgram));
+    RETURN_IF_ERROR(CheckIdle());
+    InputValues values = settings_.WithoutTraining(position_.steps);
+    RETURN_IF_ERROR(At("the batch", AddBatch(plan_, batch, values)));
+    return FailUnlessOk(RunEvaluation(*program, values));
+  }
+
+  absl::Status SubmitInference(const NamedTensors& batch) {
+    ASSIGN_OR_RETURN(const proto::Program* program, ProgramToRun(kInferProgram));
+    InputValues values = settings_.WithoutTraining(/*steps=*/0);
+    ASSIGN_OR_RETURN(const int64_t rows, At("the batch", AddShortBatch(plan_, batch, values)));
+    RETURN_IF_ERROR(At("the batch", outputs_.CheckRows(rows)));
+    const std::string name = absl::StrCat("batch ", NextStep());
+    pending_.push_back({group_->StartProgram(*program, values, name, outputs_.requests()), rows});
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<NamedTensors> WaitForOutputs() {
+    RETURN_IF_ERROR(CheckPending(kInferProgram));
+    return FailUnlessOk(EndInference());
+  }
+
+  absl::StatusOr<std::string> SaveCheckpoint() {
+    RETURN_IF_ERROR(CheckIdle());
+    if (!checkpointer_) return InvalidArgument("the job was launched without a checkpoint folder");
+    absl::StatusOr<std::string> path = checkpointer_->Save(*group_, state_, position_);
+    return absl::IsDataLoss(path.status()) ? path : FailUnlessOk(path);
   }
 
   absl::Status SaveTrace() {
@@ -133,24 +170,66 @@ class Job::Running {
                                                        absl::Span<const JobCollective> batch) {
     RETURN_IF_ERROR(CheckIdle());
     ASSIGN_OR_RETURN(const CollectiveCall call, CollectiveCall::Create(plan_, span, batch));
-    absl::StatusOr<std::vector<RankResults>> results = call.Run(*group_);
-    if (!results.ok()) Fail(results.status());
-    return results;
+    return FailUnlessOk(call.Run(*group_));
   }
 
  private:
-  absl::StatusOr<StepResult> EndStep() {
-    ASSIGN_OR_RETURN(const auto fetches, pending_.front().Wait());
+  struct Pending {
+    ProgramRun run;
+    int64_t rows = 0;  // Of a batch to infer, without its padding.
+  };
+
+  absl::Status CreateState() {
+    ProgramRun run =
+        group_->StartProgram(*FindProgram(plan_, kCreateStateProgram),
+                             settings_.WithoutTraining(/*steps=*/0), "creating the state");
+    return run.Wait().status();
+  }
+
+  absl::StatusOr<const proto::Program*> ProgramToRun(const char* name) const {
+    RETURN_IF_ERROR(failure_);
+    if (const proto::Program* program = FindProgram(plan_, name)) return program;
+    return InvalidArgument("the plan cannot ", name, ": it was compiled for ",
+                           FindProgram(plan_, kTrainProgram) != nullptr ? "training" : "inference");
+  }
+
+  absl::Status CheckPending(const char* program) const {
+    RETURN_IF_ERROR(ProgramToRun(program).status());
+    if (pending_.empty()) return absl::FailedPreconditionError("no step has been submitted");
+    return absl::OkStatus();
+  }
+
+  int64_t NextStep() const { return position_.steps + std::ssize(pending_) + 1; }
+
+  absl::StatusOr<Evaluation> RunEvaluation(const proto::Program& program,
+                                           const InputValues& values) {
+    ASSIGN_OR_RETURN(const Fetches fetches,
+                     group_->StartProgram(program, values, "evaluation").Wait());
+    RETURN_IF_ERROR(CheckFetched(fetches, {kLossFetch}));
+    const auto labels = fetches.find(kLabelCountFetch);
+    return Evaluation{fetches.at(kLossFetch), labels != fetches.end()
+                                                  ? labels->second
+                                                  : static_cast<double>(plan_.batch())};
+  }
+
+  absl::StatusOr<NamedTensors> EndInference() {
+    Pending& first = pending_.front();
+    RETURN_IF_ERROR(first.run.Wait().status());
+    absl::StatusOr<NamedTensors> outputs = outputs_.Join(first.run.responses(), first.rows);
     EndFirstRun();
-    for (const char* name : {kLossFetch, kGradNormFetch, kUpdatedFetch}) {
-      if (!fetches.contains(name)) {
-        return absl::InternalError(absl::StrCat("no worker reported the step's '", name, "'"));
-      }
-    }
-    const StepResult result = {.step = ++ended_steps_,
+    ++position_.steps;
+    return outputs;
+  }
+
+  absl::StatusOr<StepResult> EndStep() {
+    ASSIGN_OR_RETURN(const Fetches fetches, pending_.front().run.Wait());
+    EndFirstRun();
+    RETURN_IF_ERROR(CheckFetched(fetches, {kLossFetch, kGradNormFetch, kUpdatedFetch}));
+    const int64_t step = ++position_.steps;
+    const StepResult result = {.step = step,
                                .loss = fetches.at(kLossFetch),
                                .grad_norm = fetches.at(kGradNormFetch),
-                               .lr = settings_[kLearningRateSetting],
+                               .lr = settings_.RateOf(step),
                                .skipped = fetches.at(kUpdatedFetch) == 0,
                                .seconds = step_clock_.Restart()};
     RETURN_IF_ERROR(CountNonFinite(result));
@@ -160,8 +239,8 @@ class Job::Running {
   // A step without labels says nothing either way.
   absl::Status CountNonFinite(const StepResult& result) {
     if (std::isfinite(result.loss) && std::isfinite(result.grad_norm)) {
-      if (!result.skipped) non_finite_steps_ = 0;
-    } else if (++non_finite_steps_ == kMaxNonFiniteSteps) {
+      if (!result.skipped) position_.non_finite_steps = 0;
+    } else if (position_.non_finite_steps++ >= kMaxNonFiniteSteps - 1) {
       return absl::AbortedError(absl::StrCat(
           "stopped at step ", result.step, ": the loss or the gradients were not finite in ",
           kMaxNonFiniteSteps, " steps in a row; lower the learning rate, or look for NaN and ",
@@ -171,7 +250,7 @@ class Job::Running {
   }
 
   void EndFirstRun() {
-    if (trace_) trace_error_.Update(pending_.front().EndInto(*trace_));
+    if (trace_) trace_error_.Update(pending_.front().run.EndInto(*trace_));
     trace_is_saved_ = false;
     pending_.pop_front();
   }
@@ -189,12 +268,20 @@ class Job::Running {
     EndWorkers();
   }
 
+  template <typename Result>
+  absl::StatusOr<Result> FailUnlessOk(absl::StatusOr<Result> result) {
+    if (!result.ok()) Fail(result.status());
+    return result;
+  }
+
   const Plan owner_;
   const proto::Plan& plan_;
-  Settings settings_;
+  JobSettings settings_;
   ModelState state_;
+  OutputReads outputs_;
+  std::optional<Checkpointer> checkpointer_;
   std::unique_ptr<PhysicalMeshGroup> group_;
-  std::deque<ProgramRun> pending_;
+  std::deque<Pending> pending_;
   std::deque<MeshSpan> spans_;
   absl::Status failure_;
   std::string trace_file_;
@@ -202,8 +289,8 @@ class Job::Running {
   absl::Status trace_error_;  // A fault in the trace does not stop training.
   bool trace_is_saved_ = false;
   Stopwatch step_clock_;
-  int64_t ended_steps_ = 0;
-  int non_finite_steps_ = 0;
+  JobPosition position_;
+  std::vector<std::string> notes_;
 };
 
 Job::Job(std::shared_ptr<Running> running) : running_(std::move(running)) {}
@@ -220,6 +307,28 @@ absl::StatusOr<StepResult> Job::Step(const NamedTensors& batch) {
 absl::Status Job::Submit(const NamedTensors& batch) { return running_->Submit(batch); }
 
 absl::StatusOr<StepResult> Job::Wait() { return running_->Wait(); }
+
+absl::StatusOr<Evaluation> Job::Evaluate(const NamedTensors& batch) {
+  return running_->Evaluate(batch);
+}
+
+absl::StatusOr<NamedTensors> Job::Infer(const NamedTensors& batch) {
+  RETURN_IF_ERROR(running_->CheckIdle());
+  RETURN_IF_ERROR(SubmitInference(batch));
+  return WaitForOutputs();
+}
+
+absl::Status Job::SubmitInference(const NamedTensors& batch) {
+  return running_->SubmitInference(batch);
+}
+
+absl::StatusOr<NamedTensors> Job::WaitForOutputs() { return running_->WaitForOutputs(); }
+
+int64_t Job::steps() const { return running_->steps(); }
+
+const std::vector<std::string>& Job::notes() const { return running_->notes(); }
+
+absl::StatusOr<std::string> Job::SaveCheckpoint() { return running_->SaveCheckpoint(); }
 
 absl::StatusOr<NamedTensors> Job::Weights() {
   NamedTensors weights;
@@ -258,13 +367,15 @@ absl::StatusOr<JobCommunicator> Job::OpenCommunicator(const std::vector<int>& st
 
 absl::StatusOr<Job> Launch(const Plan& plan, const LaunchOptions& options) {
   const proto::Plan& message = PlanAccess::Message(plan);
-  RETURN_IF_ERROR(CheckTimeout(options.timeout_seconds));
+  ASSIGN_OR_RETURN(JobSettings settings, JobSettings::Create(message, options));
   if (!options.trace_file.empty())
     RETURN_IF_ERROR(AtomicFile::Create(options.trace_file, 0).status());
-  ASSIGN_OR_RETURN(Settings settings, ChooseSettings(message, options));
+  ASSIGN_OR_RETURN(OutputReads outputs, OutputReads::Create(message));
   ASSIGN_OR_RETURN(ModelState state,
                    ModelState::Open(message, options.model_path, options.weights));
-  auto running = std::make_unique<Job::Running>(plan, std::move(settings), std::move(state));
+  ASSIGN_OR_RETURN(std::optional<Checkpointer> checkpointer, OpenCheckpoints(message, options));
+  auto running = std::make_unique<Job::Running>(plan, std::move(settings), std::move(state),
+                                                std::move(outputs), std::move(checkpointer));
   LocalWorkerProvider provider(options.worker_program);
   RETURN_IF_ERROR(running->Start(provider, options));
   return Job(std::move(running));

@@ -179,10 +179,11 @@ absl::StatusOr<Tensor> ModelState::FirstValues(const Slice& slice) {
   return piece;
 }
 
-absl::Status ModelState::Upload(PhysicalMeshGroup& group) {
+absl::Status ModelState::Upload(PhysicalMeshGroup& group, const std::set<int>& restored) {
   const auto is_held = [&](int state) { return !plan_->state(state).locations().empty(); };
   const auto is_sent = [&](int state) {
-    return is_held(state) && (HasSource(plan_->state(state)) || replacements_.contains(state));
+    return is_held(state) && !restored.contains(state) &&
+           (HasSource(plan_->state(state)) || replacements_.contains(state));
   };
   for (const Round& round : CutIntoRounds(is_sent)) RETURN_IF_ERROR(UploadRound(group, round));
   std::erase_if(replacements_, [&](const auto& entry) { return is_held(entry.first); });

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -32,16 +33,20 @@ class ModelState {
   static absl::StatusOr<ModelState> Open(const proto::Plan& plan, const std::string& model_path,
                                          const NamedTensors& replacements);
 
-  // Sends the first values that the devices do not make themselves. Only once.
-  absl::Status Upload(PhysicalMeshGroup& group);
+  // Sends the first values that the devices do not make themselves, but not those of the states
+  // that are `restored`. Only once.
+  absl::Status Upload(PhysicalMeshGroup& group, const std::set<int>& restored);
   // Passes every saved tensor to `sink`. One that no device holds has its first value.
   absl::Status Download(PhysicalMeshGroup& group, const Sink& sink);
 
- private:
   struct Slice {
     int state = 0;
     Interval elements;
   };
+  // Flat, and in the type of their source. After Upload, only for a state that no device holds.
+  absl::StatusOr<Tensor> FirstValues(const Slice& slice);
+
+ private:
   using Round = std::vector<Slice>;
 
   ModelState(const proto::Plan& plan, const std::string& model_path)
@@ -49,7 +54,6 @@ class ModelState {
 
   absl::Status Replace(const std::string& name, const Tensor& value);
   std::vector<Round> CutIntoRounds(const std::function<bool(int state)>& is_wanted) const;
-  absl::StatusOr<Tensor> FirstValues(const Slice& slice);
   absl::Status UploadRound(PhysicalMeshGroup& group, const Round& round);
   absl::Status DownloadRound(PhysicalMeshGroup& group, const Round& round, const Sink& sink);
 

@@ -9,21 +9,22 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/programs.h"
 
 namespace pipeshard {
 namespace {
 
-// A host's rows for one step travel in one message, which protobuf limits to 2 GiB.
+// A host's rows for one step travel in one message.
 absl::Status CheckFeedSizes(const proto::Plan& plan) {
-  constexpr int64_t kMaxBytes = int64_t{2000} << 20;
-  const proto::Program& train = *FindProgram(plan, kTrainProgram);
+  const proto::Program& program = ProgramOfSteps(plan);
   std::vector<int64_t> bytes_by_host(plan.devices_per_host_size());
   for (const DevicePlace& place : DevicePlaces(plan)) {
     if (place.mesh < 0) continue;
-    for (const proto::Feed& feed : train.meshes(place.mesh).feeds()) {
+    for (const proto::Feed& feed : program.meshes(place.mesh).feeds()) {
       bytes_by_host[place.host] += FeedBytes(plan, feed, place.position);
-      if (bytes_by_host[place.host] > kMaxBytes) {
-        return InvalidArgument("host ", place.host, " would get more than ", FormatBytes(kMaxBytes),
+      if (bytes_by_host[place.host] > kMaxCallBytes) {
+        return InvalidArgument("host ", place.host, " would get more than ",
+                               FormatBytes(kMaxCallBytes),
                                " of data in a step; use a smaller batch or more hosts");
       }
     }
@@ -145,8 +146,8 @@ absl::Status PhysicalMeshGroup::Connect(const std::vector<std::string>& network_
 }
 
 ProgramRun PhysicalMeshGroup::StartProgram(const proto::Program& program, const InputValues& values,
-                                           std::string series_name) {
-  std::map<int, proto::RunProgramRequest> requests;
+                                           std::string series_name,
+                                           std::map<int, proto::RunProgramRequest> requests) {
   for (const PhysicalMesh& mesh : meshes_) mesh.AddFeeds(program, values, requests);
   ProgramRun run;
   run.series_ = NewSeries(std::move(series_name));

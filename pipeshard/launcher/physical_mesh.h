@@ -40,6 +40,8 @@ class ProgramRun {
  public:
   // The program's fetches, by name.
   absl::StatusOr<std::map<std::string, float>> Wait();
+  // By host. They are filled once Wait has succeeded.
+  const std::map<int, const proto::RunProgramResponse*>& responses() const { return responses_; }
   // Cancels the run where it is still open, and adds what the other hosts have sent to `trace`.
   absl::Status EndInto(Trace& trace);
 
@@ -69,9 +71,10 @@ class PhysicalMeshGroup {
   const PhysicalMesh& mesh(int index) const { return meshes_[index]; }
 
   std::unique_ptr<TaskSeries> NewSeries(std::string name);
-  // Workers run programs in the order of these calls.
+  // Workers run programs in the order of these calls. `requests` has the hosts' reads, if any.
   ProgramRun StartProgram(const proto::Program& program, const InputValues& values,
-                          std::string series_name);
+                          std::string series_name,
+                          std::map<int, proto::RunProgramRequest> requests = {});
 
   // Compares the workers' clocks with this one's, for an empty trace.
   absl::StatusOr<Trace> BeginTrace();

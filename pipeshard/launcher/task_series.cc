@@ -85,14 +85,24 @@ absl::Status TaskSeries::Watch(Lock& lock) {
       if (DevicesHaveMoved()) idle_seconds = 0;
       if (idle_seconds > limits_.timeout_seconds + kWatchdogHeadStartSeconds) {
         RETURN_IF_ERROR(WorkerError(/*only_if_ended=*/false));
-        return absl::DeadlineExceededError(
-            absl::StrCat("nothing has moved for ", limits_.timeout_seconds,
-                         " s; if the work is only slow, raise the timeout"));
+        return TimeoutError();
       }
     }
     call_ended_.wait_for(lock, kTick);
   }
   return absl::CancelledError(absl::StrCat("interrupted during ", name_));
+}
+
+absl::Status TaskSeries::TimeoutError() const {
+  for (int host = 0; host < client_.hosts(); ++host) {
+    if (probes_[host].file_call.empty()) continue;
+    return absl::DeadlineExceededError(absl::StrCat(
+        "host ", host, ": ", probes_[host].file_call, " has made no progress for ",
+        limits_.timeout_seconds, " s; if the storage is only slow, raise the timeout"));
+  }
+  return absl::DeadlineExceededError(
+      absl::StrCat("nothing has moved for ", limits_.timeout_seconds,
+                   " s; if the work is only slow, raise the timeout"));
 }
 
 // Reads the answers to the last probes, and sends the next. Every host counts, since an open task
@@ -103,8 +113,9 @@ bool TaskSeries::DevicesHaveMoved() {
     Probe& probe = probes_[host];
     if (probe.record.open) continue;
     if (probe.record.response != nullptr && probe.record.status.ok()) {
-      const int64_t operations = static_cast<proto::Progress&>(*probe.record.response).operations();
-      moved |= std::exchange(probe.operations, operations) != operations;
+      const auto& answer = static_cast<proto::Progress&>(*probe.record.response);
+      moved |= std::exchange(probe.operations, answer.operations()) != answer.operations();
+      probe.file_call = answer.file_call();
     }
     probe.record = {.host = host, .response = std::make_unique<proto::Progress>()};
     Start(probe.record, kGetProgress.name, proto::Done());

@@ -55,6 +55,7 @@ class TaskSeries {
   struct Probe {
     Record record;
     int64_t operations = 0;
+    std::string file_call;
   };
   using Lock = std::unique_lock<std::mutex>;
 
@@ -63,6 +64,7 @@ class TaskSeries {
   // These need the mutex.
   absl::Status Watch(Lock& lock);
   bool DevicesHaveMoved();
+  absl::Status TimeoutError() const;
   absl::Status FindRootCause(Lock& lock);
   absl::Status TaskError(const Record& record) const;
   absl::Status WorkerError(bool only_if_ended) const;

@@ -5,6 +5,7 @@
 
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/trace_file.h"
+#include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
@@ -15,7 +16,7 @@ bool IsInPlan(const proto::Plan& plan, const std::vector<DevicePlace>& places,
   if (span.device() < 0 || span.device() >= std::ssize(places)) return false;
   const int mesh = places[span.device()].mesh;
   return mesh >= 0 && span.instruction() >= 0 && span.first_kernel() >= 0 &&
-         span.instruction() < FindProgram(plan, kTrainProgram)->meshes(mesh).instructions_size();
+         span.instruction() < ProgramOfSteps(plan).meshes(mesh).instructions_size();
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
@@ -72,7 +73,7 @@ class TraceWriter {
  public:
   TraceWriter(const proto::Plan& plan, AtomicFile& file, int64_t origin)
       : plan_(plan),
-        program_(*FindProgram(plan, kTrainProgram)),
+        program_(ProgramOfSteps(plan)),
         places_(DevicePlaces(plan)),
         file_(file),
         origin_(origin) {

@@ -22,6 +22,10 @@ inline constexpr Method<proto::RunProgramRequest, proto::RunProgramResponse> kRu
     "RunProgram"};
 inline constexpr Method<proto::StatePieces, proto::Done> kWriteState = {"WriteState"};
 inline constexpr Method<proto::StatePieces, proto::StatePieces> kReadState = {"ReadState"};
+inline constexpr Method<proto::SaveTilesRequest, proto::SaveTilesResponse> kSaveTiles = {
+    "SaveTiles"};
+inline constexpr Method<proto::RestoreStateRequest, proto::RestoreStateResponse> kRestoreState = {
+    "RestoreState"};
 inline constexpr Method<proto::PrepareCollectivesRequest, proto::Done> kPrepareCollectives = {
     "PrepareCollectives"};
 inline constexpr Method<proto::RunCollectivesRequest, proto::RunCollectivesResponse>

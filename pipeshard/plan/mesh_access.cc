@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/route_access.h"
 #include "pipeshard/plan/state_tile.h"
@@ -95,12 +96,22 @@ BufferAccess MeshAccess::OfAllReduce(const proto::AllReduce& all_reduce) {
 
 Footprint MeshAccess::OfFeed(const proto::Feed& feed) {
   return Remembered(feeds_, {feed.input(), feed.has_tiling() ? feed.tiling() : -1}, [&] {
-    std::vector<ByteSet> sets(feed.has_tiling() ? devices() : 1);
-    for (int position = 0; position < std::ssize(sets); ++position) {
-      sets[position] = footprints_.Add(Interval{0, FeedBytes(plan_, feed, position)});
-    }
-    return footprints_.Add(std::move(sets));
+    return FirstBytes(feed.has_tiling(), [&](int at) { return FeedBytes(plan_, feed, at); });
   });
+}
+
+Footprint MeshAccess::OfYield(const proto::Yield& yield) {
+  return Remembered(yields_, {yield.output(), yield.has_tiling() ? yield.tiling() : -1}, [&] {
+    return FirstBytes(yield.has_tiling(), [&](int at) { return YieldBytes(plan_, yield, at); });
+  });
+}
+
+Footprint MeshAccess::FirstBytes(bool is_tiled, absl::FunctionRef<int64_t(int)> bytes) {
+  std::vector<ByteSet> sets(is_tiled ? devices() : 1);
+  for (int position = 0; position < std::ssize(sets); ++position) {
+    sets[position] = footprints_.Add(Interval{0, bytes(position)});
+  }
+  return footprints_.Add(std::move(sets));
 }
 
 std::map<int, BufferAccess> MeshAccess::OfState() {

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "pipeshard/plan/footprints.h"
 #include "pipeshard/proto/plan.pb.h"
 
@@ -30,12 +31,15 @@ class MeshAccess {
   BufferAccess OfRoute(int route, bool sending);
   BufferAccess OfAllReduce(const proto::AllReduce& all_reduce);
   Footprint OfFeed(const proto::Feed& feed);
+  Footprint OfYield(const proto::Yield& yield);
   // By buffer: all that state needs, and what the launcher writes of it.
   std::map<int, BufferAccess> OfState();
 
  private:
   int devices() const { return plan_.meshes(mesh_).devices_size(); }
   BySlot FindTaskSet(const proto::TaskSet& set);
+  // The first `bytes(position)` of a buffer. Unless it is tiled, all positions have as many.
+  Footprint FirstBytes(bool is_tiled, absl::FunctionRef<int64_t(int)> bytes);
 
   const proto::Plan& plan_;
   const std::vector<TaskAccess>& tasks_;
@@ -43,7 +47,8 @@ class MeshAccess {
   Footprints footprints_;
   absl::flat_hash_map<int, BySlot> task_sets_;
   absl::flat_hash_map<std::pair<int, bool>, Footprint> routes_;
-  absl::flat_hash_map<std::pair<int, int>, Footprint> feeds_;  // By input and tiling.
+  absl::flat_hash_map<std::pair<int, int>, Footprint> feeds_;   // By input and tiling.
+  absl::flat_hash_map<std::pair<int, int>, Footprint> yields_;  // By output and tiling.
 };
 
 }  // namespace pipeshard

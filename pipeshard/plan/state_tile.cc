@@ -53,14 +53,25 @@ proto::MeshAxes CopyAxes(const proto::Location& location) {
   return static_cast<proto::MeshAxes>(proto::BOTH_AXES ^ SplitAxes(location));
 }
 
+TileRanges RangesOf(const proto::Location& location, const MeshPlace& place) {
+  TileRanges ranges;
+  for (const Factor& factor : location.factors()) {
+    ranges.push_back(
+        {factor.dim(), factor.tiles().size(), factor.inner(), place.Tile(factor.tiles())});
+  }
+  return ranges;
+}
+
 StateTile::StateTile(const proto::State& state, const proto::Location& location,
                      const MeshPlace& place)
-    : elements_(NumElements(state.shape())), element_bytes_(SizeOf(ToDType(state.type()))) {
+    : StateTile(TypeOf(state), RangesOf(location, place)) {}
+
+StateTile::StateTile(const TensorType& type, const TileRanges& ranges)
+    : elements_(NumElements(type.shape)), element_bytes_(SizeOf(type.dtype)) {
   if (elements_ == 0) return;
-  for (const Factor& factor : location.factors()) {
-    const int64_t stride =
-        NumElements(absl::MakeConstSpan(state.shape()).subspan(factor.dim() + 1));
-    levels_.push_back({factor.inner() * stride, factor.tiles().size(), place.Tile(factor.tiles())});
+  for (const FactorRange& range : ranges) {
+    const int64_t stride = NumElements(absl::MakeConstSpan(type.shape).subspan(range.dim + 1));
+    levels_.push_back({range.inner * stride, range.size, range.held});
   }
   std::ranges::sort(levels_, std::greater(),
                     [](const Level& level) { return std::pair(level.inner, level.size); });
@@ -69,6 +80,13 @@ StateTile::StateTile(const proto::State& state, const proto::Location& location,
 Interval StateTile::BytesOf(Interval elements) const {
   return {CountBefore(0, elements.begin) * element_bytes_,
           CountBefore(0, elements.end) * element_bytes_};
+}
+
+bool StateTile::Meets(const StateTile& other, Interval elements) const {
+  if (other.BytesOf(elements).size() == 0) return false;
+  bool meets = false;
+  ForEachRun(0, elements, [&](Interval run) { meets = meets || other.BytesOf(run).size() > 0; });
+  return meets;
 }
 
 void StateTile::Cut(Interval elements, absl::Span<const std::byte> whole,

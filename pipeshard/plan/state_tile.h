@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "pipeshard/base/shape.h"
 #include "pipeshard/plan/mesh_place.h"
 #include "pipeshard/proto/plan.pb.h"
 
@@ -21,14 +22,32 @@ absl::Status CheckFactors(const proto::State& state, const proto::Location& loca
 proto::MeshAxes SplitAxes(const proto::Location& location);
 proto::MeshAxes CopyAxes(const proto::Location& location);
 
+// A dimension is seen as [outer, size, inner], and a tile has the indices `held` of the middle.
+struct FactorRange {
+  int dim = 0;
+  int64_t size = 1;
+  int64_t inner = 1;
+  Interval held;
+
+  auto operator<=>(const FactorRange&) const = default;
+};
+
+// A tile, apart from any mesh. Without ranges, it is the whole tensor.
+using TileRanges = std::vector<FactorRange>;
+TileRanges RangesOf(const proto::Location& location, const MeshPlace& place);
+
 class StateTile {
  public:
   // The location must have passed CheckFactors.
   StateTile(const proto::State& state, const proto::Location& location, const MeshPlace& place);
+  StateTile(const TensorType& type, const TileRanges& ranges);
 
   int64_t bytes() const { return BytesOf({0, elements_}).end; }
   // The bytes of the tile that hold its share of those elements of the tensor.
   Interval BytesOf(Interval elements) const;
+
+  // Whether both tiles of one tensor hold any one of those elements.
+  bool Meets(const StateTile& other, Interval elements) const;
 
   // `whole` has those elements of the tensor, and `share` has the size of BytesOf(elements).
   void Cut(Interval elements, absl::Span<const std::byte> whole, absl::Span<std::byte> share) const;

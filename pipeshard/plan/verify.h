@@ -15,13 +15,15 @@ absl::Status Verify(const proto::Plan& plan);
 
 // The tables are well formed, and each device's memory fits.
 absl::Status VerifyTables(const proto::Plan& plan);
-// Instructions, feeds and fetches refer to what exists, and stay inside their buffers.
+// Instructions, feeds, fetches and yields refer to what exists, and stay inside their buffers. The
+// yields cover every output.
 absl::Status VerifyReferences(const proto::Plan& plan);
 // Each communication has its partners, and all meshes issue theirs in one order.
 absl::Status VerifyOrder(const proto::Plan& plan);
 // The devices of a mesh agree on the collectives in their tasks, and each has its own tiles.
 absl::Status VerifyCollectives(const proto::Plan& plan);
 // Each read sees a finished write for its own microbatch, and no two streams race for a buffer.
+// An output lasts until its program ends, and neither evaluation nor inference writes state.
 absl::Status VerifyDataflow(const proto::Plan& plan);
 
 }  // namespace pipeshard

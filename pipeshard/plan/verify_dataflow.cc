@@ -32,8 +32,8 @@ std::optional<int> MicrobatchOf(const Message& message) {
 struct BufferState {
   Buffer::Kind kind = Buffer::STATE;
   Footprint written = kNothing;
-  std::optional<int> microbatch;  // Whose values an input or activation buffer holds.
-  // Of an activation buffer: the latest write, until something reads the buffer, and its stage.
+  std::optional<int> microbatch;  // Whose values an input, activation or output buffer holds.
+  // Of the last two: the latest write, until something reads the buffer, and its stage.
   Footprint unread = kNothing;
   std::optional<int> stage;
   Clock last_write = {};
@@ -105,6 +105,7 @@ class MeshChecker {
       }
       is_fed[feed.buffer()] = true;
       BufferState& state = buffers_[feed.buffer()];
+      RETURN_IF_ERROR(CheckMayWrite(feed.buffer()));
       state.written = footprints_.Union(state.written, access_.OfFeed(feed));
       state.microbatch = MicrobatchOf(feed);
     }
@@ -113,6 +114,7 @@ class MeshChecker {
 
   absl::Status Play(const proto::Program& program) {
     const proto::MeshProgram& code = program.meshes(mesh_);
+    keeps_state_ = program.name() == kEvaluateProgram || program.name() == kInferProgram;
     RETURN_IF_ERROR(Begin(code));
     for (int i = 0; i < code.instructions_size(); ++i) {
       const absl::Status status = Play(code.instructions(i));
@@ -125,7 +127,27 @@ class MeshChecker {
         return InvalidArgument("result '", fetch.name(), "' is never written");
       }
     }
+    for (const proto::Yield& yield : code.yields()) RETURN_IF_ERROR(CheckYield(yield));
     return absl::OkStatus();
+  }
+
+  absl::Status CheckYield(const proto::Yield& yield) {
+    const BufferState& state = buffers_[yield.buffer()];
+    const std::string& name = plan_.outputs(yield.output()).name();
+    if (const auto position = footprints_.FindLack(state.written, access_.OfYield(yield))) {
+      return InvalidArgument("output '", name, "' is never written on device ",
+                             DeviceAt(*position));
+    }
+    if (yield.has_microbatch() && state.microbatch && state.microbatch != yield.microbatch()) {
+      return InvalidArgument("microbatch ", yield.microbatch(), " of output '", name,
+                             "' lies in a buffer that holds microbatch ", *state.microbatch);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckMayWrite(int buffer) const {
+    if (!keeps_state_ || buffers_[buffer].kind != Buffer::STATE) return absl::OkStatus();
+    return InvalidArgument("only training may write buffer ", buffer, ", which holds state");
   }
 
   absl::Status Play(const proto::Instruction& instruction) {
@@ -190,8 +212,14 @@ class MeshChecker {
     if (!Covers(clock, state.last_use)) {
       return InvalidArgument("it overwrites buffer ", buffer, " while that is in flight");
     }
+    RETURN_IF_ERROR(CheckMayWrite(buffer));
+    if (state.kind == Buffer::OUTPUT && state.written != kNothing &&
+        state.microbatch != now.microbatch) {
+      return InvalidArgument("it overwrites buffer ", buffer,
+                             ", which holds the output of another microbatch");
+    }
     state.last_write[now.stream] = state.last_use[now.stream] = clock[now.stream];
-    if (state.kind == Buffer::ACTIVATION) {
+    if (state.kind == Buffer::ACTIVATION || state.kind == Buffer::OUTPUT) {
       if (state.microbatch != now.microbatch) {
         state.microbatch = now.microbatch;
         state.written = kNothing;
@@ -221,6 +249,7 @@ class MeshChecker {
   std::vector<BufferState> buffers_;
   std::array<Clock, kMaxStreams> clocks_ = {};
   absl::flat_hash_map<int, Clock> events_;
+  bool keeps_state_ = false;  // Whether the program that is played must leave state alone.
 };
 
 }  // namespace

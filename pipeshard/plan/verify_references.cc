@@ -3,6 +3,7 @@
 #include <set>
 
 #include "absl/container/flat_hash_set.h"
+#include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/route_access.h"
 #include "pipeshard/plan/scratch.h"
@@ -96,10 +97,29 @@ class ReferenceChecker {
         return InvalidArgument("result '", fetch.name(), "' lies outside its buffer");
       }
     }
-    return absl::OkStatus();
+    return program.name() == kInferProgram ? CheckOutputsAreWhole(program) : absl::OkStatus();
   }
 
  private:
+  absl::Status CheckOutputsAreWhole(const proto::Program& program) const {
+    std::vector<IntervalSet> rows(plan_.outputs_size());
+    for (int mesh = 0; mesh < plan_.meshes_size(); ++mesh) {
+      for (const proto::Yield& yield : program.meshes(mesh).yields()) {
+        for (int position = 0; position < plan_.meshes(mesh).devices_size(); ++position) {
+          rows[yield.output()].Add(YieldRows(plan_, yield, position));
+        }
+      }
+    }
+    for (int index = 0; index < plan_.outputs_size(); ++index) {
+      const proto::Output& output = plan_.outputs(index);
+      const std::vector<Interval> missing = rows[index].Missing({0, OutputRows(output)});
+      if (missing.empty()) continue;
+      return InvalidArgument("nothing yields row ", missing[0].begin, " of output '", output.name(),
+                             "'");
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status CheckMesh(const proto::Program& program, int mesh) {
     recorded_events_.clear();
     const proto::MeshProgram& code = program.meshes(mesh);
@@ -110,6 +130,13 @@ class ReferenceChecker {
     for (const proto::Feed& feed : code.feeds()) {
       if (!IsValidFeed(feed, plan_.meshes(mesh))) {
         return InvalidArgument("mesh ", mesh, ": a feed lies outside its input or its buffer");
+      }
+    }
+    for (const proto::Yield& yield : code.yields()) {
+      if (!IsValidYield(yield, plan_.meshes(mesh)) ||
+          plan_.meshes(mesh).buffers(yield.buffer()).kind() != proto::Buffer::OUTPUT) {
+        return InvalidArgument("mesh ", mesh,
+                               ": a yield lies outside its output or an output buffer");
       }
     }
     return absl::OkStatus();
@@ -214,11 +241,27 @@ class ReferenceChecker {
     if (!HasIndex(plan_.inputs(), feed.input())) return false;
     if (!feed.has_tiling()) return FitsBuffer(mesh, feed.buffer(), 0, FeedBytes(plan_, feed, 0));
     const proto::Input& input = plan_.inputs(feed.input());
-    if (input.is_setting() || !HasIndex(tilings_, feed.tiling())) return false;
-    const Reach& tiling = tilings_[feed.tiling()];
-    return tiling.last_position + 1 == mesh.devices_size() && feed.first_row() >= 0 &&
-           feed.first_row() <= plan_.batch() - tiling.end &&
-           FitsBuffer(mesh, feed.buffer(), 0, tiling.most_rows * RowBytes(input));
+    return !input.is_setting() && FitsTiling(feed, mesh, plan_.batch(), RowBytes(input));
+  }
+
+  bool IsValidYield(const proto::Yield& yield, const proto::Mesh& mesh) const {
+    if (!HasIndex(plan_.outputs(), yield.output())) return false;
+    if (!yield.has_tiling())
+      return FitsBuffer(mesh, yield.buffer(), 0, YieldBytes(plan_, yield, 0));
+    const proto::Output& output = plan_.outputs(yield.output());
+    return !output.shape().empty() &&
+           FitsTiling(yield, mesh, OutputRows(output), OutputRowBytes(output));
+  }
+
+  // For a feed or a yield of a tensor with that many rows.
+  template <typename Part>
+  bool FitsTiling(const Part& part, const proto::Mesh& mesh, int64_t rows,
+                  int64_t row_bytes) const {
+    if (!HasIndex(tilings_, part.tiling())) return false;
+    const Reach& tiling = tilings_[part.tiling()];
+    return tiling.last_position + 1 == mesh.devices_size() && part.first_row() >= 0 &&
+           part.first_row() <= rows - tiling.end &&
+           FitsBuffer(mesh, part.buffer(), 0, tiling.most_rows * row_bytes);
   }
 
   const proto::Plan& plan_;

@@ -5,6 +5,7 @@
 #include "pipeshard/base/units.h"
 #include "pipeshard/mesh/virtual_mesh.h"
 #include "pipeshard/plan/kernel_check.h"
+#include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/task_access.h"
 #include "pipeshard/plan/verify.h"
@@ -115,11 +116,11 @@ absl::Status VerifyGroup(const proto::Plan& plan, const proto::Group& group) {
   return absl::OkStatus();
 }
 
-absl::Status VerifyTiling(const proto::Plan& plan, const proto::Tiling& tiling) {
-  const auto is_in_batch = [&](int64_t begin, int64_t end) {
-    return begin >= 0 && begin <= end && end <= plan.batch();
+absl::Status VerifyTiling(const proto::Tiling& tiling, int64_t most_rows) {
+  const auto is_in_range = [&](int64_t begin, int64_t end) {
+    return begin >= 0 && begin <= end && end <= most_rows;
   };
-  if (!std::ranges::equal(tiling.begins(), tiling.ends(), is_in_batch)) {
+  if (!std::ranges::equal(tiling.begins(), tiling.ends(), is_in_range)) {
     return InvalidArgument("a tiling is malformed");
   }
   return absl::OkStatus();
@@ -135,6 +136,28 @@ absl::Status VerifyTasks(const proto::Plan& plan) {
         (set.has_stage() && !HasIndex(plan.stages(), set.stage()))) {
       return InvalidArgument("task set '", set.name(), "' names no such task or stage");
     }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status VerifyOutputs(const proto::Plan& plan) {
+  std::set<std::string> names;
+  for (const proto::Output& output : plan.outputs()) {
+    if (!HasValidType(output) || ComputeType(ToDType(output.type())) != ToDType(output.type()) ||
+        !names.insert(output.name()).second) {
+      return InvalidArgument("output '", output.name(), "' is malformed, or not the only one");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status VerifyProgramNames(const proto::Plan& plan) {
+  const bool infers = FindProgram(plan, kInferProgram) != nullptr;
+  for (const char* name : {kCreateStateProgram, infers ? kInferProgram : kTrainProgram}) {
+    if (FindProgram(plan, name) == nullptr) return InvalidArgument("the plan lacks program ", name);
+  }
+  if (infers && FindProgram(plan, kTrainProgram) != nullptr) {
+    return InvalidArgument("the plan is both for training and for inference");
   }
   return absl::OkStatus();
 }
@@ -156,12 +179,12 @@ absl::Status VerifyTables(const proto::Plan& plan) {
   TakenBytes taken;
   for (const proto::State& state : plan.state()) RETURN_IF_ERROR(VerifyState(plan, state, taken));
   for (const proto::Group& group : plan.groups()) RETURN_IF_ERROR(VerifyGroup(plan, group));
-  for (const proto::Tiling& tiling : plan.tilings()) RETURN_IF_ERROR(VerifyTiling(plan, tiling));
+  RETURN_IF_ERROR(VerifyOutputs(plan));
+  int64_t rows = plan.batch();
+  for (const proto::Output& output : plan.outputs()) rows = std::max(rows, OutputRows(output));
+  for (const proto::Tiling& tiling : plan.tilings()) RETURN_IF_ERROR(VerifyTiling(tiling, rows));
   RETURN_IF_ERROR(VerifyTasks(plan));
-  for (const char* name : {kCreateStateProgram, kTrainProgram}) {
-    if (FindProgram(plan, name) == nullptr) return InvalidArgument("the plan lacks program ", name);
-  }
-  return absl::OkStatus();
+  return VerifyProgramNames(plan);
 }
 
 }  // namespace pipeshard

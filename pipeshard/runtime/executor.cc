@@ -4,9 +4,11 @@
 #include <cmath>
 
 #include "absl/strings/str_join.h"
+#include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/state_tile.h"
 #include "pipeshard/runtime/loaded_device.h"
 #include "pipeshard/runtime/stall_detector.h"
@@ -89,7 +91,7 @@ absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
     return Abort(InvalidArgument("the plan has no program '", name, "'"));
   }
   if (const absl::Status fed = CopyFeeds(*program, feeds); !fed.ok()) return Abort(fed);
-  if (name == kTrainProgram) BeginStep();
+  if (name == ProgramOfSteps(plan_).name()) BeginStep();
   // The closure is small enough for std::function to hold without allocating.
   threads_->Start([this, number = static_cast<int>(program - programs.begin())](int index) {
     RunDevice(slots_[index], number);
@@ -210,6 +212,21 @@ void Executor::ReadFetches(const proto::Program& program) {
                                     {reinterpret_cast<std::byte*>(&value), sizeof(value)});
     }
   }
+}
+
+absl::StatusOr<std::string> Executor::ReadYield(int device, int yield) const {
+  const auto slot = std::ranges::lower_bound(slots_, device, {}, &Slot::id);
+  if (slot == slots_.end() || slot->id != device) {
+    return InvalidArgument("host ", options_.host, " has no working device ", device);
+  }
+  const auto& yields = ProgramOfSteps(plan_).meshes(slot->place.mesh).yields();
+  if (yield < 0 || yield >= yields.size()) {
+    return InvalidArgument(PlaceOf(*slot), ": there is no yield ", yield);
+  }
+  std::string bytes(YieldBytes(plan_, yields[yield], slot->place.position), '\0');
+  slot->loaded->device().CopyOut(slot->loaded->Address(yields[yield].buffer()),
+                                 AsWritableBytes(bytes));
+  return bytes;
 }
 
 LoadedDevice* Executor::FindHolder(const TileId& tile) const {

@@ -37,7 +37,7 @@ struct TileId {
 };
 
 struct TracedStep {
-  int64_t step = 0;  // Counts the runs of the train program, from 1.
+  int64_t step = 0;  // Counts the runs of the train or the infer program, from 1.
   std::vector<TracedSpan> spans;
 };
 
@@ -67,6 +67,9 @@ class Executor {
   absl::StatusOr<absl::Span<const Fetched>> Run(absl::string_view program,
                                                 absl::Span<const DeviceFeeds> feeds,
                                                 absl::FunctionRef<bool()> is_cancelled);
+
+  // What a device has for one of its mesh's yields, after a run of the infer program.
+  absl::StatusOr<std::string> ReadYield(int device, int yield) const;
 
   // Whether this host holds that tile, and it has those bytes.
   absl::Status CheckStateRange(const TileId& tile, int64_t offset, int64_t bytes) const;

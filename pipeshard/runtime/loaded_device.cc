@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/programs.h"
 #include "pipeshard/runtime/plan_communication.h"
 
 namespace pipeshard {
@@ -34,7 +35,7 @@ absl::StatusOr<std::unique_ptr<LoadedDevice>> LoadedDevice::Load(
     for (const proto::Instruction& instruction : program.meshes(mesh).instructions()) {
       code.push_back(loaded->Prepare(instruction));
     }
-    if (&program == FindProgram(plan, kTrainProgram)) loaded->AddTimings(code, traced_entries);
+    if (&program == &ProgramOfSteps(plan)) loaded->AddTimings(code, traced_entries);
   }
   loaded->AddStreams();
   return loaded;

@@ -7,10 +7,12 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/runtime/cpu/backend.h"
 #include "pipeshard/runtime/plan_communication.h"
 #include "pipeshard/runtime/stall_detector.h"
+#include "pipeshard/worker/checkpoint_calls.h"
 
 namespace pipeshard {
 namespace {
@@ -88,13 +90,30 @@ absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled i
   for (const Fetched& fetched : fetches.value_or(absl::Span<const Fetched>())) {
     (*response.mutable_fetches())[std::string(fetched.name)] = fetched.value;
   }
-  if (is_traced_ && request.program() == kTrainProgram) *response.mutable_trace() = ReadTrace();
+  absl::Status status = fetches.ok() ? ReadYields(request, response) : fetches.status();
+  if (is_traced_ && request.program() == ProgramOfSteps(executor_->plan()).name()) {
+    *response.mutable_trace() = ReadTrace();
+  }
   {
     const std::lock_guard lock(mutex_);
     running_ = false;
   }
   turn_changed_.notify_all();
-  return fetches.status();
+  return status;
+}
+
+absl::Status HostJob::ReadYields(const proto::RunProgramRequest& request,
+                                 proto::RunProgramResponse& response) const {
+  int64_t total = 0;
+  for (const proto::RunProgramRequest::YieldRead& read : request.reads()) {
+    ASSIGN_OR_RETURN(std::string bytes, executor_->ReadYield(read.device(), read.yield()));
+    total += std::ssize(bytes);
+    if (total > kMaxCallBytes) {
+      return InvalidArgument("one call reads at most ", FormatBytes(kMaxCallBytes), " of outputs");
+    }
+    response.add_yields(std::move(bytes));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status HostJob::WaitForTurn(int64_t sequence, IsCancelled is_cancelled) {
@@ -166,6 +185,28 @@ absl::Status HostJob::ReadState(const proto::StatePieces& request, proto::StateP
   return absl::OkStatus();
 }
 
+absl::Status HostJob::SaveTiles(const proto::SaveTilesRequest& request, IsCancelled is_cancelled,
+                                proto::SaveTilesResponse& response) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckIdle());
+  const auto on_piece = [&] { return CountPiece(is_cancelled); };
+  return SaveHostTiles(*executor_, request, on_piece, response);
+}
+
+absl::Status HostJob::RestoreState(const proto::RestoreStateRequest& request,
+                                   IsCancelled is_cancelled,
+                                   proto::RestoreStateResponse& response) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckIdle());
+  const auto on_piece = [&] { return CountPiece(is_cancelled); };
+  return RestoreHostTiles(*executor_, host_, request, on_piece, response);
+}
+
+absl::Status HostJob::CountPiece(IsCancelled is_cancelled) {
+  ++checkpoint_pieces_;
+  return is_cancelled() ? absl::CancelledError("the call was cancelled") : absl::OkStatus();
+}
+
 absl::Status HostJob::PrepareCollectives(const proto::PrepareCollectivesRequest& request) {
   const proto::Plan& plan = executor_->plan();
   const int number = request.communicator();
@@ -230,7 +271,7 @@ proto::StepTrace HostJob::ReadTrace() const {
 }
 
 int64_t HostJob::progress() const {
-  return executor_->progress() + network_progress() + collective_progress_;
+  return executor_->progress() + network_progress() + collective_progress_ + checkpoint_pieces_;
 }
 
 int64_t HostJob::ProgressElsewhere() {

@@ -36,6 +36,10 @@ class HostJob {
   // A request with a bad piece changes nothing.
   absl::Status WriteState(const proto::StatePieces& request);
   absl::Status ReadState(const proto::StatePieces& request, proto::StatePieces& response);
+  absl::Status SaveTiles(const proto::SaveTilesRequest& request, IsCancelled is_cancelled,
+                         proto::SaveTilesResponse& response);
+  absl::Status RestoreState(const proto::RestoreStateRequest& request, IsCancelled is_cancelled,
+                            proto::RestoreStateResponse& response);
   // A bad request leaves the job running.
   absl::Status PrepareCollectives(const proto::PrepareCollectivesRequest& request);
   absl::Status RunCollectives(const proto::RunCollectivesRequest& request, IsCancelled is_cancelled,
@@ -58,6 +62,9 @@ class HostJob {
   absl::Status ConnectNetwork(IsCancelled is_cancelled);
   absl::Status WaitForTurn(int64_t sequence, IsCancelled is_cancelled);
   absl::Status CheckIdle() const;
+  absl::Status ReadYields(const proto::RunProgramRequest& request,
+                          proto::RunProgramResponse& response) const;
+  absl::Status CountPiece(IsCancelled is_cancelled);
   int64_t ProgressElsewhere();
   int64_t network_progress() const { return network_ == nullptr ? 0 : network_->progress(); }
 
@@ -71,6 +78,7 @@ class HostJob {
   std::unique_ptr<Executor> executor_;
   bool is_spare_ = false;
   std::atomic<int64_t> collective_progress_ = 0;
+  std::atomic<int64_t> checkpoint_pieces_ = 0;
 
   // Calls other than runs hold it throughout.
   std::mutex mutex_;

@@ -3,6 +3,7 @@
 #include <future>
 
 #include "pipeshard/base/clock.h"
+#include "pipeshard/base/file_call.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/proto/worker.grpc.pb.h"
 #include "pipeshard/runtime/transport/grpc_server.h"
@@ -52,6 +53,21 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
     return ServeJob(*context, [&](HostJob& job) { return job.ReadState(*request, *response); });
   }
 
+  grpc::Status SaveTiles(ServerContext* context, const proto::SaveTilesRequest* request,
+                         proto::SaveTilesResponse* response) override {
+    const auto is_cancelled = [&] { return context->IsCancelled(); };
+    return ServeJob(*context,
+                    [&](HostJob& job) { return job.SaveTiles(*request, is_cancelled, *response); });
+  }
+
+  grpc::Status RestoreState(ServerContext* context, const proto::RestoreStateRequest* request,
+                            proto::RestoreStateResponse* response) override {
+    const auto is_cancelled = [&] { return context->IsCancelled(); };
+    return ServeJob(*context, [&](HostJob& job) {
+      return job.RestoreState(*request, is_cancelled, *response);
+    });
+  }
+
   grpc::Status PrepareCollectives(ServerContext* context,
                                   const proto::PrepareCollectivesRequest* request,
                                   proto::Done* /*response*/) override {
@@ -75,6 +91,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
     };
     return Serve(*context, [&] {
       slot_.With(read).IgnoreError();  // A worker without a job has done nothing.
+      if (const auto call = FileCall::Oldest()) response->set_file_call(call->description);
       response->set_clock(ClockNanoseconds());
       return absl::OkStatus();
     });

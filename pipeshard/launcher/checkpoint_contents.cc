@@ -1,0 +1,219 @@
+#include "pipeshard/launcher/checkpoint_contents.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/base/units.h"
+#include "pipeshard/plan/checkpoint_manifest.h"
+#include "pipeshard/plan/queries.h"
+
+namespace pipeshard {
+namespace {
+
+using proto::Manifest;
+using proto::State;
+
+// More than a header spends on a tile beside its key, and a manifest on its step and its own head.
+constexpr int64_t kEntryBytes = 256;
+
+bool IsCheckpointed(const State& state) {
+  return state.saved() || state.kind() == State::TRAINED_WEIGHT ||
+         state.kind() == State::OPTIMIZER || state.kind() == State::SCALING;
+}
+
+class ContentsBuilder {
+ public:
+  ContentsBuilder(const proto::Plan& plan, CheckpointContents& contents)
+      : plan_(plan), places_(DevicePlaces(plan)), contents_(contents) {}
+
+  void Add(int index) {
+    const State& state = plan_.state(index);
+    const bool is_held = !state.locations().empty();
+    Manifest::Tensor& tensor = *contents_.manifest.add_tensors();
+    tensor.set_name(state.name());
+    tensor.set_kind(state.kind());
+    tensor.set_type(is_held ? std::string(CodeOf(ToDType(state.type()))) : state.stored_type());
+    *tensor.mutable_shape() = state.shape();
+    if (state.saved()) tensor.set_saved_type(state.stored_type());
+    if (!is_held) return AddTile(tensor, {}, CheckpointFile::kLauncher, {.state = index});
+    for (const proto::Location::Factor& factor : state.locations(0).factors()) {
+      Manifest::Split& split = *tensor.add_splits();
+      split.set_dim(factor.dim());
+      split.set_size(factor.tiles().size());
+      split.set_inner(factor.inner());
+    }
+    AddHeldTiles(tensor, index);
+  }
+
+ private:
+  void AddHeldTiles(Manifest::Tensor& tensor, int state) {
+    const proto::Location& at = plan_.state(state).locations(0);
+    const proto::Mesh& mesh = plan_.meshes(at.mesh());
+    const auto host_of = [&](int position) { return places_[mesh.devices(position)].host; };
+    const auto load_of = [&](int position) { return bytes_by_host_[host_of(position)]; };
+    const MeshPlace first = PlaceIn(mesh, 0);
+    for (int rank = 0; rank < first.GroupSize(SplitAxes(at)); ++rank) {
+      const MeshPlace place = first.Member(SplitAxes(at), rank);
+      const int writer = std::ranges::min(place.GroupPositions(CopyAxes(at)), {}, load_of);
+      AddTile(tensor, RangesOf(at, place), host_of(writer), {.state = state, .position = writer});
+    }
+  }
+
+  void AddTile(Manifest::Tensor& tensor, const TileRanges& ranges, int host,
+               CheckpointFile::Tile source) {
+    const TileEntry entry(tensor.name(), TypeInCheckpoint(tensor), ranges);
+    if (entry.type.bytes() == 0) return;
+    source.tensor = contents_.manifest.tensors_size() - 1;
+    source.tile = tensor.tiles_size();
+    Manifest::Tile& tile = *tensor.add_tiles();
+    tile.set_file(FileOf(host));
+    for (const FactorRange& range : ranges) {
+      tile.add_begins(range.held.begin);
+      tile.add_ends(range.held.end);
+    }
+    tile.mutable_checksums()->Resize(static_cast<int>(entry.checksums()), 0);
+    contents_.files[tile.file()].tiles.push_back(source);
+    bytes_by_host_[host] += entry.type.bytes();
+    contents_.bytes += entry.type.bytes() + std::ssize(entry.key) + kEntryBytes;
+  }
+
+  int FileOf(int host) {
+    const auto [entry, is_new] = files_by_host_.emplace(host, contents_.manifest.files_size());
+    if (is_new) {
+      contents_.files.push_back({host});
+      contents_.manifest.add_files(host == CheckpointFile::kLauncher
+                                       ? "launcher.safetensors"
+                                       : absl::StrCat("host-", host, ".safetensors"));
+    }
+    return entry->second;
+  }
+
+  const proto::Plan& plan_;
+  const std::vector<DevicePlace> places_;
+  CheckpointContents& contents_;
+  std::map<int, int64_t> bytes_by_host_;
+  std::map<int, int> files_by_host_;
+};
+
+// What must be equal in two runs: a description of each thing, and its value.
+using Facts = std::map<std::string, std::string>;
+
+Facts FactsOfRun(const Manifest& manifest) {
+  Facts facts = {{"the batch size", absl::StrCat(manifest.batch())},
+                 {"the seed", absl::StrCat(manifest.seed())},
+                 {"the loss", manifest.loss()},
+                 {"the optimizer", manifest.optimizer()}};
+  for (const Manifest::Fact& fact : manifest.identity()) {
+    facts[absl::StrCat("'", fact.name(), "'")] = fact.value();
+  }
+  return facts;
+}
+
+Facts FactsOfModel(const Manifest& manifest) {
+  Facts facts;
+  for (const Manifest::Tensor& tensor : manifest.tensors()) {
+    if (tensor.kind() == State::OPTIMIZER || tensor.kind() == State::SCALING) continue;
+    facts[absl::StrCat("the model's weight '", tensor.name(), "'")] =
+        absl::StrCat(ShapeToString(tensor.shape()),
+                     tensor.kind() == State::TRAINED_WEIGHT ? "" : " (not trained)");
+  }
+  return facts;
+}
+
+Facts FactsOfModelFile(const Manifest& manifest) {
+  if (manifest.model_fingerprint() == 0) return {};
+  return {{"the fingerprint of the model's file",
+           absl::StrCat(absl::Hex(manifest.model_fingerprint(), absl::kZeroPad16))}};
+}
+
+Facts FactsOfOptimizer(const Manifest& manifest) {
+  Facts facts;
+  for (const Manifest::Tensor& tensor : manifest.tensors()) {
+    if (tensor.kind() != State::OPTIMIZER) continue;
+    facts[absl::StrCat("the optimizer's state '", tensor.name(), "'")] =
+        ShapeToString(tensor.shape());
+  }
+  return facts;
+}
+
+void AddDifferences(const Facts& stored, const Facts& own, std::vector<std::string>& differences) {
+  Facts both = stored;
+  both.insert(own.begin(), own.end());
+  for (const auto& fact : both) {
+    const auto value_in = [&](const Facts& facts) {
+      return facts.contains(fact.first) ? facts.at(fact.first) : "absent";
+    };
+    if (stored.contains(fact.first) == own.contains(fact.first) &&
+        value_in(stored) == value_in(own)) {
+      continue;
+    }
+    differences.push_back(
+        absl::StrCat(fact.first, " is ", value_in(stored), " there and ", value_in(own), " here"));
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<CheckpointContents> PlanCheckpoints(
+    const proto::Plan& plan, uint32_t seed, const std::map<std::string, std::string>& identity) {
+  CheckpointContents contents;
+  Manifest& manifest = contents.manifest;
+  manifest.set_seed(seed);
+  manifest.set_batch(plan.batch());
+  manifest.set_model_fingerprint(plan.model_fingerprint());
+  manifest.set_loss(plan.loss());
+  manifest.set_optimizer(plan.optimizer());
+  manifest.set_precision(plan.precision());
+  for (const auto& [name, value] : identity) {
+    Manifest::Fact& fact = *manifest.add_identity();
+    fact.set_name(name);
+    fact.set_value(value);
+  }
+  ContentsBuilder builder(plan, contents);
+  for (int state = 0; state < plan.state_size(); ++state) {
+    if (IsCheckpointed(plan.state(state))) builder.Add(state);
+  }
+  const int64_t manifest_bytes = static_cast<int64_t>(manifest.ByteSizeLong()) + kEntryBytes;
+  if (manifest_bytes > kMaxManifestBytes) {
+    return InvalidArgument("the manifest of a checkpoint would take ", FormatBytes(manifest_bytes),
+                           ", and may take ", FormatBytes(kMaxManifestBytes));
+  }
+  contents.bytes += manifest_bytes;
+  return contents;
+}
+
+absl::Status CheckSameRun(const Manifest& stored, const Manifest& own) {
+  constexpr size_t kShown = 6;
+  std::vector<std::string> differences;
+  for (const auto facts_of : {FactsOfRun, FactsOfModelFile, FactsOfModel}) {
+    AddDifferences(facts_of(stored), facts_of(own), differences);
+  }
+  // Any other difference would show here again, many times over.
+  if (differences.empty()) {
+    AddDifferences(FactsOfOptimizer(stored), FactsOfOptimizer(own), differences);
+  }
+  if (differences.empty()) return absl::OkStatus();
+  if (differences.size() > kShown) {
+    differences[kShown] = absl::StrCat("and ", differences.size() - kShown, " more");
+    differences.resize(kShown + 1);
+  }
+  return InvalidArgument("it is the checkpoint of another run: ", absl::StrJoin(differences, "; "));
+}
+
+std::vector<int> StatesToRestore(const proto::Plan& plan, const Manifest& stored) {
+  std::map<std::string, Shape> shapes;
+  for (const Manifest::Tensor& tensor : stored.tensors()) shapes[tensor.name()] = ShapeOf(tensor);
+  std::vector<int> states;
+  for (int index = 0; index < plan.state_size(); ++index) {
+    const State& state = plan.state(index);
+    const auto shape = shapes.find(state.name());
+    if (IsCheckpointed(state) && !state.locations().empty() && shape != shapes.end() &&
+        shape->second == ShapeOf(state)) {
+      states.push_back(index);
+    }
+  }
+  return states;
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,199 @@
+#include "pipeshard/launcher/checkpointer.h"
+
+#include <algorithm>
+
+#include "pipeshard/base/status.h"
+#include "pipeshard/base/units.h"
+#include "pipeshard/launcher/model_state.h"
+#include "pipeshard/launcher/physical_mesh.h"
+#include "pipeshard/plan/checkpoint_tiles.h"
+
+namespace pipeshard {
+namespace {
+
+// The place was fine at the launch, so its loss is a failure of the run and not bad input.
+absl::Status StorageFailure(const absl::Status& status) {
+  return status.ok() ? status : absl::DataLossError(status.message());
+}
+
+}  // namespace
+
+absl::StatusOr<Checkpointer> Checkpointer::Open(const proto::Plan& plan,
+                                                const LaunchOptions& options) {
+  const CheckpointOptions& given = options.checkpoints;
+  if (given.keep < 1) return InvalidArgument("at least 1 checkpoint is kept, not ", given.keep);
+  ASSIGN_OR_RETURN(CheckpointContents contents,
+                   PlanCheckpoints(plan, options.seed, given.identity));
+  ASSIGN_OR_RETURN(CheckpointFolder folder, CheckpointFolder::Hold(given.folder, !given.resume));
+  Checkpointer result(plan, given, std::move(contents), std::move(folder));
+  ASSIGN_OR_RETURN(result.candidates_, ListCheckpoints(result.folder_.path()));
+  RETURN_IF_ERROR(result.FindCandidate());
+  RETURN_IF_ERROR(result.folder_.RemoveLeftovers());
+  RETURN_IF_ERROR(result.CheckRoom());
+  return result;
+}
+
+// The oldest checkpoint goes only once the newest is whole.
+absl::Status Checkpointer::CheckRoom() {
+  ASSIGN_OR_RETURN(const int64_t room, folder_.CheckRoom(contents_.bytes));
+  const int64_t more = room / contents_.bytes;
+  if (more + std::ssize(candidates_) <= options_.keep) {
+    notes_.push_back(absl::StrCat(folder_.path(), " has room for only ",
+                                  Plural(more, "more checkpoint"), " of ",
+                                  FormatBytes(contents_.bytes), ", which is too little to keep ",
+                                  options_.keep, " and write the next"));
+  }
+  return absl::OkStatus();
+}
+
+// Passes over those whose damage shows without reading their tiles.
+absl::Status Checkpointer::FindCandidate() {
+  while (!candidates_.empty()) {
+    absl::Status status = ReadNewest();
+    if (!absl::IsDataLoss(status)) return status;
+    PassOverNewest(status);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::ReadNewest() {
+  ASSIGN_OR_RETURN(stored_, ReadManifest(newest()));
+  RETURN_IF_ERROR(At("cannot resume from " + newest(), CheckSameRun(stored_, contents_.manifest)));
+  if (stored_.step() != candidates_.rbegin()->first) {
+    return absl::DataLossError(absl::StrCat("it holds step ", stored_.step()));
+  }
+  return CheckpointReader(newest(), stored_).CheckFiles();
+}
+
+void Checkpointer::PassOverNewest(const absl::Status& damage) {
+  damaged_[newest()] = std::string(damage.message());
+  candidates_.erase(std::prev(candidates_.end()));
+}
+
+absl::StatusOr<Checkpointer::Restored> Checkpointer::Restore(
+    PhysicalMeshGroup& group, absl::FunctionRef<absl::Status()> create_state) {
+  Restored restored;
+  while (!candidates_.empty()) {
+    const std::vector<int> states = StatesToRestore(*plan_, stored_);
+    const absl::Status status = LoadNewest(group, states);
+    if (status.ok()) {
+      restored = {{stored_.step(), stored_.non_finite_steps()}, {states.begin(), states.end()}};
+      saved_step_ = stored_.step();
+      break;
+    }
+    if (!absl::IsDataLoss(status)) return status;
+    PassOverNewest(status);
+    RETURN_IF_ERROR(FindCandidate());
+    RETURN_IF_ERROR(create_state());
+  }
+  for (const auto& [path, damage] : damaged_) {
+    ASSIGN_OR_RETURN(const std::string moved, folder_.SetAside(path));
+    notes_.push_back(absl::StrCat("the checkpoint ", path, " is damaged (", damage,
+                                  "); it was passed over, and is now ", moved));
+  }
+  if (options_.resume && candidates_.empty()) {
+    notes_.push_back(folder_.path() + " has no whole checkpoint, so training starts afresh");
+  } else if (options_.resume && stored_.precision() != plan_->precision()) {
+    notes_.push_back(absl::StrCat("the checkpoint was trained in ", stored_.precision(),
+                                  ", and training goes on in ", plan_->precision()));
+  }
+  stored_ = {};
+  return restored;
+}
+
+absl::Status Checkpointer::LoadNewest(PhysicalMeshGroup& group,
+                                      const std::vector<int>& states) const {
+  proto::RestoreStateRequest request;
+  request.set_checkpoint(newest());
+  request.mutable_states()->Add(states.begin(), states.end());
+  const std::unique_ptr<TaskSeries> series = group.NewSeries("reading " + newest());
+  std::vector<const proto::RestoreStateResponse*> responses(plan_->devices_per_host_size());
+  for (int host = 0; host < std::ssize(responses); ++host) {
+    responses[host] = &series->Send(host, "tiles", kRestoreState, request);
+  }
+  RETURN_IF_ERROR(series->Wait());
+  for (const proto::RestoreStateResponse* response : responses) {
+    if (!response->damage().empty()) return absl::DataLossError(response->damage());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> Checkpointer::Save(PhysicalMeshGroup& group, ModelState& state,
+                                               const JobPosition& position) {
+  // Only a step changes state.
+  const std::string path = folder_.PathOf(position.steps);
+  if (saved_step_ == position.steps && IsCheckpoint(path)) return path;
+  const absl::StatusOr<std::string> draft = folder_.BeginDraft(position.steps);
+  if (!draft.ok()) return StorageFailure(draft.status());
+  contents_.manifest.set_step(position.steps);
+  contents_.manifest.set_non_finite_steps(position.non_finite_steps);
+  absl::Status status = WriteFiles(*draft, group, state);
+  if (status.ok()) status = StorageFailure(WriteManifest(*draft, contents_.manifest));
+  if (status.ok()) status = StorageFailure(folder_.Commit(position.steps));
+  // What cannot be deleted now is tried again at the next save.
+  if (absl::IsDataLoss(status)) folder_.RemoveLeftovers().IgnoreError();
+  RETURN_IF_ERROR(status);
+  saved_step_ = position.steps;
+  folder_.KeepNewest(options_.keep).IgnoreError();
+  return path;
+}
+
+absl::Status Checkpointer::WriteFiles(const std::string& draft, PhysicalMeshGroup& group,
+                                      ModelState& state) {
+  const std::unique_ptr<TaskSeries> series = group.NewSeries("writing a checkpoint");
+  std::map<int, const proto::SaveTilesResponse*> responses;  // By file.
+  std::optional<int> own_file;
+  for (int file = 0; file < std::ssize(contents_.files); ++file) {
+    const auto& [host, tiles] = contents_.files[file];
+    if (host == CheckpointFile::kLauncher) {
+      own_file = file;
+      continue;
+    }
+    proto::SaveTilesRequest request;
+    request.set_path(absl::StrCat(draft, "/", contents_.manifest.files(file)));
+    for (const CheckpointFile::Tile& tile : tiles) {
+      proto::SaveTilesRequest::Tile& asked = *request.add_tiles();
+      asked.set_state(tile.state);
+      asked.set_position(tile.position);
+    }
+    responses[file] = &series->Send(host, contents_.manifest.files(file), kSaveTiles, request);
+  }
+  RETURN_IF_ERROR(series->Wait());
+  for (const auto& [file, response] : responses) {
+    if (!response->failure().empty()) return absl::DataLossError(response->failure());
+    RETURN_IF_ERROR(TakeChecksums(file, response->checksums()));
+  }
+  return own_file ? StorageFailure(WriteOwnFile(draft, *own_file, state)) : absl::OkStatus();
+}
+
+absl::Status Checkpointer::WriteOwnFile(const std::string& draft, int file, ModelState& state) {
+  const std::vector<CheckpointFile::Tile>& tiles = contents_.files[file].tiles;
+  std::vector<TileEntry> entries;
+  for (const CheckpointFile::Tile& tile : tiles) {
+    const proto::Manifest::Tensor& tensor = contents_.manifest.tensors(tile.tensor);
+    entries.push_back(EntryOf(tensor, tensor.tiles(tile.tile)));
+  }
+  const auto read = [&](int index, Interval elements) -> absl::StatusOr<Tensor> {
+    ASSIGN_OR_RETURN(const Tensor values, state.FirstValues({tiles[index].state, elements}));
+    return values.As(entries[index].type.dtype);
+  };
+  const std::string path = absl::StrCat(draft, "/", contents_.manifest.files(file));
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> checksums, WriteTileFile(path, entries, read));
+  return TakeChecksums(file, checksums);
+}
+
+absl::Status Checkpointer::TakeChecksums(int file, absl::Span<const uint64_t> checksums) {
+  for (const CheckpointFile::Tile& tile : contents_.files[file].tiles) {
+    auto& own = *contents_.manifest.mutable_tensors(tile.tensor)
+                     ->mutable_tiles(tile.tile)
+                     ->mutable_checksums();
+    if (std::ssize(checksums) < own.size()) {
+      return absl::InternalError("a worker wrote only part of " + contents_.manifest.files(file));
+    }
+    std::copy_n(checksums.begin(), own.size(), own.begin());
+    checksums.remove_prefix(own.size());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace pipeshard
