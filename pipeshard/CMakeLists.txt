@@ -38,5 +38,5 @@ target_link_libraries(pipeshard_cli PRIVATE
   pipeshard_compiler pipeshard_launcher pipeshard_worker CLI11::CLI11 nlohmann_json::nlohmann_json)
 pipeshard_set_options(pipeshard_cli)
 # The flags are parsed once, and CLI11 compiles far faster unoptimized.
-set_source_files_properties(launcher/cli/main.cc PROPERTIES
+set_source_files_properties(launcher/cli/flags.cc launcher/cli/main.cc PROPERTIES
   COMPILE_DEFINITIONS PIPESHARD_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)

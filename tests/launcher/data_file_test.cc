@@ -1,5 +1,8 @@
-#include "pipeshard/launcher/data_file.h"
+#include <set>
 
+#include "pipeshard/launcher/data_order.h"
+#include "pipeshard/launcher/dataset.h"
+#include "pipeshard/launcher/inputs.h"
 #include "pipeshard/plan/queries.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
@@ -33,7 +36,7 @@ class DataFileTest : public ::testing::Test {
   }
 
   absl::StatusOr<Dataset> OpenPath(const std::string& path) {
-    ASSIGN_OR_RETURN(DataFile data, DataFile::Open(path));
+    ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenDataFiles({path}));
     return Dataset::Create(std::move(data), plan_);
   }
   absl::StatusOr<Dataset> OpenText(const std::string& text) {
@@ -51,7 +54,7 @@ class DataFileTest : public ::testing::Test {
 };
 
 std::string Text(const NamedTensors& batch, const std::string& name) {
-  return std::string(AsText(batch.at(name).bytes()));
+  return std::string(AsText(batch.at(name).As(DType::kUInt8).bytes()));
 }
 
 TEST_F(DataFileTest, RowsWrapAroundAndAreConverted) {
@@ -83,14 +86,14 @@ TEST_F(DataFileTest, RefusesFloatsScalarsAndUnequalOrNoRows) {
 TEST_F(DataFileTest, ChecksOnlyTheRowsThatAreUsed) {
   const Tensor labels = Tensor::Integers({3, 3}, {0, -100, 119, 0, 0, 0, 0, 120, 0});
   ASSERT_OK_AND_ASSIGN(const Dataset data, OpenTensors({{"ids", counting_}, {"labels", labels}}));
-  EXPECT_OK(data.CheckValues(1));
-  EXPECT_TRUE(IsRefused(data.CheckValues(2), "tensor 'labels', row 2: 120 is out of range"));
+  EXPECT_OK(data.CheckFirstRows(1));
+  EXPECT_TRUE(IsRefused(data.CheckFirstRows(2), "tensor 'labels', row 2: 120 is out of range"));
 }
 
 TEST_F(DataFileTest, OnlyLabelsMayBeIgnored) {
   const Tensor ids = Tensor::Integers({1, 3}, {0, -100, 1});
   ASSERT_OK_AND_ASSIGN(const Dataset data, OpenTensors({{"ids", ids}, {"labels", ids}}));
-  EXPECT_TRUE(IsRefused(data.CheckValues(1), "tensor 'ids', row 0: -100"));
+  EXPECT_TRUE(IsRefused(data.CheckFirstRows(1), "tensor 'ids', row 0: -100"));
 }
 
 TEST_F(DataFileTest, NextTokenLabelsDefaultToTheInput) {
@@ -131,9 +134,36 @@ TEST_F(DataFileTest, RefusesTextThatTheModelCannotTake) {
   EXPECT_TRUE(IsRefused(OpenText(""), "too short"));
   EXPECT_TRUE(IsRefused(OpenText("\xFF\xFEtext"), "save it as UTF-8"));
   ASSERT_OK_AND_ASSIGN(const Dataset data, OpenText("abcz"));
-  EXPECT_TRUE(IsRefused(data.CheckValues(1), "122 is out of range"));
+  EXPECT_TRUE(IsRefused(data.CheckFirstRows(1), "122 is out of range"));
   plan_.mutable_inputs(1)->set_type(proto::FLOAT32);
   EXPECT_TRUE(IsRefused(OpenText("abcd"), "one input of tokens"));
+}
+
+TEST_F(DataFileTest, TruncationPastAPageIsAnErrorAndNoSignal) {
+  ASSERT_OK_AND_ASSIGN(const Dataset data, OpenText(std::string(100'000, 'a')));
+  std::filesystem::resize_file(folder_.Path("book.TXT"), 0);
+  for (int step : {0, 10'000}) {
+    EXPECT_THAT(data.ReadBatch(step).status().ToString(), HasSubstr("book.TXT was truncated"));
+  }
+}
+
+TEST(ShuffledRowTest, PermutesAnyNumberOfRows) {
+  for (int64_t rows : {1, 2, 3, 63, 64, 65, 1000, 4097}) {
+    std::set<int64_t> seen;
+    for (int64_t place = 0; place < rows; ++place) seen.insert(ShuffledRow(place, rows, 7, 2));
+    EXPECT_EQ(std::ssize(seen), rows);
+    EXPECT_EQ(*seen.begin(), 0);
+    EXPECT_EQ(*seen.rbegin(), rows - 1);
+  }
+}
+
+TEST(ShuffledRowTest, EveryPairOfRowsComesFirstAboutEquallyOften) {
+  std::map<std::pair<int64_t, int64_t>, int> counts;
+  for (int pass = 0; pass < 20'000; ++pass) {
+    ++counts[{ShuffledRow(0, 5, 0, pass), ShuffledRow(1, 5, 0, pass)}];
+  }
+  EXPECT_EQ(counts.size(), 20U);
+  for (const auto& [pair, count] : counts) EXPECT_NEAR(count, 1000, 150);  // 5 deviations.
 }
 
 TEST(FindInputEqualToLabelsTest, LooksPastIgnoredLabels) {

@@ -1,5 +1,6 @@
 #include "pipeshard/launcher/cli/commands.h"
 
+#include <functional>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -10,18 +11,23 @@
 #include "pipeshard/compiler/gpt.h"
 #include "pipeshard/compiler/onnx.h"
 #include "pipeshard/launcher/cli/console.h"
+#include "pipeshard/launcher/cli/inference_run.h"
+#include "pipeshard/launcher/cli/launch.h"
 #include "pipeshard/launcher/cli/outputs.h"
 #include "pipeshard/launcher/cli/storage_watchdog.h"
 #include "pipeshard/launcher/cli/training_run.h"
 #include "pipeshard/launcher/model_state.h"
 #include "pipeshard/plan/plan_access.h"
 #include "pipeshard/plan/planned_cluster.h"
+#include "pipeshard/plan/queries.h"
 
 namespace pipeshard::cli {
 namespace {
 
-absl::StatusOr<Graph> LoadModel(const CompileFlags& flags, const StoredTensors& data) {
-  absl::string_view settings = flags.model;
+using Compiler = std::function<absl::StatusOr<Plan>(const Graph&, const VirtualMesh&)>;
+
+absl::StatusOr<Graph> LoadModel(const ModelFlags& flags, const StoredTensors& data) {
+  absl::string_view settings = flags.path;
   if (settings == "gpt") settings = "gpt:";
   if (absl::ConsumePrefix(&settings, "gpt:")) {
     if (!flags.dims.empty()) {
@@ -32,26 +38,56 @@ absl::StatusOr<Graph> LoadModel(const CompileFlags& flags, const StoredTensors& 
   }
   OnnxOptions options = {.batch = flags.batch, .dims = flags.dims};
   for (const auto& [name, stored] : data) options.data_shapes[name] = stored.type.shape;
-  return ImportOnnx(flags.model, options);
+  return ImportOnnx(flags.path, options);
 }
 
-absl::StatusOr<Plan> CompileModel(const CompileFlags& flags, Cluster cluster,
+template <typename Adaptive>
+absl::Status Tune(const CompileFlags& flags, Adaptive& optimizer) {
+  if (flags.momentum) {
+    return InvalidArgument("--momentum needs --optimizer sgd; the others take --betas");
+  }
+  if (flags.betas) std::tie(optimizer.beta1, optimizer.beta2) = *flags.betas;
+  if (flags.epsilon) optimizer.epsilon = *flags.epsilon;
+  return absl::OkStatus();
+}
+
+absl::Status Tune(const CompileFlags& flags, Sgd& optimizer) {
+  if (flags.betas || flags.epsilon) {
+    return InvalidArgument(flags.betas ? "--betas" : "--eps", " needs --optimizer adamw or lamb");
+  }
+  if (flags.momentum) optimizer.momentum = *flags.momentum;
+  return absl::OkStatus();
+}
+
+// `flags` must outlive the result.
+absl::StatusOr<Compiler> TrainingCompiler(const CompileFlags& flags) {
+  Optimizer optimizer = flags.optimizer;
+  RETURN_IF_ERROR(std::visit([&](auto& chosen) { return Tune(flags, chosen); }, optimizer));
+  return Compiler([&flags, optimizer](const Graph& model, const VirtualMesh& mesh) {
+    return Compile({.model = model,
+                    .loss = flags.loss,
+                    .optimizer = optimizer,
+                    .freeze = flags.freeze,
+                    .precision = flags.model.precision,
+                    .no_decay = flags.no_decay},
+                   mesh, flags.model.parallelism);
+  });
+}
+
+absl::StatusOr<Plan> CompileModel(const ModelFlags& flags, const Compiler& compile, Cluster cluster,
                                   const StoredTensors& data) {
   ASSIGN_OR_RETURN(const VirtualMesh mesh, VirtualMesh::Create(std::move(cluster)));
   ASSIGN_OR_RETURN(const Graph model, LoadModel(flags, data));
   for (const std::string& warning : model.warnings()) PrintWarning(warning);
-  return Compile({.model = model,
-                  .loss = flags.loss,
-                  .optimizer = flags.optimizer,
-                  .freeze = flags.freeze,
-                  .precision = flags.precision},
-                 mesh, flags.parallelism);
+  return compile(model, mesh);
 }
 
-absl::StatusOr<Plan> CompileForThisMachine(const CompileFlags& flags, Cluster cluster,
+absl::StatusOr<Plan> CompileForThisMachine(const ModelFlags& flags, const Compiler& compile,
                                            const StoredTensors& data) {
+  ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(flags.hardware));
+  RETURN_IF_ERROR(CheckRunnable(cluster));
   const std::optional<int64_t> share = ShareThisMachine(cluster);
-  absl::StatusOr<Plan> plan = CompileModel(flags, std::move(cluster), data);
+  absl::StatusOr<Plan> plan = CompileModel(flags, compile, std::move(cluster), data);
   // A refusal that quotes the limit must say where a number that the user never gave comes from.
   if (plan.ok() || !share || !absl::StrContains(plan.status().message(), FormatBytes(*share))) {
     return plan;
@@ -65,11 +101,12 @@ absl::StatusOr<Plan> CompileForThisMachine(const CompileFlags& flags, Cluster cl
 }  // namespace
 
 absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_path) {
-  ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(flags.hardware));
-  ASSIGN_OR_RETURN(const Plan plan, CompileModel(flags, std::move(cluster), {}));
+  ASSIGN_OR_RETURN(const Compiler compile, TrainingCompiler(flags));
+  ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(flags.model.hardware));
+  ASSIGN_OR_RETURN(const Plan plan, CompileModel(flags.model, compile, std::move(cluster), {}));
   const proto::Plan& message = PlanAccess::Message(plan);
   RETURN_IF_ERROR(CheckOutputsAreDistinct({{"-o", plan_path}},
-                                          {{"the cluster file", flags.hardware.cluster}},
+                                          {{"the cluster file", flags.model.hardware.cluster}},
                                           ModelFiles(message, message.model_path())));
   RETURN_IF_ERROR(plan.Save(plan_path));
   PrintNote(plan.Summary());
@@ -96,19 +133,43 @@ absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags) {
   ASSIGN_OR_RETURN(const Plan plan, Plan::Load(plan_path));
   ASSIGN_OR_RETURN(const Cluster cluster, PlannedCluster(PlanAccess::Message(plan)));
   RETURN_IF_ERROR(At(plan_path, CheckRunnable(cluster)));
-  ASSIGN_OR_RETURN(DataFile data, DataFile::Open(flags.data));
+  if (FindProgram(PlanAccess::Message(plan), kTrainProgram) == nullptr) {
+    return InvalidArgument(plan_path,
+                           " is a plan of inference; give its model to `pipeshard infer`");
+  }
+  ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(flags.data));
   return RunTraining(plan, {"the plan", plan_path}, std::move(data), flags);
 }
 
 absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags) {
   const StorageWatchdog watchdog(run_flags.launch.timeout_seconds);
-  ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(compile_flags.hardware));
-  RETURN_IF_ERROR(CheckRunnable(cluster));
-  ASSIGN_OR_RETURN(DataFile data, DataFile::Open(run_flags.data));
-  ASSIGN_OR_RETURN(const Plan plan,
-                   CompileForThisMachine(compile_flags, std::move(cluster), data.tensors));
-  return RunTraining(plan, {"the cluster file", compile_flags.hardware.cluster}, std::move(data),
+  const ModelFlags& model = compile_flags.model;
+  ASSIGN_OR_RETURN(const Compiler compile, TrainingCompiler(compile_flags));
+  ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(run_flags.data));
+  ASSIGN_OR_RETURN(const Plan plan, CompileForThisMachine(model, compile, data.front().tensors));
+  return RunTraining(plan, {"the cluster file", model.hardware.cluster}, std::move(data),
                      run_flags);
+}
+
+absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags) {
+  const StorageWatchdog watchdog(flags.launch.timeout_seconds);
+  const Compiler compile = [&](const Graph& model, const VirtualMesh& mesh) {
+    return CompileInference({.model = model, .precision = model_flags.precision}, mesh,
+                            model_flags.parallelism);
+  };
+  ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(flags.data));
+  ASSIGN_OR_RETURN(const Plan plan,
+                   CompileForThisMachine(model_flags, compile, data.front().tensors));
+  return RunInference(plan, {"the cluster file", model_flags.hardware.cluster}, std::move(data),
+                      flags);
+}
+
+absl::Status WeightsCommand(const std::string& checkpoint, const std::string& path) {
+  const StorageWatchdog watchdog(LaunchOptions().timeout_seconds);
+  ASSIGN_OR_RETURN(const std::vector<std::string> notes, ExtractWeights(checkpoint, path));
+  for (const std::string& note : notes) PrintNote(absl::StrCat("note: ", note, "\n"));
+  PrintOutcome(absl::StrCat("Saved the weights to ", path, "\n"));
+  return absl::OkStatus();
 }
 
 }  // namespace pipeshard::cli

@@ -5,6 +5,8 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "pipeshard/compiler/compile.h"
 #include "pipeshard/launcher/cli/hardware.h"
@@ -14,16 +16,25 @@ namespace pipeshard::cli {
 
 inline constexpr int64_t kDefaultGptBatch = 8;
 
-struct CompileFlags {
-  std::string model;
+// What training and inference both compile with.
+struct ModelFlags {
+  std::string path;
   HardwareFlags hardware;
   Parallelism parallelism;
   std::optional<int64_t> batch;
   std::map<std::string, int64_t> dims;
+  Precision precision = Precision::kFloat32;
+};
+
+struct CompileFlags {
+  ModelFlags model;
   Loss loss = CrossEntropy{};
   Optimizer optimizer = AdamW{};
+  std::optional<double> momentum;
+  std::optional<std::pair<double, double>> betas;
+  std::optional<double> epsilon;
   std::string freeze;
-  Precision precision = Precision::kFloat32;
+  std::string no_decay;
 };
 
 struct ExplainFlags {
@@ -32,9 +43,21 @@ struct ExplainFlags {
 };
 
 struct RunFlags {
-  std::string data;
+  std::vector<std::string> data;
+  bool shuffle = false;
   std::optional<int64_t> steps;  // By default, enough to use every row once.
+  std::vector<std::string> eval_data;
+  std::optional<int64_t> eval_every;
+  std::optional<int64_t> eval_batches;
+  std::optional<int64_t> checkpoint_every;
   std::string metrics;
+  std::string save;
+  LaunchOptions launch;
+};
+
+struct InferFlags {
+  std::vector<std::string> data;
+  std::string weights;
   std::string save;
   LaunchOptions launch;
 };
@@ -44,8 +67,10 @@ struct BenchFlags;
 absl::Status BenchCommand(const BenchFlags& flags);
 absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_path);
 absl::Status ExplainCommand(const std::string& plan_path, const ExplainFlags& flags);
+absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags);
 absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags);
 absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags);
+absl::Status WeightsCommand(const std::string& checkpoint, const std::string& path);
 // Returns on SIGINT or SIGTERM.
 absl::Status WorkerCommand(const std::string& listen);
 

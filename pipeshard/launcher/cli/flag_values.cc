@@ -37,6 +37,26 @@ absl::StatusOr<double> ParseAmount(const std::string& text) {
   return InvalidArgument("'", text, "' is not a number of at least 0, such as 0.5 or 3e-4");
 }
 
+absl::StatusOr<double> ParseFraction(const std::string& text) {
+  const absl::StatusOr<double> value = ParseAmount(text);
+  if (value.ok() && *value < 1) return *value;
+  return InvalidArgument("'", text, "' is not a number of at least 0 and below 1, such as 0.9");
+}
+
+absl::StatusOr<std::pair<double, double>> ParseBetas(const std::string& text) {
+  const std::vector<std::string> items = ListItems(text);
+  if (items.size() != 2) return InvalidArgument("'", text, "' is not two numbers such as 0.9,0.95");
+  ASSIGN_OR_RETURN(const double first, ParseFraction(items[0]));
+  ASSIGN_OR_RETURN(const double second, ParseFraction(items[1]));
+  return std::pair(first, second);
+}
+
+absl::StatusOr<double> ParseEpsilon(const std::string& text) {
+  const absl::StatusOr<double> value = ParseAmount(text);
+  if (value.ok() && *value >= 1e-30 && *value <= 1) return *value;
+  return InvalidArgument("'", text, "' is not a number from 1e-30 to 1, such as 1e-8");
+}
+
 absl::StatusOr<double> ParseGigabits(const std::string& text) {
   const absl::StatusOr<double> rate = ParseAmount(text);
   if (rate.ok() && *rate >= 1e-3 && *rate <= 1e6) return *rate;

@@ -17,7 +17,10 @@ namespace pipeshard::cli {
 
 absl::StatusOr<std::string> ParseText(const std::string& text);  // Any but the empty one.
 absl::StatusOr<int64_t> ParseInteger(const std::string& text, int64_t lowest, int64_t highest);
-absl::StatusOr<double> ParseAmount(const std::string& text);  // Finite, and at least 0.
+absl::StatusOr<double> ParseAmount(const std::string& text);    // Finite, and at least 0.
+absl::StatusOr<double> ParseFraction(const std::string& text);  // At least 0, and below 1.
+absl::StatusOr<std::pair<double, double>> ParseBetas(const std::string& text);  // "0.9,0.95".
+absl::StatusOr<double> ParseEpsilon(const std::string& text);
 absl::StatusOr<double> ParseGigabits(const std::string& text);
 absl::StatusOr<VirtualMesh::LocalShape> ParseMesh(const std::string& text);
 absl::StatusOr<std::pair<std::string, int64_t>> ParseDim(const std::string& text);

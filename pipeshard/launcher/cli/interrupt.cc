@@ -1,16 +1,46 @@
 #include "pipeshard/launcher/cli/interrupt.h"
 
+#include <unistd.h>
+
+#include <cerrno>
+#include <chrono>
 #include <csignal>
+#include <string_view>
 
 namespace pipeshard::cli {
 namespace {
 
-std::atomic<bool> interrupted = false;
+constexpr std::string_view kDeferral =
+    "\nInterrupted: saving a checkpoint once the open steps end. Interrupt again to end at once.\n";
+
+// `timeout` sends one request twice: to the process, and to its group.
+constexpr std::chrono::milliseconds kEcho(100);
+
+using Clock = std::chrono::steady_clock;
+
+std::atomic<Clock::time_point> echoes_until = Clock::time_point::max();
+std::atomic<bool> cancels = false;
+std::atomic<bool> is_deferred = false;
 std::atomic<int> caught_signal = 0;
 
+void EndBy(int number) {
+  std::signal(number, SIG_DFL);
+  std::raise(number);
+}
+
 void OnSignal(int number) {
-  caught_signal = number;
-  interrupted = true;
+  if (caught_signal.exchange(number) != 0) {
+    if (Clock::now() > echoes_until.load()) EndBy(number);
+    return;
+  }
+  echoes_until = Clock::now() + kEcho;
+  if (!is_deferred) {
+    cancels = true;
+    return;
+  }
+  const int earlier_error = errno;
+  [[maybe_unused]] const ssize_t count = write(STDERR_FILENO, kDeferral.data(), kDeferral.size());
+  errno = earlier_error;
 }
 
 }  // namespace
@@ -21,14 +51,18 @@ const std::atomic<bool>& CatchInterrupts() {
     sigaction(number, nullptr, &action);
     if (action.sa_handler == SIG_IGN) continue;
     action.sa_handler = OnSignal;
-    action.sa_flags = SA_RESETHAND;
+    action.sa_flags = 0;
     sigaction(number, &action, nullptr);
   }
-  return interrupted;
+  return cancels;
 }
 
+void DeferInterrupts() { is_deferred = true; }
+
+bool IsInterrupted() { return caught_signal != 0; }
+
 void EndIfInterrupted() {
-  if (interrupted) std::raise(caught_signal);
+  if (IsInterrupted()) EndBy(caught_signal);
 }
 
 }  // namespace pipeshard::cli

@@ -5,9 +5,14 @@
 
 namespace pipeshard::cli {
 
-// From now on, the first such signal only sets the flag. The same signal again ends the process at
-// once. One that the process was told to ignore, as by nohup, stays ignored.
+// From now on, the first such signal only sets the flag, which is to cancel waits. A second one
+// ends the process at once. One that the process was told to ignore, as by nohup, stays ignored.
 const std::atomic<bool>& CatchInterrupts();
+
+// From now on, the first signal leaves that flag alone, and says that a checkpoint will be saved.
+void DeferInterrupts();
+
+bool IsInterrupted();
 
 // If a signal was caught, ends the process by it, so that a shell's loop stops too.
 void EndIfInterrupted();

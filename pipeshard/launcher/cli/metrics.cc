@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <fstream>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -32,8 +33,19 @@ absl::Status AppendWhole(const Descriptor& file, absl::string_view line, const s
   return absl::OkStatus();
 }
 
+// The bytes of the whole lines, from the first on, that are of steps up to `last_step`.
+off_t BytesUpToStep(const std::string& path, int64_t last_step) {
+  std::ifstream file(path);
+  off_t bytes = 0;
+  for (std::string text; std::getline(file, text) && !file.eof(); bytes += std::ssize(text) + 1) {
+    const auto line = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (!line.contains("step") || !line["step"].is_number() || line["step"] > last_step) break;
+  }
+  return bytes;
+}
+
 // A standard stream is shared rather than opened again, or its writers would overwrite each other.
-Descriptor OpenForLines(const std::string& path) {
+Descriptor OpenForLines(const std::string& path, int64_t kept_steps) {
   for (int stream : {STDOUT_FILENO, STDERR_FILENO}) {
     struct stat named = {};
     struct stat shared = {};
@@ -42,7 +54,12 @@ Descriptor OpenForLines(const std::string& path) {
       return Descriptor(fcntl(stream, F_DUPFD_CLOEXEC, 0));
     }
   }
-  return Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  std::error_code error;
+  if (std::filesystem::is_regular_file(path, error) &&
+      truncate(path.c_str(), kept_steps > 0 ? BytesUpToStep(path, kept_steps) : 0) != 0) {
+    return Descriptor();
+  }
+  return Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
 }
 
 }  // namespace
@@ -56,8 +73,9 @@ absl::Status MetricsFile::CheckWritable(const std::string& path) {
   return InvalidArgument(ErrnoMessage("cannot write " + path));
 }
 
-absl::StatusOr<MetricsFile> MetricsFile::Open(const std::string& path, const proto::Plan& plan) {
-  Descriptor file = OpenForLines(path);
+absl::StatusOr<MetricsFile> MetricsFile::Open(const std::string& path, const proto::Plan& plan,
+                                              int64_t kept_steps) {
+  Descriptor file = OpenForLines(path, kept_steps);
   if (!file.valid()) return InvalidArgument(ErrnoMessage("cannot write " + path));
   return MetricsFile(path, std::move(file), plan);
 }
@@ -71,7 +89,7 @@ MetricsFile::MetricsFile(std::string path, Descriptor descriptor, const proto::P
   }
 }
 
-void MetricsFile::Append(const StepResult& result) {
+void MetricsFile::Append(const StepResult& result, std::optional<double> eval_loss) {
   // The library writes a number that is not finite as null.
   nlohmann::ordered_json line = {{"step", result.step},
                                  {"loss", result.loss},
@@ -80,6 +98,7 @@ void MetricsFile::Append(const StepResult& result) {
                                  {"lr", result.lr},
                                  {"rows_per_second", static_cast<double>(rows_) / result.seconds}};
   if (tokens_ > 0) line["tokens_per_second"] = static_cast<double>(tokens_) / result.seconds;
+  if (eval_loss) line["eval_loss"] = *eval_loss;
   if (result.skipped) line["skipped"] = true;
   const absl::Status status = AppendWhole(descriptor_, line.dump() + "\n", path_);
   if (!status.ok() && !std::exchange(has_warned_, true)) {

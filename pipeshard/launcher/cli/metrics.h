@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "pipeshard/base/file.h"
@@ -14,11 +15,13 @@ class MetricsFile {
  public:
   // Whether Open is likely to work. Nothing is changed.
   static absl::Status CheckWritable(const std::string& path);
-  // Empties the file, unless it is standard output or standard error.
-  static absl::StatusOr<MetricsFile> Open(const std::string& path, const proto::Plan& plan);
+  // Keeps only the lines of the first `kept_steps` steps, unless the file is standard output or
+  // standard error.
+  static absl::StatusOr<MetricsFile> Open(const std::string& path, const proto::Plan& plan,
+                                          int64_t kept_steps);
 
   // A line that cannot be written whole is dropped, with a warning the first time.
-  void Append(const StepResult& result);
+  void Append(const StepResult& result, std::optional<double> eval_loss);
 
  private:
   MetricsFile(std::string path, Descriptor descriptor, const proto::Plan& plan);

@@ -29,22 +29,21 @@ std::string Bar(double fraction) {
 
 }  // namespace
 
-void Progress::Show(const StepResult& result) {
+void Progress::Show(int64_t count, absl::string_view detail) {
   const int columns = TerminalColumns();
   const bool is_due = since_shown_.seconds() >= (columns > 0 ? kBarSeconds : kLineSeconds);
-  if (!is_due && result.step != 1 && result.step != steps_) return;
+  if (!is_due && count != done_ + 1 && count != last_) return;
   since_shown_.Restart();
 
-  const double step_seconds = since_start_.seconds() / static_cast<double>(result.step);
-  const std::string facts =
-      absl::StrFormat("step %d/%d  loss %#.5g  %s/step  %s left", result.step, steps_, result.loss,
-                      FormatSeconds(step_seconds),
-                      FormatClock(step_seconds * static_cast<double>(steps_ - result.step)));
+  const double seconds_each = since_start_.seconds() / static_cast<double>(count - done_);
+  const std::string facts = absl::StrFormat(
+      "%s %d/%d  %s%s/%s  %s left", unit_, count, last_, detail, FormatSeconds(seconds_each), unit_,
+      FormatClock(seconds_each * static_cast<double>(last_ - count)));
   if (columns == 0) {
     PrintNote(facts + "\n");
     return;
   }
-  const std::string bar = Bar(static_cast<double>(result.step) / static_cast<double>(steps_));
+  const std::string bar = Bar(static_cast<double>(count) / static_cast<double>(last_));
   const auto room = static_cast<size_t>(columns - 1);  // A line that wraps cannot be redrawn.
   ShowStatusLine(bar.size() + facts.size() <= room ? bar + facts : facts.substr(0, room));
 }

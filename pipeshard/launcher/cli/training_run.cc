@@ -1,77 +1,43 @@
 #include "pipeshard/launcher/cli/training_run.h"
 
-#include <cmath>
 #include <optional>
 #include <utility>
 
-#include "absl/strings/str_format.h"
-#include "pipeshard/base/file.h"
-#include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/base/units.h"
 #include "pipeshard/launcher/cli/console.h"
-#include "pipeshard/launcher/cli/interrupt.h"
-#include "pipeshard/launcher/cli/metrics.h"
-#include "pipeshard/launcher/cli/outputs.h"
-#include "pipeshard/launcher/cli/progress.h"
+#include "pipeshard/launcher/cli/launch.h"
+#include "pipeshard/launcher/cli/training_loop.h"
 #include "pipeshard/launcher/model_state.h"
 #include "pipeshard/plan/plan_access.h"
 
 namespace pipeshard::cli {
 namespace {
 
-// What the steps of a run add up to.
-class Tally {
- public:
-  void Add(const StepResult& result) {
-    ++steps_;
-    seconds_ += result.seconds;
-    if (!result.skipped) {
-      if (!first_loss_) first_loss_ = result.loss;
-      last_loss_ = result.loss;
-      return;
-    }
-    const bool is_finite = std::isfinite(result.loss) && std::isfinite(result.grad_norm);
-    int64_t& count = is_finite ? unlabelled_steps_ : non_finite_steps_;
-    if (count++ > 0) return;
-    PrintWarning(absl::StrCat("step ", result.step, " was skipped: ",
-                              is_finite ? "every label is -100" : "its gradients are not finite"));
-  }
-
-  // A run may end before the job's own limit of non-finite steps, and still have learnt nothing.
-  absl::Status CheckLearnt() const {
-    if (first_loss_ || non_finite_steps_ == 0) return absl::OkStatus();
-    return absl::AbortedError(
-        "no step changed the weights, since the gradients were not finite; look for NaN and "
-        "infinity in the data and the model");
-  }
-
-  std::string ToString() const {
-    std::string text = absl::StrFormat("Trained %s in %.1f s", Plural(steps_, "step"), seconds_);
-    const int64_t skipped = unlabelled_steps_ + non_finite_steps_;
-    if (skipped > 0) absl::StrAppend(&text, " (", skipped, " skipped)");
-    if (first_loss_)
-      absl::StrAppendFormat(&text, ": loss %#.5g -> %#.5g", *first_loss_, last_loss_);
-    return text + "\n";
-  }
-
- private:
-  int64_t steps_ = 0;
-  int64_t unlabelled_steps_ = 0;
-  int64_t non_finite_steps_ = 0;
-  double seconds_ = 0;
-  std::optional<double> first_loss_;
-  double last_loss_ = 0;
-};
-
 absl::Status CheckOutputs(const proto::Plan& plan, const NamedPath& source, const RunFlags& flags) {
   const std::string& moved = flags.launch.model_path;
-  const std::string& trace = flags.launch.trace_file;
+  std::vector<NamedPath> inputs = {source, {"the plan's model", plan.model_path()}};
+  for (const std::string& path : flags.data) inputs.push_back({"the data", path});
+  for (const std::string& path : flags.eval_data) inputs.push_back({"the held-out data", path});
   RETURN_IF_ERROR(CheckOutputsAreDistinct(
-      {{"--save", flags.save}, {"--metrics", flags.metrics}, {"--trace", trace}},
-      {{"the data", flags.data}, source, {"the plan's model", plan.model_path()}},
-      ModelFiles(plan, moved.empty() ? plan.model_path() : moved)));
+      {{"--save", flags.save},
+       {"--metrics", flags.metrics},
+       {"--trace", flags.launch.trace_file},
+       {"--checkpoint", flags.launch.checkpoints.folder}},
+      std::move(inputs), ModelFiles(plan, moved.empty() ? plan.model_path() : moved)));
   return flags.metrics.empty() ? absl::OkStatus() : MetricsFile::CheckWritable(flags.metrics);
+}
+
+absl::StatusOr<TrainingData> MatchData(const proto::Plan& plan, std::vector<DataFile> files,
+                                       const RunFlags& flags) {
+  std::optional<uint32_t> shuffle_seed;
+  if (flags.shuffle) shuffle_seed = flags.launch.seed;
+  ASSIGN_OR_RETURN(Dataset training, Dataset::Create(std::move(files), plan, shuffle_seed));
+  RETURN_IF_ERROR(training.CheckFirstRows(flags.steps.value_or(training.batches())));
+  if (flags.eval_data.empty()) return TrainingData{std::move(training), std::nullopt};
+  ASSIGN_OR_RETURN(std::vector<DataFile> other_files, OpenData(flags.eval_data));
+  ASSIGN_OR_RETURN(Dataset held_out, Dataset::Create(std::move(other_files), plan));
+  RETURN_IF_ERROR(held_out.CheckFirstRows(flags.eval_batches.value_or(held_out.batches())));
+  return TrainingData{std::move(training), std::move(held_out)};
 }
 
 absl::Status WarnOfUnshiftedLabels(const proto::Plan& plan, const Dataset& dataset) {
@@ -84,70 +50,61 @@ absl::Status WarnOfUnshiftedLabels(const proto::Plan& plan, const Dataset& datas
   return absl::OkStatus();
 }
 
-absl::StatusOr<Job> LaunchOnThisProgram(const Plan& plan, LaunchOptions options) {
-  options.worker_program = ResolvePath("/proc/self/exe");
-  return Launch(plan, options);
+absl::StatusOr<Job> LaunchFor(const Plan& plan, const Dataset& dataset, int64_t steps,
+                              LaunchOptions options) {
+  options.rate_schedule.total_steps = steps;
+  if (!options.checkpoints.folder.empty()) {
+    ASSIGN_OR_RETURN(options.checkpoints.identity, dataset.Identity());
+  }
+  ASSIGN_OR_RETURN(Job job, LaunchAndAnnounce(plan, std::move(options)));
+  if (job.steps() <= steps) return job;
+  return InvalidArgument("the checkpoint is of step ", job.steps(), ", past the last step, ", steps,
+                         "; --steps counts from the start of training");
 }
 
-absl::StatusOr<Tally> TakeSteps(Job& job, const Dataset& dataset, int64_t steps,
-                                std::optional<MetricsFile>& metrics) {
-  Tally tally;
-  Progress progress(steps);
-  int64_t submitted = 0;
-  for (int64_t step = 0; step < steps; ++step) {
-    for (; submitted < steps && submitted <= step + 1; ++submitted) {  // One step ahead.
-      ASSIGN_OR_RETURN(const NamedTensors batch, dataset.ReadBatch(submitted));
-      RETURN_IF_ERROR(job.Submit(batch));
-    }
-    ASSIGN_OR_RETURN(const StepResult result, job.Wait());
-    if (metrics) metrics->Append(result);
-    tally.Add(result);
-    progress.Show(result);
-  }
-  RETURN_IF_ERROR(tally.CheckLearnt());
-  return tally;
+// Each is tried even if one before it fails. Their places were fine at the start, so such a failure
+// is one of the run, and not bad input.
+absl::Status SaveResults(Job& job, TrainingLoop& loop,
+                         std::optional<SafetensorsWriter>& reservation, const RunFlags& flags) {
+  absl::Status status = loop.SaveCheckpoint();
+  std::string outcome = loop.Outcome();
+  const auto record = [&](const absl::Status& saved, const char* phrase, const std::string& path) {
+    if (saved.ok()) absl::StrAppend(&outcome, phrase, path, "\n");
+    if (!saved.ok() && !status.ok() && saved != status) PrintWarning(saved.message());
+    status.Update(saved);
+  };
+  reservation.reset();
+  if (!flags.save.empty()) record(job.SaveWeights(flags.save), "Saved the weights to ", flags.save);
+  const std::string& trace = flags.launch.trace_file;
+  if (!trace.empty()) record(job.SaveTrace(), "Wrote the trace to ", trace);
+  PrintOutcome(outcome);
+  return status.ok() ? status : absl::DataLossError(status.message());
 }
 
 }  // namespace
 
-absl::Status RunTraining(const Plan& plan, const NamedPath& source, DataFile data,
+absl::Status RunTraining(const Plan& plan, const NamedPath& source, std::vector<DataFile> files,
                          const RunFlags& flags) {
   const proto::Plan& message = PlanAccess::Message(plan);
   RETURN_IF_ERROR(CheckOutputs(message, source, flags));
-  ASSIGN_OR_RETURN(const Dataset dataset, Dataset::Create(std::move(data), message));
-  const int64_t steps = flags.steps.value_or(CeilDiv(dataset.rows(), message.batch()));
-  RETURN_IF_ERROR(dataset.CheckValues(steps));
+  ASSIGN_OR_RETURN(const TrainingData data, MatchData(message, std::move(files), flags));
+  const int64_t steps = flags.steps.value_or(data.training.batches());
 
-  LaunchOptions options = flags.launch;
-  options.cancel = &CatchInterrupts();
   // Never committed: it proves that there is room for the weights, and holds it until they come.
   std::optional<SafetensorsWriter> reservation;
   if (!flags.save.empty()) {
     ASSIGN_OR_RETURN(reservation, SafetensorsWriter::Create(flags.save, SavedTypes(message)));
   }
-  ASSIGN_OR_RETURN(Job job, LaunchOnThisProgram(plan, std::move(options)));
-  PrintNote(plan.Summary());
-  RETURN_IF_ERROR(WarnOfUnshiftedLabels(message, dataset));
+  ASSIGN_OR_RETURN(Job job, LaunchFor(plan, data.training, steps, flags.launch));
+  RETURN_IF_ERROR(WarnOfUnshiftedLabels(message, data.training));
 
   std::optional<MetricsFile> metrics;
   if (!flags.metrics.empty()) {
-    ASSIGN_OR_RETURN(metrics, MetricsFile::Open(flags.metrics, message));
+    ASSIGN_OR_RETURN(metrics, MetricsFile::Open(flags.metrics, message, job.steps()));
   }
-  ASSIGN_OR_RETURN(const Tally tally, TakeSteps(job, dataset, steps, metrics));
-  std::string outcome = tally.ToString();
-  if (reservation) {
-    reservation.reset();
-    const absl::Status saved = job.SaveWeights(flags.save);
-    // The place was fine at the start, so its loss is a failure of the run and not bad input.
-    if (!saved.ok()) return absl::DataLossError(saved.message());
-    absl::StrAppend(&outcome, "Saved the weights to ", flags.save, "\n");
-  }
-  const absl::Status traced = job.SaveTrace();
-  if (traced.ok() && !flags.launch.trace_file.empty()) {
-    absl::StrAppend(&outcome, "Wrote the trace to ", flags.launch.trace_file, "\n");
-  }
-  PrintOutcome(outcome);
-  return traced.ok() ? traced : absl::DataLossError(traced.message());
+  TrainingLoop loop(job, message, data, flags, std::move(metrics));
+  RETURN_IF_ERROR(loop.Run(steps));
+  return SaveResults(job, loop, reservation, flags);
 }
 
 }  // namespace pipeshard::cli

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "pipeshard/launcher/cli/commands.h"
 #include "pipeshard/launcher/cli/outputs.h"
 #include "pipeshard/launcher/data_file.h"
@@ -8,7 +10,7 @@ namespace pipeshard::cli {
 
 // What `run` and `train` share: checks the data and the outputs, launches the plan, takes the steps
 // and saves the weights. `source` is a file that the plan was read or made from.
-absl::Status RunTraining(const Plan& plan, const NamedPath& source, DataFile data,
+absl::Status RunTraining(const Plan& plan, const NamedPath& source, std::vector<DataFile> files,
                          const RunFlags& flags);
 
 }  // namespace pipeshard::cli

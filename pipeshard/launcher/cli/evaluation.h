@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "pipeshard/launcher/dataset.h"
+#include "pipeshard/launcher/job.h"
+
+namespace pipeshard::cli {
+
+// The mean loss of the first `batches` batches of one pass, in which each label counts once, or
+// else each row. It is NaN if every label is ignored, and absent if a signal came first.
+absl::StatusOr<std::optional<double>> MeanLoss(Job& job, const proto::Plan& plan,
+                                               const Dataset& dataset, int64_t batches);
+
+}  // namespace pipeshard::cli

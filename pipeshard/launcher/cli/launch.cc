@@ -1,0 +1,26 @@
+#include "pipeshard/launcher/cli/launch.h"
+
+#include "pipeshard/base/status.h"
+#include "pipeshard/launcher/cli/console.h"
+#include "pipeshard/launcher/cli/interrupt.h"
+
+namespace pipeshard::cli {
+
+absl::StatusOr<std::vector<DataFile>> OpenData(const std::vector<std::string>& paths) {
+  ASSIGN_OR_RETURN(std::vector<DataFile> files, OpenDataFiles(paths));
+  for (const DataFile& file : files) {
+    if (!file.warning.empty()) PrintWarning(file.warning);
+  }
+  return files;
+}
+
+absl::StatusOr<Job> LaunchAndAnnounce(const Plan& plan, LaunchOptions options) {
+  options.worker_program = ResolvePath("/proc/self/exe");
+  options.cancel = &CatchInterrupts();
+  ASSIGN_OR_RETURN(Job job, Launch(plan, options));
+  PrintNote(plan.Summary());
+  for (const std::string& note : job.notes()) PrintNote(absl::StrCat("note: ", note, "\n"));
+  return job;
+}
+
+}  // namespace pipeshard::cli
