@@ -43,8 +43,11 @@ class FirstError : public google::protobuf::io::ErrorCollector {
  public:
   void AddError(int line, int column, const std::string& message) override {
     constexpr size_t kMostShown = 200;
-    status.Update(InvalidArgument("line ", line + 1, ", column ", column + 1, ": ",
-                                  message.substr(0, kMostShown)));
+    const bool has_unit = absl::StartsWith(message, "Need space between number and identifier");
+    status.Update(InvalidArgument(
+        "line ", line + 1, ", column ", column + 1, ": ",
+        has_unit ? "a number takes no unit, since its field names one, as in `memory_gib: 16`"
+                 : message.substr(0, kMostShown)));
   }
 
   absl::Status status;

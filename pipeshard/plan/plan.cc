@@ -71,6 +71,9 @@ absl::StatusOr<Plan> PlanAccess::Parse(absl::string_view bytes) {
 absl::StatusOr<Plan> Plan::Load(const std::string& path) {
   ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
   if (file.size() == 0) return InvalidArgument(path, " is empty");
+  if (file.size() > std::numeric_limits<int>::max()) {
+    return InvalidArgument(path, " is not a plan, which has less than 2 GiB");
+  }
   ASSIGN_OR_RETURN(const auto bytes, file.Map());
   ASSIGN_OR_RETURN(proto::Plan message,
                    At(path, ParseMessage({bytes.get(), static_cast<size_t>(file.size())})));

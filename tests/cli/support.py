@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import signal
 import struct
 import subprocess
 import tempfile
@@ -45,6 +46,40 @@ def read_tensors(path):
         values = struct.unpack_from(layout, raw, start + entry["data_offsets"][0])
         tensors[name] = (entry["dtype"], entry["shape"], list(values))
     return tensors
+
+
+def write_pairs(path, inputs, labels=None):
+    """Data for the scaling model. The labels are 0 unless they are given."""
+    shape = [len(inputs), 1]
+    labels = labels or [0] * len(inputs)
+    return write_tensors(path, {"x": ("F32", shape, inputs), "labels": ("F32", shape, labels)})
+
+
+def npy_header(descr, shape, version=1):
+    text = f"{{'descr': {descr!r}, 'fortran_order': False, 'shape': {shape}, }}\n".encode()
+    length = struct.pack("<H" if version == 1 else "<I", len(text))
+    return b"\x93NUMPY" + bytes([version, 0]) + length + text
+
+
+def write_tokens(path, tokens, descr="<u2", version=1):
+    order = "big" if descr[0] == ">" else "little"
+    raw = b"".join(token.to_bytes(int(descr[2]), order, signed=token < 0) for token in tokens)
+    path.write_bytes(npy_header(descr, (len(tokens),), version) + raw)
+    return path
+
+
+def allow_interrupts():
+    """A shell starts background jobs, which these tests may be, with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def hanging_at(path):
+    """An environment in which reads and writes of files whose path contains `path` never return."""
+    return os.environ | {
+        "LD_PRELOAD": os.environ["HUNG_STORAGE"],
+        "HUNG_PATH": str(path),
+        "ASAN_OPTIONS": "verify_asan_link_order=0",
+    }
 
 
 def read_metrics(path):
@@ -109,6 +144,9 @@ class ProgramTest(unittest.TestCase):
     def losses(self, *words):
         self.call(*words, "--metrics", self.metrics)
         return [step["loss"] for step in read_metrics(self.metrics)]
+
+    def steps_taken(self):
+        return self.metrics.read_text().count("\n") if self.metrics.exists() else 0
 
     def plan(self, *words):
         """Compiles to the file `plan`, and returns its explanation."""

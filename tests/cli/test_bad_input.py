@@ -106,7 +106,12 @@ class FlagTest(ProgramTest):
             "--seed": ["4294967296"],
             "--schedule": ["zb"],
             "--dim": ["seq", "seq=0", "seq=8"],
-            "--precision": ["fp8", "auto"],
+            "--precision": ["fp4", "auto"],
+            "--momentum": ["1", "-0.1"],
+            "--betas": ["0.9", "0.9,1", "0,9,0,95"],
+            "--eps": ["0", "2"],
+            "--warmup": ["-1", "10%"],
+            "--lr-schedule": ["step"],
             "--shard": ["zero2", "data,", "data,auto", "data,tensor,data"],
             "--recompute": ["some"],
             "--meshes": ["2", "1x1,", "0x1", "-1x-1", "99999x99999"],
@@ -125,6 +130,29 @@ class FlagTest(ProgramTest):
         self.assert_refused(["compile", TINY_GPT, "-o", "plan", "--lr", 1], "--lr")
         self.assert_refused(["run", "plan", "--data", self.book, "--stages", 2], "--stages")
         self.assert_refused(["trian", TINY_GPT], "trian")
+
+    def test_a_flag_that_cannot_apply_is_refused(self):
+        for words, needed in [
+            (["--momentum", 0.9], "--optimizer sgd"),
+            (["--optimizer", "sgd", "--betas", "0.9,0.95"], "adamw or lamb"),
+            (["--optimizer", "sgd", "--eps", 1e-6], "adamw or lamb"),
+            (["--no-decay", "nothing"], "matches no weight"),
+            (["--eval-every", 5], "--eval-data"),
+            (["--eval-batches", 5], "--eval-data"),
+            (["--checkpoint-every", 5], "requires --checkpoint"),
+            (["--checkpoint-keep", 5], "requires --checkpoint"),
+            (["--resume"], "requires --checkpoint"),
+        ]:
+            with self.subTest(words):
+                self.assert_refused([*train_mlp(), *words], needed)
+
+    def test_a_unit_in_a_cluster_file(self):
+        for size in ("16GB", "16GiB"):
+            (self.folder / "cluster").write_text(f"hosts {{ devices: 1\n memory_gib: {size} }}")
+            self.assert_refused([*train_mlp(), "--cluster", "cluster"], "line 2", "takes no unit")
+
+    def test_a_line_of_a_script_with_crlf(self):
+        self.assert_refused([*train_mlp(), "--save", "out\r"], "carriage return")
 
     def test_impossible_layouts(self):
         self.assert_refused([*train_mlp(), "--mesh", "1x2", "--stages", 3], "3 stages")

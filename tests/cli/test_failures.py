@@ -14,12 +14,16 @@ from support import (
     TINY_GPT,
     TWO_WORKERS,
     ProgramTest,
+    allow_interrupts,
+    hanging_at,
     live_processes,
     read_metrics,
     read_tensors,
     wait_until,
+    write_pairs,
     write_tensors,
 )
+from tiny_onnx import write_scaling_model
 
 
 def listening_addresses(pid):
@@ -43,16 +47,10 @@ class RunningJobTest(ProgramTest):
         self.weights.write_text("earlier weights")
         flags = ["--steps", 10**9, "--metrics", self.metrics, "--save", self.weights]
         words = ["train", TINY_GPT, "--data", self.book, *TWO_WORKERS, *flags]
-        # A shell starts background jobs, which these tests may be, with SIGINT ignored.
-        self.job = self.start(
-            *words, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-        )
+        self.job = self.start(*words, preexec_fn=allow_interrupts)
         wait_until(lambda: self.job.poll() is not None or self.steps_taken() > 0)
         children = [pid for pid, parent in live_processes().items() if parent == self.job.pid]
         self.workers = in_host_order(children)
-
-    def steps_taken(self):
-        return self.metrics.read_text().count("\n") if self.metrics.exists() else 0
 
     def assert_ends_cleanly(self, status):
         """Within 10 s, with no worker and no half-written file left. Returns standard error."""
@@ -133,6 +131,15 @@ class SkippedStepTest(ProgramTest):
         )
         self.assertFalse(self.weights.exists())
 
+    def test_every_non_finite_step_is_warned_of_in_a_few_lines(self):
+        data = write_pairs(self.folder / "data.safetensors", [1, math.inf])
+        flags = ["--batch", 1, "--loss", "mse", "--steps", 200]
+        done = self.call("train", write_scaling_model(self.folder), "--data", data, *flags)
+        for step in range(2, 21, 2):
+            self.assertIn(f"warning: step {step} was skipped", done.stderr)
+        self.assertIn("90 of the steps from 22 to 200 were skipped", done.stderr)
+        self.assertEqual(done.stderr.count("warning"), 11)
+
     def test_a_step_without_labels_changes_nothing(self):
         tensors = {"input_ids": ("I64", [1, 8], [1] * 8), "labels": ("I64", [1, 8], [-100] * 8)}
         data = write_tensors(self.folder / "data.safetensors", tensors)
@@ -147,14 +154,9 @@ class SkippedStepTest(ProgramTest):
 
 class HungStorageTest(ProgramTest):
     def assert_times_out(self, hung_path, message):
-        variables = {
-            "LD_PRELOAD": os.environ["HUNG_STORAGE"],
-            "HUNG_PATH": str(hung_path),
-            "ASAN_OPTIONS": "verify_asan_link_order=0",
-        }
         words = ["train", MLP_MODEL, "--data", MLP_DATA, *MLP_FLAGS, "--steps", 2, "--timeout", 2]
         # The workers share standard error, so the call returns only once they have ended too.
-        done = self.call(*words, "--save", self.weights, status=1, env=os.environ | variables)
+        done = self.call(*words, "--save", self.weights, status=1, env=hanging_at(hung_path))
         self.assertIn(f"error: {message} has made no progress for 2", done.stderr)
         self.assertEqual(set(self.files()), {self.book})
 

@@ -41,12 +41,18 @@ def weight(name, shape, values=None, location=None):
     return head + field(13, field(1, "location") + field(2, location)) + field(14, 1)
 
 
-def write_model(path, nodes, weights, shape):
-    """A model from x to y, both of `shape`."""
+def write_model(path, nodes, weights, shape, output_shape=None):
+    """A model from x to y, which by default has the same shape."""
     graph = repeated(1, nodes) + repeated(5, weights)
-    graph += field(11, float_value("x", shape)) + field(12, float_value("y", shape))
+    graph += field(11, float_value("x", shape)) + field(12, float_value("y", output_shape or shape))
     path.write_bytes(field(1, 8) + field(7, graph) + field(8, field(2, 18)))
     return path
+
+
+def write_scaling_model(folder):
+    """y = x * w, for rows of one number. w starts at 1."""
+    nodes = [node("scale", "Mul", ["x", "w"], "y")]
+    return write_model(folder / "scale.onnx", nodes, [weight("w", [1], [1])], ["batch", 1])
 
 
 def write_external_model(folder):
