@@ -75,3 +75,20 @@ pipeshard_add_test(worker FOLDERS worker runtime/support
 pipeshard_add_test(training FOLDERS training
   LIBRARIES test_op_cases pipeshard_launcher pipeshard_runtime pipeshard_worker_proto)
 add_dependencies(training_test pipeshard_cli)
+
+# Each fuzz target has libFuzzer's entry point, which is renamed so that one program holds them all.
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.cc)
+foreach(source IN LISTS fuzz_sources)
+  if(source MATCHES "/([a-z]+)_fuzzer.cc$")
+    set_source_files_properties(${source} PROPERTIES
+      COMPILE_DEFINITIONS LLVMFuzzerTestOneInput=fuzz_${CMAKE_MATCH_1})
+  endif()
+endforeach()
+add_executable(fuzz_readers ${fuzz_sources})
+target_link_libraries(fuzz_readers PRIVATE pipeshard_compiler pipeshard_launcher)
+target_compile_definitions(fuzz_readers PRIVATE
+  PIPESHARD_CASES_DIR="${CMAKE_CURRENT_SOURCE_DIR}/cases")
+pipeshard_set_options(fuzz_readers)
+target_compile_options(fuzz_readers PRIVATE -O0)
+add_dependencies(fuzz_readers pipeshard_cli)
+add_test(NAME fuzz COMMAND fuzz_readers all 1 200)

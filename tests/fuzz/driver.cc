@@ -1,0 +1,119 @@
+// Feeds the fuzz targets with seeded mutations of good files, without coverage feedback.
+//
+//   fuzz_readers READER|all SEED RUNS|SECONDSs
+//
+// Each reader gets that many runs or seconds. After a crash, the file `input` in the folder that is
+// printed first holds what caused it.
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <memory>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "google/protobuf/stubs/logging.h"
+#include "pipeshard/base/check.h"
+#include "pipeshard/launcher/stopwatch.h"
+#include "pipeshard/proto/onnx.pb.h"
+#include "pipeshard/proto/plan.pb.h"
+#include "tests/fuzz/mutator.h"
+#include "tests/fuzz/seeds.h"
+#include "tests/fuzz/support.h"
+
+// The build gives each target's LLVMFuzzerTestOneInput one of these names.
+using Target = int(const uint8_t* data, size_t size);
+extern "C" Target fuzz_safetensors, fuzz_npy, fuzz_text, fuzz_cluster, fuzz_onnx, fuzz_plan;
+
+namespace pipeshard::fuzz {
+namespace {
+
+constexpr int kHangSeconds = 20;
+constexpr rlim_t kMostMemory = rlim_t{4} << 30;
+
+struct Reader {
+  const char* name;
+  Target* target;
+  Seeds (*seeds)();
+  const google::protobuf::Message* format = nullptr;  // If its files are messages.
+};
+
+struct Budget {
+  int64_t amount = 0;
+  bool is_seconds = false;
+};
+
+std::string Mutated(std::string bytes, const Reader& reader, Mutator& mutator) {
+  const size_t changes = 1 + mutator.Below(3);
+  if (reader.format != nullptr && mutator.Below(4) > 0) {
+    const std::unique_ptr<google::protobuf::Message> message(reader.format->New());
+    if (message->ParseFromString(bytes)) {
+      for (size_t i = 0; i < changes; ++i) mutator.ChangeField(*message);
+      return message->SerializeAsString();
+    }
+  }
+  for (size_t i = 0; i < changes; ++i) mutator.ChangeBytes(bytes);
+  return bytes;
+}
+
+// Returns whether the input was accepted.
+bool Feed(const Reader& reader, const std::string& input) {
+  WriteFile(ScratchPath("input"), input);
+  const int64_t before = accepted_inputs;
+  alarm(kHangSeconds);
+  reader.target(reinterpret_cast<const uint8_t*>(input.data()), input.size());
+  alarm(0);
+  return accepted_inputs > before;
+}
+
+void Fuzz(const Reader& reader, uint64_t seed, Budget budget) {
+  std::printf("%s: ", reader.name);
+  std::fflush(stdout);
+  const Seeds seeds = reader.seeds();
+  for (const std::string& input : seeds) PIPESHARD_CHECK(Feed(reader, input));
+  Mutator mutator(seed);
+  const Stopwatch clock;
+  int64_t runs = 0;
+  int64_t accepted = 0;
+  for (; (budget.is_seconds ? static_cast<int64_t>(clock.seconds()) : runs) < budget.amount;
+       ++runs) {
+    accepted += Feed(reader, Mutated(seeds[mutator.Below(seeds.size())], reader, mutator)) ? 1 : 0;
+  }
+  std::printf("%s runs, %s accepted\n", std::to_string(runs).c_str(),
+              std::to_string(accepted).c_str());
+}
+
+// Returns whether the words were understood.
+bool Run(absl::string_view chosen, absl::string_view seed_text, absl::string_view budget_text) {
+  Budget budget = {.is_seconds = absl::ConsumeSuffix(&budget_text, "s")};
+  uint64_t seed = 0;
+  if (!absl::SimpleAtoi(seed_text, &seed) || !absl::SimpleAtoi(budget_text, &budget.amount)) {
+    return false;
+  }
+  const rlimit memory = {kMostMemory, kMostMemory};
+  PIPESHARD_CHECK(setrlimit(RLIMIT_DATA, &memory) == 0);
+  const google::protobuf::LogSilencer silencer;  // Of strings that are not UTF-8.
+  std::printf("working in %s\n", ScratchPath("").c_str());
+  const Reader readers[] = {{"safetensors", fuzz_safetensors, SafetensorsSeeds},
+                            {"npy", fuzz_npy, NpySeeds},
+                            {"text", fuzz_text, TextSeeds},
+                            {"cluster", fuzz_cluster, ClusterSeeds},
+                            {"onnx", fuzz_onnx, OnnxSeeds, &onnx::ModelProto::default_instance()},
+                            {"plan", fuzz_plan, PlanSeeds, &proto::Plan::default_instance()}};
+  bool has_run = false;
+  for (const Reader& reader : readers) {
+    if (chosen != "all" && chosen != reader.name) continue;
+    Fuzz(reader, seed, budget);
+    has_run = true;
+  }
+  return has_run;
+}
+
+}  // namespace
+}  // namespace pipeshard::fuzz
+
+int main(int argc, char** argv) {
+  if (argc == 4 && pipeshard::fuzz::Run(argv[1], argv[2], argv[3])) return 0;
+  std::fputs("usage: fuzz_readers READER|all SEED RUNS|SECONDSs\n", stderr);
+  return 2;
+}

@@ -1,0 +1,76 @@
+#include "tests/fuzz/seeds.h"
+
+#include "pipeshard/compiler/compile.h"
+#include "pipeshard/compiler/gpt.h"
+#include "pipeshard/mesh/cluster_file.h"
+#include "pipeshard/plan/plan_access.h"
+#include "tests/fuzz/support.h"
+
+namespace pipeshard::fuzz {
+namespace {
+
+std::string Npy(char version, const std::string& type, size_t token_bytes) {
+  constexpr size_t kHeaderBytes = 100;
+  std::string header = "{'descr': '" + type + "', 'fortran_order': False, 'shape': (20,), }";
+  header.resize(kHeaderBytes, ' ');
+  std::string length(version == 1 ? 2 : 4, '\0');
+  length[0] = kHeaderBytes;
+  return std::string("\x93NUMPY") + version + '\0' + length + header +
+         std::string(20 * token_bytes, '\0');
+}
+
+}  // namespace
+
+Seeds SafetensorsSeeds() {
+  const std::string header = R"({"__metadata__":{"format":"pt"},)"
+                             R"("ids":{"dtype":"I16","shape":[3,4],"data_offsets":[0,24]},)"
+                             R"("labels":{"dtype":"U8","shape":[3,4],"data_offsets":[24,36]},)"
+                             R"("none":{"dtype":"F32","shape":[0,7],"data_offsets":[36,36]}})" +
+                             std::string(40, ' ');
+  const uint64_t length = header.size();
+  return {std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + header +
+          std::string(36, '\0')};
+}
+
+Seeds NpySeeds() {
+  return {Npy(1, "<u2", 2), Npy(2, ">i4", 4), Npy(3, "<u8", 8), Npy(1, "|u1", 1)};
+}
+
+Seeds TextSeeds() {
+  return {"12345", "\xEF\xBB\xBFone\r\ntwo\rthree\n",
+          "gr\xC3\xB6\xC3\x9F"
+          "e 12\n"};
+}
+
+Seeds ClusterSeeds() {
+  return {PrintCluster(PresetCluster("a100-80gb", 2, 8).value()),
+          "version: 1\r\nhosts { count: 2 devices: 4 }  # Two.\r\n"
+          "hosts { devices: 1 kind: \"v100-16gb\" speed: 0.9 memory_gib: 14 }\r\n"
+          "between_hosts { gigabits_per_second: 100 latency_microseconds: 20 }\r\n"};
+}
+
+Seeds OnnxSeeds() {
+  Seeds seeds;
+  for (const std::string name : {"mlp", "tangle", "gpt2", "llama_padded"}) {
+    seeds.push_back(ReadFile(PIPESHARD_CASES_DIR "/" + name + "/model.onnx"));
+  }
+  return seeds;
+}
+
+Seeds PlanSeeds() {
+  const Graph model =
+      BuildGpt({.layers = 1, .hidden = 8, .heads = 2, .seq = 4, .vocab = 16}, 4).value();
+  const VirtualMesh mesh = VirtualMesh::Local({.hosts = 2, .devices_per_host = 2}).value();
+  const Parallelism pipeline = {.stages = 2, .microbatches = 2, .sharding = Sharding::kTensor};
+  const Parallelism flat = {.stages = 1, .microbatches = 1, .sharding = Sharding::kZero1};
+  const Plan piped = Compile({.model = model}, mesh, pipeline).value();
+  const Plan sharded = Compile({.model = model, .optimizer = Lamb{}}, mesh, flat).value();
+  const Plan inference = CompileInference({.model = model}, mesh, pipeline).value();
+  Seeds seeds = {PlanAccess::Serialize(PlanAccess::Message(inference))};
+  for (const Plan& plan : {piped, sharded, inference}) {
+    seeds.push_back(PlanAccess::Message(plan).SerializeAsString());
+  }
+  return seeds;
+}
+
+}  // namespace pipeshard::fuzz
