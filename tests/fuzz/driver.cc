@@ -15,6 +15,7 @@
 #include "google/protobuf/stubs/logging.h"
 #include "pipeshard/base/check.h"
 #include "pipeshard/launcher/stopwatch.h"
+#include "pipeshard/proto/checkpoint.pb.h"
 #include "pipeshard/proto/onnx.pb.h"
 #include "pipeshard/proto/plan.pb.h"
 #include "tests/fuzz/mutator.h"
@@ -23,7 +24,8 @@
 
 // The build gives each target's LLVMFuzzerTestOneInput one of these names.
 using Target = int(const uint8_t* data, size_t size);
-extern "C" Target fuzz_safetensors, fuzz_npy, fuzz_text, fuzz_cluster, fuzz_onnx, fuzz_plan;
+extern "C" Target fuzz_safetensors, fuzz_npy, fuzz_text, fuzz_cluster, fuzz_onnx, fuzz_plan,
+    fuzz_manifest;
 
 namespace pipeshard::fuzz {
 namespace {
@@ -94,12 +96,14 @@ bool Run(absl::string_view chosen, absl::string_view seed_text, absl::string_vie
   PIPESHARD_CHECK(setrlimit(RLIMIT_DATA, &memory) == 0);
   const google::protobuf::LogSilencer silencer;  // Of strings that are not UTF-8.
   std::printf("working in %s\n", ScratchPath("").c_str());
-  const Reader readers[] = {{"safetensors", fuzz_safetensors, SafetensorsSeeds},
-                            {"npy", fuzz_npy, NpySeeds},
-                            {"text", fuzz_text, TextSeeds},
-                            {"cluster", fuzz_cluster, ClusterSeeds},
-                            {"onnx", fuzz_onnx, OnnxSeeds, &onnx::ModelProto::default_instance()},
-                            {"plan", fuzz_plan, PlanSeeds, &proto::Plan::default_instance()}};
+  const Reader readers[] = {
+      {"safetensors", fuzz_safetensors, SafetensorsSeeds},
+      {"npy", fuzz_npy, NpySeeds},
+      {"text", fuzz_text, TextSeeds},
+      {"cluster", fuzz_cluster, ClusterSeeds},
+      {"onnx", fuzz_onnx, OnnxSeeds, &onnx::ModelProto::default_instance()},
+      {"plan", fuzz_plan, PlanSeeds, &proto::Plan::default_instance()},
+      {"manifest", fuzz_manifest, ManifestSeeds, &proto::Manifest::default_instance()}};
   bool has_run = false;
   for (const Reader& reader : readers) {
     if (chosen != "all" && chosen != reader.name) continue;

@@ -2,7 +2,9 @@
 
 #include "pipeshard/compiler/compile.h"
 #include "pipeshard/compiler/gpt.h"
+#include "pipeshard/launcher/job.h"
 #include "pipeshard/mesh/cluster_file.h"
+#include "pipeshard/plan/checkpoint_manifest.h"
 #include "pipeshard/plan/plan_access.h"
 #include "tests/fuzz/support.h"
 
@@ -17,6 +19,22 @@ std::string Npy(char version, const std::string& type, size_t token_bytes) {
   length[0] = kHeaderBytes;
   return std::string("\x93NUMPY") + version + '\0' + length + header +
          std::string(20 * token_bytes, '\0');
+}
+
+Graph TinyModel() {
+  return BuildGpt({.layers = 1, .hidden = 8, .heads = 2, .seq = 4, .vocab = 16}, 4).value();
+}
+
+VirtualMesh TwoHosts() { return VirtualMesh::Local({.hosts = 2, .devices_per_host = 2}).value(); }
+
+std::string WriteCheckpoint() {
+  const Parallelism split_twice = {.stages = 1,
+                                   .sharding = Sharding::kZero3,
+                                   .meshes = {{2, 2}},
+                                   .column_sharding = Sharding::kTensor};
+  const Plan plan = Compile({.model = TinyModel()}, TwoHosts(), split_twice).value();
+  Job job = Launch(plan, {.checkpoints = {.folder = ScratchPath("checkpoints")}}).value();
+  return job.SaveCheckpoint().value();
 }
 
 }  // namespace
@@ -58,9 +76,8 @@ Seeds OnnxSeeds() {
 }
 
 Seeds PlanSeeds() {
-  const Graph model =
-      BuildGpt({.layers = 1, .hidden = 8, .heads = 2, .seq = 4, .vocab = 16}, 4).value();
-  const VirtualMesh mesh = VirtualMesh::Local({.hosts = 2, .devices_per_host = 2}).value();
+  const Graph model = TinyModel();
+  const VirtualMesh mesh = TwoHosts();
   const Parallelism pipeline = {.stages = 2, .microbatches = 2, .sharding = Sharding::kTensor};
   const Parallelism flat = {.stages = 1, .microbatches = 1, .sharding = Sharding::kZero1};
   const Plan piped = Compile({.model = model}, mesh, pipeline).value();
@@ -71,6 +88,16 @@ Seeds PlanSeeds() {
     seeds.push_back(PlanAccess::Message(plan).SerializeAsString());
   }
   return seeds;
+}
+
+const std::string& ScratchCheckpoint() {
+  static const std::string path = WriteCheckpoint();
+  return path;
+}
+
+Seeds ManifestSeeds() {
+  return {ReadFile(ScratchCheckpoint() + "/" + kManifestFile),
+          ReadManifest(ScratchCheckpoint()).value().SerializeAsString()};
 }
 
 }  // namespace pipeshard::fuzz

@@ -13,6 +13,11 @@ Seeds NpySeeds();
 Seeds TextSeeds();
 Seeds ClusterSeeds();
 Seeds OnnxSeeds();
-Seeds PlanSeeds();  // Messages, but for one whole file.
+// These two are messages, but for one whole file.
+Seeds PlanSeeds();
+Seeds ManifestSeeds();
+
+// The path of a checkpoint that two workers write at the first call.
+const std::string& ScratchCheckpoint();
 
 }  // namespace pipeshard::fuzz
