@@ -56,4 +56,5 @@ class InferTest(ProgramTest):
         self.assert_refused([*infer, "missing/out"], "cannot write")
         self.assert_refused([*infer, "out", "--precision", "fp8"], "bf16")
         self.assert_refused([*infer, "out", "--recompute", "all"], "recompute")
+        self.assert_refused([*infer, "out", "--schedule", "zb-h1"], "zero-bubble")
         self.assert_refused([*infer, "out", *MLP_FLAGS[2:]], "--loss")

@@ -11,6 +11,7 @@ from support import (
     ProgramTest,
     allow_interrupts,
     hanging_at,
+    live_processes,
     read_metrics,
     wait_until,
 )
@@ -98,13 +99,15 @@ class ResumeTest(ProgramTest):
         self.assert_refused(["weights", "missing", "-o", "got"], "missing")
 
     def test_a_failed_save_is_a_warning_until_the_last(self):
-        def limit():
-            resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-
-        flags = ["--steps", 5, "--checkpoint-every", 2, "--transport", "grpc"]
-        done = self.call(*self.train, *flags, status=1, preexec_fn=limit)
-        self.assertEqual(done.stderr.count("was not saved"), 2)
-        self.assertIn("Trained 5 steps", done.stdout)
+        job = self.start_training("--checkpoint-every", 2)
+        for worker in (pid for pid, parent in live_processes().items() if parent == job.pid):
+            resource.prlimit(worker, resource.RLIMIT_FSIZE, (4096, 4096))
+        for _ in range(2):
+            self.assertTrue(any("warning: the checkpoint of step" in line for line in job.stderr))
+        job.terminate()
+        self.assertRegex(job.stderr.read(), r"error: interrupted\nstep \d+ was not saved")
+        job.wait()
+        self.assert_resumes_exactly()
 
     def test_what_differs_is_named(self):
         self.call(*self.train, "--steps", 2)
