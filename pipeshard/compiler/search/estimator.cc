@@ -214,7 +214,11 @@ double Estimator::PlaceStages(Estimate& estimate) {
     pipeline.times.push_back(
         {price.forward, price.backward + price.weight_gradient, price.weight_gradient,
          stage == 0 ? 0 : StageCosts::TransferSeconds(slots[stage], cuts[stage])});
-    once[shape.MeshOf(stage)] += price.once;
+    // The last bucket is never hidden.
+    constexpr double kLastBucket = 0.125;
+    once[shape.MeshOf(stage)] +=
+        price.once + std::max(price.overlapping - pipeline.times.back().backward,
+                              kLastBucket * price.overlapping);
     estimate.saves_memory |= fits[stage].recomputed_end > cuts[stage];
   }
   return std::ranges::max(once);

@@ -63,6 +63,7 @@ void Price::Add(const Price& other, double times) {
   backward += times * other.backward;
   weight_gradient += times * other.weight_gradient;
   once += times * other.once;
+  overlapping += times * other.overlapping;
   state_bytes += times * other.state_bytes;
   saved_bytes += times * other.saved_bytes;
   late_saved_bytes += times * other.late_saved_bytes;
@@ -183,8 +184,8 @@ Price Pricer::WeightPrice(int value, const Option& option, int operand, bool tra
   const double own = master / GroupSize(setting_.shape(), copy_axes);
   const int partial_axes = AxesWhere(option.OperandGradient(operand), IsPartial);
   const double gather = StepSeconds(Kind::kAllGather, copy_axes, used);
-  const double reduce =
-      StepSeconds(copy_axes == 0 ? Kind::kAllReduce : Kind::kReduceScatter, partial_axes, master);
+  const Kind reduction = copy_axes == 0 ? Kind::kAllReduce : Kind::kReduceScatter;
+  const double reduce = StepSeconds(reduction, partial_axes, master);
   const double memory_rate = setting_.device.memory_bytes_per_second;
 
   Price price = {.state_bytes = own};
@@ -194,7 +195,10 @@ Price Pricer::WeightPrice(int value, const Option& option, int operand, bool tra
     price.state_bytes += (used < master ? own * used / master : 0) + (trains ? own : 0);
   } else {
     const double clear = (setting_.device.is_cpu() ? 2 : 1) * master / memory_rate;
-    price.once = gather + (trains ? reduce + clear : 0);
+    price.once = gather + (trains ? clear : 0);
+    // Gradients travel in buckets, which share their latency. A CPU cannot compute meanwhile.
+    const double latency = StepSeconds(reduction, partial_axes, 0);
+    (setting_.device.is_cpu() ? price.once : price.overlapping) += trains ? reduce - latency : 0;
     price.state_bytes += (used < master || copy_axes != 0 ? used : 0) +
                          (trains ? master + (copy_axes != 0 ? own : 0) : 0);
   }

@@ -42,6 +42,7 @@ struct Price {
   double backward = 0;
   double weight_gradient = 0;
   double once = 0;
+  double overlapping = 0;  // Also once, but it can run beside the last backward pass.
   double state_bytes = 0;
   double saved_bytes = 0;
   // What the weights' gradients read: of the saved values, and of the backward pass's own.

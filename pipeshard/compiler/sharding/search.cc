@@ -194,7 +194,8 @@ class ShardingSearch::Problem {
         const Price& price = prices.options[kind][table.size()];
         table.push_back(!pricer.Allows(option, link_kinds_[kind].batch)
                             ? INFINITY
-                            : price.seconds() + price.once / microbatches +
+                            : price.seconds() +
+                                  (price.once + price.overlapping / 2) / microbatches +
                                   byte_seconds * bytes_of(price) +
                                   (option.disobeys ? kDisobedienceSeconds : 0));
       }
