@@ -1,5 +1,7 @@
 #include "tests/support/op_cases.h"
 
+#include "pipeshard/compiler/image_ops.h"
+
 namespace pipeshard {
 namespace {
 
@@ -159,6 +161,35 @@ void AddAttentionCases(std::vector<OpCase>& cases) {
         }}});
 }
 
+void AddImageCases(std::vector<OpCase>& cases) {
+  const Sliding uneven = {{2, 1}, {1, 2}, {1, 0}, {0, 1}};
+  const Sliding halving = {.strides = {2, 2}, .pads_before = {1, 1}, .pads_after = {1, 0}};
+  const Shape image = {3, 2, 4, 5};
+  cases.push_back({"convolution", {{3, 4, 4, 4}, {4, 2, 2, 2}, {4}}, [=](Values x) {
+                     return Convolution(x[0], x[1], {uneven, 2, x[2]});
+                   }});
+  cases.push_back({"convolution_depthwise", {image, {2, 1, 3, 3}}, [=](Values x) {
+                     return Convolution(x[0], x[1], {halving, 2});
+                   }});
+  cases.push_back(
+      {"convolution_1d", {{3, 2, 6}, {5, 2, 3}}, [](Values x) { return Convolution(x[0], x[1]); }});
+  cases.push_back({"convolution_transposed", {{3, 4, 2, 2}, {4, 2, 2, 2}}, [=](Values x) {
+                     return TransposedConvolution(x[0], x[1], {uneven, 2}, {1, 0});
+                   }});
+  cases.push_back({"max_pool", {image}, [=](Values x) {
+                     return MaxPool(x[0], {3, 3}, {.sliding = halving, .ceil_mode = true});
+                   }});
+  cases.push_back({"average_pool", {image}, [=](Values x) {
+                     return AveragePool(x[0], {2, 2}, {uneven});
+                   }});
+  cases.push_back({"average_pool_padded", {image}, [=](Values x) {
+                     return AveragePool(x[0], {3, 3}, {halving, true, true});
+                   }});
+  cases.push_back({"group_norm", {{3, 4, 3}, {4}, {4}}, [](Values x) {
+                     return GroupNorm(x[0], 2, x[1], x[2]);
+                   }});
+}
+
 }  // namespace
 
 const std::vector<OpCase>& OpCases() {
@@ -169,6 +200,7 @@ const std::vector<OpCase>& OpCases() {
     AddProductCases(cases);
     AddRowCases(cases);
     AddAttentionCases(cases);
+    AddImageCases(cases);
     return cases;
   }();
   return kCases;

@@ -115,7 +115,7 @@ const OpTable& AllOps() {
   static const OpTable kOps = [] {
     OpTable all;
     for (const auto family : {PointwiseOps, ShapeOps, IndexOps, ReductionOps, LayerOps, EinsumOps,
-                              LossOps, PadOps, ScatterOps}) {
+                              LossOps, PadOps, ScatterOps, ImageOps, ResizeOps}) {
       all.merge(family());
     }
     return all;

@@ -104,6 +104,8 @@ OpTable EinsumOps();
 OpTable LossOps();
 OpTable PadOps();
 OpTable ScatterOps();
+OpTable ImageOps();
+OpTable ResizeOps();
 
 const OpTable& AllOps();
 // Null for an op that is not supported.

@@ -191,12 +191,12 @@ TEST(OnnxInitializers, TheOlderExportersMergingDrawsAWarning) {
 
 TEST(OnnxImport, UnsupportedOpsAreListedAtOnce) {
   ModelBuilder model;
-  model.Input("x", DType::kFloat32, {"batch", "2"}).Node("c0 = Conv(x)");
-  for (int i = 1; i < 5; ++i) model.Node(absl::StrCat("c", i, " = Conv(c", i - 1, ")"));
-  model.Node("p = MaxPool(c4)").Node("y = Relu(p)");
+  model.Input("x", DType::kFloat32, {"batch", "2"}).Node("c0 = Det(x)");
+  for (int i = 1; i < 5; ++i) model.Node(absl::StrCat("c", i, " = Det(c", i - 1, ")"));
+  model.Node("p = NonZero(c4)").Node("y = Relu(p)");
   model.model().mutable_graph()->mutable_node()->rbegin()->set_domain("com.example");
-  EXPECT_TRUE(IsRefused(model.Import(),
-                        "Conv: c0, c1, c2 and 2 more\n  MaxPool: p\n  com.example.Relu: y"));
+  EXPECT_TRUE(
+      IsRefused(model.Import(), "Det: c0, c1, c2 and 2 more\n  NonZero: p\n  com.example.Relu: y"));
 }
 
 TEST(OnnxDims, AreBoundByOptionsAndThenByTheData) {

@@ -163,8 +163,28 @@ TEST(OnnxOps, Layers) {
   });
 }
 
+TEST(OnnxOps, Images) {
+  const std::string image = "a = Reshape(x, [1 1 2 3])";
+  ExpectResults({
+      {{image, "y = Resize(a, , , [1 1 1 5]) mode=linear"},
+       {1, 1, 1, 5},
+       {-0.5, 0.2, 1.25, 1.05, 0.75}},
+      {{image, "y = MaxPool(a) kernel_shape=[1 2] strides=[1 2] ceil_mode=1"},
+       {1, 1, 2, 2},
+       {-0.5, 0, 3, 1.5}},
+      {{"a = Reshape(x, [1 2 3])", "w = Expand(1.0, [2 1 2])",
+        "y = ConvTranspose(a, w) strides=[2] pads=[1 0] output_padding=[1] group=2"},
+       {1, 2, 6},
+       {-2, -0.5, -0.5, 0, 0, 0, 1, 3, 3, 1.5, 1.5, 0}},
+  });
+}
+
 TEST(OnnxOps, WhatCannotBeComputedIsRefused) {
   const std::vector<std::pair<Nodes, std::string>> refusals = {
+      {{"a = Reshape(x, [1 1 1 2 3])", "y = Conv(a, a)"}, "only 1-D and 2-D"},
+      {{"a = Reshape(x, [1 2 3])", "y = Conv(a, a) group=3"}, "do not divide into 3 groups"},
+      {{"a = Reshape(x, [1 2 3])", "y = MaxPool(a) kernel_shape=[4]"}, "larger than the padded"},
+      {{"y = Resize(x, , , [2 2]) antialias=1"}, "antialias"},
       {{"y = Relu(x) leak=1"}, "Relu node 'y': its attribute 'leak' is not supported"},
       {{"y = Add(x)"}, "cannot take 1 inputs"},
       {{"y = Add(x, n)"}, "float32[2,3], int64[2,3]"},
