@@ -168,7 +168,7 @@ TEST(OnnxOps, Images) {
   ExpectResults({
       {{image, "y = Resize(a, , , [1 1 1 5]) mode=linear"},
        {1, 1, 1, 5},
-       {-0.5, 0.2, 1.25, 1.05, 0.75}},
+       {-0.5, 0.2, 1.25, 0.95, 0.75}},
       {{image, "y = MaxPool(a) kernel_shape=[1 2] strides=[1 2] ceil_mode=1"},
        {1, 1, 2, 2},
        {-0.5, 0, 3, 1.5}},
