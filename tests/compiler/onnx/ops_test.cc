@@ -169,11 +169,11 @@ TEST(OnnxOps, Images) {
       {{image, "y = Resize(a, , , [1 1 1 5]) mode=linear"},
        {1, 1, 1, 5},
        {-0.5, 0.2, 1.25, 0.95, 0.75}},
-      {{image, "y = MaxPool(a) kernel_shape=[1 2] strides=[1 2] ceil_mode=1"},
+      {{image, "y = MaxPool(a) kernel_shape=[1,2] strides=[1,2] ceil_mode=1"},
        {1, 1, 2, 2},
        {-0.5, 0, 3, 1.5}},
       {{"a = Reshape(x, [1 2 3])", "w = Expand(1.0, [2 1 2])",
-        "y = ConvTranspose(a, w) strides=[2] pads=[1 0] output_padding=[1] group=2"},
+        "y = ConvTranspose(a, w) strides=[2] pads=[1,0] output_padding=[1] group=2"},
        {1, 2, 6},
        {-2, -0.5, -0.5, 0, 0, 0, 1, 3, 3, 1.5, 1.5, 0}},
   });
