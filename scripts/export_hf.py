@@ -7,6 +7,7 @@ explained, but not run. Needs torch, transformers and onnxscript.
 """
 
 import argparse
+import inspect
 import json
 import sys
 from pathlib import Path
@@ -127,18 +128,30 @@ def trace(model: Any, args: argparse.Namespace) -> Any:
     if args.attention_mask:
         shapes["attention_mask"] = (2, args.seq)
     if args.labels:
+        if "labels" not in inspect.signature(model.forward).parameters:
+            raise ExportError(f"{type(model).__name__} has no loss of its own; leave out --labels")
         per_row = type(model).__name__.endswith("ForSequenceClassification")
         shapes["labels"] = (2,) if per_row else (2, args.seq)
-    return torch.onnx.export(
-        Wrapper(model, list(shapes)).train(args.dropout),
-        tuple(torch.zeros(shape, dtype=torch.long, device="meta") for shape in shapes.values()),
-        input_names=list(shapes),
-        output_names=["loss" if args.labels else "logits"],
-        dynamic_shapes=(tuple({0: "batch"} for _ in shapes),),
-        dynamo=True,
-        optimize=False,
-        verbose=False,
-    ).model
+    # PyTorch does not mix devices, so the buffers join the parameters while it traces.
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    try:
+        onnx_model = torch.onnx.export(
+            Wrapper(model.to("meta"), list(shapes)).train(args.dropout),
+            tuple(torch.zeros(shape, dtype=torch.long, device="meta") for shape in shapes.values()),
+            input_names=list(shapes),
+            output_names=["loss" if args.labels else "logits"],
+            dynamic_shapes=(tuple({0: "batch"} for _ in shapes),),
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        ).model
+    except torch.onnx.OnnxExporterError as error:
+        cause = error.__cause__ or error
+        raise ExportError(f"PyTorch cannot export {type(model).__name__}: {cause}") from error
+    for name, value in onnx_model.graph.initializers.items():
+        if name.removeprefix(PREFIX) in buffers:
+            value.const_value = ir.tensor(buffers[name.removeprefix(PREFIX)], name=name)
+    return onnx_model
 
 
 def find_stored(model: Any, names: list[str], stored: dict[str, Any]) -> Any:
