@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "pipeshard/base/check.h"
 #include "pipeshard/compiler/compile.h"
 #include "pipeshard/compiler/gpt.h"
 #include "pipeshard/plan/plan_access.h"
@@ -20,7 +21,8 @@ class VerifyTest : public testing::Test {
   void SetUp() override {
     ASSERT_OK_AND_ASSIGN(const Graph model, BuildGpt({2, 16, 2, 8, 20}, 8));
     ASSERT_OK_AND_ASSIGN(const VirtualMesh mesh, VirtualMesh::Local({2, 2}));
-    ASSERT_OK_AND_ASSIGN(const Plan plan, Compile({model}, mesh, {2, 4, Schedule::k1F1B}));
+    ASSERT_OK_AND_ASSIGN(const Plan plan,
+                         Compile({model}, mesh, {2, 4, Schedule::k1F1B, Sharding::kData}));
     plan_ = PlanAccess::Message(plan);
   }
 
@@ -34,9 +36,11 @@ class VerifyTest : public testing::Test {
   }
 
   Instructions::iterator FindTask(int stage, const std::string& description) {
-    return std::find_if(Code(stage).begin(), Code(stage).end(), [&](const Instruction& candidate) {
-      return Describe(plan_, candidate) == description;
-    });
+    const auto task = std::find_if(
+        Code(stage).begin(), Code(stage).end(),
+        [&](const Instruction& candidate) { return Describe(plan_, candidate) == description; });
+    PIPESHARD_CHECK(task != Code(stage).end());
+    return task;
   }
 
   proto::Kernel& FirstProduct() {
@@ -109,7 +113,13 @@ TEST_F(VerifyTest, EveryWaitIsNeeded) {
   int removed = 0;
   for (int stage = 0; stage < 2; ++stage) {
     for (int skip = 0; Find(stage, Instruction::kWait, skip) != Code(stage).end(); ++skip) {
-      Code(stage).erase(Find(stage, Instruction::kWait, skip));
+      const auto wait = Find(stage, Instruction::kWait, skip);
+      // Another stream has waited for that event, and the next wait may be for that stream.
+      const auto is_same = [&](const Instruction& other) {
+        return other.has_wait() && other.wait() == wait->wait();
+      };
+      if (std::next(wait)->has_wait() && std::any_of(Code(stage).begin(), wait, is_same)) continue;
+      Code(stage).erase(wait);
       EXPECT_TRUE(Rejected("buffer")) << "stage " << stage << ", wait " << skip;
       plan_ = whole;
       ++removed;
