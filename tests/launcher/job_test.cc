@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "pipeshard/base/safetensors.h"
 #include "pipeshard/compiler/compile.h"
@@ -55,6 +56,70 @@ TEST(JobTest, OptionsOverrideThePlan) {
   ASSERT_OK_AND_ASSIGN(const NamedTensors weights, job.Weights());
   EXPECT_NEAR(weights.at("a").elements<float>()[0], 4 * 0.5 - 0.6, 1e-5);
   EXPECT_NEAR(weights.at("b").elements<float>()[0], 3 * 0.5 - 0.8, 1e-5);
+}
+
+TEST(JobTest, TheRateWarmsUpAndDecays) {
+  using enum RateSchedule::Decay;
+  const std::map<RateSchedule::Decay, std::vector<double>> expected = {
+      {kConstant, {0, 0.5, 1, 1, 1, 1, 1}},
+      {kLinear, {0, 0.5, 1, 2.0 / 3, 1.0 / 3, 0, 0}},
+      {kCosine, {0, 0.5, 1, 0.75, 0.25, 0, 0}}};
+  for (const auto& [decay, shares] : expected) {
+    ASSERT_OK_AND_ASSIGN(Job job, LaunchProduct({.lr = 0.01, .rate_schedule = {2, decay, 5}}));
+    double a = 2;
+    double b = 3;
+    for (const double share : shares) {
+      ASSERT_OK_AND_ASSIGN(const StepResult result, job.Step(Batch(1, 5)));
+      EXPECT_NEAR(result.lr, 0.01 * share, 1e-12);
+      EXPECT_NEAR(result.loss, std::pow(a * b - 5, 2), 1e-5);
+      const double change = 0.01 * share * 2 * (a * b - 5);
+      b -= change * std::exchange(a, a - change * b);
+    }
+  }
+  EXPECT_TRUE(IsRefused(LaunchProduct({.rate_schedule = {.decay = kLinear}}), "total number"));
+}
+
+TEST(JobTest, APlanOfTrainingEvaluatesAndDoesNotInfer) {
+  ASSERT_OK_AND_ASSIGN(Job job, LaunchProduct());
+  EXPECT_TRUE(IsRefused(job.Infer(Batch(1, 0)), "cannot infer"));
+  EXPECT_TRUE(IsRefused(job.SaveCheckpoint(), "without a checkpoint folder"));
+  ASSERT_OK_AND_ASSIGN(const Evaluation evaluation, job.Evaluate(Batch(1, 3)));
+  EXPECT_EQ(evaluation.loss, 9);
+  EXPECT_EQ(evaluation.count, 2);
+  EXPECT_EQ(job.steps(), 0);
+}
+
+// y = 2x for five rows, and perhaps also their sum.
+absl::StatusOr<Job> LaunchDoubling(bool sums_rows) {
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {5, 1}});
+  const Value y = Linear(x, graph.Weight("a", {1, 1}, {.mean = 2}));
+  graph.Output("y", y);
+  if (sums_rows) graph.Output("sum", Sum(y, {0}));
+  ASSIGN_OR_RETURN(const VirtualMesh mesh, VirtualMesh::Local({.hosts = 2}));
+  const Parallelism layout = {.stages = 1, .microbatches = 2, .sharding = Sharding::kData};
+  ASSIGN_OR_RETURN(const Plan plan, CompileInference({graph}, mesh, layout));
+  return Launch(plan);
+}
+
+TEST(JobTest, InfersBatchesOfAnyLengthInOrder) {
+  ASSERT_OK_AND_ASSIGN(Job job, LaunchDoubling(/*sums_rows=*/false));
+  EXPECT_TRUE(IsRefused(job.Step(Batch(1, 0)), "cannot train"));
+  EXPECT_TRUE(IsRefused(job.Evaluate(Batch(1, 0)), "cannot evaluate"));
+  EXPECT_TRUE(IsRefused(job.Infer({{"x", Tensor({DType::kFloat32, {6, 1}})}}), "at most 5"));
+  ASSERT_OK(job.SubmitInference({{"x", Tensor::Floats({5, 1}, {1, 2, 3, 4, 5})}}));
+  ASSERT_OK(job.SubmitInference({{"x", Tensor::Floats({1, 1}, {6})}}));
+  EXPECT_TRUE(IsRefused(job.Wait(), "cannot train"));
+  EXPECT_THAT(job.WaitForOutputs()->at("y").elements<float>(), ElementsAre(2, 4, 6, 8, 10));
+  EXPECT_THAT(job.WaitForOutputs()->at("y").elements<float>(), ElementsAre(12));
+}
+
+TEST(JobTest, AnOutputOfAllRowsNeedsAFullBatch) {
+  ASSERT_OK_AND_ASSIGN(Job job, LaunchDoubling(/*sums_rows=*/true));
+  EXPECT_TRUE(IsRefused(job.Infer(Batch(1, 0)), "'sum' is not made row by row"));
+  ASSERT_OK_AND_ASSIGN(const NamedTensors outputs,
+                       job.Infer({{"x", Tensor::Floats({5, 1}, {1, 2, 3, 4, 5})}}));
+  EXPECT_THAT(outputs.at("sum").elements<float>(), ElementsAre(30));
 }
 
 TEST(JobTest, SubmittedStepsRunInOrder) {

@@ -59,6 +59,53 @@ class VerifyTest : public testing::Test {
   proto::Plan plan_;
 };
 
+class VerifyOutputsTest : public VerifyTest {
+ protected:
+  void SetUp() override {
+    ASSERT_OK_AND_ASSIGN(const Graph model, BuildGpt({2, 16, 2, 8, 20}, 8));
+    ASSERT_OK_AND_ASSIGN(const VirtualMesh mesh, VirtualMesh::Local({2, 2}));
+    ASSERT_OK_AND_ASSIGN(const Plan plan,
+                         CompileInference({model}, mesh, {2, 2, {}, Sharding::kData}));
+    plan_ = PlanAccess::Message(plan);
+  }
+
+  auto& Yields() { return *plan_.mutable_programs(1)->mutable_meshes(1)->mutable_yields(); }
+};
+
+TEST_F(VerifyOutputsTest, RowsThatNothingYields) {
+  Yields().RemoveLast();
+  EXPECT_TRUE(Rejected("nothing yields row 4 of output 'logits'"));
+}
+
+TEST_F(VerifyOutputsTest, AYieldPastTheLastRow) {
+  Yields()[1].set_first_row(5);
+  EXPECT_TRUE(Rejected("a yield lies outside"));
+}
+
+TEST_F(VerifyOutputsTest, AYieldOfAnotherMicrobatchesBuffer) {
+  Yields()[1].set_buffer(Yields()[0].buffer());
+  EXPECT_TRUE(Rejected("holds microbatch 0"));
+}
+
+TEST_F(VerifyOutputsTest, AnOutputThatIsNeverWritten) {
+  Code(1).erase(FindTask(1, "forward of stage 1, microbatch 1"));
+  EXPECT_TRUE(Rejected("output 'logits' is never written"));
+}
+
+TEST_F(VerifyOutputsTest, AnOutputThatIsOverwritten) {
+  auto& buffers =
+      *FindTask(1, "forward of stage 1, microbatch 1")->mutable_run()->mutable_buffers();
+  std::replace(buffers.begin(), buffers.end(), Yields()[1].buffer(), Yields()[0].buffer());
+  EXPECT_TRUE(Rejected("holds the output of another microbatch"));
+}
+
+TEST_F(VerifyTest, AnEvaluationThatWritesState) {
+  proto::Program copy = Train();
+  copy.set_name(kEvaluateProgram);
+  *plan_.add_programs() = copy;
+  EXPECT_TRUE(Rejected("only training may write"));
+}
+
 TEST_F(VerifyTest, ASendWithoutAReceive) {
   Code(1).erase(Find(1, Instruction::kReceive, 1));
   EXPECT_TRUE(Rejected("a partner never issues it"));
