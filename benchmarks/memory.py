@@ -108,7 +108,7 @@ def main() -> None:
             train(
                 program,
                 folder,
-                "Load, checkpoint and save; `--shard tensor`",
+                "Load, step, checkpoint and save, with `--shard tensor`",
                 tensor,
                 "--steps",
                 "1",
@@ -116,7 +116,7 @@ def main() -> None:
             train(
                 program,
                 folder,
-                "Resume, checkpoint and save; `--stages 4`",
+                "Resume that checkpoint as `--stages 4`, step, checkpoint and save",
                 stages,
                 "--steps",
                 "2",
