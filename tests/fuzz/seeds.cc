@@ -27,6 +27,16 @@ Graph TinyModel() {
 
 VirtualMesh TwoHosts() { return VirtualMesh::Local({.hosts = 2, .devices_per_host = 2}).value(); }
 
+// A valid plan may bind a slot that no kernel uses to any number.
+std::string WithWildSlots(proto::Plan plan) {
+  for (proto::Program& program : *plan.mutable_programs()) {
+    for (proto::Instruction& instruction : *program.mutable_meshes(0)->mutable_instructions()) {
+      if (instruction.has_run()) instruction.mutable_run()->add_buffers(1 << 30);
+    }
+  }
+  return plan.SerializeAsString();
+}
+
 std::string WriteCheckpoint() {
   const Parallelism split_twice = {.stages = 1,
                                    .sharding = Sharding::kZero3,
@@ -83,7 +93,8 @@ Seeds PlanSeeds() {
   const Plan piped = Compile({.model = model}, mesh, pipeline).value();
   const Plan sharded = Compile({.model = model, .optimizer = Lamb{}}, mesh, flat).value();
   const Plan inference = CompileInference({.model = model}, mesh, pipeline).value();
-  Seeds seeds = {PlanAccess::Serialize(PlanAccess::Message(inference))};
+  Seeds seeds = {PlanAccess::Serialize(PlanAccess::Message(inference)),
+                 WithWildSlots(PlanAccess::Message(piped))};
   for (const Plan& plan : {piped, sharded, inference}) {
     seeds.push_back(PlanAccess::Message(plan).SerializeAsString());
   }

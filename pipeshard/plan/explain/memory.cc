@@ -36,10 +36,11 @@ void AddBuffers(const proto::Mesh& mesh, MeshMemory& memory) {
   uses[MeshMemory::kOther] = memory.peak - std::accumulate(uses.begin(), uses.end(), int64_t{0});
 }
 
-std::vector<int> BuffersOf(const proto::Instruction& instruction) {
+std::vector<int> BuffersOf(const proto::Mesh& mesh, const proto::Instruction& instruction) {
   std::vector<int> buffers;
   for (int buffer : instruction.run().buffers()) {
-    if (buffer >= 0) buffers.push_back(buffer);
+    // The verifier checks only the slots that a task uses.
+    if (buffer >= 0 && buffer < mesh.buffers_size()) buffers.push_back(buffer);
   }
   const proto::Transfer& transfer =
       instruction.has_send() ? instruction.send() : instruction.receive();
@@ -64,7 +65,7 @@ std::map<double, int64_t> ActivationChanges(const proto::Mesh& mesh,
   };
   for (const Simulation::Span& span : spans) {
     const proto::Instruction& instruction = program.instructions(span.instruction);
-    for (int buffer : BuffersOf(instruction)) {
+    for (int buffer : BuffersOf(mesh, instruction)) {
       if (mesh.buffers(buffer).kind() != Buffer::ACTIVATION) continue;
       Life& life = lives[buffer];
       if (life.microbatch != instruction.microbatch()) {
