@@ -35,7 +35,8 @@ std::map<int, int> Completions(const Module& module, const TaskContents& task) {
   return completions;
 }
 
-// It leaves as soon as the last 8-bit tensor has been made.
+// It leaves once the last 8-bit tensor has been made: beside that task's next bucket, if there is
+// one, so that the task is cut no further and the two wait for their partners together.
 void AddAmaxBucket(const MeshStep& step, const std::vector<size_t>& turns,
                    const std::vector<std::map<int, int>>& completions,
                    std::vector<Bucket>& buckets) {
@@ -52,6 +53,7 @@ void AddAmaxBucket(const MeshStep& step, const std::vector<size_t>& turns,
   std::tie(std::ignore, bucket.task, bucket.nodes) = latest;
   const auto end_of = [](const Bucket& other) { return std::pair(other.task, other.nodes); };
   const auto place = std::ranges::lower_bound(buckets, end_of(bucket), {}, end_of);
+  if (place != buckets.end() && place->task == bucket.task) bucket.nodes = place->nodes;
   buckets.insert(place, std::move(bucket));
 }
 
