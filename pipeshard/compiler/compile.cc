@@ -107,6 +107,14 @@ absl::StatusOr<Plan> PlanStep(const Module& step, Precision precision, const pro
   ASSIGN_OR_RETURN(Request request, Request::Check(given, module, chain, batch, splittable, mesh));
   if (job.optimizer() == NameOf(Lamb{}) && request.states.size() > 1)
     std::erase(request.states, StateSharding::kNone);
+  // Forward passes alone gain nothing from recomputation, or from any schedule but the plainest.
+  if (job.loss().empty()) {
+    request.given.recompute = Recompute::kNone;
+    const bool shares_meshes =
+        request.stages > (given.meshes.empty() ? mesh.size() : std::ssize(given.meshes));
+    request.given.schedule =
+        given.schedule.value_or(shares_meshes ? Schedule::kInterleaved : Schedule::k1F1B);
+  }
   const int least_stages = 2 * std::max(static_cast<int>(given.meshes.size()), 1);
   FindPlaces(module, request.stages.value_or(least_stages), request.cuts, chain);
   ASSIGN_OR_RETURN(proto::Plan plan, Search(job, module, chain, request, mesh));
@@ -126,6 +134,11 @@ absl::StatusOr<Plan> Compile(const Training& training, const VirtualMesh& mesh,
 
 absl::StatusOr<Plan> CompileInference(const Inference& inference, const VirtualMesh& mesh,
                                       const Parallelism& parallelism) {
+  if (parallelism.recompute == Recompute::kAll)
+    return InvalidArgument("recomputation needs a backward pass, and inference has none");
+  if (parallelism.schedule && SplitsBackward(*parallelism.schedule)) {
+    return InvalidArgument("a zero-bubble schedule needs a backward pass, and inference has none");
+  }
   ASSIGN_OR_RETURN(const Module step, BuildInferenceStep(inference));
   return PlanStep(step, inference.precision,
                   DescribeJob(inference.model, inference.precision, mesh.cluster()), mesh,

@@ -80,7 +80,9 @@ std::string MemoryByKind(const proto::Mesh& mesh) {
 std::vector<std::string> Remedies(const proto::Plan& plan, double fullness,
                                   const Parallelism& given) {
   std::vector<std::string> remedies;
-  if (given.recompute == Recompute::kNone) remedies.emplace_back("allowing recomputation");
+  const bool trains = !plan.optimizer().empty();
+  if (trains && given.recompute == Recompute::kNone)
+    remedies.emplace_back("allowing recomputation");
   if (given.sharding && given.sharding != Sharding::kZero3)
     remedies.emplace_back("leaving the sharding to the planner");
   if (given.microbatches && *given.microbatches < plan.batch())
@@ -97,7 +99,7 @@ std::vector<std::string> Remedies(const proto::Plan& plan, double fullness,
   remedies.emplace_back("devices with more memory");
   if (plan.precision() == NameOf(Precision::kFloat32))
     remedies.emplace_back("bf16, which halves the activations");
-  if (plan.optimizer().empty()) return remedies;
+  if (!trains) return remedies;
   if (plan.optimizer() != NameOf(Sgd{})) remedies.emplace_back("sgd, which keeps no state");
   remedies.emplace_back("freezing weights");
   return remedies;

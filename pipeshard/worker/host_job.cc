@@ -1,5 +1,7 @@
 #include "pipeshard/worker/host_job.h"
 
+#include <malloc.h>
+
 #include <vector>
 
 #include "pipeshard/base/clock.h"
@@ -159,6 +161,8 @@ absl::Status HostJob::WriteState(const proto::StatePieces& request) {
           executor_->WriteState(TileOf(piece, position), piece.offset(), AsBytes(piece.data())));
     }
   }
+  malloc_trim(
+      0);  // Each of gRPC's threads would otherwise keep the memory of the pieces that it read.
   return absl::OkStatus();
 }
 

@@ -135,7 +135,10 @@ TEST(Inference, GivesEveryKindOfOutputWithoutDropout) {
         graph.Output("signs", Less(x, ScalarLike(x, 0)));
         graph.Output("total", Mean(y, {0}));
       },
-      Layouts());
+      {{{1, 1}},
+       {{1, 4}, {1, 2, {}, Sharding::kTensor}},
+       {{2, 2}, {2, 3, {}, Sharding::kZero3}},
+       {{2, 1}, {4, 4}}});
 }
 
 TEST(Inference, AnOutputWhoseRowsAreNotFirstKeepsTheBatchWhole) {

@@ -98,17 +98,6 @@ absl::StatusOr<Plan> CompileForThisMachine(const ModelFlags& flags, const Compil
                    " is a device's share of this machine's memory; --device-memory sets another."));
 }
 
-absl::Status CheckForwardOnly(const Parallelism& layout) {
-  if (layout.recompute == Recompute::kAll) {
-    return InvalidArgument("--recompute all needs a backward pass, and inference has none");
-  }
-  if (layout.schedule == Schedule::kZeroBubbleH1 || layout.schedule == Schedule::kZeroBubbleV) {
-    return InvalidArgument(
-        "a zero-bubble --schedule needs a backward pass, and inference has none");
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_path) {
@@ -164,7 +153,6 @@ absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run
 
 absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags) {
   const StorageWatchdog watchdog(flags.launch.timeout_seconds);
-  RETURN_IF_ERROR(CheckForwardOnly(model_flags.parallelism));
   const Compiler compile = [&](const Graph& model, const VirtualMesh& mesh) {
     return CompileInference({.model = model, .precision = model_flags.precision}, mesh,
                             model_flags.parallelism);
