@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "pipeshard/base/numeric.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/compiler/describe.h"
 #include "pipeshard/compiler/finalists.h"
@@ -56,6 +57,23 @@ void AddNotes(const Request& request, const VirtualMesh& mesh, const ShardingSea
   if (!request.splittable.ok() && request.batch > 1) {
     plan.add_notes(
         absl::StrCat("There is one microbatch, since ", request.splittable.message(), "."));
+  }
+  const Parallelism& given = request.given;
+  if (plan.meshes_size() == 1 && plan.stages_size() > 2 && mesh.size() > 1 &&
+      given.meshes.empty()) {
+    plan.add_notes(
+        absl::StrCat("All ", plan.stages_size(),
+                     " stages are on one mesh, since no more meshes could take equally many."));
+  }
+  const bool has_lone_device = std::ranges::any_of(
+      plan.meshes(), [](const proto::Mesh& used) { return used.devices_size() == 1; });
+  if (given.sharding && has_lone_device)
+    plan.add_notes("A mesh of one device has nothing to shard over.");
+  const int64_t rows = CeilDiv(request.batch, plan.microbatches());
+  if (request.SplitsOnlyRows(0) &&
+      rows < plan.meshes(0).devices_size() / plan.meshes(0).columns()) {
+    plan.add_notes(
+        absl::StrCat("A microbatch has only ", Plural(rows, "row"), ", so some devices get none."));
   }
   if (!search.exact())
     plan.add_notes(
@@ -135,7 +153,7 @@ absl::StatusOr<Plan> Compile(const Training& training, const VirtualMesh& mesh,
 absl::StatusOr<Plan> CompileInference(const Inference& inference, const VirtualMesh& mesh,
                                       const Parallelism& parallelism) {
   if (parallelism.recompute == Recompute::kAll)
-    return InvalidArgument("recomputation needs a backward pass, and inference has none");
+    return InvalidArgument("inference has no backward pass, so there is nothing to recompute");
   if (parallelism.schedule && SplitsBackward(*parallelism.schedule)) {
     return InvalidArgument("a zero-bubble schedule needs a backward pass, and inference has none");
   }

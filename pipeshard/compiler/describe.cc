@@ -94,7 +94,8 @@ std::vector<std::string> Remedies(const proto::Plan& plan, double fullness,
   int64_t devices = 0;
   for (const proto::Mesh& mesh : plan.meshes()) devices += mesh.devices_size();
   const int64_t needed = SaturateToInt64(std::ceil(static_cast<double>(devices) * fullness));
-  if (needed <= VirtualMesh::kMaxDevices)
+  if (needed <= VirtualMesh::kMaxDevices && given.meshes.empty() &&
+      given.sharding != Sharding::kData)
     remedies.push_back(absl::StrCat("more devices (at least ", needed, ")"));
   remedies.emplace_back("devices with more memory");
   if (plan.precision() == NameOf(Precision::kFloat32))
@@ -136,8 +137,8 @@ absl::Status NothingFits(const proto::Plan& leanest, const std::string& descript
   };
   const proto::Mesh& fullest = *std::ranges::max_element(leanest.meshes(), {}, fullness);
   return InvalidArgument(
-      "no plan fits in memory. With the leanest (", description, "), device ", fullest.devices(0),
-      " needs ", FormatBytes(ArenaBytes(fullest)), ", which is ",
+      "no plan fits in memory. With the leanest that was tried (", description, "), device ",
+      fullest.devices(0), " needs ", FormatBytes(ArenaBytes(fullest)), ", which is ",
       FormatBytes(ArenaBytes(fullest) - fullest.memory_bytes()), " more than its ",
       FormatBytes(fullest.memory_bytes()), ": ", MemoryByKind(fullest),
       ". These would help: ", absl::StrJoin(Remedies(leanest, fullness(fullest), given), "; "));

@@ -69,7 +69,7 @@ TEST_F(Safetensors, AMalformedHeaderIsRefused) {
   EXPECT_TRUE(IsRefused(ReadEntry("F32", "[2]", "[8,0]"), "takes 8"));
   EXPECT_TRUE(IsRefused(ReadEntry("F32", "[2]", "[4,12]"), "truncated"));
   EXPECT_TRUE(IsRefused(ReadEntry("F32", "[4294967296,4294967296]", "[0,0]"), "tensor 'x'"));
-  EXPECT_TRUE(IsRefused(ReadEntry("F8_E4M3", "[8]", "[0,8]"), "F8_E4M3 is not supported"));
+  EXPECT_TRUE(IsRefused(ReadEntry("F8_E8M0", "[8]", "[0,8]"), "F8_E8M0 is not supported"));
 }
 
 }  // namespace

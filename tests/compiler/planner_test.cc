@@ -131,7 +131,9 @@ TEST(Planner, TheCostsChooseBetweenRowsAndWeights) {
 TEST(Planner, TensorParallelismTalksNoMoreThanMegatron) {
   constexpr int kLayers = 6;
   const Training training = {BuildGpt({kLayers, 4096, 32, 1024, 51200}, 2).value()};
-  const proto::Plan plan = MessageOf(Compile(training, Gpus(1, 8), {1, 2, {}, Sharding::kTensor}));
+  const proto::Plan plan =
+      MessageOf(Compile(training, Gpus(1, 8),
+                        {.microbatches = 2, .sharding = Sharding::kTensor, .meshes = {{8, 1}}}));
   constexpr int64_t kSumBytes = int64_t{2} * 1024 * 4096 * sizeof(float);
   EXPECT_LE(CollectiveBytes(plan, "forward") + CollectiveBytes(plan, "backward"),
             1.01 * (4 * kLayers + 2) * kSumBytes);

@@ -1,5 +1,7 @@
 #include "pipeshard/compiler/lowering/shared_layout.h"
 
+#include <algorithm>
+
 #include "pipeshard/base/check.h"
 #include "pipeshard/compiler/ops/internal.h"
 
@@ -22,11 +24,26 @@ SharedLayout::SharedLayout(const PlacedStep& placed, int mesh, MeshCode& code)
     if (!code.addresses.contains(yield.value)) Place(yield.value, AddSlot(Buffer::OUTPUT));
   }
   step_bytes_ = code.slots[kStepSlot].bytes;
+  // An instruction lists its slots up to the last that it uses, so those of forward passes go
+  // first.
+  for (int task = 0; task + 1 < std::ssize(step_.row_tasks); ++task) {
+    const RowTaskId& id = step_.row_tasks[task].id;
+    const RowTaskId backward = {id.round, id.stage, Direction::kBackward};
+    const auto reader = std::ranges::find(step_.row_tasks, backward, &RowTask::id);
+    if (id.direction == Direction::kForward && reader != step_.row_tasks.end())
+      SavedSlot(task, static_cast<int>(reader - step_.row_tasks.begin()));
+  }
+  PlaceCrossings(placed.partition, mesh, /*in_passes=*/true);
   PlaceAccumulators(placed.partition.rounds);
-  for (const Crossing& crossing : placed.partition.crossings) {
+  PlaceCrossings(placed.partition, mesh, /*in_passes=*/false);
+}
+
+void SharedLayout::PlaceCrossings(const PartitionedStep& partition, int mesh, bool in_passes) {
+  for (const Crossing& crossing : partition.crossings) {
+    if (crossing.passes.has_value() != in_passes) continue;
     const Buffer::Kind kind = crossing.passes ? Buffer::ACTIVATION : Buffer::STEP;
     for (const auto& [sent, received] : crossing.items) {
-      if (crossing.source == mesh && !code.addresses.contains(sent)) Place(sent, AddSlot(kind));
+      if (crossing.source == mesh && !code_.addresses.contains(sent)) Place(sent, AddSlot(kind));
       if (crossing.target == mesh) Place(received, AddSlot(kind));
     }
   }

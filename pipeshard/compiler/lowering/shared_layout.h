@@ -26,6 +26,7 @@ class SharedLayout {
  private:
   int AddSlot(proto::Buffer::Kind kind);
   Address Place(int value, int slot);
+  void PlaceCrossings(const PartitionedStep& partition, int mesh, bool in_passes);
   void PlaceAccumulators(const Rounds& rounds);
 
   const MeshStep& step_;

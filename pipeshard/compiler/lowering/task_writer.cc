@@ -151,7 +151,7 @@ FusedProgram::Term TaskWriter::Fuse(int value, FusedProgram& program, Terms& kno
 }
 
 void TaskWriter::Append(DraftKernel kernel) {
-  if (node_ != nullptr && !kernel.kernel.has_elementwise()) {
+  if (node_ != nullptr && !task_.is_bucket && !kernel.kernel.has_elementwise()) {
     kernel.kernel.set_name(node_->origin.name);
   }
   environment_.storages.Append(task_, std::move(kernel));

@@ -153,7 +153,8 @@ absl::Status CheckNoCarriageReturn(const std::vector<std::string>& words) {
 
 absl::Status ParseAndRun(int argc, char** argv) {
   RETURN_IF_ERROR(CheckNoCarriageReturn({argv, argv + argc}));
-  CLI::App app("Trains a model across devices, with pipeline and shard parallelism.", "pipeshard");
+  CLI::App app("Trains or runs a model across devices, with pipeline and shard parallelism.",
+               "pipeshard");
   app.footer(kExamples);
   app.set_version_flag("--version", "pipeshard " PIPESHARD_VERSION);
   app.require_subcommand(0, 1);

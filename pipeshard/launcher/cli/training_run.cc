@@ -81,6 +81,14 @@ absl::Status SaveResults(Job& job, TrainingLoop& loop,
   return status.ok() ? status : absl::DataLossError(status.message());
 }
 
+void WarnOfPlainLamb(const proto::Plan& plan, const LaunchOptions& options) {
+  const auto setting = std::ranges::find(plan.inputs(), kWeightDecaySetting, &proto::Input::name);
+  const double planned = setting == plan.inputs().end() ? 0 : setting->default_setting();
+  if (plan.optimizer() != "lamb" || options.weight_decay.value_or(planned) > 0) return;
+  PrintWarning(
+      "lamb scales only the updates of weights that decay, so without --weight-decay it is adamw");
+}
+
 }  // namespace
 
 absl::Status RunTraining(const Plan& plan, const NamedPath& source, std::vector<DataFile> files,
@@ -97,6 +105,7 @@ absl::Status RunTraining(const Plan& plan, const NamedPath& source, std::vector<
   }
   ASSIGN_OR_RETURN(Job job, LaunchFor(plan, data.training, steps, flags.launch));
   RETURN_IF_ERROR(WarnOfUnshiftedLabels(message, data.training));
+  WarnOfPlainLamb(message, flags.launch);
 
   std::optional<MetricsFile> metrics;
   if (!flags.metrics.empty()) {
