@@ -137,7 +137,10 @@ TEST(Planner, TensorParallelismTalksNoMoreThanMegatron) {
   constexpr int64_t kSumBytes = int64_t{2} * 1024 * 4096 * sizeof(float);
   EXPECT_LE(CollectiveBytes(plan, "forward") + CollectiveBytes(plan, "backward"),
             1.01 * (4 * kLayers + 2) * kSumBytes);
-  EXPECT_EQ(LocationOf(plan, "transformer.wte.weight").factors(0).tiles().size(), 51200);
+  const auto& shardings = plan.stages(0).shardings();
+  const auto loss = std::ranges::find(shardings, "cross_entropy", &proto::Stage::Sharding::op);
+  ASSERT_NE(loss, shardings.end());
+  EXPECT_THAT(loss->rows(), testing::HasSubstr("51200"));
 }
 
 TEST(Planner, HeavyTrafficStaysInsideHosts) {

@@ -9,6 +9,7 @@
 #include "pipeshard/launcher/cli/training_loop.h"
 #include "pipeshard/launcher/model_state.h"
 #include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/queries.h"
 
 namespace pipeshard::cli {
 namespace {
