@@ -15,7 +15,7 @@
 namespace pipeshard {
 namespace {
 
-// "batch", "output dimension 2 (32 of 4096)", or "summed dimension (4096)".
+// "batch", "output features (4096)", "activation dimension (32)" or "summed dimension (4096)".
 std::string NameOfSplit(const Module& module, const Node& node, const AxisStrategy& strategy) {
   if (!strategy.part) return "";
   const FactorRule rule = node.op->Factors(module.TypesOf(node));
@@ -128,20 +128,20 @@ void DescribePipeline(const Module& module, const Chain& chain, const Pipeline& 
   }
 }
 
+double FullnessOf(const proto::Mesh& mesh) {
+  if (mesh.memory_bytes() == 0) return 0;
+  return static_cast<double>(ArenaBytes(mesh)) / static_cast<double>(mesh.memory_bytes());
+}
+
 absl::Status NothingFits(const proto::Plan& leanest, const std::string& description,
                          const Parallelism& given) {
-  const auto fullness = [](const proto::Mesh& mesh) {
-    return mesh.memory_bytes() == 0
-               ? 0
-               : static_cast<double>(ArenaBytes(mesh)) / static_cast<double>(mesh.memory_bytes());
-  };
-  const proto::Mesh& fullest = *std::ranges::max_element(leanest.meshes(), {}, fullness);
+  const proto::Mesh& fullest = *std::ranges::max_element(leanest.meshes(), {}, FullnessOf);
   return InvalidArgument(
       "no plan fits in memory. With the leanest that was tried (", description, "), device ",
       fullest.devices(0), " needs ", FormatBytes(ArenaBytes(fullest)), ", which is ",
       FormatBytes(ArenaBytes(fullest) - fullest.memory_bytes()), " more than its ",
       FormatBytes(fullest.memory_bytes()), ": ", MemoryByKind(fullest),
-      ". These would help: ", absl::StrJoin(Remedies(leanest, fullness(fullest), given), "; "));
+      ". These would help: ", absl::StrJoin(Remedies(leanest, FullnessOf(fullest), given), "; "));
 }
 
 }  // namespace pipeshard

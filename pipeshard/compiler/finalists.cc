@@ -56,9 +56,7 @@ Finalist Finalists::Build(const Estimate& estimate) const {
   DescribePipeline(module_, chain_, pipeline, search_, finalist.plan);
   Lower(module_, pipeline, Partition(module_, chain_, pipeline, search_), finalist.plan);
   for (const proto::Mesh& mesh : finalist.plan.meshes()) {
-    if (mesh.memory_bytes() == 0) continue;
-    finalist.fullness = std::max(finalist.fullness, static_cast<double>(ArenaBytes(mesh)) /
-                                                        static_cast<double>(mesh.memory_bytes()));
+    finalist.fullness = std::max(finalist.fullness, FullnessOf(mesh));
   }
   if (finalist.fullness <= 1)
     finalist.plan.set_predicted_step_seconds(Simulate(finalist.plan, cluster_).step_seconds);
@@ -68,10 +66,11 @@ Finalist Finalists::Build(const Estimate& estimate) const {
 void Finalists::Enter(Finalist finalist) {
   const PipelineShape& shape = finalist.estimate.pipeline.shape;
   effort_ += module_.node_count() + int64_t{shape.stages} * shape.microbatches;
-  built_.insert(finalist.estimate.pipeline.Describe(chain_));
+  const std::string description = finalist.estimate.pipeline.Describe(chain_);
+  built_.insert(description);
   if (finalist.fullness <= 1) {
     proto::RunnerUp& entry = simulated_.emplace_back();
-    entry.set_description(finalist.estimate.pipeline.Describe(chain_));
+    entry.set_description(description);
     entry.set_predicted_step_seconds(finalist.plan.predicted_step_seconds());
     entry.set_simulated(true);
   }
@@ -132,8 +131,9 @@ void Finalists::AddRunnersUp(const std::vector<Estimate>& estimates) {
   for (const Estimate& estimate : estimates) {
     if (!estimate.fits()) break;
     if (std::exchange(last_rank, estimate.rank()) == estimate.rank()) continue;
-    if (built_.contains(estimate.pipeline.Describe(chain_))) continue;
-    rivals.emplace_back().set_description(estimate.pipeline.Describe(chain_));
+    const std::string description = estimate.pipeline.Describe(chain_);
+    if (built_.contains(description)) continue;
+    rivals.emplace_back().set_description(description);
     rivals.back().set_predicted_step_seconds(estimate.pipeline.estimated_seconds);
   }
   std::set<std::string> seen = {best().estimate.pipeline.Describe(chain_)};
