@@ -107,8 +107,7 @@ EXPORTS = {
 }
 
 
-def make(layer):
-    function = layer()
+def make_between(function):
     model = Between(function, function(torch.zeros(2, 6, 8)).shape[1])
     return model, {"x": torch.randn(ROWS, 6, 5), "labels": torch.randn(ROWS, 3)}
 
@@ -118,4 +117,4 @@ if __name__ == "__main__":
         layer, variants = EXPORTS[name]
         for options in variants:
             write_case(Path(sys.argv[1]), f"{name}_{options['opset_version']}{'' if options.get('dynamo', True) else '_older'}",
-                       name, "mse", lambda layer=layer: make(layer), **options)
+                       name, "mse", lambda layer=layer: make_between(layer()), **options)
