@@ -371,8 +371,8 @@ absl::StatusOr<Job> Launch(const Plan& plan, const LaunchOptions& options) {
   if (!options.trace_file.empty())
     RETURN_IF_ERROR(AtomicFile::Create(options.trace_file, 0).status());
   ASSIGN_OR_RETURN(OutputReads outputs, OutputReads::Create(message));
-  ASSIGN_OR_RETURN(ModelState state,
-                   ModelState::Open(message, options.model_path, options.weights));
+  ASSIGN_OR_RETURN(ModelState state, ModelState::Open(message, options.model_path, options.weights,
+                                                      options.weights_file));
   ASSIGN_OR_RETURN(std::optional<Checkpointer> checkpointer, OpenCheckpoints(message, options));
   auto running = std::make_unique<Job::Running>(plan, std::move(settings), std::move(state),
                                                 std::move(outputs), std::move(checkpointer));

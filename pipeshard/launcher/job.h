@@ -59,6 +59,9 @@ struct LaunchOptions {
   std::string trace_file = {};
   RateSchedule rate_schedule = {};
   CheckpointOptions checkpoints = {};
+  // A safetensors file of first values, in place of the model's. It is read a few megabytes at a
+  // time. It may lack some weights, and those of `weights` take precedence.
+  std::string weights_file = {};
 };
 
 struct Evaluation {

@@ -25,6 +25,18 @@ absl::Status CheckModelFile(const proto::Plan& plan, const std::string& path) {
   return InvalidArgument(path, " is not the model that the plan was compiled from; compile again");
 }
 
+// The state that a value of that name and type can replace.
+absl::StatusOr<int> StateToReplace(const proto::Plan& plan, const std::string& name,
+                                   const TensorType& given) {
+  const auto state = std::ranges::find(plan.state(), name, &proto::State::name);
+  if (state == plan.state().end()) return InvalidArgument("the model has no weight '", name, "'");
+  const TensorType type = TypeOf(*state);
+  if (given.shape != type.shape || IsFloat(given.dtype) != IsFloat(type.dtype)) {
+    return InvalidArgument("weight '", name, "' is ", type.ToString(), ", not ", given.ToString());
+  }
+  return static_cast<int>(state - plan.state().begin());
+}
+
 // What one tile holds of some elements of a state.
 struct Share {
   StateTile tile;
@@ -119,7 +131,8 @@ std::vector<std::string> ModelFiles(const proto::Plan& plan, const std::string& 
 }
 
 absl::StatusOr<ModelState> ModelState::Open(const proto::Plan& plan, const std::string& model_path,
-                                            const NamedTensors& replacements) {
+                                            const NamedTensors& replacements,
+                                            const std::string& weights_path) {
   if (plan.model_path().empty() && !model_path.empty()) {
     return InvalidArgument("the plan was not compiled from a file, so it cannot use ", model_path);
   }
@@ -127,19 +140,25 @@ absl::StatusOr<ModelState> ModelState::Open(const proto::Plan& plan, const std::
   if (!path.empty()) RETURN_IF_ERROR(CheckModelFile(plan, path));
   ModelState result(plan, path);
   for (const proto::State& state : plan.state()) RETURN_IF_ERROR(result.reader_.Check(state));
-  for (const auto& [name, value] : replacements) RETURN_IF_ERROR(result.Replace(name, value));
+  for (const auto& [name, value] : replacements) {
+    ASSIGN_OR_RETURN(const int state, StateToReplace(plan, name, value.type()));
+    result.replacements_[state] = value;
+  }
+  if (!weights_path.empty()) RETURN_IF_ERROR(result.OpenWeightsFile(weights_path));
   return result;
 }
 
-absl::Status ModelState::Replace(const std::string& name, const Tensor& value) {
-  const auto state = std::ranges::find(plan_->state(), name, &proto::State::name);
-  if (state == plan_->state().end()) return InvalidArgument("the model has no weight '", name, "'");
-  const TensorType type = TypeOf(*state);
-  if (value.shape() != type.shape || IsFloat(value.dtype()) != IsFloat(type.dtype)) {
-    return InvalidArgument("weight '", name, "' is ", type.ToString(), ", not ",
-                           value.type().ToString());
+absl::Status ModelState::OpenWeightsFile(const std::string& path) {
+  ASSIGN_OR_RETURN(weights_file_, InputFile::Open(path));
+  ASSIGN_OR_RETURN(const StoredTensors header, ReadSafetensorsHeader(*weights_file_));
+  if (header.empty()) return InvalidArgument(path, " holds no weights");
+  for (const auto& [name, stored] : header) {
+    ASSIGN_OR_RETURN(const int state, At(path, StateToReplace(*plan_, name, stored.type)));
+    if (!plan_->state(state).saved()) {
+      return InvalidArgument(path, ": the model has no weight '", name, "'");
+    }
+    in_weights_file_[state] = stored;
   }
-  replacements_[static_cast<int>(state - plan_->state().begin())] = value;
   return absl::OkStatus();
 }
 
@@ -167,23 +186,30 @@ std::vector<ModelState::Round> ModelState::CutIntoRounds(
 }
 
 absl::StatusOr<Tensor> ModelState::FirstValues(const Slice& slice) {
-  const auto replacement = replacements_.find(slice.state);
-  if (replacement == replacements_.end()) {
-    return reader_.Read(plan_->state(slice.state), slice.elements);
+  if (const auto given = replacements_.find(slice.state); given != replacements_.end()) {
+    const Tensor& whole = given->second;
+    Tensor piece(TensorType{whole.dtype(), {slice.elements.size()}});
+    std::ranges::copy(
+        whole.bytes().subspan(slice.elements.begin * SizeOf(whole.dtype()), piece.bytes().size()),
+        piece.bytes().begin());
+    return piece;
   }
-  const Tensor& whole = replacement->second;
-  Tensor piece(TensorType{whole.dtype(), {slice.elements.size()}});
-  std::ranges::copy(
-      whole.bytes().subspan(slice.elements.begin * SizeOf(whole.dtype()), piece.bytes().size()),
-      piece.bytes().begin());
-  return piece;
+  if (const auto stored = in_weights_file_.find(slice.state); stored != in_weights_file_.end()) {
+    const auto& [type, offset] = stored->second;
+    Tensor piece(TensorType{type.dtype, {slice.elements.size()}});
+    RETURN_IF_ERROR(
+        weights_file_->Read(offset + slice.elements.begin * SizeOf(type.dtype), piece.bytes()));
+    return piece;
+  }
+  return reader_.Read(plan_->state(slice.state), slice.elements);
 }
 
 absl::Status ModelState::Upload(PhysicalMeshGroup& group, const std::set<int>& restored) {
   const auto is_held = [&](int state) { return !plan_->state(state).locations().empty(); };
   const auto is_sent = [&](int state) {
     return is_held(state) && !restored.contains(state) &&
-           (HasSource(plan_->state(state)) || replacements_.contains(state));
+           (HasSource(plan_->state(state)) || replacements_.contains(state) ||
+            in_weights_file_.contains(state));
   };
   for (const Round& round : CutIntoRounds(is_sent)) RETURN_IF_ERROR(UploadRound(group, round));
   std::erase_if(replacements_, [&](const auto& entry) { return is_held(entry.first); });

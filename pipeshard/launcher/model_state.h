@@ -4,10 +4,12 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "pipeshard/base/safetensors.h"
 #include "pipeshard/base/tensor.h"
 #include "pipeshard/plan/state_reader.h"
 
@@ -29,9 +31,11 @@ class ModelState {
                                           const Tensor& piece)>;
 
   // Checks that the file at `model_path`, or else the plan's, is the one that was compiled, and
-  // that every first value is there. `plan` must outlive the result.
+  // that every first value is there. A value comes from `replacements`, or else from the file at
+  // `weights_path`, if there is one, or else from the model. `plan` must outlive the result.
   static absl::StatusOr<ModelState> Open(const proto::Plan& plan, const std::string& model_path,
-                                         const NamedTensors& replacements);
+                                         const NamedTensors& replacements,
+                                         const std::string& weights_path);
 
   // Sends the first values that the devices do not make themselves, but not those of the states
   // that are `restored`. Only once.
@@ -52,7 +56,7 @@ class ModelState {
   ModelState(const proto::Plan& plan, const std::string& model_path)
       : plan_(&plan), reader_(model_path) {}
 
-  absl::Status Replace(const std::string& name, const Tensor& value);
+  absl::Status OpenWeightsFile(const std::string& path);
   std::vector<Round> CutIntoRounds(const std::function<bool(int state)>& is_wanted) const;
   absl::Status UploadRound(PhysicalMeshGroup& group, const Round& round);
   absl::Status DownloadRound(PhysicalMeshGroup& group, const Round& round, const Sink& sink);
@@ -60,6 +64,8 @@ class ModelState {
   const proto::Plan* plan_;
   StateReader reader_;
   std::map<int, Tensor> replacements_;  // By state.
+  std::optional<InputFile> weights_file_;
+  std::map<int, StoredTensor> in_weights_file_;  // By state.
 };
 
 }  // namespace pipeshard

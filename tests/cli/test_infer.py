@@ -1,5 +1,7 @@
 """The command `infer`."""
 
+from pathlib import Path
+
 from support import (
     MLP_DATA,
     MLP_FLAGS,
@@ -47,6 +49,37 @@ class InferTest(ProgramTest):
         # The text repeats after 45 rows. The last row is alone in its batch.
         for first, last in zip(logits[44 * 2048 : 45 * 2048], logits[-2048:], strict=True):
             self.assertAlmostEqual(first, last, 5)
+
+    def test_the_launcher_never_holds_the_weights(self):
+        model = ["gpt:layers=10,hidden=512,heads=2,seq=8", "--data", self.book, "--mesh", "1x1"]
+        self.call("train", *model, "--optimizer", "sgd", "--steps", 0, "--save", self.weights)
+        self.book.write_text(self.book.read_text() * 20)  # So that the job is still running.
+        job = self.start("infer", *model, "--weights", self.weights, "--save", "out")
+        self.assertTrue(any("inference with" in line for line in job.stderr))  # After loading.
+        status = Path(f"/proc/{job.pid}/status").read_text()
+        peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024
+        self.assertLess(peak, self.weights.stat().st_size)
+
+    def test_weights_that_the_file_lacks_are_named(self):
+        tensors = {"transformer.wpe.weight": ("F32", [8, 16], [0] * 128)}
+        flags = ["--weights", write_tensors(self.weights, tensors), "--save", "out"]
+        done = self.call("infer", TINY_GPT, "--data", self.book, *flags)
+        self.assertIn(f"warning: {self.weights} lacks ", done.stderr)
+
+    def test_a_weights_file_that_does_not_fit_is_refused(self):
+        data = write_pairs(self.folder / "data.safetensors", [1])
+        model = [write_scaling_model(self.folder), "--data", data, "--batch", 1]
+        words = ["infer", *model, "--save", "out", "--weights", self.weights]
+        for tensors, cause in [
+            ({}, "holds no weights"),
+            ({"w": ("F32", [2], [1, 2])}, "'w' is float32[1], not float32[2]"),
+            ({"w": ("I32", [1], [1])}, "'w' is float32[1], not int32[1]"),
+        ]:
+            write_tensors(self.weights, tensors)
+            self.assert_refused(words, str(self.weights), cause)
+        write_tensors(self.weights, {"w": ("F32", [1], [1])})
+        self.weights.write_bytes(self.weights.read_bytes()[:-1])
+        self.assert_refused(words, str(self.weights), "truncated")
 
     def test_what_is_refused(self):
         infer = ["infer", MLP_MODEL, "--data", MLP_DATA, "--batch", 8, "--save"]

@@ -194,5 +194,31 @@ TEST(JobTest, WeightsLargerThanOneMessageComeBackUnchanged) {
   }
 }
 
+TEST(JobTest, AWeightsFileYieldsToGivenWeightsAndMayLackSome) {
+  constexpr int64_t kWidth = 1500;  // Several pieces, in a type of another size than the model's.
+  std::vector<float> values(kWidth * kWidth);
+  std::iota(values.begin(), values.end(), 0.0F);
+  const Tensor large = Tensor::Floats({kWidth, kWidth}, values);
+  Graph graph;
+  Value y = graph.Input("x", {DType::kFloat32, {2, kWidth}});
+  y = Linear(y, graph.Weight("large", {kWidth, kWidth}, {}));
+  y = Linear(y, graph.Weight("absent", {1, kWidth}, {.deviation = 1}));
+  graph.Output("y", Linear(y, graph.Weight("given", {1, 1}, {})));
+  ASSERT_OK_AND_ASSIGN(const VirtualMesh mesh, VirtualMesh::Local({.hosts = 2}));
+  ASSERT_OK_AND_ASSIGN(const Plan plan, Compile({graph, MeanSquaredError{}}, mesh,
+                                                {.stages = 1, .sharding = Sharding::kZero3}));
+  const ScratchFolder folder;
+  const std::string file = folder.Path("weights");
+  ASSERT_OK(WriteSafetensors(
+      file, {{"large", large.As(DType::kFloat64)}, {"given", Tensor::Floats({1, 1}, {3})}}));
+  ASSERT_OK_AND_ASSIGN(Job job, Launch(plan, {.weights = {{"given", Tensor::Floats({1, 1}, {4})}},
+                                              .weights_file = file}));
+  ASSERT_OK_AND_ASSIGN(const NamedTensors weights, job.Weights());
+  ASSERT_OK_AND_ASSIGN(const NamedTensors own, Launch(plan).value().Weights());
+  EXPECT_TRUE(AsText(weights.at("large").bytes()) == AsText(large.bytes()));
+  EXPECT_TRUE(AsText(weights.at("absent").bytes()) == AsText(own.at("absent").bytes()));
+  EXPECT_THAT(weights.at("given").elements<float>(), ElementsAre(4));
+}
+
 }  // namespace
 }  // namespace pipeshard

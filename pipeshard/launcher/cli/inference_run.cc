@@ -46,20 +46,16 @@ absl::StatusOr<TensorTypes> SavedOutputs(const proto::Plan& plan, const Dataset&
   return types;
 }
 
-absl::StatusOr<NamedTensors> ReadWeights(const proto::Plan& plan, const std::string& path) {
-  ASSIGN_OR_RETURN(NamedTensors weights, ReadSafetensors(path));
+absl::Status WarnOfMissingWeights(const proto::Plan& plan, const std::string& path) {
+  ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+  ASSIGN_OR_RETURN(const StoredTensors header, ReadSafetensorsHeader(file));
   TensorTypes missing = SavedTypes(plan);
-  for (const auto& [name, tensor] : weights) {
-    if (missing.erase(name) == 0) {
-      return InvalidArgument(path, ": the model has no weight '", name, "'");
-    }
-  }
-  if (weights.empty()) return InvalidArgument(path, " holds no weights");
+  for (const auto& [name, stored] : header) missing.erase(name);
   if (!missing.empty()) {
     PrintWarning(
         absl::StrCat(path, " lacks ", DescribeTensors(missing), "; those keep the model's values"));
   }
-  return weights;
+  return absl::OkStatus();
 }
 
 absl::Status InferAll(Job& job, const proto::Plan& plan, const Dataset& dataset,
@@ -97,10 +93,9 @@ absl::Status RunInference(const Plan& plan, const NamedPath& source, std::vector
   ASSIGN_OR_RETURN(const TensorTypes types, SavedOutputs(message, dataset));
   ASSIGN_OR_RETURN(SafetensorsWriter writer, SafetensorsWriter::Create(flags.save, types));
   LaunchOptions options = flags.launch;
-  if (!flags.weights.empty()) {
-    ASSIGN_OR_RETURN(options.weights, ReadWeights(message, flags.weights));
-  }
+  options.weights_file = flags.weights;
   ASSIGN_OR_RETURN(Job job, LaunchAndAnnounce(plan, std::move(options)));
+  if (!flags.weights.empty()) RETURN_IF_ERROR(WarnOfMissingWeights(message, flags.weights));
   const Stopwatch clock;
   RETURN_IF_ERROR(InferAll(job, message, dataset, writer));
   PrintOutcome(absl::StrFormat("Inferred %s in %.1f s\nSaved %s to %s\n",
