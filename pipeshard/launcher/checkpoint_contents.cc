@@ -1,6 +1,10 @@
 #include "pipeshard/launcher/checkpoint_contents.h"
 
 #include <algorithm>
+#include <array>
+#include <charconv>
+#include <map>
+#include <string>
 
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
@@ -96,6 +100,19 @@ class ContentsBuilder {
   std::map<int, int> files_by_host_;
 };
 
+Manifest::Fact FactOf(const std::string& name, const std::string& value) {
+  Manifest::Fact fact;
+  fact.set_name(name);
+  fact.set_value(value);
+  return fact;
+}
+
+// The shortest text that no other number has.
+std::string ExactText(double value) {
+  std::array<char, 32> text = {};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
+}
+
 // What must be equal in two runs: a description of each thing, and its value.
 using Facts = std::map<std::string, std::string>;
 
@@ -137,6 +154,17 @@ Facts FactsOfOptimizer(const Manifest& manifest) {
   return facts;
 }
 
+// Only those that `other` states too.
+Facts FactsOfConstants(const Manifest& manifest, const Manifest& other) {
+  Facts facts;
+  const auto& others = other.optimizer_constants();
+  for (const Manifest::Fact& fact : manifest.optimizer_constants()) {
+    if (std::ranges::find(others, fact.name(), &Manifest::Fact::name) == others.end()) continue;
+    facts[absl::StrCat("the optimizer's ", fact.name())] = fact.value();
+  }
+  return facts;
+}
+
 void AddDifferences(const Facts& stored, const Facts& own, std::vector<std::string>& differences) {
   Facts both = stored;
   both.insert(own.begin(), own.end());
@@ -155,8 +183,8 @@ void AddDifferences(const Facts& stored, const Facts& own, std::vector<std::stri
 
 }  // namespace
 
-absl::StatusOr<CheckpointContents> PlanCheckpoints(
-    const proto::Plan& plan, uint32_t seed, const std::map<std::string, std::string>& identity) {
+absl::StatusOr<CheckpointContents> PlanCheckpoints(const proto::Plan& plan, uint32_t seed,
+                                                   const CheckpointOptions& options) {
   CheckpointContents contents;
   Manifest& manifest = contents.manifest;
   manifest.set_seed(seed);
@@ -165,10 +193,9 @@ absl::StatusOr<CheckpointContents> PlanCheckpoints(
   manifest.set_loss(plan.loss());
   manifest.set_optimizer(plan.optimizer());
   manifest.set_precision(plan.precision());
-  for (const auto& [name, value] : identity) {
-    Manifest::Fact& fact = *manifest.add_identity();
-    fact.set_name(name);
-    fact.set_value(value);
+  for (const auto& [name, value] : options.identity) *manifest.add_identity() = FactOf(name, value);
+  for (const auto& [name, value] : options.optimizer_constants) {
+    *manifest.add_optimizer_constants() = FactOf(name, ExactText(value));
   }
   ContentsBuilder builder(plan, contents);
   for (int state = 0; state < plan.state_size(); ++state) {
@@ -189,6 +216,7 @@ absl::Status CheckSameRun(const Manifest& stored, const Manifest& own) {
   for (const auto facts_of : {FactsOfRun, FactsOfModelFile, FactsOfModel}) {
     AddDifferences(facts_of(stored), facts_of(own), differences);
   }
+  AddDifferences(FactsOfConstants(stored, own), FactsOfConstants(own, stored), differences);
   // Any other difference would show here again, many times over.
   if (differences.empty()) {
     AddDifferences(FactsOfOptimizer(stored), FactsOfOptimizer(own), differences);

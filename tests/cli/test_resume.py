@@ -122,6 +122,28 @@ class ResumeTest(ProgramTest):
         self.book.write_text(self.book.read_text().replace("fox", "cat", 1))
         self.assert_refused(resume, "data's fingerprint")
 
+    def test_other_betas_are_named(self):
+        self.call(*self.train, "--steps", 1)
+        resume = [*self.train, "--resume", "--steps", 2]
+        self.assert_refused([*resume, "--betas", "0.8,0.999"], "beta1 is 0.9 there and 0.8 here")
+        self.assert_refused([*resume, "--betas", "0.9,0.9990001"], "0.999 there and 0.9990001 here")
+        self.assertEqual(len(self.losses(*resume, "--betas", "0.90,0.999", "--eps", 1e-6)), 1)
+
+    def test_another_momentum_is_named(self):
+        sgd = [*self.train, "--resume", "--optimizer", "sgd"]
+        self.call(*sgd, "--momentum", 0.9, "--steps", 1)
+        self.assert_refused([*sgd, "--momentum", 0.5], "momentum is 0.9 there and 0.5 here")
+        self.assert_refused(sgd, "momentum is 0.9 there and 0 here")
+
+    def test_train_and_run_resume_each_other(self):
+        betas = ["--betas", "0.8,0.9"]
+        self.call("compile", TINY_GPT, *TWO_WORKERS, *betas, "-o", "plan")
+        run = ["run", "plan", "--data", self.book, "--shuffle", "--checkpoint", self.saved]
+        train = [*self.train, *betas]
+        for step, words in enumerate([train, run, train], 1):
+            self.losses(*words, "--resume", "--steps", step)
+        self.assertEqual([line["step"] for line in read_metrics(self.metrics)], [1, 2, 3])
+
     def test_a_folder_that_another_job_holds(self):
         job = self.start_training()
         self.assertIn("another job", self.call(*self.train, "--resume", status=2).stderr)
