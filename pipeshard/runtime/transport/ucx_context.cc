@@ -71,8 +71,8 @@ absl::StatusOr<UcxContext> UcxContext::Create(const NetworkOptions& options) {
   RETURN_IF_ERROR(FromUcx("cannot start UCX", ucp_init(&parameters, config.get(), &handle)));
   UcxContext context;
   context.handle.reset(handle);
-  const bool shares_memory = is_local && options.kind == TransportKind::kAutomatic;
-  context.packet_bytes = shares_memory ? kSharedMemoryPacketBytes : kSocketPacketBytes;
+  context.shares_memory = is_local && options.kind == TransportKind::kAutomatic;
+  context.packet_bytes = context.shares_memory ? kSharedMemoryPacketBytes : kSocketPacketBytes;
   return context;
 }
 

@@ -14,6 +14,7 @@ struct UcxContext {
   static absl::StatusOr<UcxContext> Create(const NetworkOptions& options);
 
   std::unique_ptr<ucp_context, decltype(&ucp_cleanup)> handle = {nullptr, &ucp_cleanup};
+  bool shares_memory = false;
   size_t packet_bytes = 0;
 };
 

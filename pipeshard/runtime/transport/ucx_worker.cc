@@ -25,6 +25,17 @@ uint64_t RandomKey() {
   return uint64_t{source()} << 32 | source();
 }
 
+// UCX takes its segments when a worker is created, and reports their lack only by these two codes.
+absl::Status FromStart(const UcxContext& context, ucs_status_t status) {
+  if (context.shares_memory && (status == UCS_ERR_NO_MEMORY || status == UCS_ERR_NO_RESOURCE)) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "cannot start UCX (", ucs_status_string(status), "), probably for too little shared ",
+        "memory: each process needs over 4 MiB in two System V segments; raise the limits that ",
+        "`ipcs -l` shows, or choose the transport tcp"));
+  }
+  return FromUcx("cannot start UCX", status);
+}
+
 class Worker final : public UcxWorker {
  public:
   Worker(UcxContext context, Listener& listener)
@@ -41,7 +52,7 @@ class Worker final : public UcxWorker {
   }
 
   absl::Status Start() {
-    const auto check = [](ucs_status_t status) { return FromUcx("cannot start UCX", status); };
+    const auto check = [this](ucs_status_t status) { return FromStart(context_, status); };
     const ucp_worker_params_t parameters = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                             .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     RETURN_IF_ERROR(check(ucp_worker_create(context_.handle.get(), &parameters, &worker_)));
