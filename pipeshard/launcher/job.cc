@@ -80,6 +80,7 @@ class Job::Running {
     ASSIGN_OR_RETURN(const Checkpointer::Restored restored,
                      checkpointer_->Restore(*group_, [this] { return CreateState(); }));
     position_ = restored.position;
+    if (trace_) trace_->StartAfter(position_.steps);
     notes_ = checkpointer_->notes();
     return state_.Upload(*group_, restored.states);
   }

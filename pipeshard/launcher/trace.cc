@@ -41,7 +41,8 @@ absl::Status Trace::Add(int host, proto::StepTrace part) {
     span.set_begin(span.begin() - offset);
     span.set_end(span.end() - offset);
   }
-  const int64_t step = part.step();
+  const int64_t step = earlier_steps_ + part.step();
+  part.set_step(step);
   steps_[step][host] = std::move(part);
   while (steps_.size() > 2 && (steps_.size() > 1 + kLatestSteps || CountSpans() > kMaxSpans)) {
     steps_.erase(std::next(steps_.begin()));

@@ -35,6 +35,9 @@ class Trace {
   Trace(const proto::Plan& plan, std::vector<ClockOffset> offsets)
       : plan_(plan), offsets_(std::move(offsets)) {}
 
+  // Workers count their steps from 1. This says how many the job had taken before they started.
+  void StartAfter(int64_t steps) { earlier_steps_ = steps; }
+
   // Replaces what that host has told of that step. Refuses spans that the plan does not have.
   absl::Status Add(int host, proto::StepTrace part);
 
@@ -48,6 +51,7 @@ class Trace {
 
   const proto::Plan& plan_;
   std::vector<ClockOffset> offsets_;
+  int64_t earlier_steps_ = 0;
   std::map<int64_t, Step> steps_;
 };
 

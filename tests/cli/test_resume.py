@@ -1,5 +1,6 @@
 """Checkpoints, as the commands use them."""
 
+import json
 import os
 import resource
 import signal
@@ -121,6 +122,13 @@ class ResumeTest(ProgramTest):
         self.assertIn("past the last step", self.call(*resume, "--steps", 1, status=2).stderr)
         self.book.write_text(self.book.read_text().replace("fox", "cat", 1))
         self.assert_refused(resume, "data's fingerprint")
+
+    def test_a_trace_has_the_steps_of_the_job(self):
+        self.call(*self.train, "--steps", 5)
+        self.call(*self.train, "--resume", "--steps", 17, "--trace", "trace.json")
+        events = json.loads((self.folder / "trace.json").read_text())["traceEvents"]
+        steps = {event["args"]["step"] for event in events if event["ph"] == "X"}
+        self.assertEqual(steps, {6, *range(10, 18)})
 
     def test_other_betas_are_named(self):
         self.call(*self.train, "--steps", 1)
