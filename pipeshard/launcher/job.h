@@ -1,4 +1,4 @@
-// Starts a plan's workers and trains on them.
+// Starts a plan's workers and trains or infers on them.
 #pragma once
 
 #include <atomic>
@@ -40,7 +40,8 @@ struct CheckpointOptions {
 };
 
 struct LaunchOptions {
-  // These three override what the plan was compiled with. A `clip_norm` of 0 turns clipping off.
+  // These three override what a plan for training was compiled with. A `clip_norm` of 0 turns
+  // clipping off.
   std::optional<double> lr = {};
   std::optional<double> weight_decay = {};
   std::optional<double> clip_norm = {};
@@ -59,9 +60,10 @@ struct LaunchOptions {
   const std::atomic<bool>* cancel = nullptr;
   // If set, the job records what its devices do, and writes this file for Perfetto when it ends,
   // also after a failure. It keeps the first step and the latest 8, up to a million spans in all.
+  // In inference, each batch is a step.
   std::string trace_file = {};
   RateSchedule rate_schedule = {};
-  CheckpointOptions checkpoints = {};
+  CheckpointOptions checkpoints = {};  // Refused with a plan for inference.
   // A safetensors file of first values, in place of the model's. It is read a few megabytes at a
   // time. It may lack some weights, and those of `weights` take precedence.
   std::string weights_file = {};
@@ -86,11 +88,14 @@ struct StepResult {
 
 // A running plan. Its workers end with it. Not thread-safe.
 //
+// Step, Submit, Wait, Evaluate and SaveCheckpoint need a plan for training. Infer, SubmitInference
+// and WaitForOutputs need one for inference. The other calls work with both.
+//
 // A call that is refused leaves the job as it was. A failure on a worker ends the workers, and
 // every later call returns that failure.
 class Job {
  public:
-  // The job fails when this many steps in a row have a loss or a norm that is not finite.
+  // Training fails when this many steps in a row have a loss or a norm that is not finite.
   static constexpr int kMaxNonFiniteSteps = 10;
 
   Job(Job&& other) noexcept;
@@ -109,13 +114,14 @@ class Job {
   // The loss of a batch, without dropout. It changes nothing.
   absl::StatusOr<Evaluation> Evaluate(const NamedTensors& batch);
 
-  // For a plan of inference: the model's outputs, by name. The batch may have fewer rows than the
+  // The model's outputs, by name. The batch has no labels, and may have fewer rows than the
   // plan's, unless its rows depend on each other. The two halves work as Submit and Wait do.
   absl::StatusOr<NamedTensors> Infer(const NamedTensors& batch);
   absl::Status SubmitInference(const NamedTensors& batch);
   absl::StatusOr<NamedTensors> WaitForOutputs();
 
-  // The steps that have ended, with those of the checkpoint that it resumed from.
+  // The steps that have ended, with those of the checkpoint that it resumed from. In inference,
+  // the batches whose outputs have been returned.
   int64_t steps() const;
   // What a person should know about the launch, such as a damaged checkpoint that was passed over.
   const std::vector<std::string>& notes() const;
@@ -133,7 +139,7 @@ class Job {
   absl::Status SaveTrace();
 
   // A communicator whose ranks are the devices of those stages, in order and each once. It uses the
-  // job's own transports and changes nothing in training. A job has room for 64 different lists of
+  // job's own transports and changes none of its state. A job has room for 64 different lists of
   // stages.
   absl::StatusOr<JobCommunicator> OpenCommunicator(const std::vector<int>& stages);
 
