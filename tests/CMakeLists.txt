@@ -74,6 +74,7 @@ pipeshard_add_test(worker FOLDERS worker runtime/support
   LIBRARIES pipeshard_worker pipeshard_worker_proto)
 pipeshard_add_test(training FOLDERS training
   LIBRARIES test_op_cases pipeshard_launcher pipeshard_runtime pipeshard_worker_proto)
+target_sources(training_test PRIVATE compiler/onnx/support.cc)
 add_dependencies(training_test pipeshard_cli)
 
 # Each fuzz target has libFuzzer's entry point, which is renamed so that one program holds them all.

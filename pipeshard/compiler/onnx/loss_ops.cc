@@ -37,7 +37,7 @@ Translated Reduced(OnnxNode& node, Value losses, Value weights) {
   if (reduction == "none") return losses;
   if (reduction == "sum") return SumAll(losses);
   if (reduction != "mean") return InvalidArgument("there is no reduction '", reduction, "'");
-  // If no label counts, the loss is 0 and not NaN.
+  // If no label counts, the loss is 0 and not NaN. passes/loss.cc finds the labels by this form.
   const Value total = SumAll(weights);
   return SumAll(losses) / Select(Not(total), ScalarLike(total, 1), total);
 }

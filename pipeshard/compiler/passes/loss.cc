@@ -1,8 +1,12 @@
 #include "pipeshard/compiler/passes/loss.h"
 
 #include <array>
+#include <set>
+#include <vector>
 
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/passes/dependence.h"
+#include "pipeshard/compiler/passes/rebuild_patterns.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
@@ -52,16 +56,66 @@ LossValues AddMeanSquaredError(Value output) {
   return {SumAll(error * error) * (1 / static_cast<double>(NumElements(output.shape())))};
 }
 
-}  // namespace
+// What `x` is a sum of, in any shape.
+Value Summand(Value x) {
+  const auto is_sum = [](const Reduction* reduction) {
+    return reduction != nullptr && reduction->kind == proto::Reduce::SUM;
+  };
+  while (Match<Reshaping>(x) != nullptr || is_sum(Match<Reduction>(x))) x = OperandOf(x);
+  return x;
+}
 
-absl::StatusOr<LossValues> AddLoss(Value output, const Loss& loss, int64_t batch) {
-  if (std::holds_alternative<ModelLoss>(loss)) {
-    if (output.dtype() == DType::kFloat32 && NumElements(output.shape()) == 1)
-      return LossValues{Reshape(output, {})};
+// Whether `x` is a selection with this number as one of its operands.
+bool Selects(Value x, int operand, double number) {
+  return IsFunction(x, proto::FN_SELECT) && ScalarOf(OperandOf(x, operand)) == number;
+}
+
+// Which labels count, if `x` is a mean over labels as the ONNX import writes it: the sum of
+// select(counted, losses, 0), divided by select(total is 0, 1, total). Or else invalid.
+Value CountedLabels(Value x) {
+  if (!IsFunction(x, proto::FN_DIV) || !Selects(OperandOf(x, 1), 1, 1)) return {};
+  const Value losses = Summand(OperandOf(x, 0));
+  return Selects(losses, 2, 0) ? OperandOf(losses, 0) : Value();
+}
+
+// The labels of a loss that is a sum of scaled means over labels. Invalid if it has any other term,
+// which trains without labels too.
+Value CountLabels(Value loss) {
+  const std::vector<bool> from_weights = DependsOnWeights(Module::Of(loss));
+  Value count;
+  std::set<int> seen;
+  for (std::vector<Value> terms = {loss}; !terms.empty();) {
+    const Value term = terms.back();
+    terms.pop_back();
+    if (!seen.insert(Module::IdOf(term)).second) continue;
+    if (const Value inner = WithoutScale(Summand(term)).rest; inner != term) {
+      terms.push_back(inner);
+    } else if (IsFunction(term, proto::FN_ADD)) {
+      terms.insert(terms.end(), {OperandOf(term, 0), OperandOf(term, 1)});
+    } else {
+      const Value counted = CountedLabels(term);
+      if (!counted.valid() || from_weights[Module::IdOf(counted)]) return {};
+      const Value own = SumAll(Cast(counted, DType::kFloat32));
+      count = count.valid() ? count + own : own;
+    }
+  }
+  return count;
+}
+
+absl::StatusOr<LossValues> AddModelLoss(Value output) {
+  if (output.dtype() != DType::kFloat32 || NumElements(output.shape()) != 1) {
     return InvalidArgument(
         "the model's own loss must be its first output, a single float, and that is ",
         output.type().ToString());
   }
+  Module::Of(output).set_origin({.name = "loss"});
+  return LossValues{Reshape(output, {}), CountLabels(output)};
+}
+
+}  // namespace
+
+absl::StatusOr<LossValues> AddLoss(Value output, const Loss& loss, int64_t batch) {
+  if (std::holds_alternative<ModelLoss>(loss)) return AddModelLoss(output);
   const bool squared = std::holds_alternative<MeanSquaredError>(loss);
   const bool shifted = std::holds_alternative<NextToken>(loss);
   const int least_rank = squared ? 1 : (shifted ? 3 : 2);
