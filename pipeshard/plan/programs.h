@@ -1,5 +1,5 @@
 // The program that a plan runs for each batch, and where its outputs lie. Each function expects a
-// verified plan.
+// well-formed plan.
 #pragma once
 
 #include <cstdint>

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "pipeshard/plan/instruction_cost.h"
+#include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
@@ -256,15 +257,8 @@ class Simulator {
 
 }  // namespace
 
-const proto::Program* SimulatedProgram(const proto::Plan& plan) {
-  const proto::Program* train = FindProgram(plan, kTrainProgram);
-  return train != nullptr ? train : FindProgram(plan, kInferProgram);
-}
-
 Simulation Simulate(const proto::Plan& plan, const Cluster& cluster) {
-  const proto::Program* step = SimulatedProgram(plan);
-  if (step == nullptr) return {.meshes = std::vector<Simulation::MeshTimes>(plan.meshes_size())};
-  return Simulator(plan, cluster).Run(*step);
+  return Simulator(plan, cluster).Run(ProgramOfSteps(plan));
 }
 
 }  // namespace pipeshard

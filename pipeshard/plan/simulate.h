@@ -28,10 +28,6 @@ struct Simulation {
   std::vector<MeshTimes> meshes;
 };
 
-// The program that a step runs: that of training or else that of inference. Null if there is
-// neither.
-const proto::Program* SimulatedProgram(const proto::Plan& plan);
-
 // The plan must be well formed, but need not fit in memory. The cluster must have its hosts.
 Simulation Simulate(const proto::Plan& plan, const Cluster& cluster);
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "pipeshard/plan/planned_cluster.h"
+#include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard::explain {
@@ -70,7 +71,7 @@ Facts::Facts(const proto::Plan& verified)
   for (int stage = 0; stage < plan.stages_size(); ++stage) {
     meshes[plan.stages(stage).mesh()].stages.push_back(stage);
   }
-  const proto::Program& step = *SimulatedProgram(plan);
+  const proto::Program& step = ProgramOfSteps(plan);
   const std::vector<MeshMemory> memory = MemoryOf(plan);
   for (int mesh = 0; mesh < plan.meshes_size(); ++mesh) {
     meshes[mesh].memory = memory[mesh];

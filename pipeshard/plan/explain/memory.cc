@@ -7,6 +7,7 @@
 
 #include "pipeshard/plan/explain/facts.h"
 #include "pipeshard/plan/mesh_place.h"
+#include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard::explain {
@@ -98,7 +99,7 @@ std::vector<MeshMemory> MemoryOf(const proto::Plan& plan) {
 std::vector<int64_t> LiveActivations(const proto::Plan& plan, const Simulation& simulation,
                                      int mesh, int slices) {
   const std::map<double, int64_t> changes = ActivationChanges(
-      plan.meshes(mesh), SimulatedProgram(plan)->meshes(mesh), simulation.meshes[mesh].spans);
+      plan.meshes(mesh), ProgramOfSteps(plan).meshes(mesh), simulation.meshes[mesh].spans);
   const auto start_of = [&](int slice) { return simulation.step_seconds * slice / slices; };
   std::vector<int64_t> most(slices);
   int64_t live = 0;

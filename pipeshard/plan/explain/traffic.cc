@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "pipeshard/plan/mesh_place.h"
+#include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
-#include "pipeshard/plan/simulate.h"
 
 namespace pipeshard::explain {
 namespace {
@@ -113,7 +113,7 @@ class TrafficCounter {
 
 Traffic TrafficOf(const proto::Plan& plan) {
   TrafficCounter counter(plan);
-  const proto::Program& step = *SimulatedProgram(plan);
+  const proto::Program& step = ProgramOfSteps(plan);
   for (int mesh = 0; mesh < plan.meshes_size(); ++mesh) counter.AddMesh(mesh, step.meshes(mesh));
   return counter.Take();
 }
