@@ -51,10 +51,11 @@ double EvenSeconds(const PipelineShape& shape, double transfer = 0) {
 
 // In microbatches of all of a mesh's stages.
 double MostHeld(const PipelineShape& shape) {
-  const std::vector<int> held = HeldMicrobatches(shape, OrderPasses(shape));
-  std::vector<int> of_mesh(shape.meshes);
-  for (int stage = 0; stage < shape.stages; ++stage) of_mesh[shape.MeshOf(stage)] += held[stage];
-  return 1.0 * std::ranges::max(of_mesh) * shape.meshes / shape.stages;
+  const std::vector<Holding> held = HoldingsOf(shape, OrderPasses(shape));
+  std::vector<double> of_mesh(shape.meshes);
+  for (int stage = 0; stage < shape.stages; ++stage)
+    of_mesh[shape.MeshOf(stage)] += held[stage].forward_to_last;
+  return std::ranges::max(of_mesh) * shape.meshes / shape.stages;
 }
 
 // The same at one moment. An interleaved mesh's stages are not all at their fullest together.

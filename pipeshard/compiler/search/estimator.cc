@@ -14,24 +14,6 @@ namespace {
 // A schedule repeats itself after this many microbatches for each mesh.
 constexpr int kSettledRounds = 3;
 
-std::vector<Holding> HoldingsOf(const PassOrders& orders, const PipelineShape& shape) {
-  const bool splits = SplitsBackward(shape.schedule);
-  std::vector<Holding> most(shape.stages, {0, 0, 0});
-  std::vector<std::array<double, 3>> passes(shape.stages);  // So far, by direction.
-  for (const std::vector<Pass>& order : orders) {
-    for (const Pass& pass : order) {
-      ++passes[pass.stage][static_cast<int>(pass.direction)];
-      const auto [forward, backward, weights] = passes[pass.stage];
-      const double last = splits ? weights : backward;
-      Holding& held = most[pass.stage];
-      held = {std::max(held.forward_to_backward, forward - backward),
-              std::max(held.forward_to_last, forward - last),
-              std::max(held.backward_to_last, backward - last)};
-    }
-  }
-  return most;
-}
-
 // For cutting, the stages of a mesh share its memory equally, as if each held their mean.
 std::vector<StageSlot> Averaged(std::vector<StageSlot> slots, const PipelineShape& shape) {
   const double share = static_cast<double>(shape.meshes) / shape.stages;
@@ -132,7 +114,7 @@ const Estimator::Sample& Estimator::SampleOf(PipelineShape shape, int rounds) {
   const auto [entry, is_new] = samples_.try_emplace(shape);
   if (is_new) {
     entry->second = {shape, OrderPasses(shape)};
-    entry->second.holdings = HoldingsOf(entry->second.orders, shape);
+    entry->second.holdings = HoldingsOf(shape, entry->second.orders);
   }
   return entry->second;
 }

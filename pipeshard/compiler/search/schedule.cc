@@ -260,14 +260,19 @@ PassOrders OrderPasses(const PipelineShape& shape) {
   return orders;
 }
 
-std::vector<int> HeldMicrobatches(const PipelineShape& shape, const PassOrders& orders) {
-  const Direction last = SplitsBackward(shape.schedule) ? kWeightGradient : kBackward;
-  std::vector<int> held(shape.stages);
-  std::vector<int> most(shape.stages);
+std::vector<Holding> HoldingsOf(const PipelineShape& shape, const PassOrders& orders) {
+  const bool splits = SplitsBackward(shape.schedule);
+  std::vector<Holding> most(shape.stages, {0, 0, 0});
+  std::vector<std::array<double, 3>> passes(shape.stages);  // So far, by direction.
   for (const std::vector<Pass>& order : orders) {
-    for (const auto& [direction, stage, microbatch] : order) {
-      if (direction == kForward) most[stage] = std::max(most[stage], ++held[stage]);
-      if (direction == last) --held[stage];
+    for (const Pass& pass : order) {
+      ++passes[pass.stage][static_cast<int>(pass.direction)];
+      const auto [forward, backward, weights] = passes[pass.stage];
+      const double last = splits ? weights : backward;
+      Holding& held = most[pass.stage];
+      held = {std::max(held.forward_to_backward, forward - backward),
+              std::max(held.forward_to_last, forward - last),
+              std::max(held.backward_to_last, backward - last)};
     }
   }
   return most;

@@ -38,8 +38,16 @@ using PassOrders = std::vector<std::vector<Pass>>;  // By mesh.
 // Each stage takes its microbatches in order. Any number of them will do.
 PassOrders OrderPasses(const PipelineShape& shape);
 
-// By stage: the most microbatches whose forward pass has begun and whose last pass has not ended.
-std::vector<int> HeldMicrobatches(const PipelineShape& shape, const PassOrders& orders);
+// The most microbatches that a stage holds between two of its passes. Each span has buffers of its
+// own.
+struct Holding {
+  double forward_to_backward = 1;
+  double forward_to_last = 1;
+  double backward_to_last = 0;
+};
+
+// By stage.
+std::vector<Holding> HoldingsOf(const PipelineShape& shape, const PassOrders& orders);
 
 struct StageTimes {
   double forward = 0;

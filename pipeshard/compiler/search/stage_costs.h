@@ -4,17 +4,10 @@
 #include <optional>
 #include <vector>
 
+#include "pipeshard/compiler/search/schedule.h"
 #include "pipeshard/compiler/sharding/search.h"
 
 namespace pipeshard {
-
-// The most microbatches that a stage holds between two of its passes. Each span has buffers of its
-// own.
-struct Holding {
-  double forward_to_backward = 1;
-  double forward_to_last = 1;
-  double backward_to_last = 0;
-};
 
 // What a stage's neighbours cost it.
 struct CutLink {
