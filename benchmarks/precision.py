@@ -12,16 +12,19 @@ from program import call, keep_to_two_cores, parser_for
 
 DEMO = (
     "gpt:layers=2,hidden=128,heads=4,seq=64,vocab=256 --mesh 2x1 --stages 2 --microbatches 4"
-    " --batch 32 --optimizer adamw --lr 3e-3 --steps 200"
+    " --batch 32 --optimizer adamw --steps 200"
 )
+RATE = 3e-3
+# Float32 with a slightly different rate shows how far any small change moves the end.
+CONTROL_RATES = (0.99 * RATE, 1.01 * RATE)
 TARGETS = {"bf16": 0.02, "fp8": 0.05}
 # One batch's loss is noisy, so the end is a mean over this many steps.
 LAST_STEPS = 10
 
 
-def train(program: Path, folder: Path, precision: str, seed: int) -> list[float]:
+def train(program: Path, folder: Path, precision: str, seed: int, lr: float = RATE) -> list[float]:
     metrics = folder / "metrics.jsonl"
-    flags = f"{DEMO} --precision {precision} --seed {seed}".split()
+    flags = f"{DEMO} --lr {lr} --precision {precision} --seed {seed}".split()
     call(program, "train", *flags, "--data", folder / "demo.txt", "--metrics", metrics)
     return [json.loads(line)["loss"] for line in metrics.read_text().splitlines()]
 
@@ -31,6 +34,9 @@ def compare(program: Path, folder: Path, seed: int) -> bool:
     exact = train(program, folder, "fp32", seed)
     exact_end = statistics.mean(exact[-LAST_STEPS:])
     print(f"seed {seed}, fp32: {exact_end:.4f}")
+    for lr in CONTROL_RATES:
+        end = statistics.mean(train(program, folder, "fp32", seed, lr)[-LAST_STEPS:])
+        print(f"seed {seed}, fp32 at a rate of {lr:.3g}: {end:.4f}, {end / exact_end - 1:+.2%}")
     all_met = True
     for precision, target in TARGETS.items():
         losses = train(program, folder, precision, seed)
