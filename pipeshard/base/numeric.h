@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
-#include <numbers>
 
 namespace pipeshard {
 
@@ -29,15 +28,6 @@ constexpr uint64_t MixBits(uint64_t bits) {
   bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
   bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
   return bits ^ (bits >> 31);
-}
-
-// A standard normal value that depends only on its arguments, so every layout draws the same one.
-inline float RandomNormalAt(int64_t key, int64_t index) {
-  const uint64_t bits = MixBits(MixBits(static_cast<uint64_t>(key)) +
-                                0x9e3779b97f4a7c15 * static_cast<uint64_t>(index + 1));
-  const float radius = (static_cast<float>(bits >> 40) + 1) * 0x1p-24F;
-  const float turn = static_cast<float>(bits & 0xffffff) * 0x1p-24F;
-  return std::sqrt(-2 * std::log(radius)) * std::cos(2 * std::numbers::pi_v<float> * turn);
 }
 
 }  // namespace pipeshard

@@ -139,6 +139,22 @@ absl::StatusOr<Plan> PlanStep(const Module& step, Precision precision, const pro
   return PlanAccess::Create(std::move(plan));
 }
 
+void AddConstant(const char* name, double value, proto::Plan& job) {
+  proto::Plan::OptimizerConstant& constant = *job.add_optimizer_constants();
+  constant.set_name(name);
+  constant.set_value(value);
+}
+
+template <typename Adaptive>
+void AddConstants(const Adaptive& optimizer, proto::Plan& job) {
+  AddConstant("beta1", optimizer.beta1, job);
+  AddConstant("beta2", optimizer.beta2, job);
+}
+
+void AddConstants(const Sgd& optimizer, proto::Plan& job) {
+  AddConstant("momentum", optimizer.momentum, job);
+}
+
 }  // namespace
 
 absl::StatusOr<Plan> Compile(const Training& training, const VirtualMesh& mesh,
@@ -147,6 +163,7 @@ absl::StatusOr<Plan> Compile(const Training& training, const VirtualMesh& mesh,
   proto::Plan job = DescribeJob(training.model, training.precision, mesh.cluster());
   job.set_loss(NameOf(training.loss));
   job.set_optimizer(NameOf(training.optimizer));
+  std::visit([&](const auto& optimizer) { AddConstants(optimizer, job); }, training.optimizer);
   return PlanStep(step, training.precision, job, mesh, parallelism);
 }
 

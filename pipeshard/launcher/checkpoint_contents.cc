@@ -184,7 +184,7 @@ void AddDifferences(const Facts& stored, const Facts& own, std::vector<std::stri
 }  // namespace
 
 absl::StatusOr<CheckpointContents> PlanCheckpoints(const proto::Plan& plan, uint32_t seed,
-                                                   const CheckpointOptions& options) {
+                                                   const std::map<std::string, std::string>& identity) {
   CheckpointContents contents;
   Manifest& manifest = contents.manifest;
   manifest.set_seed(seed);
@@ -193,9 +193,9 @@ absl::StatusOr<CheckpointContents> PlanCheckpoints(const proto::Plan& plan, uint
   manifest.set_loss(plan.loss());
   manifest.set_optimizer(plan.optimizer());
   manifest.set_precision(plan.precision());
-  for (const auto& [name, value] : options.identity) *manifest.add_identity() = FactOf(name, value);
-  for (const auto& [name, value] : options.optimizer_constants) {
-    *manifest.add_optimizer_constants() = FactOf(name, ExactText(value));
+  for (const auto& [name, value] : identity) *manifest.add_identity() = FactOf(name, value);
+  for (const proto::Plan::OptimizerConstant& constant : plan.optimizer_constants()) {
+    *manifest.add_optimizer_constants() = FactOf(constant.name(), ExactText(constant.value()));
   }
   ContentsBuilder builder(plan, contents);
   for (int state = 0; state < plan.state_size(); ++state) {

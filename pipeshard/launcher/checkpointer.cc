@@ -22,7 +22,8 @@ absl::StatusOr<Checkpointer> Checkpointer::Open(const proto::Plan& plan,
                                                 const LaunchOptions& options) {
   const CheckpointOptions& given = options.checkpoints;
   if (given.keep < 1) return InvalidArgument("at least 1 checkpoint is kept, not ", given.keep);
-  ASSIGN_OR_RETURN(CheckpointContents contents, PlanCheckpoints(plan, options.seed, given));
+  ASSIGN_OR_RETURN(CheckpointContents contents,
+                   PlanCheckpoints(plan, options.seed, given.identity));
   ASSIGN_OR_RETURN(CheckpointFolder folder, CheckpointFolder::Hold(given.folder, !given.resume));
   Checkpointer result(plan, given, std::move(contents), std::move(folder));
   ASSIGN_OR_RETURN(result.candidates_, ListCheckpoints(result.folder_.path()));

@@ -34,9 +34,6 @@ struct CheckpointOptions {
   int keep = 3;  // How many of the newest stay.
   // Facts about the run, such as which data it reads. Resuming is refused if one differs.
   std::map<std::string, std::string> identity = {};
-  // The constants on which the optimizer's state depends, such as "beta1", which a plan does not
-  // state. Resuming is refused if both runs give one, and it differs.
-  std::map<std::string, double> optimizer_constants = {};
 };
 
 struct LaunchOptions {

@@ -151,6 +151,8 @@ class ResumeTest(ProgramTest):
         for step, words in enumerate([train, run, train], 1):
             self.losses(*words, "--resume", "--steps", step)
         self.assertEqual([line["step"] for line in read_metrics(self.metrics)], [1, 2, 3])
+        self.call("compile", TINY_GPT, *TWO_WORKERS, "-o", "plan")
+        self.assert_refused([*run, "--resume"], "beta1 is 0.8 there and 0.9 here")
 
     def test_a_folder_that_another_job_holds(self):
         job = self.start_training()

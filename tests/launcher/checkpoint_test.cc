@@ -281,9 +281,7 @@ TEST_F(CheckpointTest, OpensFormatVersion1) {
   EXPECT_THAT(stored.at("a").elements<float>(),
               Pointwise(FloatNear(1e-5), weights.at("a").elements<float>()));
   fs::copy(fixture, folder_, fs::copy_options::recursive);
-  LaunchOptions options = Resuming();
-  options.checkpoints.optimizer_constants = {{"beta1", 0.9}};  // The fixture states none.
-  ASSERT_OK_AND_ASSIGN(Job job, Launch(plan_, options));
+  ASSERT_OK_AND_ASSIGN(Job job, Launch(plan_, Resuming()));
   EXPECT_THAT(Train(job, 3), Pointwise(FloatNear(1e-5), Train(unbroken, 3)));
 }
 

@@ -1,7 +1,6 @@
 #include "pipeshard/launcher/cli/commands.h"
 
 #include <functional>
-#include <map>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -60,25 +59,11 @@ absl::Status Tune(const CompileFlags& flags, Sgd& optimizer) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Optimizer> TunedOptimizer(const CompileFlags& flags) {
+// `flags` must outlive the result.
+absl::StatusOr<Compiler> TrainingCompiler(const CompileFlags& flags) {
   Optimizer optimizer = flags.optimizer;
   RETURN_IF_ERROR(std::visit([&](auto& chosen) { return Tune(flags, chosen); }, optimizer));
-  return optimizer;
-}
-
-// The constants on which an optimizer's state depends.
-template <typename Adaptive>
-std::map<std::string, double> ConstantsOf(const Adaptive& optimizer) {
-  return {{"beta1", optimizer.beta1}, {"beta2", optimizer.beta2}};
-}
-
-std::map<std::string, double> ConstantsOf(const Sgd& optimizer) {
-  return {{"momentum", optimizer.momentum}};
-}
-
-// `flags` must outlive the result.
-Compiler TrainingCompiler(const CompileFlags& flags, const Optimizer& optimizer) {
-  return [&flags, optimizer](const Graph& model, const VirtualMesh& mesh) {
+  return Compiler([&flags, optimizer](const Graph& model, const VirtualMesh& mesh) {
     return Compile({.model = model,
                     .loss = flags.loss,
                     .optimizer = optimizer,
@@ -86,7 +71,7 @@ Compiler TrainingCompiler(const CompileFlags& flags, const Optimizer& optimizer)
                     .precision = flags.model.precision,
                     .no_decay = flags.no_decay},
                    mesh, flags.model.parallelism);
-  };
+  });
 }
 
 absl::StatusOr<Plan> CompileModel(const ModelFlags& flags, const Compiler& compile, Cluster cluster,
@@ -116,8 +101,7 @@ absl::StatusOr<Plan> CompileForThisMachine(const ModelFlags& flags, const Compil
 }  // namespace
 
 absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_path) {
-  ASSIGN_OR_RETURN(const Optimizer optimizer, TunedOptimizer(flags));
-  const Compiler compile = TrainingCompiler(flags, optimizer);
+  ASSIGN_OR_RETURN(const Compiler compile, TrainingCompiler(flags));
   ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(flags.model.hardware));
   ASSIGN_OR_RETURN(const Plan plan, CompileModel(flags.model, compile, std::move(cluster), {}));
   const proto::Plan& message = PlanAccess::Message(plan);
@@ -160,14 +144,11 @@ absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags) {
 absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags) {
   const StorageWatchdog watchdog(run_flags.launch.timeout_seconds);
   const ModelFlags& model = compile_flags.model;
-  ASSIGN_OR_RETURN(const Optimizer optimizer, TunedOptimizer(compile_flags));
-  const Compiler compile = TrainingCompiler(compile_flags, optimizer);
+  ASSIGN_OR_RETURN(const Compiler compile, TrainingCompiler(compile_flags));
   ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(run_flags.data));
   ASSIGN_OR_RETURN(const Plan plan, CompileForThisMachine(model, compile, data.front().tensors));
-  RunFlags flags = run_flags;
-  flags.launch.checkpoints.optimizer_constants =
-      std::visit([](const auto& chosen) { return ConstantsOf(chosen); }, optimizer);
-  return RunTraining(plan, {"the cluster file", model.hardware.cluster}, std::move(data), flags);
+  return RunTraining(plan, {"the cluster file", model.hardware.cluster}, std::move(data),
+                     run_flags);
 }
 
 absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags) {
