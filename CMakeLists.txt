@@ -7,6 +7,7 @@ set(PIPESHARD_SANITIZER "" CACHE STRING "Build only the tests of collectives, wi
 
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
+include(cmake/Cuda.cmake)
 
 if(PIPESHARD_SANITIZER)
   add_compile_options(-fsanitize=${PIPESHARD_SANITIZER} -fno-sanitize-recover=all)

@@ -2,6 +2,7 @@
 
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(PIPESHARD_GENERATED_DIR ${PROJECT_BINARY_DIR}/generated)
 
 function(pipeshard_set_options target)
@@ -13,10 +14,10 @@ function(pipeshard_set_options target)
   endif()
 endfunction()
 
-# A library pipeshard_NAME of every source file in FOLDER and below it, but for those in cli/.
+# A library pipeshard_NAME of every source file in FOLDER and below it, but for cli/ and cuda/.
 function(pipeshard_add_library name folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
-  list(FILTER sources EXCLUDE REGEX "/launcher/cli/[^/]*$")
+  list(FILTER sources EXCLUDE REGEX "/pipeshard/(launcher/cli|runtime/cuda)/")
   add_library(pipeshard_${name} STATIC ${sources})
   target_include_directories(pipeshard_${name} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(pipeshard_${name} ${ARGN})

@@ -20,7 +20,10 @@ pipeshard_add_library(compiler compiler PUBLIC pipeshard_plan PRIVATE PkgConfig:
 pipeshard_add_library(runtime runtime
   PUBLIC pipeshard_plan
   PRIVATE pipeshard_worker_proto DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX PkgConfig::ucx
-    Threads::Threads)
+    Threads::Threads ${CMAKE_DL_LIBS})
+if(PIPESHARD_HAS_CUDA)
+  add_subdirectory(runtime/cuda)
+endif()
 
 pipeshard_add_library(worker worker PUBLIC pipeshard_runtime PRIVATE pipeshard_worker_proto)
 
@@ -37,6 +40,7 @@ set_target_properties(pipeshard_cli PROPERTIES OUTPUT_NAME pipeshard)
 target_link_libraries(pipeshard_cli PRIVATE
   pipeshard_compiler pipeshard_launcher pipeshard_worker CLI11::CLI11 nlohmann_json::nlohmann_json)
 pipeshard_set_options(pipeshard_cli)
+pipeshard_let_load_modules(pipeshard_cli)
 # The flags are parsed once, and CLI11 compiles far faster unoptimized.
 set_source_files_properties(launcher/cli/flags.cc launcher/cli/main.cc PROPERTIES
   COMPILE_DEFINITIONS PIPESHARD_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)

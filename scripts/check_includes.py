@@ -44,7 +44,7 @@ def objection(folder: str, header: str) -> str | None:
 
 def violations(root: Path) -> Iterator[str]:
     for file in sorted((root / "pipeshard").rglob("*")):
-        if file.suffix not in (".h", ".cc"):
+        if file.suffix not in (".h", ".cc", ".cu", ".cuh"):
             continue
         path = file.relative_to(root).as_posix()
         folder = folder_of(path)

@@ -47,7 +47,12 @@ def project_sources() -> list[Source]:
         sys.exit(f"{database} is missing; run make test first")
     entries = json.loads(database.read_text(encoding="utf-8"))
     sources = [Source(Path(e["file"]).resolve(), e["directory"], e["command"]) for e in entries]
-    return [source for source in sources if not source.path.is_relative_to(BUILD.resolve())]
+    # clang-tidy cannot read CUDA 13, so it sees the kernels as the tests compile them for the host.
+    return [
+        source
+        for source in sources
+        if not source.path.is_relative_to(BUILD.resolve()) and " -x cu " not in source.command
+    ]
 
 
 def select(sources: list[Source], paths: list[Path]) -> list[Source]:

@@ -8,7 +8,7 @@ function(pipeshard_add_test name)
   add_executable(${name}_test ${sources})
   target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} GTest::gmock_main)
   target_compile_definitions(${name}_test PRIVATE
-    PIPESHARD_CASES_DIR="${CMAKE_CURRENT_SOURCE_DIR}/cases")
+    PIPESHARD_CASES_DIR="${PROJECT_SOURCE_DIR}/tests/cases")
   pipeshard_set_options(${name}_test)
   # Tests spend their time in the libraries, and compile far faster unoptimized.
   target_compile_options(${name}_test PRIVATE -O0)
@@ -36,6 +36,10 @@ endif()
 pipeshard_add_test(base FOLDERS base mesh LIBRARIES pipeshard_mesh)
 pipeshard_add_test(kernel FOLDERS runtime/cpu
   LIBRARIES pipeshard_compiler pipeshard_runtime hwy::hwy)
+pipeshard_let_load_modules(kernel_test)
+if(PIPESHARD_HAS_CUDA)
+  add_subdirectory(runtime/cuda)
+endif()
 pipeshard_add_test(onnx FOLDERS compiler/onnx LIBRARIES pipeshard_compiler)
 set(PIPESHARD_ONNX_TESTDATA /usr/share/libonnx-testdata/data CACHE PATH "ONNX's own operator tests")
 set_source_files_properties(compiler/onnx/conformance_test.cc PROPERTIES COMPILE_DEFINITIONS

@@ -183,8 +183,8 @@ void AddDifferences(const Facts& stored, const Facts& own, std::vector<std::stri
 
 }  // namespace
 
-absl::StatusOr<CheckpointContents> PlanCheckpoints(const proto::Plan& plan, uint32_t seed,
-                                                   const std::map<std::string, std::string>& identity) {
+absl::StatusOr<CheckpointContents> PlanCheckpoints(
+    const proto::Plan& plan, uint32_t seed, const std::map<std::string, std::string>& identity) {
   CheckpointContents contents;
   Manifest& manifest = contents.manifest;
   manifest.set_seed(seed);

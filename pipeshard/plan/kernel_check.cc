@@ -130,11 +130,18 @@ bool IsValidElementwise(const Kernel& kernel) {
 bool IsValidMatMul(const Kernel& kernel) {
   if (kernel.outputs_size() != 1 || kernel.outputs(0).shape_size() < 2) return false;
   const std::string batch = std::string("abcdefghij").substr(0, kernel.outputs(0).shape_size() - 2);
-  if (!Signature(kernel).Matches(absl::StrCat("~", batch, "mk ~", batch, "kn ?"),
+  const View* const factor = ProductFactor(kernel);
+  const View* const bias = ProductBias(kernel);
+  const std::string extras =
+      absl::StrCat(factor != nullptr ? " " : "", bias != nullptr ? " n" : "");
+  if (!Signature(kernel).Matches(absl::StrCat("~", batch, "mk ~", batch, "kn", extras),
                                  absl::StrCat(batch, "mn"))) {
     return false;
   }
-  if (kernel.inputs_size() > 2 && kernel.inputs(2).type() != proto::FLOAT32) return false;
+  if (factor != nullptr && factor->type() != proto::FLOAT32) return false;
+  if (bias != nullptr && (bias->type() != kernel.outputs(0).type() || kernel.accumulate())) {
+    return false;
+  }
   return std::all_of(kernel.inputs().begin(), kernel.inputs().begin() + 2, [](const View& view) {
     return IsRowOrColumnMajor(view.shape(), view.strides());
   });
@@ -275,6 +282,16 @@ absl::Status CheckKernel(const Kernel& kernel) {
     return InvalidArgument("kernel '", kernel.name(), "' sums into an output that is not float32");
   }
   return absl::OkStatus();
+}
+
+const View* ProductFactor(const Kernel& product) {
+  return product.inputs_size() > 2 && product.inputs(2).shape().empty() ? &product.inputs(2)
+                                                                        : nullptr;
+}
+
+const View* ProductBias(const Kernel& product) {
+  const int last = product.inputs_size() - 1;
+  return last >= 2 && product.inputs(last).shape_size() == 1 ? &product.inputs(last) : nullptr;
 }
 
 bool CanAccumulate(const Kernel& kernel) {

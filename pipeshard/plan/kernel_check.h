@@ -10,6 +10,10 @@ namespace pipeshard {
 // signature then touches nothing outside those views.
 absl::Status CheckKernel(const proto::Kernel& kernel);
 
+// A product's optional inputs; null where it has none.
+const proto::View* ProductFactor(const proto::Kernel& product);
+const proto::View* ProductBias(const proto::Kernel& product);
+
 bool CanAccumulate(const proto::Kernel& kernel);
 
 // Whether the last two dimensions form a matrix that a BLAS routine takes as it lies.

@@ -9,7 +9,6 @@
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/plan_access.h"
-#include "pipeshard/plan/planned_cluster.h"
 #include "pipeshard/plan/verify.h"
 
 namespace pipeshard {
@@ -52,7 +51,6 @@ std::filesystem::path FolderOf(const std::string& path) {
 
 absl::StatusOr<Plan> PlanAccess::Create(proto::Plan message) {
   RETURN_IF_ERROR(Verify(message));
-  RETURN_IF_ERROR(PlannedCluster(message).status());
   return Plan(std::make_shared<const proto::Plan>(std::move(message)));
 }
 

@@ -15,4 +15,13 @@ absl::StatusOr<Cluster> PlannedCluster(const proto::Plan& plan) {
   return cluster;
 }
 
+std::vector<bool> GpuHosts(const proto::Plan& plan) {
+  const Cluster cluster = PlannedCluster(plan).value();
+  std::vector<bool> has_gpus(plan.devices_per_host_size());
+  for (int host = 0; host < std::ssize(has_gpus); ++host) {
+    has_gpus[host] = !cluster.DeviceOf(host).is_cpu();
+  }
+  return has_gpus;
+}
+
 }  // namespace pipeshard

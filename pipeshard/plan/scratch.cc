@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/window.h"
 
@@ -32,7 +33,7 @@ bool IsFloat32(const proto::View& view) { return view.type() == proto::FLOAT32; 
 int64_t MatMulFloats(const proto::Kernel& kernel) {
   const proto::View& result = kernel.outputs(0);
   const int64_t panel = kMatMulPanelRows * kMatMulPanelColumns;
-  const bool has_factor = kernel.inputs_size() > 2;
+  const bool has_factor = ProductFactor(kernel) != nullptr;
   if (IsFloat32(result) && std::ranges::all_of(kernel.inputs(), IsFloat32) && !has_factor) {
     return panel;
   }

@@ -1,11 +1,13 @@
 #include "pipeshard/plan/verify.h"
 
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/planned_cluster.h"
 
 namespace pipeshard {
 
 absl::Status Verify(const proto::Plan& plan) {
   RETURN_IF_ERROR(VerifyTables(plan));
+  RETURN_IF_ERROR(PlannedCluster(plan).status());
   RETURN_IF_ERROR(VerifyReferences(plan));
   RETURN_IF_ERROR(VerifyOrder(plan));
   RETURN_IF_ERROR(VerifyCollectives(plan));

@@ -3,6 +3,8 @@
 #include <set>
 
 #include "absl/container/flat_hash_set.h"
+#include "pipeshard/plan/cuda_scratch.h"
+#include "pipeshard/plan/planned_cluster.h"
 #include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/route_access.h"
@@ -18,7 +20,8 @@ struct TaskReach {
   void Extend(int slot, int64_t end) { ends[slot] = std::max(ends[slot], end); }
 
   std::map<int, int64_t> ends;  // By slot.
-  int64_t scratch_bytes = 0;
+  int64_t cpu_scratch_bytes = 0;
+  int64_t gpu_scratch_bytes = 0;
 };
 
 // How far a tiling, or one side of a route, reaches on any device.
@@ -26,6 +29,11 @@ struct Reach {
   int last_position = -1;
   int64_t end = 0;
   int64_t most_rows = 0;  // Of a tiling.
+};
+
+struct MeshKinds {
+  bool has_cpus = false;
+  bool has_gpus = false;
 };
 
 struct RouteReach {
@@ -36,7 +44,8 @@ struct RouteReach {
 TaskReach ReachOf(const proto::Task& task) {
   TaskReach reach;
   for (const proto::Kernel& kernel : task.kernels()) {
-    reach.scratch_bytes = std::max(reach.scratch_bytes, CpuScratchBytes(kernel));
+    reach.cpu_scratch_bytes = std::max(reach.cpu_scratch_bytes, CpuScratchBytes(kernel));
+    reach.gpu_scratch_bytes = std::max(reach.gpu_scratch_bytes, ReservedCudaScratchBytes(kernel));
     for (const proto::View& view : kernel.inputs()) reach.Extend(view.slot(), ByteRange(view).end);
     for (const proto::View& view : kernel.outputs()) reach.Extend(view.slot(), ByteRange(view).end);
   }
@@ -46,7 +55,8 @@ TaskReach ReachOf(const proto::Task& task) {
 TaskReach ReachOf(const proto::TaskSet& set, const std::vector<TaskReach>& tasks) {
   TaskReach reach;
   for (const int task : std::set(set.tasks().begin(), set.tasks().end())) {
-    reach.scratch_bytes = std::max(reach.scratch_bytes, tasks[task].scratch_bytes);
+    reach.cpu_scratch_bytes = std::max(reach.cpu_scratch_bytes, tasks[task].cpu_scratch_bytes);
+    reach.gpu_scratch_bytes = std::max(reach.gpu_scratch_bytes, tasks[task].gpu_scratch_bytes);
     for (const auto& [slot, end] : tasks[task].ends) reach.Extend(slot, end);
   }
   return reach;
@@ -70,7 +80,13 @@ Reach ReachOf(const proto::Tiling& tiling) {
 // Measures each entry of the tables once, so that an instruction costs the same on any mesh.
 class ReferenceChecker {
  public:
-  explicit ReferenceChecker(const proto::Plan& plan) : plan_(plan) {}
+  explicit ReferenceChecker(const proto::Plan& plan) : plan_(plan), kinds_(plan.meshes_size()) {
+    const std::vector<bool> gpu_hosts = GpuHosts(plan);
+    for (const DevicePlace& place : DevicePlaces(plan)) {
+      if (place.mesh < 0) continue;
+      (gpu_hosts[place.host] ? kinds_[place.mesh].has_gpus : kinds_[place.mesh].has_cpus) = true;
+    }
+  }
 
   absl::Status MeasureTables() {
     std::vector<TaskReach> tasks;
@@ -148,7 +164,7 @@ class ReferenceChecker {
     }
     switch (instruction.kind_case()) {
       case proto::Instruction::kRun:
-        return CheckRun(instruction.run(), mesh);
+        return CheckRun(instruction.run(), instruction.stream(), mesh);
       case proto::Instruction::kSend:
         return CheckTransfer(instruction.send(), mesh, /*sending=*/true);
       case proto::Instruction::kReceive:
@@ -168,7 +184,7 @@ class ReferenceChecker {
     return InvalidArgument("the instruction is of an unknown kind");
   }
 
-  absl::Status CheckRun(const proto::RunTask& run, int mesh_index) const {
+  absl::Status CheckRun(const proto::RunTask& run, int stream, int mesh_index) const {
     if (!HasIndex(plan_.task_sets(), run.task_set())) return InvalidArgument("no such task set");
     const proto::Mesh& mesh = plan_.meshes(mesh_index);
     const proto::TaskSet& set = plan_.task_sets(run.task_set());
@@ -179,7 +195,14 @@ class ReferenceChecker {
       return InvalidArgument("stage ", set.stage(), " is on another mesh");
     }
     const TaskReach& reach = task_sets_[run.task_set()];
-    if (reach.scratch_bytes > mesh.scratch_bytes()) return InvalidArgument("too little scratch");
+    const int64_t cpu_scratch = kinds_[mesh_index].has_cpus ? reach.cpu_scratch_bytes : 0;
+    const int64_t gpu_scratch = kinds_[mesh_index].has_gpus ? reach.gpu_scratch_bytes : 0;
+    if (std::max(cpu_scratch, gpu_scratch) > mesh.scratch_bytes()) {
+      return InvalidArgument("too little scratch");
+    }
+    if (gpu_scratch > 0 && stream != 0) {
+      return InvalidArgument("only stream 0 of a GPU may use its scratch");
+    }
     for (const auto& [slot, end] : reach.ends) {
       if (!HasIndex(run.buffers(), slot) || !FitsBuffer(mesh, run.buffers(slot), 0, end)) {
         return InvalidArgument("slot ", slot, " of ", Describe(set), " reaches outside its buffer");
@@ -265,6 +288,7 @@ class ReferenceChecker {
   }
 
   const proto::Plan& plan_;
+  std::vector<MeshKinds> kinds_;
   std::vector<TaskReach> task_sets_;
   std::vector<RouteReach> routes_;
   std::vector<Reach> tilings_;

@@ -4,8 +4,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/types/span.h"
@@ -21,7 +23,11 @@ struct Member {
   int host = 0;
   // Collectives move as few bytes as they can between islands. Without a label, it is the host.
   std::optional<int> island;
+  bool is_gpu = false;
 };
+
+// By a communicator's id: opaque bytes that its ranks need in order to meet, such as NCCL's id.
+using CommunicatorKeys = std::map<int, std::string>;
 
 struct CommunicatorSpec {
   int id = 0;                   // The same on every rank, and unique in the job.

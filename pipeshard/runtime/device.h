@@ -61,8 +61,8 @@ class Device {
   // The device address of its memory.
   virtual std::byte* arena() const = 0;
   // Any thread may copy while the streams are empty.
-  virtual void CopyIn(absl::Span<const std::byte> host, std::byte* target) = 0;
-  virtual void CopyOut(const std::byte* source, absl::Span<std::byte> host) = 0;
+  virtual absl::Status CopyIn(absl::Span<const std::byte> host, std::byte* target) = 0;
+  virtual absl::Status CopyOut(const std::byte* source, absl::Span<std::byte> host) = 0;
 
   // The stream takes up to `capacity` entries between two calls of Synchronize.
   virtual Stream& AddStream(int capacity) = 0;
@@ -70,6 +70,13 @@ class Device {
   virtual std::unique_ptr<Communicator> CreateCommunicator(CommunicatorSpec spec) = 0;
   // The kernels must be verified, hold no collective, and outlive the back end.
   virtual std::unique_ptr<Operation> PrepareTask(KernelRun kernels, TaskArguments arguments) = 0;
+
+  // These two come, in this order, between creating or preparing something and its first use.
+  // The first gives any error of those calls, and waits for no other device.
+  virtual absl::Status FinishLoading() = 0;
+  // `keys` has those of every host's back end, and each network must be connected. It may wait for
+  // the other ranks of the communicators to call it too, until Abort.
+  virtual absl::Status Connect(const CommunicatorKeys& keys) = 0;
 
   // Returns when every stream is empty, or with the first error, which names its operation. After
   // Abort it returns kAborted, naming what is unfinished and the ranks that it waits for. A device
@@ -89,8 +96,10 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Reserves all of the device's memory, or says why it cannot.
-  virtual absl::StatusOr<std::unique_ptr<Device>> CreateDevice(int64_t arena_bytes) = 0;
+  // Reserves all of the device's memory, or says why it cannot. `index` counts the host's devices.
+  virtual absl::StatusOr<std::unique_ptr<Device>> CreateDevice(int index, int64_t arena_bytes) = 0;
+  // The keys that this host has made so far. Of each communicator, at most one host has any.
+  virtual CommunicatorKeys keys() const = 0;
 };
 
 }  // namespace pipeshard

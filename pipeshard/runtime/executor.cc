@@ -98,7 +98,7 @@ absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
   });
   Watch(is_cancelled);
   RETURN_IF_ERROR(error());
-  ReadFetches(*program);
+  if (const absl::Status read = ReadFetches(*program); !read.ok()) return Abort(read);
   return absl::MakeConstSpan(fetched_);
 }
 
@@ -132,7 +132,8 @@ absl::Status Executor::CopyFeeds(const proto::Program& program, const Slot& slot
   }
   for (const proto::Feed& feed : feeds) {
     const int64_t size = FeedBytes(plan_, feed, slot.place.position);
-    slot.loaded->device().CopyIn(bytes.first(size), slot.loaded->Address(feed.buffer()));
+    RETURN_IF_ERROR(
+        slot.loaded->device().CopyIn(bytes.first(size), slot.loaded->Address(feed.buffer())));
     bytes.remove_prefix(size);
   }
   return absl::OkStatus();
@@ -201,17 +202,19 @@ void Executor::TimeOut() {
   error_ = absl::DeadlineExceededError(absl::StrJoin(reports, "\n  "));
 }
 
-void Executor::ReadFetches(const proto::Program& program) {
+absl::Status Executor::ReadFetches(const proto::Program& program) {
   fetched_.clear();
   for (const proto::Fetch& fetch : program.fetches()) {
     const proto::Location& at = fetch.location();
     for (const Slot& slot : slots_) {
       if (slot.place.mesh != at.mesh() || slot.place.position != 0) continue;
       float& value = fetched_.emplace_back(Fetched{fetch.name()}).value;
-      slot.loaded->device().CopyOut(slot.loaded->Address(at.buffer(), at.offset()),
-                                    {reinterpret_cast<std::byte*>(&value), sizeof(value)});
+      RETURN_IF_ERROR(
+          slot.loaded->device().CopyOut(slot.loaded->Address(at.buffer(), at.offset()),
+                                        {reinterpret_cast<std::byte*>(&value), sizeof(value)}));
     }
   }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::string> Executor::ReadYield(int device, int yield) const {
@@ -224,8 +227,8 @@ absl::StatusOr<std::string> Executor::ReadYield(int device, int yield) const {
     return InvalidArgument(PlaceOf(*slot), ": there is no yield ", yield);
   }
   std::string bytes(YieldBytes(plan_, yields[yield], slot->place.position), '\0');
-  slot->loaded->device().CopyOut(slot->loaded->Address(yields[yield].buffer()),
-                                 AsWritableBytes(bytes));
+  RETURN_IF_ERROR(slot->loaded->device().CopyOut(slot->loaded->Address(yields[yield].buffer()),
+                                                 AsWritableBytes(bytes)));
   return bytes;
 }
 
@@ -266,15 +269,13 @@ absl::Status Executor::WriteState(const TileId& tile, int64_t offset,
                                   absl::Span<const std::byte> bytes) {
   RETURN_IF_ERROR(error());
   RETURN_IF_ERROR(CheckStateRange(tile, offset, std::ssize(bytes)));
-  FindHolder(tile)->device().CopyIn(bytes, AddressOf(tile, offset));
-  return absl::OkStatus();
+  return FindHolder(tile)->device().CopyIn(bytes, AddressOf(tile, offset));
 }
 
 absl::Status Executor::ReadState(const TileId& tile, int64_t offset, absl::Span<std::byte> bytes) {
   RETURN_IF_ERROR(error());
   RETURN_IF_ERROR(CheckStateRange(tile, offset, std::ssize(bytes)));
-  FindHolder(tile)->device().CopyOut(AddressOf(tile, offset), bytes);
-  return absl::OkStatus();
+  return FindHolder(tile)->device().CopyOut(AddressOf(tile, offset), bytes);
 }
 
 absl::Status Executor::Abort(const absl::Status& error) {

@@ -109,7 +109,7 @@ class Executor {
   void RunDevice(Slot& slot, int program);
   void Watch(absl::FunctionRef<bool()> is_cancelled);
   void TimeOut();
-  void ReadFetches(const proto::Program& program);
+  absl::Status ReadFetches(const proto::Program& program);
   std::string PlaceOf(const Slot& slot) const;
 
   const Plan plan_owner_;

@@ -28,7 +28,9 @@ absl::StatusOr<std::unique_ptr<LoadedDevice>> LoadedDevice::Load(
     const proto::Plan& plan, const std::vector<DevicePlace>& places, int id, Backend& backend,
     int64_t traced_entries) {
   const int mesh = places[id].mesh;
-  ASSIGN_OR_RETURN(auto device, backend.CreateDevice(ArenaBytes(plan.meshes(mesh))));
+  const auto first = std::ranges::find(places, places[id].host, &DevicePlace::host);
+  const int index = id - static_cast<int>(first - places.begin());
+  ASSIGN_OR_RETURN(auto device, backend.CreateDevice(index, ArenaBytes(plan.meshes(mesh))));
   std::unique_ptr<LoadedDevice> loaded(new LoadedDevice(plan, places, id, std::move(device)));
   for (const proto::Program& program : plan.programs()) {
     Code& code = loaded->programs_.emplace_back();
@@ -38,6 +40,7 @@ absl::StatusOr<std::unique_ptr<LoadedDevice>> LoadedDevice::Load(
     if (&program == &ProgramOfSteps(plan)) loaded->AddTimings(code, traced_entries);
   }
   loaded->AddStreams();
+  RETURN_IF_ERROR(loaded->device().FinishLoading());
   return loaded;
 }
 

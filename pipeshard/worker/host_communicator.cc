@@ -75,7 +75,7 @@ TileId CopyOf(const proto::Plan& plan, int state, const DevicePlace& place) {
 // In an order that destroys the communicator before the operation and its memory.
 struct HostCommunicator::Rank {
   absl::Status Open(const CommunicatorSpec& spec, Backend& backend) {
-    ASSIGN_OR_RETURN(device, backend.CreateDevice(/*arena_bytes=*/0));
+    ASSIGN_OR_RETURN(device, backend.CreateDevice(/*index=*/0, /*arena_bytes=*/0));
     stream = &device->AddStream(/*capacity=*/1);
     communicator = device->CreateCommunicator(spec);
     return absl::OkStatus();

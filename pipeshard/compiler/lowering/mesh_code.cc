@@ -3,12 +3,21 @@
 #include <algorithm>
 #include <deque>
 
+#include "pipeshard/compiler/lowering/epilogue.h"
 #include "pipeshard/compiler/lowering/shared_layout.h"
 #include "pipeshard/compiler/lowering/task_writer.h"
+#include "pipeshard/plan/cuda_scratch.h"
 #include "pipeshard/plan/scratch.h"
 
 namespace pipeshard {
 namespace {
+
+bool HasDevices(const VirtualMesh& mesh, bool cpus) {
+  for (int position = 0; position < mesh.size(); ++position) {
+    if (mesh.cluster().DeviceOf(mesh.host(position)).is_cpu() == cpus) return true;
+  }
+  return false;
+}
 
 // Adds one class's variant of every task.
 class ClassLowering {
@@ -22,6 +31,8 @@ class ClassLowering {
         layout_(layout),
         code_(code),
         tables_(tables),
+        has_cpus_(HasDevices(placed.pipeline.meshes[mesh].devices, /*cpus=*/true)),
+        has_gpus_(HasDevices(placed.pipeline.meshes[mesh].devices, /*cpus=*/false)),
         uses_(step_.module.CountUses()),
         environment_{step_.module, uses_, storages_, [this](int value, const TensorType& tile) {
                        return storages_.AddAt(tile, layout_.AddressOf(value, tables_));
@@ -42,6 +53,7 @@ class ClassLowering {
     }
 
     // Only now is it known which storages outlive their tasks.
+    for (DraftTask& task : drafts_) FoldBiasesIntoProducts(task, storages_);
     std::map<int, Slot> filled = {{kStepSlot, {.bytes = layout_.step_bytes()}}};
     for (const DraftTask* task : once) PlaceLasting(*task, filled, [](int) { return kStepSlot; });
     for (size_t round = 0; round < once.size(); ++round)
@@ -68,11 +80,16 @@ class ClassLowering {
     });
   }
 
+  int64_t ScratchBytes(const proto::Kernel& kernel) const {
+    return std::max(has_cpus_ ? CpuScratchBytes(kernel) : 0,
+                    has_gpus_ ? ReservedCudaScratchBytes(kernel) : 0);
+  }
+
   proto::Task Finish(const DraftTask& draft) {
     storages_.PlaceTemporaries(draft, code_.slots[kTemporarySlot]);
     proto::Task task = storages_.Finish(draft);
     for (const proto::Kernel& kernel : task.kernels()) {
-      code_.scratch_bytes = std::max(code_.scratch_bytes, CpuScratchBytes(kernel));
+      code_.scratch_bytes = std::max(code_.scratch_bytes, ScratchBytes(kernel));
     }
     return task;
   }
@@ -203,6 +220,8 @@ class ClassLowering {
   SharedLayout& layout_;
   MeshCode& code_;
   PlanTables& tables_;
+  bool has_cpus_;
+  bool has_gpus_;
   std::vector<int> uses_;
   Storages storages_;
   MeshEnvironment environment_;

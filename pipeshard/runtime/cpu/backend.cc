@@ -36,12 +36,14 @@ class CpuDevice final : public Device {
 
   std::byte* arena() const override { return arena_.get(); }
 
-  void CopyIn(absl::Span<const std::byte> host, std::byte* target) override {
+  absl::Status CopyIn(absl::Span<const std::byte> host, std::byte* target) override {
     std::copy(host.begin(), host.end(), target);
+    return absl::OkStatus();
   }
 
-  void CopyOut(const std::byte* source, absl::Span<std::byte> host) override {
+  absl::Status CopyOut(const std::byte* source, absl::Span<std::byte> host) override {
     std::copy_n(source, host.size(), host.begin());
+    return absl::OkStatus();
   }
 
   Stream& AddStream(int capacity) override { return streams_.emplace_back(capacity, next_ticket_); }
@@ -57,6 +59,9 @@ class CpuDevice final : public Device {
   std::unique_ptr<Operation> PrepareTask(KernelRun kernels, TaskArguments arguments) override {
     return host_.tasks.Prepare(kernels, std::move(arguments));
   }
+
+  absl::Status FinishLoading() override { return absl::OkStatus(); }
+  absl::Status Connect(const CommunicatorKeys& /*keys*/) override { return absl::OkStatus(); }
 
   absl::Status Synchronize() override {
     if (error_.ok()) error_ = Drain();
@@ -148,11 +153,14 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const CpuOptions& options) : host_{.options = options} {}
 
-  absl::StatusOr<std::unique_ptr<Device>> CreateDevice(int64_t arena_bytes) override {
+  absl::StatusOr<std::unique_ptr<Device>> CreateDevice(int /*index*/,
+                                                       int64_t arena_bytes) override {
     ASSIGN_OR_RETURN(Arena arena, ReserveArena(arena_bytes));
     PrepareThreadForKernels();
     return std::make_unique<CpuDevice>(host_, std::move(arena));
   }
+
+  CommunicatorKeys keys() const override { return {}; }
 
  private:
   Host host_;

@@ -1,6 +1,7 @@
 // Matrix products. oneDNN computes all but the smallest.
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/scratch.h"
 #include "pipeshard/runtime/cpu/kernels/families.h"
 #include "pipeshard/runtime/cpu/kernels/narrow_product.h"
@@ -90,6 +91,14 @@ HWY_INLINE StoredMatrix MatrixAt(const proto::View& view, const KernelArguments&
       .Advanced(PositionOf(batch, batches, view.strides()));
 }
 
+void FillRows(const proto::View& row, int64_t rows, const proto::View& result,
+              const KernelArguments& arguments) {
+  const StoredMatrix source = StoredStart(row, arguments, 0, 1);
+  const int64_t bytes = row.shape(0) * source.element_bytes();
+  std::byte* const target = StoredStart(result, arguments, 0, 1).data;
+  for (int64_t i = 0; i < rows; ++i) std::copy_n(source.data, bytes, target + i * bytes);
+}
+
 absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& arguments) {
   const proto::View& result = kernel.outputs(0);
   const int last = result.shape_size() - 1;
@@ -97,8 +106,11 @@ absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& argum
   const int64_t columns = result.shape(last);
   const int64_t depth = kernel.inputs(0).shape(last);
   const int64_t batches = NumElements(absl::MakeConstSpan(result.shape()).first(last - 1));
-  const bool accumulate = kernel.accumulate();
-  const float factor = kernel.inputs_size() > 2 ? *Start(kernel.inputs(2), arguments) : 1;
+  const proto::View* const bias = ProductBias(kernel);
+  if (bias != nullptr) FillRows(*bias, batches * rows, result, arguments);
+  const bool accumulate = kernel.accumulate() || bias != nullptr;
+  const proto::View* const given_factor = ProductFactor(kernel);
+  const float factor = given_factor != nullptr ? *Start(*given_factor, arguments) : 1;
   auto* scratch = reinterpret_cast<float*>(arguments.scratch);
   for (int64_t batch = 0; batch < batches; ++batch) {
     const StoredMatrix a = MatrixAt(kernel.inputs(0), arguments, batch);

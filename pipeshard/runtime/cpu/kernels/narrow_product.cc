@@ -67,6 +67,7 @@ absl::Status MultiplyNarrow(const StoredProduct& product, float factor, float* s
     for (int64_t column = 0; column < product.columns; column += column_step) {
       const int64_t columns = std::min(column_step, product.columns - column);
       const StoredMatrix target = product.c.From(row, column);
+      if (narrows && product.accumulate) LoadMatrix(rows, columns, target, block);
       RETURN_IF_ERROR(MultiplyIntoFloats(
           {rows, columns, product.depth, product.a.From(row, 0), product.b.From(0, column),
            product.accumulate, narrows ? block : target.As<float>()},

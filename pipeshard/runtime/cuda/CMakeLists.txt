@@ -1,0 +1,15 @@
+# The host's code is apart from the kernels, since the tests link it to a stand-in for the libraries.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cc)
+add_library(pipeshard_cuda_host OBJECT ${host_sources})
+set_target_properties(pipeshard_cuda_host PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_link_libraries(pipeshard_cuda_host PUBLIC
+  pipeshard_cuda_headers absl::statusor absl::str_format protobuf::libprotobuf PkgConfig::xxhash)
+add_dependencies(pipeshard_cuda_host pipeshard_proto)
+pipeshard_set_options(pipeshard_cuda_host)
+
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS *.cu)
+add_library(pipeshard_cuda MODULE ${kernel_sources})
+target_link_libraries(pipeshard_cuda PRIVATE
+  pipeshard_cuda_host CUDA::cudart CUDA::cublasLt CUDA::nvrtc ${nccl_LIBRARY} ${cudnn_LIBRARY})
+target_compile_options(pipeshard_cuda PRIVATE -std=c++20
+  $<$<BOOL:${PIPESHARD_WARNINGS_AS_ERRORS}>:--Werror=all-warnings>)

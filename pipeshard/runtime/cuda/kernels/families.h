@@ -1,0 +1,26 @@
+// Each family of kernels takes PrepareCudaKernel's arguments. Its outputs may be empty.
+#pragma once
+
+#include "pipeshard/runtime/cuda/kernel.h"
+
+namespace pipeshard::cuda {
+
+using Family = Prepared(const proto::Kernel& kernel, const MeshPlace& place,
+                        KernelContext& context);
+
+Family PrepareElementwise;
+Family PrepareTakeTile;
+Family PrepareMatMul;
+Family PrepareReduce;
+Family PrepareScan;
+Family PrepareGather;
+Family PrepareScatterAdd;
+// The rest include their gradients.
+Family PrepareNorm;
+Family PrepareSoftmax;  // And log_sum_exp.
+Family PrepareCrossEntropy;
+Family PrepareAttention;
+Family PrepareConvolution;
+Family PreparePooling;
+
+}  // namespace pipeshard::cuda

@@ -1,0 +1,21 @@
+# The real back end on a stand-in for NVIDIA's libraries, with its kernels compiled for the host.
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/pipeshard/runtime/cuda/*.cu)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+  "-O1;-fsanitize=alignment;-fsanitize-undefined-trap-on-error;-Wno-unknown-pragmas")
+file(GLOB standin_sources CONFIGURE_DEPENDS standin/*.cc emulation/*.cc)
+add_library(cuda_standin_objects OBJECT ${kernels} ${standin_sources})
+set_target_properties(cuda_standin_objects PROPERTIES POSITION_INDEPENDENT_CODE ON)
+# Its files take the place of those with the same path.
+target_include_directories(cuda_standin_objects BEFORE PRIVATE emulation/include)
+target_link_libraries(cuda_standin_objects PUBLIC pipeshard_cuda_headers absl::strings)
+target_compile_definitions(cuda_standin_objects PRIVATE
+  HOST_COMPILER="${CMAKE_CXX_COMPILER}" EMULATION_DIR="${CMAKE_CURRENT_SOURCE_DIR}/emulation")
+pipeshard_set_options(cuda_standin_objects)
+
+# For $PIPESHARD_CUDA_MODULE.
+add_library(cuda_standin MODULE)
+target_link_libraries(cuda_standin PRIVATE pipeshard_cuda_host cuda_standin_objects)
+
+# Tests that look inside the back end or the stand-in.
+pipeshard_add_test(cuda FOLDERS .
+  LIBRARIES pipeshard_cuda_host cuda_standin_objects pipeshard_runtime)

@@ -1,0 +1,1 @@
+#include "tests/runtime/cuda/standin/work.h"
