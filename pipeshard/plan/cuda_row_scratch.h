@@ -1,0 +1,27 @@
+// How reductions and scatter-adds use their scratch on a GPU.
+#pragma once
+
+#include <cstdint>
+
+namespace pipeshard {
+
+// Into how many pieces a reduction of x[outer,n,inner] cuts n, so as to keep a GPU busy. With more
+// than one, scratch holds their float32 results, [outer,pieces,inner]. It depends on the shape
+// alone, and so the order of a sum is the same on every GPU.
+int64_t CudaReductionPieces(int64_t outer, int64_t n, int64_t inner);
+
+// A scatter-add sorts its updates by their target, and first sums each run of this many that has
+// only one target.
+inline constexpr int64_t kCudaScatterRun = 64;
+
+// Byte offsets into a scatter-add's scratch.
+struct CudaScatterScratch {
+  CudaScatterScratch(int64_t updates, int64_t width);
+
+  int64_t list_bytes;  // It begins with four lists of an int64 for each update.
+  int64_t run_sums;
+  int64_t sort_space;  // CUB's, up to the end.
+  int64_t end;
+};
+
+}  // namespace pipeshard
