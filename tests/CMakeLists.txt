@@ -39,6 +39,9 @@ pipeshard_add_test(kernel FOLDERS runtime/cpu
 pipeshard_let_load_modules(kernel_test)
 if(PIPESHARD_HAS_CUDA)
   add_subdirectory(runtime/cuda)
+  add_test(NAME kernel_on_standin COMMAND kernel_test --gtest_brief=1 --gtest_filter=*/Cuda)
+  set_tests_properties(kernel_on_standin PROPERTIES
+    ENVIRONMENT PIPESHARD_CUDA_MODULE=$<TARGET_FILE:cuda_standin>)
 endif()
 pipeshard_add_test(onnx FOLDERS compiler/onnx LIBRARIES pipeshard_compiler)
 set(PIPESHARD_ONNX_TESTDATA /usr/share/libonnx-testdata/data CACHE PATH "ONNX's own operator tests")

@@ -58,8 +58,7 @@ class BFloat16Test : public KernelTest {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Cpu, BFloat16Test, ::testing::ValuesIn(KernelTest::Targets()),
-                         KernelTest::TargetName);
+PIPESHARD_ON_EACH_TARGET(BFloat16Test);
 
 // Around ties, overflow, denormals and NaNs whose upper half alone would be infinity. Rows of 3
 // elements take the scalar path.

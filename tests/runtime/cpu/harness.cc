@@ -11,6 +11,7 @@
 #include "pipeshard/plan/scratch.h"
 #include "pipeshard/runtime/cpu/kernel.h"
 #include "pipeshard/runtime/cpu/kernels/targets.h"
+#include "tests/runtime/cpu/gpu_runner.h"
 
 namespace {
 thread_local int64_t allocations = 0;
@@ -31,6 +32,10 @@ namespace {
 constexpr auto kUnwritten = std::byte{0xff};
 constexpr int64_t kGuardBytes = 256;
 constexpr double kTolerance = 2e-6;
+constexpr int64_t kCudaTarget = 0;  // No instruction set has this number.
+
+// Set while a test runs on a GPU.
+std::unique_ptr<GpuRunner> gpu;
 
 // Calls `visit(offset in a dense tensor, offset in the view's buffer, bytes)` for each element.
 template <typename Visit>
@@ -114,6 +119,31 @@ class TestEmitter : public Emitter {
   absl::Status status_;
 };
 
+absl::Status RunOnCpu(proto::Kernel kernel, Buffers& buffers, int64_t first_row,
+                      const MeshPlace& place) {
+  const int64_t scratch_bytes = CpuScratchBytes(kernel);
+  std::vector<std::byte> scratch(kBufferAlignment + scratch_bytes + kGuardBytes, kUnwritten);
+  std::byte* aligned = &scratch[-reinterpret_cast<uintptr_t>(scratch.data()) % kBufferAlignment];
+  std::vector<std::byte*> slots;
+  slots.reserve(buffers.size());
+  for (std::vector<std::byte>& buffer : buffers) slots.push_back(buffer.data());
+  const std::unique_ptr<CpuKernel> prepared = PrepareCpuKernel(kernel, place);
+  kernel.Clear();
+
+  // The first run lets oneDNN generate its code, and shows whether the second gives the same bits.
+  const Buffers before = buffers;
+  RETURN_IF_ERROR(prepared->Run({slots, aligned, first_row}));
+  const Buffers first_run = buffers;
+  for (size_t i = 0; i < slots.size(); ++i) std::ranges::copy(before[i], slots[i]);
+  const int64_t allocations_before = allocations;
+  RETURN_IF_ERROR(prepared->Run({slots, aligned, first_row}));
+  EXPECT_EQ(allocations, allocations_before);
+  EXPECT_TRUE(buffers == first_run);
+  EXPECT_EQ(std::count(aligned + scratch_bytes, aligned + scratch_bytes + kGuardBytes, kUnwritten),
+            kGuardBytes);
+  return absl::OkStatus();
+}
+
 const Node& ProducerOf(Value value) { return Module::Of(value).producer(Module::IdOf(value)); }
 
 }  // namespace
@@ -191,26 +221,9 @@ absl::Status Memory::Run(proto::Kernel kernel, const std::vector<Strided>& input
   for (const Strided& input : inputs) Describe(input, *kernel.add_inputs());
   for (const Strided& output : outputs) Describe(output, *kernel.add_outputs());
   RETURN_IF_ERROR(CheckKernel(kernel));
-  const int64_t scratch_bytes = CpuScratchBytes(kernel);
-  std::vector<std::byte> scratch(kBufferAlignment + scratch_bytes + kGuardBytes, kUnwritten);
-  std::byte* aligned = &scratch[-reinterpret_cast<uintptr_t>(scratch.data()) % kBufferAlignment];
-  std::vector<std::byte*> slots;
-  slots.reserve(buffers_.size());
-  for (std::vector<std::byte>& buffer : buffers_) slots.push_back(buffer.data());
-  const std::unique_ptr<CpuKernel> prepared = PrepareCpuKernel(kernel, place);
-  kernel.Clear();
-
-  // The first run lets oneDNN generate its code, and shows whether the second gives the same bits.
-  std::vector<std::vector<std::byte>> expected = buffers_;
-  RETURN_IF_ERROR(prepared->Run({slots, aligned, first_row}));
-  const std::vector<std::vector<std::byte>> first_run = buffers_;
-  for (size_t i = 0; i < slots.size(); ++i) std::ranges::copy(expected[i], slots[i]);
-  const int64_t allocations_before = allocations;
-  RETURN_IF_ERROR(prepared->Run({slots, aligned, first_row}));
-  EXPECT_EQ(allocations, allocations_before);
-  EXPECT_TRUE(buffers_ == first_run);
-  EXPECT_EQ(std::count(aligned + scratch_bytes, aligned + scratch_bytes + kGuardBytes, kUnwritten),
-            kGuardBytes);
+  Buffers expected = buffers_;
+  RETURN_IF_ERROR(gpu != nullptr ? gpu->Run(kernel, buffers_, first_row, place)
+                                 : RunOnCpu(kernel, buffers_, first_row, place));
   for (const Strided& output : outputs) {
     ForEachElement(output, [&](int64_t /*dense*/, int64_t strided, int64_t bytes) {
       std::memcpy(&expected[output.storage][strided], data(output) + strided, bytes);
@@ -236,18 +249,35 @@ absl::Status Memory::Run(proto::Kernel kernel, const std::vector<Strided>& input
   return ::testing::AssertionSuccess();
 }
 
-std::vector<int64_t> KernelTest::Targets() { return hwy::SupportedAndGeneratedTargets(); }
+std::vector<int64_t> KernelTest::Targets() {
+  std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
+  targets.push_back(kCudaTarget);
+  return targets;
+}
 
 std::string KernelTest::TargetName(const ::testing::TestParamInfo<int64_t>& target) {
-  return hwy::TargetName(target.param);
+  return target.param == kCudaTarget ? "Cuda" : hwy::TargetName(target.param);
 }
+
+bool KernelTest::IsOnGpu() { return GetParam() == kCudaTarget; }
 
 void KernelTest::SetUp() {
-  hwy::SetSupportedTargetsForTest(GetParam());
-  PrepareThreadForKernels();
+  if (!IsOnGpu()) {
+    hwy::SetSupportedTargetsForTest(GetParam());
+    PrepareThreadForKernels();
+    return;
+  }
+  absl::StatusOr<std::unique_ptr<GpuRunner>> runner = GpuRunner::Create();
+  if (!runner.ok() && std::getenv("PIPESHARD_CUDA_MODULE") == nullptr) {
+    GTEST_SKIP() << runner.status().message();
+  }
+  ASSERT_OK_AND_ASSIGN(gpu, std::move(runner));
 }
 
-void KernelTest::TearDown() { hwy::SetSupportedTargetsForTest(0); }
+void KernelTest::TearDown() {
+  gpu.reset();
+  hwy::SetSupportedTargetsForTest(0);
+}
 
 Value KernelTest::Given(const TensorType& type, std::vector<double> values) {
   Array& array = inputs_.emplace_back(type);

@@ -30,8 +30,8 @@ class Memory {
   Array Read(const Strided& view) const;
   std::byte* data(const Strided& view) { return buffers_[view.storage].data(); }
 
-  // Fails the test if the kernel allocates, writes past its scratch or outside its outputs, or
-  // gives other bits the second time.
+  // Runs it on the test's device. Fails the test if the kernel writes past its scratch or outside
+  // its outputs, gives other bits the second time, or allocates on the CPU.
   absl::Status Run(proto::Kernel kernel, const std::vector<Strided>& inputs,
                    const std::vector<Strided>& outputs, int64_t first_row = 0,
                    const MeshPlace& place = {});
@@ -63,13 +63,17 @@ double Float32Error(const Array& expected);
 ::testing::AssertionResult IsClose(const Array& actual, const Array& expected, double tolerance,
                                    double floor);
 
-// A suite's tests run once for each instruction set that both the build and this CPU have.
+// A suite's tests run once for each instruction set that both the build and this CPU have, and
+// once as `Cuda` on a GPU. That run is skipped if there is none, unless $PIPESHARD_CUDA_MODULE is
+// set.
 class KernelTest : public ::testing::TestWithParam<int64_t> {
  public:
   static std::vector<int64_t> Targets();
   static std::string TargetName(const ::testing::TestParamInfo<int64_t>& target);
 
  protected:
+  static bool IsOnGpu();
+
   void SetUp() override;
   void TearDown() override;
 
@@ -102,9 +106,12 @@ class KernelTest : public ::testing::TestWithParam<int64_t> {
 
 }  // namespace pipeshard
 
-// NOLINTBEGIN(bugprone-macro-parentheses): `name` is declared.
-#define PIPESHARD_KERNEL_SUITE(name)                                              \
-  class name : public KernelTest {};                                              \
-  INSTANTIATE_TEST_SUITE_P(Cpu, name, ::testing::ValuesIn(KernelTest::Targets()), \
+#define PIPESHARD_ON_EACH_TARGET(name)                                           \
+  INSTANTIATE_TEST_SUITE_P(On, name, ::testing::ValuesIn(KernelTest::Targets()), \
                            KernelTest::TargetName)
+
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is declared.
+#define PIPESHARD_KERNEL_SUITE(name) \
+  class name : public KernelTest {}; \
+  PIPESHARD_ON_EACH_TARGET(name)
 // NOLINTEND(bugprone-macro-parentheses)

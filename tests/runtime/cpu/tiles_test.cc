@@ -84,8 +84,7 @@ class TilesTest : public KernelTest {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Cpu, TilesTest, ::testing::ValuesIn(KernelTest::Targets()),
-                         KernelTest::TargetName);
+PIPESHARD_ON_EACH_TARGET(TilesTest);
 
 TEST_P(TilesTest, CrossEntropyOverTilesOfTheClasses) {
   for (const int64_t classes : {2, 5, 107}) {

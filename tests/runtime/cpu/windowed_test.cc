@@ -35,8 +35,7 @@ class WindowedTest : public KernelTest {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Cpu, WindowedTest, ::testing::ValuesIn(KernelTest::Targets()),
-                         KernelTest::TargetName);
+PIPESHARD_ON_EACH_TARGET(WindowedTest);
 
 TEST_P(WindowedTest, ConvolvesWithRandomWindows) {
   for (int round = 0; round < 60; ++round) {
