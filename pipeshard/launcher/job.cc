@@ -71,6 +71,7 @@ class Job::Running {
     ASSIGN_OR_RETURN(
         group_, PhysicalMeshGroup::Form(plan_, provider, {options.timeout_seconds, options.cancel},
                                         {options.transport, !trace_file_.empty()}));
+    notes_ = group_->notes();
     if (!trace_file_.empty()) {
       ASSIGN_OR_RETURN(Trace trace, group_->BeginTrace());
       trace_.emplace(std::move(trace));
@@ -81,7 +82,7 @@ class Job::Running {
                      checkpointer_->Restore(*group_, [this] { return CreateState(); }));
     position_ = restored.position;
     if (trace_) trace_->StartAfter(position_.steps);
-    notes_ = checkpointer_->notes();
+    for (const std::string& note : checkpointer_->notes()) notes_.push_back(note);
     return state_.Upload(*group_, restored.states);
   }
 

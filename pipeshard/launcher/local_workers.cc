@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <cstdlib>
+#include <numeric>
 #include <random>
 #include <utility>
 
@@ -11,15 +12,19 @@
 #include "absl/strings/strip.h"
 #include "pipeshard/base/cores.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/base/units.h"
 #include "pipeshard/launcher/child_process.h"
+#include "pipeshard/launcher/gpus.h"
 #include "pipeshard/launcher/machine.h"
+#include "pipeshard/plan/planned_cluster.h"
 
 namespace pipeshard {
 namespace {
 
 class LocalLease final : public WorkerLease {
  public:
-  explicit LocalLease(bool cores_are_shared) : cores_are_shared_(cores_are_shared) {}
+  LocalLease(bool cores_are_shared, GpuAssignment gpus)
+      : cores_are_shared_(cores_are_shared), gpus_(std::move(gpus)) {}
   // All are killed before any is waited for, so that none has time to miss its peers.
   ~LocalLease() override {
     for (const auto& child : children_) child->Kill();
@@ -28,9 +33,9 @@ class LocalLease final : public WorkerLease {
   absl::Status Start(const std::string& program, int hosts, const WaitLimits& limits) {
     const std::string token = RandomToken();
     for (int host = 0; host < hosts; ++host) {
-      ASSIGN_OR_RETURN(auto child, ChildProcess::Start(
-                                       {program, "worker", "--listen", "127.0.0.1:0"},
-                                       {{kTokenVariable, token}, {kExitWithInputVariable, "1"}}));
+      ASSIGN_OR_RETURN(auto child,
+                       ChildProcess::Start({program, "worker", "--listen", "127.0.0.1:0"},
+                                           Variables(host, token)));
       children_.push_back(std::move(child));
     }
     for (int host = 0; host < hosts; ++host) {
@@ -48,15 +53,48 @@ class LocalLease final : public WorkerLease {
 
   std::vector<Endpoint> endpoints() const override { return endpoints_; }
   bool cores_are_shared() const override { return cores_are_shared_; }
+  std::vector<int> gpus(int host) const override { return gpus_.by_host[host]; }
+  std::vector<std::string> notes() const override {
+    if (!gpus_.is_shared()) return {};
+    return {absl::StrCat(std::reduce(gpus_.users.begin(), gpus_.users.end()), " devices share ",
+                         Plural(std::ssize(gpus_.users), "GPU"),
+                         ", and workers talk through sockets; this suits a test, and is slow")};
+  }
   std::optional<WorkerFault> FindFault(int host) const override {
     return children_[host]->FindFault();
   }
 
  private:
+  std::map<std::string, std::string> Variables(int host, const std::string& token) const {
+    std::map<std::string, std::string> variables = {{kTokenVariable, token},
+                                                    {kExitWithInputVariable, "1"}};
+    if (gpus_.by_host[host].empty()) return variables;
+    variables["NCCL_SOCKET_IFNAME"] = "lo";
+    // NCCL refuses two ranks on one GPU, unless they seem to be on different machines.
+    if (gpus_.is_shared()) {
+      variables["NCCL_HOSTID"] = absl::StrCat("pipeshard-host-", host);
+      variables["NCCL_NET"] = "Socket";
+    }
+    return variables;
+  }
+
   bool cores_are_shared_;
+  GpuAssignment gpus_;
   std::vector<std::unique_ptr<ChildProcess>> children_;
   std::vector<Endpoint> endpoints_;
 };
+
+absl::StatusOr<GpuAssignment> TakeGpus(const proto::Plan& plan, const std::string& program,
+                                       const WaitLimits& limits) {
+  ASSIGN_OR_RETURN(const Cluster cluster, PlannedCluster(plan));
+  std::vector<LocalGpu> gpus;
+  if (HasGpus(cluster)) {
+    ASSIGN_OR_RETURN(gpus, FindGpus(program, limits));
+  }
+  ASSIGN_OR_RETURN(GpuAssignment assignment, AssignGpus(cluster, gpus));
+  RETURN_IF_ERROR(CheckFitsGpus(plan, assignment, gpus));
+  return assignment;
+}
 
 }  // namespace
 
@@ -84,7 +122,8 @@ absl::StatusOr<std::unique_ptr<WorkerLease>> LocalWorkerProvider::Acquire(
     const proto::Plan& plan, const WaitLimits& limits) {
   const MachineNeeds needs = NeedsOf(plan);
   RETURN_IF_ERROR(CheckFitsThisMachine(needs));
-  auto lease = std::make_unique<LocalLease>(needs.devices > UsableCores());
+  ASSIGN_OR_RETURN(GpuAssignment gpus, TakeGpus(plan, program_, limits));
+  auto lease = std::make_unique<LocalLease>(needs.devices > UsableCores(), std::move(gpus));
   RETURN_IF_ERROR(lease->Start(program_, needs.hosts, limits));
   return lease;
 }

@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
+#include "pipeshard/plan/planned_cluster.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
@@ -56,9 +57,11 @@ MachineNeeds NeedsOf(const proto::Plan& plan) {
   constexpr double kMostBytes = 0x1p62;
   MachineNeeds needs = {.hosts = plan.devices_per_host_size()};
   auto bytes = static_cast<double>(needs.hosts * kWorkerBytes);  // The sum may overflow an integer.
-  for (const proto::Mesh& mesh : plan.meshes()) {
-    needs.devices += mesh.devices_size();
-    bytes += static_cast<double>(ArenaBytes(mesh)) * mesh.devices_size();
+  const std::vector<bool> gpu_hosts = GpuHosts(plan);
+  for (const DevicePlace& place : DevicePlaces(plan)) {
+    if (place.mesh < 0) continue;
+    ++needs.devices;
+    if (!gpu_hosts[place.host]) bytes += static_cast<double>(ArenaBytes(plan.meshes(place.mesh)));
   }
   needs.memory_bytes = static_cast<int64_t>(std::min(bytes, kMostBytes));
   return needs;

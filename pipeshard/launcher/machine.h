@@ -18,8 +18,8 @@ inline constexpr int kMaxLocalDevices = 1024;
 
 struct MachineNeeds {
   int hosts = 0;
-  int devices = 0;  // Without the idle ones.
-  int64_t memory_bytes = 0;
+  int devices = 0;           // Without the idle ones.
+  int64_t memory_bytes = 0;  // Without what lies on GPUs.
 };
 
 MachineNeeds NeedsOf(const proto::Plan& plan);

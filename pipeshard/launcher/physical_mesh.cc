@@ -86,8 +86,8 @@ absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> PhysicalMeshGroup::Form(
   RETURN_IF_ERROR(CheckFeedSizes(plan));
   ASSIGN_OR_RETURN(std::unique_ptr<WorkerLease> lease, provider.Acquire(plan, limits));
   std::unique_ptr<PhysicalMeshGroup> group(new PhysicalMeshGroup(plan, std::move(lease), limits));
-  ASSIGN_OR_RETURN(const std::vector<std::string> addresses, group->LoadPlan(settings));
-  RETURN_IF_ERROR(group->Connect(addresses));
+  ASSIGN_OR_RETURN(const proto::ConnectRequest meeting, group->LoadPlan(settings));
+  RETURN_IF_ERROR(group->Connect(meeting));
   return group;
 }
 
@@ -108,8 +108,7 @@ std::unique_ptr<TaskSeries> PhysicalMeshGroup::NewSeries(std::string name) {
   return std::make_unique<TaskSeries>(client_, std::move(name), limits_);
 }
 
-absl::StatusOr<std::vector<std::string>> PhysicalMeshGroup::LoadPlan(
-    const WorkerSettings& settings) {
+absl::StatusOr<proto::ConnectRequest> PhysicalMeshGroup::LoadPlan(const WorkerSettings& settings) {
   proto::LoadPlanRequest request;
   request.set_plan(PlanAccess::Serialize(plan_));
   request.set_timeout_seconds(limits_.timeout_seconds);
@@ -123,21 +122,22 @@ absl::StatusOr<std::vector<std::string>> PhysicalMeshGroup::LoadPlan(
   for (int host = 0; host < client_.hosts(); ++host) {
     request.set_host(host);
     request.set_address(endpoints[host].address);
+    const std::vector<int> gpus = client_.lease().gpus(host);
+    request.mutable_gpus()->Assign(gpus.begin(), gpus.end());
     responses.push_back(&series.Send(host, "load", kLoadPlan, request));
   }
   RETURN_IF_ERROR(series.Wait());
-  std::vector<std::string> addresses;
-  addresses.reserve(responses.size());
-  for (const auto* response : responses) addresses.push_back(response->network_address());
-  return addresses;
+  proto::ConnectRequest meeting;
+  for (int host = 0; host < client_.hosts(); ++host) {
+    meeting.add_addresses(endpoints[host].address);
+    meeting.add_network_addresses(responses[host]->network_address());
+    const auto& keys = responses[host]->communicator_keys();
+    meeting.mutable_communicator_keys()->insert(keys.begin(), keys.end());
+  }
+  return meeting;
 }
 
-absl::Status PhysicalMeshGroup::Connect(const std::vector<std::string>& network_addresses) {
-  proto::ConnectRequest request;
-  request.mutable_network_addresses()->Add(network_addresses.begin(), network_addresses.end());
-  for (const Endpoint& endpoint : client_.lease().endpoints()) {
-    request.add_addresses(endpoint.address);
-  }
+absl::Status PhysicalMeshGroup::Connect(const proto::ConnectRequest& request) {
   TaskSeries series(client_, "connecting the workers", limits_);
   for (int host = 0; host < client_.hosts(); ++host) {
     series.Send(host, "connect", kConnect, request);

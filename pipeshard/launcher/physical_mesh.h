@@ -69,6 +69,7 @@ class PhysicalMeshGroup {
 
   const proto::Plan& plan() const { return plan_; }
   const PhysicalMesh& mesh(int index) const { return meshes_[index]; }
+  std::vector<std::string> notes() const { return client_.lease().notes(); }
 
   std::unique_ptr<TaskSeries> NewSeries(std::string name);
   // Workers run programs in the order of these calls. `requests` has the hosts' reads, if any.
@@ -84,9 +85,9 @@ class PhysicalMeshGroup {
  private:
   PhysicalMeshGroup(const proto::Plan& plan, std::unique_ptr<WorkerLease> lease,
                     const WaitLimits& limits);
-  // Returns the hosts' addresses on the transport.
-  absl::StatusOr<std::vector<std::string>> LoadPlan(const WorkerSettings& settings);
-  absl::Status Connect(const std::vector<std::string>& network_addresses);
+  // Returns what the hosts need in order to meet.
+  absl::StatusOr<proto::ConnectRequest> LoadPlan(const WorkerSettings& settings);
+  absl::Status Connect(const proto::ConnectRequest& request);
 
   const proto::Plan& plan_;
   WaitLimits limits_;

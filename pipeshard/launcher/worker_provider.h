@@ -42,6 +42,10 @@ class WorkerLease {
   virtual std::vector<Endpoint> endpoints() const = 0;
   // Whether the devices outnumber the cores that they run on.
   virtual bool cores_are_shared() const = 0;
+  // The GPU of each of a host's devices, among those that its worker sees; none for CPUs.
+  virtual std::vector<int> gpus(int host) const = 0;
+  // What a person should know about these workers.
+  virtual std::vector<std::string> notes() const = 0;
   // Does not block, and does not call the worker.
   virtual std::optional<WorkerFault> FindFault(int host) const = 0;
 };

@@ -15,7 +15,7 @@ absl::StatusOr<Cluster> LoadCluster(const std::string& path);
 // States every figure, to 12 digits, so that parsing the result gives the same cluster.
 std::string PrintCluster(const Cluster& cluster);
 
-// `kind` is "cpu", "v100-16gb", "a100-80gb" or "h100-80gb".
+// `kind` is "cpu", "v100-16gb", "a100-80gb", "h100-80gb", or "cuda", which has an H100's figures.
 absl::StatusOr<Cluster> PresetCluster(absl::string_view kind, int hosts, int devices_per_host);
 
 }  // namespace pipeshard

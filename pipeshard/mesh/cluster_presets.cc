@@ -23,10 +23,11 @@ struct Gpu {
   double nvlink_gigabytes_per_second;  // Each way.
 };
 
-constexpr std::array<Gpu, 3> kGpus = {{
+constexpr std::array<Gpu, 4> kGpus = {{
     {"v100-16gb", 15.7, 125, 16, 900, 6, 150},  // It has no bf16, and is costed as fp16.
     {"a100-80gb", 19.5, 312, 80, 2039, 40, 300},
     {"h100-80gb", 67, 989, 80, 3350, 50, 450},
+    {"cuda", 67, 989, 80, 3350, 50, 450},  // Any GPU: an H100, for want of other figures.
 }};
 
 // Rules of thumb, alike for all kinds and fitted to no measurement.

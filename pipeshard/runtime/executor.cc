@@ -8,6 +8,7 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/planned_cluster.h"
 #include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/state_tile.h"
 #include "pipeshard/runtime/loaded_device.h"
@@ -69,15 +70,26 @@ absl::Status Executor::LoadDevices(Backend& backend) {
   const int64_t working_devices =
       std::ranges::count_if(places_, [](const DevicePlace& place) { return place.mesh >= 0; });
   const int64_t traced_entries = std::max<int64_t>(options_.traced_spans, 0) / working_devices;
+  const std::vector<bool> gpu_hosts = GpuHosts(plan_);
   threads_->Start([&](int index) {
     Slot& slot = slots_[index];
-    auto loaded = LoadedDevice::Load(plan_, places_, slot.id, backend, traced_entries);
+    auto loaded = LoadedDevice::Load(plan_, places_, gpu_hosts, slot.id, backend, traced_entries);
     slot.outcome = loaded.status();
     if (loaded.ok()) slot.loaded = *std::move(loaded);
   });
   threads_->Wait();
   for (const Slot& slot : slots_) RETURN_IF_ERROR(At(PlaceOf(slot), slot.outcome));
   return absl::OkStatus();
+}
+
+absl::Status Executor::Connect(CommunicatorKeys keys, absl::FunctionRef<bool()> is_cancelled) {
+  RETURN_IF_ERROR(error());
+  keys_ = std::move(keys);
+  threads_->Start([this](int index) {
+    Conclude(slots_[index], slots_[index].loaded->device().Connect(keys_));
+  });
+  Watch(is_cancelled);
+  return error();
 }
 
 absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
@@ -94,7 +106,7 @@ absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
   if (name == ProgramOfSteps(plan_).name()) BeginStep();
   // The closure is small enough for std::function to hold without allocating.
   threads_->Start([this, number = static_cast<int>(program - programs.begin())](int index) {
-    RunDevice(slots_[index], number);
+    Conclude(slots_[index], slots_[index].loaded->Run(number));
   });
   Watch(is_cancelled);
   RETURN_IF_ERROR(error());
@@ -152,12 +164,11 @@ TracedStep Executor::ReadTrace() const {
   return trace;
 }
 
-void Executor::RunDevice(Slot& slot, int program) {
-  const absl::Status status = slot.loaded->Run(program);
-  if (status.ok()) return;
-  Abort(At(PlaceOf(slot), status)).IgnoreError();
+void Executor::Conclude(Slot& slot, const absl::Status& outcome) {
+  if (outcome.ok()) return;
+  Abort(At(PlaceOf(slot), outcome)).IgnoreError();
   const std::lock_guard lock(mutex_);
-  slot.outcome = status;
+  slot.outcome = outcome;
 }
 
 void Executor::Watch(absl::FunctionRef<bool()> is_cancelled) {

@@ -61,6 +61,10 @@ class Executor {
                                                         ExecutorOptions options);
   ~Executor();
 
+  // Connects the devices' communicators, once and before the first run, under a run's deadline.
+  // `keys` has those of all hosts, and the network must be connected. An error is final.
+  absl::Status Connect(CommunicatorKeys keys, absl::FunctionRef<bool()> is_cancelled);
+
   // Returns the fetches that lie on this host, which last until the next run. The calling thread is
   // the watchdog. The first error aborts every device, and all later calls return it too, because
   // the hosts are then out of step and state may be half updated. A run allocates nothing.
@@ -106,7 +110,7 @@ class Executor {
   absl::Status CopyFeeds(const proto::Program& program, absl::Span<const DeviceFeeds> feeds);
   absl::Status CopyFeeds(const proto::Program& program, const Slot& slot,
                          absl::Span<const std::byte> bytes);
-  void RunDevice(Slot& slot, int program);
+  void Conclude(Slot& slot, const absl::Status& outcome);
   void Watch(absl::FunctionRef<bool()> is_cancelled);
   void TimeOut();
   absl::Status ReadFetches(const proto::Program& program);
@@ -118,6 +122,7 @@ class Executor {
   const std::vector<DevicePlace> places_;
   std::vector<Slot> slots_;  // In the order of their ids.
   std::vector<Fetched> fetched_;
+  CommunicatorKeys keys_;  // A device may still read them after Connect has given up on it.
   std::unique_ptr<ThreadTeam> threads_;
 
   mutable std::mutex mutex_;

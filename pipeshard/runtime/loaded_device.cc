@@ -25,13 +25,14 @@ std::vector<KernelRun> RunsOf(const proto::Task& task) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<LoadedDevice>> LoadedDevice::Load(
-    const proto::Plan& plan, const std::vector<DevicePlace>& places, int id, Backend& backend,
-    int64_t traced_entries) {
+    const proto::Plan& plan, const std::vector<DevicePlace>& places,
+    const std::vector<bool>& gpu_hosts, int id, Backend& backend, int64_t traced_entries) {
   const int mesh = places[id].mesh;
   const auto first = std::ranges::find(places, places[id].host, &DevicePlace::host);
   const int index = id - static_cast<int>(first - places.begin());
   ASSIGN_OR_RETURN(auto device, backend.CreateDevice(index, ArenaBytes(plan.meshes(mesh))));
-  std::unique_ptr<LoadedDevice> loaded(new LoadedDevice(plan, places, id, std::move(device)));
+  std::unique_ptr<LoadedDevice> loaded(
+      new LoadedDevice(plan, places, gpu_hosts, id, std::move(device)));
   for (const proto::Program& program : plan.programs()) {
     Code& code = loaded->programs_.emplace_back();
     for (const proto::Instruction& instruction : program.meshes(mesh).instructions()) {
@@ -44,9 +45,14 @@ absl::StatusOr<std::unique_ptr<LoadedDevice>> LoadedDevice::Load(
   return loaded;
 }
 
-LoadedDevice::LoadedDevice(const proto::Plan& plan, const std::vector<DevicePlace>& places, int id,
-                           std::unique_ptr<Device> device)
-    : plan_(plan), places_(places), id_(id), place_(places[id]), device_(std::move(device)) {}
+LoadedDevice::LoadedDevice(const proto::Plan& plan, const std::vector<DevicePlace>& places,
+                           std::vector<bool> gpu_hosts, int id, std::unique_ptr<Device> device)
+    : plan_(plan),
+      places_(places),
+      gpu_hosts_(std::move(gpu_hosts)),
+      id_(id),
+      place_(places[id]),
+      device_(std::move(device)) {}
 
 // After a failed run, channels may still be reading an operation's list of messages.
 LoadedDevice::~LoadedDevice() { communicators_.clear(); }
@@ -187,7 +193,8 @@ Communicator& LoadedDevice::CommunicatorOf(int id, const std::vector<int>& devic
   CommunicatorSpec spec = {.id = id};
   for (const int device : devices) {
     if (device == id_) spec.rank = static_cast<int>(spec.members.size());
-    spec.members.push_back({device, places_[device].host});
+    const int host = places_[device].host;
+    spec.members.push_back({.device = device, .host = host, .is_gpu = gpu_hosts_[host]});
   }
   communicator = device_->CreateCommunicator(std::move(spec));
   return *communicator;

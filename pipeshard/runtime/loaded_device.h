@@ -14,10 +14,12 @@ namespace pipeshard {
 // One device with its part of a plan, prepared so that running a program allocates nothing.
 class LoadedDevice {
  public:
-  // `places` is DevicePlaces(plan), and device `id` must not be idle. The plan, the places and the
-  // back end must outlive the result. It times the first `traced_entries` of the train program.
+  // `places` is DevicePlaces(plan), `gpu_hosts` is GpuHosts(plan), and device `id` must not be
+  // idle. The plan, the places and the back end must outlive the result. It times the first
+  // `traced_entries` of the train program.
   static absl::StatusOr<std::unique_ptr<LoadedDevice>> Load(const proto::Plan& plan,
                                                             const std::vector<DevicePlace>& places,
+                                                            const std::vector<bool>& gpu_hosts,
                                                             int id, Backend& backend,
                                                             int64_t traced_entries);
   ~LoadedDevice();
@@ -45,8 +47,8 @@ class LoadedDevice {
   };
   using Code = std::vector<Instruction>;
 
-  LoadedDevice(const proto::Plan& plan, const std::vector<DevicePlace>& places, int id,
-               std::unique_ptr<Device> device);
+  LoadedDevice(const proto::Plan& plan, const std::vector<DevicePlace>& places,
+               std::vector<bool> gpu_hosts, int id, std::unique_ptr<Device> device);
 
   void AddStreams();
   void AddTimings(Code& code, int64_t most);
@@ -63,6 +65,7 @@ class LoadedDevice {
 
   const proto::Plan& plan_;
   const std::vector<DevicePlace>& places_;
+  const std::vector<bool> gpu_hosts_;
   const int id_;
   const DevicePlace place_;
   DeviceTrace trace_;

@@ -11,9 +11,9 @@
 
 namespace pipeshard {
 
-// One host's ranks of a job's communicator. Each has a thread and a stream of its own on the job's
-// back end, which must be the CPU's, and its buffers lie outside the plan's arenas. So it shares
-// the job's transports and cannot disturb a step. One thread at a time uses it.
+// One host's ranks of a job's communicator. Each has a thread and a stream of its own on a CPU back
+// end, also on a host of GPUs, and its buffers lie outside the plan's arenas. So it shares the
+// job's transports and cannot disturb a step. One thread at a time uses it.
 class HostCommunicator {
  public:
   // `id` must differ from the plan's groups. The back end must outlive the result.

@@ -9,9 +9,11 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/planned_cluster.h"
 #include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/runtime/cpu/backend.h"
+#include "pipeshard/runtime/cuda_module.h"
 #include "pipeshard/runtime/plan_communication.h"
 #include "pipeshard/runtime/stall_detector.h"
 #include "pipeshard/worker/checkpoint_calls.h"
@@ -26,24 +28,37 @@ TileId TileOf(const proto::StatePieces::Piece& piece, int position) {
   return {piece.state(), piece.location(), position};
 }
 
+absl::StatusOr<std::unique_ptr<Backend>> CreateGpuBackend(int devices, const CudaOptions& options) {
+  if (std::ssize(options.gpus) != devices) {
+    return InvalidArgument("the host has ", Plural(devices, "device"), ", but was given ",
+                           Plural(std::ssize(options.gpus), "GPU"));
+  }
+  ASSIGN_OR_RETURN(const CudaModule* module, LoadCudaModule());
+  return module->CreateBackend(options);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOptions options,
-                                                       bool cores_are_shared,
+                                                       bool cores_are_shared, std::vector<int> gpus,
                                                        const NetworkOptions& network) {
   std::unique_ptr<HostJob> job(
       new HostJob(PlanAccess::Message(plan).devices_per_host_size(), options, network.token));
   if (job->hosts_ > 1) {
     ASSIGN_OR_RETURN(job->network_, CreateNetwork(network));
   }
-  job->backend_ =
-      CreateCpuBackend({.network = job->network_.get(), .cores_are_shared = cores_are_shared});
+  const CpuOptions cpu = {.network = job->network_.get(), .cores_are_shared = cores_are_shared};
+  job->cpus_ = CreateCpuBackend(cpu);
+  if (const proto::Plan& message = PlanAccess::Message(plan); GpuHosts(message)[options.host]) {
+    ASSIGN_OR_RETURN(job->gpus_, CreateGpuBackend(message.devices_per_host(options.host),
+                                                  {std::move(gpus), cpu}));
+  }
   job->is_spare_ = std::ranges::none_of(
       DevicePlaces(PlanAccess::Message(plan)),
       [&](const DevicePlace& place) { return place.host == options.host && place.mesh >= 0; });
   options.progress_elsewhere = [&self = *job] { return self.ProgressElsewhere(); };
   ASSIGN_OR_RETURN(job->executor_,
-                   Executor::Load(std::move(plan), *job->backend_, std::move(options)));
+                   Executor::Load(std::move(plan), job->backend(), std::move(options)));
   return job;
 }
 
@@ -71,7 +86,10 @@ absl::Status HostJob::Connect(const proto::ConnectRequest& request, IsCancelled 
   network_addresses_.assign(request.network_addresses().begin(), request.network_addresses().end());
   peers_ = std::make_unique<PeerProgress>(addresses, host_, token_);
   const absl::Status status = ConnectNetwork(is_cancelled);
-  return status.ok() ? status : Abort(At(absl::StrCat("host ", host_), status));
+  if (!status.ok()) return Abort(At(absl::StrCat("host ", host_), status));
+  CommunicatorKeys keys;
+  for (const auto& key : request.communicator_keys()) keys[key.first] = key.second;
+  return executor_->Connect(std::move(keys), is_cancelled);
 }
 
 absl::Status HostJob::ConnectNetwork(IsCancelled is_cancelled) {
@@ -225,7 +243,7 @@ absl::Status HostJob::PrepareCollectives(const proto::PrepareCollectivesRequest&
   if (peers_ == nullptr) return absl::FailedPreconditionError("the job is not connected");
   if (!communicators_.contains(number)) {
     ASSIGN_OR_RETURN(auto opened, HostCommunicator::Open(CountCommunicators(plan) + number, ranks,
-                                                         host_, *backend_));
+                                                         host_, *cpus_));
     communicators_[number] = std::move(opened);
   }
   HostCommunicator& communicator = *communicators_[number];

@@ -22,13 +22,14 @@ class HostJob {
  public:
   using IsCancelled = absl::FunctionRef<bool()>;
 
-  // The network's server must outlive the job.
+  // The network's server must outlive the job. `gpus` is for a host of GPUs, as in CudaOptions.
   static absl::StatusOr<std::unique_ptr<HostJob>> Load(Plan plan, ExecutorOptions options,
-                                                       bool cores_are_shared,
+                                                       bool cores_are_shared, std::vector<int> gpus,
                                                        const NetworkOptions& network);
 
   // Empty if the plan has one host.
   std::string network_address() const;
+  CommunicatorKeys keys() const { return backend().keys(); }
 
   absl::Status Connect(const proto::ConnectRequest& request, IsCancelled is_cancelled);
   absl::Status Run(const proto::RunProgramRequest& request, IsCancelled is_cancelled,
@@ -59,6 +60,7 @@ class HostJob {
  private:
   HostJob(int hosts, const ExecutorOptions& options, std::string token);
 
+  Backend& backend() const { return gpus_ != nullptr ? *gpus_ : *cpus_; }
   absl::Status ConnectNetwork(IsCancelled is_cancelled);
   absl::Status WaitForTurn(int64_t sequence, IsCancelled is_cancelled);
   absl::Status CheckIdle() const;
@@ -74,7 +76,8 @@ class HostJob {
   const bool is_traced_;
   const std::string token_;
   std::unique_ptr<Network> network_;  // Null if the plan has one host.
-  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Backend> cpus_;     // A job's communicators use it on every host.
+  std::unique_ptr<Backend> gpus_;     // Null on a host of CPUs.
   std::unique_ptr<Executor> executor_;
   bool is_spare_ = false;
   std::atomic<int64_t> collective_progress_ = 0;

@@ -36,9 +36,11 @@ absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, GrpcServer& se
   const std::lock_guard loading(loading_);
   if (closed_) return Stopping();
   EndJob(absl::AbortedError("the worker has been given another plan"));
-  ASSIGN_OR_RETURN(auto job, HostJob::Load(std::move(plan), std::move(options),
-                                           request.cores_are_shared(), network));
+  ASSIGN_OR_RETURN(auto job,
+                   HostJob::Load(std::move(plan), std::move(options), request.cores_are_shared(),
+                                 {request.gpus().begin(), request.gpus().end()}, network));
   response.set_network_address(job->network_address());
+  for (const auto& [id, key] : job->keys()) (*response.mutable_communicator_keys())[id] = key;
   const std::lock_guard lock(mutex_);
   job_ = std::move(job);
   return absl::OkStatus();

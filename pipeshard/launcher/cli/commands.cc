@@ -18,7 +18,6 @@
 #include "pipeshard/launcher/cli/training_run.h"
 #include "pipeshard/launcher/model_state.h"
 #include "pipeshard/plan/plan_access.h"
-#include "pipeshard/plan/planned_cluster.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard::cli {
@@ -83,9 +82,8 @@ absl::StatusOr<Plan> CompileModel(const ModelFlags& flags, const Compiler& compi
 }
 
 absl::StatusOr<Plan> CompileForThisMachine(const ModelFlags& flags, const Compiler& compile,
-                                           const StoredTensors& data) {
-  ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(flags.hardware));
-  RETURN_IF_ERROR(CheckRunnable(cluster));
+                                           const StoredTensors& data, const LaunchOptions& launch) {
+  ASSIGN_OR_RETURN(Cluster cluster, DescribeLocalCluster(flags.hardware, {launch.timeout_seconds}));
   const std::optional<int64_t> share = ShareThisMachine(cluster);
   absl::StatusOr<Plan> plan = CompileModel(flags, compile, std::move(cluster), data);
   // A refusal that quotes the limit must say where a number that the user never gave comes from.
@@ -110,6 +108,11 @@ absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_p
                                           ModelFiles(message, message.model_path())));
   RETURN_IF_ERROR(plan.Save(plan_path));
   PrintNote(plan.Summary());
+  if (flags.model.hardware.device == kAnyGpu) {
+    PrintNote(
+        "note: this plan assumes the figures of h100-80gb; `pipeshard profile --device cuda` "
+        "measures a machine's own\n");
+  }
   PrintOutcome(absl::StrCat("Wrote ", plan_path, "\n"));
   return absl::OkStatus();
 }
@@ -131,8 +134,6 @@ absl::Status ExplainCommand(const std::string& plan_path, const ExplainFlags& fl
 absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags) {
   const StorageWatchdog watchdog(flags.launch.timeout_seconds);
   ASSIGN_OR_RETURN(const Plan plan, Plan::Load(plan_path));
-  ASSIGN_OR_RETURN(const Cluster cluster, PlannedCluster(PlanAccess::Message(plan)));
-  RETURN_IF_ERROR(At(plan_path, CheckRunnable(cluster)));
   if (FindProgram(PlanAccess::Message(plan), kTrainProgram) == nullptr) {
     return InvalidArgument(plan_path,
                            " is a plan of inference; give its model to `pipeshard infer`");
@@ -146,7 +147,8 @@ absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run
   const ModelFlags& model = compile_flags.model;
   ASSIGN_OR_RETURN(const Compiler compile, TrainingCompiler(compile_flags));
   ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(run_flags.data));
-  ASSIGN_OR_RETURN(const Plan plan, CompileForThisMachine(model, compile, data.front().tensors));
+  ASSIGN_OR_RETURN(const Plan plan,
+                   CompileForThisMachine(model, compile, data.front().tensors, run_flags.launch));
   return RunTraining(plan, {"the cluster file", model.hardware.cluster}, std::move(data),
                      run_flags);
 }
@@ -159,7 +161,7 @@ absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags
   };
   ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(flags.data));
   ASSIGN_OR_RETURN(const Plan plan,
-                   CompileForThisMachine(model_flags, compile, data.front().tensors));
+                   CompileForThisMachine(model_flags, compile, data.front().tensors, flags.launch));
   return RunInference(plan, {"the cluster file", model_flags.hardware.cluster}, std::move(data),
                       flags);
 }

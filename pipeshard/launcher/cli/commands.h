@@ -69,6 +69,7 @@ absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_p
 absl::Status ExplainCommand(const std::string& plan_path, const ExplainFlags& flags);
 absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags);
 absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags);
+absl::Status StatusCommand(bool json);
 absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags);
 absl::Status WeightsCommand(const std::string& checkpoint, const std::string& path);
 // Returns on SIGINT or SIGTERM.

@@ -26,11 +26,11 @@ void AddHardwareFlags(CLI::App& command, HardwareFlags& flags) {
   command.option_defaults()->group("Hardware");
   AddMesh(command, flags.mesh);
   Choices<std::string> kinds;
-  for (const char* kind : {"cpu", "v100-16gb", "a100-80gb", "h100-80gb"}) {
+  for (const char* kind : {"cpu", "cuda", "v100-16gb", "a100-80gb", "h100-80gb"}) {
     kinds.emplace_back(kind, kind);
   }
   AddChoice(command, "--device", flags.device, kinds,
-            "What to plan for; only plans for cpu run (default: cpu)");
+            "What to plan for; all but cpu run on this machine's GPUs (default: cpu)");
   AddFlag(command, "--cluster", "FILE", flags.cluster, ParseText,
           "Hosts, devices and links, in place of --mesh and --device");
   AddFlag(command, "--network-gbps", "X", flags.network_gbps, ParseGigabits,
@@ -153,7 +153,7 @@ void AddCheckpointFlags(CLI::App& command, RunFlags& flags) {
 
 void AddMesh(CLI::App& command, std::optional<VirtualMesh::LocalShape>& mesh) {
   AddFlag(command, "--mesh", "HxD", mesh, ParseMesh,
-          "H hosts of D devices (default: one host with the usable cores)");
+          "H hosts of D devices (default: one host with the usable cores or GPUs)");
 }
 
 void AddTransport(CLI::App& command, TransportKind& transport) {

@@ -6,9 +6,12 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "pipeshard/launcher/worker_provider.h"
 #include "pipeshard/mesh/virtual_mesh.h"
 
 namespace pipeshard::cli {
+
+inline constexpr const char* kAnyGpu = "cuda";
 
 struct HardwareFlags {
   std::string cluster;  // A file, in place of the next two.
@@ -19,12 +22,16 @@ struct HardwareFlags {
   std::optional<int64_t> device_memory;
 };
 
+// It looks at no GPU.
 absl::StatusOr<Cluster> DescribeCluster(const HardwareFlags& flags);
 
-// Refuses devices that no back end runs.
-absl::Status CheckRunnable(const Cluster& cluster);
+// The same, to run here: `--device cuda` stands for this machine's GPUs, and unless a flag states a
+// GPU's memory, it is at most the device's share of what is free.
+absl::StatusOr<Cluster> DescribeLocalCluster(const HardwareFlags& flags, const WaitLimits& limits);
 
-// Gives each device whose memory is not stated its share of what this machine offers. Returns that
+int CountCpus(const Cluster& cluster);
+
+// Gives each CPU whose memory is not stated its share of what this machine offers. Returns that
 // share, if any device got it.
 std::optional<int64_t> ShareThisMachine(Cluster& cluster);
 

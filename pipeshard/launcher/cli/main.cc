@@ -16,6 +16,7 @@ constexpr const char* kExamples = R"(Examples:
   pipeshard train gpt:layers=4,hidden=128 --data book.txt --mesh 2x1 --steps 300
   pipeshard train model.onnx --data data.safetensors --batch 32 --loss mse --save out.safetensors
   pipeshard train gpt --data book.txt --steps 9000 --checkpoint saved --checkpoint-every 500 --resume
+  pipeshard train gpt --data book.txt --device cuda --precision bf16
   pipeshard weights saved -o weights.safetensors
   pipeshard infer model.onnx --data data.safetensors --batch 32 --save outputs.safetensors
   pipeshard compile model.onnx --batch 32 --mesh 2x2 --stages 2 -o model.plan
@@ -37,6 +38,7 @@ struct Arguments {
   std::string checkpoint;
   std::string weights;
   std::string listen;
+  bool json = false;
 };
 
 void AddBenchFlags(CLI::App& command, BenchFlags& flags) {
@@ -71,10 +73,11 @@ void AddBenchFlags(CLI::App& command, BenchFlags& flags) {
 void AddProfileFlags(CLI::App& command, ProfileOptions& options) {
   AddFlag(command, "-o,--output", "FILE", options.output, ParseText, "The cluster file to write")
       ->required();
-  AddMesh(command, options.mesh);
-  AddFlag(command, "--cluster", "FILE", options.cluster, ParseText,
-          "A cluster file whose hosts to measure, in place of --mesh")
-      ->excludes("--mesh");
+  AddMesh(command, options.hardware.mesh);
+  AddChoice(command, "--device", options.hardware.device, {{"cpu", "cpu"}, {"cuda", "cuda"}},
+            "What to measure (default: cpu)");
+  AddFlag(command, "--cluster", "FILE", options.hardware.cluster, ParseText,
+          "A cluster file whose hosts to measure, in place of --mesh and --device");
   AddTransport(command, options.transport);
 }
 
@@ -125,6 +128,10 @@ void AddCommands(CLI::App& app, Arguments& given, Action& action) {
       ->required();
   AddFlag(weights, "-o,--output", "FILE", given.weights, ParseText, "The safetensors file to write")
       ->required();
+
+  add("status", "Shows this machine's cores, memory and GPUs", [&given] {
+    return StatusCommand(given.json);
+  }).add_flag("--json", given.json, "As JSON");
 
   AddProfileFlags(add("profile", "Measures this machine, and writes a cluster file to plan with",
                       [&given] { return ProfileCommand(given.profile); }),

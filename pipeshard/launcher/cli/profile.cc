@@ -15,7 +15,9 @@
 #include "pipeshard/launcher/child_process.h"
 #include "pipeshard/launcher/cli/console.h"
 #include "pipeshard/launcher/cli/interrupt.h"
+#include "pipeshard/launcher/cli/profile_bench.h"
 #include "pipeshard/launcher/cli/profile_kernels.h"
+#include "pipeshard/launcher/gpus.h"
 #include "pipeshard/launcher/job.h"
 #include "pipeshard/launcher/machine.h"
 #include "pipeshard/mesh/cluster_figures.h"
@@ -33,17 +35,11 @@ int CountDevices(const Cluster& cluster) {
   return std::reduce(cluster.devices_per_host.begin(), cluster.devices_per_host.end());
 }
 
-absl::StatusOr<Cluster> ClusterToMeasure(const ProfileOptions& options) {
-  const auto [hosts, devices] = options.mesh.value_or(VirtualMesh::LocalShape{
-      .hosts = 1, .devices_per_host = std::min(UsableCores(), kMaxDevices)});
-  ASSIGN_OR_RETURN(Cluster cluster, options.cluster.empty()
-                                        ? At("--mesh", PresetCluster("cpu", hosts, devices))
-                                        : LoadCluster(options.cluster));
-  for (int host = 0; host < std::ssize(cluster.devices_per_host); ++host) {
-    if (cluster.DeviceOf(host).is_cpu()) continue;
-    return InvalidArgument(options.cluster, ": host ", host, " has ", cluster.DeviceOf(host).kind,
-                           " devices, and only CPUs can be measured");
+absl::StatusOr<Cluster> ClusterToMeasure(HardwareFlags flags) {
+  if (!flags.mesh && flags.cluster.empty() && flags.device != kAnyGpu) {
+    flags.mesh = {.hosts = 1, .devices_per_host = std::min(UsableCores(), kMaxDevices)};
   }
+  ASSIGN_OR_RETURN(Cluster cluster, DescribeLocalCluster(flags, {kSilentSeconds}));
   if (std::ssize(cluster.devices_per_host) > kMaxLocalHosts ||
       CountDevices(cluster) > kMaxDevices) {
     return InvalidArgument("a profile has at most ", kMaxLocalHosts, " hosts, and ", kMaxDevices,
@@ -57,8 +53,15 @@ const char* FlagFor(TransportKind transport) {
   return transport == TransportKind::kGrpc ? "grpc" : "auto";
 }
 
-// Has `pipeshard bench` time a tiny all-reduce and a large one, of which each rank sends its shares
-// twice. The ranks are all on one host, or each on its own.
+// Each rank sends its shares of the large all-reduce twice.
+Link LinkOf(const AllReduceTimes& times, unsigned ranks) {
+  const double sent = 2.0 * static_cast<double>(times.large_bytes) * (ranks - 1) / ranks;
+  return {.bytes_per_second =
+              Rounded(sent / std::max(times.large - times.tiny, times.large / 2), kDigits),
+          .latency_seconds = Rounded(times.tiny / 2 / std::bit_width(ranks - 1), kDigits)};
+}
+
+// Has `pipeshard bench` time the all-reduces. The ranks are all on one host, or each on its own.
 absl::StatusOr<Link> MeasureLink(int hosts, int devices, TransportKind transport,
                                  const WaitLimits& limits) {
   // Together the tensors exceed the caches, as gradients do.
@@ -76,9 +79,7 @@ absl::StatusOr<Link> MeasureLink(int hosts, int devices, TransportKind transport
   };
   ASSIGN_OR_RETURN(const double tiny, read_seconds());
   ASSIGN_OR_RETURN(const double large, read_seconds());
-  return Link{.bytes_per_second =
-                  2.0 * large_bytes * (ranks - 1) / ranks / std::max(large - tiny, large / 2),
-              .latency_seconds = tiny / 2 / std::bit_width(ranks - 1)};
+  return LinkOf({tiny, large, large_bytes}, ranks);
 }
 
 // What the steps of a model with one weight take beyond their prediction.
@@ -88,6 +89,7 @@ absl::StatusOr<double> MeasureStepOverhead(Cluster cluster, const LaunchOptions&
   Graph model;
   model.Output("y", model.Input("x", rows) * model.Weight("w", {1}, {}));
   cluster.step_overhead_seconds = 0;
+  for (DeviceSpec& device : cluster.device_of_host) device.memory_bytes = 0;
   ASSIGN_OR_RETURN(const VirtualMesh mesh, VirtualMesh::Create(cluster));
   ASSIGN_OR_RETURN(const Plan plan,
                    Compile({.model = model, .loss = MeanSquaredError{}}, mesh,
@@ -105,52 +107,78 @@ absl::StatusOr<double> MeasureStepOverhead(Cluster cluster, const LaunchOptions&
   return std::max(0.0, seconds[kSteps / 2] - PlanAccess::Message(plan).predicted_step_seconds());
 }
 
-Link Shortened(const Link& link) {
-  return {Rounded(link.bytes_per_second, kDigits), Rounded(link.latency_seconds, kDigits)};
+// Gives the figures to the hosts of that sort, which keep their kinds and memory limits.
+void SetFigures(const DeviceSpec& measured, std::vector<DeviceSpec>& hosts) {
+  for (DeviceSpec& device : hosts) {
+    if (device.is_cpu() != measured.is_cpu()) continue;
+    const int64_t memory_bytes = device.memory_bytes;
+    for (const DeviceFigure& figure : DeviceFigures()) {
+      figure.Set(std::clamp(Rounded(figure.Get(measured), kDigits), figure.lowest, figure.highest),
+                 device);
+    }
+    device.memory_bytes = memory_bytes;
+  }
 }
 
-// Keeps each host's memory limit, and the figures of a link that the cluster does not use.
+absl::Status MeasureDevices(const WaitLimits& limits, Cluster& cluster) {
+  std::vector<DeviceSpec>& hosts = cluster.device_of_host;
+  if (const int cpus = CountCpus(cluster); cpus > 0) {
+    ASSIGN_OR_RETURN(const DeviceSpec cpu, MeasureCpuDevices(cpus, limits));
+    SetFigures(cpu, hosts);
+  }
+  if (const auto first = std::ranges::find_if_not(hosts, &DeviceSpec::is_cpu);
+      first != hosts.end()) {
+    ASSIGN_OR_RETURN(const DeviceSpec gpu, MeasureGpu(*first, limits));
+    SetFigures(gpu, hosts);
+  }
+  return absl::OkStatus();
+}
+
+// A link that the cluster does not use keeps its figures. So does the network of a cluster with
+// GPUs, since workers on one machine would not use it.
+absl::Status MeasureLinks(TransportKind transport, const WaitLimits& limits, Cluster& cluster) {
+  const int hosts = static_cast<int>(cluster.devices_per_host.size());
+  const auto largest = std::ranges::max_element(cluster.devices_per_host);
+  const int devices = *largest;
+  if (devices > 1 &&
+      cluster.DeviceOf(static_cast<int>(largest - cluster.devices_per_host.begin())).is_cpu()) {
+    ASSIGN_OR_RETURN(cluster.inside_host, MeasureLink(1, devices, transport, limits));
+  } else if (devices > 1) {
+    ASSIGN_OR_RETURN(const AllReduceTimes times, TimeGpuAllReduce(devices, limits));
+    cluster.inside_host = LinkOf(times, devices);
+  }
+  if (hosts > 1 && !HasGpus(cluster)) {
+    ASSIGN_OR_RETURN(cluster.between_hosts, MeasureLink(hosts, 1, transport, limits));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Measure(TransportKind transport, Cluster& cluster) {
   const WaitLimits limits = {kSilentSeconds, &CatchInterrupts()};
-  ASSIGN_OR_RETURN(DeviceSpec device, MeasureCpuDevices(CountDevices(cluster), *limits.cancel));
-  for (const DeviceFigure& figure : DeviceFigures()) {
-    figure.Set(Rounded(figure.Get(device), kDigits), device);
-  }
-  const int hosts = static_cast<int>(cluster.devices_per_host.size());
-  Cluster measured = cluster;
-  measured.device = device;
-  measured.device_of_host.clear();
-  if (const int devices = std::ranges::max(cluster.devices_per_host); devices > 1) {
-    ASSIGN_OR_RETURN(const Link link, MeasureLink(1, devices, transport, limits));
-    measured.inside_host = Shortened(link);
-  }
-  if (hosts > 1) {
-    ASSIGN_OR_RETURN(const Link link, MeasureLink(hosts, 1, transport, limits));
-    measured.between_hosts = Shortened(link);
-  }
-  ASSIGN_OR_RETURN(const double overhead, MeasureStepOverhead(measured, {.transport = transport,
-                                                                         .cancel = limits.cancel}));
-  measured.step_overhead_seconds = Rounded(overhead, kDigits);
-  for (int host = 0; host < hosts; ++host) {
-    measured.device_of_host.emplace_back(device).memory_bytes = cluster.DeviceOf(host).memory_bytes;
-  }
-  cluster = std::move(measured);
+  cluster.device_of_host.resize(cluster.devices_per_host.size(), cluster.device);
+  RETURN_IF_ERROR(MeasureDevices(limits, cluster));
+  RETURN_IF_ERROR(MeasureLinks(transport, limits, cluster));
+  const LaunchOptions launch = {.transport = transport,
+                                .worker_program = ResolvePath("/proc/self/exe"),
+                                .cancel = limits.cancel};
+  ASSIGN_OR_RETURN(const double overhead, MeasureStepOverhead(cluster, launch));
+  cluster.step_overhead_seconds = Rounded(overhead, kDigits);
   return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::Status ProfileCommand(const ProfileOptions& options) {
-  ASSIGN_OR_RETURN(Cluster cluster, ClusterToMeasure(options));
+  ASSIGN_OR_RETURN(Cluster cluster, ClusterToMeasure(options.hardware));
   ASSIGN_OR_RETURN(const auto file, AtomicFile::Create(options.output, 0));
   PrintNote(absl::StrCat("Measuring ", Plural(CountDevices(cluster), "device"), " on ",
                          Plural(std::ssize(cluster.devices_per_host), "host"), "\n"));
   RETURN_IF_ERROR(Measure(options.transport, cluster));
   RETURN_IF_ERROR(file->Write(0, AsBytes(PrintCluster(cluster))));
   RETURN_IF_ERROR(file->Commit());
-  PrintOutcome(absl::StrFormat("Wrote %s: each device reaches %g GFLOP/s and %g GB/s\n",
-                               options.output, cluster.device.flops_per_second / 1e9,
-                               cluster.device.memory_bytes_per_second / 1e9));
+  PrintOutcome(absl::StrFormat("Wrote %s: a device of host 0 reaches %g GFLOP/s and %g GB/s\n",
+                               options.output, cluster.DeviceOf(0).flops_per_second / 1e9,
+                               cluster.DeviceOf(0).memory_bytes_per_second / 1e9));
   return absl::OkStatus();
 }
 

@@ -4,17 +4,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/launcher/stopwatch.h"
+#include "pipeshard/launcher/cli/profile_bench.h"
+#include "pipeshard/plan/cuda_scratch.h"
 #include "pipeshard/plan/kernel_cost.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/scratch.h"
-#include "pipeshard/runtime/cpu/arena.h"
-#include "pipeshard/runtime/cpu/kernel.h"
-#include "pipeshard/runtime/thread_team.h"
 
 namespace pipeshard::cli {
 namespace {
@@ -22,6 +19,16 @@ namespace {
 // Probes take turns, so that a disturbance does not spoil all trials of one.
 constexpr int kTrials = 7;
 constexpr double kTrialSeconds = 0.04;
+
+struct ProbeSizes {
+  int64_t elements;  // Of a long pointwise program.
+  int64_t width;     // Of a linear layer.
+  int64_t length;    // Of attention.
+  int64_t heads;
+  proto::ElementType attention_type;
+};
+constexpr ProbeSizes kCpuSizes = {1 << 14, 768, 256, 4, proto::FLOAT32};
+constexpr ProbeSizes kGpuSizes = {1 << 22, 6144, 2048, 64, proto::BFLOAT16};
 
 // A task whose time depends mostly on one figure.
 class Probe {
@@ -49,12 +56,12 @@ class Probe {
     return kernel;
   }
 
-  // Sets the figure, within a factor of 1000 of the default, so that the task takes `seconds`.
-  void Fit(double seconds, DeviceSpec& device) const {
+  // Sets the figure, within a factor of 1000 of the assumed one, so that the task takes `seconds`.
+  void Fit(double seconds, const DeviceSpec& assumed, DeviceSpec& device) const {
     constexpr double kRange = 1000;
     constexpr int kHalvings = 20;
-    double low = DeviceSpec{}.*figure_ / kRange;
-    double high = DeviceSpec{}.*figure_ * kRange;
+    double low = assumed.*figure_ / kRange;
+    double high = assumed.*figure_ * kRange;
     for (int i = 0; i < kHalvings; ++i) {
       device.*figure_ = std::sqrt(low * high);
       const bool is_slow = ComputeSeconds(task_, device, bytes_) > seconds;
@@ -98,24 +105,25 @@ proto::View Transposed(proto::View view) {
 }
 
 // The three products of a linear layer's training.
-Probe ProductProbe(double DeviceSpec::*figure, proto::ElementType type) {
-  constexpr int64_t kRows = 384;
-  constexpr int64_t kWidth = 768;
+Probe ProductProbe(double DeviceSpec::*figure, proto::ElementType type, int64_t width) {
+  const int64_t rows = width / 2;
   Probe probe(figure);
-  const proto::View x = probe.NewTensor({kRows, kWidth}, type);
-  const proto::View y = probe.NewTensor({kRows, kWidth}, type);
-  const proto::View weight = probe.NewTensor({kWidth, kWidth}, type);
+  const proto::View x = probe.NewTensor({rows, width}, type);
+  const proto::View y = probe.NewTensor({rows, width}, type);
+  const proto::View weight = probe.NewTensor({width, width}, type);
   probe.Add({x, Transposed(weight)}, {y}).mutable_matmul();
-  probe.Add({y, weight}, {probe.NewTensor({kRows, kWidth}, type)}).mutable_matmul();
-  proto::Kernel& gradient = probe.Add({Transposed(y), x}, {probe.NewTensor({kWidth, kWidth})});
+  probe.Add({y, weight}, {probe.NewTensor({rows, width}, type)}).mutable_matmul();
+  proto::Kernel& gradient = probe.Add({Transposed(y), x}, {probe.NewTensor({width, width})});
   gradient.mutable_matmul();
   gradient.set_accumulate(true);
   return probe;
 }
 
-Probe AttentionProbe() {
+Probe AttentionProbe(const ProbeSizes& sizes) {
   Probe probe(&DeviceSpec::attention_share);
-  const auto heads = [&] { return probe.NewTensor({1, 4, 256, 64}); };
+  const auto heads = [&] {
+    return probe.NewTensor({1, sizes.heads, sizes.length, 64}, sizes.attention_type);
+  };
   const proto::View q = heads();
   const proto::View k = heads();
   const proto::View v = heads();
@@ -128,18 +136,18 @@ Probe AttentionProbe() {
   return probe;
 }
 
-std::vector<Probe> Probes(int64_t cache_bytes) {
+std::vector<Probe> Probes(int64_t cache_bytes, const ProbeSizes& sizes) {
   using enum proto::Function;
   // The counts give a probe's five tensors a quarter of the cache, and eight times the cache.
   const int64_t elements = cache_bytes / (5 * SizeOf(DType::kFloat32));
   return {PointwiseProbe(&DeviceSpec::kernel_seconds, 16, {FN_ADD}),
-          PointwiseProbe(&DeviceSpec::pointwise_per_second, 1 << 14,
+          PointwiseProbe(&DeviceSpec::pointwise_per_second, sizes.elements,
                          {FN_MUL, FN_ADD, FN_MUL, FN_TANH, FN_ADD, FN_MUL, FN_ADD, FN_DIV}),
           PointwiseProbe(&DeviceSpec::cache_bytes_per_second, elements / 4, {FN_ADD}),
           PointwiseProbe(&DeviceSpec::memory_bytes_per_second, elements * 8, {FN_ADD}),
-          ProductProbe(&DeviceSpec::flops_per_second, proto::FLOAT32),
-          ProductProbe(&DeviceSpec::bf16_flops_per_second, proto::BFLOAT16),
-          AttentionProbe()};
+          ProductProbe(&DeviceSpec::flops_per_second, proto::FLOAT32, sizes.width),
+          ProductProbe(&DeviceSpec::bf16_flops_per_second, proto::BFLOAT16, sizes.width),
+          AttentionProbe(sizes)};
 }
 
 // A virtual machine reports the last cache of the whole processor, most of which others use.
@@ -151,86 +159,80 @@ int64_t CacheBytesOfEach(int devices) {
   return bytes > 0 ? std::clamp(bytes, kLeast, kMost) : DeviceSpec{}.cache_bytes;
 }
 
-// Runs the probes on each device's thread, in that device's own memory.
-class Bench {
- public:
-  Bench(const std::vector<Probe>& probes, int devices) : arenas_(devices) {
-    for (const Probe& probe : probes) {
-      tensor_bytes_ = std::max(tensor_bytes_, probe.bytes());
-      auto& kernels = kernels_.emplace_back();
-      for (const proto::Kernel& kernel : probe.task().kernels()) {
-        scratch_bytes_ = std::max(scratch_bytes_, CpuScratchBytes(kernel));
-        kernels.push_back(PrepareCpuKernel(kernel));
-      }
+// Its operations are the probes.
+absl::StatusOr<std::unique_ptr<DeviceBench>> OpenBench(absl::Span<const Probe> probes, bool on_gpu,
+                                                       int devices, const WaitLimits& limits) {
+  int64_t tensor_bytes = 0;
+  int64_t scratch_bytes = 0;
+  for (const Probe& probe : probes) {
+    tensor_bytes = std::max(tensor_bytes, probe.bytes());
+    for (const proto::Kernel& kernel : probe.task().kernels()) {
+      scratch_bytes = std::max(scratch_bytes,
+                               on_gpu ? ReservedCudaScratchBytes(kernel) : CpuScratchBytes(kernel));
     }
   }
+  const auto prepare = [&](BenchDevice& own) {
+    std::byte* const arena = own.device->arena();
+    for (const Probe& probe : probes) {
+      const auto& kernels = probe.task().kernels();
+      own.operations.push_back(
+          own.device->PrepareTask({kernels.data(), static_cast<size_t>(kernels.size())},
+                                  {.slots = {arena}, .scratch = arena + tensor_bytes}));
+    }
+  };
+  return DeviceBench::Open(on_gpu, devices, tensor_bytes + scratch_bytes, limits, prepare);
+}
 
-  absl::Status Start() {
-    ASSIGN_OR_RETURN(threads_, ThreadTeam::Create(static_cast<int>(arenas_.size())));
-    return OnEachDevice([&](int device) -> absl::Status {
-      PrepareThreadForKernels();
-      ASSIGN_OR_RETURN(arenas_[device], ReserveArena(tensor_bytes_ + scratch_bytes_));
-      // About 0.01 as float32 and as bfloat16.
-      std::fill_n(arenas_[device].get(), tensor_bytes_, std::byte{0x3c});
-      return absl::OkStatus();
-    });
-  }
-
-  // Of one run on the average device.
-  absl::StatusOr<double> Seconds(size_t probe) {
-    std::vector<double> rates(arenas_.size());
-    const Stopwatch clock;
-    const auto repeat = [&](int device) -> absl::Status {
-      std::byte* const arena = arenas_[device].get();
-      const KernelArguments arguments = {.slots = {&arena, 1}, .scratch = arena + tensor_bytes_};
-      int runs = 0;
-      do {
-        for (const auto& kernel : kernels_[probe]) RETURN_IF_ERROR(kernel->Run(arguments));
-        ++runs;
-      } while (clock.seconds() < kTrialSeconds);
-      rates[device] = runs / clock.seconds();
-      return absl::OkStatus();
-    };
-    RETURN_IF_ERROR(OnEachDevice(repeat));
-    return static_cast<double>(rates.size()) / std::reduce(rates.begin(), rates.end());
-  }
-
- private:
-  absl::Status OnEachDevice(const std::function<absl::Status(int device)>& work) {
-    std::vector<absl::Status> statuses(arenas_.size());
-    threads_->Start([&](int device) { statuses[device] = work(device); });
-    threads_->Wait();
-    for (const absl::Status& status : statuses) RETURN_IF_ERROR(status);
-    return absl::OkStatus();
-  }
-
-  std::vector<std::vector<std::unique_ptr<CpuKernel>>> kernels_;  // By probe.
-  int64_t tensor_bytes_ = 0;
-  int64_t scratch_bytes_ = 0;
-  std::vector<Arena> arenas_;
-  std::unique_ptr<ThreadTeam> threads_;
-};
-
-}  // namespace
-
-absl::StatusOr<DeviceSpec> MeasureCpuDevices(int devices, const std::atomic<bool>& cancel) {
-  DeviceSpec device = {.cache_bytes = CacheBytesOfEach(devices)};
-  const std::vector<Probe> probes = Probes(device.cache_bytes);
-  Bench bench(probes, devices);
-  RETURN_IF_ERROR(bench.Start());
+// `device` has the figures to start from.
+absl::StatusOr<DeviceSpec> Measure(const std::vector<Probe>& probes, DeviceSpec device, int devices,
+                                   const WaitLimits& limits) {
+  ASSIGN_OR_RETURN(const auto bench, OpenBench(probes, !device.is_cpu(), devices, limits));
   std::vector<std::vector<double>> seconds(probes.size());
   for (size_t turn = 0; turn < kTrials * probes.size(); ++turn) {
-    if (cancel) return absl::CancelledError("interrupted");
     const size_t probe = turn % probes.size();
-    ASSIGN_OR_RETURN(seconds[probe].emplace_back(), bench.Seconds(probe));
+    ASSIGN_OR_RETURN(seconds[probe].emplace_back(), bench->Seconds(probe, kTrialSeconds));
   }
   for (std::vector<double>& trials : seconds) std::ranges::sort(trials);
   // Each probe depends a little on the other figures.
   constexpr int kSweeps = 8;
+  const DeviceSpec assumed = device;
   for (int sweep = 0; sweep < kSweeps; ++sweep) {
-    for (size_t i = 0; i < probes.size(); ++i) probes[i].Fit(seconds[i][kTrials / 2], device);
+    for (size_t i = 0; i < probes.size(); ++i)
+      probes[i].Fit(seconds[i][kTrials / 2], assumed, device);
   }
   return device;
+}
+
+}  // namespace
+
+absl::StatusOr<DeviceSpec> MeasureCpuDevices(int devices, const WaitLimits& limits) {
+  const DeviceSpec device = {.cache_bytes = CacheBytesOfEach(devices)};
+  return Measure(Probes(device.cache_bytes, kCpuSizes), device, devices, limits);
+}
+
+// A GPU reaches its rates only on large tensors, so each probe grows until it takes long enough.
+absl::StatusOr<DeviceSpec> MeasureGpu(const DeviceSpec& assumed, const WaitLimits& limits) {
+  constexpr double kLongEnoughSeconds = 2e-3;
+  std::vector<Probe> chosen;
+  std::vector<bool> is_final;
+  for (const int shrink : {64, 16, 4, 1}) {
+    const int64_t volume = int64_t{shrink} * shrink;
+    const std::vector<Probe> probes =
+        Probes(assumed.cache_bytes / volume,
+               {kGpuSizes.elements / volume, kGpuSizes.width / shrink, kGpuSizes.length / shrink,
+                kGpuSizes.heads / shrink, kGpuSizes.attention_type});
+    if (chosen.empty()) chosen = probes;
+    is_final.resize(probes.size());
+    ASSIGN_OR_RETURN(const auto bench, OpenBench(probes, /*on_gpu=*/true, /*devices=*/1, limits));
+    for (size_t i = 0; i < probes.size(); ++i) {
+      if (is_final[i]) continue;
+      chosen[i] = probes[i];
+      ASSIGN_OR_RETURN(const double seconds, bench->Seconds(i, kTrialSeconds));
+      is_final[i] = seconds >= kLongEnoughSeconds;
+    }
+    if (std::ranges::count(is_final, false) <= 1) break;  // The smallest kernel never grows.
+  }
+  return Measure(chosen, assumed, /*devices=*/1, limits);
 }
 
 }  // namespace pipeshard::cli

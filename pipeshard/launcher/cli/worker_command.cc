@@ -1,4 +1,5 @@
 #include <pthread.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
@@ -19,12 +20,15 @@ absl::Status WorkerCommand(const std::string& listen) {
   sigaddset(&stop_signals, SIGINT);
   sigaddset(&stop_signals, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
-  if (std::getenv(kExitWithInputVariable) != nullptr) std::thread(ExitWhenInputEnds).detach();
+  const bool has_launcher = std::getenv(kExitWithInputVariable) != nullptr;
+  if (has_launcher) std::thread(ExitWhenInputEnds).detach();
 
   const std::string token(absl::NullSafeStringView(std::getenv(kTokenVariable)));
   ASSIGN_OR_RETURN(const auto worker, Worker::Start({.listen = listen, .token = token}));
   const std::string host = listen.substr(0, listen.rfind(':'));
   PrintOutcome(absl::StrCat(kListeningPrefix, host, ":", worker->port(), "\n"));
+  // The launcher reads no more, and a library's log, such as NCCL's, would fill the pipe.
+  if (has_launcher) dup2(STDERR_FILENO, STDOUT_FILENO);
   int received = 0;
   sigwait(&stop_signals, &received);
   return absl::OkStatus();

@@ -1,0 +1,59 @@
+#include <nlohmann/json.hpp>
+
+#include "pipeshard/base/cores.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/base/units.h"
+#include "pipeshard/launcher/cli/commands.h"
+#include "pipeshard/launcher/cli/console.h"
+#include "pipeshard/launcher/machine.h"
+#include "pipeshard/runtime/cuda_module.h"
+
+namespace pipeshard::cli {
+namespace {
+
+using Gpus = absl::StatusOr<std::vector<GpuDescription>>;
+using Json = nlohmann::ordered_json;
+
+Gpus ListGpus() {
+  ASSIGN_OR_RETURN(const CudaModule* module, LoadCudaModule());
+  return module->ListGpus();
+}
+
+// FindGpus reads this line.
+std::string AsJson(const std::optional<MemoryLimit>& memory, const Gpus& gpus) {
+  Json status = {{"version", 1},
+                 {"cores", UsableCores()},
+                 {"free_bytes", memory ? Json(memory->bytes) : Json()},
+                 {"gpus", Json::array()}};
+  for (const GpuDescription& gpu : gpus.value_or(std::vector<GpuDescription>())) {
+    status["gpus"].push_back({{"name", gpu.name},
+                              {"uuid", gpu.uuid},
+                              {"architecture", gpu.architecture},
+                              {"memory_bytes", gpu.memory_bytes},
+                              {"free_bytes", gpu.free_bytes}});
+  }
+  if (!gpus.ok()) status["no_gpus"] = std::string(gpus.status().message());
+  return status.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+std::string AsWords(const std::optional<MemoryLimit>& memory, const Gpus& gpus) {
+  std::string text = absl::StrCat("Cores   ", UsableCores(), "\n");
+  if (memory) {
+    absl::StrAppend(&text, "Memory  ", FormatBytes(memory->bytes), " (", memory->source, ")\n");
+  }
+  if (!gpus.ok()) return absl::StrCat(text, "GPUs    none: ", gpus.status().message(), "\n");
+  int number = 0;
+  for (const GpuDescription& gpu : *gpus) {
+    absl::StrAppend(&text, "GPU ", number++, "   ", gpu.name, ", sm_", gpu.architecture, ", ",
+                    FormatBytes(gpu.free_bytes), " free of ", FormatBytes(gpu.memory_bytes), "\n");
+  }
+  return text;
+}
+
+}  // namespace
+
+absl::Status StatusCommand(bool json) {
+  return PrintResult((json ? AsJson : AsWords)(FindMemoryLimit(), ListGpus()));
+}
+
+}  // namespace pipeshard::cli
