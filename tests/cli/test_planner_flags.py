@@ -100,13 +100,6 @@ class HardwareTest(ProgramTest):
         for loss, want in zip(got, self.losses(*train, "--mesh", "1x1"), strict=True):
             self.assertAlmostEqual(loss, want, places=5)
 
-    def test_a_plan_for_gpus_does_not_run(self):
-        gpus = ["--mesh", "1x2", "--device", "a100-80gb"]
-        self.call("compile", TINY_GPT, *gpus, "-o", "plan")
-        mixed = self.write_cluster('hosts { devices: 1 } hosts { devices: 1 kind: "a100-80gb" }')
-        for words in (["run", "plan"], ["train", TINY_GPT, *gpus], ["train", TINY_GPT, *mixed]):
-            self.assert_refused([*words, "--data", self.book], "no back end for a100-80gb")
-
     def test_conflicts_name_their_cause(self):
         cluster = self.write_cluster("hosts { devices: 2 }")
         compile_gpt = ["compile", TINY_GPT, "-o", "plan"]

@@ -39,9 +39,7 @@ class ProfileTest(ProgramTest):
         self.assertLess(max(replaced), 1e6)
 
     def test_what_cannot_be_measured_is_refused_at_once(self):
-        (self.folder / "gpus").write_text('hosts { devices: 2 kind: "a100-80gb" }')
         (self.folder / "typo").write_text("hosts {\n  device: 2\n}")
-        self.assert_refused(["profile", "--cluster", "gpus", "-o", "out"], "only CPUs")
         self.assert_refused(["profile", "--cluster", "typo", "-o", "out"], "typo: line 2")
         self.assert_refused(["profile", "--mesh", "1x1000", "-o", "out"], "256 devices")
         self.assert_refused(["profile", "-o", "missing/out"], "cannot write missing/out")

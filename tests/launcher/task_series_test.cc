@@ -79,6 +79,8 @@ class TaskSeriesTest : public ::testing::Test {
       return {{test_.workers_[0].address(), "secret"}, {test_.workers_[1].address(), "secret"}};
     }
     bool cores_are_shared() const override { return false; }
+    std::vector<int> gpus(int /*host*/) const override { return {}; }
+    std::vector<std::string> notes() const override { return {}; }
     std::optional<WorkerFault> FindFault(int host) const override {
       if (host != test_.dead_host_) return std::nullopt;
       return WorkerFault{true, "exited with status 3"};
