@@ -64,7 +64,7 @@ void AllReduceIn(Schedule& schedule, const Team& team, Piece piece, const Collec
 
 // Each lane is reduced at one member of each island, and only those talk to each other.
 void AllReduceByIslands(Schedule& schedule, Piece piece, const Collective& collective) {
-  const Topology& topology = schedule.topology();
+  const Topology& topology = schedule.topology().carriers();
   const Team& island = topology.island();
   const int lanes = piece.bytes <= schedule.options().small_bytes ? 1 : topology.smallest_island();
   for (int owner = 0; owner < lanes; ++owner) {
@@ -80,9 +80,11 @@ void AllReduceByIslands(Schedule& schedule, Piece piece, const Collective& colle
 }  // namespace
 
 void AddAllReduce(Schedule& schedule, const Collective& collective) {
+  const Topology& carriers = schedule.topology().carriers();
   ForEachSegment(schedule, collective, [&](Piece segment) {
-    if (schedule.topology().has_levels()) return AllReduceByIslands(schedule, segment, collective);
-    AllReduceIn(schedule, schedule.topology().all(), segment, collective);
+    if (carriers.all().own < 0) return;
+    if (carriers.has_levels()) return AllReduceByIslands(schedule, segment, collective);
+    AllReduceIn(schedule, carriers.all(), segment, collective);
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "pipeshard/runtime/communicator.h"
@@ -20,7 +21,11 @@ class Topology {
  public:
   explicit Topology(const CommunicatorSpec& spec);
 
-  int rank() const { return all_.own; }
+  // The ranks that take part in an all-reduce: of the GPUs only the first, which carries what they
+  // have reduced among themselves. Any other GPU has no place in its all(), and may ask no more.
+  const Topology& carriers() const { return carriers_ == nullptr ? *this : *carriers_; }
+
+  int rank() const { return rank_; }
   int size() const { return all_.size(); }
   const Team& all() const { return all_; }
   const Team& island() const { return islands_[island_of_[rank()]]; }
@@ -37,8 +42,10 @@ class Topology {
   const Team& ProxiesOf(int rank) const { return proxies_[place_of_[rank]]; }
 
  private:
+  Topology(const CommunicatorSpec& spec, bool only_carriers);
   void Add(int rank, Team& team) const;
 
+  int rank_;
   Team all_;
   std::vector<Team> islands_;
   std::vector<Team> proxies_;  // By place in an island.
@@ -46,6 +53,7 @@ class Topology {
   std::vector<int> island_of_;
   std::vector<int> place_of_;
   int smallest_island_ = 0;
+  std::unique_ptr<const Topology> carriers_;  // Null if all ranks are.
 };
 
 }  // namespace pipeshard
