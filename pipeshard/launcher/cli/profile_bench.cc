@@ -54,12 +54,13 @@ absl::StatusOr<std::unique_ptr<DeviceBench>> DeviceBench::Open(
   });
   bench->threads_->Wait();
   for (const absl::Status& outcome : outcomes) RETURN_IF_ERROR(outcome);
-  RETURN_IF_ERROR(bench->OnEachDevice([&](BenchDevice& own) {
+  const auto load = [&](BenchDevice& own) {
     own.stream = &own.device->AddStream(kMostRuns);
     prepare(own);
     RETURN_IF_ERROR(own.device->FinishLoading());
     return Fill(*own.device, arena_bytes);
-  }));
+  };
+  RETURN_IF_ERROR(bench->OnEachDevice(load));
   const CommunicatorKeys keys = bench->backend_->keys();
   RETURN_IF_ERROR(bench->OnEachDevice([&](BenchDevice& own) { return own.device->Connect(keys); }));
   return bench;
@@ -73,7 +74,7 @@ DeviceBench::~DeviceBench() {
 
 absl::StatusOr<double> DeviceBench::Seconds(size_t operation, double duration) {
   std::vector<double> rates(devices_.size());
-  RETURN_IF_ERROR(OnEachDevice([&](BenchDevice& own) {
+  const auto repeat = [&](BenchDevice& own) {
     const Stopwatch clock;
     int runs = 0;
     do {
@@ -83,20 +84,22 @@ absl::StatusOr<double> DeviceBench::Seconds(size_t operation, double duration) {
     } while (clock.seconds() < duration);
     rates[own.index] = runs / clock.seconds();
     return absl::OkStatus();
-  }));
+  };
+  RETURN_IF_ERROR(OnEachDevice(repeat));
   return static_cast<double>(rates.size()) / std::reduce(rates.begin(), rates.end());
 }
 
 absl::StatusOr<double> DeviceBench::SecondsTogether(size_t operation) {
   constexpr int kRuns = 8;
   std::vector<double> seconds(devices_.size());
-  RETURN_IF_ERROR(OnEachDevice([&](BenchDevice& own) {
+  const auto repeat = [&](BenchDevice& own) {
     RETURN_IF_ERROR(Repeat(own, operation, /*runs=*/1));
     const Stopwatch clock;
     RETURN_IF_ERROR(Repeat(own, operation, kRuns));
     seconds[own.index] = clock.seconds() / kRuns;
     return absl::OkStatus();
-  }));
+  };
+  RETURN_IF_ERROR(OnEachDevice(repeat));
   return std::reduce(seconds.begin(), seconds.end()) / static_cast<double>(seconds.size());
 }
 

@@ -22,13 +22,13 @@ constexpr double kTrialSeconds = 0.04;
 
 struct ProbeSizes {
   int64_t elements;  // Of a long pointwise program.
+  int repeats;       // Of its steps, so that they take longer than its bytes.
   int64_t width;     // Of a linear layer.
   int64_t length;    // Of attention.
   int64_t heads;
   proto::ElementType attention_type;
 };
-constexpr ProbeSizes kCpuSizes = {1 << 14, 768, 256, 4, proto::FLOAT32};
-constexpr ProbeSizes kGpuSizes = {1 << 22, 6144, 2048, 64, proto::BFLOAT16};
+constexpr ProbeSizes kCpuSizes = {1 << 14, 1, 768, 256, 4, proto::FLOAT32};
 
 // A task whose time depends mostly on one figure.
 class Probe {
@@ -140,14 +140,30 @@ std::vector<Probe> Probes(int64_t cache_bytes, const ProbeSizes& sizes) {
   using enum proto::Function;
   // The counts give a probe's five tensors a quarter of the cache, and eight times the cache.
   const int64_t elements = cache_bytes / (5 * SizeOf(DType::kFloat32));
+  std::vector<proto::Function> program;
+  for (int i = 0; i < sizes.repeats; ++i) {
+    program.insert(program.end(),
+                   {FN_MUL, FN_ADD, FN_MUL, FN_TANH, FN_ADD, FN_MUL, FN_ADD, FN_DIV});
+  }
   return {PointwiseProbe(&DeviceSpec::kernel_seconds, 16, {FN_ADD}),
-          PointwiseProbe(&DeviceSpec::pointwise_per_second, sizes.elements,
-                         {FN_MUL, FN_ADD, FN_MUL, FN_TANH, FN_ADD, FN_MUL, FN_ADD, FN_DIV}),
+          PointwiseProbe(&DeviceSpec::pointwise_per_second, sizes.elements, program),
           PointwiseProbe(&DeviceSpec::cache_bytes_per_second, elements / 4, {FN_ADD}),
           PointwiseProbe(&DeviceSpec::memory_bytes_per_second, elements * 8, {FN_ADD}),
           ProductProbe(&DeviceSpec::flops_per_second, proto::FLOAT32, sizes.width),
           ProductProbe(&DeviceSpec::bf16_flops_per_second, proto::BFLOAT16, sizes.width),
           AttentionProbe(sizes)};
+}
+
+// At full size they fill the largest GPUs. `shrink` divides each side.
+std::vector<Probe> GpuProbes(const DeviceSpec& gpu, int64_t shrink) {
+  constexpr int64_t kLeastCacheBytes = 1 << 20;
+  return Probes(std::max(gpu.cache_bytes, kLeastCacheBytes) / (shrink * shrink),
+                {.elements = (1 << 22) / (shrink * shrink),
+                 .repeats = 8,
+                 .width = 6144 / shrink,
+                 .length = 2048 / shrink,
+                 .heads = 64 / shrink,
+                 .attention_type = proto::BFLOAT16});
 }
 
 // A virtual machine reports the last cache of the whole processor, most of which others use.
@@ -213,26 +229,18 @@ absl::StatusOr<DeviceSpec> MeasureCpuDevices(int devices, const WaitLimits& limi
 // A GPU reaches its rates only on large tensors, so each probe grows until it takes long enough.
 absl::StatusOr<DeviceSpec> MeasureGpu(const DeviceSpec& assumed, const WaitLimits& limits) {
   constexpr double kLongEnoughSeconds = 2e-3;
-  std::vector<Probe> chosen;
-  std::vector<bool> is_final;
-  for (const int shrink : {64, 16, 4, 1}) {
-    const int64_t volume = int64_t{shrink} * shrink;
-    const std::vector<Probe> probes =
-        Probes(assumed.cache_bytes / volume,
-               {kGpuSizes.elements / volume, kGpuSizes.width / shrink, kGpuSizes.length / shrink,
-                kGpuSizes.heads / shrink, kGpuSizes.attention_type});
-    if (chosen.empty()) chosen = probes;
-    is_final.resize(probes.size());
-    ASSIGN_OR_RETURN(const auto bench, OpenBench(probes, /*on_gpu=*/true, /*devices=*/1, limits));
-    for (size_t i = 0; i < probes.size(); ++i) {
-      if (is_final[i]) continue;
-      chosen[i] = probes[i];
-      ASSIGN_OR_RETURN(const double seconds, bench->Seconds(i, kTrialSeconds));
-      is_final[i] = seconds >= kLongEnoughSeconds;
+  std::vector<Probe> probes = GpuProbes(assumed, /*shrink=*/64);
+  for (size_t i = 0; i < probes.size(); ++i) {
+    for (const int shrink : {16, 4, 1}) {
+      const Probe larger = GpuProbes(assumed, shrink)[i];
+      if (larger.bytes() == probes[i].bytes()) continue;
+      ASSIGN_OR_RETURN(const auto bench, OpenBench({&probes[i], 1}, /*on_gpu=*/true, 1, limits));
+      ASSIGN_OR_RETURN(const double seconds, bench->Seconds(0, kTrialSeconds));
+      if (seconds >= kLongEnoughSeconds) break;
+      probes[i] = larger;
     }
-    if (std::ranges::count(is_final, false) <= 1) break;  // The smallest kernel never grows.
   }
-  return Measure(chosen, assumed, /*devices=*/1, limits);
+  return Measure(probes, assumed, /*devices=*/1, limits);
 }
 
 }  // namespace pipeshard::cli
