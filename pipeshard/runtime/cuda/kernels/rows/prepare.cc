@@ -1,0 +1,266 @@
+// The families that work along rows. Each turns a kernel's views into its launcher's operands.
+#include <algorithm>
+
+#include "pipeshard/plan/cuda_row_scratch.h"
+#include "pipeshard/plan/queries.h"
+#include "pipeshard/runtime/cuda/kernels/families.h"
+#include "pipeshard/runtime/cuda/kernels/rows/lookup.h"
+#include "pipeshard/runtime/cuda/kernels/rows/normalize.h"
+#include "pipeshard/runtime/cuda/kernels/rows/reduce.h"
+
+namespace pipeshard::cuda {
+namespace {
+
+using proto::Kernel;
+
+// The indices or classes that a kernel may be given, and where its tile of them begins.
+struct IndexRange {
+  int64_t size = 0;
+  int64_t tile_begin = 0;
+};
+
+IndexRange RangeOf(const Kernel& kernel, const MeshPlace& place, int64_t held) {
+  const proto::Tiles* tiles = TilesOf(kernel);
+  return tiles == nullptr ? IndexRange{held, 0}
+                          : IndexRange{tiles->size(), place.Tile(*tiles).begin};
+}
+
+// One launch of a kernel.
+struct Call {
+  Floats Of(const proto::View& view) const {
+    return {arguments.Start(view), view.type() == proto::BFLOAT16};
+  }
+  Floats Input(int i) const { return Of(kernel.inputs(i)); }
+  Floats Output(int i) const { return Of(kernel.outputs(i)); }
+  const int64_t* Integers(int i) const { return static_cast<const int64_t*>(Input(i).data); }
+
+  const Kernel& kernel;
+  const KernelArguments& arguments;
+  IndexRange range;
+};
+
+bool WritesNothing(const Kernel& kernel) {
+  return std::ranges::all_of(
+      kernel.outputs(), [](const proto::View& view) { return NumElements(view.shape()) == 0; });
+}
+
+class RowKernel final : public CudaKernel {
+ public:
+  using Launcher = cudaError_t (*)(const Call&);
+
+  RowKernel(Launcher launcher, const Kernel& kernel, IndexRange range = {})
+      : launcher_(WritesNothing(kernel) ? nullptr : launcher), kernel_(kernel), range_(range) {}
+
+  absl::Status Launch(const KernelArguments& arguments) const override {
+    if (launcher_ == nullptr) return absl::OkStatus();
+    return Check(launcher_({kernel_, arguments, range_}), "a launch");
+  }
+
+  absl::Status DescribeFault(const Fault& fault) const override {
+    const bool looks_up = kernel_.has_gather() || kernel_.has_scatter_add();
+    return InvalidArgument("'", kernel_.name(), looks_up ? "': index " : "': label ", fault.value,
+                           " is out of range for ", range_.size,
+                           looks_up ? " entries" : " classes");
+  }
+
+ private:
+  Launcher launcher_;
+  Kernel kernel_;
+  IndexRange range_;
+};
+
+cudaError_t ReduceInPieces(Reduction reduction, const Call& call) {
+  reduction.result = call.Output(0);
+  reduction.accumulate = call.kernel.accumulate();
+  const int64_t pieces = CudaReductionPieces(reduction.outer, reduction.n, reduction.inner);
+  return LaunchReduction(reduction, pieces, call.arguments.scratch, call.arguments.stream);
+}
+
+Reduction::Kind KindOf(const proto::Reduce& reduce) {
+  if (reduce.kind() == proto::Reduce::MAX) return Reduction::kMax;
+  if (reduce.kind() == proto::Reduce::MAX_ABS) return Reduction::kMaxAbs;
+  return reduce.kind() == proto::Reduce::SUM ? Reduction::kSum : Reduction::kSumOfSquares;
+}
+
+cudaError_t CallReduce(const Call& call) {
+  const auto& shape = call.kernel.inputs(0).shape();
+  return ReduceInPieces({.kind = KindOf(call.kernel.reduce()),
+                         .x = call.Input(0),
+                         .outer = shape[0],
+                         .n = shape[1],
+                         .inner = shape[2]},
+                        call);
+}
+
+cudaError_t CallScan(const Call& call) {
+  const proto::View& x = call.kernel.inputs(0);
+  return LaunchScan({.x = call.Input(0),
+                     .sums = call.Output(0),
+                     .holds_integers = x.type() == proto::INT64,
+                     .reverse = call.kernel.scan().reverse(),
+                     .outer = x.shape(0),
+                     .n = x.shape(1),
+                     .inner = x.shape(2)},
+                    call.arguments.stream);
+}
+
+cudaError_t CallNorm(const Call& call) {
+  const Kernel& kernel = call.kernel;
+  const auto& shape = kernel.inputs(0).shape();
+  if (kernel.has_norm_scale_gradient()) {
+    return ReduceInPieces({.kind = Reduction::kScaleGradient,
+                           .x = call.Input(1),
+                           .dy = call.Input(0),
+                           .statistics = call.Input(3),
+                           .outer = 1,
+                           .n = shape[0],
+                           .inner = shape[1]},
+                          call);
+  }
+  if (kernel.has_norm_input_gradient()) {
+    return LaunchNormInputGradient({.rows = shape[0],
+                                    .width = shape[1],
+                                    .x = call.Input(1),
+                                    .dy = call.Input(0),
+                                    .scale = call.Input(2),
+                                    .statistics = call.Input(3),
+                                    .result = call.Output(0),
+                                    .subtract_mean = kernel.norm_input_gradient().subtract_mean()},
+                                   call.arguments.stream);
+  }
+  return LaunchNorm({.rows = shape[0],
+                     .width = shape[1],
+                     .x = call.Input(0),
+                     .scale = call.Input(1),
+                     .bias = kernel.inputs_size() > 2 ? call.Input(2) : Floats(),
+                     .statistics = call.Output(1),
+                     .result = call.Output(0),
+                     .epsilon = kernel.norm().epsilon(),
+                     .subtract_mean = kernel.norm().subtract_mean()},
+                    call.arguments.stream);
+}
+
+cudaError_t CallSoftmax(const Call& call) {
+  const auto& shape = call.kernel.inputs(0).shape();
+  SoftmaxRows softmax = {
+      .rows = shape[0], .width = shape[1], .x = call.Input(0), .result = call.Output(0)};
+  if (call.kernel.has_softmax()) return LaunchSoftmax(softmax, call.arguments.stream);
+  if (call.kernel.has_log_sum_exp()) return LaunchLogSumExp(softmax, call.arguments.stream);
+  softmax.dy = call.Input(0);
+  softmax.x = call.Input(1);
+  return LaunchSoftmaxGradient(softmax, call.arguments.stream);
+}
+
+// The gradient has one more input, before the others.
+int LogitsInput(const Kernel& kernel) { return kernel.has_cross_entropy() ? 0 : 1; }
+
+cudaError_t CallCrossEntropy(const Call& call) {
+  const int logits = LogitsInput(call.kernel);
+  const auto& shape = call.kernel.inputs(logits).shape();
+  CrossEntropyRows loss = {.rows = shape[0],
+                           .width = shape[1],
+                           .logits = call.Input(logits),
+                           .labels = call.Integers(logits + 1),
+                           .log_sums = call.Input(logits + 2),
+                           .result = call.Output(0),
+                           .first_class = call.range.tile_begin,
+                           .classes = call.range.size,
+                           .ignored_label = kIgnoredLabel,
+                           .fault = call.arguments.fault};
+  if (call.kernel.has_cross_entropy()) return LaunchCrossEntropy(loss, call.arguments.stream);
+  loss.dlosses = call.Input(0);
+  return LaunchCrossEntropyGradient(loss, call.arguments.stream);
+}
+
+const proto::View& RowsOf(const Kernel& kernel) {
+  return kernel.has_gather() ? kernel.outputs(0) : kernel.inputs(0);
+}
+
+const proto::View& TableOf(const Kernel& kernel) {
+  return kernel.has_gather() ? kernel.inputs(0) : kernel.outputs(0);
+}
+
+Lookup SizesOfLookup(const Kernel& kernel, IndexRange range) {
+  const proto::Indexing& indexing = kernel.has_gather() ? kernel.gather() : kernel.scatter_add();
+  return {.groups = RowsOf(kernel).shape(0),
+          .count = RowsOf(kernel).shape(1),
+          .width = RowsOf(kernel).shape(2),
+          .tables = TableOf(kernel).shape(0),
+          .held = TableOf(kernel).shape(1),
+          .lists = kernel.inputs(1).shape(0),
+          .tile_begin = range.tile_begin,
+          .length = range.size,
+          .wrap_negative = indexing.wrap_negative()};
+}
+
+cudaError_t CallLookup(const Call& call) {
+  const Kernel& kernel = call.kernel;
+  cudaStream_t stream = call.arguments.stream;
+  Lookup lookup = SizesOfLookup(kernel, call.range);
+  lookup.rows = call.Of(RowsOf(kernel));
+  lookup.table = call.Of(TableOf(kernel));
+  lookup.indices = call.Integers(1);
+  lookup.fault = call.arguments.fault;
+  if (kernel.has_gather())
+    return LaunchGather(lookup, SizeOf(ToDType(RowsOf(kernel).type())), stream);
+  if (!kernel.accumulate()) {
+    const size_t bytes = NumElements(TableOf(kernel).shape()) * sizeof(float);
+    if (const cudaError_t error = cudaMemsetAsync(lookup.table.data, 0, bytes, stream))
+      return error;
+  }
+  if (lookup.groups * lookup.count == 0) return cudaSuccess;
+  return LaunchScatterAdd(lookup, call.arguments.scratch, stream);
+}
+
+// The plan was made without CUB, and so reserves only a bound.
+absl::Status CheckSortSpace(const Lookup& lookup) {
+  const int64_t rows = lookup.groups * lookup.count;
+  if (rows == 0) return absl::OkStatus();
+  size_t needed = 0;
+  CUDA_TRY(MeasureSortSpace, lookup, &needed);
+  const CudaScatterScratch layout(rows, lookup.width);
+  const size_t reserved = layout.end - layout.sort_space;
+  if (needed <= reserved) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat("CUB needs ", needed, " bytes to sort ", rows,
+                                          " indices, and the plan reserves ", reserved));
+}
+
+}  // namespace
+
+Prepared PrepareReduce(const Kernel& kernel, const MeshPlace& /*place*/,
+                       KernelContext& /*context*/) {
+  return std::make_unique<RowKernel>(CallReduce, kernel);
+}
+
+Prepared PrepareScan(const Kernel& kernel, const MeshPlace& /*place*/, KernelContext& /*context*/) {
+  return std::make_unique<RowKernel>(CallScan, kernel);
+}
+
+Prepared PrepareNorm(const Kernel& kernel, const MeshPlace& /*place*/, KernelContext& /*context*/) {
+  return std::make_unique<RowKernel>(CallNorm, kernel);
+}
+
+Prepared PrepareSoftmax(const Kernel& kernel, const MeshPlace& /*place*/,
+                        KernelContext& /*context*/) {
+  return std::make_unique<RowKernel>(CallSoftmax, kernel);
+}
+
+Prepared PrepareCrossEntropy(const Kernel& kernel, const MeshPlace& place,
+                             KernelContext& /*context*/) {
+  const IndexRange range = RangeOf(kernel, place, kernel.inputs(LogitsInput(kernel)).shape(1));
+  return std::make_unique<RowKernel>(CallCrossEntropy, kernel, range);
+}
+
+Prepared PrepareGather(const Kernel& kernel, const MeshPlace& place, KernelContext& /*context*/) {
+  const IndexRange range = RangeOf(kernel, place, TableOf(kernel).shape(1));
+  return std::make_unique<RowKernel>(CallLookup, kernel, range);
+}
+
+Prepared PrepareScatterAdd(const Kernel& kernel, const MeshPlace& place,
+                           KernelContext& /*context*/) {
+  const IndexRange range = RangeOf(kernel, place, TableOf(kernel).shape(1));
+  RETURN_IF_ERROR(CheckSortSpace(SizesOfLookup(kernel, range)));
+  return std::make_unique<RowKernel>(CallLookup, kernel, range);
+}
+
+}  // namespace pipeshard::cuda
