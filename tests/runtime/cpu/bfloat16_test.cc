@@ -137,8 +137,11 @@ TEST_P(BFloat16Test, ProductsOfSeveralBlocks) {
 }
 
 TEST_P(BFloat16Test, ReductionsAndRunningSums) {
-  for (const Shape& shape : std::vector<Shape>{
-           {2, kStagingBlock + 9, 1}, {2, 40, 19}, {1, 3, kStagingBlock + 9}, {2, 0, 5}}) {
+  for (const Shape& shape : std::vector<Shape>{{2, kStagingBlock + 9, 1},
+                                               {2, 40, 19},
+                                               {1, 700, 24},
+                                               {1, 3, kStagingBlock + 9},
+                                               {2, 0, 5}}) {
     const Value x = Normal(shape, -3);
     for (const auto kind :
          {proto::Reduce::SUM, proto::Reduce::SUM_OF_SQUARES, proto::Reduce::MAX}) {
@@ -149,7 +152,7 @@ TEST_P(BFloat16Test, ReductionsAndRunningSums) {
 }
 
 TEST_P(BFloat16Test, KernelsOverRows) {
-  for (const int64_t width : {int64_t{7}, int64_t{33}, kStagingBlock + 9}) {
+  for (const int64_t width : {int64_t{7}, int64_t{33}, int64_t{40}, kStagingBlock + 9}) {
     const Value x = Normal({3, width});
     const Value labels = Given({DType::kInt64, {3}}, {6, kIgnoredLabel, 0});
     const Value normalized = LayerNorm(x, Normal({width}), Normal({width}));
@@ -164,7 +167,7 @@ TEST_P(BFloat16Test, KernelsOverRows) {
 }
 
 TEST_P(BFloat16Test, Lookups) {
-  for (const int64_t width : {1, 19}) {
+  for (const int64_t width : {1, 19, 24}) {
     const Value rows = GatherRows(Normal({2, 5, width}), Integers({2, 11}, -5, 4), true);
     ExpectEachMixMatches(rows);
     ExpectEachMixMatches(GradientOf(rows, 0), Arrangement::kDense, /*first_sum=*/0);

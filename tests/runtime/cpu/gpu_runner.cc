@@ -8,6 +8,7 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/cuda_scratch.h"
 #include "pipeshard/plan/queries.h"
+#include "pipeshard/runtime/cuda_module.h"
 
 namespace pipeshard {
 namespace {

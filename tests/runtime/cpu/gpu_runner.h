@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "pipeshard/runtime/cuda_module.h"
+#include "pipeshard/runtime/device.h"
 
 namespace pipeshard {
 

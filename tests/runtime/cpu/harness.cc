@@ -32,7 +32,6 @@ namespace {
 constexpr auto kUnwritten = std::byte{0xff};
 constexpr int64_t kGuardBytes = 256;
 constexpr double kTolerance = 2e-6;
-constexpr int64_t kCudaTarget = 0;  // No instruction set has this number.
 
 // Set while a test runs on a GPU.
 std::unique_ptr<GpuRunner> gpu;
@@ -73,10 +72,10 @@ class TestEmitter : public Emitter {
   Strided Dense(const Strided& source, const Shape& shape) override {
     Array array = memory_.Read(source);
     array.type = {source.dtype, shape};
-    return memory_.Place(array);
+    return memory_.Place(array, NextDense());
   }
   Strided Result(int index, const Shape& shape) override {
-    return results_[index] = memory_.Allocate({types_.results[index].dtype, shape});
+    return results_[index] = memory_.Allocate({types_.results[index].dtype, shape}, NextDense());
   }
   Strided Allocate(const TensorType& type) override {
     return memory_.Allocate(type, options_.arrangement);
@@ -111,11 +110,16 @@ class TestEmitter : public Emitter {
     return {NumElements(shape.first(dim)), shape[dim], NumElements(shape.subspan(dim + 1))};
   }
 
+  Arrangement NextDense() {
+    return dense_tensors_++ == options_.shifted ? Arrangement::kShifted : Arrangement::kDense;
+  }
+
   OpTypes types_;
   RunOptions options_;
   Memory memory_;
   std::vector<Strided> operands_;
   std::vector<Strided> results_;
+  int dense_tensors_ = 0;
   absl::Status status_;
 };
 
@@ -189,7 +193,7 @@ Strided Memory::Allocate(const TensorType& type, Arrangement arrangement) {
     view.strides[order[i]] = size;
     size *= type.shape[order[i]] + (arrangement == Arrangement::kGaps ? 3 : 0);
   }
-  view.offset = arrangement == Arrangement::kGaps ? 1 : 0;
+  view.offset = arrangement == Arrangement::kGaps || arrangement == Arrangement::kShifted ? 1 : 0;
   buffers_.emplace_back((view.offset + size) * SizeOf(type.dtype) + kGuardBytes, kUnwritten);
   return view;
 }

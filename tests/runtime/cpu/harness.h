@@ -13,8 +13,8 @@
 
 namespace pipeshard {
 
-// How a test lays out an operand.
-enum class Arrangement { kDense, kGaps, kTransposed, kReversed };
+// How a test lays out an operand. The last is dense, but aligned only to its element.
+enum class Arrangement { kDense, kGaps, kTransposed, kReversed, kShifted };
 inline constexpr Arrangement kArrangements[] = {Arrangement::kDense, Arrangement::kGaps,
                                                 Arrangement::kTransposed, Arrangement::kReversed};
 
@@ -46,6 +46,7 @@ struct RunOptions {
   // What the op is told when it asks how a dimension is split, and around which factor.
   std::optional<proto::Tiles> tiles = {};
   MeshPlace place = {};
+  int shifted = -1;  // Which of the dense operands and results that the op asks for is kShifted.
 };
 
 // Lowers an op for the operands' own types, and runs its kernels.
@@ -68,6 +69,8 @@ double Float32Error(const Array& expected);
 // set.
 class KernelTest : public ::testing::TestWithParam<int64_t> {
  public:
+  static constexpr int64_t kCudaTarget = 0;  // No instruction set has this number.
+
   static std::vector<int64_t> Targets();
   static std::string TargetName(const ::testing::TestParamInfo<int64_t>& target);
 

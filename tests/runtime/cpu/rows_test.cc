@@ -1,6 +1,7 @@
 // The kernels that work along rows: reductions, norms, softmax, cross-entropy and lookups.
 #include <cmath>
 
+#include "pipeshard/plan/cuda_row_scratch.h"
 #include "pipeshard/plan/queries.h"
 #include "tests/runtime/cpu/harness.h"
 
@@ -135,6 +136,84 @@ TEST_P(RowsTest, RefusesAnIndexOutOfRange) {
     const std::string message = absl::StrCat("'tested': index ", index, " is out of range for 5");
     EXPECT_TRUE(IsRefused(RunOp(rows), message));
     EXPECT_TRUE(IsRefused(RunOp(GradientOf(rows, 0)), message));
+  }
+}
+
+// Wide accesses need every operand aligned, so each in turn is not.
+TEST_P(RowsTest, AnyOneOperandMayBeAlignedOnlyToItsElement) {
+  const Value x = Normal({5, 40});
+  const Value normalized = LayerNorm(x, Normal({40}), Normal({40}));
+  const Value losses = CrossEntropyLosses(x, Integers({5}, 0, 39));
+  const Value rows = GatherRows(Normal({1, 5, 40}), Integers({1, 7}, 0, 4), false);
+  for (const Value value :
+       {Sum(x, {0}), Sum(x, {1}), normalized, GradientOf(normalized, 0), GradientOf(normalized, 1),
+        Softmax(x), GradientOf(Softmax(x), 0), OperandOf(losses, 2), GradientOf(losses, 0), rows,
+        GradientOf(rows, 0)}) {
+    const Node& node = KernelNodeOf(value);
+    const Array expected = Reference(Module::Of(value).Handle(node.results[0]));
+    for (int i = 0; i < std::ssize(node.operands) + std::ssize(node.results); ++i) {
+      ASSERT_OK_AND_ASSIGN(const std::vector<Array> results,
+                           LowerAndRun(*node.op, ReferenceOperands(node),
+                                       Module::Of(value).TypesOf(node).results, {.shifted = i}));
+      EXPECT_TRUE(IsClose(results[0], expected, 0, Float32Error(expected)))
+          << node.op->ToString() << " with tensor " << i << " shifted";
+    }
+  }
+}
+
+TEST_P(RowsTest, SoftmaxOfAMaskedRowThatFallsOrRises) {
+  for (const double slope : {-1, 1}) {
+    std::vector<double> logits(1003, -INFINITY);
+    for (int i = 500; i < 900; ++i) logits[i] = slope * i - 2000;
+    ExpectMatches(Softmax(Given({DType::kFloat32, {1, 1003}}, logits)));
+  }
+}
+
+// Sizes at which a GPU works in several passes, or a block takes more than one share.
+class ManyRowsTest : public KernelTest {};
+INSTANTIATE_TEST_SUITE_P(On, ManyRowsTest, ::testing::Values(KernelTest::kCudaTarget),
+                         KernelTest::TargetName);
+
+TEST_P(ManyRowsTest, ReductionsInPieces) {
+  for (const Shape& shape :
+       std::vector<Shape>{{1, 300'001, 1}, {3, 17'001, 1}, {2, 701, 72}, {1, 1301, 19}}) {
+    ASSERT_GT(CudaReductionPieces(shape[0], shape[1], shape[2]), 1);
+    const Value x = Normal(shape, -6);
+    for (const auto kind : kReductions) ExpectMatches(Reduce(x, kind, {1}));
+    ASSERT_OK_AND_ASSIGN(const auto results, RunOp(Reduce(x, proto::Reduce::MAX_ABS, {1})));
+    EXPECT_EQ(results[0].values, Reference(Reduce(x, proto::Reduce::MAX_ABS, {1})).values);
+  }
+  for (const int64_t width : {1, 19, 72}) {
+    const int64_t rows = 40'000 / width;
+    ASSERT_GT(CudaReductionPieces(1, rows, width), 1);
+    ExpectMatches(GradientOf(RmsNorm(Normal({rows, width}), Normal({width})), 1));
+  }
+}
+
+TEST_P(ManyRowsTest, MoreSharesThanBlocks) {
+  ExpectMatches(Softmax(Normal({16'390, 2})));
+  ExpectMatches(Reduce(Normal({16'390, 33}), proto::Reduce::MAX, {1}));
+  ExpectMatches(CumSum(Normal({16'390, 33}), 1, /*reverse=*/false));
+  ExpectMatches(Reduce(Normal({1, 524'301}), proto::Reduce::MAX, {0}));
+  ExpectMatches(GatherRows(Normal({1, 5, 1001}), Integers({1, 530}, 0, 4), false));
+}
+
+TEST_P(ManyRowsTest, RunningSumsOfSeveralTiles) {
+  for (const bool reverse : {false, true}) {
+    ExpectMatches(CumSum(Normal({3, 1301}), 1, reverse));
+    ExpectMatches(CumSum(Integers({3, 1301}, -9, 9), 1, reverse));
+  }
+}
+
+// With few entries, whole runs of rows have the same one. With many, the sort takes two passes.
+TEST_P(ManyRowsTest, ScatterAddOfCommonAndRareEntries) {
+  for (const int64_t width : {3, 16}) {
+    for (const int64_t entries : {1, 3, 128, 300}) {
+      const Value indices = Integers({2, 5 * kCudaScatterRun + 1}, -entries, entries - 1);
+      for (const int64_t tables : {1, 2}) {
+        ExpectMatches(GradientOf(GatherRows(Normal({tables, entries, width}), indices, true), 0));
+      }
+    }
   }
 }
 

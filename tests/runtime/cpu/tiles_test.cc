@@ -109,6 +109,11 @@ TEST_P(TilesTest, LookupsInTilesOfATable) {
   }
 }
 
+TEST_P(TilesTest, ScatterAddOfManyRowsForOtherTiles) {
+  const Value rows = GatherRows(Normal({1, 5, 8}), Integers({1, 700}, 0, 4), false);
+  ExpectTilesMatch(GradientOf(rows, 0), 5);
+}
+
 TEST_P(TilesTest, SumsOverEmptyTiles) {
   ExpectTilesMatch(MatMul(Normal({3, 2}), Normal({2, 4})), 2);
   ExpectTilesMatch(Sum(Normal({3, 2, 4}), {1}), 2);
