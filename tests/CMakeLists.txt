@@ -69,6 +69,26 @@ foreach(suite sharded schedules models infer)
   add_test(NAME cases_${suite} COMMAND Python3::Interpreter ${check_cases} --suite ${suite})
 endforeach()
 add_test(NAME cases_frozen COMMAND Python3::Interpreter ${check_cases} --case gpt2_frozen)
+
+# A test of whole jobs on the stand-in for NVIDIA's libraries.
+function(pipeshard_add_standin_test name)
+  if(NOT PIPESHARD_HAS_CUDA)
+    add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "Skipped: there is no CUDA back end")
+    set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION Skipped)
+    return()
+  endif()
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT
+    "PIPESHARD=$<TARGET_FILE:pipeshard_cli>;PIPESHARD_CUDA_MODULE=$<TARGET_FILE:cuda_standin>")
+endfunction()
+pipeshard_add_standin_test(cli_on_standin
+  Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/cli -p cuda_*.py)
+pipeshard_add_standin_test(launcher_on_standin launcher_test --gtest_filter=*OnGpus*)
+pipeshard_add_standin_test(cases_on_standin Python3::Interpreter ${check_cases} --device cuda
+  --case tangle llama_padded resnet --layout "--mesh 2x2 --stages 2 --shard tensor --microbatches 2")
+pipeshard_add_standin_test(cases_infer_on_standin Python3::Interpreter ${check_cases} --device cuda
+  --suite infer --case bert)
+
 add_library(test_op_cases STATIC support/op_cases.cc support/planning.cc)
 target_link_libraries(test_op_cases PUBLIC pipeshard_compiler)
 pipeshard_set_options(test_op_cases)

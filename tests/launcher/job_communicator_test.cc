@@ -4,6 +4,7 @@
 #include "pipeshard/compiler/compile.h"
 #include "pipeshard/compiler/ops.h"
 #include "pipeshard/launcher/job.h"
+#include "pipeshard/mesh/cluster_file.h"
 #include "tests/support/status_matchers.h"
 
 namespace pipeshard {
@@ -14,12 +15,14 @@ using Rows = std::vector<std::vector<float>>;
 using enum JobCollective::Kind;
 
 // Two stages, each with a host of two devices. Only stage 0 holds "a".
-absl::StatusOr<Job> LaunchTwoStages(LaunchOptions options = {}) {
+absl::StatusOr<Job> LaunchTwoStages(LaunchOptions options = {},
+                                    const char* hosts = "hosts { count: 2 devices: 2 }") {
   Graph graph;
   const Value x = graph.Input("x", {DType::kFloat32, {4, 1}});
   const Value hidden = Linear(x, graph.Weight("a", {1, 1}, {.mean = 2}));
   graph.Output("y", Linear(hidden, graph.Weight("b", {1, 1}, {.mean = 3})));
-  ASSIGN_OR_RETURN(const VirtualMesh mesh, VirtualMesh::Local({.hosts = 2, .devices_per_host = 2}));
+  ASSIGN_OR_RETURN(const Cluster cluster, ParseCluster(hosts));
+  ASSIGN_OR_RETURN(const VirtualMesh mesh, VirtualMesh::Create(cluster));
   ASSIGN_OR_RETURN(const Plan plan, Compile({graph, MeanSquaredError{}, AdamW{.lr = 0.1}}, mesh,
                                             {.stages = 2, .microbatches = 2}));
   options.timeout_seconds = 20;
@@ -116,6 +119,21 @@ TEST_P(JobTransportTest, RunsEveryCollectiveAndLeavesTrainingAsItWas) {
   ASSERT_OK_AND_ASSIGN(const NamedTensors weights, job.Weights());
   for (const char* name : {"a", "b"})
     EXPECT_EQ(weights.at(name).bytes(), expected.at(name).bytes());
+}
+
+TEST(JobCommunicatorTest, WorksOnGpusAndBetweenThemAndCpus) {
+  auto job = LaunchTwoStages({}, "hosts { devices: 2 kind: 'cuda' } hosts { devices: 2 }");
+  if (!job.ok() && std::getenv("PIPESHARD_CUDA_MODULE") == nullptr) {
+    ASSERT_TRUE(IsRefused(job.status(), "GPUs"));
+    GTEST_SKIP() << job.status().message();
+  }
+  ASSERT_OK(job);
+  ASSERT_OK_AND_ASSIGN(JobCommunicator all, job->OpenCommunicator({0, 1}));
+  ExpectEveryCaseToWork(all);
+  ASSERT_OK_AND_ASSIGN(JobCommunicator gpus, job->OpenCommunicator({0}));
+  ASSERT_OK_AND_ASSIGN(const RankResults sums, gpus.Run({.kind = kAllReduce, .weight = "a"}));
+  EXPECT_EQ(RowsOf(sums), Rows(2, {4}));
+  EXPECT_OK(job->Step(Batch()));
 }
 
 TEST(JobCommunicatorTest, TakesAWeightsCopiesInTheOrderOfTheStages) {
