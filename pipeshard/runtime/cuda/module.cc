@@ -1,0 +1,46 @@
+#include <cstdlib>
+
+#include "pipeshard/runtime/cuda/backend.h"
+#include "pipeshard/runtime/cuda/gpus.h"
+#include "pipeshard/runtime/cuda_module.h"
+
+namespace pipeshard {
+namespace {
+
+constexpr struct {
+  const char* name;
+  const char* value;
+} kEnvironment[] = {
+    // Loading a kernel at its first launch can wait for an NCCL kernel, where no abort reaches it.
+    {"CUDA_MODULE_LOADING", "EAGER"},
+    // Streams that share a queue of the GPU wait for each other's work.
+    {"CUDA_DEVICE_MAX_CONNECTIONS", "32"},
+    // The kernels of different communicators start in the order in which they were issued.
+    {"NCCL_LAUNCH_ORDER_IMPLICIT", "1"},
+    // Collectives connect when the communicator is made, and not in a step.
+    {"NCCL_RUNTIME_CONNECT", "0"},
+};
+
+class Module final : public CudaModule {
+ public:
+  // CUDA and NCCL read the environment at their first call. What the user has set stays.
+  Module() {
+    for (const auto& [name, value] : kEnvironment) setenv(name, value, /*replace=*/0);
+  }
+
+  absl::StatusOr<std::vector<GpuDescription>> ListGpus() const override { return cuda::ListGpus(); }
+
+  absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(
+      const CudaOptions& options) const override {
+    return cuda::CreateBackend(options);
+  }
+};
+
+}  // namespace
+
+extern "C" const CudaModule* PipeshardCudaModule() {
+  static const Module module;
+  return &module;
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,256 @@
+#include "pipeshard/runtime/cuda/nccl_ranks.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "pipeshard/runtime/cuda/backoff.h"
+#include "pipeshard/runtime/cuda/check.h"
+#include "pipeshard/runtime/cuda/nccl_batch.h"
+
+namespace pipeshard::cuda {
+namespace {
+
+using enum Collective::Kind;
+using Step = CudaOperation::Step;
+
+// How long a communicator that is being destroyed may take to send off what it still holds.
+constexpr std::chrono::seconds kFlushTime(1);
+constexpr size_t kMostRanksInMessage = 8;
+
+absl::Status Await(const std::atomic<bool>& aborted,
+                   absl::FunctionRef<absl::StatusOr<bool>()> is_done) {
+  for (Backoff backoff(/*may_spin=*/false); !aborted; backoff.Pause()) {
+    ASSIGN_OR_RETURN(const bool done, is_done());
+    if (done) return absl::OkStatus();
+  }
+  return absl::AbortedError("aborted");
+}
+
+}  // namespace
+
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(CommunicatorSpec spec, NcclRanks& ranks);
+  ~NcclCommunicator() override;
+
+  std::unique_ptr<Operation> Prepare(absl::Span<const Collective> batch) override;
+
+  absl::Status Connect(const CommunicatorKeys& keys, const std::atomic<bool>& aborted);
+  // Whether its last call has returned in the background too.
+  absl::StatusOr<bool> IsReady() const;
+  // The other ranks that take part in the calls; or, without any, all other ranks.
+  std::string PeersOf(absl::Span<const NcclCall> calls) const;
+
+  ncclComm_t handle() const { return handle_; }
+  ncclComm_t Release() { return std::exchange(handle_, nullptr); }
+
+ private:
+  using Link = std::pair<Collective::Kind, int>;  // A send or a receive, and its peer.
+
+  absl::StatusOr<NcclBatch> Lower(absl::Span<const Collective> batch);
+  absl::Status Join(const CommunicatorKeys& keys, const std::atomic<bool>& aborted);
+  absl::Status WarmUp(const std::atomic<bool>& aborted);
+
+  const CommunicatorSpec spec_;
+  NcclRanks& ranks_;
+  ncclComm_t handle_ = nullptr;
+  // Shared by its operations, which run one at a time.
+  std::byte* staging_ = nullptr;
+  int64_t staging_bytes_ = 0;
+  std::set<Link> links_;
+  std::vector<NcclCall> warming_calls_;  // One byte over each link that is not connected yet.
+  std::byte* warming_bytes_ = nullptr;   // One for each rank.
+};
+
+namespace {
+
+class NcclOperation final : public CudaOperation {
+ public:
+  NcclOperation(const NcclCommunicator& communicator, NcclBatch batch)
+      : communicator_(communicator), batch_(std::move(batch)) {}
+
+  Kind kind() const override {
+    return batch_.calls.empty() ? Kind::kTransfer : Kind::kNcclTransfer;
+  }
+
+  absl::StatusOr<Step> Advance(cudaStream_t stream) override {
+    const bool is_new = !std::exchange(has_begun_, true);
+    if (is_new) RETURN_IF_ERROR(IssueCopies(batch_.before, stream));
+    if (!batch_.calls.empty()) {
+      if (communicator_.handle() == nullptr) {
+        return absl::FailedPreconditionError("its communicator is not connected");
+      }
+      if (is_new) RETURN_IF_ERROR(IssueCalls(batch_.calls, communicator_.handle(), stream));
+      ASSIGN_OR_RETURN(const bool is_ready, communicator_.IsReady());
+      if (!is_ready) return Step::kPolling;
+    }
+    has_begun_ = false;
+    RETURN_IF_ERROR(IssueCopies(batch_.after, stream));
+    return Step::kIssued;
+  }
+
+  // NCCL does not say which of them have come.
+  std::string MissingRanks() const override {
+    return batch_.calls.empty() ? "" : communicator_.PeersOf(batch_.calls);
+  }
+
+ private:
+  const NcclCommunicator& communicator_;
+  const NcclBatch batch_;
+  bool has_begun_ = false;
+};
+
+}  // namespace
+
+NcclCommunicator::NcclCommunicator(CommunicatorSpec spec, NcclRanks& ranks)
+    : spec_(std::move(spec)), ranks_(ranks) {
+  if (spec_.members.size() > 1) ranks_.communicators_[spec_.id] = this;
+}
+
+// It ends with an abort, since ncclCommDestroy waits for peers without a limit.
+NcclCommunicator::~NcclCommunicator() {
+  if (handle_ != nullptr) {
+    ranks_.context_.resources().MakeCurrent().IgnoreError();
+    const bool is_quiet = Check(ncclCommFinalize(handle_), "ncclCommFinalize").ok() &&
+                          PollFor(kFlushTime, [this] { return IsReady().value_or(true); });
+    if (is_quiet) {
+      ncclCommAbort(Release());
+    } else {
+      ranks_.Abort();
+    }
+  }
+  ranks_.communicators_.erase(spec_.id);
+}
+
+std::unique_ptr<Operation> NcclCommunicator::Prepare(absl::Span<const Collective> batch) {
+  absl::StatusOr<NcclBatch> lowered = Lower(batch);
+  if (!lowered.ok()) ranks_.context_.FailLoading(lowered.status());
+  return std::make_unique<NcclOperation>(*this, std::move(lowered).value_or(NcclBatch()));
+}
+
+absl::StatusOr<NcclBatch> NcclCommunicator::Lower(absl::Span<const Collective> batch) {
+  Resources& resources = ranks_.context_.resources();
+  if (const int64_t bytes = StagingBytes(batch, spec_); bytes > staging_bytes_) {
+    ASSIGN_OR_RETURN(staging_, resources.AllocateOnDevice(bytes));
+    staging_bytes_ = bytes;
+  }
+  ASSIGN_OR_RETURN(NcclBatch lowered, LowerBatch(batch, spec_, staging_));
+  for (const NcclCall& call : lowered.calls) {
+    if (call.kind != kSend && call.kind != kReceive) continue;
+    if (!links_.insert({call.kind, call.peer}).second) continue;
+    if (warming_bytes_ == nullptr) {
+      ASSIGN_OR_RETURN(warming_bytes_, resources.AllocateOnDevice(std::ssize(spec_.members)));
+    }
+    warming_calls_.push_back(
+        {call.kind, warming_bytes_ + spec_.rank, warming_bytes_ + call.peer, 1, call.peer});
+  }
+  return lowered;
+}
+
+absl::Status NcclCommunicator::Connect(const CommunicatorKeys& keys,
+                                       const std::atomic<bool>& aborted) {
+  absl::Status status = handle_ == nullptr ? Join(keys, aborted) : absl::OkStatus();
+  if (status.ok() && !warming_calls_.empty()) status = WarmUp(aborted);
+  if (absl::IsAborted(status)) {
+    return absl::AbortedError(absl::StrCat("NCCL waits to connect to ", PeersOf({})));
+  }
+  return At(absl::StrCat("connecting to ", PeersOf({})), status);
+}
+
+absl::Status NcclCommunicator::Join(const CommunicatorKeys& keys,
+                                    const std::atomic<bool>& aborted) {
+  ncclUniqueId id;
+  const auto key = keys.find(spec_.id);
+  if (key == keys.end() || key->second.size() != sizeof(id)) {
+    return InvalidArgument("there is no NCCL id for communicator ", spec_.id);
+  }
+  std::memcpy(&id, key->second.data(), sizeof(id));
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  CUDA_TRY(ncclCommInitRankConfig, &handle_, static_cast<int>(spec_.members.size()), id, spec_.rank,
+           &config);
+  return Await(aborted, [this] { return IsReady(); });
+}
+
+// NCCL connects collectives as it joins, but two ranks only for their first message.
+absl::Status NcclCommunicator::WarmUp(const std::atomic<bool>& aborted) {
+  RETURN_IF_ERROR(IssueCalls(std::exchange(warming_calls_, {}), handle_, ranks_.warming_stream_));
+  RETURN_IF_ERROR(Await(aborted, [this] { return IsReady(); }));
+  CUDA_TRY(cudaEventRecord, ranks_.warmed_, ranks_.warming_stream_);
+  return Await(aborted, [this]() -> absl::StatusOr<bool> {
+    RETURN_IF_ERROR(IsReady().status());
+    return IsReached(ranks_.warmed_);
+  });
+}
+
+absl::StatusOr<bool> NcclCommunicator::IsReady() const {
+  ncclResult_t state = ncclSuccess;
+  CUDA_TRY(ncclCommGetAsyncError, handle_, &state);
+  RETURN_IF_ERROR(Check(state, "NCCL"));
+  return state == ncclSuccess;
+}
+
+std::string NcclCommunicator::PeersOf(absl::Span<const NcclCall> calls) const {
+  std::vector<std::string> names;
+  for (int peer = 0; peer < std::ssize(spec_.members); ++peer) {
+    const auto involves = [peer](const NcclCall& call) {
+      return call.peer == peer || (call.kind != kSend && call.kind != kReceive);
+    };
+    if (peer == spec_.rank || (!calls.empty() && std::ranges::none_of(calls, involves))) continue;
+    const Member& member = spec_.members[peer];
+    names.push_back(
+        absl::StrCat("rank ", peer, " (device ", member.device, " on host ", member.host, ")"));
+  }
+  if (names.size() > kMostRanksInMessage) {
+    const size_t others = names.size() - (kMostRanksInMessage - 1);
+    names.resize(kMostRanksInMessage);
+    names.back() = absl::StrCat(others, " more ranks");
+  }
+  return absl::StrJoin(names, " or ");
+}
+
+absl::StatusOr<std::string> CreateNcclKey() {
+  ncclUniqueId id;
+  CUDA_TRY(ncclGetUniqueId, &id);
+  return std::string(id.internal, sizeof(id.internal));
+}
+
+std::unique_ptr<Communicator> NcclRanks::Create(CommunicatorSpec spec) {
+  return std::make_unique<NcclCommunicator>(std::move(spec), *this);
+}
+
+absl::Status NcclRanks::Connect(const CommunicatorKeys& keys, const std::atomic<bool>& aborted) {
+  if (!communicators_.empty() && warmed_ == nullptr) {
+    ASSIGN_OR_RETURN(warming_stream_, context_.resources().CreateStream(/*urgent=*/true));
+    ASSIGN_OR_RETURN(warmed_, context_.resources().CreateEvent());
+  }
+  for (const auto& [id, communicator] : communicators_) {
+    RETURN_IF_ERROR(communicator->Connect(keys, aborted));
+    progress_.fetch_add(1, std::memory_order_relaxed);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status NcclRanks::Poll() const {
+  for (const auto& [id, communicator] : communicators_) {
+    if (communicator->handle() != nullptr) RETURN_IF_ERROR(communicator->IsReady().status());
+  }
+  return absl::OkStatus();
+}
+
+// As one group, since an abort frees memory, which would wait for another one's hung kernel.
+void NcclRanks::Abort() {
+  std::vector<ncclComm_t> handles;
+  for (const auto& [id, communicator] : communicators_) {
+    if (communicator->handle() != nullptr) handles.push_back(communicator->Release());
+  }
+  if (handles.empty()) return;
+  ncclGroupStart();
+  for (ncclComm_t handle : handles) ncclCommAbort(handle);
+  ncclGroupEnd();
+}
+
+}  // namespace pipeshard::cuda
