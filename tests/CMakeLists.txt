@@ -37,10 +37,13 @@ pipeshard_add_test(base FOLDERS base mesh LIBRARIES pipeshard_mesh)
 pipeshard_add_test(kernel FOLDERS runtime/cpu
   LIBRARIES pipeshard_compiler pipeshard_runtime hwy::hwy)
 pipeshard_let_load_modules(kernel_test)
+pipeshard_add_test(devices FOLDERS runtime/devices LIBRARIES pipeshard_runtime)
+pipeshard_let_load_modules(devices_test)
 if(PIPESHARD_HAS_CUDA)
   add_subdirectory(runtime/cuda)
   add_test(NAME kernel_on_standin COMMAND kernel_test --gtest_brief=1 --gtest_filter=*/Cuda)
-  set_tests_properties(kernel_on_standin PROPERTIES
+  add_test(NAME devices_on_standin COMMAND devices_test --gtest_brief=1 --gtest_filter=*/Cuda)
+  set_tests_properties(kernel_on_standin devices_on_standin PROPERTIES
     ENVIRONMENT PIPESHARD_CUDA_MODULE=$<TARGET_FILE:cuda_standin>)
 endif()
 pipeshard_add_test(onnx FOLDERS compiler/onnx LIBRARIES pipeshard_compiler)
