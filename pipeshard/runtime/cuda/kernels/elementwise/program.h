@@ -1,0 +1,12 @@
+#pragma once
+
+#include "pipeshard/runtime/cuda/kernel.h"
+#include "pipeshard/runtime/cuda/kernels/elementwise/source.h"
+
+namespace pipeshard::cuda {
+
+// Compiles and loads the source that was written for that kernel.
+Prepared PrepareProgram(const proto::Kernel& elementwise, ProgramSource source,
+                        const KernelContext& context);
+
+}  // namespace pipeshard::cuda
