@@ -15,6 +15,12 @@ function(pipeshard_add_test name)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
 endfunction()
 
+# For the tests that the current folder has so far, which may compile programs for a GPU.
+function(pipeshard_keep_cache_in_build_tree)
+  get_directory_property(tests TESTS)
+  set_property(TEST ${tests} APPEND PROPERTY ENVIRONMENT XDG_CACHE_HOME=${PROJECT_BINARY_DIR}/cache)
+endfunction()
+
 pipeshard_add_test(transport FOLDERS runtime/transport
   LIBRARIES pipeshard_runtime pipeshard_worker_proto hwy::hwy)
 pipeshard_add_test(collectives FOLDERS runtime/collectives LIBRARIES pipeshard_runtime)
@@ -123,3 +129,5 @@ pipeshard_set_options(fuzz_readers)
 target_compile_options(fuzz_readers PRIVATE -O0)
 add_dependencies(fuzz_readers pipeshard_cli)
 add_test(NAME fuzz COMMAND fuzz_readers all 1 200)
+
+pipeshard_keep_cache_in_build_tree()

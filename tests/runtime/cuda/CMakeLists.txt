@@ -19,3 +19,11 @@ target_link_libraries(cuda_standin PRIVATE pipeshard_cuda_host cuda_standin_obje
 # Tests that look inside the back end or the stand-in.
 pipeshard_add_test(cuda FOLDERS .
   LIBRARIES pipeshard_cuda_host cuda_standin_objects pipeshard_runtime)
+
+# The real NVRTC on the programs of real models.
+pipeshard_add_test(nvrtc FOLDERS nvrtc
+  LIBRARIES pipeshard_compiler pipeshard_cuda_headers CUDA::nvrtc nlohmann_json::nlohmann_json)
+target_sources(nvrtc_test PRIVATE
+  "$<FILTER:$<TARGET_OBJECTS:pipeshard_cuda_host>,INCLUDE,/elementwise/(compiler|source|walk)[.]>")
+
+pipeshard_keep_cache_in_build_tree()
