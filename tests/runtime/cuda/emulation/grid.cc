@@ -24,7 +24,7 @@ class Scheduler {
     return *scheduler;
   }
 
-  void RunGrid(dim3 grid, dim3 block, const std::function<void()>& body) {
+  unsigned RunGrid(dim3 grid, dim3 block, const std::function<void()>& body) {
     gridDim = grid;
     blockDim = block;
     body_ = &body;
@@ -41,6 +41,7 @@ class Scheduler {
                   static_cast<unsigned>(number / grid.x / grid.y)};
       if (!RunBlock()) return Abandon();
     }
+    return 0;
   }
 
   unsigned current() const { return current_; }
@@ -119,13 +120,12 @@ class Scheduler {
     return true;
   }
 
-  void Abandon() {
-    Violation(absl::StrCat(count_ - finished_, " of a block's ", count_,
-                           " threads wait at a barrier that the others never reach"));
+  unsigned Abandon() {
     idle_.clear();
     fibers_.clear();
     at_barrier_ = 0;
     arrived_lanes_ = {};
+    return count_ - finished_;
   }
 
   static void RunThreads() {
@@ -200,6 +200,10 @@ bool IsWithin(dim3 size, dim3 limit) {
 
 }  // namespace
 
+unsigned RunGrid(dim3 grid, dim3 block, const std::function<void()>& thread) {
+  return Scheduler::OfThisThread().RunGrid(grid, block, thread);
+}
+
 cudaError_t EnqueueGrid(dim3 grid, dim3 block, cudaStream_t stream, std::function<void()> thread) {
   if (!IsWithin(grid, {0x7fffffff, 65535, 65535}) ||
       !IsWithin(block, {kMostThreads, kMostThreads, 64}) ||
@@ -207,7 +211,10 @@ cudaError_t EnqueueGrid(dim3 grid, dim3 block, cudaStream_t stream, std::functio
     return cudaErrorInvalidConfiguration;
   }
   return Enqueue(stream, "a kernel", {}, [grid, block, body = std::move(thread)] {
-    Scheduler::OfThisThread().RunGrid(grid, block, body);
+    if (const unsigned stuck = RunGrid(grid, block, body)) {
+      Violation(
+          absl::StrCat(stuck, " threads of a block wait at a barrier that others never reach"));
+    }
   });
 }
 

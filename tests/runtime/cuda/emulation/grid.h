@@ -15,8 +15,11 @@ namespace pipeshard::standin {
 
 inline constexpr unsigned kLanes = 32;
 
-// Checks CUDA's limits, and puts a call of `thread` for each of the grid's threads on the stream.
-// A barrier that only some of its threads reach is a violation, and ends the grid.
+// Calls `thread` for each of the grid's threads. It ends at a barrier that only some of its threads
+// reach, and returns how many are stuck; otherwise 0.
+unsigned RunGrid(dim3 grid, dim3 block, const std::function<void()>& thread);
+
+// Checks CUDA's limits, and puts that on the stream. Stuck threads are a violation.
 cudaError_t EnqueueGrid(dim3 grid, dim3 block, cudaStream_t stream, std::function<void()> thread);
 
 // The running thread's number in its block.
