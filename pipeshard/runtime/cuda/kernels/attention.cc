@@ -1,0 +1,248 @@
+// Attention and its gradient. The operands are copied so that all examples and heads form one
+// strided batch, and each block of queries then takes a few products and one kernel over its rows.
+#include <algorithm>
+
+#include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/cuda_product_scratch.h"
+#include "pipeshard/plan/queries.h"
+#include "pipeshard/runtime/cuda/kernels/attention_rows.h"
+#include "pipeshard/runtime/cuda/kernels/families.h"
+#include "pipeshard/runtime/cuda/kernels/gemm.h"
+
+namespace pipeshard::cuda {
+namespace {
+
+using proto::View;
+
+View Narrowed(View view, int dim, int64_t first, int64_t count) {
+  view.set_offset(view.offset() + first * view.strides(dim) * SizeOf(ToDType(view.type())));
+  view.set_shape(dim, count);
+  return view;
+}
+
+View Transposed(View matrices) {
+  matrices.mutable_shape()->SwapElements(1, 2);
+  matrices.mutable_strides()->SwapElements(1, 2);
+  return matrices;
+}
+
+BiasAxes AxesOf(absl::Span<const int64_t> values) {
+  return {values[0], values[1], values[2], values[3]};
+}
+
+// A tensor's copy in the scratch.
+struct Packed {
+  View given;     // As [example,key head,position,member,width]; keys have one member.
+  View copy;      // The same elements.
+  View matrices;  // With the padding, as [group,position and member,width].
+};
+
+class AttentionPlanner {
+ public:
+  AttentionPlanner(const proto::Kernel& kernel, KernelContext& context)
+      : kernel_(kernel),
+        context_(context),
+        is_gradient_(kernel.has_attention_gradient()),
+        first_(is_gradient_ ? 1 : 0),
+        attention_(is_gradient_ ? kernel.attention_gradient() : kernel.attention()),
+        scratch_(LayOutCudaAttention(kernel)),
+        q_(Load(OfQueries(kernel.inputs(first_), scratch_.q, scratch_.type))),
+        k_(Load(OfKeys(kernel.inputs(first_ + 1), scratch_.k, scratch_.type))),
+        v_(Load(OfKeys(kernel.inputs(first_ + 2), scratch_.v, scratch_.type))) {}
+
+  Prepared Plan() {
+    const Packed result = OfQueries(kernel_.outputs(0), scratch_.result, proto::FLOAT32);
+    RETURN_IF_ERROR(is_gradient_ ? Differentiate(result.matrices) : Attend(result.matrices));
+    Store(result);
+    return KernelOfSteps(std::move(steps_));
+  }
+
+ private:
+  absl::Status Attend(const View& y) {
+    for (const ScoreBlock& block : Blocks()) {
+      RETURN_IF_ERROR(Score(block));
+      Weigh(block);
+      RETURN_IF_ERROR(Multiply({Scores(block, scratch_.weights, scratch_.type), Keys(block, v_),
+                                Queries(block, y)}));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Differentiate(const View& dq) {
+    const View dy = Load(OfQueries(kernel_.inputs(0), scratch_.dy, scratch_.type));
+    const Packed dk = OfKeys(kernel_.outputs(1), scratch_.dk, proto::FLOAT32);
+    const Packed dv = OfKeys(kernel_.outputs(2), scratch_.dv, proto::FLOAT32);
+    steps_.push_back(ZeroStep(dk.matrices));
+    steps_.push_back(ZeroStep(dv.matrices));
+    if (kernel_.outputs_size() > 3) steps_.push_back(ZeroStep(kernel_.outputs(3)));
+    for (const ScoreBlock& block : Blocks()) {
+      RETURN_IF_ERROR(Score(block));
+      RETURN_IF_ERROR(Multiply({Queries(block, dy), Transposed(Keys(block, v_)),
+                                Scores(block, scratch_.dweights, proto::FLOAT32)}));
+      Weigh(block);
+      if (HasBiasGradient()) AddToBiasGradient(block);
+      const View weights = Scores(block, scratch_.weights, scratch_.type);
+      const View dscores = Scores(block, scratch_.dscores, scratch_.type);
+      RETURN_IF_ERROR(Multiply({.a = Transposed(weights),
+                                .b = Queries(block, dy),
+                                .c = Keys(block, dv.matrices),
+                                .accumulate = true}));
+      RETURN_IF_ERROR(Multiply({.a = Transposed(dscores),
+                                .b = Queries(block, q_),
+                                .c = Keys(block, dk.matrices),
+                                .alpha = attention_.scale(),
+                                .accumulate = true}));
+      RETURN_IF_ERROR(Multiply({.a = dscores,
+                                .b = Keys(block, k_),
+                                .c = Queries(block, dq),
+                                .alpha = attention_.scale()}));
+    }
+    Store(dk);
+    Store(dv);
+    return absl::OkStatus();
+  }
+
+  Packed Pack(const View& heads, int64_t members, int64_t positions, int64_t offset,
+              proto::ElementType type) const {
+    const int64_t key_heads = kernel_.inputs(first_ + 1).shape(1);
+    const int64_t width = RoundUp(std::max<int64_t>(heads.shape(3), 1), kCudaRowMultiple);
+    Packed packed = {
+        .given = heads,
+        .copy = ViewOfScratch(offset, type, {heads.shape(0), key_heads, positions, members, width}),
+        .matrices = ViewOfScratch(offset, type, {scratch_.groups, positions * members, width})};
+    packed.copy.set_shape(2, heads.shape(2));
+    packed.copy.set_shape(4, heads.shape(3));
+    *packed.given.mutable_shape() = packed.copy.shape();
+    const Shape strides = {heads.strides(0), heads.strides(1) * members, heads.strides(2),
+                           heads.strides(1), heads.strides(3)};
+    packed.given.mutable_strides()->Assign(strides.begin(), strides.end());
+    return packed;
+  }
+
+  Packed OfQueries(const View& heads, int64_t offset, proto::ElementType type) const {
+    return Pack(heads, scratch_.members, scratch_.queries, offset, type);
+  }
+
+  Packed OfKeys(const View& heads, int64_t offset, proto::ElementType type) const {
+    return Pack(heads, 1, scratch_.keys, offset, type);
+  }
+
+  View Load(const Packed& packed) {
+    if (NumElements(packed.matrices.shape()) > NumElements(packed.copy.shape())) {
+      steps_.push_back(ZeroStep(packed.matrices));
+    }
+    steps_.push_back(CopyStep(packed.given, packed.copy));
+    return packed.matrices;
+  }
+
+  void Store(const Packed& packed) { steps_.push_back(CopyStep(packed.copy, packed.given)); }
+
+  // A causal block leaves out the keys that none of its queries sees.
+  std::vector<ScoreBlock> Blocks() const {
+    std::vector<ScoreBlock> blocks;
+    if (scratch_.members == 0) return blocks;
+    for (int64_t group = 0; group < scratch_.groups; group += scratch_.block_groups) {
+      for (int64_t query = 0; query < scratch_.queries; query += kCudaAttentionQueries) {
+        const int64_t end = std::min(query + kCudaAttentionQueries, scratch_.queries);
+        const int64_t seen = attention_.causal() ? RoundUp(end, kCudaRowMultiple) : scratch_.keys;
+        blocks.push_back({.first_group = group,
+                          .groups = std::min(scratch_.block_groups, scratch_.groups - group),
+                          .first_query = query,
+                          .queries = end - query,
+                          .members = scratch_.members,
+                          .keys = std::min(seen, scratch_.keys),
+                          .real_keys = kernel_.inputs(first_ + 1).shape(2),
+                          .heads = kernel_.inputs(first_).shape(1),
+                          .causal = attention_.causal()});
+      }
+    }
+    return blocks;
+  }
+
+  static View Queries(const ScoreBlock& block, const View& matrices) {
+    return Narrowed(Narrowed(matrices, 0, block.first_group, block.groups), 1,
+                    block.first_query * block.members, block.queries * block.members);
+  }
+
+  static View Keys(const ScoreBlock& block, const View& matrices) {
+    return Narrowed(Narrowed(matrices, 0, block.first_group, block.groups), 1, 0, block.keys);
+  }
+
+  static View Scores(const ScoreBlock& block, int64_t offset, proto::ElementType type) {
+    return ViewOfScratch(offset, type, {block.groups, block.queries * block.members, block.keys});
+  }
+
+  absl::Status Multiply(Gemm gemm) {
+    gemm.workspace_bytes = scratch_.workspace_bytes;
+    ASSIGN_OR_RETURN(LaunchStep step, GemmStep(gemm, context_));
+    steps_.push_back(std::move(step));
+    return absl::OkStatus();
+  }
+
+  absl::Status Score(const ScoreBlock& block) {
+    return Multiply({.a = Queries(block, q_),
+                     .b = Transposed(Keys(block, k_)),
+                     .c = Scores(block, scratch_.scores, proto::FLOAT32),
+                     .alpha = attention_.scale()});
+  }
+
+  // A bias that all keys share changes no weight, so its gradient stays zero.
+  bool HasBiasGradient() const {
+    return kernel_.outputs_size() > 3 && kernel_.outputs(3).shape(3) > 1;
+  }
+
+  void Weigh(const ScoreBlock& block) {
+    const bool is_narrow = scratch_.type == proto::BFLOAT16;
+    AttentionRows planned = {.block = block,
+                             .outputs_are_narrow = is_narrow,
+                             .keeps_exact_dscores = is_narrow && HasBiasGradient()};
+    std::optional<View> bias;
+    if (kernel_.inputs_size() > first_ + 3) {
+      bias = kernel_.inputs(first_ + 3);
+      planned.bias_strides = AxesOf(bias->strides());
+      planned.bias_is_narrow = bias->type() == proto::BFLOAT16;
+    }
+    steps_.emplace_back([planned, bias, parts = scratch_,
+                         is_gradient = is_gradient_](const KernelArguments& arguments) {
+      AttentionRows rows = planned;
+      rows.scores = reinterpret_cast<float*>(arguments.scratch + parts.scores);
+      rows.weights = arguments.scratch + parts.weights;
+      if (bias) rows.bias = arguments.Start(*bias);
+      if (is_gradient) {
+        rows.dweights = reinterpret_cast<float*>(arguments.scratch + parts.dweights);
+        rows.dscores = arguments.scratch + parts.dscores;
+      }
+      return Check(LaunchAttentionRows(rows, arguments.stream), "attention's softmax");
+    });
+  }
+
+  void AddToBiasGradient(const ScoreBlock& block) {
+    steps_.emplace_back([block, dbias = kernel_.outputs(3),
+                         dscores = scratch_.dweights](const KernelArguments& arguments) {
+      const BiasGradient gradient = {block, reinterpret_cast<float*>(arguments.scratch + dscores),
+                                     reinterpret_cast<float*>(arguments.Start(dbias)),
+                                     AxesOf(dbias.shape())};
+      return Check(LaunchBiasGradient(gradient, arguments.stream), "the bias's gradient");
+    });
+  }
+
+  const proto::Kernel& kernel_;
+  KernelContext& context_;
+  bool is_gradient_;
+  int first_;  // The inputs from here on are q, k, v and the optional bias.
+  const proto::Attention& attention_;
+  CudaAttentionScratch scratch_;
+  std::vector<LaunchStep> steps_;
+  View q_;
+  View k_;
+  View v_;
+};
+
+}  // namespace
+
+Prepared PrepareAttention(const proto::Kernel& kernel, const MeshPlace& /*place*/,
+                          KernelContext& context) {
+  return AttentionPlanner(kernel, context).Plan();
+}
+
+}  // namespace pipeshard::cuda

@@ -1,0 +1,59 @@
+// The kernels of attention that work on one block's rows of scores, between its matrix products.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace pipeshard::cuda {
+
+// Its scores are dense [group,query,member,key]. Counted over all examples, a row's head is
+// group * members + member.
+struct ScoreBlock {
+  int64_t first_group = 0;
+  int64_t groups = 0;
+  int64_t first_query = 0;
+  int64_t queries = 0;
+  int64_t members = 0;
+  int64_t keys = 0;       // A multiple of 4.
+  int64_t real_keys = 0;  // Any after these are padding.
+  int64_t heads = 0;      // Of one example.
+  bool causal = false;
+};
+
+// For [example,head,query,key].
+struct BiasAxes {
+  int64_t example = 0;
+  int64_t head = 0;
+  int64_t query = 0;
+  int64_t key = 0;
+};
+
+// Turns scores into weights. With `dweights`, it also gives the scores' gradient. A float32 output
+// may be the input that it stems from.
+struct AttentionRows {
+  ScoreBlock block;
+  const float* scores = nullptr;
+  const void* bias = nullptr;  // Optional.
+  BiasAxes bias_strides = {};
+  bool bias_is_narrow = false;  // bfloat16, or else float32.
+  void* weights = nullptr;
+  bool outputs_are_narrow = false;
+  float* dweights = nullptr;
+  void* dscores = nullptr;
+  bool keeps_exact_dscores = false;  // In float32, in place of `dweights`.
+};
+
+cudaError_t LaunchAttentionRows(const AttentionRows& rows, cudaStream_t stream);
+
+// Adds a block's share to the bias's gradient, in a fixed order.
+struct BiasGradient {
+  ScoreBlock block;
+  const float* dscores = nullptr;
+  float* dbias = nullptr;
+  BiasAxes shape = {};  // Dense. It has every key, and a size of 1 elsewhere takes the sum.
+};
+
+cudaError_t LaunchBiasGradient(const BiasGradient& gradient, cudaStream_t stream);
+
+}  // namespace pipeshard::cuda

@@ -1,0 +1,176 @@
+// Matrix products: what cuBLASLt does not take as it lies is copied into the scratch first.
+#include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/cuda_product_scratch.h"
+#include "pipeshard/plan/kernel_check.h"
+#include "pipeshard/plan/queries.h"
+#include "pipeshard/runtime/cuda/kernels/families.h"
+#include "pipeshard/runtime/cuda/kernels/gemm.h"
+#include "pipeshard/runtime/cuda/kernels/gemm_layout.h"
+#include "pipeshard/runtime/cuda/kernels/strided_copy.h"
+
+namespace pipeshard::cuda {
+namespace {
+
+constexpr int kFirstFloat8Architecture = 89;
+
+bool IsByteFloat(const proto::View& view) { return SizeOf(ToDType(view.type())) == 1; }
+
+// Whether every row or column along `dim` starts at a multiple of kGemmAlignment.
+bool HasAlignedRuns(const proto::View& view, int dim) {
+  std::vector<int64_t> steps;
+  for (int other = 0; other < view.shape_size(); ++other) {
+    if (other == dim || view.shape(other) == 1) continue;
+    steps.push_back(view.strides(other) * SizeOf(ToDType(view.type())));
+  }
+  return RunsAlong(view, dim) && AlignmentOfView(view, steps) >= kGemmAlignment;
+}
+
+// The rules of cuBLASLt's 8-bit kernels that no copy of an operand can meet.
+bool CanMultiplyBytes(const proto::Kernel& kernel, int architecture) {
+  const proto::View& a = kernel.inputs(0);
+  const proto::View& b = kernel.inputs(1);
+  const proto::View& c = kernel.outputs(0);
+  const int last = c.shape_size() - 1;
+  return architecture >= kFirstFloat8Architecture && IsByteFloat(a) && IsByteFloat(b) &&
+         (a.type() == proto::FLOAT8_E4M3 || b.type() == proto::FLOAT8_E4M3) &&
+         a.shape(last) % kGemmAlignment == 0 && HasAlignedRuns(c, last) &&
+         c.shape(last) * SizeOf(ToDType(c.type())) % kGemmAlignment == 0;
+}
+
+LaunchStep FillRowsStep(proto::View row, const proto::View& result) {
+  const int64_t columns = row.shape(0);
+  *row.mutable_shape() = result.shape();
+  row.mutable_strides()->Clear();
+  row.mutable_strides()->Resize(result.shape_size() - 1, 0);
+  row.add_strides(columns > 1 ? 1 : 0);
+  return CopyStep(row, result);
+}
+
+struct Method {
+  bool multiplies_bytes = false;  // Or widens 8-bit operands, which is exact.
+  bool has_epilogue = false;      // Or fills the result with the bias, and adds to that.
+};
+
+class ProductPlanner {
+ public:
+  ProductPlanner(const proto::Kernel& kernel, Method method)
+      : kernel_(kernel),
+        method_(method),
+        scratch_(LayOutCudaProduct(kernel)),
+        last_(kernel.outputs(0).shape_size() - 1) {}
+
+  Prepared Plan(KernelContext& context) {
+    const proto::View& result = kernel_.outputs(0);
+    const bool narrows =
+        CudaOperandType(kernel_) == proto::FLOAT32 && result.type() != proto::FLOAT32;
+    Gemm gemm = {
+        .a = Operand(0),
+        .b = Operand(1),
+        .c = narrows ? ViewOfScratch(scratch_.result, proto::FLOAT32, ShapeOf(result)) : result,
+        .workspace_bytes = scratch_.workspace_bytes,
+        .accumulate = kernel_.accumulate()};
+    if (const proto::View* bias = ProductBias(kernel_)) AddBias(*bias, gemm);
+    if (const proto::View* factor = ProductFactor(kernel_)) AddFactor(*factor, gemm);
+    ASSIGN_OR_RETURN(LaunchStep multiply, GemmStep(gemm, context));
+    steps_.push_back(std::move(multiply));
+    if (narrows) steps_.push_back(CopyStep(gemm.c, result));
+    return KernelOfSteps(std::move(steps_));
+  }
+
+ private:
+  proto::View Operand(int index) {
+    const proto::View& view = kernel_.inputs(index);
+    if (method_.multiplies_bytes) {
+      const int depth = last_ - index;
+      return HasAlignedRuns(view, depth) ? view : Copied(index, view.type(), depth);
+    }
+    const proto::ElementType type = CudaOperandType(kernel_);
+    if (view.type() == type) return view;
+    return Copied(index, type, RunsAlong(view, last_) ? last_ : last_ - 1);
+  }
+
+  // With padded runs along `inner`. A matrix that is repeated is copied once.
+  proto::View Copied(int index, proto::ElementType type, int inner) {
+    proto::View source = kernel_.inputs(index);
+    proto::View copy = ViewOfScratch(scratch_.operands[index], type, ShapeOf(source));
+    const int outer = inner == last_ ? last_ - 1 : last_;
+    copy.set_strides(inner, 1);
+    copy.set_strides(outer, RoundUp(copy.shape(inner), kCudaRowMultiple));
+    int64_t elements = copy.shape(outer) * copy.strides(outer);
+    for (int dim = last_ - 2; dim >= 0; --dim) {
+      if (source.strides(dim) == 0) source.set_shape(dim, 1);
+      copy.set_strides(dim, source.strides(dim) == 0 ? 0 : elements);
+      elements *= source.shape(dim);
+    }
+    proto::View distinct = copy;
+    *distinct.mutable_shape() = source.shape();
+    steps_.push_back(CopyStep(source, distinct));
+    return copy;
+  }
+
+  void AddBias(const proto::View& bias, Gemm& gemm) {
+    // The 8-bit kernels take only a bfloat16 bias, even with a float32 result.
+    const proto::ElementType taken = method_.multiplies_bytes ? proto::BFLOAT16 : gemm.c.type();
+    if (method_.has_epilogue && bias.type() == taken && AlignmentOfView(bias) >= kGemmAlignment) {
+      gemm.bias = bias;
+    } else {
+      steps_.push_back(FillRowsStep(bias, gemm.c));
+      gemm.accumulate = true;
+    }
+  }
+
+  void AddFactor(const proto::View& factor, Gemm& gemm) {
+    if (method_.multiplies_bytes && AlignmentOfView(factor) >= kGemmAlignment) {
+      gemm.scale = factor;
+      return;
+    }
+    const proto::View scalars = ViewOfScratch(scratch_.scalars, proto::FLOAT32, {});
+    (method_.multiplies_bytes ? gemm.scale : gemm.scalars) = scalars;
+    const float beta = gemm.accumulate ? 1 : 0;
+    steps_.emplace_back([factor, scalars, beta](const KernelArguments& arguments) {
+      const ScalarsCopy copy = {reinterpret_cast<float*>(arguments.Start(factor)), beta,
+                                reinterpret_cast<GemmScalars*>(AddressOfView(scalars, arguments))};
+      return Check(LaunchScalarsCopy(copy, arguments.stream), "the copy of a factor");
+    });
+  }
+
+  const proto::Kernel& kernel_;
+  Method method_;
+  CudaProductScratch scratch_;
+  int last_;
+  std::vector<LaunchStep> steps_;
+};
+
+Prepared PrepareEmptySum(const proto::Kernel& kernel) {
+  if (kernel.accumulate()) return KernelOfSteps({});
+  const proto::View* const bias = ProductBias(kernel);
+  const proto::View& result = kernel.outputs(0);
+  return KernelOfSteps({bias != nullptr ? FillRowsStep(*bias, result) : ZeroStep(result)});
+}
+
+// The fastest first. Only cuBLASLt knows for which of them it has an algorithm.
+std::vector<Method> MethodsFor(const proto::Kernel& kernel, int architecture) {
+  std::vector<Method> methods;
+  for (const bool multiplies_bytes : {true, false}) {
+    if (multiplies_bytes && !CanMultiplyBytes(kernel, architecture)) continue;
+    if (ProductBias(kernel) != nullptr) methods.push_back({multiplies_bytes, true});
+    methods.push_back({multiplies_bytes, false});
+  }
+  return methods;
+}
+
+}  // namespace
+
+Prepared PrepareMatMul(const proto::Kernel& kernel, const MeshPlace& /*place*/,
+                       KernelContext& context) {
+  if (NumElements(kernel.outputs(0).shape()) == 0) return KernelOfSteps({});
+  if (NumElements(kernel.inputs(0).shape()) == 0) return PrepareEmptySum(kernel);
+  Prepared prepared;
+  for (const Method method : MethodsFor(kernel, context.architecture())) {
+    prepared = ProductPlanner(kernel, method).Plan(context);
+    if (prepared.ok()) break;
+  }
+  return prepared;
+}
+
+}  // namespace pipeshard::cuda
