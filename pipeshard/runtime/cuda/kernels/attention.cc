@@ -14,6 +14,8 @@ namespace {
 
 using proto::View;
 
+static_assert(kCudaRowMultiple % kWide == 0);
+
 View Narrowed(View view, int dim, int64_t first, int64_t count) {
   view.set_offset(view.offset() + first * view.strides(dim) * SizeOf(ToDType(view.type())));
   view.set_shape(dim, count);
@@ -62,8 +64,8 @@ class AttentionPlanner {
     for (const ScoreBlock& block : Blocks()) {
       RETURN_IF_ERROR(Score(block));
       Weigh(block);
-      RETURN_IF_ERROR(Multiply({Scores(block, scratch_.weights, scratch_.type), Keys(block, v_),
-                                Queries(block, y)}));
+      RETURN_IF_ERROR(Multiply(
+          {Scores(block, scratch_.weights, scratch_.type), Keys(block, v_), Queries(block, y)}));
     }
     return absl::OkStatus();
   }
@@ -194,23 +196,24 @@ class AttentionPlanner {
   void Weigh(const ScoreBlock& block) {
     const bool is_narrow = scratch_.type == proto::BFLOAT16;
     AttentionRows planned = {.block = block,
-                             .outputs_are_narrow = is_narrow,
+                             .weights = {.is_bfloat16 = is_narrow},
+                             .dscores = {.is_bfloat16 = is_narrow},
                              .keeps_exact_dscores = is_narrow && HasBiasGradient()};
     std::optional<View> bias;
     if (kernel_.inputs_size() > first_ + 3) {
       bias = kernel_.inputs(first_ + 3);
       planned.bias_strides = AxesOf(bias->strides());
-      planned.bias_is_narrow = bias->type() == proto::BFLOAT16;
+      planned.bias.is_bfloat16 = bias->type() == proto::BFLOAT16;
     }
     steps_.emplace_back([planned, bias, parts = scratch_,
                          is_gradient = is_gradient_](const KernelArguments& arguments) {
       AttentionRows rows = planned;
       rows.scores = reinterpret_cast<float*>(arguments.scratch + parts.scores);
-      rows.weights = arguments.scratch + parts.weights;
-      if (bias) rows.bias = arguments.Start(*bias);
+      rows.weights.data = arguments.scratch + parts.weights;
+      if (bias) rows.bias.data = arguments.Start(*bias);
       if (is_gradient) {
         rows.dweights = reinterpret_cast<float*>(arguments.scratch + parts.dweights);
-        rows.dscores = arguments.scratch + parts.dscores;
+        rows.dscores.data = arguments.scratch + parts.dscores;
       }
       return Check(LaunchAttentionRows(rows, arguments.stream), "attention's softmax");
     });

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "pipeshard/runtime/cuda/kernels/floats.h"
+
 namespace pipeshard::cuda {
 
 // Its scores are dense [group,query,member,key]. Counted over all examples, a row's head is
@@ -15,7 +17,7 @@ struct ScoreBlock {
   int64_t first_query = 0;
   int64_t queries = 0;
   int64_t members = 0;
-  int64_t keys = 0;       // A multiple of 4.
+  int64_t keys = 0;       // A multiple of kWide.
   int64_t real_keys = 0;  // Any after these are padding.
   int64_t heads = 0;      // Of one example.
   bool causal = false;
@@ -33,14 +35,12 @@ struct BiasAxes {
 // may be the input that it stems from.
 struct AttentionRows {
   ScoreBlock block;
-  const float* scores = nullptr;
-  const void* bias = nullptr;  // Optional.
+  float* scores = nullptr;
+  Floats bias = {};  // Optional.
   BiasAxes bias_strides = {};
-  bool bias_is_narrow = false;  // bfloat16, or else float32.
-  void* weights = nullptr;
-  bool outputs_are_narrow = false;
+  Floats weights = {};
   float* dweights = nullptr;
-  void* dscores = nullptr;
+  Floats dscores = {};
   bool keeps_exact_dscores = false;  // In float32, in place of `dweights`.
 };
 

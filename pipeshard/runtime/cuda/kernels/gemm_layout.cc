@@ -19,10 +19,10 @@ int OtherDim(const proto::View& matrices, int dim) { return 2 * matrices.shape_s
 GemmMatrix MatrixOf(const proto::View& view, int preferred) {
   const int inner = RunsAlong(view, preferred) ? preferred : OtherDim(view, preferred);
   const int outer = OtherDim(view, inner);
-  return {.transposed = inner < outer,
-          .rows = view.shape(inner),
-          .columns = view.shape(outer),
-          .leading = view.shape(outer) > 1 ? view.strides(outer) : view.shape(inner)};
+  return {.transposed = inner<outer, .rows = view.shape(inner), .columns = view.shape(outer),
+                              .leading = view.shape(outer)> 1
+                            ? view.strides(outer)
+                            : view.shape(inner)};
 }
 
 GemmLoop Repeated(const GemmLoop& inner, int64_t count) {
@@ -37,7 +37,8 @@ std::vector<GemmLoop> BatchLoops(const Views& views) {
   for (int dim = views[0]->shape_size() - 3; dim >= 0; --dim) {
     GemmLoop loop = {views[0]->shape(dim)};
     if (loop.count == 1) continue;
-    for (int i = 0; i < 3; ++i) loop.byte_steps[i] = views[i]->strides(dim) * ElementBytes(*views[i]);
+    for (int i = 0; i < 3; ++i)
+      loop.byte_steps[i] = views[i]->strides(dim) * ElementBytes(*views[i]);
     if (!loops.empty() && loop == Repeated(loops.back(), loop.count)) {
       loops.back().count *= loop.count;
     } else {
