@@ -73,7 +73,8 @@ absl::StatusOr<Step> CudaStream::Issue(int64_t first_transfer) {
 absl::StatusOr<int> CudaStream::Retire(const TimeOrigin& origin) {
   int passed = 0;
   for (; is_ahead(); ++passed) {
-    ASSIGN_OR_RETURN(const bool retired, Named(*unfinished(), RetireOne(origin)));
+    const Entry& entry = *unfinished();
+    ASSIGN_OR_RETURN(const bool retired, Named(entry, RetireOne(origin)));
     if (!retired) break;
   }
   return passed;
