@@ -4,6 +4,9 @@
 
 #include "pipeshard/compiler/gpt.h"
 #include "pipeshard/compiler/ops.h"
+#include "pipeshard/mesh/cluster_file.h"
+#include "pipeshard/plan/cuda_scratch.h"
+#include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/simulate.h"
 #include "tests/compiler/plans.h"
@@ -37,6 +40,38 @@ TEST(Compile, TheSameInputsGiveTheSameBytes) {
   const std::string first = PlanAccess::Serialize(MessageOf(Compile(training, Mesh(2, 2))));
   EXPECT_TRUE(first == PlanAccess::Serialize(MessageOf(Compile(training, Mesh(2, 2)))));
   EXPECT_TRUE(first == PlanAccess::Serialize(MessageOf(Compile(SmallGpt(), Mesh(2, 2)))));
+}
+
+int CountProductsWithBias(const proto::Plan& plan) {
+  int count = 0;
+  for (const proto::Task& task : plan.tasks()) {
+    for (const proto::Kernel& kernel : task.kernels()) {
+      count += kernel.has_matmul() && ProductBias(kernel) != nullptr ? 1 : 0;
+    }
+  }
+  return count;
+}
+
+TEST(Compile, AProductAddsItsBiasIfNothingElseReadsIt) {
+  // Attention needs its projection in memory. The other biases join longer programs.
+  EXPECT_EQ(CountProductsWithBias(MessageOf(Compile(SmallGpt(), Mesh(1, 1), {.microbatches = 1}))),
+            4);
+}
+
+TEST(Compile, APlanForGpusReservesTheirScratch) {
+  const VirtualMesh gpu = VirtualMesh::Create(PresetCluster("h100-80gb", 1, 1).value()).value();
+  proto::Plan plan = MessageOf(Compile(SmallGpt(), gpu));
+  int64_t needed = 0;
+  for (const proto::Task& task : plan.tasks()) {
+    for (const proto::Kernel& kernel : task.kernels()) {
+      needed = std::max(needed, CudaScratchBytes(kernel));
+    }
+  }
+  ASSERT_GT(needed, 0);
+  EXPECT_EQ(plan.meshes(0).scratch_bytes(), needed + kCudaScratchAlignment);
+  plan.mutable_meshes(0)->set_scratch_bytes(needed);
+  EXPECT_THAT(PlanAccess::Create(plan).status().message(),
+              testing::HasSubstr("too little scratch"));
 }
 
 TEST(Compile, StagesAreBalancedAndCutWhereTheGraphIsNarrow) {
