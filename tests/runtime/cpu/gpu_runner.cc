@@ -13,7 +13,7 @@
 namespace pipeshard {
 namespace {
 
-constexpr int64_t kLeastArenaBytes = int64_t{64} << 20;
+constexpr int64_t kLeastArenaBytes = int64_t{8} << 20;
 constexpr int64_t kMostPoisonBytes = int64_t{1} << 20;
 constexpr int64_t kGuardBytes = kCudaScratchAlignment;
 
@@ -75,7 +75,7 @@ absl::Status GpuRunner::Reserve(int64_t bytes) {
   if (bytes <= capacity_) return absl::OkStatus();
   device_.reset();
   capacity_ = 0;
-  bytes = std::max(bytes, kLeastArenaBytes);
+  bytes = std::max(2 * bytes, kLeastArenaBytes);
   ASSIGN_OR_RETURN(device_, backend_->CreateDevice(0, bytes));
   stream_ = &device_->AddStream(1);
   capacity_ = bytes;

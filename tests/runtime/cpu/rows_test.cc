@@ -194,7 +194,7 @@ TEST_P(ManyRowsTest, MoreSharesThanBlocks) {
   ExpectMatches(Softmax(Normal({16'390, 2})));
   ExpectMatches(Reduce(Normal({16'390, 33}), proto::Reduce::MAX, {1}));
   ExpectMatches(CumSum(Normal({16'390, 33}), 1, /*reverse=*/false));
-  ExpectMatches(Reduce(Normal({1, 524'301}), proto::Reduce::MAX, {0}));
+  ExpectMatches(Reduce(Normal({2, 524'301}), proto::Reduce::MAX, {0}));
   ExpectMatches(GatherRows(Normal({1, 5, 1001}), Integers({1, 530}, 0, 4), false));
 }
 
