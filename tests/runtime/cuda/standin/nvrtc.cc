@@ -34,7 +34,7 @@ constexpr int kArchitectures[] = {75, 80, 86, 87, 89, 90, 100, 120};
 constexpr const char* kFlags =
     "-std=c++17 -O0 -pipe -fPIC -shared -nostdinc -nostdlib -fno-exceptions -ffp-contract=off "
     "-fsanitize=alignment,shift,signed-integer-overflow,integer-divide-by-zero,float-cast-overflow "
-    "-fsanitize-undefined-trap-on-error";
+    "-fsanitize-undefined-trap-on-error -fno-gnu-unique";
 
 // What NVRTC gives every source, and the makings of a HostKernel.
 constexpr const char* kBuiltIn = R"(
