@@ -1,6 +1,7 @@
 #include <cmath>
 #include <limits>
 
+#include "pipeshard/plan/cuda_product_scratch.h"
 #include "tests/runtime/cpu/harness.h"
 
 namespace pipeshard {
@@ -45,6 +46,26 @@ TEST_P(AttentionTest, SumsTheGradientOfABroadcastBias) {
   }
 }
 
+TEST_P(AttentionTest, TakesSeveralOfAGpusBlocksOfQueries) {
+  constexpr int64_t kQueries = kCudaAttentionQueries + 19;
+  for (const auto& [keys, causal] :
+       {std::pair(kQueries + 14, true), std::pair(kQueries - 9, true), {int64_t{9}, false}}) {
+    const Value y = Attention(
+        Normal({1, 4, kQueries, 3}), Normal({1, 2, keys, 3}), Normal({1, 2, keys, 8}),
+        {.causal = causal, .mask = Normal({1, causal ? 1 : 4, causal ? kQueries : 1, keys})});
+    ExpectMatches(y);
+    ExpectMatches(GradientOf(y, 0));
+  }
+}
+
+// The first block ends inside the second example.
+TEST_P(AttentionTest, TakesSeveralOfAGpusBlocksOfHeads) {
+  constexpr int64_t kHeads = kCudaMostBatches / 3 + 1;
+  const Value y = Attention(Normal({3, kHeads, 1, 1}), Normal({3, kHeads, 2, 1}),
+                            Normal({3, kHeads, 2, 1}), {.mask = Normal({3, kHeads, 1, 2})});
+  ExpectMatches(GradientOf(y, 0));
+}
+
 // The third query sees no key if the mask is infinite, and all keys alike if it is finite.
 TEST_P(AttentionTest, TakesMasksOfInfinityOrTheLowestFloat) {
   for (const double hidden : {-INFINITY, std::numeric_limits<float>::lowest()}) {
@@ -70,6 +91,19 @@ TEST_P(AttentionTest, GivesZerosWithoutKeys) {
   kernel.mutable_attention()->set_scale(1);
   ASSERT_OK(memory.Run(kernel, {q, none, none}, {y}));
   EXPECT_EQ(memory.Read(y).values, std::vector<double>(24));
+}
+
+TEST_P(AttentionTest, GivesZeroGradientsWithoutQueries) {
+  Memory memory;
+  const Strided none = memory.Allocate({DType::kFloat32, {1, 2, 0, 4}});
+  const Strided k = memory.Place(Reference(Normal({1, 1, 3, 4})));
+  const Strided dk = memory.Allocate({DType::kFloat32, k.shape});
+  const Strided dv = memory.Allocate({DType::kFloat32, k.shape});
+  proto::Kernel kernel;
+  kernel.mutable_attention_gradient()->set_scale(1);
+  ASSERT_OK(memory.Run(kernel, {none, none, k, k}, {none, dk, dv}));
+  EXPECT_EQ(memory.Read(dk).values, std::vector<double>(12));
+  EXPECT_EQ(memory.Read(dv).values, std::vector<double>(12));
 }
 
 }  // namespace

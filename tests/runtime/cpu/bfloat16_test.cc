@@ -3,9 +3,11 @@
 #include <cstring>
 
 #include "pipeshard/compiler/evaluate.h"
+#include "pipeshard/plan/cuda_product_scratch.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/scratch.h"
 #include "tests/runtime/cpu/harness.h"
+#include "tests/runtime/cpu/rounded_weights.h"
 
 namespace pipeshard {
 namespace {
@@ -47,8 +49,11 @@ class BFloat16Test : public KernelTest {
     std::vector<Array> expected(types.begin(), types.end());
     ASSERT_OK(node.op->Evaluate(pointers, expected));
     const bool accumulates = node.op->CanAccumulate() && types[0].dtype == DType::kFloat32;
-    ASSERT_OK_AND_ASSIGN(const std::vector<Array> results,
+    ASSERT_OK_AND_ASSIGN(std::vector<Array> results,
                          LowerAndRun(*node.op, operands, types, {arrangement, accumulates}));
+    if (attention_scale_ && IsOnGpu()) {
+      Excuse(SizesOfRoundedTerms(*node.op, *attention_scale_, operands, types), expected, results);
+    }
     for (size_t i = 0; i < results.size(); ++i) {
       for (double& element : expected[i].values) element *= accumulates ? 2 : 1;
       const double tolerance = types[i].dtype == DType::kBFloat16 ? kRoundingError : 0;
@@ -56,6 +61,19 @@ class BFloat16Test : public KernelTest {
           << "result " << i;
     }
   }
+
+  // Moves each result toward what is expected, by one rounding of its `sizes` at most.
+  static void Excuse(const std::vector<Array>& sizes, const std::vector<Array>& expected,
+                     std::vector<Array>& results) {
+    for (size_t i = 0; i < results.size(); ++i) {
+      for (int64_t at = 0; at < results[i].size(); ++at) {
+        const double bound = kRoundingError * sizes[i][at];
+        results[i][at] -= std::clamp(results[i][at] - expected[i][at], -bound, bound);
+      }
+    }
+  }
+
+  std::optional<double> attention_scale_;  // Set by a test of attention.
 };
 
 PIPESHARD_ON_EACH_TARGET(BFloat16Test);
@@ -175,12 +193,22 @@ TEST_P(BFloat16Test, Lookups) {
 }
 
 TEST_P(BFloat16Test, AttentionAndItsGradient) {
+  attention_scale_ = 1 / std::sqrt(17);
   const Value y = Attention(Normal({1, 2, 35, 17}), Normal({1, 1, 18, 17}), Normal({1, 1, 18, 16}),
                             {.causal = true, .mask = Normal({1, 1, 35, 18})});
   for (const Value value : {y, GradientOf(y, 0)}) {
     ExpectEachMixMatches(value);
     ExpectMixMatches(value, Arrangement::kTransposed, 0xff);
   }
+}
+
+TEST_P(BFloat16Test, AttentionOverSeveralOfAGpusBlocks) {
+  attention_scale_ = 0.25;
+  constexpr int64_t kLength = kCudaAttentionQueries + 24;
+  const Value y = Attention(Normal({1, 2, kLength, 16}), Normal({1, 1, kLength, 16}),
+                            Normal({1, 1, kLength, 8}), {.causal = true});
+  ExpectMixMatches(y, Arrangement::kDense, 0xff);
+  ExpectMixMatches(GradientOf(y, 0), Arrangement::kDense, 0xff);
 }
 
 }  // namespace

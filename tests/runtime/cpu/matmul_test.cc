@@ -1,3 +1,4 @@
+#include "pipeshard/compiler/evaluate.h"
 #include "pipeshard/plan/scratch.h"
 #include "tests/runtime/cpu/harness.h"
 
@@ -38,6 +39,136 @@ TEST_P(MatMulTest, TakesEmptyOperands) {
   ExpectMatches(MatMul(Normal({3, 0}), Normal({0, 4})));
   ExpectMatches(MatMul(Normal({0, 3}), Normal({3, 4})));
   ExpectMatches(MatMul(Normal({0, 2, 3}), Normal({0, 3, 4})));
+}
+
+enum class Addend { kNone, kResult, kBias };
+
+struct ProductCase {
+  Shape batches;
+  Shape size;                  // m, n and k.
+  std::array<DType, 3> types;  // Of a, b and the result.
+  bool has_factor;
+  Addend addend;
+};
+
+// With small whole numbers, which every type holds, and whose sums are exact on any hardware.
+class ExactProductTest : public KernelTest {
+ protected:
+  void ExpectEachFormExact(const Shape& batches, const Shape& size,
+                           const std::array<DType, 3>& types) {
+    for (const bool has_factor : {false, true}) {
+      for (const Addend addend : {Addend::kNone, Addend::kResult, Addend::kBias}) {
+        if (addend == Addend::kResult && types[2] != DType::kFloat32) continue;
+        ExpectExact({batches, size, types, has_factor, addend});
+      }
+    }
+  }
+
+  void ExpectExact(const ProductCase& test) {
+    const auto [m, n, k] = std::tuple(test.size[0], test.size[1], test.size[2]);
+    Memory memory;
+    std::vector<Strided> inputs = {Operand(memory, test.types[0], test.batches, {m, k}),
+                                   Operand(memory, test.types[1], test.batches, {k, n})};
+    const Strided result = Numbers(memory, {test.types[2], Joined(test.batches, {m, n})});
+    const Strided factor = Numbers(memory, {DType::kFloat32, {}});
+    const Strided bias = Numbers(memory, {result.dtype, {n}});
+    if (test.has_factor) inputs.push_back(factor);
+    if (test.addend == Addend::kBias) inputs.push_back(bias);
+
+    Array expected =
+        memory.Read(test.addend == Addend::kBias ? bias.BroadcastTo(result.shape) : result);
+    if (test.addend == Addend::kNone) expected = Array(expected.type);
+    AddProduct(memory.Read(inputs[0]), memory.Read(inputs[1]),
+               test.has_factor ? memory.Read(factor)[0] : 1, expected);
+    RoundToType(expected);
+    proto::Kernel kernel;
+    kernel.mutable_matmul();
+    kernel.set_accumulate(test.addend == Addend::kResult);
+    ASSERT_OK(memory.Run(kernel, inputs, {result}));
+    EXPECT_TRUE(IsClose(memory.Read(result), expected, 0, 0))
+        << NameOf(test.types[0]) << " times " << NameOf(test.types[1]) << ", factor "
+        << test.has_factor << ", addend " << static_cast<int>(test.addend);
+  }
+
+ private:
+  static Shape Joined(Shape batches, const Shape& matrix) {
+    batches.insert(batches.end(), matrix.begin(), matrix.end());
+    return batches;
+  }
+
+  static void AddProduct(const Array& a, const Array& b, double factor, Array& sums) {
+    const auto [m, n, k] = std::tuple(a.dim(-2), b.dim(-1), a.dim(-1));
+    for (int64_t at = 0; at < sums.size(); ++at) {
+      for (int64_t i = 0; i < k; ++i) {
+        sums[at] += factor * a[at / n * k + i] * b[(at / n / m * k + i) * n + at % n];
+      }
+    }
+  }
+
+  // Most are aligned, as in a plan.
+  Strided Numbers(Memory& memory, const TensorType& type, bool is_dense = true) {
+    Array array(type);
+    for (double& x : array.values) x = std::array{-3, -1, 2, 3}[random_() % 4];
+    if (random_() % 4 == 0) {
+      return memory.Place(array, is_dense ? Arrangement::kShifted : Arrangement::kGaps);
+    }
+    return memory.Place(array);
+  }
+
+  // In either order, and repeated along some of the batches.
+  Strided Operand(Memory& memory, DType type, const Shape& batches, const Shape& matrix) {
+    Shape stored = Joined(batches, matrix);
+    const size_t last = stored.size() - 1;
+    for (size_t dim = 0; dim < batches.size(); ++dim) {
+      if (random_() % 4 == 0) stored[dim] = 1;
+    }
+    std::vector<int> order = Axes(static_cast<int>(stored.size()));
+    if (random_() % 2 == 0) {
+      std::swap(stored[last - 1], stored[last]);
+      std::swap(order[last - 1], order[last]);
+    }
+    return Numbers(memory, {type, stored}, /*is_dense=*/false)
+        .Transposed(order)
+        .BroadcastTo(Joined(batches, matrix));
+  }
+};
+
+PIPESHARD_ON_EACH_TARGET(ExactProductTest);
+
+constexpr DType kResultTypes[] = {DType::kFloat32, DType::kBFloat16};
+constexpr DType kOperandTypes[] = {DType::kFloat32, DType::kBFloat16, DType::kFloat8E4M3,
+                                   DType::kFloat8E5M2};
+
+TEST_P(ExactProductTest, TakesEveryMixOfTypesWithAFactorAndABias) {
+  for (const DType a : kOperandTypes) {
+    for (const DType b : kOperandTypes) {
+      for (const DType result : kResultTypes) {
+        ExpectEachFormExact({2, 3}, {3, 5, 7}, {a, b, result});
+        ExpectEachFormExact({}, {8, 16, 16}, {a, b, result});
+      }
+    }
+  }
+}
+
+// A GPU multiplies these without widening them.
+TEST_P(ExactProductTest, TakesBytesInMultiplesOf16) {
+  for (const Shape& size : std::vector<Shape>{{1, 8, 16}, {5, 64, 16}, {16, 24, 32}}) {
+    for (const DType result : kResultTypes) {
+      ExpectEachFormExact({}, size, {DType::kFloat8E5M2, DType::kFloat8E4M3, result});
+      ExpectEachFormExact({2, 2}, size, {DType::kFloat8E4M3, DType::kFloat8E4M3, result});
+    }
+  }
+}
+
+TEST_P(ExactProductTest, AddsTheBiasOnceToSumsOfSeveralBlocksOrNone) {
+  for (const Shape& size : std::vector<Shape>{{1, 1, 1},
+                                              {3, 4, 0},
+                                              {0, 4, 3},
+                                              {3, 2, kMatMulPanelRows + 1},
+                                              {kMatMulBlockRows + 1, 2, 2},
+                                              {2, kMatMulBlockColumns + 1, 2}}) {
+    for (const DType type : kResultTypes) ExpectEachFormExact({2}, size, {type, type, type});
+  }
 }
 
 }  // namespace
