@@ -51,6 +51,11 @@ if(PIPESHARD_HAS_CUDA)
   add_test(NAME devices_on_standin COMMAND devices_test --gtest_brief=1 --gtest_filter=*/Cuda)
   set_tests_properties(kernel_on_standin devices_on_standin PROPERTIES
     ENVIRONMENT PIPESHARD_CUDA_MODULE=$<TARGET_FILE:cuda_standin>)
+  # An A100 has no 8-bit products.
+  add_test(NAME products_on_sm80
+    COMMAND kernel_test --gtest_brief=1 --gtest_filter=*ExactProductTest*/Cuda)
+  set_tests_properties(products_on_sm80 PROPERTIES ENVIRONMENT
+    "PIPESHARD_CUDA_MODULE=$<TARGET_FILE:cuda_standin>;PIPESHARD_STANDIN_ARCHITECTURE=80")
 endif()
 pipeshard_add_test(onnx FOLDERS compiler/onnx LIBRARIES pipeshard_compiler)
 set(PIPESHARD_ONNX_TESTDATA /usr/share/libonnx-testdata/data CACHE PATH "ONNX's own operator tests")
