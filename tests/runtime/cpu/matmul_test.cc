@@ -80,6 +80,7 @@ class ExactProductTest : public KernelTest {
     if (test.addend == Addend::kNone) expected = Array(expected.type);
     AddProduct(memory.Read(inputs[0]), memory.Read(inputs[1]),
                test.has_factor ? memory.Read(factor)[0] : 1, expected);
+    expected.type.dtype = result.dtype;
     RoundToType(expected);
     proto::Kernel kernel;
     kernel.mutable_matmul();
