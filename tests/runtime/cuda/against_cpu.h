@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cstring>
 #include <random>
 
 #include "pipeshard/base/numeric.h"
@@ -75,8 +76,15 @@ class AgainstCpu : public ::testing::Test {
   }
 
   absl::Status Copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) const {
-    if (bytes > 0) CUDA_TRY(cudaMemcpyAsync, to, from, bytes, kind, stream_);
-    return Check(cudaStreamSynchronize(stream_), "a copy");
+    if (bytes == 0) return absl::OkStatus();
+    Resources memory(0);
+    ASSIGN_OR_RETURN(std::byte* const pinned, memory.AllocatePinned(bytes));
+    const bool goes_in = kind == cudaMemcpyHostToDevice;
+    if (goes_in) std::memcpy(pinned, from, bytes);
+    CUDA_TRY(cudaMemcpyAsync, goes_in ? to : pinned, goes_in ? pinned : from, bytes, kind, stream_);
+    CUDA_TRY(cudaStreamSynchronize, stream_);
+    if (!goes_in) std::memcpy(to, pinned, bytes);
+    return absl::OkStatus();
   }
 
   std::mt19937_64 random_{11};
