@@ -31,6 +31,7 @@ namespace {
 
 constexpr int kArchitectures[] = {75, 80, 86, 87, 89, 90, 100, 120};
 
+// Without -fno-gnu-unique, objects whose kernels have one name would share their constants.
 constexpr const char* kFlags =
     "-std=c++17 -O0 -pipe -fPIC -shared -nostdinc -nostdlib -fno-exceptions -ffp-contract=off "
     "-fsanitize=alignment,shift,signed-integer-overflow,integer-divide-by-zero,float-cast-overflow "
