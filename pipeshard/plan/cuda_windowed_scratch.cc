@@ -19,6 +19,8 @@ constexpr int64_t kMostWorkspaceBytes = int64_t{256} << 20;
 
 bool IsEmpty(const proto::View& view) { return NumElements(view.shape()) == 0; }
 
+bool IsNarrow(const proto::View& view) { return view.type() == proto::BFLOAT16; }
+
 // The size of the fewest equal parts that each have one item, or else at most `part_elements`.
 int64_t ItemsPerPart(int64_t items, int64_t item_elements, int64_t part_elements) {
   const int64_t most = std::max<int64_t>(part_elements / std::max<int64_t>(item_elements, 1), 1);
@@ -37,7 +39,8 @@ void PlaceInScratch(const proto::Kernel& kernel, int64_t batch, CudnnLayout& lay
     const int64_t bytes = tensor.floats * kFloatBytes * (has_images ? layout.images : 1);
     const int64_t step = has_images && layout.images < batch ? bytes : 0;
     const bool is_aligned = view.offset() % kCudnnAlignment == 0 && step % kCudnnAlignment == 0;
-    if (is_aligned && !(&tensor == &layout.input && layout.copies_padding)) return;
+    const bool gets_padding = &tensor == &layout.input && layout.copies_padding;
+    if (is_aligned && !gets_padding && !IsNarrow(view)) return;
     tensor.copy = layout.bytes;
     layout.bytes += RoundUp(bytes, kCudaScratchAlignment);
   };
@@ -61,6 +64,7 @@ std::optional<CudnnLayout> CudnnLayoutOf(const proto::Kernel& convolution, int64
   }
   const WindowedShape shape = WindowedShapeOf(convolution);
   CudnnLayout layout;
+  layout.is_exact_in_tf32 = std::ranges::all_of(convolution.inputs(), IsNarrow);
   layout.copies_padding = !PadsEvenly(shape.window[0], shape.input[0], shape.output[0]) ||
                           !PadsEvenly(shape.window[1], shape.input[1], shape.output[1]);
   for (int i = 0; i < 2; ++i) {

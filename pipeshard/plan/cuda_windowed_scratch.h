@@ -17,7 +17,7 @@ inline constexpr int64_t kWindowedPartElements = int64_t{1} << 25;
 // Whether `pad_before` on both sides, the only padding that cuDNN has, gives that many positions.
 bool PadsEvenly(const WindowAxis& axis, int64_t length, int64_t positions);
 
-// A convolution, in any direction, as cuDNN gets it.
+// A convolution, in any direction, as cuDNN gets it: in float32.
 struct CudnnLayout {
   struct Tensor {
     int64_t floats = 0;           // Of one image, or of all weights.
@@ -27,6 +27,8 @@ struct CudnnLayout {
   int64_t images = 1;  // In each part of the batch but the last.
   // Whether the input's copy has the padding, so that cuDNN adds none.
   bool copies_padding = false;
+  // Whether both operands are bfloat16, whose values tensor cores take without rounding.
+  bool is_exact_in_tf32 = false;
   std::array<int64_t, 2> input_sides = {};
   Tensor input;
   Tensor weights;

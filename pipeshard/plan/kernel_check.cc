@@ -154,7 +154,7 @@ bool IsValidAttention(const Kernel& kernel, const char* inputs, const char* outp
           (signature.size('g') > 0 && signature.size('h') % signature.size('g') == 0));
 }
 
-bool IsValidWindowed(const Kernel& kernel) {
+bool IsValidPooling(const Kernel& kernel) {
   const auto is_float32 = [](const View& view) { return view.type() == proto::FLOAT32; };
   return std::ranges::all_of(kernel.inputs(), is_float32) &&
          std::ranges::all_of(kernel.outputs(), is_float32) && WindowFitsViews(kernel);
@@ -162,7 +162,7 @@ bool IsValidWindowed(const Kernel& kernel) {
 
 bool IsValidConvolution(const Kernel& kernel, const char* inputs, const char* outputs) {
   Signature signature(kernel);
-  return signature.Matches(inputs, outputs) && IsValidWindowed(kernel) &&
+  return signature.Matches(inputs, outputs) && WindowFitsViews(kernel) &&
          signature.size('r') == WindowOf(kernel)->sizes(0) &&
          signature.size('s') == WindowOf(kernel)->sizes(1);
 }
@@ -246,10 +246,10 @@ bool FitsSignature(const Kernel& kernel) {
       return IsValidConvolution(kernel, "ngkpq ngchw", "gkcrs");
     case Kernel::kPooling:
       return proto::Pooling::Kind_IsValid(kernel.pooling().kind()) &&
-             signature.Matches("nhw", "npq") && IsValidWindowed(kernel);
+             signature.Matches("nhw", "npq") && IsValidPooling(kernel);
     case Kernel::kPoolingGradient:
       return proto::Pooling::Kind_IsValid(kernel.pooling_gradient().kind()) &&
-             signature.Matches("npq nhw", "nhw") && IsValidWindowed(kernel);
+             signature.Matches("npq nhw", "nhw") && IsValidPooling(kernel);
     case Kernel::kCollective:
       return IsValidCollective(kernel);
     case Kernel::KIND_NOT_SET:

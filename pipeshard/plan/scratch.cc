@@ -56,6 +56,18 @@ int64_t WindowedFloats(const WindowedShape& shape) {
   return 2 * (phases + kPlaneOverrun) + 3 * (shape.output[0] * width + kPlaneOverrun);
 }
 
+// A float32 copy of each bfloat16 operand.
+int64_t WidenedBytes(const proto::Kernel& kernel) {
+  int64_t bytes = 0;
+  for (const auto* views : {&kernel.inputs(), &kernel.outputs()}) {
+    for (const proto::View& view : *views) {
+      if (IsNarrow(view))
+        bytes += RoundUp(NumElements(view.shape()) * kFloatBytes, kBufferAlignment);
+    }
+  }
+  return bytes;
+}
+
 int64_t StagingBytesOfAll(const proto::Kernel& kernel) {
   int64_t bytes = 0;
   for (const proto::View& view : kernel.inputs()) bytes += StagingBytes(view);
@@ -92,7 +104,7 @@ int64_t CpuScratchBytes(const proto::Kernel& kernel) {
     case proto::Kernel::kConvolutionWeightGradient:
     case proto::Kernel::kPooling:
     case proto::Kernel::kPoolingGradient:
-      return WindowedFloats(WindowedShapeOf(kernel)) * kFloatBytes;
+      return WidenedBytes(kernel) + WindowedFloats(WindowedShapeOf(kernel)) * kFloatBytes;
     case proto::Kernel::kCollective:
       return 0;
     default:

@@ -30,6 +30,11 @@ class WindowTest : public AgainstCpu {
     return NewView(shape, DenseStrides(shape), Pick(0, 3) == 0 ? Pick(1, 3) : 0);
   }
 
+  // The view's floats then read as bfloat16 values, each after a zero.
+  void MaybeNarrow(proto::View& view) {
+    if (Pick(0, 2) == 0) view.set_type(proto::BFLOAT16);
+  }
+
   proto::Kernel ConvolutionOf(const WindowedShape& s, ConvolutionPass pass) {
     const proto::View x = Dense({s.batch, s.groups, s.input_channels, s.input[0], s.input[1]});
     const proto::View y = Dense({s.batch, s.groups, s.output_channels, s.output[0], s.output[1]});
@@ -49,6 +54,8 @@ class WindowTest : public AgainstCpu {
       set(kernel.mutable_convolution_weight_gradient(), {y, x, weights});
       kernel.set_accumulate(Pick(0, 1) == 0);
     }
+    for (proto::View& input : *kernel.mutable_inputs()) MaybeNarrow(input);
+    if (!kernel.accumulate()) MaybeNarrow(*kernel.mutable_outputs(0));
     return kernel;
   }
 
@@ -71,7 +78,7 @@ class WindowTest : public AgainstCpu {
 };
 
 TEST_F(WindowTest, ConvolvesOnCudnnInParts) {
-  for (int round = 0; round < 150; ++round) {
+  for (int round = 0; round < 240; ++round) {
     const WindowedShape shape = RandomShape(/*may_hang_over=*/false);
     const proto::Kernel kernel = ConvolutionOf(shape, static_cast<ConvolutionPass>(round % 3));
     const std::optional<CudnnLayout> layout = CudnnLayoutOf(kernel, Pick(1, 2000));

@@ -1,5 +1,5 @@
-// Convolutions. cuDNN takes the batch in parts, and gets a copy of an operand that is unaligned or
-// unevenly padded.
+// Convolutions. cuDNN takes the batch in parts, and gets a copy of an operand that is unaligned,
+// unevenly padded or bfloat16.
 #include <algorithm>
 
 #include "pipeshard/runtime/cuda/kernels/families.h"
@@ -9,6 +9,14 @@ namespace pipeshard::cuda {
 namespace {
 
 using Pass = ConvolutionPass;
+
+Floats FloatsOf(const proto::View& view, const KernelArguments& arguments) {
+  return {arguments.Start(view), view.type() == proto::BFLOAT16};
+}
+
+void Skip(int64_t elements, Floats& floats) {
+  floats.data = static_cast<std::byte*>(floats.data) + elements * (floats.is_bfloat16 ? 2 : 4);
+}
 
 // A kernel's sizes, and its views in the roles of the forward pass.
 class Operands {
@@ -60,14 +68,14 @@ class TermByTerm : public CudaKernel {
 class Staged {
  public:
   // `in` is the copy, without its addresses.
-  Staged(float* view, const CudnnLayout::Tensor& tensor, const PlaneCopy& in,
+  Staged(Floats view, const CudnnLayout::Tensor& tensor, const PlaneCopy& in,
          const KernelArguments& arguments)
       : view_(view), in_(in), stream_(arguments.stream) {
     in_.source = view;
-    in_.target = tensor.copy ? reinterpret_cast<float*>(arguments.scratch + *tensor.copy) : view;
+    in_.target = tensor.copy ? Floats{arguments.scratch + *tensor.copy} : view;
   }
 
-  float* data() const { return in_.target; }
+  Floats data() const { return in_.target; }
 
   absl::Status CopyIn() const { return Copy(in_); }
   absl::Status CopyOut() const {
@@ -77,16 +85,16 @@ class Staged {
 
  private:
   absl::Status Copy(const PlaneCopy& copy) const {
-    if (copy.source == copy.target) return absl::OkStatus();
+    if (copy.source.data == copy.target.data) return absl::OkStatus();
     return Check(LaunchPlaneCopy(copy, stream_), "launching a copy");
   }
 
-  float* view_;
+  Floats view_;
   PlaneCopy in_;
   cudaStream_t stream_;
 };
 
-PlaneCopy PlainCopy(int64_t floats) { return {floats, nullptr, 1, 1, nullptr, 1, 1, 0, 0}; }
+PlaneCopy PlainCopy(int64_t floats) { return {floats, {}, 1, 1, {}, 1, 1, 0, 0}; }
 
 class OnCudnn : public CudaKernel {
  public:
@@ -115,8 +123,8 @@ class OnCudnn : public CudaKernel {
       DirectConvolution part = all;
       part.batch = std::min(layout_.images, all.batch - first);
       part.accumulate = writes_weights && (all.accumulate || first > 0);
-      part.x += first * image;
-      part.y += first * layout_.output.floats;
+      Skip(first * image, part.x);
+      Skip(first * layout_.output.floats, part.y);
       part.weights = weights.data();
       RETURN_IF_ERROR(LaunchPart(part, arguments));
     }

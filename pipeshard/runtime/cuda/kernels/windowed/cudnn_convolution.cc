@@ -29,9 +29,9 @@ absl::StatusOr<std::unique_ptr<CudnnConvolution>> CudnnConvolution::Create(
        static_cast<int64_t>(call->workspace_bytes_)},
       [&](const std::vector<float*>& buffers, cudaStream_t stream) {
         return call->Launch({.accumulate = part.accumulate,
-                             .x = buffers[0],
-                             .weights = buffers[1],
-                             .y = buffers[2]},
+                             .x = {buffers[0]},
+                             .weights = {buffers[1]},
+                             .y = {buffers[2]}},
                             buffers[3], stream);
       });
   // A device that is full still runs the call, and its first step pays for the loading.
@@ -58,8 +58,9 @@ absl::Status CudnnConvolution::Describe(const DirectConvolution& part, const Cud
            part.down.stride, part.along.stride, part.down.dilation, part.along.dilation,
            CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT);
   CUDA_TRY(cudnnSetConvolutionGroupCount, window_.get(), static_cast<int>(part.groups));
-  // The default would round the operands to TF32.
-  CUDA_TRY(cudnnSetConvolutionMathType, window_.get(), CUDNN_FMA_MATH);
+  // The default rounds the operands to TF32.
+  CUDA_TRY(cudnnSetConvolutionMathType, window_.get(),
+           layout.is_exact_in_tf32 ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH);
   return absl::OkStatus();
 }
 
@@ -83,17 +84,17 @@ absl::Status CudnnConvolution::Launch(const DirectConvolution& part, void* works
                                       cudaStream_t stream) const {
   CUDA_TRY(cudnnSetStream, handle_, stream);
   if (pass_ == ConvolutionPass::kForward) {
-    CUDA_TRY(cudnnConvolutionForward, handle_, &kCudnnOne, x_.get(), part.x, weights_.get(),
-             part.weights, window_.get(), forward_algorithm_, workspace, workspace_bytes_,
-             &kCudnnZero, y_.get(), part.y);
+    CUDA_TRY(cudnnConvolutionForward, handle_, &kCudnnOne, x_.get(), part.x.data, weights_.get(),
+             part.weights.data, window_.get(), forward_algorithm_, workspace, workspace_bytes_,
+             &kCudnnZero, y_.get(), part.y.data);
   } else if (pass_ == ConvolutionPass::kInputGradient) {
-    CUDA_TRY(cudnnConvolutionBackwardData, handle_, &kCudnnOne, weights_.get(), part.weights,
-             y_.get(), part.y, window_.get(), kInputAlgorithm, workspace, workspace_bytes_,
-             &kCudnnZero, x_.get(), part.x);
+    CUDA_TRY(cudnnConvolutionBackwardData, handle_, &kCudnnOne, weights_.get(), part.weights.data,
+             y_.get(), part.y.data, window_.get(), kInputAlgorithm, workspace, workspace_bytes_,
+             &kCudnnZero, x_.get(), part.x.data);
   } else {
-    CUDA_TRY(cudnnConvolutionBackwardFilter, handle_, &kCudnnOne, x_.get(), part.x, y_.get(),
-             part.y, window_.get(), kWeightAlgorithm, workspace, workspace_bytes_,
-             part.accumulate ? &kCudnnOne : &kCudnnZero, weights_.get(), part.weights);
+    CUDA_TRY(cudnnConvolutionBackwardFilter, handle_, &kCudnnOne, x_.get(), part.x.data, y_.get(),
+             part.y.data, window_.get(), kWeightAlgorithm, workspace, workspace_bytes_,
+             part.accumulate ? &kCudnnOne : &kCudnnZero, weights_.get(), part.weights.data);
   }
   return absl::OkStatus();
 }

@@ -12,6 +12,10 @@ namespace {
 
 using proto::Pooling;
 
+float* StartOf(const proto::View& view, const KernelArguments& arguments) {
+  return reinterpret_cast<float*>(arguments.Start(view));
+}
+
 Pooling::Kind KindOf(const proto::Kernel& kernel) {
   return (kernel.has_pooling() ? kernel.pooling() : kernel.pooling_gradient()).kind();
 }
@@ -83,9 +87,9 @@ class PoolingKernel : public CudaKernel {
   PlanePooling Bind(const KernelArguments& arguments) const {
     const bool is_forward = kernel_.has_pooling();
     PlanePooling bound = sizes_;
-    bound.x = FloatsOf(kernel_.inputs(is_forward ? 0 : 1), arguments);
-    bound.y = FloatsOf(is_forward ? kernel_.outputs(0) : kernel_.inputs(0), arguments);
-    bound.dx = is_forward ? nullptr : FloatsOf(kernel_.outputs(0), arguments);
+    bound.x = StartOf(kernel_.inputs(is_forward ? 0 : 1), arguments);
+    bound.y = StartOf(is_forward ? kernel_.outputs(0) : kernel_.inputs(0), arguments);
+    bound.dx = is_forward ? nullptr : StartOf(kernel_.outputs(0), arguments);
     bound.winners = reinterpret_cast<int64_t*>(arguments.scratch);
     return bound;
   }

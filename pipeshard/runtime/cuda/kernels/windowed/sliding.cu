@@ -1,4 +1,4 @@
-#include "pipeshard/runtime/cuda/kernels/launch.cuh"
+#include "pipeshard/runtime/cuda/kernels/elements.cuh"
 #include "pipeshard/runtime/cuda/kernels/windowed/sliding.h"
 
 namespace pipeshard::cuda {
@@ -83,19 +83,18 @@ __device__ void ForEachReader(const Window& p, const Pixel& at, const Visit& vis
 __global__ void Convolve(DirectConvolution p) {
   const int64_t filters = p.groups * p.output_channels;
   ForEachPixel(p.batch * filters, p.down.output, p.along.output, [&](const Pixel& at) {
-    const float* weight =
-        p.weights + at.plane % filters * p.input_channels * p.down.size * p.along.size;
+    int64_t weight = at.plane % filters * p.input_channels * p.down.size * p.along.size;
     const int64_t first = at.plane / p.output_channels * p.input_channels;
     double sum = 0;
     for (int64_t plane = first; plane < first + p.input_channels; ++plane) {
       for (int i = 0; i < p.down.size; ++i) {
         for (int j = 0; j < p.along.size; ++j, ++weight) {
           const int64_t source = TapSource(p, plane, at, i, j);
-          if (source >= 0) sum += double{p.x[source]} * *weight;
+          if (source >= 0) sum += double{Load(p.x, source)} * Load(p.weights, weight);
         }
       }
     }
-    p.y[at.index] = static_cast<float>(sum);
+    Store(p.y, at.index, static_cast<float>(sum));
   });
 }
 
@@ -107,13 +106,13 @@ __global__ void ConvolveBackToInput(DirectConvolution p) {
     double sum = 0;
     for (int64_t plane = first; plane < first + p.output_channels; ++plane) {
       const int64_t filter = plane % (p.groups * p.output_channels);
-      const float* weights =
-          p.weights + (filter * p.input_channels + at.plane % p.input_channels) * taps;
+      const int64_t weights = (filter * p.input_channels + at.plane % p.input_channels) * taps;
       ForEachReader(p, at, [&](int row, int column, int64_t tap) {
-        sum += double{p.y[(plane * p.down.output + row) * p.along.output + column]} * weights[tap];
+        sum += double{Load(p.y, (plane * p.down.output + row) * p.along.output + column)} *
+               Load(p.weights, weights + tap);
       });
     }
-    p.x[at.index] = static_cast<float>(sum);
+    Store(p.x, at.index, static_cast<float>(sum));
   });
 }
 
@@ -134,12 +133,13 @@ __global__ void ConvolveBackToWeights(DirectConvolution p) {
       const int64_t source =
           TapSource(p, at.plane * p.groups * p.input_channels + channel, at, tap.row, tap.column);
       if (source < 0) continue;
-      sum +=
-          double{p.x[source]} * p.y[(at.plane * filters + filter) * positions + term % positions];
+      sum += double{Load(p.x, source)} *
+             Load(p.y, (at.plane * filters + filter) * positions + term % positions);
     }
     for (int bit = kWarp / 2; bit > 0; bit /= 2) sum += __shfl_xor_sync(~0U, sum, bit);
-    if (lane == 0)
-      p.weights[index] = static_cast<float>(p.accumulate ? p.weights[index] + sum : sum);
+    if (lane != 0) continue;
+    if (p.accumulate) sum += Load(p.weights, index);
+    Store(p.weights, index, static_cast<float>(sum));
   }
 }
 
@@ -219,7 +219,7 @@ __global__ void CopyPlanes(PlaneCopy p) {
   ForEachPixel(p.planes, p.target_height, p.target_width, [&](const Pixel& at) {
     const int64_t source =
         IndexIn(at.plane, at.row - p.top, p.source_height, at.column - p.left, p.source_width);
-    p.target[at.index] = source >= 0 ? p.source[source] : 0;
+    Store(p.target, at.index, source >= 0 ? Load(p.source, source) : 0);
   });
 }
 

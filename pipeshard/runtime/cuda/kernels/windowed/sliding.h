@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "pipeshard/runtime/cuda/kernels/floats.h"
+
 namespace pipeshard::cuda {
 
 // A WindowAxis, with the lengths of the input and of the output along it.
@@ -30,9 +32,9 @@ struct DirectConvolution {
   int64_t groups;
   int64_t input_channels;
   int64_t output_channels;
-  float* x;
-  float* weights;
-  float* y;
+  Floats x;
+  Floats weights;
+  Floats y;
 };
 
 // Sums term by term, so it takes any size, and is slow.
@@ -55,10 +57,10 @@ cudaError_t LaunchPooling(const PlanePooling& pooling, cudaStream_t stream);
 // Moves the corner of each plane to (top, left) of another, and fills the rest of that with zeros.
 struct PlaneCopy {
   int64_t planes;
-  const float* source;
+  Floats source;
   int source_height;
   int source_width;
-  float* target;
+  Floats target;
   int target_height;
   int target_width;
   int top;

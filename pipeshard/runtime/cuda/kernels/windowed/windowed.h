@@ -34,8 +34,4 @@ inline std::string ProblemOf(proto::Kernel kernel) {
   return kernel.SerializeAsString();
 }
 
-inline float* FloatsOf(const proto::View& view, const KernelArguments& arguments) {
-  return reinterpret_cast<float*>(arguments.Start(view));
-}
-
 }  // namespace pipeshard::cuda
