@@ -161,6 +161,9 @@ ncclResult_t AbortAll(Lock& lock, const std::vector<ncclComm_t>& handles) {
       return TheRuntime().devices[device].nccl_operations == 0;
     });
   });
+  lock.unlock();
+  FlushPost();
+  lock.lock();
   return ended ? ncclSuccess : RefuseNccl("ncclCommAbort waits for another communicator's work");
 }
 

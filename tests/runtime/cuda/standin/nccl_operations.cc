@@ -111,6 +111,12 @@ void NoticeLosses(const std::vector<Wait>& waits) {
   }
 }
 
+// Gathers, scatters and all-to-alls are made of sends, which always connect on their first use.
+bool ConnectsAtInit(const Call& call) {
+  return call.signature.kind > Kind::kRecv && call.signature.kind < Kind::kGather &&
+         IntegerFromEnvironment("NCCL_RUNTIME_CONNECT", 1) == 0;
+}
+
 bool IsOrdered(const Clock& earlier, const Clock& later) {
   return std::all_of(earlier.begin(), earlier.end(), [&](const auto& entry) {
     const auto found = later.find(entry.first);
@@ -138,6 +144,7 @@ bool Uses(const Operation& operation, const ncclComm& communicator) {
 bool Connect(const std::vector<Call>& calls) {
   bool connected = true;
   for (const Call& call : calls) {
+    if (ConnectsAtInit(call)) continue;
     ncclComm& communicator = *call.communicator;
     for (const int peer : PeersOf(call)) {
       const Line line = {peer, ChannelOf(call)};
