@@ -1,6 +1,7 @@
 #include "pipeshard/compiler/passes/precision.h"
 
 #include "pipeshard/compiler/gpt.h"
+#include "pipeshard/compiler/ops/windowed.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/passes/training.h"
 #include "tests/support/random_values.h"
@@ -104,6 +105,21 @@ TEST(PrecisionTest, ProductsReadBFloat16AndSumsStayFloat32) {
     ExpectGptTypes(narrow);
     EXPECT_EQ(Outline(narrow), Outline(step));
   }
+}
+
+TEST(PrecisionTest, ConvolutionsReadBFloat16AndTheirWeightsGetFloat32Gradients) {
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {kBatch, 2, 5, 5}});
+  graph.Output("y",
+               Convolution(x * graph.Weight("gain", {1}, {}), graph.Weight("w", {3, 2, 2, 2}, {})));
+  const Module narrow = SetPrecision(SplitStep(graph, MeanSquaredError{}), Precision::kBFloat16);
+  std::vector<bool> results;
+  for (const Node* node : NodesOf(narrow)) {
+    if (!IsConvolution(*node)) continue;
+    EXPECT_TRUE(IsNarrow(narrow, node->operands[0]) && IsNarrow(narrow, node->operands[1]));
+    results.push_back(IsNarrow(narrow, node->results[0]));
+  }
+  EXPECT_THAT(results, testing::UnorderedElementsAre(true, true, false));
 }
 
 TEST(PrecisionTest, ViewsOfAWeightShareItsCast) {

@@ -98,8 +98,9 @@ class ConvolutionOp : public OpWith<Convolving> {
     if (side() == kOutput) *kernel.mutable_convolution() = convolution;
     if (side() == kInput) *kernel.mutable_convolution_input_gradient() = convolution;
     if (side() == kWeights) *kernel.mutable_convolution_weight_gradient() = convolution;
-    EmitInFloat32(emitter, kernel, {emitter.operand_shape(0), emitter.operand_shape(1)},
-                  emitter.result_shape(0));
+    const Strided first = emitter.DenseOperand(0, emitter.operand_shape(0));
+    const Strided second = emitter.DenseOperand(1, emitter.operand_shape(1));
+    emitter.Emit(kernel, {first, second}, {emitter.Result(0, emitter.result_shape(0))});
   }
 
   bool CanAccumulate() const override { return side() == kWeights; }
@@ -142,6 +143,8 @@ Value Apply(const Convolving& convolving, Value x, Value weight, const Convoluti
 }
 
 }  // namespace
+
+bool IsConvolution(const Node& node) { return node.As<Convolving>() != nullptr; }
 
 Value Convolution(Value x, Value weight, const ConvolutionOptions& options) {
   const auto refuse = [&](absl::string_view why) {

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "pipeshard/compiler/image_ops.h"
+#include "pipeshard/compiler/module.h"
 #include "pipeshard/compiler/op.h"
 #include "pipeshard/plan/window.h"
 
@@ -33,7 +34,10 @@ struct Tap {
 std::vector<Tap> TapsAt(const WindowAxes& window, const Shape& input, const Shape& output,
                         int64_t position);
 
-// Emits a kernel over the op's operands and result, seen with these shapes. Such kernels take only
+// Or one of its gradients.
+bool IsConvolution(const Node& node);
+
+// Emits a kernel over the op's operands and result, seen with these shapes. Poolings take only
 // float32, so a tensor that is stored in fewer bits passes through a copy.
 void EmitInFloat32(Emitter& emitter, const proto::Kernel& kernel,
                    const std::vector<Shape>& operands, const Shape& result);

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/ops/windowed.h"
 #include "pipeshard/compiler/passes/dependence.h"
 #include "pipeshard/compiler/passes/fp8.h"
 #include "pipeshard/compiler/passes/rewriter.h"
@@ -55,7 +56,7 @@ class Choices {
   }
 
   bool IsNarrow(int value) const { return is_narrow_[value]; }
-  // Whether a bfloat16 twin of the value exists, for products to read.
+  // Whether a bfloat16 twin of the value exists, for products and convolutions to read.
   bool HasCast(int value) const { return has_cast_[value]; }
   // Whether the node is a view of a weight that is needed only as a view of its cast.
   bool MovesToCast(const Node& node) const {
@@ -63,7 +64,8 @@ class Choices {
   }
 
   bool ReadsCast(const Node& node, int operand) const {
-    if (node.As<Product>() == nullptr || !IsPerMicrobatch(step_, node.results[0])) return false;
+    const bool multiplies = node.As<Product>() != nullptr || IsConvolution(node);
+    if (!multiplies || !IsPerMicrobatch(step_, node.results[0])) return false;
     const Node& forward =
         node.origin.forward_node < 0 ? node : step_.node(node.origin.forward_node);
     return from_weights_[operand] && !IsPerMicrobatch(step_, operand) &&

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "pipeshard/compiler/evaluate.h"
+#include "pipeshard/compiler/image_ops.h"
 #include "pipeshard/plan/cuda_product_scratch.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/scratch.h"
@@ -145,6 +146,18 @@ TEST_P(BFloat16Test, Products) {
     }
   }
   ExpectEachMixMatches(MatMul(Normal({2, 1, 5, 7}), Normal({1, 3, 7, 4})));
+}
+
+TEST_P(BFloat16Test, Convolutions) {
+  for (const int64_t groups : {1, 3}) {
+    const Value image =
+        Convolution(Normal({2, 3, 6, 9}), Normal({6, 3 / groups, 3, 2}),
+                    {{.pads_before = {1, 0}, .pads_after = {1, groups / 2}}, groups});
+    const Value result = Module::Of(image).Handle(KernelNodeOf(image).results[0]);
+    for (const Value value : {result, GradientOf(result, 0), GradientOf(result, 1)}) {
+      ExpectEachMixMatches(value);
+    }
+  }
 }
 
 TEST_P(BFloat16Test, ProductsOfSeveralBlocks) {
