@@ -56,12 +56,12 @@ class Probe {
     return kernel;
   }
 
-  // Sets the figure, within a factor of 1000 of the assumed one, so that the task takes `seconds`.
+  // Sets the figure, from a millionth of the assumed one to 1000 times it, so that the task takes
+  // `seconds`.
   void Fit(double seconds, const DeviceSpec& assumed, DeviceSpec& device) const {
-    constexpr double kRange = 1000;
     constexpr int kHalvings = 20;
-    double low = assumed.*figure_ / kRange;
-    double high = assumed.*figure_ * kRange;
+    double low = assumed.*figure_ * 1e-6;
+    double high = assumed.*figure_ * 1e3;
     for (int i = 0; i < kHalvings; ++i) {
       device.*figure_ = std::sqrt(low * high);
       const bool is_slow = ComputeSeconds(task_, device, bytes_) > seconds;
