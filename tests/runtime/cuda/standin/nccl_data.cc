@@ -1,4 +1,6 @@
 // What each of NCCL's calls reads, sends and writes.
+#include <cuda_fp16.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -54,7 +56,7 @@ void ReduceAs(const Call& call, const std::vector<Letter>& letters) {
     Stored total = {};
     for (const Letter& letter : letters) {
       Stored term;
-      std::memcpy(&term, letter.data.data() + offset, sizeof(term));
+      std::memcpy(static_cast<void*>(&term), letter.data.data() + offset, sizeof(term));
       total = &letter == letters.data()
                   ? term
                   : Stored(Combine<Value, Wrapping>(call.signature.op, Value(total), Value(term)));
@@ -82,6 +84,8 @@ void Reduce(const Call& call, const std::vector<Letter>& letters) {
       return ReduceAs<float>(call, letters);
     case ncclFloat64:
       return ReduceAs<double>(call, letters);
+    case ncclFloat16:
+      return ReduceAs<__half, float>(call, letters);
     case ncclBfloat16:
       return ReduceAs<BFloat16, float>(call, letters);
     default:
