@@ -1,18 +1,19 @@
 # A thin front for the presets in CMakePresets.json.
-#   make        builds build/bin/pipeshard
-#   make test   installs missing packages, builds everything and runs the tests
-#   make demo   installs missing packages, builds the program and trains a small GPT
+#   make              builds build/bin/pipeshard, and its CUDA back end if there is a toolkit
+#   make test         installs missing packages, builds everything and runs the tests
+#   make demo         installs missing packages, builds the program and trains a small GPT
+#   make gpu-bundle   packs build/pipeshard-gpu.tar.xz, which checks a machine with a GPU
 
 PRESET ?= default
 # nproc would obey these two variables, which are meant for OpenMP programs.
 JOBS ?= $(shell env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
 
-.PHONY: program test demo clean
+.PHONY: product program test demo gpu-bundle clean
 .NOTPARALLEL:
 
-program:
+product program:
 	cmake --preset $(PRESET) --log-level=WARNING
-	cmake --build --preset program --parallel $(JOBS)
+	cmake --build --preset $@ --parallel $(JOBS)
 
 test:
 	scripts/install_packages.sh build
@@ -27,6 +28,11 @@ demo:
 	build/bin/pipeshard train gpt:layers=2,hidden=128,heads=4,seq=64,vocab=256 \
 	  --data build/demo.txt --mesh 2x1 --stages 2 --microbatches 4 --batch 32 \
 	  --optimizer adamw --lr 3e-3 --steps 300
+
+gpu-bundle:
+	cmake --preset $(PRESET) --log-level=WARNING -DPIPESHARD_CUDA=ON
+	cmake --build build --parallel $(JOBS) --target pipeshard_product kernel_test devices_test
+	python3 scripts/gpu_bundle.py build
 
 clean:
 	rm -rf build

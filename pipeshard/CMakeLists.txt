@@ -44,3 +44,10 @@ pipeshard_let_load_modules(pipeshard_cli)
 # The flags are parsed once, and CLI11 compiles far faster unoptimized.
 set_source_files_properties(launcher/cli/flags.cc launcher/cli/main.cc PROPERTIES
   COMPILE_DEFINITIONS PIPESHARD_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)
+
+# The program, and its CUDA back end where there is a toolkit.
+add_custom_target(pipeshard_product)
+add_dependencies(pipeshard_product pipeshard_cli)
+if(PIPESHARD_HAS_CUDA)
+  add_dependencies(pipeshard_product pipeshard_cuda)
+endif()

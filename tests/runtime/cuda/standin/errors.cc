@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "tests/runtime/cuda/standin/state.h"
+#include "tests/runtime/cuda/standin/violations.h"
 
 namespace pipeshard::standin {
 namespace {

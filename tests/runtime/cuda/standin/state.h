@@ -115,8 +115,6 @@ cudaError_t Fail(cudaError_t error);
 cudaError_t Refuse(std::string description);
 // cudaSuccess unless there has been a violation.
 cudaError_t StickyError();
-// Gives the first violation, if any, and lets calls succeed again.
-std::string TakeViolation();
 // Lets the calling thread touch device memory, which faults on others where the machine can tell.
 void ActAsDevice();
 
