@@ -127,6 +127,8 @@ Stream* FindStream(cudaStream_t handle);
 // Checks the work as Enqueue does, but for the current device, and queues it.
 cudaError_t Submit(Stream& stream, Work work);
 cudaError_t SubmitOnCurrentDevice(cudaStream_t handle, Work work);
+// The streams and events that this thread has queried since it last issued work.
+std::set<const void*>& AskedSinceIssue();
 // Orders the stream's later work after the clock.
 void Join(Stream& stream, const Clock& clock);
 void Finish(Stream& stream);

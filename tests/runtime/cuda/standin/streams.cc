@@ -10,9 +10,18 @@ namespace {
 
 constexpr int kGreatestPriority = -5;
 
+// A thread that polls between its launches would see work finish by luck, which hides a missing
+// wait. So it learns of nothing new until it asks again without having issued anything.
+bool IsTooEarly(const void* handle, const Clock& clock) {
+  const auto is_known = [](const auto& entry) { return entry.second <= entry.first->seen; };
+  return !std::all_of(clock.begin(), clock.end(), is_known) &&
+         AskedSinceIssue().insert(handle).second;
+}
+
 // A caller that polls would take the processor from the work, so "not ready" comes after a pause.
-cudaError_t Query(Lock& lock, const Clock& clock) {
+cudaError_t Query(Lock& lock, const void* handle, const Clock& clock) {
   if (const cudaError_t error = StickyError()) return error;
+  if (IsTooEarly(handle, clock)) return cudaErrorNotReady;
   if (HasFinished(clock)) {
     Observe(clock);
     return cudaSuccess;
@@ -111,7 +120,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t handle) {
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
   Lock lock = LockRuntime();
   const Stream* const stream = FindStream(handle);
-  return stream == nullptr ? RefuseHandle(__func__) : Query(lock, Clock(stream->clock));
+  return stream == nullptr ? RefuseHandle(__func__) : Query(lock, stream, Clock(stream->clock));
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
@@ -178,7 +187,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   Lock lock = LockRuntime();
-  return IsLive(event) ? Query(lock, ClockOf(event)) : RefuseHandle(__func__);
+  return IsLive(event) ? Query(lock, event, ClockOf(event)) : RefuseHandle(__func__);
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {

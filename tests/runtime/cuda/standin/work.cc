@@ -91,6 +91,7 @@ void Queue(Stream& stream, Work work) {
   static std::once_flag started;
   std::call_once(started, [] { std::thread(RunWork).detach(); });
   std::erase_if(stream.clock, [](const auto& entry) { return entry.second <= entry.first->seen; });
+  AskedSinceIssue().clear();
   Merge(work.after, stream.clock);
   work.ticket = stream.issued = stream.clock[&stream] = ++TheRuntime().last_ticket;
   const auto name = std::make_shared<const std::string>(std::move(work.name));
@@ -110,6 +111,11 @@ Runtime& TheRuntime() {
 }
 
 Lock LockRuntime() { return Lock(TheRuntime().mutex); }
+
+std::set<const void*>& AskedSinceIssue() {
+  thread_local std::set<const void*> asked;
+  return asked;
+}
 
 cudaError_t Submit(Stream& stream, Work work) {
   if (const cudaError_t error = StickyError()) return error;
