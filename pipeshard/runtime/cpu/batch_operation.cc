@@ -30,7 +30,7 @@ class LegWriter {
   }
 
   void Add(int peer, const std::byte* start, int64_t bytes, const Collective* announced,
-           const Accumulation& accumulation = {}) {
+           const ReceiveAccumulation& accumulation = {}) {
     if (announced == nullptr && bytes == 0) return;
     if (announced == nullptr || announced->kind == Collective::Kind::kAllToAll) Greet(peer);
     Leg& leg = LegOf(peer);

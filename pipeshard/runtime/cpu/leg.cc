@@ -21,7 +21,7 @@ void Leg::AddSignatures(absl::Span<const Signature> signatures) {
   Add({reinterpret_cast<std::byte*>(wire), signatures.size() * sizeof(Signature)}, {}, expected);
 }
 
-void Leg::AddData(const std::byte* start, int64_t bytes, Accumulation accumulation) {
+void Leg::AddData(const std::byte* start, int64_t bytes, ReceiveAccumulation accumulation) {
   for (int64_t offset = 0; offset < bytes; offset += most_bytes_) {
     const int64_t size = std::min(most_bytes_, bytes - offset);
     Add(absl::MakeSpan(const_cast<std::byte*>(start) + offset, size), accumulation, nullptr);
@@ -29,7 +29,7 @@ void Leg::AddData(const std::byte* start, int64_t bytes, Accumulation accumulati
   }
 }
 
-void Leg::Add(absl::Span<std::byte> message, const Accumulation& accumulation,
+void Leg::Add(absl::Span<std::byte> message, const ReceiveAccumulation& accumulation,
               const Signature* expected) {
   if (parcels_.empty() || expected != nullptr || parcels_.back().expected != nullptr ||
       parcels_.back().bytes >= most_bytes_) {

@@ -19,7 +19,7 @@ class Leg {
 
   // A receiver compares signatures with its own before it takes anything that follows them.
   void AddSignatures(absl::Span<const Signature> signatures);
-  void AddData(const std::byte* start, int64_t bytes, Accumulation accumulation = {});
+  void AddData(const std::byte* start, int64_t bytes, ReceiveAccumulation accumulation = {});
 
   void Start();
   absl::StatusOr<CpuOperation::Step> Advance();
@@ -36,7 +36,7 @@ class Leg {
     const Signature* expected = nullptr;  // Set if its one message is signatures to compare.
   };
 
-  void Add(absl::Span<std::byte> message, const Accumulation& accumulation,
+  void Add(absl::Span<std::byte> message, const ReceiveAccumulation& accumulation,
            const Signature* expected);
   void StartParcel();
   absl::Status Compare(const Parcel& parcel) const;
@@ -47,7 +47,7 @@ class Leg {
   int64_t most_bytes_;
   ChannelEnd* end_;
   std::vector<absl::Span<std::byte>> messages_;
-  std::vector<Accumulation> accumulations_;
+  std::vector<ReceiveAccumulation> accumulations_;
   std::vector<std::vector<Signature>> signatures_;
   std::vector<Parcel> parcels_;
   size_t next_ = 0;

@@ -14,7 +14,7 @@ namespace pipeshard {
 using Batch = absl::Span<const absl::Span<std::byte>>;
 
 // Makes a receive reduce instead of copy: its message becomes op(own, arriving).
-struct Accumulation {
+struct ReceiveAccumulation {
   // As long as the message, and may be the message itself. Null stands for a plain copy.
   const std::byte* own = nullptr;
   DType dtype = DType::kFloat32;
@@ -23,7 +23,7 @@ struct Accumulation {
 };
 
 // One for each message of a batch, or none at all.
-using Accumulations = absl::Span<const Accumulation>;
+using Accumulations = absl::Span<const ReceiveAccumulation>;
 
 // A message is cut only at multiples of this, so that no element is cut.
 inline constexpr size_t kCutBytes = 8;
@@ -31,7 +31,7 @@ inline constexpr size_t kCutBytes = 8;
 // Where the bytes of one part of a message go.
 struct Destination {
   absl::Span<std::byte> bytes;
-  Accumulation accumulation;
+  ReceiveAccumulation accumulation;
 
   // Copies or accumulates bytes.size() bytes.
   void Fill(const std::byte* arriving) const;

@@ -140,7 +140,7 @@ TEST_P(TransportTest, AReceiveAccumulates) {
     std::vector<int64_t> apart(count, 9);
     const std::vector sends = {BytesOf(odd), BytesOf(sent), BytesOf(sent)};
     const std::vector receives = {BytesOf(odd_copy), BytesOf(in_place), BytesOf(apart)};
-    const std::vector<Accumulation> accumulations = {
+    const std::vector<ReceiveAccumulation> accumulations = {
         {},
         {BytesOf(in_place).data(), DType::kInt64, ReduceOp::kSum},
         {BytesOf(own).data(), DType::kInt64, ReduceOp::kProduct, false}};
