@@ -9,6 +9,8 @@ pipeshard_add_proto_library(cluster_proto FILES cluster)
 pipeshard_add_proto_library(worker_proto GRPC FILES rendezvous worker)
 target_link_libraries(pipeshard_worker_proto PUBLIC pipeshard_proto)
 
+pipeshard_add_library(rpc rpc PUBLIC pipeshard_base PRIVATE gRPC::grpc++)
+
 pipeshard_add_library(mesh mesh PUBLIC pipeshard_base PRIVATE pipeshard_cluster_proto)
 
 pipeshard_add_library(plan plan
@@ -18,7 +20,7 @@ pipeshard_add_library(plan plan
 pipeshard_add_library(compiler compiler PUBLIC pipeshard_plan PRIVATE PkgConfig::re2)
 
 pipeshard_add_library(runtime runtime
-  PUBLIC pipeshard_plan
+  PUBLIC pipeshard_plan pipeshard_rpc
   PRIVATE pipeshard_worker_proto DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX PkgConfig::ucx
     Threads::Threads ${CMAKE_DL_LIBS})
 if(PIPESHARD_HAS_CUDA)
@@ -28,7 +30,7 @@ endif()
 pipeshard_add_library(worker worker PUBLIC pipeshard_runtime PRIVATE pipeshard_worker_proto)
 
 pipeshard_add_library(launcher launcher
-  PUBLIC pipeshard_plan
+  PUBLIC pipeshard_plan pipeshard_rpc
   PRIVATE pipeshard_worker_proto nlohmann_json::nlohmann_json Threads::Threads)
 # A path and not a target: the program links this library.
 set_source_files_properties(launcher/local_workers.cc PROPERTIES COMPILE_DEFINITIONS

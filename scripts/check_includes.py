@@ -10,12 +10,13 @@ from pathlib import Path
 MAY_USE = {
     "base": [],
     "proto": [],
+    "rpc": ["base"],
     "mesh": ["base", "proto"],
     "plan": ["mesh"],
     "compiler": ["plan"],
-    "runtime": ["plan"],
+    "runtime": ["plan", "rpc"],
     "worker": ["runtime"],
-    "launcher": ["plan"],
+    "launcher": ["plan", "rpc"],
     "launcher/cli": ["compiler", "worker", "launcher"],
 }
 # Compiling needs no network and no device, and so neither may anything that the compiler uses.

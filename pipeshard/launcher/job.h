@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,9 +11,12 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "pipeshard/base/credentials.h"
 #include "pipeshard/base/tensor.h"
 #include "pipeshard/base/transport_kind.h"
 #include "pipeshard/launcher/job_communicator.h"
+#include "pipeshard/launcher/workers.h"
+#include "pipeshard/mesh/cluster.h"
 #include "pipeshard/plan/plan.h"
 
 namespace pipeshard {
@@ -64,7 +68,13 @@ struct LaunchOptions {
   // A safetensors file of first values, in place of the model's. It is read a few megabytes at a
   // time. It may lack some weights, and those of `weights` take precedence.
   std::string weights_file = {};
+  Workers workers = LocalWorkers{};
+  // Daemons need theirs. Workers that the job starts get a random token, and TLS if it is given.
+  Credentials credentials = {};
 };
+
+// Compiles the job's model again, for the hosts that remain.
+using Recompiler = std::function<absl::StatusOr<Plan>(const Cluster& remaining)>;
 
 struct Evaluation {
   double loss = 0;
@@ -125,6 +135,17 @@ class Job {
   // Writes a checkpoint, and returns its path. A failure to write leaves the job running, and the
   // earlier checkpoints whole.
   absl::StatusOr<std::string> SaveCheckpoint();
+
+  // Whether the job has failed for the loss of a worker: one that ended, froze or was cut off.
+  bool CanRecover() const;
+  // Gets the workers back or, if hosts are gone, takes a plan for the others from `recompile`,
+  // which may be empty. It loads the newest checkpoint, or starts afresh without one; go on from
+  // steps(). If this loses a worker too, the job can recover again.
+  absl::Status Recover(const Recompiler& recompile = {});
+  // The plan that it runs now.
+  const Plan& plan() const;
+  // What a person should know since the last call, such as that a host is slower than planned.
+  std::vector<std::string> TakeWarnings();
 
   // The weights with the model's own names, shapes and types.
   absl::StatusOr<NamedTensors> Weights();

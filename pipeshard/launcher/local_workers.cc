@@ -46,7 +46,7 @@ class LocalLease final : public WorkerLease {
         return absl::UnavailableError(
             absl::StrCat(place, ": ", program, " printed '", line, "' in place of its address"));
       }
-      endpoints_.push_back({std::string(address), token});
+      endpoints_.push_back({std::string(address), {token}});
     }
     return absl::OkStatus();
   }
@@ -122,10 +122,18 @@ absl::StatusOr<std::unique_ptr<WorkerLease>> LocalWorkerProvider::Acquire(
     const proto::Plan& plan, const WaitLimits& limits) {
   const MachineNeeds needs = NeedsOf(plan);
   RETURN_IF_ERROR(CheckFitsThisMachine(needs));
+  hosts_ = needs.hosts;
   ASSIGN_OR_RETURN(GpuAssignment gpus, TakeGpus(plan, program_, limits));
   auto lease = std::make_unique<LocalLease>(needs.devices > UsableCores(), std::move(gpus));
   RETURN_IF_ERROR(lease->Start(program_, needs.hosts, limits));
   return lease;
+}
+
+absl::StatusOr<std::vector<int>> LocalWorkerProvider::FindRemainingHosts(
+    const WaitLimits& /*limits*/) {
+  std::vector<int> all(hosts_);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
 }
 
 }  // namespace pipeshard

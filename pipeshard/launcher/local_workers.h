@@ -28,9 +28,11 @@ class LocalWorkerProvider final : public WorkerProvider {
 
   absl::StatusOr<std::unique_ptr<WorkerLease>> Acquire(const proto::Plan& plan,
                                                        const WaitLimits& limits) override;
+  absl::StatusOr<std::vector<int>> FindRemainingHosts(const WaitLimits& limits) override;
 
  private:
   std::string program_;
+  int hosts_ = 0;
 };
 
 }  // namespace pipeshard

@@ -82,7 +82,7 @@ WorkerClient::Canceller WorkerClient::Start(int host, const char* method, const 
   const auto call = std::make_shared<Call>();
   call->self = call;
   call->on_end = std::move(on_end);
-  call->context.AddMetadata("authorization", "Bearer " + endpoints_[host].token);
+  call->context.AddMetadata("authorization", "Bearer " + endpoints_[host].secrets.token);
   call->reader = channels_->stubs[host].PrepareUnaryCall(
       &call->context, absl::StrCat("/pipeshard.proto.Worker/", method), request, &channels_->queue);
   call->reader->StartCall();

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "pipeshard/rpc/caller.h"
 
 namespace pipeshard {
 namespace proto {
@@ -24,7 +25,7 @@ struct WaitLimits {
 
 struct Endpoint {
   std::string address;
-  std::string token;
+  Secrets secrets;
 };
 
 // Something wrong with a worker's process.
@@ -50,6 +51,7 @@ class WorkerLease {
   virtual std::optional<WorkerFault> FindFault(int host) const = 0;
 };
 
+// It lasts for all of a job's attempts, and outlives its leases.
 class WorkerProvider {
  public:
   virtual ~WorkerProvider() = default;
@@ -57,6 +59,10 @@ class WorkerProvider {
   // Returns once every worker listens. A plan that cannot fit is refused before any is started.
   virtual absl::StatusOr<std::unique_ptr<WorkerLease>> Acquire(const proto::Plan& plan,
                                                                const WaitLimits& limits) = 0;
+  // After a failure, once the lease is gone: gives lost workers a few seconds to come back, and
+  // forgets the hosts that cannot have one. Returns the others, by their numbers in the last plan.
+  // The next plan's hosts are those, in order.
+  virtual absl::StatusOr<std::vector<int>> FindRemainingHosts(const WaitLimits& limits) = 0;
 };
 
 }  // namespace pipeshard

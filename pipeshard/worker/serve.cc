@@ -134,9 +134,9 @@ struct Worker::Parts {
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& options) {
   RETURN_IF_ERROR(CheckWorkerOptions(options));
-  auto parts = std::make_unique<Parts>(options.token);
+  auto parts = std::make_unique<Parts>(options.secrets.token);
   ASSIGN_OR_RETURN(parts->server,
-                   GrpcServer::Start(options.listen, options.token, &parts->service));
+                   GrpcServer::Start(options.listen, options.secrets.token, &parts->service));
   parts->service.SetServer(*parts->server);
   return std::unique_ptr<Worker>(new Worker(std::move(parts)));
 }

@@ -2,15 +2,22 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "pipeshard/rpc/caller.h"
 
 namespace pipeshard {
 
 struct WorkerOptions {
-  std::string listen;  // HOST:PORT; port 0 picks a free one.
-  std::string token;   // Every call must carry it. May be empty only on a loopback address.
+  std::string listen;                // HOST:PORT; port 0 picks a free one.
+  Secrets secrets;                   // Any address but loopback needs a token or TLS.
+  std::vector<std::string> folders;  // It touches files only under these.
+  std::optional<int> cpu_devices;    // The most that it offers. By default, any number.
+  // Whether a launcher has started it for one job, and holds it by other means than a lease.
+  bool is_attached = false;
 };
 
 class Worker {

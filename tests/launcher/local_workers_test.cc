@@ -28,9 +28,9 @@ TEST(LocalWorkersTest, EachJobGetsANewTokenInItsEnvironment) {
   ASSERT_OK_AND_ASSIGN(const auto first, StartScript(script));
   ASSERT_OK_AND_ASSIGN(const auto second, StartScript(script));
   const Endpoint endpoint = first->endpoints().at(1);
-  EXPECT_EQ(endpoint.address, "worker --listen 127.0.0.1:0 " + endpoint.token);
-  EXPECT_EQ(endpoint.token.size(), 32);
-  EXPECT_NE(endpoint.token, second->endpoints().at(1).token);
+  EXPECT_EQ(endpoint.address, "worker --listen 127.0.0.1:0 " + endpoint.secrets.token);
+  EXPECT_EQ(endpoint.secrets.token.size(), 32);
+  EXPECT_NE(endpoint.secrets.token, second->endpoints().at(1).secrets.token);
 }
 
 TEST(LocalWorkersTest, WorkersEndWithTheirLease) {

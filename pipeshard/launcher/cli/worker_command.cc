@@ -24,7 +24,7 @@ absl::Status WorkerCommand(const std::string& listen) {
   if (has_launcher) std::thread(ExitWhenInputEnds).detach();
 
   const std::string token(absl::NullSafeStringView(std::getenv(kTokenVariable)));
-  ASSIGN_OR_RETURN(const auto worker, Worker::Start({.listen = listen, .token = token}));
+  ASSIGN_OR_RETURN(const auto worker, Worker::Start({.listen = listen, .secrets = {token}}));
   const std::string host = listen.substr(0, listen.rfind(':'));
   PrintOutcome(absl::StrCat(kListeningPrefix, host, ":", worker->port(), "\n"));
   // The launcher reads no more, and a library's log, such as NCCL's, would fill the pipe.

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+namespace pipeshard {
+
+// How a launcher and its workers know each other. With both a token and TLS, a call needs both.
+struct Credentials {
+  std::string token = {};  // A shared secret. Without TLS, it crosses the network in the clear.
+
+  // PEM files for mutual TLS: all three, or none.
+  std::string authority_file = {};
+  std::string certificate_file = {};
+  std::string key_file = {};
+};
+
+}  // namespace pipeshard

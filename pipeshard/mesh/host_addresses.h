@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace pipeshard {
+
+// The address of each host of a cluster file; none if it gives none. A plan never holds them.
+absl::StatusOr<std::vector<std::string>> LoadHostAddresses(const std::string& path);
+
+}  // namespace pipeshard

@@ -1,0 +1,1 @@
+#include "pipeshard/rpc/caller.h"

@@ -1,0 +1,40 @@
+// Who makes a call. It includes no gRPC.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "pipeshard/base/credentials.h"
+
+namespace pipeshard {
+
+// Credentials whose files have been read. Nothing may print them.
+struct Secrets {
+  std::string token;
+  std::string authority;  // PEM text.
+  std::string certificate;
+  std::string key;
+
+  bool uses_tls() const { return !certificate.empty(); }
+};
+
+// An error names the file, and never quotes it.
+absl::StatusOr<Secrets> LoadSecrets(const Credentials& credentials);
+// Of a file as people save it: a byte-order mark and white space around the token are dropped.
+absl::StatusOr<std::string> ReadTokenFile(const std::string& path);
+
+// One try of a job at holding workers. A worker that is leased rejects the calls of any other.
+struct Attempt {
+  std::string job;  // Random, and no secret. Empty for a call that belongs to no job.
+  int64_t number = 0;
+
+  bool operator==(const Attempt&) const = default;
+};
+
+struct Caller {
+  Secrets secrets;
+  Attempt attempt;
+};
+
+}  // namespace pipeshard
