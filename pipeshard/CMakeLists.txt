@@ -44,7 +44,8 @@ target_link_libraries(pipeshard_cli PRIVATE
 pipeshard_set_options(pipeshard_cli)
 pipeshard_let_load_modules(pipeshard_cli)
 # The flags are parsed once, and CLI11 compiles far faster unoptimized.
-set_source_files_properties(launcher/cli/flags.cc launcher/cli/main.cc PROPERTIES
+set_source_files_properties(launcher/cli/credential_flags.cc launcher/cli/flags.cc
+  launcher/cli/main.cc PROPERTIES
   COMPILE_DEFINITIONS PIPESHARD_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)
 
 # The program, and its CUDA back end where there is a toolkit.

@@ -1,0 +1,14 @@
+// The flags by which a launcher and its workers know each other.
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include "pipeshard/base/credentials.h"
+
+namespace pipeshard::cli {
+
+// --token-file, --tls-ca, --tls-cert and --tls-key. Without the first, the token is that of
+// $PIPESHARD_TOKEN. `credentials` must outlive the parsing.
+void AddCredentialFlags(CLI::App& command, Credentials& credentials);
+
+}  // namespace pipeshard::cli
