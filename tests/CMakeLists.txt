@@ -74,6 +74,16 @@ target_compile_features(hung_storage PRIVATE cxx_std_20)
 set_tests_properties(cli PROPERTIES ENVIRONMENT
   "PIPESHARD=$<TARGET_FILE:pipeshard_cli>;HUNG_STORAGE=$<TARGET_FILE:hung_storage>")
 
+file(GLOB cluster_tests CONFIGURE_DEPENDS cluster/test_*.py)
+foreach(source IN LISTS cluster_tests)
+  cmake_path(GET source STEM module)
+  string(REGEX REPLACE "^test_" "cluster_" name ${module})
+  add_test(NAME ${name} COMMAND Python3::Interpreter -m unittest --verbose ${module})
+  set_property(TEST ${name} PROPERTY ENVIRONMENT
+    PIPESHARD=$<TARGET_FILE:pipeshard_cli> HUNG_STORAGE=$<TARGET_FILE:hung_storage>
+    PYTHONPATH=${CMAKE_CURRENT_SOURCE_DIR}/cli:${CMAKE_CURRENT_SOURCE_DIR}/cluster)
+endforeach()
+
 add_test(NAME scripts
   COMMAND Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/scripts)
 
