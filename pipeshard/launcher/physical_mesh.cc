@@ -85,15 +85,16 @@ absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> PhysicalMeshGroup::Form(
     const WorkerSettings& settings) {
   RETURN_IF_ERROR(CheckFeedSizes(plan));
   ASSIGN_OR_RETURN(std::unique_ptr<WorkerLease> lease, provider.Acquire(plan, limits));
-  std::unique_ptr<PhysicalMeshGroup> group(new PhysicalMeshGroup(plan, std::move(lease), limits));
+  std::unique_ptr<PhysicalMeshGroup> group(
+      new PhysicalMeshGroup(plan, std::move(lease), limits, settings.attempt));
   ASSIGN_OR_RETURN(const proto::ConnectRequest meeting, group->LoadPlan(settings));
   RETURN_IF_ERROR(group->Connect(meeting));
   return group;
 }
 
 PhysicalMeshGroup::PhysicalMeshGroup(const proto::Plan& plan, std::unique_ptr<WorkerLease> lease,
-                                     const WaitLimits& limits)
-    : plan_(plan), limits_(limits), client_(std::move(lease)) {
+                                     const WaitLimits& limits, const Attempt& attempt)
+    : plan_(plan), limits_(limits), client_(std::move(lease), attempt) {
   const std::vector<DevicePlace> places = DevicePlaces(plan);
   for (int index = 0; index < plan.meshes_size(); ++index) {
     const PhysicalMesh& mesh = meshes_.emplace_back(plan, index, places);

@@ -56,6 +56,7 @@ class ProgramRun {
 struct WorkerSettings {
   TransportKind transport = TransportKind::kAutomatic;
   bool is_traced = false;
+  Attempt attempt = {};
 };
 
 // All meshes of a plan, with the workers that they share. It must outlive its series and runs.
@@ -84,7 +85,7 @@ class PhysicalMeshGroup {
 
  private:
   PhysicalMeshGroup(const proto::Plan& plan, std::unique_ptr<WorkerLease> lease,
-                    const WaitLimits& limits);
+                    const WaitLimits& limits, const Attempt& attempt);
   // Returns what the hosts need in order to meet.
   absl::StatusOr<proto::ConnectRequest> LoadPlan(const WorkerSettings& settings);
   absl::Status Connect(const proto::ConnectRequest& request);

@@ -41,7 +41,7 @@ class WorkerClient {
   // Ends a call early. It does not wait, and does nothing to a call that has ended.
   using Canceller = std::function<void()>;
 
-  explicit WorkerClient(std::unique_ptr<WorkerLease> lease);
+  WorkerClient(std::unique_ptr<WorkerLease> lease, Attempt attempt);
   // Every call must have ended.
   ~WorkerClient();
 
@@ -57,6 +57,7 @@ class WorkerClient {
   struct Channels;
 
   std::unique_ptr<WorkerLease> lease_;
+  Attempt attempt_;
   std::vector<Endpoint> endpoints_;
   std::unique_ptr<Channels> channels_;
 };

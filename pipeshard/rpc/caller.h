@@ -19,6 +19,8 @@ struct Secrets {
   bool uses_tls() const { return !certificate.empty(); }
 };
 
+// Refuses a token that a call cannot carry.
+absl::Status CheckToken(const std::string& token);
 // An error names the file, and never quotes it.
 absl::StatusOr<Secrets> LoadSecrets(const Credentials& credentials);
 // Of a file as people save it: a byte-order mark and white space around the token are dropped.
@@ -31,6 +33,9 @@ struct Attempt {
 
   bool operator==(const Attempt&) const = default;
 };
+
+// Refuses a worker's call unless it belongs to the attempt that the worker serves.
+absl::Status CheckAttempt(const Attempt& calling, const Attempt& present);
 
 struct Caller {
   Secrets secrets;

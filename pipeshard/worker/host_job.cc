@@ -43,7 +43,7 @@ absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOption
                                                        bool cores_are_shared, std::vector<int> gpus,
                                                        const NetworkOptions& network) {
   std::unique_ptr<HostJob> job(
-      new HostJob(PlanAccess::Message(plan).devices_per_host_size(), options, network.token));
+      new HostJob(PlanAccess::Message(plan).devices_per_host_size(), options, network.caller));
   if (job->hosts_ > 1) {
     ASSIGN_OR_RETURN(job->network_, CreateNetwork(network));
   }
@@ -62,12 +62,12 @@ absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOption
   return job;
 }
 
-HostJob::HostJob(int hosts, const ExecutorOptions& options, std::string token)
+HostJob::HostJob(int hosts, const ExecutorOptions& options, Caller caller)
     : hosts_(hosts),
       host_(options.host),
       timeout_seconds_(options.timeout_seconds),
       is_traced_(options.traced_spans > 0),
-      token_(std::move(token)) {}
+      caller_(std::move(caller)) {}
 
 std::string HostJob::network_address() const {
   return network_ == nullptr ? "" : network_->address();
@@ -84,7 +84,7 @@ absl::Status HostJob::Connect(const proto::ConnectRequest& request, IsCancelled 
   if (peers_ != nullptr) return absl::FailedPreconditionError("the job is connected already");
   const std::vector<std::string> addresses(request.addresses().begin(), request.addresses().end());
   network_addresses_.assign(request.network_addresses().begin(), request.network_addresses().end());
-  peers_ = std::make_unique<PeerProgress>(addresses, host_, token_);
+  peers_ = std::make_unique<PeerProgress>(addresses, host_, caller_);
   const absl::Status status = ConnectNetwork(is_cancelled);
   if (!status.ok()) return Abort(At(absl::StrCat("host ", host_), status));
   CommunicatorKeys keys;

@@ -27,6 +27,7 @@ class HostJob {
                                                        bool cores_are_shared, std::vector<int> gpus,
                                                        const NetworkOptions& network);
 
+  const Attempt& attempt() const { return caller_.attempt; }
   // Empty if the plan has one host.
   std::string network_address() const;
   CommunicatorKeys keys() const { return backend().keys(); }
@@ -58,7 +59,7 @@ class HostJob {
   absl::Status Abort(const absl::Status& error);
 
  private:
-  HostJob(int hosts, const ExecutorOptions& options, std::string token);
+  HostJob(int hosts, const ExecutorOptions& options, Caller caller);
 
   Backend& backend() const { return gpus_ != nullptr ? *gpus_ : *cpus_; }
   absl::Status ConnectNetwork(IsCancelled is_cancelled);
@@ -74,7 +75,7 @@ class HostJob {
   const int host_;
   const double timeout_seconds_;
   const bool is_traced_;
-  const std::string token_;
+  const Caller caller_;
   std::unique_ptr<Network> network_;  // Null if the plan has one host.
   std::unique_ptr<Backend> cpus_;     // A job's communicators use it on every host.
   std::unique_ptr<Backend> gpus_;     // Null on a host of CPUs.

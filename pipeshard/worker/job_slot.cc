@@ -10,7 +10,7 @@ namespace {
 absl::Status Stopping() { return absl::UnavailableError("the worker is stopping"); }
 
 absl::StatusOr<NetworkOptions> ReadNetworkOptions(const proto::LoadPlanRequest& request,
-                                                  GrpcServer& server) {
+                                                  const Attempt& attempt, GrpcServer& server) {
   if (request.transport() < 0 || request.transport() > static_cast<int>(TransportKind::kGrpc)) {
     return InvalidArgument("this worker has no transport number ", request.transport());
   }
@@ -19,19 +19,19 @@ absl::StatusOr<NetworkOptions> ReadNetworkOptions(const proto::LoadPlanRequest& 
                         .host = request.host(),
                         .address = request.address(),
                         .server = &server,
-                        .token = server.token()};
+                        .caller = {server.secrets(), attempt}};
 }
 
 }  // namespace
 
-absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, GrpcServer& server,
-                           proto::LoadPlanResponse& response) {
+absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, const Attempt& attempt,
+                           GrpcServer& server, proto::LoadPlanResponse& response) {
   ASSIGN_OR_RETURN(Plan plan, PlanAccess::Parse(request.plan()));
   ExecutorOptions options = {.host = request.host(),
                              .timeout_seconds = request.timeout_seconds(),
                              .traced_spans = request.traced_spans()};
   RETURN_IF_ERROR(CheckExecutorOptions(plan, options));
-  ASSIGN_OR_RETURN(const NetworkOptions network, ReadNetworkOptions(request, server));
+  ASSIGN_OR_RETURN(const NetworkOptions network, ReadNetworkOptions(request, attempt, server));
 
   const std::lock_guard loading(loading_);
   if (closed_) return Stopping();
@@ -46,9 +46,10 @@ absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, GrpcServer& se
   return absl::OkStatus();
 }
 
-absl::Status JobSlot::With(absl::FunctionRef<absl::Status(HostJob&)> use) {
+absl::Status JobSlot::With(const Attempt& attempt, absl::FunctionRef<absl::Status(HostJob&)> use) {
   std::unique_lock lock(mutex_);
   if (job_ == nullptr) return absl::FailedPreconditionError("the worker has no plan loaded");
+  RETURN_IF_ERROR(CheckAttempt(attempt, job_->attempt()));
   HostJob& job = *job_;
   ++users_;
   lock.unlock();

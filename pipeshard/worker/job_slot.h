@@ -14,11 +14,11 @@ class JobSlot {
  public:
   // Ends the present job and frees its memory, and then loads the new one. A bad request leaves the
   // present job alone.
-  absl::Status Load(const proto::LoadPlanRequest& request, GrpcServer& server,
-                    proto::LoadPlanResponse& response);
+  absl::Status Load(const proto::LoadPlanRequest& request, const Attempt& attempt,
+                    GrpcServer& server, proto::LoadPlanResponse& response);
 
-  // The job lives until `use` returns.
-  absl::Status With(absl::FunctionRef<absl::Status(HostJob&)> use);
+  // The job lives until `use` returns. Only the attempt that loaded it may use it.
+  absl::Status With(const Attempt& attempt, absl::FunctionRef<absl::Status(HostJob&)> use);
 
   // Ends the job, and refuses every later one.
   void Close();

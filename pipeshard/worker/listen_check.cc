@@ -5,7 +5,7 @@
 namespace pipeshard {
 
 absl::Status CheckWorkerOptions(const WorkerOptions& options) {
-  return CheckListenAddress(options.listen, options.secrets.token, "worker");
+  return CheckListenAddress(options.listen, options.secrets, "worker");
 }
 
 }  // namespace pipeshard

@@ -5,7 +5,7 @@
 
 namespace pipeshard {
 
-// Refuses a malformed address or token, and an address beyond loopback without a token. It
+// Refuses a malformed address or token, and an address beyond loopback without a token or TLS. It
 // resolves no name and opens no socket.
 absl::Status CheckWorkerOptions(const WorkerOptions& options);
 

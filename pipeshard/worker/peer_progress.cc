@@ -3,7 +3,7 @@
 #include <chrono>
 
 #include "pipeshard/proto/worker.grpc.pb.h"
-#include "pipeshard/runtime/transport/grpc_support.h"
+#include "pipeshard/rpc/channel.h"
 
 namespace pipeshard {
 namespace {
@@ -25,8 +25,8 @@ struct PeerProgress::Peer {
   int64_t operations = 0;
 };
 
-PeerProgress::PeerProgress(absl::Span<const std::string> addresses, int own_host, std::string token)
-    : token_(std::move(token)) {
+PeerProgress::PeerProgress(absl::Span<const std::string> addresses, int own_host, Caller caller)
+    : caller_(std::move(caller)) {
   for (int host = 0; host < std::ssize(addresses); ++host) {
     if (host != own_host) peers_.push_back({addresses[host]});
   }
@@ -40,8 +40,11 @@ int64_t PeerProgress::Ask(int64_t awaited_runs) {
   for (size_t i = 0; i < peers_.size(); ++i) {
     Peer& peer = peers_[i];
     Question& question = questions[i];
-    if (peer.stub == nullptr) peer.stub = proto::Worker::NewStub(CreateWorkerChannel(peer.address));
-    AddToken(question.context, token_);
+    if (peer.stub == nullptr) {
+      peer.stub =
+          proto::Worker::NewStub(OpenChannel(peer.address, caller_.secrets, ChannelUse::kPeer));
+    }
+    StampCall(question.context, caller_);
     question.context.set_deadline(std::chrono::system_clock::now() + kAnswerTime);
     question.call = peer.stub->AsyncGetProgress(&question.context, {}, &queue);
     question.call->Finish(&question.answer, &question.status, &question);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/types/span.h"
+#include "pipeshard/rpc/caller.h"
 
 namespace pipeshard {
 
@@ -14,7 +15,7 @@ namespace pipeshard {
 class PeerProgress {
  public:
   // `addresses` has a HOST:PORT for each host. Nothing is connected before the first question.
-  PeerProgress(absl::Span<const std::string> addresses, int own_host, std::string token);
+  PeerProgress(absl::Span<const std::string> addresses, int own_host, Caller caller);
   ~PeerProgress();
 
   // The sum of their latest answers. Takes at most a second; a silent host has not moved. One that
@@ -24,7 +25,7 @@ class PeerProgress {
  private:
   struct Peer;
 
-  std::string token_;
+  Caller caller_;
   std::vector<Peer> peers_;
   int64_t late_answers_ = 0;
 };

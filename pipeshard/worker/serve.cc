@@ -6,8 +6,8 @@
 #include "pipeshard/base/file_call.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/proto/worker.grpc.pb.h"
+#include "pipeshard/rpc/channel.h"
 #include "pipeshard/runtime/transport/grpc_server.h"
-#include "pipeshard/runtime/transport/grpc_support.h"
 #include "pipeshard/worker/job_slot.h"
 #include "pipeshard/worker/listen_check.h"
 
@@ -19,14 +19,16 @@ using grpc::ServerContext;
 // Each call runs on a thread of gRPC's pool. Deliver is left to the server's network thread.
 class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Worker::Service> {
  public:
-  explicit Service(std::string token) : token_(std::move(token)) {}
+  explicit Service(Secrets secrets) : secrets_(std::move(secrets)) {}
 
   void SetServer(GrpcServer& server) { server_promise_.set_value(&server); }
   void Close() { slot_.Close(); }
 
   grpc::Status LoadPlan(ServerContext* context, const proto::LoadPlanRequest* request,
                         proto::LoadPlanResponse* response) override {
-    return Serve(*context, [&] { return slot_.Load(*request, *server_.get(), *response); });
+    return Serve(*context, [&](const Attempt& attempt) {
+      return slot_.Load(*request, attempt, *server_.get(), *response);
+    });
   }
 
   grpc::Status Connect(ServerContext* context, const proto::ConnectRequest* request,
@@ -89,8 +91,8 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
       if (!job.is_spare()) response->set_runs_begun(job.runs_begun());
       return absl::OkStatus();
     };
-    return Serve(*context, [&] {
-      slot_.With(read).IgnoreError();  // A worker without a job has done nothing.
+    return Serve(*context, [&](const Attempt& attempt) {
+      slot_.With(attempt, read).IgnoreError();  // For an attempt without a job it has done nothing.
       if (const auto call = FileCall::Oldest()) response->set_file_call(call->description);
       response->set_clock(ClockNanoseconds());
       return absl::OkStatus();
@@ -106,17 +108,18 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
   }
 
  private:
-  grpc::Status Serve(const ServerContext& context, absl::FunctionRef<absl::Status()> call) const {
-    const absl::Status allowed = CheckToken(context, token_);
-    return ToGrpc(allowed.ok() ? call() : allowed);
+  grpc::Status Serve(const ServerContext& context,
+                     absl::FunctionRef<absl::Status(const Attempt&)> call) const {
+    const absl::StatusOr<Attempt> attempt = AuthenticateCall(context, secrets_);
+    return ToGrpc(attempt.ok() ? call(*attempt) : attempt.status());
   }
 
   grpc::Status ServeJob(const ServerContext& context,
                         absl::FunctionRef<absl::Status(HostJob&)> call) {
-    return Serve(context, [&] { return slot_.With(call); });
+    return Serve(context, [&](const Attempt& attempt) { return slot_.With(attempt, call); });
   }
 
-  const std::string token_;
+  const Secrets secrets_;
   // A call can arrive before GrpcServer::Start has returned.
   std::promise<GrpcServer*> server_promise_;
   const std::shared_future<GrpcServer*> server_ = server_promise_.get_future();
@@ -126,7 +129,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
 }  // namespace
 
 struct Worker::Parts {
-  explicit Parts(const std::string& token) : service(token) {}
+  explicit Parts(const Secrets& secrets) : service(secrets) {}
 
   Service service;
   std::unique_ptr<GrpcServer> server;
@@ -134,9 +137,9 @@ struct Worker::Parts {
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& options) {
   RETURN_IF_ERROR(CheckWorkerOptions(options));
-  auto parts = std::make_unique<Parts>(options.secrets.token);
+  auto parts = std::make_unique<Parts>(options.secrets);
   ASSIGN_OR_RETURN(parts->server,
-                   GrpcServer::Start(options.listen, options.secrets.token, &parts->service));
+                   GrpcServer::Start(options.listen, options.secrets, &parts->service));
   parts->service.SetServer(*parts->server);
   return std::unique_ptr<Worker>(new Worker(std::move(parts)));
 }

@@ -107,7 +107,7 @@ class TaskSeriesTest : public ::testing::Test {
 
   std::array<MockWorker, 2> workers_;
   std::atomic<int> dead_host_ = -1;
-  WorkerClient client_{std::make_unique<Lease>(*this)};
+  WorkerClient client_{std::make_unique<Lease>(*this), Attempt{}};
 };
 
 TEST_F(TaskSeriesTest, SendsEveryCallBeforeItWaits) {

@@ -26,7 +26,7 @@ struct Host {
       : transport(kind),
         worker(Worker::Start({"127.0.0.1:0", kToken}).value()),
         address(absl::StrCat("127.0.0.1:", worker->port())),
-        stub(proto::Worker::NewStub(CreateWorkerChannel(address))) {}
+        stub(proto::Worker::NewStub(OpenChannel(address, {}, ChannelUse::kPeer))) {}
 
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
@@ -34,7 +34,7 @@ struct Host {
                                 const Request& request = {},
                                 std::chrono::milliseconds deadline = 60s) const {
     grpc::ClientContext context;
-    AddToken(context, token);
+    StampCall(context, {{token}});
     context.set_deadline(std::chrono::system_clock::now() + deadline);
     Response response;
     RETURN_IF_ERROR(FromGrpc((*stub.*method)(&context, request, &response)));

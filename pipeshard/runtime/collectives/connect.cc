@@ -27,12 +27,12 @@ absl::Status Check(const ProcessOptions& options, const std::string& own_address
     return InvalidArgument("there is no rank ", options.rank, " among ", options.size);
   }
   RETURN_IF_ERROR(internal::CheckTimeout(options.timeout_seconds));
-  RETURN_IF_ERROR(CheckListenAddress(options.address, options.token, "communicator"));
+  RETURN_IF_ERROR(CheckListenAddress(options.address, {options.token}, "communicator"));
   const std::string port = options.address.substr(HostOf(options.address).size() + 1);
   if (options.size > 1 && port.find_first_not_of('0') == std::string::npos) {
     return InvalidArgument("the ranks cannot meet at ", options.address, "; give a port above 0");
   }
-  return CheckListenAddress(own_address, options.token, "communicator");
+  return CheckListenAddress(own_address, {options.token}, "communicator");
 }
 
 CommunicatorSpec SpecOf(const std::vector<Card>& cards, int rank) {
@@ -74,7 +74,7 @@ absl::StatusOr<Communicator> Communicator::Connect(const ProcessOptions& options
   ASSIGN_OR_RETURN(transports->network, CreateNetwork({.kind = options.transport,
                                                        .host = options.rank,
                                                        .address = own_address,
-                                                       .token = options.token}));
+                                                       .caller = {{options.token}}}));
   ASSIGN_OR_RETURN(const std::vector<Card> cards,
                    rendezvous->Meet({host, options.island, transports->network->address()}));
   const Links links = LinksOf(transports, cards, options);

@@ -38,7 +38,7 @@ class MeetingService final : public proto::Rendezvous::Service {
 
   grpc::Status Meet(grpc::ServerContext* context, const proto::Arrival* arrival,
                     proto::Meeting* meeting) override {
-    if (!CheckToken(*context, options_.token).ok()) {
+    if (!AuthenticateCall(*context, {options_.token}).ok()) {
       return ToGrpc(absl::UnauthenticatedError("rank 0 has another token"));
     }
     return ToGrpc(Attend(*arrival, *meeting));
@@ -102,7 +102,7 @@ class GrpcRendezvous final : public Rendezvous {
   ~GrpcRendezvous() override { service_.Close(); }
 
   absl::Status Listen() {
-    ASSIGN_OR_RETURN(server_, GrpcServer::Start(options_.address, options_.token, &service_));
+    ASSIGN_OR_RETURN(server_, GrpcServer::Start(options_.address, {options_.token}, &service_));
     return absl::OkStatus();
   }
 
@@ -145,7 +145,7 @@ class GrpcRendezvous final : public Rendezvous {
         absl::StrCat("rank 0 did not answer in ", FormatSeconds(options_.timeout_seconds)));
     if (channel_ == nullptr && !Dial(deadline)) return silence;
     grpc::ClientContext context;
-    AddToken(context, options_.token);
+    StampCall(context, {{options_.token}});
     context.set_deadline(deadline + kAnswerTime);
     arrival.set_seconds(Seconds(deadline - Clock::now()).count());
     const absl::Status status =
@@ -157,7 +157,7 @@ class GrpcRendezvous final : public Rendezvous {
   // Rank 0 may start last. A fresh channel tries again sooner than gRPC's back-off would.
   bool Dial(Clock::time_point deadline) {
     while (Clock::now() < deadline) {
-      channel_ = CreateWorkerChannel(options_.address);
+      channel_ = OpenChannel(options_.address, {options_.token}, ChannelUse::kPeer);
       grpc_connectivity_state state = channel_->GetState(/*try_to_connect=*/true);
       while (state != GRPC_CHANNEL_READY && state != GRPC_CHANNEL_TRANSIENT_FAILURE &&
              channel_->WaitForStateChange(state, deadline)) {

@@ -17,7 +17,6 @@ namespace {
 
 constexpr int kMaxFrameBytes = 4 << 20;
 constexpr int kMinPingMilliseconds = 500;
-constexpr int kKeepaliveMilliseconds = 10'000;
 constexpr std::chrono::seconds kDrainTime(1);
 
 void Configure(grpc::ServerBuilder& builder) {
@@ -33,25 +32,16 @@ void Configure(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxFrameBytes);
 }
 
-bool EqualInConstantTime(const grpc::string_ref& given, const std::string& expected) {
-  if (given.size() != expected.size()) return false;
-  volatile int difference = 0;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    difference = difference | (given.data()[i] ^ expected[i]);
-  }
-  return difference == 0;
-}
-
 }  // namespace
 
 class GrpcServer::State : public std::enable_shared_from_this<State> {
  public:
-  explicit State(std::string token) : token_(std::move(token)) {}
+  explicit State(Secrets secrets) : secrets_(std::move(secrets)) {}
 
   absl::Status Start(const std::string& listen, grpc::Service* service) {
     grpc::ServerBuilder builder;
     Configure(builder);
-    builder.AddListeningPort(listen, grpc::InsecureServerCredentials(), &port_);
+    builder.AddListeningPort(listen, ServerCredentialsOf(secrets_), &port_);
     if (service != nullptr) builder.RegisterService(service);
     builder.RegisterAsyncGenericService(&streams_);
     queue_ = builder.AddCompletionQueue();
@@ -85,23 +75,39 @@ class GrpcServer::State : public std::enable_shared_from_this<State> {
   }
 
   int port() const { return port_; }
-  const std::string& token() const { return token_; }
+  const Secrets& secrets() const { return secrets_; }
   grpc::CompletionQueue& queue() { return *queue_; }
 
-  void Expect(ChannelId id, StreamHandler handler) {
+  void Expect(ChannelId id, Attempt attempt, StreamHandler handler) {
     const std::lock_guard lock(mutex_);
-    expected_[id] = std::move(handler);
+    expected_[id] = {std::move(attempt), std::move(handler)};
   }
 
-  // Empty if no channel expects that stream.
-  StreamHandler Take(ChannelId id) {
+  void Forget(ChannelId id) {
     const std::lock_guard lock(mutex_);
-    auto entry = expected_.extract(id);
-    return entry.empty() ? nullptr : std::move(entry.mapped());
+    expected_.erase(id);
   }
 
  private:
   using Stream = std::shared_ptr<IncomingStream>;
+
+  struct Expectation {
+    Attempt attempt;
+    StreamHandler handler;
+  };
+
+  // A stream that is refused leaves the channel waiting for the right one.
+  absl::StatusOr<StreamHandler> Take(ChannelId id, const Attempt& attempt) {
+    const std::lock_guard lock(mutex_);
+    const auto found = expected_.find(id);
+    if (found == expected_.end()) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("it expects nothing from device ", id.source_device, " for device ",
+                       id.target_device, "; it has not loaded this plan, or is another host"));
+    }
+    RETURN_IF_ERROR(CheckAttempt(attempt, found->second.attempt));
+    return std::move(expected_.extract(found).mapped().handler);
+  }
 
   void Serve() {
     void* tag = nullptr;
@@ -124,38 +130,34 @@ class GrpcServer::State : public std::enable_shared_from_this<State> {
   }
 
   void Admit(const Stream& stream) {
-    const absl::Status allowed = CheckToken(stream->context, token_);
-    if (!allowed.ok()) return Refuse(stream, allowed);
+    const absl::StatusOr<Attempt> attempt = AuthenticateCall(stream->context, secrets_);
+    if (!attempt.ok()) return Refuse(stream, attempt.status());
     if (stream->context.method() != kDeliverMethod) {
       return Refuse(stream, absl::UnimplementedError("this worker has no such method"));
     }
-    stream->reader.Read(&stream->chunk, Then([this, stream](bool) { Dispatch(stream); }));
+    stream->reader.Read(&stream->chunk,
+                        Then([this, stream, attempt](bool) { Dispatch(stream, *attempt); }));
   }
 
-  void Dispatch(const Stream& stream) {
+  void Dispatch(const Stream& stream, const Attempt& attempt) {
     proto::Chunk first;
     if (!stream->chunk.Valid() ||
         !grpc::SerializationTraits<proto::Chunk>::Deserialize(&stream->chunk, &first).ok()) {
       return Refuse(stream, InvalidArgument("a stream must begin by naming its channel"));
     }
-    const StreamHandler handler =
-        Take({first.communicator(), first.source_device(), first.target_device()});
-    if (handler == nullptr) {
-      return Refuse(
-          stream, absl::FailedPreconditionError(absl::StrCat(
-                      "it expects nothing from device ", first.source_device(), " for device ",
-                      first.target_device(), "; it has not loaded this plan, or is another host")));
-    }
+    const absl::StatusOr<StreamHandler> handler =
+        Take({first.communicator(), first.source_device(), first.target_device()}, attempt);
+    if (!handler.ok()) return Refuse(stream, handler.status());
     stream->context.AddInitialMetadata(kAcceptedKey, "1");
     stream->reader.SendInitialMetadata(Then([stream](bool) {}));
-    handler(stream);
+    (*handler)(stream);
   }
 
   static void Refuse(const Stream& stream, const absl::Status& reason) {
     stream->reader.Finish(ToGrpc(reason), Then([stream](bool) {}));
   }
 
-  const std::string token_;
+  const Secrets secrets_;
   int port_ = 0;
   grpc::AsyncGenericService streams_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
@@ -167,13 +169,13 @@ class GrpcServer::State : public std::enable_shared_from_this<State> {
   bool stopped_ = false;
 
   std::mutex mutex_;
-  std::map<ChannelId, StreamHandler> expected_;
+  std::map<ChannelId, Expectation> expected_;
 };
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string& listen,
-                                                              const std::string& token,
+                                                              const Secrets& secrets,
                                                               grpc::Service* service) {
-  auto state = std::make_shared<State>(token);
+  auto state = std::make_shared<State>(secrets);
   RETURN_IF_ERROR(state->Start(listen, service));
   return std::unique_ptr<GrpcServer>(new GrpcServer(std::move(state)));
 }
@@ -181,36 +183,13 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string&
 GrpcServer::~GrpcServer() { state_->Stop(); }
 
 int GrpcServer::port() const { return state_->port(); }
-const std::string& GrpcServer::token() const { return state_->token(); }
+const Secrets& GrpcServer::secrets() const { return state_->secrets(); }
 grpc::CompletionQueue& GrpcServer::queue() { return state_->queue(); }
 
-void GrpcServer::Expect(ChannelId id, StreamHandler handler) {
-  state_->Expect(id, std::move(handler));
+void GrpcServer::Expect(ChannelId id, Attempt attempt, StreamHandler handler) {
+  state_->Expect(id, std::move(attempt), std::move(handler));
 }
 
-void GrpcServer::Forget(ChannelId id) { state_->Take(id); }
-
-absl::Status CheckToken(const grpc::ServerContext& context, const std::string& token) {
-  const auto given = context.client_metadata().find(kAuthorizationKey);
-  if (token.empty() || (given != context.client_metadata().end() &&
-                        EqualInConstantTime(given->second, Authorization(token)))) {
-    return absl::OkStatus();
-  }
-  return absl::UnauthenticatedError("the call does not carry this worker's token");
-}
-
-std::shared_ptr<grpc::Channel> CreateWorkerChannel(const std::string& address) {
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-  // A shared connection would bring along an earlier job's failures and their back-off.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  return grpc::CreateCustomChannel(absl::StrCat("dns:///", address),
-                                   grpc::InsecureChannelCredentials(), arguments);
-}
+void GrpcServer::Forget(ChannelId id) { state_->Forget(id); }
 
 }  // namespace pipeshard

@@ -5,11 +5,11 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "pipeshard/rpc/caller.h"
 #include "pipeshard/runtime/transport/transport.h"
 
 namespace grpc {
 class CompletionQueue;
-class ServerContext;
 class Service;
 }  // namespace grpc
 
@@ -27,17 +27,17 @@ class GrpcServer {
   // `service` may be null. It serves the other methods, must leave Deliver generic, and must
   // outlive the server.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const std::string& listen,
-                                                           const std::string& token,
+                                                           const Secrets& secrets,
                                                            grpc::Service* service);
   // Cancels open calls. Its transports must be gone.
   ~GrpcServer();
 
   int port() const;
-  const std::string& token() const;
+  const Secrets& secrets() const;
   grpc::CompletionQueue& queue();
 
-  // Gives the next stream that names the channel to `handler`. Other streams are refused.
-  void Expect(ChannelId id, StreamHandler handler);
+  // Gives the next stream of `attempt` that names the channel to `handler`. Others are refused.
+  void Expect(ChannelId id, Attempt attempt, StreamHandler handler);
   void Forget(ChannelId id);
 
  private:
@@ -46,9 +46,5 @@ class GrpcServer {
 
   std::shared_ptr<State> state_;
 };
-
-// Whether a call carries the token, in a time that does not depend on where the two differ. An
-// empty token admits every call.
-absl::Status CheckToken(const grpc::ServerContext& context, const std::string& token);
 
 }  // namespace pipeshard

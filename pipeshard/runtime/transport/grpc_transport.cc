@@ -132,7 +132,7 @@ class GrpcTransport::Outbox final : public Pipe {
     const std::lock_guard lock(mutex_);
     if (!error_.ok()) return;
     GrpcServer& server = transport_.server_;
-    AddToken(context_, server.token());
+    StampCall(context_, transport_.caller_);
     context_.set_initial_metadata_corked(true);
     writer_ = grpc::GenericStub(channel).PrepareCall(&context_, kDeliverMethod, &server.queue());
     writer_->StartCall(nullptr);  // Corked, so it completes with the first write.
@@ -236,11 +236,11 @@ absl::StatusOr<std::unique_ptr<Network>> GrpcTransport::Create(const NetworkOpti
   std::unique_ptr<GrpcServer> own_server;
   std::string address = options.address;
   if (options.server == nullptr) {
-    ASSIGN_OR_RETURN(own_server, GrpcServer::Start(address, options.token, nullptr));
+    ASSIGN_OR_RETURN(own_server, GrpcServer::Start(address, options.caller.secrets, nullptr));
     address = absl::StrCat(HostOf(address), ":", own_server->port());
   }
-  std::unique_ptr<GrpcTransport> transport(
-      new GrpcTransport(own_server == nullptr ? *options.server : *own_server, chunk_bytes));
+  std::unique_ptr<GrpcTransport> transport(new GrpcTransport(
+      own_server == nullptr ? *options.server : *own_server, options.caller, chunk_bytes));
   transport->own_server_ = std::move(own_server);
   transport->address_ = std::move(address);
   return transport;
@@ -263,7 +263,7 @@ std::unique_ptr<ChannelEnd> GrpcTransport::OpenSender(ChannelId id, int target_h
 std::unique_ptr<ChannelEnd> GrpcTransport::OpenReceiver(ChannelId id, int /*source_host*/,
                                                         Doorbell& doorbell) {
   const auto inbox = std::make_shared<Inbox>(*this, id, doorbell);
-  server_.Expect(id, [inbox](auto stream) { inbox->Attach(std::move(stream)); });
+  server_.Expect(id, caller_.attempt, [inbox](auto stream) { inbox->Attach(std::move(stream)); });
   return std::make_unique<End>(inbox);
 }
 
@@ -276,7 +276,9 @@ absl::Status GrpcTransport::Connect(absl::Span<const std::string> addresses, dou
   std::map<int, std::shared_ptr<grpc::Channel>> channels;
   for (const std::shared_ptr<Outbox>& outbox : outboxes) {
     std::shared_ptr<grpc::Channel>& channel = channels[outbox->host()];
-    if (channel == nullptr) channel = CreateWorkerChannel(addresses.at(outbox->host()));
+    if (channel == nullptr) {
+      channel = OpenChannel(addresses.at(outbox->host()), caller_.secrets, ChannelUse::kPeer);
+    }
     outbox->Dial(channel);
   }
   for (const std::shared_ptr<Outbox>& outbox : outboxes) {

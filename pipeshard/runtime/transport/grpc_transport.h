@@ -45,11 +45,12 @@ class GrpcTransport final : public Network {
   class Outbox;
   class End;
 
-  GrpcTransport(GrpcServer& server, size_t chunk_bytes)
-      : server_(server), chunk_bytes_(chunk_bytes) {}
+  GrpcTransport(GrpcServer& server, Caller caller, size_t chunk_bytes)
+      : server_(server), caller_(std::move(caller)), chunk_bytes_(chunk_bytes) {}
 
   std::unique_ptr<GrpcServer> own_server_;
   GrpcServer& server_;
+  const Caller caller_;
   std::string address_;
   const size_t chunk_bytes_;
   std::atomic<int64_t> chunks_ = 0;

@@ -11,7 +11,6 @@ namespace pipeshard {
 namespace {
 
 constexpr int kMaxPort = 65535;
-constexpr size_t kMaxTokenBytes = 1024;
 
 bool IsHost(const std::string& host) {
   return IsBracketed(host) || (!host.empty() && host.find_first_of(":/ ") == std::string::npos);
@@ -25,7 +24,7 @@ bool IsPort(const std::string& text) {
 
 }  // namespace
 
-absl::Status CheckListenAddress(const std::string& listen, const std::string& token,
+absl::Status CheckListenAddress(const std::string& listen, const Secrets& secrets,
                                 absl::string_view service) {
   const size_t colon = listen.rfind(':');
   const std::string host = HostOf(listen);
@@ -33,12 +32,8 @@ absl::Status CheckListenAddress(const std::string& listen, const std::string& to
     return InvalidArgument("cannot listen on '", listen,
                            "': give HOST:PORT, such as 127.0.0.1:7000 or [::1]:7000");
   }
-  if (token.size() > kMaxTokenBytes ||
-      !std::all_of(token.begin(), token.end(), absl::ascii_isgraph)) {
-    return InvalidArgument("the token must be at most ", kMaxTokenBytes,
-                           " printable ASCII characters, without spaces or line breaks");
-  }
-  if (token.empty() && !IsLoopback(host)) {
+  RETURN_IF_ERROR(CheckToken(secrets.token));
+  if (secrets.token.empty() && !secrets.uses_tls() && !IsLoopback(host)) {
     return InvalidArgument("anyone who can reach ", listen, " could use this ", service,
                            "; give it a token, or listen on 127.0.0.1");
   }

@@ -4,12 +4,13 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "pipeshard/rpc/caller.h"
 
 namespace pipeshard {
 
-// Refuses a malformed address or token, and an address beyond loopback without a token. It
+// Refuses a malformed address or token, and an address beyond loopback without a token or TLS. It
 // resolves no name and opens no socket. `service` says what would listen, such as "worker".
-absl::Status CheckListenAddress(const std::string& listen, const std::string& token,
+absl::Status CheckListenAddress(const std::string& listen, const Secrets& secrets,
                                 absl::string_view service);
 
 }  // namespace pipeshard

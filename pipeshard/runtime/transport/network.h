@@ -9,6 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "pipeshard/base/transport_kind.h"
+#include "pipeshard/rpc/caller.h"
 #include "pipeshard/runtime/transport/transport.h"
 
 namespace pipeshard {
@@ -39,9 +40,9 @@ struct NetworkOptions {
   // HOST:PORT, as the other hosts reach this one. With a loopback HOST, nothing listens elsewhere.
   std::string address = "127.0.0.1:0";
   // For gRPC: the server at that address, which must outlive the network. Without one, the network
-  // starts its own there, which asks for `token`; port 0 then picks a free one.
+  // starts its own there, which asks for the caller's secrets; port 0 then picks a free one.
   GrpcServer* server = nullptr;
-  std::string token;
+  Caller caller;  // The same on every host.
 };
 
 absl::StatusOr<std::unique_ptr<Network>> CreateNetwork(const NetworkOptions& options);

@@ -78,7 +78,7 @@ class Hosts {
       Transport* transport = &local_;
       if (kind.network) {
         const NetworkOptions options = {
-            .kind = *kind.network, .host = static_cast<int>(networks.size()), .token = token};
+            .kind = *kind.network, .host = static_cast<int>(networks.size()), .caller = {{token}}};
         networks.push_back(kind.chunk_bytes == 0
                                ? CreateNetwork(options).value()
                                : GrpcTransport::Create(options, kind.chunk_bytes).value());

@@ -1,0 +1,39 @@
+// How the launcher and the workers call each other. It includes gRPC, so only source files do.
+#pragma once
+
+#include <grpcpp/grpcpp.h>
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "pipeshard/rpc/caller.h"
+
+namespace pipeshard {
+
+enum class ChannelUse {
+  kLauncher,  // A worker that stops answering fails its calls within seven seconds.
+  kPeer,      // It carries tensors, behind which a ping may wait long.
+};
+
+// A connection of its own to HOST:PORT, made on first use. With TLS, the server's certificate must
+// name HOST.
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Secrets& secrets,
+                                           ChannelUse use);
+
+// With TLS, they admit only clients whose certificate the authority has signed.
+std::shared_ptr<grpc::ServerCredentials> ServerCredentialsOf(const Secrets& secrets);
+
+// Adds the caller's token and attempt to a call that has not started.
+void StampCall(grpc::ClientContext& context, const Caller& caller);
+
+// Checks that a call has all that `secrets` ask for, and returns its attempt. The time does not
+// depend on where two tokens differ.
+absl::StatusOr<Attempt> AuthenticateCall(const grpc::ServerContext& context,
+                                         const Secrets& secrets);
+
+// The two libraries number their codes alike.
+absl::Status FromGrpc(const grpc::Status& status);
+grpc::Status ToGrpc(const absl::Status& status);
+
+}  // namespace pipeshard
