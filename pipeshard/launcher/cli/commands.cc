@@ -96,6 +96,24 @@ absl::StatusOr<Plan> CompileForThisMachine(const ModelFlags& flags, const Compil
                    " is a device's share of this machine's memory; --device-memory sets another."));
 }
 
+void NoteAssumedGpus(const HardwareFlags& flags) {
+  if (flags.device != kAnyGpu) return;
+  PrintNote(
+      "note: this plan assumes the figures of h100-80gb; `pipeshard profile --device cuda` "
+      "measures a machine's own\n");
+}
+
+// This machine's memory and GPUs count only if the workers run here.
+absl::StatusOr<Plan> CompileToLaunch(const ModelFlags& flags, const Compiler& compile,
+                                     const StoredTensors& data, const LaunchOptions& launch) {
+  if (std::holds_alternative<LocalWorkers>(launch.workers)) {
+    return CompileForThisMachine(flags, compile, data, launch);
+  }
+  ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(flags.hardware));
+  NoteAssumedGpus(flags.hardware);
+  return CompileModel(flags, compile, std::move(cluster), data);
+}
+
 }  // namespace
 
 absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_path) {
@@ -108,11 +126,7 @@ absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_p
                                           ModelFiles(message, message.model_path())));
   RETURN_IF_ERROR(plan.Save(plan_path));
   PrintNote(plan.Summary());
-  if (flags.model.hardware.device == kAnyGpu) {
-    PrintNote(
-        "note: this plan assumes the figures of h100-80gb; `pipeshard profile --device cuda` "
-        "measures a machine's own\n");
-  }
+  NoteAssumedGpus(flags.model.hardware);
   PrintOutcome(absl::StrCat("Wrote ", plan_path, "\n"));
   return absl::OkStatus();
 }
@@ -148,7 +162,7 @@ absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run
   ASSIGN_OR_RETURN(const Compiler compile, TrainingCompiler(compile_flags));
   ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(run_flags.data));
   ASSIGN_OR_RETURN(const Plan plan,
-                   CompileForThisMachine(model, compile, data.front().tensors, run_flags.launch));
+                   CompileToLaunch(model, compile, data.front().tensors, run_flags.launch));
   return RunTraining(plan, {"the cluster file", model.hardware.cluster}, std::move(data),
                      run_flags);
 }
@@ -161,7 +175,7 @@ absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags
   };
   ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(flags.data));
   ASSIGN_OR_RETURN(const Plan plan,
-                   CompileForThisMachine(model_flags, compile, data.front().tensors, flags.launch));
+                   CompileToLaunch(model_flags, compile, data.front().tensors, flags.launch));
   return RunInference(plan, {"the cluster file", model_flags.hardware.cluster}, std::move(data),
                       flags);
 }

@@ -3,6 +3,8 @@
 
 #include <limits>
 
+#include "pipeshard/launcher/cli/credential_flags.h"
+
 namespace pipeshard::cli {
 namespace {
 
@@ -149,6 +151,25 @@ void AddCheckpointFlags(CLI::App& command, RunFlags& flags) {
       ->needs(folder);
 }
 
+// Each use passes one word on, as it is.
+CLI::Option* AddWords(CLI::App& command, const std::string& name, std::vector<std::string>& words,
+                      const std::string& help) {
+  return AddFiles(command, name, words, help)->type_name("WORD")->allow_extra_args(false);
+}
+
+void AddSlurmFlags(CLI::App& command, CLI::Option* slurm, SlurmNodes& nodes) {
+  AddFlag(command, "--partition", "NAME", nodes.partition, ParseText, "For Slurm")->needs(slurm);
+  AddFlag(command, "--account", "NAME", nodes.account, ParseText, "For Slurm")->needs(slurm);
+  AddFlag(command, "--time", "LIMIT", nodes.time, ParseText, "For Slurm, such as 2:00:00")
+      ->needs(slurm);
+  AddFlag(command, "--gpus-per-node", "[TYPE:]N", nodes.gpus, ParseText,
+          "For Slurm (default: the plan's)")
+      ->needs(slurm);
+  AddWords(command, "--slurm-option", nodes.options,
+           "For salloc, as in --slurm-option=--qos=high; repeatable")
+      ->needs(slurm);
+}
+
 }  // namespace
 
 void AddMesh(CLI::App& command, std::optional<VirtualMesh::LocalShape>& mesh) {
@@ -213,6 +234,28 @@ void AddInferFlags(CLI::App& command, InferFlags& flags) {
   AddFlag(command, "--weights", "FILE", flags.weights, ParseText,
           "Saved weights, in place of the model's");
   AddLaunchFlags(command, flags.launch);
+}
+
+void AddWorkerFlags(CLI::App& command, WorkerFlags& flags, Credentials& credentials) {
+  command.option_defaults()->group("Workers (default: the daemons of --cluster, or this machine)");
+  CLI::Option* ssh =
+      command.add_flag("--ssh", flags.uses_ssh, "Starts them through ssh at --cluster's addresses");
+  AddWords(command, "--ssh-option", flags.ssh.options,
+           "For ssh, as in --ssh-option=-oIdentityFile=key; repeatable")
+      ->needs(ssh);
+  AddFlag(command, "--remote-program", "PATH", flags.ssh.program, ParseText,
+          "This program on those hosts (default: its path here)")
+      ->needs(ssh);
+  CLI::Option* slurm =
+      command.add_flag("--slurm", flags.uses_slurm,
+                       "Starts them on this allocation's nodes, or asks Slurm for some");
+  AddSlurmFlags(command, slurm->excludes(ssh), flags.slurm);
+  AddFlag(command, "--interface", "NAME", flags.interface, ParseText,
+          "The network interface that workers use, with --ssh or --slurm");
+  AddCredentialFlags(command, credentials);
+  command.get_option("--token-file")->each([&flags](const std::string& /*path*/) {
+    flags.has_token_file = true;
+  });
 }
 
 }  // namespace pipeshard::cli

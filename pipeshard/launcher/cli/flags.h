@@ -7,6 +7,7 @@
 
 #include "pipeshard/launcher/cli/commands.h"
 #include "pipeshard/launcher/cli/flag_values.h"
+#include "pipeshard/launcher/cli/worker_choice.h"
 
 namespace pipeshard::cli {
 
@@ -44,5 +45,6 @@ void AddModelFlags(CLI::App& command, ModelFlags& flags);
 void AddCompileFlags(CLI::App& command, CompileFlags& flags);  // With the model's.
 void AddRunFlags(CLI::App& command, RunFlags& flags);
 void AddInferFlags(CLI::App& command, InferFlags& flags);
+void AddWorkerFlags(CLI::App& command, WorkerFlags& flags, Credentials& credentials);
 
 }  // namespace pipeshard::cli

@@ -7,6 +7,7 @@
 #include "pipeshard/launcher/cli/console.h"
 #include "pipeshard/launcher/cli/flags.h"
 #include "pipeshard/launcher/cli/interrupt.h"
+#include "pipeshard/launcher/cli/outputs.h"
 #include "pipeshard/launcher/cli/profile.h"
 
 namespace pipeshard::cli {
@@ -31,6 +32,7 @@ struct Arguments {
   CompileFlags compile;
   RunFlags run;
   InferFlags infer;
+  WorkerFlags workers;
   ExplainFlags explain;
   ProfileOptions profile;
   BenchFlags bench;
@@ -85,6 +87,29 @@ void AddPlanArgument(CLI::App& command, std::string& plan) {
   AddFlag(command, "PLAN", "", plan, ParseText, "A file that `compile` wrote")->required();
 }
 
+absl::Status Train(Arguments& given) {
+  ASSIGN_OR_RETURN(given.run.launch.workers,
+                   ChooseWorkers(given.workers, given.compile.model.hardware, /*has_plan=*/false));
+  return TrainCommand(given.compile, given.run);
+}
+
+absl::Status Run(Arguments& given) {
+  const HardwareFlags& hardware = given.compile.model.hardware;
+  ASSIGN_OR_RETURN(given.run.launch.workers,
+                   ChooseWorkers(given.workers, hardware, /*has_plan=*/true));
+  RETURN_IF_ERROR(CheckOutputsAreDistinct({{"--save", given.run.save},
+                                           {"--metrics", given.run.metrics},
+                                           {"--trace", given.run.launch.trace_file}},
+                                          {{"the cluster file", hardware.cluster}}, {}));
+  return RunCommand(given.plan, given.run);
+}
+
+absl::Status Infer(Arguments& given) {
+  ASSIGN_OR_RETURN(given.infer.launch.workers,
+                   ChooseWorkers(given.workers, given.compile.model.hardware, /*has_plan=*/false));
+  return InferCommand(given.compile.model, given.infer);
+}
+
 using Action = std::function<absl::Status()>;
 
 // Parsing sets `action` to the command that was named.
@@ -92,10 +117,11 @@ void AddCommands(CLI::App& app, Arguments& given, Action& action) {
   const auto add = [&](const char* name, const char* help, const Action& run) -> CLI::App& {
     return *app.add_subcommand(name, help)->callback([&action, run] { action = run; });
   };
-  CLI::App& train = add("train", "Compiles a model and runs the plan",
-                        [&given] { return TrainCommand(given.compile, given.run); });
+  CLI::App& train =
+      add("train", "Compiles a model and runs the plan", [&given] { return Train(given); });
   AddCompileFlags(train, given.compile);
   AddRunFlags(train, given.run);
+  AddWorkerFlags(train, given.workers, given.run.launch.credentials);
 
   CLI::App& compile = add("compile", "Writes a plan; needs no device and no worker",
                           [&given] { return CompileCommand(given.compile, given.plan); });
@@ -109,17 +135,21 @@ void AddCommands(CLI::App& app, Arguments& given, Action& action) {
   AddFlag(explain, "--html", "FILE", given.explain.html, ParseText,
           "Gets a page with the device map, the schedule and memory over time");
 
-  CLI::App& run = add("run", "Starts a plan's workers and trains on them",
-                      [&given] { return RunCommand(given.plan, given.run); });
+  CLI::App& run =
+      add("run", "Starts a plan's workers and trains on them", [&given] { return Run(given); });
   AddPlanArgument(run, given.plan);
   AddFlag(run, "--model", "FILE", given.run.launch.model_path, ParseText,
           "The model, if it is not where the plan says");
+  AddFlag(run, "--cluster", "FILE", given.compile.model.hardware.cluster, ParseText,
+          "Gives the address of each of the plan's hosts");
   AddRunFlags(run, given.run);
+  AddWorkerFlags(run, given.workers, given.run.launch.credentials);
 
   CLI::App& infer = add("infer", "Saves a model's outputs for every row of the data",
-                        [&given] { return InferCommand(given.compile.model, given.infer); });
+                        [&given] { return Infer(given); });
   AddModelFlags(infer, given.compile.model);
   AddInferFlags(infer, given.infer);
+  AddWorkerFlags(infer, given.workers, given.infer.launch.credentials);
 
   CLI::App& weights = add("weights", "Turns a checkpoint into a weights file; needs no worker",
                           [&given] { return WeightsCommand(given.checkpoint, given.weights); });
