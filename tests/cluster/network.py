@@ -4,9 +4,12 @@ The namespaces have no names: each lasts as long as a process that waits for the
 So they go away with the program that made them, and the machine's own network is never touched.
 """
 
+import os
 import shutil
+import signal
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Self
 
 INTERFACE = "eth0"
@@ -36,7 +39,12 @@ class Node:
         self.port = f"port{number}"
         pipe = subprocess.PIPE
         holder = subprocess.Popen(
-            ["unshare", *KINDS, "sh", "-c", HOLD], stdin=pipe, stdout=pipe, stderr=pipe, text=True
+            ["unshare", *KINDS, "sh", "-c", HOLD],
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            text=True,
+            start_new_session=True,  # It outlasts Ctrl-C, so that the node can be emptied.
         )
         stack.enter_context(holder)
         stack.callback(holder.kill)
@@ -44,6 +52,7 @@ class Node:
         if holder.stdout.readline() != "ready\n":
             raise RuntimeError(holder.stderr.read().strip())
         self.pid = holder.pid
+        stack.callback(self._kill_processes)
         self.enter = ["nsenter", f"--target={self.pid}", *KINDS, "--wd=."]
 
     def configure(self, *commands: str) -> None:
@@ -54,8 +63,23 @@ class Node:
             raise RuntimeError(done.stderr.strip())
 
     def sent_bytes(self) -> int:
-        with open(f"/proc/{self.pid}/root/sys/class/net/{INTERFACE}/statistics/tx_bytes") as file:
-            return int(file.read())
+        statistics = Path(f"/proc/{self.pid}/root/sys/class/net/{INTERFACE}/statistics")
+        return int((statistics / "tx_bytes").read_text())
+
+    def processes(self) -> list[int]:
+        """Those that were started through `enter`, and all their descendants."""
+        own = os.readlink(f"/proc/{self.pid}/ns/net")
+        found = []
+        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+            with suppress(OSError):  # It has ended.
+                if pid != self.pid and os.readlink(f"/proc/{pid}/ns/net") == own:
+                    found.append(pid)
+        return found
+
+    def _kill_processes(self) -> None:
+        for pid in self.processes():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
 
 class Network:
