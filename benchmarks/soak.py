@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,8 +70,12 @@ def soak_daemons(program: Path, train: list[str], folder: Path, jobs: int) -> li
 
 
 def children_of(pid: int) -> list[int]:
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    return sorted(int(child) for path in lists for child in path.read_text().split())
+    children = []
+    for path in Path("/proc").glob("[0-9]*/status"):
+        with suppress(OSError):  # It has ended.
+            if f"\nPPid:\t{pid}\n" in path.read_text():
+                children.append(int(path.parent.name))
+    return sorted(children)
 
 
 def soak_job(program: Path, train: list[str], folder: Path, steps: int) -> list[bool]:
