@@ -5,7 +5,29 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(PIPESHARD_GENERATED_DIR ${PROJECT_BINARY_DIR}/generated)
 
+# Compiles the sources of each folder as one unit. Most of a file's cost is the headers that it
+# shares with its neighbours, for the compiler and for clang-tidy alike.
+function(pipeshard_compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "[.]cc$")
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source NORMALIZE)
+    cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE path)
+    cmake_path(GET path PARENT_PATH folder)
+    # Highway includes such a file again for each instruction set.
+    file(STRINGS ${source} includes_itself REGEX "^#define HWY_TARGET_INCLUDE" LIMIT_COUNT 1)
+    if(includes_itself OR (PIPESHARD_BY_FILE AND path MATCHES "${PIPESHARD_BY_FILE}"))
+      set_property(SOURCE ${source} PROPERTY UNITY_GROUP)
+    else()
+      string(MAKE_C_IDENTIFIER ${folder} group)
+      set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${group})
+    endif()
+  endforeach()
+endfunction()
+
 function(pipeshard_set_options target)
+  pipeshard_compile_by_folder(${target})
   target_compile_features(${target} PUBLIC cxx_std_20)
   # Designated initializers leave fields at their defaults on purpose.
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers)

@@ -19,8 +19,8 @@ using proto::Manifest;
 
 // The file is this, a hash of all that follows it, the version, and the message. So a damaged
 // version is not taken for a later one.
-constexpr absl::string_view kMagic = "PSHDCKPT";
-constexpr uint64_t kFormatVersion = 1;
+constexpr absl::string_view kManifestMagic = "PSHDCKPT";
+constexpr uint64_t kManifestVersion = 1;
 constexpr int64_t kMaxStep = int64_t{1} << 53;
 
 std::string Encode(uint64_t number) {
@@ -106,11 +106,12 @@ absl::Status Check(const Manifest& manifest) {
 
 absl::StatusOr<Manifest> Parse(absl::string_view bytes) {
   const absl::Status damaged = absl::DataLossError("it is truncated or fails its checksum");
-  if (!absl::ConsumePrefix(&bytes, kMagic) || bytes.size() < 2 * sizeof(uint64_t)) return damaged;
+  if (!absl::ConsumePrefix(&bytes, kManifestMagic) || bytes.size() < 2 * sizeof(uint64_t))
+    return damaged;
   if (const uint64_t hash = TakeNumber(bytes); hash != Fingerprint(bytes)) return damaged;
-  if (const uint64_t version = TakeNumber(bytes); version != kFormatVersion) {
+  if (const uint64_t version = TakeNumber(bytes); version != kManifestVersion) {
     return InvalidArgument("the checkpoint has format version ", version,
-                           ", and this release reads ", kFormatVersion, "; upgrade Pipeshard");
+                           ", and this release reads ", kManifestVersion, "; upgrade Pipeshard");
   }
   Manifest manifest;
   if (!manifest.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) return damaged;
@@ -133,9 +134,9 @@ absl::StatusOr<Manifest> ReadManifest(const std::string& checkpoint) {
 }
 
 absl::Status WriteManifest(const std::string& checkpoint, const Manifest& manifest) {
-  const std::string body = Encode(kFormatVersion) + manifest.SerializeAsString();
+  const std::string body = Encode(kManifestVersion) + manifest.SerializeAsString();
   return WriteFileAtomically(absl::StrCat(checkpoint, "/", kManifestFile),
-                             absl::StrCat(kMagic, Encode(Fingerprint(body)), body));
+                             absl::StrCat(kManifestMagic, Encode(Fingerprint(body)), body));
 }
 
 TensorType TypeInCheckpoint(const Manifest::Tensor& tensor) {

@@ -5,13 +5,12 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/plan/cuda_scratch.h"
+#include "pipeshard/plan/float_views.h"
 #include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
 namespace {
-
-constexpr int64_t kFloatBytes = sizeof(float);
 
 // Stops at a size that no arena has, and that leaves room to add many such.
 int64_t Times(std::initializer_list<int64_t> factors) {
@@ -53,7 +52,7 @@ int64_t CopiedElements(const proto::View& operand) {
                              columns * RoundUp(rows, kCudaRowMultiple));
 }
 
-int64_t Padded(int64_t size) { return RoundUp(std::max<int64_t>(size, 1), kCudaRowMultiple); }
+int64_t PaddedRow(int64_t size) { return RoundUp(std::max<int64_t>(size, 1), kCudaRowMultiple); }
 
 CudaAttentionScratch AttentionSizes(const proto::Kernel& kernel) {
   const int first = kernel.has_attention_gradient() ? 1 : 0;
@@ -66,9 +65,9 @@ CudaAttentionScratch AttentionSizes(const proto::Kernel& kernel) {
           .groups = k.shape(0) * k.shape(1),
           .members = q.shape(1) / std::max<int64_t>(k.shape(1), 1),
           .queries = q.shape(2),
-          .keys = Padded(k.shape(2)),
-          .key_width = Padded(k.shape(3)),
-          .value_width = Padded(kernel.inputs(first + 2).shape(3))};
+          .keys = PaddedRow(k.shape(2)),
+          .key_width = PaddedRow(k.shape(3)),
+          .value_width = PaddedRow(kernel.inputs(first + 2).shape(3))};
 }
 
 // Blocks of about equal size.

@@ -5,11 +5,10 @@
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/shape.h"
 #include "pipeshard/plan/cuda_scratch.h"
+#include "pipeshard/plan/float_views.h"
 
 namespace pipeshard {
 namespace {
-
-constexpr int64_t kFloatBytes = sizeof(float);
 
 int64_t ReductionBytes(int64_t outer, int64_t n, int64_t inner) {
   const int64_t pieces = CudaReductionPieces(outer, n, inner);

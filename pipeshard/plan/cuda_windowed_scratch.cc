@@ -5,11 +5,11 @@
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/shape.h"
 #include "pipeshard/plan/cuda_scratch.h"
+#include "pipeshard/plan/float_views.h"
 
 namespace pipeshard {
 namespace {
 
-constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int64_t kMaxCudnnElements = int64_t{1} << 30;
 
 // cuDNN's faster algorithms want a few times the size of their operands.
@@ -18,8 +18,6 @@ constexpr int64_t kLeastWorkspaceBytes = int64_t{64} << 10;
 constexpr int64_t kMostWorkspaceBytes = int64_t{256} << 20;
 
 bool IsEmpty(const proto::View& view) { return NumElements(view.shape()) == 0; }
-
-bool IsNarrow(const proto::View& view) { return view.type() == proto::BFLOAT16; }
 
 // The size of the fewest equal parts that each have one item, or else at most `part_elements`.
 int64_t ItemsPerPart(int64_t items, int64_t item_elements, int64_t part_elements) {

@@ -3,14 +3,13 @@
 #include <algorithm>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/float_views.h"
 #include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/window.h"
 
 namespace pipeshard {
 namespace {
-
-constexpr int64_t kFloatBytes = sizeof(float);
 
 // Padded copies of one head's keys and values, and of a block of queries and scores.
 int64_t AttentionFloats(const proto::View& keys, const proto::View& values) {
@@ -24,8 +23,6 @@ int64_t AttentionFloats(const proto::View& keys, const proto::View& values) {
 int64_t ElementwiseBytes(int64_t values) {
   return values * (kElementwiseBlock + 1) * int64_t{sizeof(int64_t)};
 }
-
-bool IsNarrow(const proto::View& view) { return view.type() == proto::BFLOAT16; }
 
 bool IsFloat32(const proto::View& view) { return view.type() == proto::FLOAT32; }
 

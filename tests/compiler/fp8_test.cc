@@ -17,15 +17,15 @@
 namespace pipeshard {
 namespace {
 
-constexpr int64_t kBatch = 8;
+constexpr int64_t kFp8Batch = 8;
 
 Module Float8Step(const Training& training) {
-  return SetPrecision(SplitBatch(BuildTrainingStep(training).value(), kBatch).value(),
+  return SetPrecision(SplitBatch(BuildTrainingStep(training).value(), kFp8Batch).value(),
                       Precision::kFloat8);
 }
 
 Training GptTraining() {
-  return {.model = BuildGpt({2, 16, 2, 4, 11}, kBatch).value(), .precision = Precision::kFloat8};
+  return {.model = BuildGpt({2, 16, 2, 4, 11}, kFp8Batch).value(), .precision = Precision::kFloat8};
 }
 
 // Steps of y = x w in the reference evaluation, with a weight of 0.5 that stays.
@@ -33,7 +33,7 @@ class OneProduct {
  public:
   OneProduct() {
     Graph graph;
-    const Value x = graph.Input("x", {DType::kFloat32, {kBatch, 2}});
+    const Value x = graph.Input("x", {DType::kFloat32, {kFp8Batch, 2}});
     graph.Output("y", MatMul(x, graph.Weight("w", {2, 2}, {.mean = 0.5})));
     module_ = Float8Step({graph, MeanSquaredError{}});
     Assign(&StateEntry::initial);

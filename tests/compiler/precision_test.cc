@@ -17,7 +17,7 @@ Module SplitStep(const Graph& graph, const Loss& loss) {
   return SplitBatch(BuildTrainingStep({graph, loss}).value(), kBatch).value();
 }
 
-Graph SmallGpt() { return BuildGpt({kLayers, 8, 2, 4, 11}, kBatch).value(); }
+Graph TinyGpt() { return BuildGpt({kLayers, 8, 2, 4, 11}, kBatch).value(); }
 
 bool IsNarrow(const Module& module, int value) {
   return module.value(value).type.dtype == DType::kBFloat16;
@@ -94,13 +94,13 @@ void ExpectGptTypes(const Module& module) {
 }
 
 TEST(PrecisionTest, Float32ChangesNothing) {
-  const Module step = SplitStep(SmallGpt(), CrossEntropy{});
+  const Module step = SplitStep(TinyGpt(), CrossEntropy{});
   EXPECT_EQ(SetPrecision(step, Precision::kFloat32).ToString(), step.ToString());
 }
 
 TEST(PrecisionTest, ProductsReadBFloat16AndSumsStayFloat32) {
-  const Module whole = KeepBatchWhole(BuildTrainingStep({SmallGpt()}).value());
-  for (const Module& step : {SplitStep(SmallGpt(), CrossEntropy{}), whole}) {
+  const Module whole = KeepBatchWhole(BuildTrainingStep({TinyGpt()}).value());
+  for (const Module& step : {SplitStep(TinyGpt(), CrossEntropy{}), whole}) {
     const Module narrow = SetPrecision(step, Precision::kBFloat16);
     ExpectGptTypes(narrow);
     EXPECT_EQ(Outline(narrow), Outline(step));
@@ -173,7 +173,7 @@ TEST(PrecisionTest, AnglesMasksAndStatisticsStayFloat32) {
 }
 
 TEST(PrecisionTest, TheReferenceRoundsOnlyWhenItPlaysADevice) {
-  const Module step = SplitStep(SmallGpt(), CrossEntropy{});
+  const Module step = SplitStep(TinyGpt(), CrossEntropy{});
   const Module narrow = SetPrecision(step, Precision::kBFloat16);
   const auto loss = [](const Module& module, Evaluator::Precision precision) {
     const auto draw = [&](const Node& node) {

@@ -29,7 +29,7 @@ absl::StatusOr<Job> LaunchTwoStages(LaunchOptions options = {},
   return Launch(plan, options);
 }
 
-NamedTensors Batch() {
+NamedTensors FixedBatch() {
   return {{"x", Tensor::Floats({4, 1}, {0.1, 0.7, -1.3, 2.9})},
           {"labels", Tensor::Floats({4, 1}, {1, 2, 3, 4})}};
 }
@@ -110,8 +110,8 @@ TEST_P(JobTransportTest, RunsEveryCollectiveAndLeavesTrainingAsItWas) {
     ExpectEveryCaseToWork(all);
     ASSERT_OK_AND_ASSIGN(JobCommunicator first, job.OpenCommunicator({0}));
     ASSERT_OK(first.Run({.kind = kAllReduce, .weight = "a"}));
-    ASSERT_OK_AND_ASSIGN(const StepResult expected, plain.Step(Batch()));
-    ASSERT_OK_AND_ASSIGN(const StepResult result, job.Step(Batch()));
+    ASSERT_OK_AND_ASSIGN(const StepResult expected, plain.Step(FixedBatch()));
+    ASSERT_OK_AND_ASSIGN(const StepResult result, job.Step(FixedBatch()));
     EXPECT_EQ(result.loss, expected.loss);
     EXPECT_EQ(result.grad_norm, expected.grad_norm);
   }
@@ -133,7 +133,7 @@ TEST(JobCommunicatorTest, WorksOnGpusAndBetweenThemAndCpus) {
   ASSERT_OK_AND_ASSIGN(JobCommunicator gpus, job->OpenCommunicator({0}));
   ASSERT_OK_AND_ASSIGN(const RankResults sums, gpus.Run({.kind = kAllReduce, .weight = "a"}));
   EXPECT_EQ(RowsOf(sums), Rows(2, {4}));
-  EXPECT_OK(job->Step(Batch()));
+  EXPECT_OK(job->Step(FixedBatch()));
 }
 
 TEST(JobCommunicatorTest, TakesAWeightsCopiesInTheOrderOfTheStages) {
@@ -144,7 +144,7 @@ TEST(JobCommunicatorTest, TakesAWeightsCopiesInTheOrderOfTheStages) {
   EXPECT_EQ(RowsOf(sums), Rows(2, {4}));
   EXPECT_THAT(sums[1].shape(), ElementsAre(1, 1));
 
-  ASSERT_OK(job.Step(Batch()));
+  ASSERT_OK(job.Step(FixedBatch()));
   ASSERT_OK_AND_ASSIGN(JobCommunicator reversed, job.OpenCommunicator({1, 0}));
   ASSERT_OK_AND_ASSIGN(const RankResults copies,
                        reversed.Run({.kind = kBroadcast, .weight = "a", .root = 2}));
@@ -192,7 +192,7 @@ TEST(JobCommunicatorTest, ARefusedCallLeavesTheJobRunning) {
   for (const auto& [collective, reason] : refusals)
     EXPECT_TRUE(IsRefused(all.Run(collective), reason));
 
-  ASSERT_OK(job.Submit(Batch()));
+  ASSERT_OK(job.Submit(FixedBatch()));
   EXPECT_TRUE(absl::IsFailedPrecondition(all.Run({kBarrier}).status()));
   ASSERT_OK(job.Wait());
   ExpectEveryCaseToWork(all);

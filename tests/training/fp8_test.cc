@@ -12,17 +12,17 @@
 namespace pipeshard {
 namespace {
 
-constexpr int64_t kBatch = 8;
+constexpr int64_t kFp8Batch = 8;
 constexpr GptConfig kGpt = {.layers = 2, .hidden = 32, .heads = 4, .seq = 8, .vocab = 50};
 
-struct NamedLayout {
+struct Fp8Layout {
   const char* name;
   VirtualMesh::LocalShape mesh;
   Parallelism parallelism;
   unsigned scramble = 0;  // If not 0, the seed of a random split for every op.
 };
 
-std::vector<NamedLayout> Layouts() {
+std::vector<Fp8Layout> Fp8Layouts() {
   return {
       {"one device", {1, 1}, {}},
       {"tensor", {1, 3}, {.stages = 1, .sharding = Sharding::kTensor}},
@@ -39,7 +39,7 @@ std::vector<NamedLayout> Layouts() {
   };
 }
 
-absl::StatusOr<Job> Start(Training training, const NamedLayout& layout) {
+absl::StatusOr<Job> Start(Training training, const Fp8Layout& layout) {
   training.precision = Precision::kFloat8;
   ASSIGN_OR_RETURN(const VirtualMesh mesh, VirtualMesh::Local(layout.mesh));
   std::mt19937 random(layout.scramble);
@@ -53,16 +53,16 @@ absl::StatusOr<Job> Start(Training training, const NamedLayout& layout) {
 NamedTensors Tokens(int64_t stride) {
   std::vector<int64_t> tokens;
   std::vector<int64_t> labels;
-  for (int64_t i = 0; i < kBatch * kGpt.seq; ++i) {
+  for (int64_t i = 0; i < kFp8Batch * kGpt.seq; ++i) {
     tokens.push_back(i * stride % kGpt.vocab);
     labels.push_back((i + 1) * stride % kGpt.vocab);
   }
-  return {{"input_ids", Tensor::Integers({kBatch, kGpt.seq}, tokens)},
-          {"labels", Tensor::Integers({kBatch, kGpt.seq}, labels)}};
+  return {{"input_ids", Tensor::Integers({kFp8Batch, kGpt.seq}, tokens)},
+          {"labels", Tensor::Integers({kFp8Batch, kGpt.seq}, labels)}};
 }
 
-absl::StatusOr<std::vector<StepResult>> TrainGpt(const NamedLayout& layout, bool evaluates) {
-  ASSIGN_OR_RETURN(const Graph model, BuildGpt(kGpt, kBatch));
+absl::StatusOr<std::vector<StepResult>> TrainGpt(const Fp8Layout& layout, bool evaluates) {
+  ASSIGN_OR_RETURN(const Graph model, BuildGpt(kGpt, kFp8Batch));
   ASSIGN_OR_RETURN(Job job, Start({.model = model, .optimizer = AdamW{.lr = 2e-3}}, layout));
   std::vector<StepResult> steps(6);
   for (StepResult& step : steps) {
@@ -75,9 +75,9 @@ absl::StatusOr<std::vector<StepResult>> TrainGpt(const NamedLayout& layout, bool
 TEST(Fp8TrainingTest, LayoutsAgreeWithinRounding) {
   // One rounding to E4M3. The errors of many elements average out, far below it in the loss.
   constexpr double kRoundingError = 0x1p-4;
-  ASSERT_OK_AND_ASSIGN(const auto whole, TrainGpt(Layouts()[0], /*evaluates=*/false));
+  ASSERT_OK_AND_ASSIGN(const auto whole, TrainGpt(Fp8Layouts()[0], /*evaluates=*/false));
   ASSERT_LT(whole.back().loss, (1 - kRoundingError) * whole.front().loss);
-  for (const NamedLayout& layout : Layouts()) {
+  for (const Fp8Layout& layout : Fp8Layouts()) {
     SCOPED_TRACE(layout.name);
     ASSERT_OK_AND_ASSIGN(const auto split, TrainGpt(layout, /*evaluates=*/false));
     for (size_t i = 0; i < whole.size(); ++i) {
@@ -88,7 +88,7 @@ TEST(Fp8TrainingTest, LayoutsAgreeWithinRounding) {
 }
 
 TEST(Fp8TrainingTest, EvaluationChangesNoScale) {
-  const NamedLayout layout = Layouts()[4];
+  const Fp8Layout layout = Fp8Layouts()[4];
   ASSERT_OK_AND_ASSIGN(const auto plain, TrainGpt(layout, /*evaluates=*/false));
   ASSERT_OK_AND_ASSIGN(const auto interrupted, TrainGpt(layout, /*evaluates=*/true));
   for (size_t i = 0; i < plain.size(); ++i) {
@@ -102,18 +102,18 @@ TEST(Fp8TrainingTest, EvaluationChangesNoScale) {
 TEST(Fp8TrainingTest, AmaxIsOverAllMicrobatchesAndDevices) {
   constexpr int64_t kWidth = 6;
   Graph model;
-  const Value x = model.Input("x", {DType::kFloat32, {kBatch, kWidth}});
+  const Value x = model.Input("x", {DType::kFloat32, {kFp8Batch, kWidth}});
   model.Output("y", MatMul(x, model.Weight("w", {kWidth, kWidth}, {.mean = 0.5})));
   const auto batch = [](int64_t outlier) {
-    std::vector<float> values(kBatch * kWidth, 1);
+    std::vector<float> values(kFp8Batch * kWidth, 1);
     if (outlier >= 0) values[outlier] = -0x1p30;
-    return NamedTensors{{"x", Tensor::Floats({kBatch, kWidth}, values)},
-                        {"labels", Tensor({DType::kFloat32, {kBatch, kWidth}})}};
+    return NamedTensors{{"x", Tensor::Floats({kFp8Batch, kWidth}, values)},
+                        {"labels", Tensor({DType::kFloat32, {kFp8Batch, kWidth}})}};
   };
-  for (const NamedLayout& layout : Layouts()) {
+  for (const Fp8Layout& layout : Fp8Layouts()) {
     SCOPED_TRACE(layout.name);
     ASSERT_OK_AND_ASSIGN(Job job, Start({model, MeanSquaredError{}, Sgd{.lr = 0}}, layout));
-    for (const int64_t outlier : {int64_t{0}, kBatch * kWidth - 1}) {
+    for (const int64_t outlier : {int64_t{0}, kFp8Batch * kWidth - 1}) {
       ASSERT_OK(job.Step(batch(outlier)).status());
       for (int64_t age = 1; age <= kAmaxHistory + 1; ++age) {
         ASSERT_OK_AND_ASSIGN(const StepResult step, job.Step(batch(-1)));

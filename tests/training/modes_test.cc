@@ -7,9 +7,9 @@
 namespace pipeshard {
 namespace {
 
-constexpr int64_t kBatch = 7;
+constexpr int64_t kOddBatch = 7;
 
-std::vector<TestLayout> Layouts() {
+std::vector<TestLayout> ModeLayouts() {
   return {{{1, 1}, {1, 1}},
           {{1, 4}, {1, 2, {}, Sharding::kTensor}},
           {{2, 2}, {2, 3, {}, Sharding::kZero3, Recompute::kAll}},
@@ -18,7 +18,7 @@ std::vector<TestLayout> Layouts() {
 
 Graph Network(double dropout_rate) {
   Graph graph;
-  Value x = graph.Input("x", {DType::kFloat32, {kBatch, 3, 8}});
+  Value x = graph.Input("x", {DType::kFloat32, {kOddBatch, 3, 8}});
   for (const char* name : {"a", "b", "c"})
     x = Dropout(Tanh(Linear(x, graph.Weight(name, {8, 8}, {0, 0.5}))), dropout_rate);
   graph.Output("y", x);
@@ -36,7 +36,7 @@ NamedTensors RandomBatch(const Graph& graph, std::mt19937& random) {
 }
 
 TEST(Dropout, EveryLayoutAndRecomputationDrawsTheSameMasks) {
-  std::vector<TestLayout> layouts = Layouts();
+  std::vector<TestLayout> layouts = ModeLayouts();
   layouts.push_back(
       {{1, 6}, {.stages = 1, .microbatches = 2, .recompute = Recompute::kAll}, 0, /*scramble=*/3});
   ExpectAsUnsplit({{Network(0.3), CrossEntropy{}, Sgd{.lr = 0.1}}}, layouts);
@@ -74,14 +74,14 @@ TEST(Dropout, TheGradientHasTheMaskWhichDiffersByLayerAndStep) {
 TEST(Evaluation, GivesTheLossWithoutDropoutAndChangesNothing) {
   std::mt19937 random(1);
   NamedTensors batch = RandomBatch(Network(0), random);
-  batch["labels"] = RandomArray({DType::kInt64, {kBatch, 3}}, random).ToTensor();
+  batch["labels"] = RandomArray({DType::kInt64, {kOddBatch, 3}}, random).ToTensor();
   batch["labels"].elements<int64_t>()[4] = -100;
   const double want = Launch(Compile({Network(0)}, VirtualMesh::Local({}).value()).value())
                           .value()
                           .Step(batch)
                           .value()
                           .loss;
-  for (const TestLayout& layout : Layouts()) {
+  for (const TestLayout& layout : ModeLayouts()) {
     SCOPED_TRACE(layout.ToString());
     ASSERT_OK_AND_ASSIGN(
         const Plan plan,
@@ -89,7 +89,7 @@ TEST(Evaluation, GivesTheLossWithoutDropoutAndChangesNothing) {
     ASSERT_OK_AND_ASSIGN(Job job, Launch(plan));
     ASSERT_OK_AND_ASSIGN(const Evaluation evaluation, job.Evaluate(batch));
     EXPECT_NEAR(evaluation.loss, want, 1e-5);
-    EXPECT_EQ(evaluation.count, kBatch * 3 - 1);
+    EXPECT_EQ(evaluation.count, kOddBatch * 3 - 1);
     EXPECT_EQ(job.Step(batch).value().loss, Launch(plan).value().Step(batch).value().loss);
     EXPECT_LT(job.Evaluate(batch).value().loss, want);
   }
@@ -150,13 +150,13 @@ TEST(Inference, AnOutputWhoseRowsAreNotFirstKeepsTheBatchWhole) {
 TEST(ModelLoss, MayHaveTermsFromSeveralStagesAndFromWeightsAlone) {
   Graph graph;
   const Value weight = graph.Weight("a", {8, 8}, {});
-  const Value hidden =
-      graph.Name("hidden", Tanh(Linear(graph.Input("x", {DType::kFloat32, {kBatch, 8}}), weight)));
+  const Value hidden = graph.Name(
+      "hidden", Tanh(Linear(graph.Input("x", {DType::kFloat32, {kOddBatch, 8}}), weight)));
   const Value early = SumAll(hidden * hidden);
   const Value y =
       Linear(Tanh(Linear(hidden, graph.Weight("b", {8, 8}, {}))), graph.Weight("c", {8, 8}, {}));
   graph.Output("loss", early * 0.01 + SumAll(y * y) * 0.02 + SumAll(weight * weight) * 0.03);
-  ExpectAsUnsplit({{graph, ModelLoss{}, Sgd{.lr = 0.1}}}, Layouts());
+  ExpectAsUnsplit({{graph, ModelLoss{}, Sgd{.lr = 0.1}}}, ModeLayouts());
   EXPECT_TRUE(IsRefused(BuildTrainingStep({Network(0), ModelLoss{}}), "a single float"));
 }
 

@@ -16,7 +16,7 @@ using Numbers = std::vector<double>;
 using Rule = std::function<void(const std::string& name, int step, Numbers& weight,
                                 const Numbers& gradient)>;
 
-constexpr int kSteps = 3;
+constexpr int kOptimizerSteps = 3;
 constexpr double kRate = 0.02;
 constexpr double kDecay = 0.1;
 constexpr double kClipNorm = 0.5;
@@ -35,7 +35,7 @@ double Norm(const Numbers& x) {
 NamedArrays Follow(const Rule& rule, NamedArrays sources) {
   const Module plain =
       BuildTrainingStep({Model(), CrossEntropy{}, Sgd{.lr = 1}, kClipNorm}).value();
-  for (int step = 1; step <= kSteps; ++step) {
+  for (int step = 1; step <= kOptimizerSteps; ++step) {
     NamedArrays next = sources;
     Evaluator evaluator = ReferenceEvaluator(plain, sources);
     for (const StateEntry& state : plain.tables().state) {
@@ -55,7 +55,7 @@ void ExpectToFollow(const Optimizer& optimizer, const Rule& rule,
   TrainingCase training_case = {
       {.model = Model(), .optimizer = optimizer, .clip_norm = kClipNorm, .no_decay = "ln_"},
       {},
-      kSteps};
+      kOptimizerSteps};
   training_case.given = SourcesOf(training_case, BuildTrainingStep(training_case.training).value());
   const NamedArrays want = Follow(rule, training_case.given);
   for (const TestLayout& layout : layouts) {

@@ -32,7 +32,7 @@ Value NegativeLikelihood(Value logarithms, Value labels, Value counts) {
   return -Reshape(picked, labels.shape());
 }
 
-Translated Reduced(OnnxNode& node, Value losses, Value weights) {
+Translated ReducedLosses(OnnxNode& node, Value losses, Value weights) {
   const std::string reduction = node.String("reduction", "mean");
   if (reduction == "none") return losses;
   if (reduction == "sum") return SumAll(losses);
@@ -60,7 +60,7 @@ Translated TranslateLoss(OnnxNode& node, LossFunction function) {
     weights = weights * Embedding(class_weights, OrFirstClass(labels, counts));
     losses = losses * weights;
   }
-  return Reduced(node, Select(counts, losses, ScalarLike(scores, 0)), weights);
+  return ReducedLosses(node, Select(counts, losses, ScalarLike(scores, 0)), weights);
 }
 
 Translated TranslateSoftmaxCrossEntropy(OnnxNode& node) {

@@ -122,8 +122,8 @@ absl::StatusOr<WindowAxes> WindowOfWeight(Value x, Value weight,
 }
 
 // Makes an image from another, with the groups set apart for the op.
-Value Apply(const Convolving& convolving, Value x, Value weight, const ConvolutionOptions& options,
-            int64_t channels, const Sides& sides) {
+Value ApplyConvolution(const Convolving& convolving, Value x, Value weight,
+                       const ConvolutionOptions& options, int64_t channels, const Sides& sides) {
   const int64_t groups = options.groups;
   const auto in_groups = [&](int64_t count, const Sides& size) {
     return Shape{x.dim(0), groups, count / groups, size[0], size[1]};
@@ -161,7 +161,7 @@ Value Convolution(Value x, Value weight, const ConvolutionOptions& options) {
     if (travel < 0) return refuse("the window is larger than the padded image");
     sides[i] = travel / (*window)[i].stride + 1;
   }
-  return Apply({kOutput, *window}, x, weight, options, weight.dim(0), sides);
+  return ApplyConvolution({kOutput, *window}, x, weight, options, weight.dim(0), sides);
 }
 
 Value TransposedConvolution(Value x, Value weight, const ConvolutionOptions& options,
@@ -191,7 +191,8 @@ Value TransposedConvolution(Value x, Value weight, const ConvolutionOptions& opt
                                  ", but must be from 1 to ", kMaxImageSide));
     }
   }
-  return Apply({kInput, *window}, x, weight, options, weight.dim(1) * options.groups, sides);
+  return ApplyConvolution({kInput, *window}, x, weight, options, weight.dim(1) * options.groups,
+                          sides);
 }
 
 }  // namespace pipeshard

@@ -153,7 +153,7 @@ absl::Status MeasureLinks(TransportKind transport, const WaitLimits& limits, Clu
   return absl::OkStatus();
 }
 
-absl::Status Measure(TransportKind transport, Cluster& cluster) {
+absl::Status MeasureLinks(TransportKind transport, Cluster& cluster) {
   const WaitLimits limits = {kSilentSeconds, &CatchInterrupts()};
   cluster.device_of_host.resize(cluster.devices_per_host.size(), cluster.device);
   RETURN_IF_ERROR(MeasureDevices(limits, cluster));
@@ -173,7 +173,7 @@ absl::Status ProfileCommand(const ProfileOptions& options) {
   ASSIGN_OR_RETURN(const auto file, AtomicFile::Create(options.output, 0));
   PrintNote(absl::StrCat("Measuring ", Plural(CountDevices(cluster), "device"), " on ",
                          Plural(std::ssize(cluster.devices_per_host), "host"), "\n"));
-  RETURN_IF_ERROR(Measure(options.transport, cluster));
+  RETURN_IF_ERROR(MeasureLinks(options.transport, cluster));
   RETURN_IF_ERROR(file->Write(0, AsBytes(PrintCluster(cluster))));
   RETURN_IF_ERROR(file->Commit());
   PrintOutcome(absl::StrFormat("Wrote %s: a device of host 0 reaches %g GFLOP/s and %g GB/s\n",

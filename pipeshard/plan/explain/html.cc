@@ -62,7 +62,7 @@ std::string Header(const Facts& facts) {
       "</header>\n");
 }
 
-std::string Notes(const proto::Plan& plan) {
+std::string NotesAsHtml(const proto::Plan& plan) {
   std::string items;
   for (const std::string& note : plan.notes()) items += Element("li", note);
   return items.empty() ? "" : "<ul>" + items + "</ul>\n";
@@ -74,7 +74,7 @@ std::string Page(const Facts& facts) {
   for (const Table& table : ShardingTables(plan)) layout += TableHtml(table);
   return absl::StrCat(
       kHead, Element("title", "Pipeshard plan: " + LayoutPhrase(plan)), "\n<style>", kStyleSheet,
-      "</style>\n</head>\n<body>\n", Header(facts), Section("Notes", Notes(plan)),
+      "</style>\n</head>\n<body>\n", Header(facts), Section("Notes", NotesAsHtml(plan)),
       Section("Devices", DeviceMap(facts)), Section("Schedule (simulated)", Timeline(facts)),
       Section("Memory over time (simulated)", MemoryCharts(facts)), Section("Layout", layout),
       Section("Costs", TableHtml(MemoryTable(facts)) + TableHtml(TimeTable(facts)) +

@@ -11,7 +11,7 @@ namespace pipeshard::explain {
 namespace {
 
 constexpr int kMostCharts = 8;
-constexpr int kSlices = 240;
+constexpr int kMemorySlices = 240;
 constexpr Box kPlot = {.x = 16, .y = 16, .width = 240, .height = 120};
 // A limit further above the peak would flatten the chart.
 constexpr int64_t kMostHeadroom = 2;
@@ -31,7 +31,7 @@ std::string Chart(const Facts& facts, int mesh, int64_t top) {
   // From the top down, each layer in front of the one above it.
   int64_t below = memory.peak - memory.by_use[MeshMemory::kActivations];
   std::vector<double> shares;
-  for (int64_t live : LiveActivations(facts.plan, facts.simulation, mesh, kSlices)) {
+  for (int64_t live : LiveActivations(facts.plan, facts.simulation, mesh, kMemorySlices)) {
     shares.push_back(share(below + live));
   }
   std::string shapes = TimeAxis(kPlot, 0, facts.simulation.step_seconds, /*most_ticks=*/5);

@@ -18,17 +18,17 @@
 namespace pipeshard::collectives::internal {
 namespace {
 
-using Clock = std::chrono::system_clock;
+using WallClock = std::chrono::system_clock;
 using Seconds = std::chrono::duration<double>;
 
 // How long an answer gets to reach its caller, past the deadline or before the server stops.
 constexpr std::chrono::milliseconds kAnswerTime(300);
 constexpr double kLongestWaitSeconds = 1e8;  // Keeps the clock's arithmetic in range.
-constexpr size_t kMaxRanksInMessage = 16;
+constexpr size_t kMaxMissingInMessage = 16;
 
-Clock::time_point After(double seconds) {
+WallClock::time_point After(double seconds) {
   const double bounded = seconds > 0 ? std::min(seconds, kLongestWaitSeconds) : 0;
-  return Clock::now() + std::chrono::duration_cast<Clock::duration>(Seconds(bounded));
+  return WallClock::now() + std::chrono::duration_cast<WallClock::duration>(Seconds(bounded));
 }
 
 // The first error ends the meetings for everyone.
@@ -81,9 +81,10 @@ class MeetingService final : public proto::Rendezvous::Service {
 
   absl::Status Absent(const Arrivals& arrivals) const {
     std::vector<std::string> names;
-    for (int rank = 0; rank < options_.size && names.size() <= kMaxRanksInMessage; ++rank) {
+    for (int rank = 0; rank < options_.size && names.size() <= kMaxMissingInMessage; ++rank) {
       if (arrivals.contains(rank)) continue;
-      names.push_back(names.size() == kMaxRanksInMessage ? "others" : absl::StrCat("rank ", rank));
+      names.push_back(names.size() == kMaxMissingInMessage ? "others"
+                                                           : absl::StrCat("rank ", rank));
     }
     return absl::DeadlineExceededError(
         absl::StrCat(absl::StrJoin(names, " and "), " did not come in time"));
@@ -140,23 +141,23 @@ class GrpcRendezvous final : public Rendezvous {
   }
 
   absl::Status Call(proto::Arrival& arrival, proto::Meeting& meeting) {
-    const Clock::time_point deadline = After(options_.timeout_seconds);
+    const WallClock::time_point deadline = After(options_.timeout_seconds);
     const absl::Status silence = absl::DeadlineExceededError(
         absl::StrCat("rank 0 did not answer in ", FormatSeconds(options_.timeout_seconds)));
     if (channel_ == nullptr && !Dial(deadline)) return silence;
     grpc::ClientContext context;
     StampCall(context, {{options_.token}});
     context.set_deadline(deadline + kAnswerTime);
-    arrival.set_seconds(Seconds(deadline - Clock::now()).count());
+    arrival.set_seconds(Seconds(deadline - WallClock::now()).count());
     const absl::Status status =
         FromGrpc(proto::Rendezvous::NewStub(channel_)->Meet(&context, arrival, &meeting));
-    if (!status.ok() && Clock::now() >= context.deadline()) return silence;
+    if (!status.ok() && WallClock::now() >= context.deadline()) return silence;
     return absl::IsUnavailable(status) ? At("rank 0 is lost", status) : status;
   }
 
   // Rank 0 may start last. A fresh channel tries again sooner than gRPC's back-off would.
-  bool Dial(Clock::time_point deadline) {
-    while (Clock::now() < deadline) {
+  bool Dial(WallClock::time_point deadline) {
+    while (WallClock::now() < deadline) {
       channel_ = OpenChannel(options_.address, {options_.token}, ChannelUse::kPeer);
       grpc_connectivity_state state = channel_->GetState(/*try_to_connect=*/true);
       while (state != GRPC_CHANNEL_READY && state != GRPC_CHANNEL_TRANSIENT_FAILURE &&

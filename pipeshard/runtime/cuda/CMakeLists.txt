@@ -6,6 +6,9 @@ target_link_libraries(pipeshard_cuda_host PUBLIC
   pipeshard_cuda_headers absl::statusor absl::str_format protobuf::libprotobuf PkgConfig::xxhash)
 add_dependencies(pipeshard_cuda_host pipeshard_proto)
 pipeshard_set_options(pipeshard_cuda_host)
+# A test links these without the rest.
+set_source_files_properties(kernels/elementwise/compiler.cc kernels/elementwise/source.cc
+  kernels/elementwise/walk.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS *.cu)
 add_library(pipeshard_cuda MODULE ${kernel_sources})

@@ -15,7 +15,7 @@ constexpr uint32_t kLaterMessageBytesTag = proto::Chunk::kLaterMessageBytesField
 constexpr uint32_t kDataTag = proto::Chunk::kDataFieldNumber << 3 | 2;
 constexpr int kMaxVarintBytes = 10;
 
-absl::Status Malformed() { return absl::DataLossError("the peer sent a malformed chunk"); }
+absl::Status MalformedChunk() { return absl::DataLossError("the peer sent a malformed chunk"); }
 
 }  // namespace
 
@@ -46,7 +46,7 @@ void ChunkWriter::AppendVarint(uint64_t value) {
 absl::Status ChunkReader::ReadHeader() {
   for (uint32_t tag = input_.ReadTag(); tag != 0; tag = input_.ReadTag()) {
     uint64_t value = 0;
-    if (!input_.ReadVarint64(&value)) return Malformed();
+    if (!input_.ReadVarint64(&value)) return MalformedChunk();
     if (tag == kMessageBytesTag) {
       message_bytes_.front() = value;
     } else if (tag == kLaterMessageBytesTag) {
@@ -58,7 +58,7 @@ absl::Status ChunkReader::ReadHeader() {
       break;
     }
   }
-  return Malformed();
+  return MalformedChunk();
 }
 
 bool ChunkReader::Read(const Destination& part) {
@@ -78,11 +78,11 @@ absl::Status ChunkReader::CopyTo(BatchCursor& batch) {
     if (message_bytes_[next_] != expected) return SizeMismatch(message_bytes_[next_], expected);
     BatchCursor rest = batch;
     const Destination part = rest.Take(data_bytes_);
-    if (!Read(part)) return Malformed();
+    if (!Read(part)) return MalformedChunk();
     data_bytes_ -= part.bytes.size();
     batch = rest;
   }
-  return empty() && data_bytes_ > 0 ? Malformed() : absl::OkStatus();
+  return empty() && data_bytes_ > 0 ? MalformedChunk() : absl::OkStatus();
 }
 
 }  // namespace pipeshard

@@ -15,7 +15,7 @@ constexpr uint64_t kPacketCost = 128;
 constexpr size_t kPackedBytes = size_t{16} << 10;
 constexpr size_t kSizeBytes = sizeof(uint64_t);
 
-absl::Status Malformed() { return absl::DataLossError("the peer sent a malformed packet"); }
+absl::Status MalformedPacket() { return absl::DataLossError("the peer sent a malformed packet"); }
 
 }  // namespace
 
@@ -141,7 +141,8 @@ size_t UcxInbox::Unpack(const PacketHeader& header, absl::Span<const std::byte> 
     const absl::Span<const std::byte> rest = payload.subspan(used);
     uint64_t size = 0;
     if (rest.size() >= kSizeBytes) std::memcpy(&size, rest.data(), kSizeBytes);
-    if (rest.size() < kSizeBytes || size > rest.size() - kSizeBytes) error_.Update(Malformed());
+    if (rest.size() < kSizeBytes || size > rest.size() - kSizeBytes)
+      error_.Update(MalformedPacket());
     if (!error_.ok() || !Deliver(size, rest.subspan(kSizeBytes, size))) break;
     used += kSizeBytes + size;
   }
@@ -153,7 +154,7 @@ bool UcxInbox::Deliver(uint64_t message_bytes, absl::Span<const std::byte> bytes
   if (batch_.empty() || !error_.ok()) return false;
   const size_t expected = batch_.messages.front().size();
   if (message_bytes != expected) error_ = SizeMismatch(message_bytes, expected);
-  if (bytes.size() > expected - batch_.offset) error_.Update(Malformed());
+  if (bytes.size() > expected - batch_.offset) error_.Update(MalformedPacket());
   if (error_.ok()) batch_.Take(bytes.size()).Fill(bytes.data());
   return error_.ok();
 }

@@ -4,14 +4,14 @@
 namespace pipeshard::collectives {
 namespace {
 
-using Floats = absl::Span<float>;
+using FloatSpan = absl::Span<float>;
 
 constexpr int64_t kPart = 6000;
 constexpr int64_t kPartBytes = kPart * sizeof(float);
 constexpr int64_t kWholeBytes = 6 * kPartBytes;
 
 // Over islands of three ranks, two and one.
-int64_t BytesThatCross(const std::function<Work(Communicator&, Floats, Floats)>& issue) {
+int64_t BytesThatCross(const std::function<Work(Communicator&, FloatSpan, FloatSpan)>& issue) {
   NetworkUse use;
   const auto body = [&](Communicator& world) {
     std::vector<float> whole(6 * kPart);
@@ -23,25 +23,28 @@ int64_t BytesThatCross(const std::function<Work(Communicator&, Floats, Floats)>&
 }
 
 TEST(InProcessTraffic, EachByteCrossesOnceForEachOtherIsland) {
-  EXPECT_EQ(BytesThatCross(
-                [](auto& world, Floats whole, Floats) { return world.Broadcast(whole, whole, 2); }),
+  EXPECT_EQ(BytesThatCross([](auto& world, FloatSpan whole, FloatSpan) {
+              return world.Broadcast(whole, whole, 2);
+            }),
             2 * kWholeBytes);
-  EXPECT_EQ(BytesThatCross(
-                [](auto& world, Floats whole, Floats) { return world.Reduce(whole, whole, 4); }),
+  EXPECT_EQ(BytesThatCross([](auto& world, FloatSpan whole, FloatSpan) {
+              return world.Reduce(whole, whole, 4);
+            }),
             2 * kWholeBytes);
-  EXPECT_EQ(BytesThatCross([](auto& world, Floats whole, Floats part) {
+  EXPECT_EQ(BytesThatCross([](auto& world, FloatSpan whole, FloatSpan part) {
               return world.AllGather(part, whole);
             }),
             2 * kWholeBytes);
-  EXPECT_EQ(BytesThatCross([](auto& world, Floats whole, Floats part) {
+  EXPECT_EQ(BytesThatCross([](auto& world, FloatSpan whole, FloatSpan part) {
               return world.ReduceScatter(whole, part);
             }),
             2 * kWholeBytes);
 }
 
 TEST(InProcessTraffic, AnAllReduceCrossesOnceEachWay) {
-  EXPECT_EQ(BytesThatCross(
-                [](auto& world, Floats whole, Floats) { return world.AllReduce(whole, whole); }),
+  EXPECT_EQ(BytesThatCross([](auto& world, FloatSpan whole, FloatSpan) {
+              return world.AllReduce(whole, whole);
+            }),
             4 * kWholeBytes);
 }
 

@@ -15,7 +15,7 @@ namespace {
 
 constexpr int64_t kLeastArenaBytes = int64_t{8} << 20;
 constexpr int64_t kMostPoisonBytes = int64_t{1} << 20;
-constexpr int64_t kGuardBytes = kCudaScratchAlignment;
+constexpr int64_t kGpuGuardBytes = kCudaScratchAlignment;
 
 // NaN in each float type.
 absl::Span<const std::byte> Poison(int64_t bytes) {
@@ -29,7 +29,7 @@ absl::Span<const std::byte> Poison(int64_t bytes) {
 // only the alignment that a plan promises.
 struct GpuRunner::Layout {
   Layout(const proto::Kernel& kernel, const Buffers& buffers)
-      : scratch_end(kGuardBytes + CudaScratchBytes(kernel)), end(scratch_end + kGuardBytes) {
+      : scratch_end(kGpuGuardBytes + CudaScratchBytes(kernel)), end(scratch_end + kGpuGuardBytes) {
     for (const std::vector<std::byte>& buffer : buffers) {
       slots.push_back(RoundUp(end, 2 * kBufferAlignment) + kBufferAlignment);
       end = slots.back() + std::ssize(buffer);
@@ -85,7 +85,7 @@ absl::Status GpuRunner::Reserve(int64_t bytes) {
 absl::StatusOr<Buffers> GpuRunner::RunOnce(Operation& task, const Layout& layout, Buffers buffers) {
   std::byte* const arena = device_->arena();
   RETURN_IF_ERROR(device_->CopyIn(Poison(layout.scratch_end), arena));
-  RETURN_IF_ERROR(device_->CopyIn(Poison(kGuardBytes), arena + layout.scratch_end));
+  RETURN_IF_ERROR(device_->CopyIn(Poison(kGpuGuardBytes), arena + layout.scratch_end));
   for (size_t i = 0; i < buffers.size(); ++i) {
     RETURN_IF_ERROR(device_->CopyIn(buffers[i], arena + layout.slots[i]));
   }
@@ -96,9 +96,9 @@ absl::StatusOr<Buffers> GpuRunner::RunOnce(Operation& task, const Layout& layout
     RETURN_IF_ERROR(device_->CopyOut(arena + layout.slots[i], absl::MakeSpan(buffers[i])));
   }
   for (const int64_t offset : {int64_t{0}, layout.scratch_end}) {
-    std::vector<std::byte> guard(kGuardBytes);
+    std::vector<std::byte> guard(kGpuGuardBytes);
     RETURN_IF_ERROR(device_->CopyOut(arena + offset, absl::MakeSpan(guard)));
-    EXPECT_TRUE(Poison(kGuardBytes) == guard) << "the kernel wrote outside its scratch";
+    EXPECT_TRUE(Poison(kGpuGuardBytes) == guard) << "the kernel wrote outside its scratch";
   }
   return buffers;
 }

@@ -48,7 +48,7 @@ class WatchedNetwork final : public Transport {
 };
 
 // Gives each collective regions of the arena that no other uses.
-struct Script {
+struct MixedScript {
   std::byte* Region() { return arena + sizeof(float) * kRegionFloats * regions++; }
 
   Collective& Add(Collective::Kind kind, int64_t count, int peer = 0) {
@@ -96,7 +96,7 @@ class World {
   }
 
   // Runs all batches twice, without a wait between them, and returns each rank's arena.
-  std::vector<Memory> Run(const std::function<void(Script&)>& write) {
+  std::vector<Memory> Run(const std::function<void(MixedScript&)>& write) {
     OnEachRank([&](int rank) { Load(rank, write); });
     CommunicatorKeys keys;
     for (const auto& [host, backend] : backends_) keys.merge(backend->keys());
@@ -113,7 +113,7 @@ class World {
     return {reinterpret_cast<std::byte*>(memory.data()), memory.size() * sizeof(float)};
   }
 
-  void Load(int rank, const std::function<void(Script&)>& write) {
+  void Load(int rank, const std::function<void(MixedScript&)>& write) {
     Rank& own = ranks_[rank];
     const int host = members_[rank].host;
     const auto index =
@@ -122,7 +122,7 @@ class World {
                      ->CreateDevice(static_cast<int>(index), kArenaFloats * sizeof(float))
                      .value();
     own.communicator = own.device->CreateCommunicator({.id = 0, .members = members_, .rank = rank});
-    Script script = {rank, static_cast<int>(ranks_.size()), own.device->arena()};
+    MixedScript script = {rank, static_cast<int>(ranks_.size()), own.device->arena()};
     write(script);
     for (const auto& batch : script.batches)
       own.operations.push_back(own.communicator->Prepare(batch));
@@ -161,7 +161,7 @@ class World {
       ThreadTeam::Create(static_cast<int>(ranks_.size())).value();
 };
 
-void AddEveryKind(Script& script, int root, bool coalesced) {
+void AddEveryKind(MixedScript& script, int root, bool coalesced) {
   const auto add = [&](Collective::Kind kind, int64_t count) -> Collective& {
     if (!coalesced) script.batches.emplace_back();
     return script.Add(kind, count, root);
@@ -200,7 +200,7 @@ TEST(MixedCommunicatorTest, EveryKindLeavesWhatItWouldOnCpus) {
   for (const std::string hosts : {"Ab", "aBBa", "AbbCA", "aabbCC"}) {
     for (const int root : {0, static_cast<int>(hosts.size()) - 1}) {
       for (const bool coalesced : {false, true}) {
-        const auto write = [&](Script& script) { AddEveryKind(script, root, coalesced); };
+        const auto write = [&](MixedScript& script) { AddEveryKind(script, root, coalesced); };
         const auto got = World(hosts, /*with_gpus=*/true).Run(write);
         ASSERT_TRUE(got == World(hosts, /*with_gpus=*/false).Run(write))
             << hosts << ", root " << root << ", coalesced " << coalesced;
@@ -213,7 +213,7 @@ TEST(MixedCommunicatorTest, OnlyTheFirstGpuCarriesAnAllReduceToTheCpus) {
   constexpr int64_t kBytes = kRegionFloats * sizeof(float);
   constexpr int64_t kSignatureBytes = 32;
   World world("aBCC", /*with_gpus=*/true);
-  world.Run([](Script& script) { script.Add(kAllReduce, kRegionFloats); });
+  world.Run([](MixedScript& script) { script.Add(kAllReduce, kRegionFloats); });
   const std::vector<int64_t>& sent = world.network.sent_bytes;
   for (const int carrier : {0, 1}) {
     EXPECT_GE(sent[carrier], 2 * kBytes);

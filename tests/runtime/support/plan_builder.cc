@@ -6,12 +6,12 @@
 
 #include "pipeshard/base/check.h"
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/float_views.h"
 #include "pipeshard/plan/plan_access.h"
 
 namespace pipeshard {
 namespace {
 
-constexpr int64_t kFloatBytes = sizeof(float);
 constexpr int kComputeStream = 0;
 constexpr int kSendStream = 1;
 constexpr int kReceiveStream = 2;

@@ -1,12 +1,11 @@
 // The free functions of plan_builder.h.
 #include <array>
 
+#include "pipeshard/plan/float_views.h"
 #include "tests/runtime/support/plan_builder.h"
 
 namespace pipeshard {
 namespace {
-
-constexpr int64_t kFloatBytes = sizeof(float);
 
 // The latest step is the kernel's result.
 proto::Elementwise::Step& AddStep(proto::Kernel& kernel, proto::Function function,

@@ -28,7 +28,7 @@ View Transposed(View matrices) {
   return matrices;
 }
 
-BiasAxes AxesOf(absl::Span<const int64_t> values) {
+BiasAxes BiasAxesOf(absl::Span<const int64_t> values) {
   return {values[0], values[1], values[2], values[3]};
 }
 
@@ -202,7 +202,7 @@ class AttentionPlanner {
     std::optional<View> bias;
     if (kernel_.inputs_size() > first_ + 3) {
       bias = kernel_.inputs(first_ + 3);
-      planned.bias_strides = AxesOf(bias->strides());
+      planned.bias_strides = BiasAxesOf(bias->strides());
       planned.bias.is_bfloat16 = bias->type() == proto::BFLOAT16;
     }
     steps_.emplace_back([planned, bias, parts = scratch_,
@@ -224,7 +224,7 @@ class AttentionPlanner {
                          dscores = scratch_.dweights](const KernelArguments& arguments) {
       const BiasGradient gradient = {block, reinterpret_cast<float*>(arguments.scratch + dscores),
                                      reinterpret_cast<float*>(arguments.Start(dbias)),
-                                     AxesOf(dbias.shape())};
+                                     BiasAxesOf(dbias.shape())};
       return Check(LaunchBiasGradient(gradient, arguments.stream), "the bias's gradient");
     });
   }

@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::chrono::seconds kLongestAbort(5);
 
-const char* last_error = "";
+const char* last_nccl_error = "";
 
 std::string RootOf(const std::string& id) { return id.substr(0, id.find('#')); }
 
@@ -105,7 +105,7 @@ Nccl& TheNccl() {
 
 void SetLastNcclError(const std::string& text) {
   static auto* const texts = new std::set<std::string>;  // Callers keep them.
-  last_error = texts->insert(text).first->c_str();
+  last_nccl_error = texts->insert(text).first->c_str();
 }
 
 ncclResult_t RefuseNccl(const std::string& description) {
@@ -232,7 +232,7 @@ const char* ncclGetErrorString(ncclResult_t result) {
 
 const char* ncclGetLastError(ncclComm_t /*communicator*/) {
   const Lock lock = LockRuntime();
-  return last_error;
+  return last_nccl_error;
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* result) {

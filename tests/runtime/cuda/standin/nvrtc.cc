@@ -145,7 +145,7 @@ bool ParseOption(absl::string_view option, ImageHeader& header) {
 }
 
 // Texts end with a zero, which counts.
-nvrtcResult Measure(const std::string& bytes, bool is_text, size_t* size) {
+nvrtcResult GiveSize(const std::string& bytes, bool is_text, size_t* size) {
   *size = bytes.size() + (is_text ? 1 : 0);
   return NVRTC_SUCCESS;
 }

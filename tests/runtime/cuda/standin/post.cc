@@ -58,13 +58,13 @@ bool MoveAll(Call call, int file, Byte* data, size_t bytes) {
   return true;
 }
 
-bool Write(int file, const std::string& message) {
+bool WriteMessage(int file, const std::string& message) {
   const size_t size = message.size();
   return MoveAll(send, file, reinterpret_cast<const char*>(&size), sizeof(size)) &&
          MoveAll(send, file, message.data(), size);
 }
 
-std::optional<std::string> Read(int file) {
+std::optional<std::string> ReadMessage(int file) {
   size_t size = 0;
   if (!MoveAll(recv, file, reinterpret_cast<char*>(&size), sizeof(size))) return {};
   std::string message(size, '\0');
@@ -75,8 +75,8 @@ std::optional<std::string> Read(int file) {
 // A connection's first message is the sender's address.
 void Receive(int file) {
   ActAsDevice();
-  if (const std::optional<std::string> sender = Read(file)) {
-    while (const std::optional<std::string> message = Read(file)) OnMessage(*message);
+  if (const std::optional<std::string> sender = ReadMessage(file)) {
+    while (const std::optional<std::string> message = ReadMessage(file)) OnMessage(*message);
     OnLoss(*sender);
   }
   close(file);
@@ -86,7 +86,7 @@ void Deliver(const std::string& address, Outbox* outbox) {
   ActAsDevice();
   const bool is_own = address == OwnAddress();
   const int file = is_own ? -1 : OpenSocket(address, connect);
-  if (!is_own && !Write(file, OwnAddress())) OnLoss(address);
+  if (!is_own && !WriteMessage(file, OwnAddress())) OnLoss(address);
   Office& office = TheOffice();
   Lock lock(office.mutex);
   while (true) {
@@ -97,7 +97,7 @@ void Deliver(const std::string& address, Outbox* outbox) {
     if (is_own) {
       OnMessage(message);
     } else {
-      Write(file, message);  // The connection from a process that has died tells of it.
+      WriteMessage(file, message);  // The connection from a process that has died tells of it.
     }
     lock.lock();
     if (--office.unsent == 0) office.emptied.notify_all();

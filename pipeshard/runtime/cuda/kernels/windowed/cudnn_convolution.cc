@@ -1,4 +1,5 @@
 #include "pipeshard/runtime/cuda/kernels/windowed/cudnn_convolution.h"
+#include "pipeshard/plan/float_views.h"
 
 namespace pipeshard::cuda {
 namespace {
@@ -6,8 +7,6 @@ namespace {
 // The other algorithms add with atomics, or lose digits in a Fourier or Winograd transform.
 constexpr auto kInputAlgorithm = CUDNN_CONVOLUTION_BWD_DATA_ALGO_1;
 constexpr auto kWeightAlgorithm = CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1;
-
-constexpr int64_t kFloatBytes = sizeof(float);
 
 }  // namespace
 
