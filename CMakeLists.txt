@@ -2,9 +2,9 @@ cmake_minimum_required(VERSION 3.25)
 project(pipeshard VERSION 0.1.0 LANGUAGES C CXX)
 
 option(PIPESHARD_BUILD_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
+option(PIPESHARD_BY_FOLDER "Compile the sources of a folder as one unit" ON)
 option(PIPESHARD_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 set(PIPESHARD_SANITIZER "" CACHE STRING "Build only the tests of collectives, with -fsanitize=THIS")
-set(PIPESHARD_BY_FILE "" CACHE STRING "Compile the sources that match THIS one by one, not by folder")
 
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
