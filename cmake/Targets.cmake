@@ -9,6 +9,8 @@ set(PIPESHARD_GENERATED_DIR ${PROJECT_BINARY_DIR}/generated)
 # shares with its neighbours, for the compiler and for clang-tidy alike.
 function(pipeshard_compile_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # It takes every included file for a header, which other units could include too.
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
   get_target_property(sources ${target} SOURCES)
   list(FILTER sources INCLUDE REGEX "[.]cc$")
   foreach(source IN LISTS sources)

@@ -21,8 +21,6 @@
 namespace pipeshard::cli {
 namespace {
 
-using collectives::Communicator;
-
 class BenchHost {
  public:
   explicit BenchHost(const BenchFlags& flags)
@@ -37,7 +35,7 @@ class BenchHost {
     for (const int64_t bytes : flags_.sizes) {
       std::vector<double> seconds(ranks_.size());
       RETURN_IF_ERROR(OnEachDevice([&](int device) -> absl::Status {
-        Communicator& communicator = *ranks_[device];
+        collectives::Communicator& communicator = *ranks_[device];
         const absl::StatusOr<double> median = TimeOnRank(flags_, bytes, communicator);
         if (!median.ok()) communicator.Abort(median.status().message());
         seconds[device] = median.value_or(0);
@@ -50,7 +48,8 @@ class BenchHost {
 
  private:
   absl::Status Gather() {
-    ASSIGN_OR_RETURN(std::vector<Communicator> all, Communicator::ForThreads(flags_.ranks()));
+    ASSIGN_OR_RETURN(std::vector<collectives::Communicator> all,
+                     collectives::Communicator::ForThreads(flags_.ranks()));
     std::ranges::move(all, ranks_.begin());
     return absl::OkStatus();
   }
@@ -64,7 +63,7 @@ class BenchHost {
       options.token = std::string(absl::NullSafeStringView(std::getenv(kTokenVariable)));
       options.transport = static_cast<decltype(options.transport)>(flags_.transport);
       options.island = host;
-      ASSIGN_OR_RETURN(ranks_[device], Communicator::Connect(options));
+      ASSIGN_OR_RETURN(ranks_[device], collectives::Communicator::Connect(options));
       return absl::OkStatus();
     });
   }
@@ -83,7 +82,7 @@ class BenchHost {
   }
 
   const BenchFlags& flags_;
-  std::vector<std::optional<Communicator>> ranks_;
+  std::vector<std::optional<collectives::Communicator>> ranks_;
   std::unique_ptr<ThreadTeam> threads_;
 };
 

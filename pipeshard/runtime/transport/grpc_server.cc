@@ -11,13 +11,13 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/proto/worker.pb.h"
 #include "pipeshard/runtime/transport/grpc_support.h"
+#include "pipeshard/runtime/transport/network.h"
 
 namespace pipeshard {
 namespace {
 
 constexpr int kMaxFrameBytes = 4 << 20;
 constexpr int kMinPingMilliseconds = 500;
-constexpr std::chrono::seconds kDrainTime(1);
 
 void Configure(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(-1);
