@@ -1,14 +1,16 @@
 #!/usr/bin/env python3
 """Runs clang-tidy in parallel on the project's sources, or on the given files and folders.
 
-A clean result is remembered by a hash of the preprocessed source, its flags, the configuration
-and clang-tidy's version, so a file is checked again only when one of these changes.
+It checks the units that the build compiles, which are mostly whole folders. A clean result is
+remembered by a hash of the preprocessed unit, its flags, the configuration and clang-tidy's
+version, so a unit is checked again only when one of these changes.
 """
 
 import argparse
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -18,6 +20,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
+CONFIG = ROOT / ".clang-tidy"
 CACHE = ROOT / ".cache" / "tidy"
 
 
@@ -27,6 +30,15 @@ class Source:
     directory: str
     command: str
 
+    def files(self) -> list[Path]:
+        """The project's own files in this unit: none, for generated code."""
+        if not self.path.is_relative_to(BUILD.resolve()):
+            return [self.path]
+        if self.path.parent.name != "Unity":
+            return []
+        included = re.findall(r'^#include "(.*)"$', self.path.read_text(encoding="utf-8"), re.M)
+        return [Path(name).resolve() for name in included]
+
     def key(self, version: bytes) -> str:
         words = shlex.split(self.command)
         output = words.index("-o")
@@ -35,9 +47,7 @@ class Source:
         text = subprocess.run(
             [*words, "-E", "-fdirectives-only", "-C"], cwd=self.directory, capture_output=True
         ).stdout
-        configs = [folder / ".clang-tidy" for folder in self.path.parents]
-        parts = [version, self.command.encode(), text]
-        parts += [config.read_bytes() for config in configs if config.exists()]
+        parts = [version, self.command.encode(), text, CONFIG.read_bytes()]
         return hashlib.sha256(b"\0".join(parts)).hexdigest()
 
 
@@ -48,17 +58,17 @@ def project_sources() -> list[Source]:
     entries = json.loads(database.read_text(encoding="utf-8"))
     sources = [Source(Path(e["file"]).resolve(), e["directory"], e["command"]) for e in entries]
     # clang-tidy cannot read CUDA 13, so it sees the kernels as the tests compile them for the host.
-    return [
-        source
-        for source in sources
-        if not source.path.is_relative_to(BUILD.resolve()) and " -x cu " not in source.command
-    ]
+    return [source for source in sources if source.files() and " -x cu " not in source.command]
 
 
 def select(sources: list[Source], paths: list[Path]) -> list[Source]:
     selected = []
     for path in paths:
-        matches = [source for source in sources if source.path.is_relative_to(path.resolve())]
+        matches = [
+            source
+            for source in sources
+            if any(file.is_relative_to(path.resolve()) for file in source.files())
+        ]
         if not matches:
             sys.exit(f"the build has no source file at {path}; a header is checked with its users")
         selected += matches
@@ -70,7 +80,7 @@ def is_clean(source: Source, version: bytes) -> bool:
     if marker.exists():
         return True
     result = subprocess.run(
-        ["clang-tidy", "--quiet", "-p", str(BUILD), str(source.path)],
+        ["clang-tidy", "--quiet", f"--config-file={CONFIG}", "-p", str(BUILD), str(source.path)],
         capture_output=True,
         text=True,
     )
@@ -89,7 +99,7 @@ def main() -> int:
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         clean = sum(pool.map(lambda source: is_clean(source, version), sources))
-    print(f"clang-tidy: {clean} of {len(sources)} files are clean")
+    print(f"clang-tidy: {clean} of {len(sources)} units are clean")
     return 0 if clean == len(sources) else 1
 
 
