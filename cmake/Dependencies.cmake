@@ -5,6 +5,7 @@ find_package(Protobuf REQUIRED)
 # pkg_check_modules caches this below, and gRPC would then not define its own target for RE2.
 unset(re2_FOUND CACHE)
 find_package(gRPC CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
 find_package(dnnl CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)

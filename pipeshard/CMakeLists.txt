@@ -9,7 +9,7 @@ pipeshard_add_proto_library(cluster_proto FILES cluster)
 pipeshard_add_proto_library(worker_proto GRPC FILES rendezvous worker)
 target_link_libraries(pipeshard_worker_proto PUBLIC pipeshard_proto)
 
-pipeshard_add_library(rpc rpc PUBLIC pipeshard_base PRIVATE gRPC::grpc++)
+pipeshard_add_library(rpc rpc PUBLIC pipeshard_base PRIVATE gRPC::grpc++ OpenSSL::Crypto)
 
 pipeshard_add_library(mesh mesh PUBLIC pipeshard_base PRIVATE pipeshard_cluster_proto)
 

@@ -210,6 +210,15 @@ absl::StatusOr<CheckpointContents> PlanCheckpoints(
   return contents;
 }
 
+std::vector<TileEntry> EntriesOf(const proto::Manifest& manifest, const CheckpointFile& file) {
+  std::vector<TileEntry> entries;
+  for (const CheckpointFile::Tile& tile : file.tiles) {
+    const proto::Manifest::Tensor& tensor = manifest.tensors(tile.tensor);
+    entries.push_back(EntryOf(tensor, tensor.tiles(tile.tile)));
+  }
+  return entries;
+}
+
 absl::Status CheckSameRun(const Manifest& stored, const Manifest& own) {
   constexpr size_t kShown = 6;
   std::vector<std::string> differences;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "pipeshard/plan/checkpoint_manifest.h"
 #include "pipeshard/proto/checkpoint.pb.h"
 
 namespace pipeshard {
@@ -34,6 +35,9 @@ struct CheckpointContents {
 // Of the hosts with a copy of a tile, the one with the least to write so far gets it.
 absl::StatusOr<CheckpointContents> PlanCheckpoints(
     const proto::Plan& plan, uint32_t seed, const std::map<std::string, std::string>& identity);
+
+// One for each of the file's tiles.
+std::vector<TileEntry> EntriesOf(const proto::Manifest& manifest, const CheckpointFile& file);
 
 // Refuses the checkpoint of another run, and names the differences.
 absl::Status CheckSameRun(const proto::Manifest& stored, const proto::Manifest& own);

@@ -10,8 +10,10 @@
 #include <cstdio>
 #include <filesystem>
 #include <optional>
+#include <random>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "pipeshard/base/file_call.h"
@@ -27,6 +29,7 @@ namespace fs = std::filesystem;
 constexpr const char* kLockFile = ".lock";
 constexpr const char* kPrefix = "step-";
 constexpr const char* kPartialSuffix = ".partial";
+constexpr const char* kProbePrefix = ".pipeshard-probe-";
 
 std::string NameOfStep(int64_t step) {
   return absl::StrCat(kPrefix, absl::Dec(step, absl::kZeroPad8));
@@ -37,6 +40,12 @@ std::optional<int64_t> StepOfName(absl::string_view name) {
   const bool is_ours = absl::SimpleAtoi(absl::StripPrefix(name, kPrefix), &step) && step >= 0 &&
                        name == NameOfStep(step);
   return is_ours ? std::optional(step) : std::nullopt;
+}
+
+bool IsProbe(absl::string_view name) { return absl::StartsWith(name, kProbePrefix); }
+
+bool IsLeftover(absl::string_view name) {
+  return IsProbe(name) || (absl::ConsumeSuffix(&name, kPartialSuffix) && StepOfName(name));
 }
 
 absl::StatusOr<std::vector<std::string>> ListNames(const std::string& folder) {
@@ -85,6 +94,7 @@ absl::StatusOr<Descriptor> Lock(const std::string& folder) {
 absl::Status CheckEmpty(const std::string& folder) {
   ASSIGN_OR_RETURN(std::vector<std::string> names, ListNames(folder));
   std::erase(names, kLockFile);
+  std::erase_if(names, IsProbe);
   if (names.empty()) return absl::OkStatus();
   return InvalidArgument("the checkpoint folder ", folder, " is not empty: it has '",
                          std::ranges::max(names), "'; go on with --resume, or name another folder");
@@ -132,8 +142,7 @@ std::string CheckpointFolder::PathOf(int64_t step) const {
 absl::Status CheckpointFolder::RemoveLeftovers() const {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListNames(path_));
   for (const std::string& name : names) {
-    absl::string_view stem = name;
-    if (!absl::ConsumeSuffix(&stem, kPartialSuffix) || !StepOfName(stem)) continue;
+    if (!IsLeftover(name)) continue;
     const std::string path = fs::path(path_) / name;
     const FileCall call("deleting", path);
     std::error_code error;
@@ -164,6 +173,13 @@ absl::StatusOr<std::string> CheckpointFolder::BeginDraft(int64_t step) const {
   std::string draft = PathOf(step) + kPartialSuffix;
   RETURN_IF_ERROR(CreateFolders(draft));
   return draft;
+}
+
+absl::StatusOr<std::string> CheckpointFolder::BeginProbe() const {
+  std::random_device source;
+  std::string probe = absl::StrCat(path_, "/", kProbePrefix, source(), "-", source());
+  RETURN_IF_ERROR(CreateFolders(probe));
+  return probe;
 }
 
 absl::Status CheckpointFolder::Commit(int64_t step) const {

@@ -25,13 +25,15 @@ class CheckpointFolder {
   const std::string& path() const { return path_; }
   std::string PathOf(int64_t step) const;
 
-  // Deletes what an interrupted save or deletion has left.
+  // Deletes what an interrupted save, deletion or probe has left.
   absl::Status RemoveLeftovers() const;
   // Refuses a folder that cannot take a checkpoint of that size. Returns its free bytes.
   absl::StatusOr<int64_t> CheckRoom(int64_t bytes) const;
 
   // Returns an empty folder to write the checkpoint in.
   absl::StatusOr<std::string> BeginDraft(int64_t step) const;
+  // Returns an empty folder that is made as a draft is, under a name that no host has seen.
+  absl::StatusOr<std::string> BeginProbe() const;
   absl::Status Commit(int64_t step) const;
   absl::Status KeepNewest(int count) const;
   // Gives a damaged checkpoint a name under which it is neither used nor deleted, and returns that.

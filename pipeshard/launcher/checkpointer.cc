@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
+#include "pipeshard/launcher/checkpoint_relay.h"
 #include "pipeshard/launcher/model_state.h"
 #include "pipeshard/launcher/physical_mesh.h"
 #include "pipeshard/plan/checkpoint_tiles.h"
@@ -46,6 +48,23 @@ absl::Status Checkpointer::CheckRoom() {
   return absl::OkStatus();
 }
 
+absl::Status Checkpointer::FindRelayedHosts(PhysicalMeshGroup& group) {
+  ASSIGN_OR_RETURN(const auto apart, FindHostsApart(group, folder_));
+  relayed_hosts_.clear();
+  std::map<std::string, std::vector<int>> hosts_by_reason;
+  for (const auto& [host, reason] : apart) {
+    relayed_hosts_.insert(host);
+    hosts_by_reason[reason].push_back(host);
+  }
+  for (const auto& [reason, hosts] : hosts_by_reason) {
+    notes_.push_back(absl::StrCat("the checkpoints of ", hosts.size() == 1 ? "host " : "hosts ",
+                                  absl::StrJoin(hosts, ", "),
+                                  " go through the launcher, which is slower, because ",
+                                  folder_.path(), " is not shared: ", reason));
+  }
+  return absl::OkStatus();
+}
+
 // Passes over those whose damage shows without reading their tiles.
 absl::Status Checkpointer::FindCandidate() {
   while (!candidates_.empty()) {
@@ -72,6 +91,7 @@ void Checkpointer::PassOverNewest(const absl::Status& damage) {
 
 absl::StatusOr<Checkpointer::Restored> Checkpointer::Restore(
     PhysicalMeshGroup& group, absl::FunctionRef<absl::Status()> create_state) {
+  RETURN_IF_ERROR(FindRelayedHosts(group));
   Restored restored;
   while (!candidates_.empty()) {
     const std::vector<int> states = StatesToRestore(*plan_, stored_);
@@ -101,19 +121,28 @@ absl::StatusOr<Checkpointer::Restored> Checkpointer::Restore(
   return restored;
 }
 
-absl::Status Checkpointer::LoadNewest(PhysicalMeshGroup& group,
-                                      const std::vector<int>& states) const {
+absl::Status Checkpointer::LoadNewest(PhysicalMeshGroup& group, const std::vector<int>& states) {
   proto::RestoreStateRequest request;
   request.set_checkpoint(newest());
   request.mutable_states()->Add(states.begin(), states.end());
   const std::unique_ptr<TaskSeries> series = group.NewSeries("reading " + newest());
-  std::vector<const proto::RestoreStateResponse*> responses(plan_->devices_per_host_size());
-  for (int host = 0; host < std::ssize(responses); ++host) {
+  std::map<int, const proto::RestoreStateResponse*> responses;
+  for (int host = 0; host < plan_->devices_per_host_size(); ++host) {
+    if (relayed_hosts_.contains(host)) continue;
     responses[host] = &series->Send(host, "tiles", kRestoreState, request);
   }
   RETURN_IF_ERROR(series->Wait());
-  for (const proto::RestoreStateResponse* response : responses) {
-    if (!response->damage().empty()) return absl::DataLossError(response->damage());
+  // A checkpoint that one host cannot read may yet be whole, so the launcher has the last word.
+  std::set<int> hosts = relayed_hosts_;
+  for (const auto& [host, response] : responses) {
+    if (!response->damage().empty()) hosts.insert(host);
+  }
+  if (hosts.empty()) return absl::OkStatus();
+  RETURN_IF_ERROR(RelayToHosts(group, hosts, states, newest(), stored_));
+  for (const auto& [host, response] : responses) {
+    if (response->damage().empty()) continue;
+    notes_.push_back(absl::StrCat("the launcher read the checkpoint for host ", host,
+                                  ", which could not: ", response->damage()));
   }
   return absl::OkStatus();
 }
@@ -142,11 +171,11 @@ absl::Status Checkpointer::WriteFiles(const std::string& draft, PhysicalMeshGrou
                                       ModelState& state) {
   const std::unique_ptr<TaskSeries> series = group.NewSeries("writing a checkpoint");
   std::map<int, const proto::SaveTilesResponse*> responses;  // By file.
-  std::optional<int> own_file;
+  std::vector<int> own_files;
   for (int file = 0; file < std::ssize(contents_.files); ++file) {
     const auto& [host, tiles] = contents_.files[file];
-    if (host == CheckpointFile::kLauncher) {
-      own_file = file;
+    if (host == CheckpointFile::kLauncher || relayed_hosts_.contains(host)) {
+      own_files.push_back(file);
       continue;
     }
     proto::SaveTilesRequest request;
@@ -163,16 +192,25 @@ absl::Status Checkpointer::WriteFiles(const std::string& draft, PhysicalMeshGrou
     if (!response->failure().empty()) return absl::DataLossError(response->failure());
     RETURN_IF_ERROR(TakeChecksums(file, response->checksums()));
   }
-  return own_file ? StorageFailure(WriteOwnFile(draft, *own_file, state)) : absl::OkStatus();
+  for (const int file : own_files) {
+    RETURN_IF_ERROR(contents_.files[file].host == CheckpointFile::kLauncher
+                        ? StorageFailure(WriteOwnFile(draft, file, state))
+                        : WriteRelayedFile(draft, file, group));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::WriteRelayedFile(const std::string& draft, int file,
+                                            PhysicalMeshGroup& group) {
+  const std::string path = absl::StrCat(draft, "/", contents_.manifest.files(file));
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> checksums,
+                   RelayToFile(group, contents_.manifest, contents_.files[file], path));
+  return TakeChecksums(file, checksums);
 }
 
 absl::Status Checkpointer::WriteOwnFile(const std::string& draft, int file, ModelState& state) {
   const std::vector<CheckpointFile::Tile>& tiles = contents_.files[file].tiles;
-  std::vector<TileEntry> entries;
-  for (const CheckpointFile::Tile& tile : tiles) {
-    const proto::Manifest::Tensor& tensor = contents_.manifest.tensors(tile.tensor);
-    entries.push_back(EntryOf(tensor, tensor.tiles(tile.tile)));
-  }
+  const std::vector<TileEntry> entries = EntriesOf(contents_.manifest, contents_.files[file]);
   const auto read = [&](int index, Interval elements) -> absl::StatusOr<Tensor> {
     ASSIGN_OR_RETURN(const Tensor values, state.FirstValues({tiles[index].state, elements}));
     return values.As(entries[index].type.dtype);

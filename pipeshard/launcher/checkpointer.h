@@ -33,8 +33,9 @@ class Checkpointer {
   // Takes hold of the folder, and checks all that needs no worker. `plan` must outlive the result.
   static absl::StatusOr<Checkpointer> Open(const proto::Plan& plan, const LaunchOptions& options);
 
-  // Fills the devices' state from the newest whole checkpoint, if there is one. `create_state` is
-  // called to undo what a damaged one has written. Only once, before any Save.
+  // Learns which workers share the folder, and fills the devices' state from the newest whole
+  // checkpoint, if there is one. `create_state` is called to undo what a damaged one has written.
+  // Only once, before any Save.
   absl::StatusOr<Restored> Restore(PhysicalMeshGroup& group,
                                    absl::FunctionRef<absl::Status()> create_state);
 
@@ -55,11 +56,13 @@ class Checkpointer {
 
   const std::string& newest() const { return candidates_.rbegin()->second; }
   absl::Status CheckRoom();
+  absl::Status FindRelayedHosts(PhysicalMeshGroup& group);
   absl::Status FindCandidate();
   absl::Status ReadNewest();
   void PassOverNewest(const absl::Status& damage);
-  absl::Status LoadNewest(PhysicalMeshGroup& group, const std::vector<int>& states) const;
+  absl::Status LoadNewest(PhysicalMeshGroup& group, const std::vector<int>& states);
   absl::Status WriteOwnFile(const std::string& draft, int file, ModelState& state);
+  absl::Status WriteRelayedFile(const std::string& draft, int file, PhysicalMeshGroup& group);
   absl::Status WriteFiles(const std::string& draft, PhysicalMeshGroup& group, ModelState& state);
   absl::Status TakeChecksums(int file, absl::Span<const uint64_t> checksums);
 
@@ -70,6 +73,7 @@ class Checkpointer {
   std::map<int64_t, std::string> candidates_;   // To resume from, by step.
   proto::Manifest stored_;                      // That of the newest of them.
   std::map<std::string, std::string> damaged_;  // What is wrong, by path.
+  std::set<int> relayed_hosts_;                 // Those that do not share the folder.
   std::optional<int64_t> saved_step_;
   std::vector<std::string> notes_;
 };

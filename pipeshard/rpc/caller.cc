@@ -11,6 +11,7 @@
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
+#include "pipeshard/rpc/tls_check.h"
 
 namespace pipeshard {
 namespace {
@@ -49,11 +50,12 @@ absl::StatusOr<Secrets> LoadSecrets(const Credentials& credentials) {
                       credentials.key_file};
   if (std::ranges::all_of(files, &std::string::empty)) return secrets;
   if (std::ranges::any_of(files, &std::string::empty)) {
-    return InvalidArgument("TLS needs all three of an authority, a certificate and its key");
+    return InvalidArgument("TLS needs all three of --tls-ca, --tls-cert and --tls-key");
   }
   ASSIGN_OR_RETURN(secrets.authority, ReadSecretFile(credentials.authority_file));
   ASSIGN_OR_RETURN(secrets.certificate, ReadSecretFile(credentials.certificate_file));
   ASSIGN_OR_RETURN(secrets.key, ReadSecretFile(credentials.key_file));
+  RETURN_IF_ERROR(CheckTlsFiles(credentials, secrets));
   return secrets;
 }
 

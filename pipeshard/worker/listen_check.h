@@ -5,8 +5,8 @@
 
 namespace pipeshard {
 
-// Refuses a malformed address or token, and an address beyond loopback without a token or TLS. It
-// resolves no name and opens no socket.
+// Refuses a malformed address or token, and an address beyond loopback without a token or TLS; and
+// for a daemon, a folder that is not there. It resolves no name and opens no socket.
 absl::Status CheckWorkerOptions(const WorkerOptions& options);
 
 }  // namespace pipeshard

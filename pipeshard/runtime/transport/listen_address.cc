@@ -35,7 +35,7 @@ absl::Status CheckListenAddress(const std::string& listen, const Secrets& secret
   RETURN_IF_ERROR(CheckToken(secrets.token));
   if (secrets.token.empty() && !secrets.uses_tls() && !IsLoopback(host)) {
     return InvalidArgument("anyone who can reach ", listen, " could use this ", service,
-                           "; give it a token, or listen on 127.0.0.1");
+                           "; give it a token or mutual TLS, or listen on 127.0.0.1");
   }
   return absl::OkStatus();
 }

@@ -9,7 +9,11 @@
 namespace pipeshard {
 
 absl::StatusOr<std::unique_ptr<Network>> CreateNetwork(const NetworkOptions& options) {
-  if (options.kind == TransportKind::kGrpc) return GrpcTransport::Create(options);
+  const bool is_encrypted = options.caller.secrets.uses_tls();
+  if (is_encrypted && options.kind == TransportKind::kTcp) {
+    return InvalidArgument("the tcp transport is not encrypted; with TLS, leave --transport out");
+  }
+  if (is_encrypted || options.kind == TransportKind::kGrpc) return GrpcTransport::Create(options);
   return CreateUcxTransport(options);
 }
 

@@ -45,6 +45,7 @@ struct NetworkOptions {
   Caller caller;  // The same on every host.
 };
 
+// With TLS it is always gRPC's, since UCX encrypts nothing.
 absl::StatusOr<std::unique_ptr<Network>> CreateNetwork(const NetworkOptions& options);
 
 // For Connect. `has_answered` waits for up to kWatchInterval.
