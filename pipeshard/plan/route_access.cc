@@ -83,12 +83,11 @@ absl::StatusOr<RouteAccess> AccessOf(const proto::Route& route) {
     reads.Add(SourceOf(piece).Hull());
     combs.push_back(TargetOf(piece));
   }
-  int64_t scattered = 0;
   for (auto& [position, combs] : arrivals) {
     IntervalSet& written = access.writes[position];
     for (const Comb& comb : Interleave(std::move(combs))) {
-      if (comb.HasGaps()) scattered += comb.repeats;
-      if (scattered > kMaxScatteredRepeats) {
+      if (comb.HasGaps()) access.scattered += comb.repeats;
+      if (access.scattered > kMaxScatteredRepeats) {
         return InvalidArgument("it scatters more than ", kMaxScatteredRepeats, " repeats");
       }
       RETURN_IF_ERROR(AddOnce(comb, written));

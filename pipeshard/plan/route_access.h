@@ -14,8 +14,9 @@ struct RouteAccess {
 
   const ByPosition& side(bool sending) const { return sending ? reads : writes; }
 
-  ByPosition reads;   // Like a view, a repeated piece counts from its first byte to its last.
-  ByPosition writes;  // Exact, so that a missing piece leaves a gap.
+  ByPosition reads;       // Like a view, a repeated piece counts from its first byte to its last.
+  ByPosition writes;      // Exact, so that a missing piece leaves a gap.
+  int64_t scattered = 0;  // The repeats that had to be looked at one by one.
 };
 
 // Refuses a route that is malformed or writes a byte twice. Repeated pieces that interleave without

@@ -7,6 +7,7 @@ namespace pipeshard {
 
 absl::Status Verify(const proto::Plan& plan) {
   RETURN_IF_ERROR(VerifyTables(plan));
+  RETURN_IF_ERROR(VerifyLimits(plan));
   RETURN_IF_ERROR(PlannedCluster(plan).status());
   RETURN_IF_ERROR(VerifyReferences(plan));
   RETURN_IF_ERROR(VerifyOrder(plan));

@@ -15,6 +15,8 @@ absl::Status Verify(const proto::Plan& plan);
 
 // The tables are well formed, and each device's memory fits.
 absl::Status VerifyTables(const proto::Plan& plan);
+// No kernel, and no sharing between the tables, asks for work out of proportion to its size.
+absl::Status VerifyLimits(const proto::Plan& plan);
 // Instructions, feeds, fetches and yields refer to what exists, and stay inside their buffers. The
 // yields cover every output.
 absl::Status VerifyReferences(const proto::Plan& plan);

@@ -95,7 +95,7 @@ class ReferenceChecker {
     for (const proto::Tiling& tiling : plan_.tilings()) tilings_.push_back(ReachOf(tiling));
     for (const proto::Route& route : plan_.routes()) {
       ASSIGN_OR_RETURN(const RouteAccess access,
-                       At(absl::StrCat("route ", routes_.size()), AccessOf(route)));
+                       At(absl::StrCat("route ", routes_.size()), Follow(route)));
       routes_.push_back({ReachOf(access.reads), ReachOf(access.writes)});
     }
     return absl::OkStatus();
@@ -117,6 +117,20 @@ class ReferenceChecker {
   }
 
  private:
+  // Counts work that the plan's size does not bound.
+  absl::Status Spend(int64_t ranges) {
+    constexpr int64_t kMaxRanges = int64_t{1} << 24;
+    ranges_ += ranges;
+    if (ranges_ <= kMaxRanges) return absl::OkStatus();
+    return InvalidArgument("the plan's transfers scatter into more than ", kMaxRanges, " ranges");
+  }
+
+  absl::StatusOr<RouteAccess> Follow(const proto::Route& route) {
+    ASSIGN_OR_RETURN(RouteAccess access, AccessOf(route));
+    RETURN_IF_ERROR(Spend(access.scattered));
+    return access;
+  }
+
   absl::Status CheckOutputsAreWhole(const proto::Program& program) const {
     std::vector<IntervalSet> rows(plan_.outputs_size());
     for (int mesh = 0; mesh < plan_.meshes_size(); ++mesh) {
@@ -240,9 +254,10 @@ class ReferenceChecker {
       routes_by_buffer[part.buffer()].push_back(part.route());
     for (const auto& [buffer, routes] : routes_by_buffer) {
       if (routes.size() < 2 || !joined_routes_.insert(routes).second) continue;
+      for (const int route : routes) RETURN_IF_ERROR(Spend(plan_.routes(route).pieces_size()));
       proto::Route joined;
       for (const int route : routes) joined.MergeFrom(plan_.routes(route));
-      RETURN_IF_ERROR(AccessOf(joined).status());
+      RETURN_IF_ERROR(Follow(joined).status());
     }
     return absl::OkStatus();
   }
@@ -293,6 +308,7 @@ class ReferenceChecker {
   std::vector<RouteReach> routes_;
   std::vector<Reach> tilings_;
   std::set<std::vector<int>> joined_routes_;
+  int64_t ranges_ = 0;
   absl::flat_hash_set<int> recorded_events_;
 };
 

@@ -13,10 +13,12 @@
 #include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/runtime/cpu/backend.h"
+#include "pipeshard/runtime/cpu/free_memory.h"
 #include "pipeshard/runtime/cuda_module.h"
 #include "pipeshard/runtime/plan_communication.h"
 #include "pipeshard/runtime/stall_detector.h"
 #include "pipeshard/worker/checkpoint_calls.h"
+#include "pipeshard/worker/host_limits.h"
 
 namespace pipeshard {
 namespace {
@@ -42,6 +44,7 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateGpuBackend(int devices, const Cud
 absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOptions options,
                                                        bool cores_are_shared, std::vector<int> gpus,
                                                        const NetworkOptions& network) {
+  RETURN_IF_ERROR(CheckHostLimits(PlanAccess::Message(plan), options.host, FindFreeMemory().bytes));
   std::unique_ptr<HostJob> job(
       new HostJob(PlanAccess::Message(plan).devices_per_host_size(), options, network.caller));
   if (job->hosts_ > 1) {
