@@ -26,14 +26,14 @@ Kernels& AllKernels() {
   return kernels;
 }
 
-int CurrentDevice() {
+int DeviceOfThisThread() {
   int device = -1;
   cudaGetDevice(&device);
   return device;
 }
 
 bool IsLoadedHere(const void* kernel) {
-  const int device = CurrentDevice();
+  const int device = DeviceOfThisThread();
   const std::lock_guard lock(AllKernels().mutex);
   const auto found = AllKernels().devices.find(kernel);
   return found != AllKernels().devices.end() && found->second.contains(device);
@@ -77,7 +77,7 @@ cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, co
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel) {
-  const int device = standin::CurrentDevice();
+  const int device = standin::DeviceOfThisThread();
   const std::lock_guard lock(standin::AllKernels().mutex);
   const auto found = standin::AllKernels().devices.find(kernel);
   if (found == standin::AllKernels().devices.end()) return cudaErrorInvalidDeviceFunction;

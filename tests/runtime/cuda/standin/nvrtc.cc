@@ -206,7 +206,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
 }
 
 nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t* size) {
-  return standin::Measure(program->log, true, size);
+  return standin::GiveSize(program->log, true, size);
 }
 
 nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char* log) {
@@ -214,7 +214,7 @@ nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char* log) {
 }
 
 nvrtcResult nvrtcGetPTXSize(nvrtcProgram program, size_t* size) {
-  return standin::Measure(program->ptx, true, size);
+  return standin::GiveSize(program->ptx, true, size);
 }
 
 nvrtcResult nvrtcGetPTX(nvrtcProgram program, char* ptx) {
@@ -222,7 +222,7 @@ nvrtcResult nvrtcGetPTX(nvrtcProgram program, char* ptx) {
 }
 
 nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) {
-  return standin::Measure(program->cubin, false, size);
+  return standin::GiveSize(program->cubin, false, size);
 }
 
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* cubin) {
