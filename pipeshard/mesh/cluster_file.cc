@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
@@ -12,6 +13,7 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/mesh/cluster_figures.h"
+#include "pipeshard/mesh/host_addresses.h"
 #include "pipeshard/mesh/virtual_mesh.h"
 #include "pipeshard/proto/cluster.pb.h"
 
@@ -113,10 +115,32 @@ absl::Status ReadLink(const Section& section, Link& link) {
   return section.ReadInto(kLinkLatency, link.latency_seconds);
 }
 
+// `first` is the file's first entry.
+absl::Status CheckAddresses(const File::Hosts& hosts, const File::Hosts& first) {
+  constexpr size_t kMaxAddressBytes = 320;
+  if (hosts.address().empty() != first.address().empty()) {
+    return InvalidArgument("these hosts have ", first.address().empty() ? "an" : "no",
+                           " address, unlike the first; give one to every host, or to none");
+  }
+  if (hosts.has_count() && !hosts.address().empty() && hosts.count() != hosts.address_size()) {
+    return InvalidArgument("count is ", hosts.count(), ", but these hosts have ",
+                           Plural(hosts.address_size(), "address", "es"),
+                           "; give one for each, and leave count out");
+  }
+  for (const std::string& address : hosts.address()) {
+    if (address.empty() || address.size() > kMaxAddressBytes ||
+        !std::ranges::all_of(address, absl::ascii_isgraph)) {
+      return InvalidArgument("an address is one host's, in 1 to ", kMaxAddressBytes,
+                             " ASCII characters without spaces; list several as [\"a:1\", \"b:1\"]");
+    }
+  }
+  return absl::OkStatus();
+}
+
 // `room` is how many more devices the cluster may have.
 absl::Status AddHosts(const File::Hosts& hosts, const Section& section, int64_t& room,
                       Cluster& cluster) {
-  const int count = hosts.has_count() ? hosts.count() : 1;
+  const int count = hosts.has_count() ? hosts.count() : std::max(1, hosts.address_size());
   if (count < 1) {
     return section.AtField("count", InvalidArgument("count must be at least 1, not ", count));
   }
@@ -150,7 +174,9 @@ absl::StatusOr<Cluster> ReadCluster(const File& file, const Section& top) {
   Cluster cluster;
   int64_t room = VirtualMesh::kMaxDevices;
   for (int i = 0; i < file.hosts_size(); ++i) {
-    RETURN_IF_ERROR(AddHosts(file.hosts(i), top.Nested("hosts", file.hosts(i), i), room, cluster));
+    const Section section = top.Nested("hosts", file.hosts(i), i);
+    RETURN_IF_ERROR(section.AtField("count", CheckAddresses(file.hosts(i), file.hosts(0))));
+    RETURN_IF_ERROR(AddHosts(file.hosts(i), section, room, cluster));
   }
   cluster.device = cluster.device_of_host[0];
   if (std::ranges::count(cluster.device_of_host, cluster.device) ==
@@ -172,15 +198,12 @@ void WriteDevice(const DeviceSpec& device, File::Hosts& hosts) {
   }
 }
 
-}  // namespace
-
-absl::StatusOr<Cluster> ParseCluster(absl::string_view text) {
+absl::StatusOr<Cluster> Parse(absl::string_view text, File& file) {
   RETURN_IF_ERROR(CheckSize(std::ssize(text)));
   absl::ConsumePrefix(&text, "\xEF\xBB\xBF");
   if (absl::StrContains(text, '\0')) {
     return InvalidArgument("it holds zero bytes, as UTF-16 does; save it as UTF-8 text");
   }
-  File file;
   FirstError error;
   TextFormat::ParseInfoTree lines;
   TextFormat::Parser parser;
@@ -198,11 +221,33 @@ absl::StatusOr<Cluster> ParseCluster(absl::string_view text) {
   return ReadCluster(file, top);
 }
 
-absl::StatusOr<Cluster> LoadCluster(const std::string& path) {
+absl::StatusOr<Cluster> Load(const std::string& path, File& parsed) {
   ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
   RETURN_IF_ERROR(At(path, CheckSize(file.size())));
   ASSIGN_OR_RETURN(const std::string text, file.Read(0, file.size()));
-  return At(path, ParseCluster(text));
+  return At(path, Parse(text, parsed));
+}
+
+}  // namespace
+
+absl::StatusOr<Cluster> ParseCluster(absl::string_view text) {
+  File file;
+  return Parse(text, file);
+}
+
+absl::StatusOr<Cluster> LoadCluster(const std::string& path) {
+  File file;
+  return Load(path, file);
+}
+
+absl::StatusOr<std::vector<std::string>> LoadHostAddresses(const std::string& path) {
+  File file;
+  RETURN_IF_ERROR(Load(path, file).status());
+  std::vector<std::string> addresses;
+  for (const File::Hosts& hosts : file.hosts()) {
+    addresses.insert(addresses.end(), hosts.address().begin(), hosts.address().end());
+  }
+  return addresses;
 }
 
 std::string PrintCluster(const Cluster& cluster) {
