@@ -10,6 +10,8 @@ pipeshard_add_proto_library(worker_proto GRPC FILES rendezvous worker)
 target_link_libraries(pipeshard_worker_proto PUBLIC pipeshard_proto)
 
 pipeshard_add_library(rpc rpc PUBLIC pipeshard_base PRIVATE gRPC::grpc++ OpenSSL::Crypto)
+set_source_files_properties(rpc/version.cc PROPERTIES
+  COMPILE_DEFINITIONS PIPESHARD_VERSION="${PROJECT_VERSION}")
 
 pipeshard_add_library(mesh mesh PUBLIC pipeshard_base PRIVATE pipeshard_cluster_proto)
 
@@ -27,7 +29,9 @@ if(PIPESHARD_HAS_CUDA)
   add_subdirectory(runtime/cuda)
 endif()
 
-pipeshard_add_library(worker worker PUBLIC pipeshard_runtime PRIVATE pipeshard_worker_proto)
+pipeshard_add_library(worker worker
+  PUBLIC pipeshard_runtime
+  PRIVATE pipeshard_worker_proto gRPC::grpc++_reflection)
 
 pipeshard_add_library(launcher launcher
   PUBLIC pipeshard_plan pipeshard_rpc

@@ -1,13 +1,16 @@
 #pragma once
 
-#include <sched.h>
+#include <optional>
+#include <string>
 
 namespace pipeshard {
 
-// The cores that this process may run on.
-inline int UsableCores() {
-  cpu_set_t set;
-  return sched_getaffinity(0, sizeof(set), &set) == 0 ? CPU_COUNT(&set) : 1;
-}
+// The cores that this process can keep busy: those that it may run on, or fewer if a control group
+// limits its time.
+int UsableCores();
+
+// The least CPU quota of this process's control groups, of version 1 or 2, in cores. `root` is
+// where proc/ and sys/ lie.
+std::optional<double> FindCpuQuota(const std::string& root = "/");
 
 }  // namespace pipeshard

@@ -11,8 +11,6 @@
 namespace pipeshard {
 namespace {
 
-constexpr int kOldestArchitecture = 80;
-
 absl::StatusOr<std::vector<LocalGpu>> ReadGpus(const nlohmann::json& status) {
   std::vector<LocalGpu> gpus;
   for (const nlohmann::json& gpu : status.at("gpus")) {

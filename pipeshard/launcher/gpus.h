@@ -10,6 +10,8 @@
 
 namespace pipeshard {
 
+inline constexpr int kOldestArchitecture = 80;
+
 struct LocalGpu {
   std::string name;
   int architecture = 0;  // 90 for sm_90.

@@ -40,9 +40,9 @@ void AddGroupLimits(const path& mount, path group, const char* file_name,
 }
 
 absl::Status CheckDescriptors(int hosts, int devices) {
-  // Two pipes and a socket for each worker, and room for gRPC's own descriptors and our files.
+  // Two pipes and two sockets for each worker, and room for gRPC's own descriptors and our files.
   // A worker inherits the limit. It needs as many for its peers, and one for each of its devices.
-  const rlim_t needed = 3 * static_cast<rlim_t>(hosts) + 32 + (hosts > 1 ? devices / hosts : 0);
+  const rlim_t needed = 4 * static_cast<rlim_t>(hosts) + 32 + (hosts > 1 ? devices / hosts : 0);
   rlimit limit = {};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= needed) return absl::OkStatus();
   return InvalidArgument("running ", Plural(hosts, "worker"), " takes up to ", needed,

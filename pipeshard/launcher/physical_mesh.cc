@@ -8,6 +8,8 @@
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
+#include "pipeshard/launcher/held_workers.h"
+#include "pipeshard/launcher/local_workers.h"
 #include "pipeshard/plan/plan_access.h"
 #include "pipeshard/plan/programs.h"
 
@@ -84,9 +86,12 @@ absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> PhysicalMeshGroup::Form(
     const proto::Plan& plan, WorkerProvider& provider, const WaitLimits& limits,
     const WorkerSettings& settings) {
   RETURN_IF_ERROR(CheckFeedSizes(plan));
+  Attempt attempt = settings.attempt;
+  if (attempt.job.empty()) attempt.job = RandomToken();
   ASSIGN_OR_RETURN(std::unique_ptr<WorkerLease> lease, provider.Acquire(plan, limits));
+  ASSIGN_OR_RETURN(lease, HeldWorkers::Take(std::move(lease), plan, attempt, limits));
   std::unique_ptr<PhysicalMeshGroup> group(
-      new PhysicalMeshGroup(plan, std::move(lease), limits, settings.attempt));
+      new PhysicalMeshGroup(plan, std::move(lease), limits, attempt));
   ASSIGN_OR_RETURN(const proto::ConnectRequest meeting, group->LoadPlan(settings));
   RETURN_IF_ERROR(group->Connect(meeting));
   return group;
@@ -103,6 +108,14 @@ PhysicalMeshGroup::PhysicalMeshGroup(const proto::Plan& plan, std::unique_ptr<Wo
       absl::StrAppend(&work, work.empty() ? "" : " and ", mesh.DescribePart(host));
     }
   }
+}
+
+std::vector<int> PhysicalMeshGroup::DrainingHosts() const {
+  std::vector<int> hosts;
+  for (int host = 0; host < client_.hosts(); ++host) {
+    if (client_.lease().IsDraining(host)) hosts.push_back(host);
+  }
+  return hosts;
 }
 
 std::unique_ptr<TaskSeries> PhysicalMeshGroup::NewSeries(std::string name) {

@@ -62,7 +62,8 @@ struct WorkerSettings {
 // All meshes of a plan, with the workers that they share. It must outlive its series and runs.
 class PhysicalMeshGroup {
  public:
-  // Gets workers, has them load the plan and connects them. `plan` must outlive the group.
+  // Gets workers, leases and checks them, has them load the plan and connects them. `plan` must
+  // outlive the group.
   static absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> Form(const proto::Plan& plan,
                                                                  WorkerProvider& provider,
                                                                  const WaitLimits& limits,
@@ -71,6 +72,8 @@ class PhysicalMeshGroup {
   const proto::Plan& plan() const { return plan_; }
   const PhysicalMesh& mesh(int index) const { return meshes_[index]; }
   std::vector<std::string> notes() const { return client_.lease().notes(); }
+  // Those whose workers have asked the job to save and leave.
+  std::vector<int> DrainingHosts() const;
 
   std::unique_ptr<TaskSeries> NewSeries(std::string name);
   // Workers run programs in the order of these calls. `requests` has the hosts' reads, if any.

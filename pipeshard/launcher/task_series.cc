@@ -39,14 +39,16 @@ TaskSeries::~TaskSeries() {
 void TaskSeries::Start(Record& record, const char* method, const WorkerClient::Message& request) {
   const bool is_task = &record != &probes_[record.host].record;
   record.open = true;
-  record.cancel = client_.Start(record.host, method, request, record.response.get(),
-                                [this, &record, is_task](absl::Status status) {
-                                  const Lock lock(mutex_);
-                                  record.open = false;
-                                  record.status = std::move(status);
-                                  if (is_task && !record.status.ok()) failures_.push_back(&record);
-                                  call_ended_.notify_all();
-                                });
+  record.cancel = client_.Start(
+      record.host, method, request, record.response.get(),
+      [this, &record, is_task](absl::Status status) {
+        const Lock lock(mutex_);
+        record.open = false;
+        record.status = std::move(status);
+        if (is_task && !record.status.ok()) failures_.push_back(&record);
+        call_ended_.notify_all();
+      },
+      is_task ? name_ : "");
 }
 
 absl::Status TaskSeries::Wait() {

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "pipeshard/rpc/channel.h"
+#include "pipeshard/rpc/version.h"
 
 namespace pipeshard {
 namespace {
@@ -59,11 +60,13 @@ WorkerClient::~WorkerClient() {
 
 WorkerClient::Canceller WorkerClient::Start(int host, const char* method, const Message& request,
                                             Message* response,
-                                            std::function<void(absl::Status)> on_end) {
+                                            std::function<void(absl::Status)> on_end,
+                                            const std::string& series) {
   const auto call = std::make_shared<Call>();
   call->self = call;
   call->on_end = std::move(on_end);
   StampCall(call->context, {endpoints_[host].secrets, attempt_});
+  if (!series.empty()) call->context.AddMetadata(kSeriesKey, series);
   call->reader = channels_->stubs[host].PrepareUnaryCall(
       &call->context, absl::StrCat("/pipeshard.proto.Worker/", method), request, &channels_->queue);
   call->reader->StartCall();

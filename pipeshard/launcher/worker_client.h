@@ -1,4 +1,4 @@
-// Calls to workers. This is the launcher's only use of gRPC.
+// A job's calls to its workers.
 #pragma once
 
 #include <functional>
@@ -49,9 +49,9 @@ class WorkerClient {
   int hosts() const { return static_cast<int>(endpoints_.size()); }
 
   // Copies the request. `on_end` runs exactly once, on the client's thread, and `response` must
-  // live until then.
+  // live until then. `series` is for `pipeshard status`.
   Canceller Start(int host, const char* method, const Message& request, Message* response,
-                  std::function<void(absl::Status)> on_end);
+                  std::function<void(absl::Status)> on_end, const std::string& series = "");
 
  private:
   struct Channels;

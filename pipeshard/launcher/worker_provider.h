@@ -49,6 +49,8 @@ class WorkerLease {
   virtual std::vector<std::string> notes() const = 0;
   // Does not block, and does not call the worker.
   virtual std::optional<WorkerFault> FindFault(int host) const = 0;
+  // Whether the worker will end soon, and has asked the job to save and leave. It does not block.
+  virtual bool IsDraining(int /*host*/) const { return false; }
 };
 
 // It lasts for all of a job's attempts, and outlives its leases.

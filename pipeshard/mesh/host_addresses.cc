@@ -23,6 +23,11 @@ bool IsHost(const std::string& host) {
   });
 }
 
+bool IsOnLoopback(const std::string& address) {
+  return address.starts_with("127.") || address.starts_with("[::1]:") ||
+         address.starts_with("localhost:");
+}
+
 // In one spelling, so that two can be compared.
 absl::StatusOr<std::string> Normalize(const std::string& address) {
   constexpr int kMaxPort = 65535;
@@ -59,6 +64,11 @@ absl::Status CheckDaemonAddresses(const std::vector<std::string>& addresses) {
     if (const auto [first, is_new] = hosts.emplace(*address, host); !is_new) {
       return InvalidArgument("hosts ", first->second, " and ", host, " both have the address ",
                              addresses[host], ", and a daemon serves one host of a job");
+    }
+    if (IsOnLoopback(addresses[host]) != IsOnLoopback(addresses[0])) {
+      return InvalidArgument("of the addresses ", addresses[0], " and ", addresses[host],
+                             ", only one is on loopback; workers call each other at these, so "
+                             "give addresses that every host can reach");
     }
   }
   return absl::OkStatus();

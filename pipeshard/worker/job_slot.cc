@@ -1,5 +1,7 @@
 #include "pipeshard/worker/job_slot.h"
 
+#include <malloc.h>
+
 #include "absl/cleanup/cleanup.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/plan_access.h"
@@ -58,6 +60,12 @@ absl::Status JobSlot::With(const Attempt& attempt, absl::FunctionRef<absl::Statu
     if (--users_ == 0) unused_.notify_all();
   };
   return use(job);
+}
+
+void JobSlot::End(const absl::Status& reason) {
+  const std::lock_guard loading(loading_);
+  EndJob(reason);
+  malloc_trim(0);
 }
 
 void JobSlot::Close() {

@@ -20,6 +20,8 @@ class JobSlot {
   // The job lives until `use` returns. Only the attempt that loaded it may use it.
   absl::Status With(const Attempt& attempt, absl::FunctionRef<absl::Status(HostJob&)> use);
 
+  // Ends the job, if there is one, and gives its memory back to the system.
+  void End(const absl::Status& reason);
   // Ends the job, and refuses every later one.
   void Close();
 

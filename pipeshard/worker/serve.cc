@@ -1,5 +1,7 @@
 #include "pipeshard/worker/serve.h"
 
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+
 #include <future>
 
 #include "pipeshard/base/clock.h"
@@ -7,7 +9,10 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/proto/worker.grpc.pb.h"
 #include "pipeshard/rpc/channel.h"
+#include "pipeshard/rpc/version.h"
 #include "pipeshard/runtime/transport/grpc_server.h"
+#include "pipeshard/worker/describe_host.h"
+#include "pipeshard/worker/device_lease.h"
 #include "pipeshard/worker/job_slot.h"
 #include "pipeshard/worker/listen_check.h"
 
@@ -16,24 +21,68 @@ namespace {
 
 using grpc::ServerContext;
 
+std::string SeriesOf(const ServerContext& context) {
+  const auto found = context.client_metadata().find(kSeriesKey);
+  if (found == context.client_metadata().end()) return "";
+  return {found->second.begin(), found->second.end()};
+}
+
+// A daemon drops a caller that is frozen or cut off, with its lease.
+void ConfigureDaemon(grpc::ServerBuilder& builder) {
+  constexpr int kPingMilliseconds = 2000;
+  constexpr int kAnswerMilliseconds = 7000;
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kAnswerMilliseconds);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+}
+
 // Each call runs on a thread of gRPC's pool. Deliver is left to the server's network thread.
 class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Worker::Service> {
  public:
-  explicit Service(Secrets secrets) : secrets_(std::move(secrets)) {}
+  explicit Service(const WorkerOptions& options)
+      : secrets_(options.secrets),
+        cpu_devices_(options.cpu_devices),
+        lease_(/*is_required=*/!options.is_attached,
+               {.end_job = [this](const absl::Status& reason) { slot_.End(reason); },
+                .log = options.log}) {}
 
   void SetServer(GrpcServer& server) { server_promise_.set_value(&server); }
   void Close() { slot_.Close(); }
+  DeviceLease& lease() { return lease_; }
+
+  grpc::Status Describe(ServerContext* context, const proto::Done* /*request*/,
+                        proto::WorkerStatus* response) override {
+    return Admit(*context, "Describe", [&](const Attempt& attempt) {
+      if (context->client_metadata().count(kListGpusKey) > 0) {
+        gpus_.Describe(/*may_be_busy=*/lease_.IsHeldByOtherThan(attempt), *response);
+      }
+      DescribeHost(*response);
+      if (cpu_devices_) response->set_cpu_devices(*cpu_devices_);
+      lease_.Describe(*response);
+      if (response->has_job()) CountRuns(*response->mutable_job());
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status HoldLease(ServerContext* context, const proto::LeaseRequest* request,
+                         grpc::ServerWriter<proto::LeaseEvent>* writer) override {
+    return Admit(*context, "HoldLease", [&](const Attempt& attempt) {
+      return lease_.Hold(
+          attempt, request->description(), [&] { return context->IsCancelled(); },
+          [&](const proto::LeaseEvent& event) { writer->Write(event); });
+    });
+  }
 
   grpc::Status LoadPlan(ServerContext* context, const proto::LoadPlanRequest* request,
                         proto::LoadPlanResponse* response) override {
-    return Serve(*context, [&](const Attempt& attempt) {
+    return Serve(*context, "LoadPlan", [&](const Attempt& attempt) {
       return slot_.Load(*request, attempt, *server_.get(), *response);
     });
   }
 
   grpc::Status Connect(ServerContext* context, const proto::ConnectRequest* request,
                        proto::Done* /*response*/) override {
-    return ServeJob(*context, [&](HostJob& job) {
+    return ServeJob(*context, "Connect", [&](HostJob& job) {
       return job.Connect(*request, [&] { return context->IsCancelled(); });
     });
   }
@@ -41,31 +90,32 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
   grpc::Status RunProgram(ServerContext* context, const proto::RunProgramRequest* request,
                           proto::RunProgramResponse* response) override {
     const auto is_cancelled = [&] { return context->IsCancelled(); };
-    return ServeJob(*context,
+    return ServeJob(*context, "RunProgram",
                     [&](HostJob& job) { return job.Run(*request, is_cancelled, *response); });
   }
 
   grpc::Status WriteState(ServerContext* context, const proto::StatePieces* request,
                           proto::Done* /*response*/) override {
-    return ServeJob(*context, [&](HostJob& job) { return job.WriteState(*request); });
+    return ServeJob(*context, "WriteState", [&](HostJob& job) { return job.WriteState(*request); });
   }
 
   grpc::Status ReadState(ServerContext* context, const proto::StatePieces* request,
                          proto::StatePieces* response) override {
-    return ServeJob(*context, [&](HostJob& job) { return job.ReadState(*request, *response); });
+    return ServeJob(*context, "ReadState",
+                    [&](HostJob& job) { return job.ReadState(*request, *response); });
   }
 
   grpc::Status SaveTiles(ServerContext* context, const proto::SaveTilesRequest* request,
                          proto::SaveTilesResponse* response) override {
     const auto is_cancelled = [&] { return context->IsCancelled(); };
-    return ServeJob(*context,
+    return ServeJob(*context, "SaveTiles",
                     [&](HostJob& job) { return job.SaveTiles(*request, is_cancelled, *response); });
   }
 
   grpc::Status RestoreState(ServerContext* context, const proto::RestoreStateRequest* request,
                             proto::RestoreStateResponse* response) override {
     const auto is_cancelled = [&] { return context->IsCancelled(); };
-    return ServeJob(*context, [&](HostJob& job) {
+    return ServeJob(*context, "RestoreState", [&](HostJob& job) {
       return job.RestoreState(*request, is_cancelled, *response);
     });
   }
@@ -73,13 +123,14 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
   grpc::Status PrepareCollectives(ServerContext* context,
                                   const proto::PrepareCollectivesRequest* request,
                                   proto::Done* /*response*/) override {
-    return ServeJob(*context, [&](HostJob& job) { return job.PrepareCollectives(*request); });
+    return ServeJob(*context, "PrepareCollectives",
+                    [&](HostJob& job) { return job.PrepareCollectives(*request); });
   }
 
   grpc::Status RunCollectives(ServerContext* context, const proto::RunCollectivesRequest* request,
                               proto::RunCollectivesResponse* response) override {
     const auto is_cancelled = [&] { return context->IsCancelled(); };
-    return ServeJob(*context, [&](HostJob& job) {
+    return ServeJob(*context, "RunCollectives", [&](HostJob& job) {
       return job.RunCollectives(*request, is_cancelled, *response);
     });
   }
@@ -91,7 +142,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
       if (!job.is_spare()) response->set_runs_begun(job.runs_begun());
       return absl::OkStatus();
     };
-    return Serve(*context, [&](const Attempt& attempt) {
+    return Serve(*context, "GetProgress", [&](const Attempt& attempt) {
       slot_.With(attempt, read).IgnoreError();  // For an attempt without a job it has done nothing.
       if (const auto call = FileCall::Oldest()) response->set_file_call(call->description);
       response->set_clock(ClockNanoseconds());
@@ -101,35 +152,60 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
 
   grpc::Status GetTrace(ServerContext* context, const proto::Done* /*request*/,
                         proto::StepTrace* response) override {
-    return ServeJob(*context, [&](HostJob& job) {
+    return ServeJob(*context, "GetTrace", [&](HostJob& job) {
       *response = job.ReadTrace();
       return absl::OkStatus();
     });
   }
 
  private:
-  grpc::Status Serve(const ServerContext& context,
-                     absl::FunctionRef<absl::Status(const Attempt&)> call) const {
+  // For any caller with the credentials.
+  grpc::Status Admit(const ServerContext& context, const char* method,
+                     absl::FunctionRef<absl::Status(const Attempt&)> call) {
     const absl::StatusOr<Attempt> attempt = AuthenticateCall(context, secrets_);
-    return ToGrpc(attempt.ok() ? call(*attempt) : attempt.status());
+    if (attempt.ok()) return ToGrpc(call(*attempt));
+    const std::string peer = context.peer();
+    lease_.LogRefusal(absl::StrCat("refused ", method, " from ", peer.substr(0, peer.rfind(':')),
+                                   ": ", attempt.status().message()));
+    return ToGrpc(attempt.status());
   }
 
-  grpc::Status ServeJob(const ServerContext& context,
+  // For the holder of the lease.
+  grpc::Status Serve(const ServerContext& context, const char* method,
+                     absl::FunctionRef<absl::Status(const Attempt&)> call) {
+    return Admit(context, method, [&](const Attempt& attempt) {
+      return lease_.Serve({attempt, SeriesOf(context), method}, [&] { return call(attempt); });
+    });
+  }
+
+  grpc::Status ServeJob(const ServerContext& context, const char* method,
                         absl::FunctionRef<absl::Status(HostJob&)> call) {
-    return Serve(context, [&](const Attempt& attempt) { return slot_.With(attempt, call); });
+    return Serve(context, method,
+                 [&](const Attempt& attempt) { return slot_.With(attempt, call); });
+  }
+
+  void CountRuns(proto::WorkerStatus::Job& described) {
+    const auto count = [&](HostJob& job) {
+      described.set_runs(job.runs_begun());
+      return absl::OkStatus();
+    };
+    slot_.With({described.id(), described.attempt()}, count).IgnoreError();  // Not loaded yet.
   }
 
   const Secrets secrets_;
+  const std::optional<int> cpu_devices_;
   // A call can arrive before GrpcServer::Start has returned.
   std::promise<GrpcServer*> server_promise_;
   const std::shared_future<GrpcServer*> server_ = server_promise_.get_future();
   JobSlot slot_;
+  DeviceLease lease_;
+  GpuList gpus_;
 };
 
 }  // namespace
 
 struct Worker::Parts {
-  explicit Parts(const Secrets& secrets) : service(secrets) {}
+  explicit Parts(const WorkerOptions& options) : service(options) {}
 
   Service service;
   std::unique_ptr<GrpcServer> server;
@@ -137,10 +213,18 @@ struct Worker::Parts {
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& options) {
   RETURN_IF_ERROR(CheckWorkerOptions(options));
-  auto parts = std::make_unique<Parts>(options.secrets);
+  auto parts = std::make_unique<Parts>(options);
+  if (!options.is_attached) {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  }
   ASSIGN_OR_RETURN(parts->server,
-                   GrpcServer::Start(options.listen, options.secrets, &parts->service));
+                   GrpcServer::Start(options.listen, options.secrets, &parts->service,
+                                     options.is_attached ? nullptr : ConfigureDaemon));
   parts->service.SetServer(*parts->server);
+  if (auto* health = parts->server->health()) {
+    health->SetServingStatus(proto::Worker::service_full_name(), true);
+  }
   return std::unique_ptr<Worker>(new Worker(std::move(parts)));
 }
 
@@ -149,5 +233,12 @@ Worker::Worker(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 Worker::~Worker() { parts_->service.Close(); }
 
 int Worker::port() const { return parts_->server->port(); }
+
+void Worker::Drain() {
+  if (auto* health = parts_->server->health()) health->Shutdown();
+  parts_->service.lease().Drain();
+}
+
+bool Worker::is_leased() const { return parts_->service.lease().is_held(); }
 
 }  // namespace pipeshard

@@ -1,6 +1,7 @@
 // The daemon of one host: the service of proto/worker.proto around the runtime.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,8 +17,11 @@ struct WorkerOptions {
   Secrets secrets;                   // Any address but loopback needs a token or TLS.
   std::vector<std::string> folders;  // It touches files only under these.
   std::optional<int> cpu_devices;    // The most that it offers. By default, any number.
-  // Whether a launcher has started it for one job, and holds it by other means than a lease.
+  // Whether a launcher has started it for one job, and ends it. It then waits for a launcher that
+  // is suspended, and has no health service.
   bool is_attached = false;
+  // Gets a line for each event, from any thread. It may be empty.
+  std::function<void(const std::string&)> log;
 };
 
 class Worker {
@@ -29,6 +33,10 @@ class Worker {
   ~Worker();
 
   int port() const;
+
+  // Refuses new jobs, fails the health check, and asks the present job to save and leave.
+  void Drain();
+  bool is_leased() const;
 
  private:
   struct Parts;

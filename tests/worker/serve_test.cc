@@ -24,7 +24,8 @@ constexpr const char* kToken = "secret";
 struct Host {
   explicit Host(TransportKind kind)
       : transport(kind),
-        worker(Worker::Start({"127.0.0.1:0", kToken}).value()),
+        worker(Worker::Start({.listen = "127.0.0.1:0", .secrets = {kToken}, .is_attached = true})
+                   .value()),
         address(absl::StrCat("127.0.0.1:", worker->port())),
         stub(proto::Worker::NewStub(OpenChannel(address, {}, ChannelUse::kPeer))) {}
 

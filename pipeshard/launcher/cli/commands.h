@@ -62,6 +62,12 @@ struct InferFlags {
   LaunchOptions launch;
 };
 
+struct StatusFlags {
+  bool json = false;
+  std::string cluster;
+  Credentials credentials;
+};
+
 struct BenchFlags;
 
 absl::Status BenchCommand(const BenchFlags& flags);
@@ -69,10 +75,8 @@ absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_p
 absl::Status ExplainCommand(const std::string& plan_path, const ExplainFlags& flags);
 absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags);
 absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags);
-absl::Status StatusCommand(bool json);
+absl::Status StatusCommand(const StatusFlags& flags);
 absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags);
 absl::Status WeightsCommand(const std::string& checkpoint, const std::string& path);
-// Returns on SIGINT or SIGTERM.
-absl::Status WorkerCommand(const std::string& listen);
 
 }  // namespace pipeshard::cli

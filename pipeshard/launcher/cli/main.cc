@@ -5,10 +5,12 @@
 #include "pipeshard/launcher/cli/bench_flags.h"
 #include "pipeshard/launcher/cli/commands.h"
 #include "pipeshard/launcher/cli/console.h"
+#include "pipeshard/launcher/cli/credential_flags.h"
 #include "pipeshard/launcher/cli/flags.h"
 #include "pipeshard/launcher/cli/interrupt.h"
 #include "pipeshard/launcher/cli/outputs.h"
 #include "pipeshard/launcher/cli/profile.h"
+#include "pipeshard/launcher/cli/worker_command.h"
 
 namespace pipeshard::cli {
 namespace {
@@ -39,8 +41,8 @@ struct Arguments {
   std::string plan;
   std::string checkpoint;
   std::string weights;
-  std::string listen;
-  bool json = false;
+  DaemonFlags daemon;
+  StatusFlags status;
 };
 
 void AddBenchFlags(CLI::App& command, BenchFlags& flags) {
@@ -81,6 +83,29 @@ void AddProfileFlags(CLI::App& command, ProfileOptions& options) {
   AddFlag(command, "--cluster", "FILE", options.hardware.cluster, ParseText,
           "A cluster file whose hosts to measure, in place of --mesh and --device");
   AddTransport(command, options.transport);
+}
+
+void AddStatusFlags(CLI::App& command, StatusFlags& flags) {
+  AddFlag(command, "--cluster", "FILE", flags.cluster, ParseText,
+          "Asks the daemons at its addresses (default: shows this machine)");
+  command.add_flag("--json", flags.json, "As JSON");
+  AddCredentialFlags(command, flags.credentials);
+}
+
+void AddDaemonFlags(CLI::App& command, DaemonFlags& flags) {
+  AddFlag(command, "--listen", "[HOST]:PORT", flags.listen, ParseText,
+          "Port 0 picks a free one (default: 127.0.0.1:7117)");
+  AddFlag(command, "--interface", "NAME", flags.interface, ParseText,
+          "The network interface for tensors, whose address is the default HOST");
+  command.add_option("--folder", flags.folders, "It may use files under this folder; repeatable")
+      ->type_name("DIR")
+      ->allow_extra_args(false);
+  AddFlag(command, "--cpu-devices", "N", flags.cpu_devices,
+          IntegerFrom(0, VirtualMesh::kMaxDevices),
+          "The most that a job may have (default: any number)");
+  AddFlag(command, "--drain-timeout", "SECONDS", flags.drain_seconds, ParseAmount,
+          "After SIGTERM, how long its job has to save and leave (default: 60)");
+  AddCredentialFlags(command, flags.credentials);
 }
 
 void AddPlanArgument(CLI::App& command, std::string& plan) {
@@ -159,9 +184,9 @@ void AddCommands(CLI::App& app, Arguments& given, Action& action) {
   AddFlag(weights, "-o,--output", "FILE", given.weights, ParseText, "The safetensors file to write")
       ->required();
 
-  add("status", "Shows this machine's cores, memory and GPUs", [&given] {
-    return StatusCommand(given.json);
-  }).add_flag("--json", given.json, "As JSON");
+  AddStatusFlags(add("status", "Shows this machine, or a cluster's hosts, devices and jobs",
+                     [&given] { return StatusCommand(given.status); }),
+                 given.status);
 
   AddProfileFlags(add("profile", "Measures this machine, and writes a cluster file to plan with",
                       [&given] { return ProfileCommand(given.profile); }),
@@ -171,11 +196,9 @@ void AddCommands(CLI::App& app, Arguments& given, Action& action) {
                     [&given] { return BenchCommand(given.bench); }),
                 given.bench);
 
-  CLI::App& worker = add("worker", "Serves one host's devices; `train` and `run` start their own",
-                         [&given] { return WorkerCommand(given.listen); });
-  AddFlag(worker, "--listen", "HOST:PORT", given.listen, ParseText,
-          "Port 0 picks a free one. Calls must carry $PIPESHARD_TOKEN")
-      ->required();
+  AddDaemonFlags(add("worker", "Serves one host's devices to job after job",
+                     [&given] { return WorkerCommand(given.daemon); }),
+                 given.daemon);
 }
 
 // A shell leaves it on the last word of each line, where it would become part of a file's name.

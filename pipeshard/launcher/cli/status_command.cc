@@ -6,7 +6,9 @@
 #include "pipeshard/base/units.h"
 #include "pipeshard/launcher/cli/commands.h"
 #include "pipeshard/launcher/cli/console.h"
+#include "pipeshard/launcher/cluster_status.h"
 #include "pipeshard/launcher/machine.h"
+#include "pipeshard/mesh/host_addresses.h"
 #include "pipeshard/runtime/cuda_module.h"
 
 namespace pipeshard::cli {
@@ -53,10 +55,24 @@ std::string AsWords(const std::optional<MemoryLimit>& memory, const Gpus& gpus) 
   return text;
 }
 
+absl::Status ShowDaemons(const StatusFlags& flags) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> addresses, LoadHostAddresses(flags.cluster));
+  if (addresses.empty()) {
+    return InvalidArgument(flags.cluster, " gives no address, so it names no daemon to ask");
+  }
+  ASSIGN_OR_RETURN(const Secrets secrets, LoadSecrets(flags.credentials));
+  ASSIGN_OR_RETURN(const ClusterStatus status, At(flags.cluster, AskDaemons(addresses, secrets)));
+  RETURN_IF_ERROR(PrintResult(flags.json ? status.json : status.words));
+  if (status.silent_hosts == 0) return absl::OkStatus();
+  return absl::UnavailableError(absl::StrCat(
+      status.silent_hosts, " of ", Plural(std::ssize(addresses), "host"), " gave no status"));
+}
+
 }  // namespace
 
-absl::Status StatusCommand(bool json) {
-  return PrintResult((json ? AsJson : AsWords)(FindMemoryLimit(), ListGpus()));
+absl::Status StatusCommand(const StatusFlags& flags) {
+  if (!flags.cluster.empty()) return ShowDaemons(flags);
+  return PrintResult((flags.json ? AsJson : AsWords)(FindMemoryLimit(), ListGpus()));
 }
 
 }  // namespace pipeshard::cli

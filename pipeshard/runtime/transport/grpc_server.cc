@@ -38,9 +38,11 @@ class GrpcServer::State : public std::enable_shared_from_this<State> {
  public:
   explicit State(Secrets secrets) : secrets_(std::move(secrets)) {}
 
-  absl::Status Start(const std::string& listen, grpc::Service* service) {
+  absl::Status Start(const std::string& listen, grpc::Service* service,
+                     void (*configure)(grpc::ServerBuilder&)) {
     grpc::ServerBuilder builder;
     Configure(builder);
+    if (configure != nullptr) configure(builder);
     builder.AddListeningPort(listen, ServerCredentialsOf(secrets_), &port_);
     if (service != nullptr) builder.RegisterService(service);
     builder.RegisterAsyncGenericService(&streams_);
@@ -77,6 +79,7 @@ class GrpcServer::State : public std::enable_shared_from_this<State> {
   int port() const { return port_; }
   const Secrets& secrets() const { return secrets_; }
   grpc::CompletionQueue& queue() { return *queue_; }
+  grpc::HealthCheckServiceInterface* health() { return server_->GetHealthCheckService(); }
 
   void Expect(ChannelId id, Attempt attempt, StreamHandler handler) {
     const std::lock_guard lock(mutex_);
@@ -172,11 +175,11 @@ class GrpcServer::State : public std::enable_shared_from_this<State> {
   std::map<ChannelId, Expectation> expected_;
 };
 
-absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const std::string& listen,
-                                                              const Secrets& secrets,
-                                                              grpc::Service* service) {
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
+    const std::string& listen, const Secrets& secrets, grpc::Service* service,
+    void (*configure)(grpc::ServerBuilder&)) {
   auto state = std::make_shared<State>(secrets);
-  RETURN_IF_ERROR(state->Start(listen, service));
+  RETURN_IF_ERROR(state->Start(listen, service, configure));
   return std::unique_ptr<GrpcServer>(new GrpcServer(std::move(state)));
 }
 
@@ -185,6 +188,7 @@ GrpcServer::~GrpcServer() { state_->Stop(); }
 int GrpcServer::port() const { return state_->port(); }
 const Secrets& GrpcServer::secrets() const { return state_->secrets(); }
 grpc::CompletionQueue& GrpcServer::queue() { return state_->queue(); }
+grpc::HealthCheckServiceInterface* GrpcServer::health() { return state_->health(); }
 
 void GrpcServer::Expect(ChannelId id, Attempt attempt, StreamHandler handler) {
   state_->Expect(id, std::move(attempt), std::move(handler));

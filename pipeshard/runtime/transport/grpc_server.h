@@ -10,6 +10,8 @@
 
 namespace grpc {
 class CompletionQueue;
+class HealthCheckServiceInterface;
+class ServerBuilder;
 class Service;
 }  // namespace grpc
 
@@ -25,16 +27,18 @@ class GrpcServer {
   using StreamHandler = std::function<void(std::shared_ptr<IncomingStream>)>;
 
   // `service` may be null. It serves the other methods, must leave Deliver generic, and must
-  // outlive the server.
-  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const std::string& listen,
-                                                           const Secrets& secrets,
-                                                           grpc::Service* service);
+  // outlive the server. `configure` may be null too, and adds settings.
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(
+      const std::string& listen, const Secrets& secrets, grpc::Service* service,
+      void (*configure)(grpc::ServerBuilder&) = nullptr);
   // Cancels open calls. Its transports must be gone.
   ~GrpcServer();
 
   int port() const;
   const Secrets& secrets() const;
   grpc::CompletionQueue& queue();
+  // Null unless the process has enabled that service.
+  grpc::HealthCheckServiceInterface* health();
 
   // Gives the next stream of `attempt` that names the channel to `handler`. Others are refused.
   void Expect(ChannelId id, Attempt attempt, StreamHandler handler);
