@@ -6,9 +6,12 @@ build="g++ cmake ninja-build ccache pkg-config libgrpc++-dev protobuf-compiler-g
   protobuf-compiler libabsl-dev libdnnl-dev ocl-icd-opencl-dev libhwy-dev libcli11-dev
   nlohmann-json3-dev libxxhash-dev libre2-dev libucx-dev libgtest-dev libgmock-dev python3
   libonnx-testdata"
+# The tests of clusters start these servers themselves, on loopback.
+servers="slurmctld slurmd munge openssh-server"
+clusters="$servers slurm-client openssh-client iproute2 util-linux openssl"
 case "${1:-}" in
   build) packages="$build" ;;
-  lint) packages="$build make git clang-format clang-tidy libomp-dev python3-venv" ;;
+  lint) packages="$build $clusters make git clang-format clang-tidy libomp-dev python3-venv" ;;
   *)
     echo "usage: $0 build|lint" >&2
     exit 2
@@ -22,10 +25,14 @@ if ! grep -qsx 'VERSION_CODENAME=bookworm' /etc/os-release; then
 fi
 
 set --
+services=""
 for package in $packages; do
   if ! dpkg-query --show --showformat='${db:Status-Status}\n' "$package" 2>/dev/null |
     grep -qx installed; then
     set -- "$@" "$package"
+    case " $servers " in
+      *" $package "*) services="$services $(echo "$package" | sed s/openssh-server/ssh/)" ;;
+    esac
   fi
 done
 [ $# -gt 0 ] || exit 0
@@ -40,4 +47,20 @@ if [ "$(id -u)" -ne 0 ]; then
 fi
 echo "Installing $*" >&2
 $as_root apt-get update -qq
+
+# Debian starts and enables a server as it installs it. This policy forbids the start.
+policy=/usr/sbin/policy-rc.d
+leave_services_off() {
+  for service in $services; do
+    [ ! -e "/etc/init.d/$service" ] || $as_root update-rc.d "$service" disable || true
+  done
+  $as_root rm -f $policy
+  [ ! -e $policy.aside ] || $as_root mv $policy.aside $policy
+}
+if [ -n "$services" ]; then
+  [ ! -e $policy ] || $as_root mv --no-clobber $policy $policy.aside
+  trap leave_services_off EXIT
+  trap 'exit 1' HUP INT TERM
+  printf '#!/bin/sh\nexit 101\n' | $as_root install -m 755 /dev/stdin $policy
+fi
 $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@"
