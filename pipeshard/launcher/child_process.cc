@@ -17,19 +17,6 @@
 namespace pipeshard {
 namespace {
 
-struct Pipe {
-  Descriptor reader;
-  Descriptor writer;
-};
-
-absl::StatusOr<Pipe> OpenPipe() {
-  std::array<int, 2> ends = {};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
-    return absl::ResourceExhaustedError(ErrnoMessage("cannot open a pipe to a worker"));
-  }
-  return Pipe{Descriptor(ends[0]), Descriptor(ends[1])};
-}
-
 std::vector<std::string> Environment(const std::map<std::string, std::string>& variables) {
   std::vector<std::string> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -48,11 +35,12 @@ std::vector<char*> Pointers(std::vector<std::string>& texts) {
 
 // Returns an error number, or 0.
 int Spawn(pid_t& id, std::vector<std::string>& arguments, std::vector<std::string> environment,
-          const Descriptor& input, const Descriptor& output) {
+          const Descriptor& input, const Descriptor& output, bool merges_errors) {
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, input.get(), STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&actions, output.get(), STDOUT_FILENO);
+  if (merges_errors) posix_spawn_file_actions_adddup2(&actions, output.get(), STDERR_FILENO);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
@@ -65,15 +53,32 @@ int Spawn(pid_t& id, std::vector<std::string>& arguments, std::vector<std::strin
 
 }  // namespace
 
+absl::StatusOr<Pipe> OpenPipe() {
+  std::array<int, 2> ends = {};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
+    return absl::ResourceExhaustedError(ErrnoMessage("cannot open a pipe to a worker"));
+  }
+  return Pipe{Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
 absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(
     std::vector<std::string> arguments, const std::map<std::string, std::string>& variables) {
   ASSIGN_OR_RETURN(Pipe input, OpenPipe());
   ASSIGN_OR_RETURN(Pipe output, OpenPipe());
   pid_t id = 0;
-  errno = Spawn(id, arguments, Environment(variables), input.reader, output.writer);
+  errno = Spawn(id, arguments, Environment(variables), input.reader, output.writer,
+                /*merges_errors=*/false);
   if (errno != 0) return absl::UnavailableError(ErrnoMessage("cannot start " + arguments[0]));
   return std::unique_ptr<ChildProcess>(
       new ChildProcess(id, std::move(input.writer), std::move(output.reader)));
+}
+
+absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::StartOn(
+    std::vector<std::string> arguments, const Descriptor& input, const Descriptor& output) {
+  pid_t id = 0;
+  errno = Spawn(id, arguments, Environment({}), input, output, /*merges_errors=*/true);
+  if (errno != 0) return absl::UnavailableError(ErrnoMessage("cannot start " + arguments[0]));
+  return std::unique_ptr<ChildProcess>(new ChildProcess(id, Descriptor(), Descriptor()));
 }
 
 ChildProcess::~ChildProcess() {

@@ -14,6 +14,13 @@
 
 namespace pipeshard {
 
+struct Pipe {
+  Descriptor reader;
+  Descriptor writer;
+};
+
+absl::StatusOr<Pipe> OpenPipe();
+
 // A program whose standard input and output are pipes to this process. It has its own process
 // group, so a terminal's Ctrl-C reaches only the parent. The destructor kills and reaps it.
 class ChildProcess {
@@ -21,6 +28,10 @@ class ChildProcess {
   // `variables` are added to this process's environment. No shell is involved.
   static absl::StatusOr<std::unique_ptr<ChildProcess>> Start(
       std::vector<std::string> arguments, const std::map<std::string, std::string>& variables);
+  // On the caller's streams, so not for ReadLine. Its errors go to `output` too.
+  static absl::StatusOr<std::unique_ptr<ChildProcess>> StartOn(std::vector<std::string> arguments,
+                                                               const Descriptor& input,
+                                                               const Descriptor& output);
   ChildProcess(const ChildProcess&) = delete;
   ChildProcess& operator=(const ChildProcess&) = delete;
   ~ChildProcess();
@@ -31,6 +42,8 @@ class ChildProcess {
                                        const std::function<absl::Status()>& check = {});
   std::optional<WorkerFault> FindFault() const;
   void Kill() const;
+  // Also that of its group. No other process can get it while this object lives.
+  pid_t id() const { return id_; }
 
  private:
   ChildProcess(pid_t id, Descriptor input, Descriptor output)

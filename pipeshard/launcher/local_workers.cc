@@ -30,23 +30,21 @@ class LocalLease final : public WorkerLease {
     for (const auto& child : children_) child->Kill();
   }
 
-  absl::Status Start(const std::string& program, int hosts, const WaitLimits& limits) {
-    const std::string token = RandomToken();
+  absl::Status Start(const std::string& program, const WorkerSetup& setup, int hosts,
+                     const WaitLimits& limits) {
+    Secrets secrets = setup.secrets;
+    secrets.token = RandomToken();
+    std::vector<std::string> command = {program, "worker", "--listen", "127.0.0.1:0"};
+    command.insert(command.end(), setup.flags.begin(), setup.flags.end());
     for (int host = 0; host < hosts; ++host) {
-      ASSIGN_OR_RETURN(auto child,
-                       ChildProcess::Start({program, "worker", "--listen", "127.0.0.1:0"},
-                                           Variables(host, token)));
+      ASSIGN_OR_RETURN(auto child, ChildProcess::Start(command, Variables(host, secrets.token)));
       children_.push_back(std::move(child));
     }
     for (int host = 0; host < hosts; ++host) {
-      const std::string place = absl::StrCat("the worker of host ", host, " did not start");
-      ASSIGN_OR_RETURN(const std::string line, At(place, children_[host]->ReadLine(limits)));
-      absl::string_view address = line;
-      if (!absl::ConsumePrefix(&address, kListeningPrefix)) {
-        return absl::UnavailableError(
-            absl::StrCat(place, ": ", program, " printed '", line, "' in place of its address"));
-      }
-      endpoints_.push_back({std::string(address), {token}});
+      ASSIGN_OR_RETURN(std::string address,
+                       At(absl::StrCat("the worker of host ", host, " did not start"),
+                          ReadListeningAddress(*children_[host], program, limits)));
+      endpoints_.push_back({std::move(address), secrets});
     }
     return absl::OkStatus();
   }
@@ -112,10 +110,19 @@ void ExitWhenInputEnds() {
   _exit(0);
 }
 
-LocalWorkerProvider::LocalWorkerProvider(std::string program) : program_(std::move(program)) {
-  if (!program_.empty()) return;
+std::string WorkerProgram(const std::string& program) {
+  if (!program.empty()) return program;
   const char* chosen = std::getenv("PIPESHARD_WORKER");
-  program_ = chosen != nullptr ? chosen : PIPESHARD_WORKER_PROGRAM;
+  return chosen != nullptr ? chosen : PIPESHARD_WORKER_PROGRAM;
+}
+
+absl::StatusOr<std::string> ReadListeningAddress(ChildProcess& worker, const std::string& program,
+                                                 const WaitLimits& limits) {
+  ASSIGN_OR_RETURN(const std::string line, worker.ReadLine(limits));
+  absl::string_view address = line;
+  if (absl::ConsumePrefix(&address, kListeningPrefix)) return std::string(address);
+  return absl::UnavailableError(
+      absl::StrCat(program, " printed '", line, "' in place of its address"));
 }
 
 absl::StatusOr<std::unique_ptr<WorkerLease>> LocalWorkerProvider::Acquire(
@@ -125,7 +132,7 @@ absl::StatusOr<std::unique_ptr<WorkerLease>> LocalWorkerProvider::Acquire(
   hosts_ = needs.hosts;
   ASSIGN_OR_RETURN(GpuAssignment gpus, TakeGpus(plan, program_, limits));
   auto lease = std::make_unique<LocalLease>(needs.devices > UsableCores(), std::move(gpus));
-  RETURN_IF_ERROR(lease->Start(program_, needs.hosts, limits));
+  RETURN_IF_ERROR(lease->Start(program_, setup_, needs.hosts, limits));
   return lease;
 }
 

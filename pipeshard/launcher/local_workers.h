@@ -2,10 +2,14 @@
 #pragma once
 
 #include <string>
+#include <utility>
 
 #include "pipeshard/launcher/worker_provider.h"
+#include "pipeshard/launcher/worker_setup.h"
 
 namespace pipeshard {
+
+class ChildProcess;
 
 // The token travels in the environment, since any user can read a command line.
 inline constexpr const char* kTokenVariable = "PIPESHARD_TOKEN";
@@ -21,10 +25,17 @@ std::string RandomToken();
 // wait for.
 [[noreturn]] void ExitWhenInputEnds();
 
+// An empty `program` stands for $PIPESHARD_WORKER, or else the `pipeshard` of this build.
+std::string WorkerProgram(const std::string& program);
+
+// A child's first line, as the address that it listens on.
+absl::StatusOr<std::string> ReadListeningAddress(ChildProcess& worker, const std::string& program,
+                                                 const WaitLimits& limits);
+
 class LocalWorkerProvider final : public WorkerProvider {
  public:
-  // An empty `program` stands for $PIPESHARD_WORKER, or else the `pipeshard` of this build.
-  explicit LocalWorkerProvider(std::string program);
+  explicit LocalWorkerProvider(const std::string& program, WorkerSetup setup = {})
+      : program_(WorkerProgram(program)), setup_(std::move(setup)) {}
 
   absl::StatusOr<std::unique_ptr<WorkerLease>> Acquire(const proto::Plan& plan,
                                                        const WaitLimits& limits) override;
@@ -32,6 +43,7 @@ class LocalWorkerProvider final : public WorkerProvider {
 
  private:
   std::string program_;
+  WorkerSetup setup_;
   int hosts_ = 0;
 };
 

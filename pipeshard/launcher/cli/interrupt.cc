@@ -46,7 +46,7 @@ void OnSignal(int number) {
 }  // namespace
 
 const std::atomic<bool>& CatchInterrupts() {
-  for (int number : {SIGINT, SIGTERM, SIGHUP}) {
+  for (int number : {SIGINT, SIGTERM, SIGHUP, SIGUSR1}) {
     struct sigaction action = {};
     sigaction(number, nullptr, &action);
     if (action.sa_handler == SIG_IGN) continue;

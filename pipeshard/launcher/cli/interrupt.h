@@ -1,4 +1,4 @@
-// Ctrl-C, SIGTERM and SIGHUP as a request to clean up and then end.
+// Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 as a request to clean up and then end.
 #pragma once
 
 #include <atomic>

@@ -2,6 +2,7 @@
 #include <CLI/CLI.hpp>
 #include <new>
 
+#include "pipeshard/base/file.h"
 #include "pipeshard/launcher/cli/bench_flags.h"
 #include "pipeshard/launcher/cli/commands.h"
 #include "pipeshard/launcher/cli/console.h"
@@ -11,6 +12,7 @@
 #include "pipeshard/launcher/cli/outputs.h"
 #include "pipeshard/launcher/cli/profile.h"
 #include "pipeshard/launcher/cli/worker_command.h"
+#include "pipeshard/launcher/worker_keeper.h"
 
 namespace pipeshard::cli {
 namespace {
@@ -175,6 +177,9 @@ void AddCommands(CLI::App& app, Arguments& given, Action& action) {
   AddModelFlags(infer, given.compile.model);
   AddInferFlags(infer, given.infer);
   AddWorkerFlags(infer, given.workers, given.infer.launch.credentials);
+
+  // Only ssh and srun call it, so the help leaves it out.
+  add(kKeeperCommand, "", [] { return KeepWorker(ResolvePath("/proc/self/exe")); }).group("");
 
   CLI::App& weights = add("weights", "Turns a checkpoint into a weights file; needs no worker",
                           [&given] { return WeightsCommand(given.checkpoint, given.weights); });

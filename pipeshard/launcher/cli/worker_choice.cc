@@ -44,7 +44,7 @@ absl::StatusOr<Workers> ChooseWorkers(WorkerFlags flags, const HardwareFlags& ha
   }
   if (!has_plan && file.empty() && !hardware.mesh) {
     return InvalidArgument(
-        "--slurm needs --mesh or --cluster, such as --mesh 2x8 for two nodes of ", "eight devices");
+        "--slurm needs --mesh or --cluster, such as --mesh 2x8 for two nodes of eight devices");
   }
   flags.slurm.interface = flags.interface;
   return std::move(flags.slurm);

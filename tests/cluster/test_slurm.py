@@ -1,0 +1,144 @@
+"""Jobs that ask a real Slurm for their nodes."""
+
+import os
+import signal
+import time
+
+from slurm_jobs import ALL_STATES, SlurmCase
+from started_jobs import variables_of, words_of
+from support import TINY_GPT, hanging_at, live_processes, wait_until
+
+
+class AllocationTest(SlurmCase):
+    def queue(self, *words):
+        job = self.launch(*words, "--partition", "closed")
+        self.wait_for(job, lambda: "queued and waiting" in self.log.read_text())
+        return job
+
+    def test_a_sharded_pipeline_trains_as_one_device_and_gives_the_nodes_back(self):
+        layout = ["--mesh", "2x2", "--stages", 2, "--shard", "tensor"]
+        self.losses("train", *self.model, "--slurm", *layout, "--steps", 5)
+        self.assertEqual(self.slurm.jobs(), [])
+        self.assert_nodes_are_back()
+        self.assertEqual(self.slurm.jobs("%T %D %C", ALL_STATES), ["COMPLETED 2 4"])
+        self.assertEqual(self.steps_taken(), 5)
+        self.assert_trained_as_one_device()
+
+    def test_nothing_is_asked_for_until_the_plan_is_made(self):
+        data = self.folder / "stalled.txt"
+        model = self.folder / "stalled.onnx"
+        data.write_text(self.book.read_text())
+        model.write_bytes(b"never read")
+        words = ["train", model, "--data", data, *self.two_nodes, "--timeout", 2]
+        self.assertIn(model.name, self.call(*words, status=1, env=hanging_at(model)).stderr)
+        # Only the compiler can refuse this.
+        words = ["train", *self.model, *self.two_nodes, "--device-memory", "1KiB"]
+        self.assert_refused(words, "memory")
+        self.assertEqual(self.slurm.jobs(states=ALL_STATES), [])
+
+    def test_the_request_is_the_plans_and_the_users(self):
+        self.call("compile", TINY_GPT, "--mesh", "1x2", "--device", "cuda", "-o", "plan")
+        account = "-a $(b) 'c'"
+        flags = ["--account", account, "--time", "1:02:00", "--slurm-option=--comment=d; e"]
+        self.queue("run", "plan", "--data", self.book, "--slurm", *flags)
+        (request,) = self.slurm.jobs("%P|%a|%l|%k|%D|%C|%b|%m")
+        self.assertRegex(request, r"\|1\|2\|gres:gpu:2\|\d+[MG]$")
+        self.assertEqual(request.split("|")[:4], ["closed", account, "1:02:00", "d; e"])
+
+    def test_workers_get_the_gpus_and_the_interface(self):
+        self.train(*self.two_nodes, "--gpus-per-node", "fake:1", "--interface", "lo")
+        for node in ("n1", "n2"):
+            worker = self.worker_on(node)
+            self.assertEqual(variables_of(worker)["CUDA_VISIBLE_DEVICES"], "0")
+            self.assertIn("--interface=lo", words_of(worker, "cmdline"))
+        token = variables_of(worker)["PIPESHARD_TOKEN"]
+        for pid in self.processes():
+            self.assertNotIn(token, " ".join(words_of(pid, "cmdline")))
+
+    def test_time_in_the_queue_counts_against_no_deadline(self):
+        job = self.queue("train", *self.model, *self.two_nodes, "--steps", 2, "--timeout", 8)
+        time.sleep(9)
+        self.slurm.run("scontrol", "update", "PartitionName=closed", "State=UP")
+        self.assert_ends(job, 0)
+        self.assertEqual(self.steps_taken(), 2)
+
+    def test_an_interrupted_or_killed_launcher_leaves_the_queue(self):
+        for number in (signal.SIGINT, signal.SIGKILL):
+            job = self.queue("train", *self.model, *self.two_nodes)
+            job.send_signal(number)
+            self.assert_ends(job, -number)
+            self.assert_nodes_are_back()
+
+    def test_a_refusal_is_in_the_words_of_slurm(self):
+        job = self.launch("train", *self.model, *self.two_nodes, "--partition", "absent")
+        self.assert_ends(job, 1, "invalid partition specified: absent")
+        words = ["train", *self.model, *self.two_nodes]
+        self.assert_refused([*words, "--slurm-option=true"], "not an option of salloc")
+        self.assert_refused(["train", *self.model, "--slurm"], "--slurm needs --mesh")
+
+    def test_the_nodes_go_back_after_a_failed_start(self):
+        job = self.launch("train", *self.model, *self.two_nodes, "--interface", "absent0")
+        self.assert_ends(job, 1, "(n1)", "(n2)", "absent0")
+        self.assert_nodes_are_back()
+
+    def test_the_nodes_go_back_after_a_killed_worker(self):
+        job = self.train(*self.two_nodes)
+        os.kill(self.worker_on("n2"), signal.SIGKILL)
+        self.assert_ends(job, 1, "the worker of host 1 ")
+        self.assert_nodes_are_back()
+
+    def test_the_nodes_go_back_after_a_killed_launcher(self):
+        self.train(*self.two_nodes).kill()
+        self.assert_nodes_are_back()
+
+
+class RecoveryTest(SlurmCase):
+    def setUp(self):
+        super().setUp()
+        restarts = ["--checkpoint", self.saved, "--checkpoint-every", 3, "--max-restarts", 1]
+        self.job = self.train(*self.two_nodes, *restarts)
+        self.old = self.workers()
+
+    def assert_goes_on(self, workers):
+        self.wait_for_new_workers(self.job, self.old, workers)
+        self.assertEqual(self.slurm.jobs(states=ALL_STATES), ["1"])
+        self.job.send_signal(signal.SIGUSR1)
+        self.assert_ends(self.job, -signal.SIGUSR1)
+        self.assert_last_step_is_saved()
+        self.assertEqual(self.slurm.jobs(), [])
+        self.assert_trained_as_one_device()
+
+    def crash(self, node):
+        """Its slurmd, the step's slurmstepd, the keeper and the worker."""
+        parents = live_processes()
+        worker = self.worker_on(node)
+        keeper = int(variables_of(worker)["SLURM_TASK_PID"])
+        self.assertEqual(parents[worker], keeper)
+        self.assertIn("slurmstepd", words_of(parents[keeper], "cmdline")[0])
+        self.slurm.nodes[node].kill()
+        for pid in (parents[keeper], worker):
+            os.kill(pid, signal.SIGKILL)
+
+    def test_a_killed_worker_is_started_again(self):
+        os.kill(self.worker_on("n1"), signal.SIGKILL)
+        self.assert_goes_on(workers=2)
+
+    def test_a_node_that_slurm_takes_down_is_forgotten(self):
+        self.slurm.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
+        self.assert_goes_on(workers=1)
+
+    def test_a_node_that_crashes_is_forgotten_before_slurm_knows(self):
+        self.crash("n1")
+        self.assert_goes_on(workers=1)
+
+    def test_a_signal_to_the_workers_alone_saves_and_ends_the_job(self):
+        self.slurm.run("scancel", "--signal=USR1", "1")
+        self.assert_ends(self.job, 1)
+        self.assert_last_step_is_saved()
+        self.assert_nodes_are_back()
+
+    def test_a_cancelled_allocation_saves_and_ends_the_job(self):
+        self.slurm.run("scancel", "1")
+        self.assert_ends(self.job, 1)
+        self.assert_last_step_is_saved()
+        wait_until(lambda: self.slurm.jobs("%T", ALL_STATES) == ["CANCELLED"])
