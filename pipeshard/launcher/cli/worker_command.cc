@@ -40,6 +40,7 @@ sigset_t BlockStopSignals() {
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGUSR1);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   return signals;
 }
@@ -71,8 +72,9 @@ absl::Status ServeAttached(WorkerOptions options, const sigset_t& stop_signals) 
   AnnounceWorker(*worker, options.listen);
   // The launcher reads no more, and a library's log, such as NCCL's, would fill the pipe.
   dup2(STDERR_FILENO, STDOUT_FILENO);
+  // A scheduler signals the launcher and its workers at once, and the launcher needs them to save.
   int received = 0;
-  sigwait(&stop_signals, &received);
+  while (sigwait(&stop_signals, &received) == 0 && received != SIGINT) worker->Drain();
   return absl::OkStatus();
 }
 
