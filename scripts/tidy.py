@@ -39,13 +39,16 @@ class Source:
         included = re.findall(r'^#include "(.*)"$', self.path.read_text(encoding="utf-8"), re.M)
         return [Path(name).resolve() for name in included]
 
-    def key(self, version: bytes) -> str:
+    def compiler_and_flags(self) -> list[str]:
         words = shlex.split(self.command)
-        output = words.index("-o")
-        del words[output : output + 2]
+        return words[: words.index("-o")]  # CMake ends with: -o OBJECT -c SOURCE
+
+    def key(self, version: bytes) -> str:
         # Comments and macros stay, since checks read both.
         text = subprocess.run(
-            [*words, "-E", "-fdirectives-only", "-C"], cwd=self.directory, capture_output=True
+            [*self.compiler_and_flags(), "-E", "-fdirectives-only", "-C", self.path],
+            cwd=self.directory,
+            capture_output=True,
         ).stdout
         parts = [version, self.command.encode(), text, CONFIG.read_bytes()]
         return hashlib.sha256(b"\0".join(parts)).hexdigest()
@@ -79,8 +82,11 @@ def is_clean(source: Source, version: bytes) -> bool:
     marker = CACHE / source.key(version)
     if marker.exists():
         return True
+    # With -p it would run every command that compiles this file, nvcc's too.
+    flags = [*source.compiler_and_flags()[1:], "-Wno-unknown-warning-option"]
     result = subprocess.run(
-        ["clang-tidy", "--quiet", f"--config-file={CONFIG}", "-p", str(BUILD), str(source.path)],
+        ["clang-tidy", "--quiet", f"--config-file={CONFIG}", source.path, "--", *flags],
+        cwd=source.directory,
         capture_output=True,
         text=True,
     )
