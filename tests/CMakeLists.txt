@@ -137,12 +137,14 @@ foreach(source IN LISTS fuzz_sources)
   endif()
 endforeach()
 add_executable(fuzz_readers ${fuzz_sources})
-target_link_libraries(fuzz_readers PRIVATE pipeshard_compiler pipeshard_launcher)
+target_link_libraries(fuzz_readers PRIVATE
+  pipeshard_compiler pipeshard_launcher pipeshard_worker pipeshard_worker_proto)
 target_compile_definitions(fuzz_readers PRIVATE
   PIPESHARD_CASES_DIR="${CMAKE_CURRENT_SOURCE_DIR}/cases")
 pipeshard_set_options(fuzz_readers)
 target_compile_options(fuzz_readers PRIVATE -O0)
 add_dependencies(fuzz_readers pipeshard_cli)
 add_test(NAME fuzz COMMAND fuzz_readers all 1 200)
+add_test(NAME fuzz_kernels COMMAND fuzz_readers kernel 2 20000)
 
 pipeshard_keep_cache_in_build_tree()

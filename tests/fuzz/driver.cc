@@ -11,6 +11,7 @@
 #include <memory>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "google/protobuf/stubs/logging.h"
 #include "pipeshard/base/check.h"
@@ -19,13 +20,14 @@
 #include "pipeshard/proto/onnx.pb.h"
 #include "pipeshard/proto/plan.pb.h"
 #include "tests/fuzz/mutator.h"
+#include "tests/fuzz/resize.h"
 #include "tests/fuzz/seeds.h"
 #include "tests/fuzz/support.h"
 
 // The build gives each target's LLVMFuzzerTestOneInput one of these names.
 using Target = int(const uint8_t* data, size_t size);
 extern "C" Target fuzz_safetensors, fuzz_npy, fuzz_text, fuzz_cluster, fuzz_onnx, fuzz_plan,
-    fuzz_manifest;
+    fuzz_manifest, fuzz_job, fuzz_kernel;
 
 namespace pipeshard::fuzz {
 namespace {
@@ -37,7 +39,8 @@ struct Reader {
   const char* name;
   Target* target;
   Seeds (*seeds)();
-  const google::protobuf::Message* format = nullptr;  // If its files are messages.
+  const google::protobuf::Message* format = nullptr;                // If its files are messages.
+  void (*reshape)(google::protobuf::Message&, Mutator&) = nullptr;  // A change that knows them.
 };
 
 struct Budget {
@@ -50,7 +53,10 @@ std::string Mutated(std::string bytes, const Reader& reader, Mutator& mutator) {
   if (reader.format != nullptr && mutator.Below(4) > 0) {
     const std::unique_ptr<google::protobuf::Message> message(reader.format->New());
     if (message->ParseFromString(bytes)) {
-      for (size_t i = 0; i < changes; ++i) mutator.ChangeField(*message);
+      for (size_t i = 0; i < changes; ++i) {
+        const bool reshapes = reader.reshape != nullptr && mutator.Below(2) == 0;
+        reshapes ? reader.reshape(*message, mutator) : mutator.ChangeField(*message);
+      }
       return message->SerializeAsString();
     }
   }
@@ -77,12 +83,14 @@ void Fuzz(const Reader& reader, uint64_t seed, Budget budget) {
   const Stopwatch clock;
   int64_t runs = 0;
   int64_t accepted = 0;
+  executed_inputs = 0;
   for (; (budget.is_seconds ? static_cast<int64_t>(clock.seconds()) : runs) < budget.amount;
        ++runs) {
     accepted += Feed(reader, Mutated(seeds[mutator.Below(seeds.size())], reader, mutator)) ? 1 : 0;
   }
-  std::printf("%s runs, %s accepted\n", std::to_string(runs).c_str(),
-              std::to_string(accepted).c_str());
+  std::string outcome = absl::StrCat(runs, " runs, ", accepted, " accepted");
+  if (executed_inputs > 0) absl::StrAppend(&outcome, ", ", executed_inputs, " executed");
+  std::puts(outcome.c_str());
 }
 
 // Returns whether the words were understood.
@@ -103,7 +111,9 @@ bool Run(absl::string_view chosen, absl::string_view seed_text, absl::string_vie
       {"cluster", fuzz_cluster, ClusterSeeds},
       {"onnx", fuzz_onnx, OnnxSeeds, &onnx::ModelProto::default_instance()},
       {"plan", fuzz_plan, PlanSeeds, &proto::Plan::default_instance()},
-      {"manifest", fuzz_manifest, ManifestSeeds, &proto::Manifest::default_instance()}};
+      {"manifest", fuzz_manifest, ManifestSeeds, &proto::Manifest::default_instance()},
+      {"job", fuzz_job, JobSeeds, &proto::Plan::default_instance()},
+      {"kernel", fuzz_kernel, KernelSeeds, &proto::Kernel::default_instance(), ResizeKernel}};
   bool has_run = false;
   for (const Reader& reader : readers) {
     if (chosen != "all" && chosen != reader.name) continue;

@@ -1,11 +1,17 @@
 #include "tests/fuzz/seeds.h"
 
+#include <map>
+
+#include "absl/strings/str_cat.h"
 #include "pipeshard/compiler/compile.h"
 #include "pipeshard/compiler/gpt.h"
+#include "pipeshard/compiler/onnx.h"
 #include "pipeshard/launcher/job.h"
 #include "pipeshard/mesh/cluster_file.h"
 #include "pipeshard/plan/checkpoint_manifest.h"
+#include "pipeshard/plan/mesh_place.h"
 #include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/window.h"
 #include "tests/fuzz/support.h"
 
 namespace pipeshard::fuzz {
@@ -45,6 +51,19 @@ std::string WriteCheckpoint() {
   const Plan plan = Compile({.model = TinyModel()}, TwoHosts(), split_twice).value();
   Job job = Launch(plan, {.checkpoints = {.folder = ScratchPath("checkpoints")}}).value();
   return job.SaveCheckpoint().value();
+}
+
+VirtualMesh OneHost(int devices) {
+  return VirtualMesh::Local({.hosts = 1, .devices_per_host = devices}).value();
+}
+
+// Kernels of one sort differ only in their sizes and steps.
+std::string SortOf(const proto::Kernel& kernel) {
+  std::string sort = absl::StrCat(kernel.kind_case(), " ", kernel.accumulate());
+  if (kernel.has_elementwise()) return absl::StrCat(sort, " ", kernel.outputs(0).type());
+  for (const proto::View& view : kernel.inputs()) absl::StrAppend(&sort, " ", view.type());
+  if (const proto::Window* window = WindowOf(kernel)) sort += window->SerializeAsString();
+  return absl::StrCat(sort, " ", TilesOf(kernel) != nullptr);
 }
 
 }  // namespace
@@ -98,6 +117,50 @@ Seeds PlanSeeds() {
   for (const Plan& plan : {piped, sharded, inference}) {
     seeds.push_back(PlanAccess::Message(plan).SerializeAsString());
   }
+  return seeds;
+}
+
+Seeds JobSeeds() {
+  const Graph model = TinyModel();
+  const Parallelism pipeline = {.stages = 2, .microbatches = 2, .sharding = Sharding::kTensor};
+  const Parallelism flat = {.stages = 1, .microbatches = 1, .sharding = Sharding::kZero3};
+  const Training narrow = {.model = model, .optimizer = Lamb{}, .precision = Precision::kBFloat16};
+  Seeds seeds;
+  for (const Plan& plan : {Compile({.model = model}, OneHost(4), pipeline).value(),
+                           Compile(narrow, OneHost(3), flat).value(),
+                           CompileInference({.model = model}, OneHost(4), pipeline).value()}) {
+    seeds.push_back(PlanAccess::Message(plan).SerializeAsString());
+  }
+  return seeds;
+}
+
+Seeds KernelSeeds() {
+  std::map<std::string, std::string> by_sort;
+  const auto add = [&](const Training& training, Sharding sharding) {
+    const Parallelism split = {.stages = 1, .microbatches = 1, .sharding = sharding};
+    const Plan plan = Compile(training, OneHost(2), split).value();
+    for (const proto::Task& task : PlanAccess::Message(plan).tasks()) {
+      for (const proto::Kernel& kernel : task.kernels()) {
+        by_sort.emplace(SortOf(kernel), kernel.SerializeAsString());
+      }
+    }
+  };
+  const std::map<std::string, Loss> cases = {{"resnet", CrossEntropy{}},
+                                             {"unet", MeanSquaredError{}},
+                                             {"t5", CrossEntropy{}},
+                                             {"llama_padded", CrossEntropy{}}};
+  for (const auto& [name, loss] : cases) {
+    const std::string path = absl::StrCat(PIPESHARD_CASES_DIR "/", name, "/model.onnx");
+    const Graph model = ImportOnnx(path, {.batch = 8}).value();
+    for (const Precision precision : {Precision::kFloat32, Precision::kBFloat16}) {
+      add({.model = model, .loss = loss, .precision = precision}, Sharding::kZero1);
+    }
+  }
+  add({.model = TinyModel()}, Sharding::kTensor);
+  const Graph wide = BuildGpt({.layers = 1, .hidden = 32, .heads = 2, .seq = 16}, 4).value();
+  add({.model = wide, .precision = Precision::kFloat8}, Sharding::kData);
+  Seeds seeds;
+  for (const auto& [sort, kernel] : by_sort) seeds.push_back(kernel);
   return seeds;
 }
 

@@ -16,6 +16,9 @@ Seeds OnnxSeeds();
 // These two are messages, but for one whole file.
 Seeds PlanSeeds();
 Seeds ManifestSeeds();
+// Messages: plans for one host, and a kernel of each sort that some models have.
+Seeds JobSeeds();
+Seeds KernelSeeds();
 
 // The path of a checkpoint that two workers write at the first call.
 const std::string& ScratchCheckpoint();

@@ -12,6 +12,8 @@ namespace pipeshard::fuzz {
 
 // How many inputs Judge has seen accepted.
 inline int64_t accepted_inputs = 0;
+// How many have been run on a device.
+inline int64_t executed_inputs = 0;
 
 inline absl::string_view TextOf(const uint8_t* data, size_t size) {
   return {reinterpret_cast<const char*>(data), size};

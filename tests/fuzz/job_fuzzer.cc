@@ -1,0 +1,65 @@
+// Reads the input as the message of a plan. One that passes the verifier is loaded as a worker
+// loads it, and if it has one host, each of its programs runs. None may crash or stand still.
+#include "pipeshard/base/status.h"
+#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/programs.h"
+#include "pipeshard/worker/host_job.h"
+#include "tests/fuzz/support.h"
+
+namespace pipeshard::fuzz {
+namespace {
+
+constexpr int64_t kMostArenaBytes = int64_t{16} << 20;
+constexpr double kStandstillSeconds = 15;
+
+proto::RunProgramRequest RequestOfZeros(const proto::Plan& plan, const proto::Program& program) {
+  proto::RunProgramRequest request;
+  request.set_program(program.name());
+  for (int mesh = 0; mesh < plan.meshes_size(); ++mesh) {
+    const proto::MeshProgram& code = program.meshes(mesh);
+    for (int position = 0; position < plan.meshes(mesh).devices_size(); ++position) {
+      auto& feeds = *request.add_feeds();
+      feeds.set_device(plan.meshes(mesh).devices(position));
+      for (const proto::Feed& feed : code.feeds()) {
+        feeds.mutable_data()->append(FeedBytes(plan, feed, position), '\0');
+      }
+      if (&program != &ProgramOfSteps(plan)) continue;
+      for (int yield = 0; yield < code.yields_size(); ++yield) {
+        auto& read = *request.add_reads();
+        read.set_device(feeds.device());
+        read.set_yield(yield);
+      }
+    }
+  }
+  return request;
+}
+
+absl::Status LoadAndRun(const Plan& plan) {
+  const proto::Plan& message = PlanAccess::Message(plan);
+  const auto is_large = [](const proto::Mesh& mesh) { return ArenaBytes(mesh) > kMostArenaBytes; };
+  if (std::ranges::any_of(message.meshes(), is_large)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(
+      const auto job,
+      HostJob::Load(plan, {.timeout_seconds = kStandstillSeconds, .traced_spans = 64},
+                    /*cores_are_shared=*/true, /*gpus=*/{}, {.kind = TransportKind::kGrpc}));
+  if (message.devices_per_host_size() > 1) return absl::OkStatus();
+  ++executed_inputs;
+  for (int index = 0; index < message.programs_size(); ++index) {
+    proto::RunProgramRequest request = RequestOfZeros(message, message.programs(index));
+    request.set_sequence(index);
+    proto::RunProgramResponse response;
+    const auto never = [] { return false; };
+    RETURN_IF_ERROR(job->Run(request, never, response));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace pipeshard::fuzz
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  pipeshard::proto::Plan message;
+  if (!message.ParseFromArray(data, static_cast<int>(size))) return 0;
+  const auto plan = pipeshard::PlanAccess::Create(std::move(message));
+  return pipeshard::fuzz::Judge(plan.ok() ? pipeshard::fuzz::LoadAndRun(*plan) : plan.status());
+}
