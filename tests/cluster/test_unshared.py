@@ -97,16 +97,15 @@ class UnsharedTest(ClusterTest):
         wait_until(lambda: errors.read_text().count("File too large") >= 2, 120)
 
     def test_weights_come_and_go_through_the_launcher(self):
-        mlp = ["train", MLP_MODEL, "--data", MLP_DATA, *MLP_FLAGS, "--stages", 2, "--steps", 2]
+        mlp = [MLP_MODEL, "--data", MLP_DATA, "--stages", 2, "--microbatches", 2]
         cluster = ["--cluster", self.cluster_file(self.start_apart(2))]
         results = []
         for hardware in (cluster, ["--mesh", "2x1"]):
-            layout = [*hardware, "--microbatches", 2]
-            self.call(*mlp, *layout, "--save", "first")
-            self.call(*mlp, *layout, "--weights", "first", "--save", self.weights)
-            results.append(self.weights.read_bytes())
+            self.call("train", *mlp, *hardware, *MLP_FLAGS, "--steps", 2, "--save", self.weights)
+            trained = ["--weights", self.weights]
+            self.call("infer", *mlp, *hardware, "--batch", 8, *trained, "--save", "y")
+            results.append((self.weights.read_bytes(), (self.folder / "y").read_bytes()))
         self.assertEqual(results[0], results[1])
-        self.assertNotEqual(results[0], (self.folder / "first").read_bytes())
 
     def test_the_launcher_holds_only_pieces_of_a_large_checkpoint(self):
         daemons = self.start_apart(1)
