@@ -13,6 +13,7 @@
 #include "pipeshard/runtime/transport/grpc_server.h"
 #include "pipeshard/worker/describe_host.h"
 #include "pipeshard/worker/device_lease.h"
+#include "pipeshard/worker/folders.h"
 #include "pipeshard/worker/job_slot.h"
 #include "pipeshard/worker/listen_check.h"
 
@@ -41,6 +42,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
  public:
   explicit Service(const WorkerOptions& options)
       : secrets_(options.secrets),
+        folders_(options.folders),
         cpu_devices_(options.cpu_devices),
         lease_(/*is_required=*/!options.is_attached,
                {.end_job = [this](const absl::Status& reason) { slot_.End(reason); },
@@ -105,17 +107,30 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
                     [&](HostJob& job) { return job.ReadState(*request, *response); });
   }
 
+  grpc::Status CheckFolder(ServerContext* context, const proto::CheckFolderRequest* request,
+                           proto::CheckFolderResponse* response) override {
+    return Serve(*context, "CheckFolder", [&](const Attempt& /*attempt*/) {
+      response->set_objection(folders_.ObjectionToSharing(request->folder(), request->marker()));
+      return absl::OkStatus();
+    });
+  }
+
   grpc::Status SaveTiles(ServerContext* context, const proto::SaveTilesRequest* request,
                          proto::SaveTilesResponse* response) override {
     const auto is_cancelled = [&] { return context->IsCancelled(); };
-    return ServeJob(*context, "SaveTiles",
-                    [&](HostJob& job) { return job.SaveTiles(*request, is_cancelled, *response); });
+    return ServeJob(*context, "SaveTiles", [&](HostJob& job) {
+      response->set_failure(folders_.ObjectionTo(request->path()));
+      if (!response->failure().empty()) return absl::OkStatus();
+      return job.SaveTiles(*request, is_cancelled, *response);
+    });
   }
 
   grpc::Status RestoreState(ServerContext* context, const proto::RestoreStateRequest* request,
                             proto::RestoreStateResponse* response) override {
     const auto is_cancelled = [&] { return context->IsCancelled(); };
     return ServeJob(*context, "RestoreState", [&](HostJob& job) {
+      response->set_damage(folders_.ObjectionToReading(request->checkpoint()));
+      if (!response->damage().empty()) return absl::OkStatus();
       return job.RestoreState(*request, is_cancelled, *response);
     });
   }
@@ -193,6 +208,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
   }
 
   const Secrets secrets_;
+  const Folders folders_;
   const std::optional<int> cpu_devices_;
   // A call can arrive before GrpcServer::Start has returned.
   std::promise<GrpcServer*> server_promise_;

@@ -189,15 +189,14 @@ TEST_F(ExecutorTest, CancellingEndsAWait) {
 }
 
 TEST_F(ExecutorTest, ATimeoutNamesAKernelThatDoesNotReturn) {
-  PlanBuilder plan({1}, {{0}}, 4);
+  PlanBuilder plan({1}, {{0}}, 1 << 14);
   plan.Count(0, kState);
-  // Draws 2^26 random values into one place, which takes many times the timeout.
+  // Draws 2^26 random values, which takes many times the timeout.
   proto::Kernel& kernel = *plan.message().mutable_tasks(0)->mutable_kernels(0);
-  kernel.mutable_outputs(0)->set_shape(0, int64_t{1} << 26);
-  kernel.mutable_outputs(0)->set_strides(0, 0);
   proto::Elementwise::Step& step = *kernel.mutable_elementwise()->mutable_steps(1);
   step.set_function(proto::FN_RANDOM_NORMAL);
   step.add_operands(0);
+  for (int i = 1; i < 1 << 12; ++i) *kernel.mutable_elementwise()->add_steps() = step;
   EXPECT_TRUE(Fails(Step(Load(plan, {.timeout_seconds = 0.1})), StatusCode::kDeadlineExceeded,
                     {"device 0, mesh 0: count is stuck in a kernel"}));
 }

@@ -117,8 +117,9 @@ TEST_F(FoldersTest, SharingNeedsTheMarkerAndTellsNothingOfOtherPlaces) {
 }
 
 TEST_F(FoldersTest, AWorkerSavesAndRestoresOnlyUnderItsFolders) {
-  ASSERT_OK_AND_ASSIGN(const auto worker,
-                       Worker::Start({.listen = "127.0.0.1:0", .folders = {given_}}));
+  ASSERT_OK_AND_ASSIGN(
+      const auto worker,
+      Worker::Start({.listen = "127.0.0.1:0", .folders = {given_}, .is_attached = true}));
   const std::string address = absl::StrCat("127.0.0.1:", worker->port());
   const auto stub = proto::Worker::NewStub(OpenChannel(address, {}, ChannelUse::kPeer));
   const auto call = [&]<typename Request, typename Response>(
