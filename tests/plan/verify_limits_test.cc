@@ -30,7 +30,7 @@ TEST_F(VerifyLimitsTest, DaysOfWorkInFourBytes) {
 TEST_F(VerifyLimitsTest, AnEndlessElementwiseProgram) {
   proto::Elementwise& program = *LastTask().mutable_kernels(0)->mutable_elementwise();
   while (program.steps_size() < 16383) program.add_steps();
-  EXPECT_OK(Verify(plan_));
+  EXPECT_OK(VerifyLimits(plan_));
   program.add_steps();
   EXPECT_TRUE(IsRefused(Verify(plan_), "16385 operands and steps; the limit is 16384"));
 }

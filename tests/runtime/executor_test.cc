@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <future>
 
+#include "pipeshard/plan/scratch.h"
 #include "tests/runtime/executor_fixture.h"
 
 namespace {
@@ -197,6 +198,7 @@ TEST_F(ExecutorTest, ATimeoutNamesAKernelThatDoesNotReturn) {
   step.set_function(proto::FN_RANDOM_NORMAL);
   step.add_operands(0);
   for (int i = 1; i < 1 << 12; ++i) *kernel.mutable_elementwise()->add_steps() = step;
+  plan.message().mutable_meshes(0)->set_scratch_bytes(CpuScratchBytes(kernel));
   EXPECT_TRUE(Fails(Step(Load(plan, {.timeout_seconds = 0.1})), StatusCode::kDeadlineExceeded,
                     {"device 0, mesh 0: count is stuck in a kernel"}));
 }
