@@ -130,8 +130,9 @@ absl::Status CheckAddresses(const File::Hosts& hosts, const File::Hosts& first) 
   for (const std::string& address : hosts.address()) {
     if (address.empty() || address.size() > kMaxAddressBytes ||
         !std::ranges::all_of(address, absl::ascii_isgraph)) {
-      return InvalidArgument("an address is one host's, in 1 to ", kMaxAddressBytes,
-                             " ASCII characters without spaces; list several as [\"a:1\", \"b:1\"]");
+      return InvalidArgument(
+          "an address is one host's, in 1 to ", kMaxAddressBytes,
+          " ASCII characters without spaces; list several as [\"a:1\", \"b:1\"]");
     }
   }
   return absl::OkStatus();
@@ -250,7 +251,9 @@ absl::StatusOr<std::vector<std::string>> LoadHostAddresses(const std::string& pa
   return addresses;
 }
 
-std::string PrintCluster(const Cluster& cluster) {
+std::string PrintCluster(const Cluster& cluster) { return PrintClusterAt(cluster, {}); }
+
+std::string PrintClusterAt(const Cluster& cluster, const std::vector<std::string>& addresses) {
   File file;
   file.set_version(kVersion);
   File::Hosts* hosts = nullptr;
@@ -261,7 +264,11 @@ std::string PrintCluster(const Cluster& cluster) {
       hosts->set_devices(cluster.devices_per_host[host]);
       WriteDevice(cluster.DeviceOf(host), *hosts);
     }
-    hosts->set_count(hosts->count() + 1);
+    if (addresses.empty()) {
+      hosts->set_count(hosts->count() + 1);
+    } else {
+      hosts->add_address(addresses[host]);
+    }
   }
   const auto in_unit = [](const Figure& figure, double value) {
     return Rounded(value / figure.unit);

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "absl/strings/str_replace.h"
+#include "pipeshard/mesh/host_addresses.h"
 #include "pipeshard/mesh/virtual_mesh.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
@@ -35,6 +36,26 @@ TEST(ClusterFile, FiguresAreTheKindsUnlessStated) {
 TEST(ClusterFile, TheShortestFileDescribesDefaultCpus) {
   ASSERT_OK_AND_ASSIGN(const Cluster cluster, ParseCluster("hosts { devices: 2 }"));
   EXPECT_EQ(cluster, Cluster{.devices_per_host = {2}});
+}
+
+TEST(ClusterFile, AddressesCountHostsAndSurvivePrinting) {
+  const ScratchFolder folder;
+  const std::string path = folder.Write(
+      "hosts",
+      R"(hosts { address: ["a:1", "b:1"] devices: 2 } hosts { address: "c:1" devices: 1 })");
+  ASSERT_OK_AND_ASSIGN(const Cluster cluster, LoadCluster(path));
+  EXPECT_THAT(cluster.devices_per_host, ElementsAre(2, 2, 1));
+  const std::string printed = PrintClusterAt(cluster, LoadHostAddresses(path).value());
+  EXPECT_THAT(LoadHostAddresses(folder.Write("printed", printed)).value(),
+              ElementsAre("a:1", "b:1", "c:1"));
+}
+
+TEST(ClusterFile, EveryHostHasOneAddressOrNoneHasAny) {
+  EXPECT_TRUE(IsRefused(ParseCluster("hosts { address: 'a:1' devices: 1 }\nhosts { devices: 1 }"),
+                        "line 2: these hosts have no address"));
+  EXPECT_TRUE(
+      IsRefused(ParseCluster("hosts { address: 'a:1' count: 2 devices: 1 }"), "count is 2"));
+  EXPECT_TRUE(IsRefused(ParseCluster("hosts { address: 'a:1, b:1' devices: 1 }"), "list several"));
 }
 
 TEST(ClusterFile, PrintingKeepsEveryFigure) {

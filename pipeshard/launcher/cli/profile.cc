@@ -21,7 +21,7 @@
 #include "pipeshard/launcher/job.h"
 #include "pipeshard/launcher/machine.h"
 #include "pipeshard/mesh/cluster_figures.h"
-#include "pipeshard/mesh/cluster_file.h"
+#include "pipeshard/mesh/host_addresses.h"
 #include "pipeshard/plan/plan_access.h"
 
 namespace pipeshard::cli {
@@ -170,11 +170,18 @@ absl::Status MeasureLinks(TransportKind transport, Cluster& cluster) {
 
 absl::Status ProfileCommand(const ProfileOptions& options) {
   ASSIGN_OR_RETURN(Cluster cluster, ClusterToMeasure(options.hardware));
+  std::vector<std::string> addresses;
+  if (!options.hardware.cluster.empty()) {
+    ASSIGN_OR_RETURN(addresses, LoadHostAddresses(options.hardware.cluster));
+  }
   ASSIGN_OR_RETURN(const auto file, AtomicFile::Create(options.output, 0));
+  if (!addresses.empty()) {
+    PrintWarning("this measures this machine and its loopback, not the hosts at those addresses");
+  }
   PrintNote(absl::StrCat("Measuring ", Plural(CountDevices(cluster), "device"), " on ",
                          Plural(std::ssize(cluster.devices_per_host), "host"), "\n"));
   RETURN_IF_ERROR(MeasureLinks(options.transport, cluster));
-  RETURN_IF_ERROR(file->Write(0, AsBytes(PrintCluster(cluster))));
+  RETURN_IF_ERROR(file->Write(0, AsBytes(PrintClusterAt(cluster, addresses))));
   RETURN_IF_ERROR(file->Commit());
   PrintOutcome(absl::StrFormat("Wrote %s: a device of host 0 reaches %g GFLOP/s and %g GB/s\n",
                                options.output, cluster.DeviceOf(0).flops_per_second / 1e9,
