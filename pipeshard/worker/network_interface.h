@@ -1,3 +1,5 @@
+// Which network interface UCX and NCCL use. Both functions set those libraries' variables unless
+// they are set, so call them before any thread starts.
 #pragma once
 
 #include <string>
@@ -6,8 +8,10 @@
 
 namespace pipeshard {
 
-// Has UCX and NCCL use that interface, unless their own variables are set. Returns its address as a
-// HOST, of IPv4 if it has one. It sets variables, so call it before any thread starts.
+// Returns its address as a HOST, of IPv4 if it has one.
 absl::StatusOr<std::string> UseInterface(const std::string& name);
+
+// The one whose address is `host`, if there is one. It does not keep UCX from RDMA devices.
+void UseInterfaceOf(const std::string& host);
 
 }  // namespace pipeshard

@@ -79,7 +79,8 @@ class NamespaceTest(ClusterTest):
                 "link set dev dead0 up",
                 "link set dev dead1 up",
             )
-            daemon = self.start_on(node, "worker", "--interface", "eth0")
+            choice = ["--listen", f"{node.ip}:7117"] if number else ["--interface", "eth0"]
+            daemon = self.start_on(node, "worker", *choice)
             self.assertEqual(daemon.stdout.readline(), f"listening on {node.ip}:7117\n")
         cluster = write_cluster(self.folder / "hosts", [f"{n.ip}:7117" for n in network.hosts])
         self.call_on(network.launcher, *self.training("--cluster", cluster, "--stages", 2))

@@ -55,6 +55,7 @@ absl::StatusOr<WorkerOptions> ReadDaemonFlags(const DaemonFlags& flags) {
     ASSIGN_OR_RETURN(host, UseInterface(flags.interface));
   }
   if (options.listen.rfind(':') == 0) options.listen.insert(0, host);
+  UseInterfaceOf(options.listen.substr(0, options.listen.rfind(':')));
   return options;
 }
 
