@@ -26,7 +26,7 @@ def spread(values: list[float | None]) -> str:
 
 
 def print_table(results: list[tuple[Draw, Outcome]]) -> None:
-    print("| Fault | Runs | In the launch, a step, a save | Noticed | Training again | Gave up |")
+    print("| Fault | Runs | In the launch, a step, a save | Noticed | Training again | Shrank |")
     print("|---|---|---|---|---|---|")
     for fault in FAULTS:
         outcomes = [outcome for drawn, outcome in results if drawn.fault == fault]
@@ -37,7 +37,7 @@ def print_table(results: list[tuple[Draw, Outcome]]) -> None:
             ", ".join(str(landed.count(moment)) for moment in MOMENTS),
             spread([outcome.notice_seconds for outcome in outcomes]),
             spread([outcome.train_seconds for outcome in outcomes]),
-            str(sum(outcome.gave_up for outcome in outcomes)),
+            str(sum(outcome.recompiled for outcome in outcomes)),
         ]
         print(f"| {' | '.join(cells)} |")
     print("Times are from the fault: the median, the longest, and (of how many runs).")

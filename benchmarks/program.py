@@ -1,10 +1,11 @@
-"""Runs the pipeshard program for the benchmarks of the planner."""
+"""Runs the pipeshard program for the benchmarks."""
 
 import argparse
 import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,15 @@ def call(program: Path, *words: str | Path) -> str:
     if done.returncode != 0:
         sys.exit(f"{' '.join(map(str, words))}\n{done.stderr}")
     return done.stdout
+
+
+def children_of(pid: int) -> list[int]:
+    children = []
+    for path in Path("/proc").glob("[0-9]*/status"):
+        with suppress(OSError):  # It has ended.
+            if f"\nPPid:\t{pid}\n" in path.read_text():
+                children.append(int(path.parent.name))
+    return sorted(children)
 
 
 def explain(program: Path, plan: Path) -> dict[str, Any]:

@@ -10,11 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from program import call, parser_for
+from program import call, children_of, parser_for
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests/cluster"))
 from daemons import Daemon, write_cluster
@@ -67,15 +67,6 @@ def soak_daemons(program: Path, train: list[str], folder: Path, jobs: int) -> li
             for daemon, series in zip(daemons, samples, strict=True):
                 series.append(usage_of(daemon.process.pid))
     return [report(f"Daemon {host}, {jobs} jobs", series) for host, series in enumerate(samples)]
-
-
-def children_of(pid: int) -> list[int]:
-    children = []
-    for path in Path("/proc").glob("[0-9]*/status"):
-        with suppress(OSError):  # It has ended.
-            if f"\nPPid:\t{pid}\n" in path.read_text():
-                children.append(int(path.parent.name))
-    return sorted(children)
 
 
 def soak_job(program: Path, train: list[str], folder: Path, steps: int) -> list[bool]:

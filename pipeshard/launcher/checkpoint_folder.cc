@@ -29,6 +29,7 @@ namespace fs = std::filesystem;
 constexpr const char* kLockFile = ".lock";
 constexpr const char* kPrefix = "step-";
 constexpr const char* kPartialSuffix = ".partial";
+constexpr const char* kRestartInfix = ".restart-";
 constexpr const char* kProbePrefix = ".pipeshard-probe-";
 
 std::string NameOfStep(int64_t step) {
@@ -45,7 +46,9 @@ std::optional<int64_t> StepOfName(absl::string_view name) {
 bool IsProbe(absl::string_view name) { return absl::StartsWith(name, kProbePrefix); }
 
 bool IsLeftover(absl::string_view name) {
-  return IsProbe(name) || (absl::ConsumeSuffix(&name, kPartialSuffix) && StepOfName(name));
+  if (IsProbe(name)) return true;
+  return absl::ConsumeSuffix(&name, kPartialSuffix) &&
+         StepOfName(name.substr(0, name.find(kRestartInfix)));
 }
 
 absl::StatusOr<std::vector<std::string>> ListNames(const std::string& folder) {
@@ -139,6 +142,11 @@ std::string CheckpointFolder::PathOf(int64_t step) const {
   return fs::path(path_) / NameOfStep(step);
 }
 
+std::string CheckpointFolder::DraftOf(int64_t step) const {
+  return absl::StrCat(PathOf(step), restarts_ > 0 ? absl::StrCat(kRestartInfix, restarts_) : "",
+                      kPartialSuffix);
+}
+
 absl::Status CheckpointFolder::RemoveLeftovers() const {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListNames(path_));
   for (const std::string& name : names) {
@@ -170,7 +178,7 @@ absl::StatusOr<int64_t> CheckpointFolder::CheckRoom(int64_t bytes) const {
 
 absl::StatusOr<std::string> CheckpointFolder::BeginDraft(int64_t step) const {
   RETURN_IF_ERROR(RemoveLeftovers());
-  std::string draft = PathOf(step) + kPartialSuffix;
+  std::string draft = DraftOf(step);
   RETURN_IF_ERROR(CreateFolders(draft));
   return draft;
 }
@@ -183,7 +191,7 @@ absl::StatusOr<std::string> CheckpointFolder::BeginProbe() const {
 }
 
 absl::Status CheckpointFolder::Commit(int64_t step) const {
-  const std::string draft = PathOf(step) + kPartialSuffix;
+  const std::string draft = DraftOf(step);
   RETURN_IF_ERROR(Flush(draft));
   RETURN_IF_ERROR(Rename(draft, PathOf(step)));
   return Flush(path_);

@@ -25,6 +25,9 @@ class CheckpointFolder {
   const std::string& path() const { return path_; }
   std::string PathOf(int64_t step) const;
 
+  // Gives later drafts other names, so that a replaced worker which wakes up cannot write into one.
+  void RenameDrafts() { ++restarts_; }
+
   // Deletes what an interrupted save, deletion or probe has left.
   absl::Status RemoveLeftovers() const;
   // Refuses a folder that cannot take a checkpoint of that size. Returns its free bytes.
@@ -43,7 +46,10 @@ class CheckpointFolder {
   CheckpointFolder(std::string path, Descriptor lock)
       : path_(std::move(path)), lock_(std::move(lock)) {}
 
+  std::string DraftOf(int64_t step) const;
+
   std::string path_;
+  int restarts_ = 0;
   Descriptor lock_;
 };
 

@@ -28,11 +28,26 @@ absl::StatusOr<Checkpointer> Checkpointer::Open(const proto::Plan& plan,
                    PlanCheckpoints(plan, options.seed, given.identity));
   ASSIGN_OR_RETURN(CheckpointFolder folder, CheckpointFolder::Hold(given.folder, !given.resume));
   Checkpointer result(plan, given, std::move(contents), std::move(folder));
-  ASSIGN_OR_RETURN(result.candidates_, ListCheckpoints(result.folder_.path()));
-  RETURN_IF_ERROR(result.FindCandidate());
-  RETURN_IF_ERROR(result.folder_.RemoveLeftovers());
-  RETURN_IF_ERROR(result.CheckRoom());
+  RETURN_IF_ERROR(result.Survey());
   return result;
+}
+
+absl::StatusOr<Checkpointer> Checkpointer::Reopen(const proto::Plan& plan,
+                                                  const LaunchOptions& options) && {
+  ASSIGN_OR_RETURN(CheckpointContents contents,
+                   PlanCheckpoints(plan, options.seed, options_.identity));
+  options_.resume = true;
+  folder_.RenameDrafts();
+  Checkpointer result(plan, options_, std::move(contents), std::move(folder_));
+  RETURN_IF_ERROR(result.Survey());
+  return result;
+}
+
+absl::Status Checkpointer::Survey() {
+  ASSIGN_OR_RETURN(candidates_, ListCheckpoints(folder_.path()));
+  RETURN_IF_ERROR(FindCandidate());
+  RETURN_IF_ERROR(folder_.RemoveLeftovers());
+  return CheckRoom();
 }
 
 // The oldest checkpoint goes only once the newest is whole.

@@ -32,6 +32,8 @@ class Checkpointer {
 
   // Takes hold of the folder, and checks all that needs no worker. `plan` must outlive the result.
   static absl::StatusOr<Checkpointer> Open(const proto::Plan& plan, const LaunchOptions& options);
+  // The same, for a job that restarts: it passes the folder on without letting go of it, to resume.
+  absl::StatusOr<Checkpointer> Reopen(const proto::Plan& plan, const LaunchOptions& options) &&;
 
   // Learns which workers share the folder, and fills the devices' state from the newest whole
   // checkpoint, if there is one. `create_state` is called to undo what a damaged one has written.
@@ -54,6 +56,7 @@ class Checkpointer {
         contents_(std::move(contents)),
         folder_(std::move(folder)) {}
 
+  absl::Status Survey();
   const std::string& newest() const { return candidates_.rbegin()->second; }
   absl::Status CheckRoom();
   absl::Status FindRelayedHosts(PhysicalMeshGroup& group);

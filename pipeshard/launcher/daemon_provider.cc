@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <chrono>
 #include <numeric>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -59,11 +60,15 @@ class DaemonProvider final : public WorkerProvider {
       if (limits.cancelled()) return absl::CancelledError("interrupted while looking for workers");
       if (missing.empty() || waiting.seconds() > kComebackSeconds) break;
     }
-    if (missing.size() == addresses_.size()) {
+    std::set<int> gone = std::exchange(given_up_, {});
+    gone.insert(missing.begin(), missing.end());
+    if (gone.size() == addresses_.size()) {
       return absl::UnavailableError("none of the job's daemons can take it any more");
     }
-    return Forget(missing);
+    return Forget(gone);
   }
+
+  void GiveUp(int host) override { given_up_.insert(host); }
 
  private:
   // Those of `hosts` that do not answer, or drain.
@@ -79,12 +84,12 @@ class DaemonProvider final : public WorkerProvider {
     return missing;
   }
 
-  // Returns the other hosts. `missing` is sorted.
-  std::vector<int> Forget(const std::vector<int>& missing) {
+  // Returns the other hosts.
+  std::vector<int> Forget(const std::set<int>& gone) {
     std::vector<int> remaining;
     std::vector<std::string> addresses;
     for (int host = 0; host < std::ssize(addresses_); ++host) {
-      if (std::ranges::binary_search(missing, host)) continue;
+      if (gone.contains(host)) continue;
       remaining.push_back(host);
       addresses.push_back(addresses_[host]);
     }
@@ -93,6 +98,7 @@ class DaemonProvider final : public WorkerProvider {
   }
 
   std::vector<std::string> addresses_;
+  std::set<int> given_up_;
   const Secrets secrets_;
 };
 

@@ -10,11 +10,14 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/checkpointer.h"
 #include "pipeshard/launcher/collective_call.h"
+#include "pipeshard/launcher/cut_links.h"
 #include "pipeshard/launcher/job_settings.h"
-#include "pipeshard/launcher/local_workers.h"
 #include "pipeshard/launcher/model_state.h"
 #include "pipeshard/launcher/output_reads.h"
 #include "pipeshard/launcher/physical_mesh.h"
+#include "pipeshard/launcher/recovery.h"
+#include "pipeshard/launcher/slow_hosts.h"
+#include "pipeshard/launcher/stop_report.h"
 #include "pipeshard/launcher/stopwatch.h"
 #include "pipeshard/plan/plan_access.h"
 
@@ -32,7 +35,8 @@ absl::Status CheckFetched(const Fetches& fetches, std::initializer_list<const ch
 }
 
 absl::StatusOr<std::optional<Checkpointer>> OpenCheckpoints(const proto::Plan& plan,
-                                                            const LaunchOptions& options) {
+                                                            const LaunchOptions& options,
+                                                            std::optional<Checkpointer> earlier) {
   if (options.checkpoints.folder.empty()) {
     if (options.checkpoints.resume) return InvalidArgument("resuming needs a checkpoint folder");
     return std::optional<Checkpointer>();
@@ -40,51 +44,85 @@ absl::StatusOr<std::optional<Checkpointer>> OpenCheckpoints(const proto::Plan& p
   if (FindProgram(plan, kTrainProgram) == nullptr) {
     return InvalidArgument("a plan for inference has no checkpoints");
   }
-  ASSIGN_OR_RETURN(Checkpointer checkpointer, Checkpointer::Open(plan, options));
+  ASSIGN_OR_RETURN(Checkpointer checkpointer, earlier ? std::move(*earlier).Reopen(plan, options)
+                                                      : Checkpointer::Open(plan, options));
   return std::optional(std::move(checkpointer));
 }
 
 }  // namespace
 
+// One attempt of a job: a plan on one set of workers.
 class Job::Running {
  public:
-  Running(Plan plan, JobSettings settings, ModelState state, OutputReads outputs,
-          std::optional<Checkpointer> checkpointer)
-      : owner_(std::move(plan)),
+  // Checks all that needs no worker. `earlier` is the checkpointer of the attempt before.
+  static absl::StatusOr<std::shared_ptr<Running>> Create(std::shared_ptr<Attempts> attempts,
+                                                         const Plan& plan,
+                                                         std::optional<Checkpointer> earlier) {
+    const proto::Plan& message = PlanAccess::Message(plan);
+    const LaunchOptions& options = attempts->options();
+    ASSIGN_OR_RETURN(JobSettings settings, JobSettings::Create(message, options));
+    if (!options.trace_file.empty()) {
+      RETURN_IF_ERROR(AtomicFile::Create(options.trace_file, 0).status());
+    }
+    ASSIGN_OR_RETURN(OutputReads outputs, OutputReads::Create(message));
+    ASSIGN_OR_RETURN(ModelState state, ModelState::Open(message, options.model_path,
+                                                        options.weights, options.weights_file));
+    ASSIGN_OR_RETURN(std::optional<Checkpointer> checkpointer,
+                     OpenCheckpoints(message, options, std::move(earlier)));
+    return std::make_shared<Running>(std::move(attempts), plan, std::move(settings),
+                                     std::move(state), std::move(outputs), std::move(checkpointer));
+  }
+
+  Running(std::shared_ptr<Attempts> attempts, Plan plan, JobSettings settings, ModelState state,
+          OutputReads outputs, std::optional<Checkpointer> checkpointer)
+      : attempts_(std::move(attempts)),
+        owner_(std::move(plan)),
         plan_(PlanAccess::Message(owner_)),
         settings_(std::move(settings)),
         state_(std::move(state)),
         outputs_(std::move(outputs)),
-        checkpointer_(std::move(checkpointer)) {}
+        checkpointer_(std::move(checkpointer)),
+        slow_hosts_(PlannedComputeSeconds(plan_)) {}
 
   ~Running() {
     EndWorkers();
     if (!trace_is_saved_) SaveTrace().IgnoreError();
   }
 
-  const proto::Plan& plan() const { return plan_; }
+  const Plan& plan() const { return owner_; }
+  const absl::Status& failure() const { return failure_; }
   int64_t steps() const { return position_.steps; }
   const std::vector<std::string>& notes() const { return notes_; }
 
-  absl::Status Start(WorkerProvider& provider, const LaunchOptions& options) {
-    trace_file_ = options.trace_file;
-    ASSIGN_OR_RETURN(
-        group_, PhysicalMeshGroup::Form(plan_, provider, {options.timeout_seconds, options.cancel},
-                                        {options.transport, !trace_file_.empty()}));
-    notes_ = group_->notes();
-    if (!trace_file_.empty()) {
-      ASSIGN_OR_RETURN(Trace trace, group_->BeginTrace());
-      trace_.emplace(std::move(trace));
-    }
-    RETURN_IF_ERROR(CreateState());
-    if (!checkpointer_) return state_.Upload(*group_, /*restored=*/{});
-    ASSIGN_OR_RETURN(const Checkpointer::Restored restored,
-                     checkpointer_->Restore(*group_, [this] { return CreateState(); }));
-    position_ = restored.position;
-    if (trace_) trace_->StartAfter(position_.steps);
-    for (const std::string& note : checkpointer_->notes()) notes_.push_back(note);
-    return state_.Upload(*group_, restored.states);
+  absl::Status Start() {
+    if (const absl::Status status = StartWorkers(); !status.ok()) Fail(status);
+    return failure_;
   }
+
+  absl::Status CheckNoWorkerDrains() const {
+    const std::vector<int> hosts = group_ != nullptr ? group_->DrainingHosts() : std::vector<int>();
+    if (hosts.empty()) return absl::OkStatus();
+    return absl::UnavailableError(
+        absl::StrCat("the worker of host ", hosts.front(), " has been told to end"));
+  }
+
+  bool CanRecover() const {
+    if (has_given_up_) return false;
+    return failure_.ok() ? !CheckNoWorkerDrains().ok() : absl::IsUnavailable(failure_);
+  }
+
+  // Ends this attempt. If there can be no next one, that is the job's last failure.
+  absl::StatusOr<std::shared_ptr<Running>> CreateNext(const Recompiler& recompile) {
+    EndWorkers();
+    has_given_up_ = true;
+    const absl::StatusOr<Plan> plan = attempts_->PlanNext(owner_, failure_, recompile);
+    absl::StatusOr<std::shared_ptr<Running>> next =
+        plan.ok() ? Create(attempts_, *plan, std::exchange(checkpointer_, {})) : plan.status();
+    failure_ = next.status();
+    return next;
+  }
+
+  std::vector<std::string> TakeWarnings() { return slow_hosts_.TakeWarnings(); }
 
   absl::Status CheckIdle() const {
     RETURN_IF_ERROR(failure_);
@@ -151,8 +189,9 @@ class Job::Running {
       sink_status = sink(piece...);
       return sink_status;
     });
-    if (!status.ok() && sink_status.ok()) Fail(status);
-    return status;
+    if (status.ok() || !sink_status.ok()) return status;
+    Fail(status);
+    return failure_;
   }
 
   absl::StatusOr<const MeshSpan*> SpanOf(const std::vector<int>& stages) {
@@ -180,6 +219,25 @@ class Job::Running {
     ProgramRun run;
     int64_t rows = 0;  // Of a batch to infer, without its padding.
   };
+
+  absl::Status StartWorkers() {
+    const LaunchOptions& options = attempts_->options();
+    trace_file_ = options.trace_file;
+    ASSIGN_OR_RETURN(group_, attempts_->FormGroup(plan_));
+    notes_ = group_->notes();
+    if (!trace_file_.empty()) {
+      ASSIGN_OR_RETURN(Trace trace, group_->BeginTrace());
+      trace_.emplace(std::move(trace));
+    }
+    RETURN_IF_ERROR(CreateState());
+    if (!checkpointer_) return state_.Upload(*group_, /*restored=*/{});
+    ASSIGN_OR_RETURN(const Checkpointer::Restored restored,
+                     checkpointer_->Restore(*group_, [this] { return CreateState(); }));
+    position_ = restored.position;
+    if (trace_) trace_->StartAfter(position_.steps);
+    for (const std::string& note : checkpointer_->notes()) notes_.push_back(note);
+    return state_.Upload(*group_, restored.states);
+  }
 
   absl::Status CreateState() {
     ProgramRun run =
@@ -225,6 +283,8 @@ class Job::Running {
 
   absl::StatusOr<StepResult> EndStep() {
     ASSIGN_OR_RETURN(const Fetches fetches, pending_.front().run.Wait());
+    const double seconds = step_clock_.Restart();
+    WatchPace(pending_.front().run, seconds);
     EndFirstRun();
     RETURN_IF_ERROR(CheckFetched(fetches, {kLossFetch, kGradNormFetch, kUpdatedFetch}));
     const int64_t step = ++position_.steps;
@@ -233,9 +293,20 @@ class Job::Running {
                                .grad_norm = fetches.at(kGradNormFetch),
                                .lr = settings_.RateOf(step),
                                .skipped = fetches.at(kUpdatedFetch) == 0,
-                               .seconds = step_clock_.Restart()};
+                               .seconds = seconds};
     RETURN_IF_ERROR(CountNonFinite(result));
     return result;
+  }
+
+  // Devices that share cores slow each other down as the scheduler pleases.
+  void WatchPace(const ProgramRun& run, double seconds) {
+    if (group_->lease().cores_are_shared()) return;
+    std::map<int, double> compute_seconds;
+    for (const auto& [host, response] : run.responses()) {
+      compute_seconds.insert(response->compute_seconds().begin(),
+                             response->compute_seconds().end());
+    }
+    slow_hosts_.AddStep(seconds, compute_seconds);
   }
 
   // A step without labels says nothing either way.
@@ -266,26 +337,30 @@ class Job::Running {
   }
 
   void Fail(const absl::Status& status) {
-    failure_ = status;
+    failure_ = group_ != nullptr ? StopAndReport(*group_, status) : status;
     EndWorkers();
   }
 
   template <typename Result>
   absl::StatusOr<Result> FailUnlessOk(absl::StatusOr<Result> result) {
-    if (!result.ok()) Fail(result.status());
-    return result;
+    if (result.ok()) return result;
+    Fail(result.status());
+    return failure_;
   }
 
+  const std::shared_ptr<Attempts> attempts_;  // Its provider outlives the group's lease.
   const Plan owner_;
   const proto::Plan& plan_;
   JobSettings settings_;
   ModelState state_;
   OutputReads outputs_;
   std::optional<Checkpointer> checkpointer_;
+  SlowHosts slow_hosts_;
   std::unique_ptr<PhysicalMeshGroup> group_;
   std::deque<Pending> pending_;
   std::deque<MeshSpan> spans_;
   absl::Status failure_;
+  bool has_given_up_ = false;
   std::string trace_file_;
   std::optional<Trace> trace_;
   absl::Status trace_error_;  // A fault in the trace does not stop training.
@@ -334,7 +409,8 @@ absl::StatusOr<std::string> Job::SaveCheckpoint() { return running_->SaveCheckpo
 
 absl::StatusOr<NamedTensors> Job::Weights() {
   NamedTensors weights;
-  for (const auto& [name, type] : SavedTypes(running_->plan())) weights[name] = Tensor(type);
+  for (const auto& [name, type] : SavedTypes(PlanAccess::Message(plan())))
+    weights[name] = Tensor(type);
   RETURN_IF_ERROR(
       running_->Download([&](const std::string& name, int64_t first_element, const Tensor& piece) {
         Tensor& whole = weights.at(name);
@@ -348,7 +424,7 @@ absl::StatusOr<NamedTensors> Job::Weights() {
 
 absl::Status Job::SaveWeights(const std::string& path) {
   ASSIGN_OR_RETURN(SafetensorsWriter writer,
-                   SafetensorsWriter::Create(path, SavedTypes(running_->plan())));
+                   SafetensorsWriter::Create(path, SavedTypes(PlanAccess::Message(plan()))));
   RETURN_IF_ERROR(running_->Download(std::bind_front(&SafetensorsWriter::Write, &writer)));
   return writer.Commit();
 }
@@ -362,24 +438,40 @@ absl::StatusOr<JobCommunicator> Job::OpenCommunicator(const std::vector<int>& st
        span](absl::Span<const JobCollective> batch) -> absl::StatusOr<std::vector<RankResults>> {
     if (const std::shared_ptr<Running> running = job.lock())
       return running->Communicate(*span, batch);
-    return absl::FailedPreconditionError("the communicator's job has ended");
+    return absl::FailedPreconditionError("the communicator's job has ended, or has restarted");
   };
   return JobCommunicator(static_cast<int>(span->ranks.size()), run);
 }
 
+absl::Status Job::failure() const { return running_->failure(); }
+
+absl::Status Job::CheckNoWorkerDrains() const { return running_->CheckNoWorkerDrains(); }
+
+bool Job::CanRecover() const { return running_->CanRecover(); }
+
+absl::Status Job::Recover(const Recompiler& recompile) {
+  if (!CanRecover()) {
+    return failure().ok() ? absl::FailedPreconditionError("the job has lost no worker") : failure();
+  }
+  const auto start_next = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(running_, running_->CreateNext(recompile));
+    return running_->Start();
+  };
+  // Only a new connection shows that a link between two workers is still cut.
+  const absl::Status status = start_next();
+  return HostsCutFromPeers(status).empty() ? status : start_next();
+}
+
+const Plan& Job::plan() const { return running_->plan(); }
+
+std::vector<std::string> Job::TakeWarnings() { return running_->TakeWarnings(); }
+
 absl::StatusOr<Job> Launch(const Plan& plan, const LaunchOptions& options) {
-  const proto::Plan& message = PlanAccess::Message(plan);
-  ASSIGN_OR_RETURN(JobSettings settings, JobSettings::Create(message, options));
-  if (!options.trace_file.empty())
-    RETURN_IF_ERROR(AtomicFile::Create(options.trace_file, 0).status());
-  ASSIGN_OR_RETURN(OutputReads outputs, OutputReads::Create(message));
-  ASSIGN_OR_RETURN(ModelState state, ModelState::Open(message, options.model_path, options.weights,
-                                                      options.weights_file));
-  ASSIGN_OR_RETURN(std::optional<Checkpointer> checkpointer, OpenCheckpoints(message, options));
-  auto running = std::make_unique<Job::Running>(plan, std::move(settings), std::move(state),
-                                                std::move(outputs), std::move(checkpointer));
-  LocalWorkerProvider provider(options.worker_program);
-  RETURN_IF_ERROR(running->Start(provider, options));
+  ASSIGN_OR_RETURN(std::shared_ptr<Attempts> attempts, Attempts::Create(options));
+  ASSIGN_OR_RETURN(std::shared_ptr<Job::Running> running,
+                   Job::Running::Create(std::move(attempts), plan, std::nullopt));
+  const absl::Status status = running->Start();
+  if (!status.ok() && !(options.keeps_failed_launch && running->CanRecover())) return status;
   return Job(std::move(running));
 }
 

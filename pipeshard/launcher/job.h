@@ -71,6 +71,8 @@ struct LaunchOptions {
   Workers workers = LocalWorkers{};
   // Daemons need theirs. Workers that the job starts get a random token, and TLS if it is given.
   Credentials credentials = {};
+  // If a worker is lost during the launch, Launch returns a job that has failed and can recover.
+  bool keeps_failed_launch = false;
 };
 
 // Compiles the job's model again, for the hosts that remain.
@@ -99,7 +101,7 @@ struct StepResult {
 // and WaitForOutputs need one for inference. The other calls work with both.
 //
 // A call that is refused leaves the job as it was. A failure on a worker ends the workers, and
-// every later call returns that failure.
+// every later call returns that failure, until the job recovers.
 class Job {
  public:
   // Training fails when this many steps in a row have a loss or a norm that is not finite.
@@ -136,11 +138,18 @@ class Job {
   // earlier checkpoints whole.
   absl::StatusOr<std::string> SaveCheckpoint();
 
-  // Whether the job has failed for the loss of a worker: one that ended, froze or was cut off.
+  // What has ended the workers, if anything has.
+  absl::Status failure() const;
+  // Fails with kUnavailable once a worker has been told to end. The job still works, so that it can
+  // save a checkpoint; it should then end or recover. It calls no worker.
+  absl::Status CheckNoWorkerDrains() const;
+  // Whether the job has failed for the loss of a worker: one that ended, froze or was cut off. Also
+  // whether it is sound, and a worker drains.
   bool CanRecover() const;
   // Gets the workers back or, if hosts are gone, takes a plan for the others from `recompile`,
   // which may be empty. It loads the newest checkpoint, or starts afresh without one; go on from
-  // steps(). If this loses a worker too, the job can recover again.
+  // steps(). If this loses a worker too, the job can recover again. Open steps and communicators
+  // end, and notes() and the trace start anew.
   absl::Status Recover(const Recompiler& recompile = {});
   // The plan that it runs now.
   const Plan& plan() const;
@@ -169,7 +178,7 @@ class Job {
   std::shared_ptr<Running> running_;  // Its communicators hold weak pointers.
 };
 
-// Starts a worker process on this machine for each of the plan's hosts, and gives the devices their
+// Gets a worker for each of the plan's hosts, and gives the devices their
 // programs and weights. What can be checked without a worker is checked first.
 absl::StatusOr<Job> Launch(const Plan& plan, const LaunchOptions& options = {});
 

@@ -8,6 +8,7 @@
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
+#include "pipeshard/launcher/cut_links.h"
 #include "pipeshard/launcher/held_workers.h"
 #include "pipeshard/launcher/local_workers.h"
 #include "pipeshard/plan/plan_access.h"
@@ -93,7 +94,7 @@ absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> PhysicalMeshGroup::Form(
   std::unique_ptr<PhysicalMeshGroup> group(
       new PhysicalMeshGroup(plan, std::move(lease), limits, attempt));
   ASSIGN_OR_RETURN(const proto::ConnectRequest meeting, group->LoadPlan(settings));
-  RETURN_IF_ERROR(group->Connect(meeting));
+  RETURN_IF_ERROR(ReportCutLinks(*group, meeting, group->Connect(meeting)));
   return group;
 }
 

@@ -70,6 +70,7 @@ class PhysicalMeshGroup {
                                                                  const WorkerSettings& settings);
 
   const proto::Plan& plan() const { return plan_; }
+  const WorkerLease& lease() const { return client_.lease(); }
   const PhysicalMesh& mesh(int index) const { return meshes_[index]; }
   std::vector<std::string> notes() const { return client_.lease().notes(); }
   // Those whose workers have asked the job to save and leave.

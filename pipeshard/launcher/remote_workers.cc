@@ -124,6 +124,10 @@ class RemoteProvider final : public WorkerProvider {
     return remaining;
   }
 
+  void GiveUp(int host) override {
+    std::erase_if(seats_, [&](const RemoteSeat& seat) { return seat.number == host; });
+  }
+
  private:
   // No error is kUnavailable, which would stand for a lost worker.
   absl::Status ObtainSeats(const proto::Plan& plan, const WaitLimits& limits) {

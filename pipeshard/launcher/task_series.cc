@@ -63,11 +63,16 @@ absl::Status TaskSeries::Wait() {
   return status;
 }
 
-void TaskSeries::EndWithin(std::chrono::milliseconds time) {
+std::vector<int> TaskSeries::EndWithin(std::chrono::milliseconds time) {
   Lock lock(mutex_);
   call_ended_.wait_for(lock, time, [&] { return OpenTasks() == 0; });
+  std::vector<int> silent;
+  for (const Record& task : tasks_) {
+    if (task.open || absl::IsUnavailable(task.status)) silent.push_back(task.host);
+  }
   CancelAll(lock);
   for (const Record* failure : failures_) failure->response->Clear();
+  return silent;
 }
 
 absl::Status TaskSeries::Watch(Lock& lock) {
@@ -83,14 +88,15 @@ absl::Status TaskSeries::Watch(Lock& lock) {
     if (since_probe.seconds() > probe_seconds) {
       // Time for which this process was suspended is not held against the workers.
       idle_seconds += std::min(since_probe.Restart(), kLongestLapSeconds);
-      RETURN_IF_ERROR(WorkerError(/*only_if_ended=*/true));
       if (DevicesHaveMoved()) idle_seconds = 0;
       if (idle_seconds > limits_.timeout_seconds + kWatchdogHeadStartSeconds) {
         RETURN_IF_ERROR(WorkerError(/*only_if_ended=*/false));
         return TimeoutError();
       }
     }
-    call_ended_.wait_for(lock, kTick);
+    if (call_ended_.wait_for(lock, kTick) == std::cv_status::timeout && OpenTasks() > 0) {
+      RETURN_IF_ERROR(WorkerError(/*only_if_ended=*/true));
+    }
   }
   return absl::CancelledError(absl::StrCat("interrupted during ", name_));
 }

@@ -39,8 +39,9 @@ class TaskSeries {
   // error cancels the rest. It is reported with its cause and the state of every task.
   absl::Status Wait();
   // Waits for up to `time`, whatever fails meanwhile, and cancels what is still open. The responses
-  // of the tasks that have succeeded are then filled, and the others empty.
-  void EndWithin(std::chrono::milliseconds time);
+  // of the tasks that have succeeded are then filled, and the others empty. Returns the hosts that
+  // gave a task no answer.
+  std::vector<int> EndWithin(std::chrono::milliseconds time);
 
  private:
   struct Record {

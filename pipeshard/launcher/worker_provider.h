@@ -65,6 +65,9 @@ class WorkerProvider {
   // forgets the hosts that cannot have one. Returns the others, by their numbers in the last plan.
   // The next plan's hosts are those, in order.
   virtual absl::StatusOr<std::vector<int>> FindRemainingHosts(const WaitLimits& limits) = 0;
+  // Has the next FindRemainingHosts forget a host that the others cannot reach. Hosts on one
+  // machine always reach each other.
+  virtual void GiveUp(int /*host*/) {}
 };
 
 }  // namespace pipeshard

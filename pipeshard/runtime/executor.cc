@@ -20,7 +20,10 @@ namespace {
 
 // How long a failed run waits for devices to leave their kernels before it returns without them.
 constexpr std::chrono::seconds kAbortGrace(1);
+constexpr std::chrono::milliseconds kStopGrace(500);
 constexpr size_t kMaxDevicesInMessage = 8;
+constexpr int64_t kStepsPerTimedStep = 4;
+constexpr const char* kSilentThread = "its thread does not respond";
 
 }  // namespace
 
@@ -85,6 +88,7 @@ absl::Status Executor::LoadDevices(Backend& backend) {
 absl::Status Executor::Connect(CommunicatorKeys keys, absl::FunctionRef<bool()> is_cancelled) {
   RETURN_IF_ERROR(error());
   keys_ = std::move(keys);
+  MarkBusy();
   threads_->Start([this](int index) {
     Conclude(slots_[index], slots_[index].loaded->device().Connect(keys_));
   });
@@ -103,10 +107,12 @@ absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
     return Abort(InvalidArgument("the plan has no program '", name, "'"));
   }
   if (const absl::Status fed = CopyFeeds(*program, feeds); !fed.ok()) return Abort(fed);
+  is_timed_ = false;
   if (name == ProgramOfSteps(plan_).name()) BeginStep();
+  MarkBusy();
   // The closure is small enough for std::function to hold without allocating.
   threads_->Start([this, number = static_cast<int>(program - programs.begin())](int index) {
-    Conclude(slots_[index], slots_[index].loaded->Run(number));
+    Conclude(slots_[index], slots_[index].loaded->Run(number, is_timed_));
   });
   Watch(is_cancelled);
   RETURN_IF_ERROR(error());
@@ -153,8 +159,15 @@ absl::Status Executor::CopyFeeds(const proto::Program& program, const Slot& slot
 
 void Executor::BeginStep() {
   const std::lock_guard lock(mutex_);
-  ++steps_;
+  is_timed_ = ++steps_ % kStepsPerTimedStep == 0;
   for (const Slot& slot : slots_) slot.loaded->trace().Clear();
+}
+
+std::map<int, double> Executor::ComputeSeconds() const {
+  std::map<int, double> seconds;
+  if (!is_timed_) return seconds;
+  for (const Slot& slot : slots_) seconds[slot.id] = slot.loaded->ComputeSeconds();
+  return seconds;
 }
 
 TracedStep Executor::ReadTrace() const {
@@ -164,11 +177,16 @@ TracedStep Executor::ReadTrace() const {
   return trace;
 }
 
+void Executor::MarkBusy() {
+  const std::lock_guard lock(mutex_);
+  for (Slot& slot : slots_) slot.is_busy = true;
+}
+
 void Executor::Conclude(Slot& slot, const absl::Status& outcome) {
-  if (outcome.ok()) return;
-  Abort(At(PlaceOf(slot), outcome)).IgnoreError();
+  if (!outcome.ok()) Abort(At(PlaceOf(slot), outcome)).IgnoreError();
   const std::lock_guard lock(mutex_);
   slot.outcome = outcome;
+  slot.is_busy = false;
 }
 
 void Executor::Watch(absl::FunctionRef<bool()> is_cancelled) {
@@ -200,6 +218,8 @@ void Executor::TimeOut() {
     const std::string device = absl::StrCat("device ", slot.id, ", mesh ", slot.place.mesh, ": ");
     if (running[i] != nullptr) {
       reports.insert(reports.begin(), absl::StrCat(device, *running[i], " is stuck in a kernel"));
+    } else if (slot.is_busy) {
+      reports.insert(reports.begin(), absl::StrCat(device, kSilentThread));
     } else if (!slot.outcome.ok()) {
       reports.push_back(absl::StrCat(device, slot.outcome.message()));
     }
@@ -296,6 +316,22 @@ absl::Status Executor::Abort(const absl::Status& error) {
     for (const Slot& slot : slots_) slot.loaded->device().Abort();
   }
   return error_;
+}
+
+std::vector<std::string> Executor::Stop() {
+  Abort(absl::AbortedError("the launcher has stopped the job")).IgnoreError();
+  threads_->WaitFor(kStopGrace);
+  const std::lock_guard lock(mutex_);
+  std::vector<std::string> lines;
+  for (const Slot& slot : slots_) {
+    std::string state(slot.outcome.message());
+    if (slot.is_busy) {
+      const std::string* running = slot.loaded->device().running();
+      state = running != nullptr ? *running + " is still in a kernel" : kSilentThread;
+    }
+    if (!state.empty()) lines.push_back(absl::StrCat(PlaceOf(slot), ": ", state));
+  }
+  return lines;
 }
 
 int64_t Executor::progress() const {

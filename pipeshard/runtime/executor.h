@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -53,7 +54,7 @@ struct Fetched {
 };
 
 // Runs one host's part of a plan, with a thread for each device that is not idle. Only Abort,
-// progress, error and ReadTrace may be called during another call.
+// Stop, progress, error and ReadTrace may be called during another call.
 class Executor {
  public:
   // The back end must outlive the executor.
@@ -72,6 +73,10 @@ class Executor {
                                                 absl::Span<const DeviceFeeds> feeds,
                                                 absl::FunctionRef<bool()> is_cancelled);
 
+  // The seconds for which each device's kernels ran, by device, if the latest run was timed. Every
+  // few steps are, but not the first.
+  std::map<int, double> ComputeSeconds() const;
+
   // What a device has for one of its mesh's yields, after a run of the infer program.
   absl::StatusOr<std::string> ReadYield(int device, int yield) const;
 
@@ -87,6 +92,9 @@ class Executor {
 
   // Makes `error` the first error, unless there is one already. Returns the first error.
   absl::Status Abort(const absl::Status& error);
+  // Aborts, and returns a line on each device that had not finished: what it was at, and whom it
+  // waited for. It takes at most half a second.
+  std::vector<std::string> Stop();
   // The kernels and transfers that this host's devices have finished.
   int64_t progress() const;
   // The first error, if there has been one.
@@ -97,7 +105,9 @@ class Executor {
     int id = 0;
     DevicePlace place;
     std::unique_ptr<LoadedDevice> loaded;
-    absl::Status outcome;  // Of the latest run; under mutex_.
+    // Both are of the latest run, and under mutex_.
+    absl::Status outcome;
+    bool is_busy = false;
   };
 
   Executor(Plan plan, ExecutorOptions options);
@@ -113,6 +123,7 @@ class Executor {
   void Conclude(Slot& slot, const absl::Status& outcome);
   void Watch(absl::FunctionRef<bool()> is_cancelled);
   void TimeOut();
+  void MarkBusy();
   absl::Status ReadFetches(const proto::Program& program);
   std::string PlaceOf(const Slot& slot) const;
 
@@ -123,6 +134,7 @@ class Executor {
   std::vector<Slot> slots_;  // In the order of their ids.
   std::vector<Fetched> fetched_;
   CommunicatorKeys keys_;  // A device may still read them after Connect has given up on it.
+  bool is_timed_ = false;  // The latest run.
   std::unique_ptr<ThreadTeam> threads_;
 
   mutable std::mutex mutex_;

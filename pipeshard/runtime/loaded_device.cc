@@ -4,6 +4,7 @@
 
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/programs.h"
+#include "pipeshard/runtime/instruction_name.h"
 #include "pipeshard/runtime/plan_communication.h"
 
 namespace pipeshard {
@@ -35,8 +36,8 @@ absl::StatusOr<std::unique_ptr<LoadedDevice>> LoadedDevice::Load(
       new LoadedDevice(plan, places, gpu_hosts, id, std::move(device)));
   for (const proto::Program& program : plan.programs()) {
     Code& code = loaded->programs_.emplace_back();
-    for (const proto::Instruction& instruction : program.meshes(mesh).instructions()) {
-      code.push_back(loaded->Prepare(instruction));
+    for (int next = 0; next < program.meshes(mesh).instructions_size(); ++next) {
+      code.push_back(loaded->Prepare(program.meshes(mesh), next));
     }
     if (&program == &ProgramOfSteps(plan)) loaded->AddTimings(code, traced_entries);
   }
@@ -57,7 +58,10 @@ LoadedDevice::LoadedDevice(const proto::Plan& plan, const std::vector<DevicePlac
 // After a failed run, channels may still be reading an operation's list of messages.
 LoadedDevice::~LoadedDevice() { communicators_.clear(); }
 
-absl::Status LoadedDevice::Run(int program) {
+absl::Status LoadedDevice::Run(int program, bool is_timed) {
+  if (is_timed) {
+    for (Timing& timing : untraced_timings_) timing.begin = timing.end = 0;
+  }
   for (const Instruction& instruction : programs_[program]) {
     Stream* const stream = streams_[instruction.stream];
     for (const Entry& entry : instruction.entries) {
@@ -68,10 +72,16 @@ absl::Status LoadedDevice::Run(int program) {
       } else {
         stream->Wait(*instruction.event);
       }
-      if (entry.timing != nullptr) stream->TimeLast(*entry.timing);
+      if (entry.is_traced || (is_timed && entry.computes)) stream->TimeLast(*entry.timing);
     }
   }
   return device_->Synchronize();
+}
+
+double LoadedDevice::ComputeSeconds() const {
+  int64_t nanoseconds = 0;
+  for (const Timing* timing : compute_timings_) nanoseconds += timing->end - timing->begin;
+  return static_cast<double>(nanoseconds) * 1e-9;
 }
 
 std::byte* LoadedDevice::Address(int buffer, int64_t offset) const {
@@ -100,18 +110,25 @@ void LoadedDevice::AddTimings(Code& code, int64_t most) {
   trace_ = DeviceTrace(std::min(entries, most));
   for (int index = 0; index < std::ssize(code); ++index) {
     if (code[index].records) continue;
-    for (Entry& entry : code[index].entries) entry.timing = trace_.Add(index, entry.first_kernel);
+    for (Entry& entry : code[index].entries) {
+      entry.timing = trace_.Add(index, entry.first_kernel);
+      entry.is_traced = entry.timing != nullptr;
+      if (!entry.computes) continue;
+      if (!entry.is_traced) entry.timing = &untraced_timings_.emplace_back();
+      compute_timings_.push_back(entry.timing);
+    }
   }
 }
 
-LoadedDevice::Instruction LoadedDevice::Prepare(const proto::Instruction& instruction) {
+LoadedDevice::Instruction LoadedDevice::Prepare(const proto::MeshProgram& program, int index) {
+  const proto::Instruction& instruction = program.instructions(index);
   Instruction prepared = {.stream = instruction.stream(), .records = instruction.has_record()};
   if (instruction.has_record() || instruction.has_wait()) {
     prepared.event = EventOf(instruction.has_record() ? instruction.record() : instruction.wait());
     prepared.entries.emplace_back();
     return prepared;
   }
-  prepared.name = Describe(plan_, instruction);
+  prepared.name = NameInstruction(plan_, place_.mesh, program, index);
   if (instruction.has_run()) {
     prepared.entries = PrepareRun(instruction.run(), instruction.stream());
   } else if (instruction.has_send()) {
@@ -129,9 +146,10 @@ std::vector<LoadedDevice::Entry> LoadedDevice::PrepareRun(const proto::RunTask& 
   const TaskArguments arguments = ArgumentsOf(run);
   std::vector<Entry> entries;
   for (const KernelRun kernels : RunsOf(task)) {
-    entries.push_back({kernels[0]->has_collective() ? PrepareBatch(kernels, arguments, stream)
-                                                    : device_->PrepareTask(kernels, arguments),
-                       static_cast<int>(kernels.data() - task.kernels().data())});
+    const bool computes = !kernels[0]->has_collective();
+    entries.push_back({computes ? device_->PrepareTask(kernels, arguments)
+                                : PrepareBatch(kernels, arguments, stream),
+                       static_cast<int>(kernels.data() - task.kernels().data()), computes});
   }
   return entries;
 }

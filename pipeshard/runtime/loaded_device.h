@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <map>
 #include <memory>
 #include <string>
@@ -24,8 +25,11 @@ class LoadedDevice {
                                                             int64_t traced_entries);
   ~LoadedDevice();
 
-  // Runs a program, given by its index in the plan, on the thread that called Load.
-  absl::Status Run(int program);
+  // Runs a program, given by its index in the plan, on the thread that called Load. Only the
+  // program of steps can be timed.
+  absl::Status Run(int program, bool is_timed);
+  // What the tasks' kernels took in the latest run, which was timed. Waits do not count.
+  double ComputeSeconds() const;
 
   Device& device() const { return *device_; }
   DeviceTrace& trace() { return trace_; }
@@ -36,7 +40,9 @@ class LoadedDevice {
   struct Entry {
     std::unique_ptr<Operation> operation;
     int first_kernel = 0;
-    Timing* timing = nullptr;
+    bool computes = false;
+    Timing* timing = nullptr;  // In every run if it is the trace's, and else in timed ones.
+    bool is_traced = false;
   };
   struct Instruction {
     int stream = 0;
@@ -52,7 +58,7 @@ class LoadedDevice {
 
   void AddStreams();
   void AddTimings(Code& code, int64_t most);
-  Instruction Prepare(const proto::Instruction& instruction);
+  Instruction Prepare(const proto::MeshProgram& program, int index);
   std::vector<Entry> PrepareRun(const proto::RunTask& run, int stream);
   TaskArguments ArgumentsOf(const proto::RunTask& run) const;
   std::unique_ptr<Operation> PrepareBatch(KernelRun kernels, const TaskArguments& arguments,
@@ -69,6 +75,8 @@ class LoadedDevice {
   const int id_;
   const DevicePlace place_;
   DeviceTrace trace_;
+  std::deque<Timing> untraced_timings_;
+  std::vector<const Timing*> compute_timings_;
   std::unique_ptr<Device> device_;
   std::array<Stream*, kMaxStreams> streams_ = {};
   std::map<int, std::unique_ptr<Event>> events_;

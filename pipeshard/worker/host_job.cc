@@ -76,23 +76,40 @@ std::string HostJob::network_address() const {
   return network_ == nullptr ? "" : network_->address();
 }
 
-absl::Status HostJob::Connect(const proto::ConnectRequest& request, IsCancelled is_cancelled) {
+absl::Status HostJob::CheckAddressCounts(const proto::ConnectRequest& request) const {
   for (const int count : {request.addresses_size(), request.network_addresses_size()}) {
     if (count == hosts_) continue;
     return InvalidArgument("the plan has ", Plural(hosts_, "host"), ", but there are ",
                            Plural(count, "address", "es"));
   }
+  return absl::OkStatus();
+}
+
+absl::Status HostJob::FindSilentPeers(const proto::ConnectRequest& request,
+                                      proto::Hosts& response) const {
+  RETURN_IF_ERROR(CheckAddressCounts(request));
+  const std::vector<std::string> addresses(request.addresses().begin(), request.addresses().end());
+  PeerProgress peers(addresses, host_, caller_);
+  peers.Ask(/*awaited_runs=*/0);
+  for (const int host : peers.SilentHosts()) response.add_hosts(host);
+  return absl::OkStatus();
+}
+
+absl::Status HostJob::Connect(const proto::ConnectRequest& request, IsCancelled is_cancelled) {
+  RETURN_IF_ERROR(CheckAddressCounts(request));
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(CheckIdle());
   if (peers_ != nullptr) return absl::FailedPreconditionError("the job is connected already");
   const std::vector<std::string> addresses(request.addresses().begin(), request.addresses().end());
   network_addresses_.assign(request.network_addresses().begin(), request.network_addresses().end());
   peers_ = std::make_unique<PeerProgress>(addresses, host_, caller_);
-  const absl::Status status = ConnectNetwork(is_cancelled);
+  peer_watch_ = std::make_unique<PeerWatch>(addresses, host_, caller_);
+  const std::function<bool()> watch = WatchingPeers(is_cancelled);
+  const absl::Status status = ConnectNetwork(watch);
   if (!status.ok()) return Abort(At(absl::StrCat("host ", host_), status));
   CommunicatorKeys keys;
   for (const auto& key : request.communicator_keys()) keys[key.first] = key.second;
-  return executor_->Connect(std::move(keys), is_cancelled);
+  return executor_->Connect(std::move(keys), watch);
 }
 
 absl::Status HostJob::ConnectNetwork(IsCancelled is_cancelled) {
@@ -109,11 +126,15 @@ absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled i
     feeds.push_back({given.device(), AsBytes(given.data())});
   RETURN_IF_ERROR(WaitForTurn(request.sequence(), is_cancelled));
   awaited_runs_ = request.awaits_late_calls() ? request.sequence() + 1 : 0;
-  const auto fetches = executor_->Run(request.program(), feeds, is_cancelled);
+  const auto fetches = executor_->Run(request.program(), feeds, WatchingPeers(is_cancelled));
   for (const Fetched& fetched : fetches.value_or(absl::Span<const Fetched>())) {
     (*response.mutable_fetches())[std::string(fetched.name)] = fetched.value;
   }
   absl::Status status = fetches.ok() ? ReadYields(request, response) : fetches.status();
+  if (status.ok()) {
+    const std::map<int, double> seconds = executor_->ComputeSeconds();
+    response.mutable_compute_seconds()->insert(seconds.begin(), seconds.end());
+  }
   if (is_traced_ && request.program() == ProgramOfSteps(executor_->plan()).name()) {
     *response.mutable_trace() = ReadTrace();
   }
@@ -267,13 +288,14 @@ absl::Status HostJob::RunCollectives(const proto::RunCollectivesRequest& request
   }
   const std::function<int64_t()> elsewhere = [this] { return ProgressElsewhere(); };
   StallDetector detector(timeout_seconds_, /*progress=*/0, &elsewhere);
+  const std::function<bool()> should_end = WatchingPeers(is_cancelled);
   const auto watch = [&](int64_t progress) {
     collective_progress_ = progress;
-    if (is_cancelled()) return absl::CancelledError("the collectives were cancelled");
+    if (should_end()) return absl::CancelledError("the collectives were cancelled");
     if (!detector.HasStalled(progress)) return executor_->error();
     return absl::DeadlineExceededError("nothing moved for " + FormatSeconds(timeout_seconds_));
   };
-  absl::Status status = ConnectNetwork(is_cancelled);
+  absl::Status status = ConnectNetwork(should_end);
   if (status.ok()) status = found->second->Run(watch, response);
   return status.ok() ? status : Abort(At(absl::StrCat("host ", host_), status));
 }
@@ -299,11 +321,26 @@ int64_t HostJob::progress() const {
   return executor_->progress() + network_progress() + collective_progress_ + checkpoint_pieces_;
 }
 
+std::function<bool()> HostJob::WatchingPeers(IsCancelled is_cancelled) {
+  if (peer_watch_ == nullptr) return is_cancelled;
+  peer_watch_->BeginWait();
+  return [this, is_cancelled] {
+    if (const absl::Status reach = peer_watch_->Check(); !reach.ok()) Abort(reach).IgnoreError();
+    return is_cancelled();
+  };
+}
+
 int64_t HostJob::ProgressElsewhere() {
   return network_progress() + (peers_ == nullptr ? 0 : peers_->Ask(awaited_runs_));
 }
 
 absl::Status HostJob::Abort(const absl::Status& error) { return executor_->Abort(error); }
+
+proto::Waits HostJob::Stop() {
+  proto::Waits waits;
+  for (std::string& line : executor_->Stop()) waits.add_waits(std::move(line));
+  return waits;
+}
 
 absl::Status HostJob::CheckIdle() const {
   if (!running_) return executor_->error();

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -13,6 +14,7 @@
 #include "pipeshard/runtime/transport/network.h"
 #include "pipeshard/worker/host_communicator.h"
 #include "pipeshard/worker/peer_progress.h"
+#include "pipeshard/worker/peer_watch.h"
 
 namespace pipeshard {
 
@@ -57,17 +59,25 @@ class HostJob {
   // Ends the calls in progress and all later ones with `error`, unless the job has failed already.
   // Returns the job's first error.
   absl::Status Abort(const absl::Status& error);
+  // Aborts, and says what the devices were waiting for. It waits for no other call.
+  proto::Waits Stop();
+  // It also works after a failure.
+  absl::Status FindSilentPeers(const proto::ConnectRequest& request, proto::Hosts& response) const;
 
  private:
   HostJob(int hosts, const ExecutorOptions& options, Caller caller);
 
   Backend& backend() const { return gpus_ != nullptr ? *gpus_ : *cpus_; }
+  absl::Status CheckAddressCounts(const proto::ConnectRequest& request) const;
   absl::Status ConnectNetwork(IsCancelled is_cancelled);
   absl::Status WaitForTurn(int64_t sequence, IsCancelled is_cancelled);
   absl::Status CheckIdle() const;
   absl::Status ReadYields(const proto::RunProgramRequest& request,
                           proto::RunProgramResponse& response) const;
   absl::Status CountPiece(IsCancelled is_cancelled);
+  // For a call that waits on other hosts: like `is_cancelled`, and it aborts if one is out of
+  // reach.
+  std::function<bool()> WatchingPeers(IsCancelled is_cancelled);
   int64_t ProgressElsewhere();
   int64_t network_progress() const { return network_ == nullptr ? 0 : network_->progress(); }
 
@@ -87,7 +97,8 @@ class HostJob {
   // Calls other than runs hold it throughout.
   std::mutex mutex_;
   std::condition_variable turn_changed_;
-  std::unique_ptr<PeerProgress> peers_;  // Set by Connect.
+  std::unique_ptr<PeerProgress> peers_;    // Set by Connect,
+  std::unique_ptr<PeerWatch> peer_watch_;  // as this is.
   std::atomic<int64_t> next_sequence_ = 0;
   std::atomic<int64_t> awaited_runs_ = 0;  // As for PeerProgress::Ask.
   bool running_ = false;

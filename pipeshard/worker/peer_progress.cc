@@ -20,15 +20,17 @@ struct Question {
 }  // namespace
 
 struct PeerProgress::Peer {
+  int host = 0;
   std::string address;
   std::unique_ptr<proto::Worker::Stub> stub;
   int64_t operations = 0;
+  bool is_silent = false;
 };
 
 PeerProgress::PeerProgress(absl::Span<const std::string> addresses, int own_host, Caller caller)
     : caller_(std::move(caller)) {
   for (int host = 0; host < std::ssize(addresses); ++host) {
-    if (host != own_host) peers_.push_back({addresses[host]});
+    if (host != own_host) peers_.push_back({host, addresses[host]});
   }
 }
 
@@ -56,6 +58,7 @@ int64_t PeerProgress::Ask(int64_t awaited_runs) {
   }
   int64_t sum = 0;
   for (size_t i = 0; i < peers_.size(); ++i) {
+    peers_[i].is_silent = !questions[i].status.ok();
     if (questions[i].status.ok()) {
       peers_[i].operations = questions[i].answer.operations();
       if (questions[i].answer.has_runs_begun() && questions[i].answer.runs_begun() < awaited_runs)
@@ -64,6 +67,14 @@ int64_t PeerProgress::Ask(int64_t awaited_runs) {
     sum += peers_[i].operations;
   }
   return sum + late_answers_;
+}
+
+std::vector<int> PeerProgress::SilentHosts() const {
+  std::vector<int> hosts;
+  for (const Peer& peer : peers_) {
+    if (peer.is_silent) hosts.push_back(peer.host);
+  }
+  return hosts;
 }
 
 }  // namespace pipeshard

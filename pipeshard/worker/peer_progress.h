@@ -21,6 +21,8 @@ class PeerProgress {
   // The sum of their latest answers. Takes at most a second; a silent host has not moved. One that
   // answers, and has begun fewer than `awaited_runs` runs, always has.
   int64_t Ask(int64_t awaited_runs);
+  // Those that did not answer the latest question.
+  std::vector<int> SilentHosts() const;
 
  private:
   struct Peer;

@@ -165,6 +165,20 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
     });
   }
 
+  grpc::Status StopJob(ServerContext* context, const proto::Done* /*request*/,
+                       proto::Waits* response) override {
+    return ServeJob(*context, "StopJob", [&](HostJob& job) {
+      *response = job.Stop();
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status FindSilentPeers(ServerContext* context, const proto::ConnectRequest* request,
+                               proto::Hosts* response) override {
+    return ServeJob(*context, "FindSilentPeers",
+                    [&](HostJob& job) { return job.FindSilentPeers(*request, *response); });
+  }
+
   grpc::Status GetTrace(ServerContext* context, const proto::Done* /*request*/,
                         proto::StepTrace* response) override {
     return ServeJob(*context, "GetTrace", [&](HostJob& job) {

@@ -134,10 +134,10 @@ class ProgramTest(unittest.TestCase):
         self.assertEqual(done.returncode, status, done.stderr)
         return done
 
-    def start(self, *words, **options):
+    def start(self, *words, enter=(), **options):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         options = {"cwd": self.folder, "text": True, **streams, **options}
-        process = self.enterContext(subprocess.Popen(command_line(words), **options))
+        process = self.enterContext(subprocess.Popen([*enter, *command_line(words)], **options))
         self.addCleanup(process.kill)
         return process
 

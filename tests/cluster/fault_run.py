@@ -66,7 +66,7 @@ class Outcome:
     landed: str = "nowhere"  # The moment that the job was in.
     notice_seconds: float | None = None  # From the fault to the launcher's first complaint.
     train_seconds: float | None = None  # From the fault to the first new step after that.
-    gave_up: bool = False  # It ended with an error, and went on under --resume after the repair.
+    recompiled: bool = False  # Whether it went on with fewer hosts.
     loss_difference: float = 0
     violation: str | None = None
 
@@ -89,16 +89,12 @@ class FaultRun:
         self._strike()
         checks.wait_for(self._follow, HANG_SECONDS, "end of the job")
         self._repair()
-        if job.launcher.returncode != 0 and self._may_give_up():
-            self._outcome.gave_up = True
-            checks.check_serves(job.run_next_job, SETTLE_SECONDS)
-            job.launch()
-            checks.wait_for(job.has_ended, HANG_SECONDS, "end of the resumed job")
         if job.launcher.returncode != 0:
             raise checks.Violation(f"no recovery: status {job.launcher.returncode}")
 
     def check(self, reference: Reference) -> None:
         job = self._job
+        self._outcome.recompiled = "compiling again" in job.log.read_text()
         self._outcome.loss_difference = checks.check_losses(job.metrics, reference.losses)
         if job.daemons:
             checks.check_serves(job.run_next_job, SETTLE_SECONDS)
@@ -193,13 +189,6 @@ class FaultRun:
                 job.network.heal()
             case "kill launcher":
                 job.launch()
-
-    def _may_give_up(self) -> bool:
-        """A job may be refused at its launch. Two hosts that stay parted both still answer."""
-        drawn = self._drawn
-        stays_parted = drawn.fault == "cut pair" and drawn.back_after is None
-        was_launching = self._outcome.landed == "launch" and drawn.fault != "kill launcher"
-        return self._job.launcher.returncode == 1 and (stays_parted or was_launching)
 
 
 def run(reference: Reference, drawn: Draw, folder: Path) -> Outcome:

@@ -1,6 +1,5 @@
 """A short fault campaign, and damage that each of its checks must find."""
 
-import dataclasses
 import json
 import os
 import shutil
@@ -25,11 +24,6 @@ class CampaignTest(ClusterTest):
 
     def test_jobs_survive_each_kind_of_fault(self):
         draws = [draw(seed=1, index=index) for index in range(len(FAULTS))]
-        # A pair that stays parted uses up every restart, which takes long.
-        draws = [
-            dataclasses.replace(drawn, back_after=8) if drawn.fault == "cut pair" else drawn
-            for drawn in draws
-        ]
         folders = [self.folder / drawn.fault for drawn in draws]
         with ThreadPoolExecutor(len(draws)) as pool:
             outcomes = list(pool.map(run, [self.reference] * len(draws), draws, folders))

@@ -141,7 +141,9 @@ TEST_F(ExecutorTest, BadDataNamesItsPlaceAndEndsEveryDevice) {
   std::vector<int64_t> good = {3};
   std::vector<int64_t> bad = {4};
   const auto result = Step(executor, {{1, BytesOf(good)}, {2, BytesOf(bad)}});
-  EXPECT_TRUE(IsRefused(result, "host 0, device 2, mesh 1: look up, microbatch 2: 'embedding'"));
+  EXPECT_TRUE(IsRefused(
+      result,
+      "host 0, device 2, mesh 1: look up, microbatch 2 (stage 1, instruction 0): 'embedding'"));
   EXPECT_EQ(Step(executor, {{1, BytesOf(good)}, {2, BytesOf(good)}}).status(), result.status());
   EXPECT_EQ(executor.ReadState({}, 0, BytesOf(good)), result.status());
 }
@@ -170,8 +172,8 @@ TEST_F(ExecutorTest, ATimeoutNamesTheRankThatNeverEntersACollective) {
   plan.AllReduce({0}, kState);
   EXPECT_TRUE(Fails(Step(Load(plan, {.timeout_seconds = 0.1})), StatusCode::kDeadlineExceeded,
                     {"host 0: nothing moved for 100",
-                     "device 0, mesh 0: all-reduce over mesh 0 waits for rank 1 (device 1 on "
-                     "host 1)"}));
+                     "device 0, mesh 0: all-reduce over mesh 0 (stage 0, instruction ",
+                     "waits for rank 1 (device 1 on host 1)"}));
 }
 
 TEST_F(ExecutorTest, WaitsAsLongAsOtherHostsMove) {
@@ -200,7 +202,7 @@ TEST_F(ExecutorTest, ATimeoutNamesAKernelThatDoesNotReturn) {
   for (int i = 1; i < 1 << 12; ++i) *kernel.mutable_elementwise()->add_steps() = step;
   plan.message().mutable_meshes(0)->set_scratch_bytes(CpuScratchBytes(kernel));
   EXPECT_TRUE(Fails(Step(Load(plan, {.timeout_seconds = 0.1})), StatusCode::kDeadlineExceeded,
-                    {"device 0, mesh 0: count is stuck in a kernel"}));
+                    {"device 0, mesh 0: count (stage 0, instruction 0) is stuck in a kernel"}));
 }
 
 }  // namespace

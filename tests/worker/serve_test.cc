@@ -357,8 +357,9 @@ TEST_P(WorkerTest, AWaitLastsAsLongAsAnotherHostWorks) {
     EXPECT_EQ(waiting.wait_for(20ms), std::future_status::timeout);
   }
   for (auto* run : {&waiting, &queued}) {
-    EXPECT_TRUE(Fails(run->get(), StatusCode::kDeadlineExceeded,
-                      {"receive from mesh 1 waits for rank 0 (device 1 on host 1)"}));
+    EXPECT_TRUE(Fails(
+        run->get(), StatusCode::kDeadlineExceeded,
+        {"receive from mesh 1 (stage 0, instruction ", "waits for rank 0 (device 1 on host 1)"}));
   }
 }
 

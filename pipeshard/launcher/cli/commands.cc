@@ -14,6 +14,7 @@
 #include "pipeshard/launcher/cli/inference_run.h"
 #include "pipeshard/launcher/cli/launch.h"
 #include "pipeshard/launcher/cli/outputs.h"
+#include "pipeshard/launcher/cli/restarts.h"
 #include "pipeshard/launcher/cli/storage_watchdog.h"
 #include "pipeshard/launcher/cli/training_run.h"
 #include "pipeshard/launcher/model_state.h"
@@ -79,6 +80,17 @@ absl::StatusOr<Plan> CompileModel(const ModelFlags& flags, const Compiler& compi
   ASSIGN_OR_RETURN(const Graph model, LoadModel(flags, data));
   for (const std::string& warning : model.warnings()) PrintWarning(warning);
   return compile(model, mesh);
+}
+
+Recompiler TrainingRecompiler(const CompileFlags& given, const StoredTensors& data) {
+  const auto compile = [given, data](const Cluster& cluster,
+                                     const Parallelism& layout) -> absl::StatusOr<Plan> {
+    CompileFlags flags = given;
+    flags.model.parallelism = layout;
+    ASSIGN_OR_RETURN(const Compiler compiler, TrainingCompiler(flags));
+    return CompileModel(flags.model, compiler, cluster, data);
+  };
+  return RelaxingRecompiler(compile, given.model.parallelism);
 }
 
 absl::StatusOr<Plan> CompileForThisMachine(const ModelFlags& flags, const Compiler& compile,
@@ -153,7 +165,11 @@ absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags) {
                            " is a plan of inference; give its model to `pipeshard infer`");
   }
   ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(flags.data));
-  return RunTraining(plan, {"the plan", plan_path}, std::move(data), flags);
+  const auto refuse = [](const Cluster& /*remaining*/) -> absl::StatusOr<Plan> {
+    return absl::UnavailableError(
+        "a saved plan needs all of its hosts; `pipeshard train --resume` can go on with fewer");
+  };
+  return RunTraining(plan, {"the plan", plan_path}, std::move(data), flags, refuse);
 }
 
 absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags) {
@@ -163,8 +179,9 @@ absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run
   ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(run_flags.data));
   ASSIGN_OR_RETURN(const Plan plan,
                    CompileToLaunch(model, compile, data.front().tensors, run_flags.launch));
-  return RunTraining(plan, {"the cluster file", model.hardware.cluster}, std::move(data),
-                     run_flags);
+  const Recompiler recompile = TrainingRecompiler(compile_flags, data.front().tensors);
+  return RunTraining(plan, {"the cluster file", model.hardware.cluster}, std::move(data), run_flags,
+                     recompile);
 }
 
 absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags) {

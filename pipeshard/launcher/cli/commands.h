@@ -50,6 +50,7 @@ struct RunFlags {
   std::optional<int64_t> eval_every;
   std::optional<int64_t> eval_batches;
   std::optional<int64_t> checkpoint_every;
+  int max_restarts = 0;
   std::string metrics;
   std::string save;
   LaunchOptions launch;

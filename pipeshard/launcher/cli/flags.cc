@@ -149,6 +149,9 @@ void AddCheckpointFlags(CLI::App& command, RunFlags& flags) {
   command
       .add_flag("--resume", options.resume, "Goes on from the newest whole one, if there is any")
       ->needs(folder);
+  AddFlag(command, "--max-restarts", "N", flags.max_restarts,
+          IntegerFrom(0, std::numeric_limits<int>::max()),
+          "How often to go on from the newest one after a worker is lost (default: 0)");
 }
 
 // Each use passes one word on, as it is.

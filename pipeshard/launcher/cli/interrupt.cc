@@ -57,7 +57,7 @@ const std::atomic<bool>& CatchInterrupts() {
   return cancels;
 }
 
-void DeferInterrupts() { is_deferred = true; }
+void DeferInterrupts(bool defers) { is_deferred = defers; }
 
 bool IsInterrupted() { return caught_signal != 0; }
 

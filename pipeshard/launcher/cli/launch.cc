@@ -19,8 +19,12 @@ absl::StatusOr<Job> LaunchAndAnnounce(const Plan& plan, LaunchOptions options) {
   options.cancel = &CatchInterrupts();
   ASSIGN_OR_RETURN(Job job, Launch(plan, options));
   PrintNote(plan.Summary());
-  for (const std::string& note : job.notes()) PrintNote(absl::StrCat("note: ", note, "\n"));
+  PrintNotes(job);
   return job;
+}
+
+void PrintNotes(const Job& job) {
+  for (const std::string& note : job.notes()) PrintNote(absl::StrCat("note: ", note, "\n"));
 }
 
 }  // namespace pipeshard::cli

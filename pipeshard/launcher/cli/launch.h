@@ -15,5 +15,6 @@ absl::StatusOr<std::vector<DataFile>> OpenData(const std::vector<std::string>& p
 // Starts this program as the workers, lets a signal cancel the job, and prints the plan's summary
 // and the job's notes.
 absl::StatusOr<Job> LaunchAndAnnounce(const Plan& plan, LaunchOptions options);
+void PrintNotes(const Job& job);
 
 }  // namespace pipeshard::cli

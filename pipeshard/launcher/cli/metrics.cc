@@ -44,15 +44,22 @@ off_t BytesUpToStep(const std::string& path, int64_t last_step) {
   return bytes;
 }
 
-// A standard stream is shared rather than opened again, or its writers would overwrite each other.
-Descriptor OpenForLines(const std::string& path, int64_t kept_steps) {
+std::optional<int> FindStandardStream(const std::string& path) {
   for (int stream : {STDOUT_FILENO, STDERR_FILENO}) {
     struct stat named = {};
     struct stat shared = {};
     if (stat(path.c_str(), &named) == 0 && fstat(stream, &shared) == 0 &&
         named.st_dev == shared.st_dev && named.st_ino == shared.st_ino) {
-      return Descriptor(fcntl(stream, F_DUPFD_CLOEXEC, 0));
+      return stream;
     }
+  }
+  return std::nullopt;
+}
+
+// A standard stream is shared rather than opened again, or its writers would overwrite each other.
+Descriptor OpenForLines(const std::string& path, int64_t kept_steps) {
+  if (const std::optional<int> stream = FindStandardStream(path)) {
+    return Descriptor(fcntl(*stream, F_DUPFD_CLOEXEC, 0));
   }
   std::error_code error;
   if (std::filesystem::is_regular_file(path, error) &&
@@ -89,7 +96,17 @@ MetricsFile::MetricsFile(std::string path, Descriptor descriptor, const proto::P
   }
 }
 
+void MetricsFile::GoBackTo(int64_t step) {
+  std::error_code error;
+  if (!FindStandardStream(path_) && std::filesystem::is_regular_file(path_, error) &&
+      ftruncate(descriptor_.get(), BytesUpToStep(path_, step)) == 0) {
+    last_step_ = step;
+  }
+}
+
 void MetricsFile::Append(const StepResult& result, std::optional<double> eval_loss) {
+  if (result.step <= last_step_) return;
+  last_step_ = result.step;
   // The library writes a number that is not finite as null.
   nlohmann::ordered_json line = {{"step", result.step},
                                  {"loss", result.loss},

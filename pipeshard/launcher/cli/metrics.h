@@ -22,6 +22,9 @@ class MetricsFile {
 
   // A line that cannot be written whole is dropped, with a warning the first time.
   void Append(const StepResult& result, std::optional<double> eval_loss);
+  // For a job that will repeat the steps after that one. A file loses their lines. A stream cannot,
+  // so it does not get them again.
+  void GoBackTo(int64_t step);
 
  private:
   MetricsFile(std::string path, Descriptor descriptor, const proto::Plan& plan);
@@ -29,7 +32,8 @@ class MetricsFile {
   std::string path_;
   Descriptor descriptor_;
   int64_t rows_;
-  int64_t tokens_ = 0;  // In a step; 0 unless the labels are sequences of classes.
+  int64_t tokens_ = 0;     // In a step; 0 unless the labels are sequences of classes.
+  int64_t last_step_ = 0;  // That has a line.
   bool has_warned_ = false;
 };
 

@@ -20,9 +20,15 @@ bool IsMultiple(int64_t step, std::optional<int64_t> period) {
 
 }  // namespace
 
-TrainingLoop::TrainingLoop(Job& job, const proto::Plan& plan, const TrainingData& data,
-                           const RunFlags& flags, std::optional<MetricsFile> metrics)
-    : job_(job), plan_(plan), data_(data), flags_(flags), metrics_(std::move(metrics)) {
+TrainingLoop::TrainingLoop(Job& job, Restarts& restarts, const proto::Plan& plan,
+                           const TrainingData& data, const RunFlags& flags,
+                           std::optional<MetricsFile> metrics)
+    : job_(job),
+      restarts_(restarts),
+      plan_(plan),
+      data_(data),
+      flags_(flags),
+      metrics_(std::move(metrics)) {
   if (job.steps() > 0) saved_step_ = job.steps();
 }
 
@@ -36,23 +42,46 @@ bool TrainingLoop::SavesAfter(int64_t step) const {
 
 absl::Status TrainingLoop::Run(int64_t last_step) {
   last_step_ = last_step;
-  if (HasCheckpoints()) DeferInterrupts();
-  if (job_.steps() == last_step && data_.held_out) stop_ = Evaluate().status();
-  const absl::Status status = TakeSteps();
-  tally_.FlushWarnings();
-  RETURN_IF_ERROR(status);
-  if (IsInterrupted()) stop_.Update(absl::CancelledError("interrupted"));
-  return stop_.ok() ? tally_.CheckLearnt() : StopEarly(stop_);
+  while (true) {
+    const absl::Status status = TakeSteps();
+    tally_.FlushWarnings();
+    const absl::Status cause = status.ok() ? stop_ : status;
+    if (!absl::IsUnavailable(cause) || !restarts_.AreDue()) {
+      RETURN_IF_ERROR(restarts_.Explain(status));
+      break;
+    }
+    if (job_.failure().ok()) SaveOrWarn();
+    RETURN_IF_ERROR(Restart(job_.failure().ok() ? cause : job_.failure()));
+  }
+  // Whoever ends a job often signals its workers too.
+  if (IsInterrupted() && (stop_.ok() || (absl::IsUnavailable(stop_) && job_.failure().ok()))) {
+    stop_ = absl::CancelledError("interrupted");
+  }
+  return stop_.ok() ? tally_.CheckLearnt() : restarts_.Explain(StopEarly(stop_));
+}
+
+absl::Status TrainingLoop::Restart(const absl::Status& cause) {
+  DeferInterrupts(false);
+  RETURN_IF_ERROR(restarts_.Recover(cause));
+  stop_ = absl::OkStatus();
+  if (saved_step_ != job_.steps()) saved_path_.clear();
+  saved_step_ = job_.steps() > 0 ? std::optional(job_.steps()) : std::nullopt;
+  if (metrics_) metrics_->GoBackTo(job_.steps());
+  return absl::OkStatus();
 }
 
 absl::Status TrainingLoop::TakeSteps() {
+  DeferInterrupts(HasCheckpoints());
+  if (job_.steps() == last_step_ && data_.held_out) stop_ = Evaluate().status();
   Prefetcher prefetcher([this](int64_t step) { return data_.training.ReadBatch(step); },
                         job_.steps(), last_step_);
   Progress progress("step", job_.steps(), last_step_);
   int64_t submitted = job_.steps();
   // One step is sent ahead, but not past a step after which the job must be idle.
   const auto may_submit = [&] {
-    if (submitted == last_step_ || !stop_.ok() || IsInterrupted()) return false;
+    if (submitted == last_step_ || IsInterrupted()) return false;
+    stop_.Update(job_.CheckNoWorkerDrains());
+    if (!stop_.ok()) return false;
     const int64_t open = submitted - job_.steps();
     return open == 0 || (open == 1 && !EvaluatesAfter(submitted) && !SavesAfter(submitted));
   };
@@ -66,7 +95,9 @@ absl::Status TrainingLoop::TakeSteps() {
     }
     if (submitted == job_.steps()) return absl::OkStatus();
     ASSIGN_OR_RETURN(const StepResult result, job_.Wait());
-    tally_.Add(result);
+    if (result.step > tallied_step_) tally_.Add(result);
+    tallied_step_ = std::max(tallied_step_, result.step);
+    for (const std::string& warning : job_.TakeWarnings()) PrintWarning(warning);
     progress.Show(result.step, absl::StrFormat("loss %#.5g  ", result.loss));
     EndStep(result);
   }
@@ -78,12 +109,15 @@ void TrainingLoop::EndStep(const StepResult& result) {
   if (EvaluatesAfter(result.step)) loss = Evaluate();
   stop_.Update(loss.status());
   if (metrics_) metrics_->Append(result, loss.value_or(std::nullopt));
-  if (!SavesAfter(result.step) || !stop_.ok()) return;
+  if (SavesAfter(result.step) && stop_.ok()) SaveOrWarn();
+}
+
+// A failure of the job itself is told by whatever uses it next.
+void TrainingLoop::SaveOrWarn() {
   const absl::Status saved = SaveCheckpoint();
-  if (!saved.ok()) {
-    PrintWarning(
-        absl::StrCat("the checkpoint of step ", result.step, " was not saved: ", saved.message()));
-  }
+  if (saved.ok() || !job_.failure().ok()) return;
+  PrintWarning(
+      absl::StrCat("the checkpoint of step ", job_.steps(), " was not saved: ", saved.message()));
 }
 
 absl::StatusOr<std::optional<double>> TrainingLoop::Evaluate() {

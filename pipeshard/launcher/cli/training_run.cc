@@ -52,20 +52,25 @@ absl::Status WarnOfUnshiftedLabels(const proto::Plan& plan, const Dataset& datas
 }
 
 absl::StatusOr<Job> LaunchFor(const Plan& plan, const Dataset& dataset, int64_t steps,
-                              LaunchOptions options) {
+                              const RunFlags& flags) {
+  LaunchOptions options = flags.launch;
+  options.keeps_failed_launch = flags.max_restarts > 0;
   options.rate_schedule.total_steps = steps;
   if (!options.checkpoints.folder.empty()) {
     ASSIGN_OR_RETURN(options.checkpoints.identity, dataset.Identity());
   }
-  ASSIGN_OR_RETURN(Job job, LaunchAndAnnounce(plan, std::move(options)));
-  if (job.steps() <= steps) return job;
+  return LaunchAndAnnounce(plan, std::move(options));
+}
+
+absl::Status CheckNotPast(const Job& job, int64_t steps) {
+  if (job.steps() <= steps) return absl::OkStatus();
   return InvalidArgument("the checkpoint is of step ", job.steps(), ", past the last step, ", steps,
                          "; --steps counts from the start of training");
 }
 
 // Each is tried even if one before it fails. Their places were fine at the start, so such a failure
-// is one of the run, and not bad input.
-absl::Status SaveResults(Job& job, TrainingLoop& loop,
+// is one of the run, and not bad input. It is kUnavailable only if the job is to restart.
+absl::Status SaveResults(Job& job, TrainingLoop& loop, const Restarts& restarts,
                          std::optional<SafetensorsWriter>& reservation, const RunFlags& flags) {
   absl::Status status = loop.SaveCheckpoint();
   std::string outcome = loop.Outcome();
@@ -78,6 +83,7 @@ absl::Status SaveResults(Job& job, TrainingLoop& loop,
   if (!flags.save.empty()) record(job.SaveWeights(flags.save), "Saved the weights to ", flags.save);
   const std::string& trace = flags.launch.trace_file;
   if (!trace.empty()) record(job.SaveTrace(), "Wrote the trace to ", trace);
+  if (!job.failure().ok() && restarts.AreDue()) return job.failure();
   PrintOutcome(outcome);
   return status.ok() ? status : absl::DataLossError(status.message());
 }
@@ -93,7 +99,7 @@ void WarnOfPlainLamb(const proto::Plan& plan, const LaunchOptions& options) {
 }  // namespace
 
 absl::Status RunTraining(const Plan& plan, const NamedPath& source, std::vector<DataFile> files,
-                         const RunFlags& flags) {
+                         const RunFlags& flags, const Recompiler& recompile) {
   const proto::Plan& message = PlanAccess::Message(plan);
   RETURN_IF_ERROR(CheckOutputs(message, source, flags));
   ASSIGN_OR_RETURN(const TrainingData data, MatchData(message, std::move(files), flags));
@@ -104,7 +110,10 @@ absl::Status RunTraining(const Plan& plan, const NamedPath& source, std::vector<
   if (!flags.save.empty()) {
     ASSIGN_OR_RETURN(reservation, SafetensorsWriter::Create(flags.save, SavedTypes(message)));
   }
-  ASSIGN_OR_RETURN(Job job, LaunchFor(plan, data.training, steps, flags.launch));
+  ASSIGN_OR_RETURN(Job job, LaunchFor(plan, data.training, steps, flags));
+  Restarts restarts(job, flags.max_restarts, recompile);
+  if (!job.failure().ok()) RETURN_IF_ERROR(restarts.Recover(job.failure()));
+  RETURN_IF_ERROR(CheckNotPast(job, steps));
   RETURN_IF_ERROR(WarnOfUnshiftedLabels(message, data.training));
   WarnOfPlainLamb(message, flags.launch);
 
@@ -112,9 +121,13 @@ absl::Status RunTraining(const Plan& plan, const NamedPath& source, std::vector<
   if (!flags.metrics.empty()) {
     ASSIGN_OR_RETURN(metrics, MetricsFile::Open(flags.metrics, message, job.steps()));
   }
-  TrainingLoop loop(job, message, data, flags, std::move(metrics));
-  RETURN_IF_ERROR(loop.Run(steps));
-  return SaveResults(job, loop, reservation, flags);
+  TrainingLoop loop(job, restarts, message, data, flags, std::move(metrics));
+  while (true) {
+    RETURN_IF_ERROR(loop.Run(steps));
+    const absl::Status saved = SaveResults(job, loop, restarts, reservation, flags);
+    if (!absl::IsUnavailable(saved)) return saved;
+    RETURN_IF_ERROR(loop.Restart(saved));
+  }
 }
 
 }  // namespace pipeshard::cli

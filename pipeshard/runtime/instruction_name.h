@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "pipeshard/proto/plan.pb.h"
+
+namespace pipeshard {
+
+// What a failure calls an instruction of a mesh's program:
+// "receive from mesh 0, microbatch 3 (stage 1, instruction 14)".
+std::string NameInstruction(const proto::Plan& plan, int mesh, const proto::MeshProgram& program,
+                            int index);
+
+}  // namespace pipeshard
