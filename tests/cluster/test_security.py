@@ -172,6 +172,11 @@ class TlsTest(SecurityTest):
         self.assertEqual(done.returncode, 0, done.stderr)
         self.assertEqual(self.steps_taken(), 3)
 
+    def test_local_workers_use_the_launchers_files(self):
+        train = ["train", TINY_GPT, "--data", self.book, *TWO_WORKERS, "--steps", 3]
+        self.assert_turned_away([*train, *self.worker_tls, "--transport", "tcp"], "not encrypted")
+        self.assertEqual(self.losses(*train, *self.worker_tls), self.losses(*train))
+
     def test_each_side_checks_the_other(self):
         daemon = self.start_daemon(*self.worker_tls)
         stranger = Authority(self.logs, "other").flags("stranger")
