@@ -1,11 +1,15 @@
 #include "tests/fuzz/seeds.h"
 
+#include <cstdio>
 #include <map>
+#include <set>
 
 #include "absl/strings/str_cat.h"
+#include "pipeshard/base/check.h"
 #include "pipeshard/compiler/compile.h"
 #include "pipeshard/compiler/gpt.h"
 #include "pipeshard/compiler/onnx.h"
+#include "pipeshard/compiler/ops.h"
 #include "pipeshard/launcher/job.h"
 #include "pipeshard/mesh/cluster_file.h"
 #include "pipeshard/plan/checkpoint_manifest.h"
@@ -51,6 +55,14 @@ std::string WriteCheckpoint() {
   const Plan plan = Compile({.model = TinyModel()}, TwoHosts(), split_twice).value();
   Job job = Launch(plan, {.checkpoints = {.folder = ScratchPath("checkpoints")}}).value();
   return job.SaveCheckpoint().value();
+}
+
+// In the test cases, each softmax becomes part of an attention.
+Graph SoftmaxModel() {
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {8, 3}});
+  graph.Output("y", Softmax(MatMul(x, graph.Weight("w", {3, 5}, {0, 1}))));
+  return graph;
 }
 
 VirtualMesh OneHost(int devices) {
@@ -136,11 +148,13 @@ Seeds JobSeeds() {
 
 Seeds KernelSeeds() {
   std::map<std::string, std::string> by_sort;
+  std::set<int> kinds;
   const auto add = [&](const Training& training, Sharding sharding) {
     const Parallelism split = {.stages = 1, .microbatches = 1, .sharding = sharding};
     const Plan plan = Compile(training, OneHost(2), split).value();
     for (const proto::Task& task : PlanAccess::Message(plan).tasks()) {
       for (const proto::Kernel& kernel : task.kernels()) {
+        kinds.insert(kernel.kind_case());
         by_sort.emplace(SortOf(kernel), kernel.SerializeAsString());
       }
     }
@@ -148,6 +162,7 @@ Seeds KernelSeeds() {
   const std::map<std::string, Loss> cases = {{"resnet", CrossEntropy{}},
                                              {"unet", MeanSquaredError{}},
                                              {"t5", CrossEntropy{}},
+                                             {"reductions_older", MeanSquaredError{}},
                                              {"llama_padded", CrossEntropy{}}};
   for (const auto& [name, loss] : cases) {
     const std::string path = absl::StrCat(PIPESHARD_CASES_DIR "/", name, "/model.onnx");
@@ -156,9 +171,18 @@ Seeds KernelSeeds() {
       add({.model = model, .loss = loss, .precision = precision}, Sharding::kZero1);
     }
   }
-  add({.model = TinyModel()}, Sharding::kTensor);
+  for (const Precision precision : {Precision::kFloat32, Precision::kBFloat16}) {
+    add({.model = SoftmaxModel(), .precision = precision}, Sharding::kData);
+    add({.model = TinyModel(), .precision = precision}, Sharding::kTensor);
+  }
   const Graph wide = BuildGpt({.layers = 1, .hidden = 32, .heads = 2, .seq = 16}, 4).value();
   add({.model = wide, .precision = Precision::kFloat8}, Sharding::kData);
+  const auto& all_kinds = *proto::Kernel::descriptor()->FindOneofByName("kind");
+  for (int i = 0; i < all_kinds.field_count(); ++i) {
+    if (kinds.contains(all_kinds.field(i)->number())) continue;
+    std::fprintf(stderr, "no seed has a kernel '%s'\n", all_kinds.field(i)->name().c_str());
+  }
+  PIPESHARD_CHECK(std::ssize(kinds) == all_kinds.field_count());
   Seeds seeds;
   for (const auto& [sort, kernel] : by_sort) seeds.push_back(kernel);
   return seeds;
