@@ -57,6 +57,18 @@ class UnsharedTest(ClusterTest):
         self.call(*self.train([sharing], 8, "--resume", devices=1))
         self.assert_unbroken(8)
 
+    def test_a_job_outlives_a_host_whose_checkpoints_it_relays(self):
+        daemons = self.start_apart(3)
+        flags = ["--checkpoint-every", 1, "--max-restarts", 1, "--shard", "zero1", "--stages", 1]
+        job = self.start(*self.train(daemons, 30, *flags, devices=1))
+        wait_until(lambda: job.poll() is not None or self.steps_taken() > 2, 120)
+        daemons[1].kill()
+        errors = job.communicate(timeout=120)[1]
+        self.assertEqual(job.returncode, 0, errors)
+        self.assertIn(f"hosts 0, 1, 2 {RELAYED}", errors)
+        self.assertIn(f"hosts 0, 1 {RELAYED}", errors)
+        self.assert_unbroken(30)
+
     def test_a_folder_of_the_same_name_is_not_taken_for_a_shared_one(self):
         require_namespaces()
         hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"']
