@@ -54,7 +54,7 @@ def report(name: str, samples: list[Usage]) -> bool:
 
 
 def soak_daemons(program: Path, train: list[str], folder: Path, jobs: int) -> list[bool]:
-    """Jobs take the transports in turn, and each saves a checkpoint."""
+    """Jobs take the transports in turn, and each saves a checkpoint. Samples lie between jobs."""
     with ExitStack() as stack:
         command = [str(program), "worker", "--folder", str(folder)]
         logs = [folder / f"daemon-{host}.log" for host in range(2)]
@@ -65,6 +65,7 @@ def soak_daemons(program: Path, train: list[str], folder: Path, jobs: int) -> li
             flags = ["--steps", "2", "--transport", ("auto", "tcp", "grpc")[job % 3]]
             call(program, *train, *flags, "--cluster", cluster, "--checkpoint", folder / str(job))
             for daemon, series in zip(daemons, samples, strict=True):
+                daemon.wait_for("freed from", times=job + 1)
                 series.append(usage_of(daemon.process.pid))
     return [report(f"Daemon {host}, {jobs} jobs", series) for host, series in enumerate(samples)]
 

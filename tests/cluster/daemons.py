@@ -65,6 +65,14 @@ class Daemon:
     def output(self) -> str:
         return self.log.read_text(errors="replace")
 
+    def wait_for(self, text: str, times: int = 1) -> None:
+        """Returns once the log has said it that often."""
+        deadline = time.monotonic() + START_SECONDS
+        while self.output().count(text) < times:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"the daemon has not logged '{text}':\n{self.output()}")
+            time.sleep(0.02)
+
     def _wait_for_address(self, offset: int) -> str:
         deadline = time.monotonic() + START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:

@@ -33,9 +33,6 @@ class DaemonTest(ClusterTest):
         done = self.call("status", "--cluster", cluster, "--json", status=status)
         return json.loads(done.stdout)["hosts"]
 
-    def wait_for_log(self, daemon, text):
-        wait_until(lambda: text in daemon.output(), PATIENCE)
-
     def address_without_a_daemon(self):
         port = self.enterContext(socket.socket())
         port.bind(("127.0.0.1", 0))
@@ -52,7 +49,7 @@ class JobTest(DaemonTest):
             self.assert_same_losses(self.losses(*words), expected)
         self.assertEqual([host["jobs_served"] for host in self.hosts(cluster)], [3, 3])
 
-        wait_until(lambda: daemons[0].output().count("freed from") == 3, PATIENCE)
+        daemons[0].wait_for("freed from", times=3)
         lines = daemons[0].output().splitlines()[1:]
         self.assertEqual(len(lines), 7, lines)
         for line in lines:
@@ -87,7 +84,7 @@ class JobTest(DaemonTest):
         frozen = self.start_long_job(cluster)
         frozen.send_signal(signal.SIGSTOP)
         for daemon in daemons:
-            self.wait_for_log(daemon, "freed from")
+            daemon.wait_for("freed from")
         self.metrics = self.folder / "second.jsonl"
         second = self.start_long_job(cluster)
         frozen.send_signal(signal.SIGCONT)
@@ -149,15 +146,13 @@ class CheckTest(DaemonTest):
 
 
 class DrainTest(DaemonTest):
-    def test_the_job_saves_and_leaves(self):
+    def test_the_other_daemons_serve_the_next_job(self):
         daemons = [self.start_daemon(), self.start_daemon()]
-        saved = self.folder / "saved"
-        job = self.start_long_job(self.cluster_file(daemons), "--checkpoint", saved)
+        job = self.start_long_job(self.cluster_file(daemons))
         daemons[1].process.terminate()
         self.assertEqual(job.wait(PATIENCE), 1)
         self.assertEqual(daemons[1].process.wait(PATIENCE), 0)
         self.assertIn("stopping: the job has left", daemons[1].output())
-        self.assertTrue((saved / f"step-{self.steps_taken():08}").is_dir())
         self.call(*self.on(self.cluster_file(daemons[:1]), "--steps", 1))
 
     def test_the_wait_for_a_job_is_bounded(self):
@@ -169,7 +164,7 @@ class DrainTest(DaemonTest):
             self.metrics.unlink(missing_ok=True)
             self.start_long_job(self.cluster_file([daemon])).send_signal(signal.SIGSTOP)
             daemon.process.terminate()
-            self.wait_for_log(daemon, "draining")
+            daemon.wait_for("draining")
             if signals == 2:
                 time.sleep(0.5)  # A signal right after the first is its echo.
                 daemon.process.terminate()

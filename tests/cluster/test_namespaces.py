@@ -65,7 +65,8 @@ class NamespaceTest(ClusterTest):
         job = self.start_on(network.launcher, *train, "--steps", 10**8)
         wait_until(self.steps_taken, PATIENCE)
         network.cut(network.launcher)
-        wait_until(lambda: all("freed from" in daemon.output() for daemon in daemons), PATIENCE)
+        for daemon in daemons:
+            daemon.wait_for("freed from")
         self.assertEqual(job.wait(PATIENCE), 1)
         self.call_on(network.hosts[0], *train, "--steps", 1)
 

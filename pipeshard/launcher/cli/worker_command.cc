@@ -1,5 +1,6 @@
 #include "pipeshard/launcher/cli/worker_command.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -107,6 +108,9 @@ void LimitTeardown() {
 
 absl::Status ServeAsDaemon(WorkerOptions options, double drain_seconds,
                            const sigset_t& stop_signals) {
+  // Only the first arena can give all of its free memory back, so others would each keep megabytes
+  // of earlier jobs. Devices allocate nothing in a step, so they do not contend for it.
+  mallopt(M_ARENA_MAX, 1);
   options.log = LogEvent;
   ASSIGN_OR_RETURN(const auto worker, Worker::Start(options));
   const std::string address = AnnounceWorker(*worker, options.listen);
