@@ -20,6 +20,13 @@ class ProfileTest(ProgramTest):
         self.assertEqual(measured["devices"], 2)
         self.assertGreater(slower["predicted_step_seconds"], measured["predicted_step_seconds"])
 
+    def test_a_cluster_keeps_its_addresses(self):
+        path = self.folder / "machine"
+        path.write_text('hosts { address: "127.0.0.1:7117" devices: 1 }')
+        done = self.call("profile", "--cluster", path, "-o", path)
+        self.assertIn("not the hosts at those addresses", done.stderr)
+        self.assertIn('address: "127.0.0.1:7117"', path.read_text())
+
     def test_a_cluster_keeps_its_hosts_and_gets_new_figures(self):
         path = self.folder / "machine"
         path.write_text(

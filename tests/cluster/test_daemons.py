@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import time
@@ -174,21 +175,27 @@ class DrainTest(DaemonTest):
 
 class StatusTest(DaemonTest):
     def test_it_shows_the_job_and_its_open_series(self):
-        busy, stopped, idle = (self.start_daemon("--cpu-devices", 3) for _ in range(3))
-        job = self.start_long_job(self.cluster_file([busy, stopped]))
-        cluster = write_cluster(self.folder / "others", [busy.address, idle.address])
-        stopped.process.send_signal(signal.SIGSTOP)  # So that a step stays open.
+        busy, idle = (self.start_daemon("--cpu-devices", 3) for _ in range(2))
+        job = self.start_long_job(self.cluster_file([busy]))
+        cluster = write_cluster(self.folder / "both", [busy.address, idle.address])
         first, second = self.hosts(cluster)
-        text = self.call("status", "--cluster", cluster).stdout
-
         self.assertEqual((first["state"], second["state"], second["job"]), ("busy", "idle", None))
         self.assertEqual((second["address"], second["cpu_devices"]), (idle.address, 3))
         self.assertGreater(second["free_bytes"], 0)
         self.assertIn(f"process {job.pid}", first["job"]["launcher"])
         self.assertGreater(first["job"]["runs"], 1)
-        self.assertRegex(first["job"]["open_series"][0]["name"], r"\Astep \d+\Z")
-        self.assertIn(f"Host 1 at {idle.address}: idle", text)
-        self.assertRegex(text, r"Series +step \d+: RunProgram, open for ")
+
+        def json_has_a_step():
+            series = self.hosts(cluster)[0]["job"]["open_series"]
+            return any(re.fullmatch(r"step \d+", each["name"]) for each in series)
+
+        def text_has_a_step():
+            text = self.call("status", "--cluster", cluster).stdout
+            self.assertIn(f"Host 1 at {idle.address}: idle", text)
+            return re.search(r"Series +step \d+: RunProgram, open for ", text)
+
+        wait_until(json_has_a_step, PATIENCE)  # Between two steps, none is open.
+        wait_until(text_has_a_step, PATIENCE)
 
     def test_hosts_that_are_gone_or_silent_hold_up_no_other(self):
         frozen = self.start_daemon()
