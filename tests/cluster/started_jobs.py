@@ -79,6 +79,7 @@ class StartedJobTest(ProgramTest):
         """Returns a job that has taken a few steps, and never runs out of them."""
         job = self.launch("train", *self.model, *FOREVER, *words, enter=enter)
         self.wait_for(job, lambda: self.steps_taken() > 4)
+        self.assertIn("the workers run on", self.log.read_text())
         return job
 
     def wait_for(self, job, condition):
@@ -92,19 +93,19 @@ class StartedJobTest(ProgramTest):
         self.wait_for(job, lambda: self.steps_taken() > steps + 4)
         self.assertEqual(len(set(self.workers()) - set(old)), count)
 
-    def assert_nothing_is_left(self, but=()):
+    def assert_nothing_is_left(self):
         def left():
-            return [words_of(pid, "cmdline") for pid in self.processes() if pid not in but]
+            return [words_of(pid, "cmdline") for pid in self.processes()]
 
         with suppress(AssertionError):
             wait_until(lambda: not left(), PATIENCE)
         self.assertEqual(left(), [])
 
-    def assert_ends(self, job, status, *parts, but=()):
+    def assert_ends(self, job, status, *parts):
         self.assertEqual(job.wait(PATIENCE), status, self.log.read_text())
         for part in parts:
             self.assertIn(part, self.log.read_text())
-        self.assert_nothing_is_left(but)
+        self.assert_nothing_is_left()
 
     def assert_last_step_is_saved(self):
         self.assertIn(f"step {self.steps_taken()} is saved in", self.log.read_text())

@@ -59,6 +59,7 @@ class InteractiveTest(SlurmCase):
     def test_an_allocation_of_any_shape_serves(self):
         options = ["--nodes=2", "--ntasks=8", "--gpus=4"]
         done = self.inside(options, *self.two_nodes, "--steps", 2, "--metrics", self.metrics)
+        self.assertIn("the workers run on n1 ", done.stderr)
         self.assertEqual((done.returncode, self.steps_taken()), (0, 2), done.stderr)
         self.assertEqual(self.slurm.jobs(states=ALL_STATES), ["1"])
 

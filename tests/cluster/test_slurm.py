@@ -3,10 +3,16 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 from slurm_jobs import ALL_STATES, SlurmCase
 from started_jobs import variables_of, words_of
-from support import TINY_GPT, hanging_at, live_processes, wait_until
+from support import TINY_GPT, live_processes, wait_until
+
+
+def processor_ticks(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return int(fields[11]) + int(fields[12])
 
 
 class AllocationTest(SlurmCase):
@@ -24,14 +30,18 @@ class AllocationTest(SlurmCase):
         self.assertEqual(self.steps_taken(), 5)
         self.assert_trained_as_one_device()
 
-    def test_nothing_is_asked_for_until_the_plan_is_made(self):
-        data = self.folder / "stalled.txt"
-        model = self.folder / "stalled.onnx"
-        data.write_text(self.book.read_text())
-        model.write_bytes(b"never read")
-        words = ["train", model, "--data", data, *self.two_nodes, "--timeout", 2]
-        self.assertIn(model.name, self.call(*words, status=1, env=hanging_at(model)).stderr)
-        # Only the compiler can refuse this.
+    def test_no_allocation_exists_while_compiling(self):
+        model = ["gpt:layers=24,hidden=64,heads=4,seq=8", "--data", self.book]
+        job = self.launch("train", *model, "--slurm", "--mesh", "2x4", "--partition", "closed")
+        self.wait_for(job, lambda: self.slurm.jobs(states=ALL_STATES))
+        at_request = processor_ticks(job.pid)
+        self.wait_for(job, lambda: "queued and waiting" in self.log.read_text())
+        self.slurm.run("scontrol", "update", "PartitionName=closed", "State=UP")
+        self.wait_for(job, self.workers)
+        # Compiling is nearly all the work that a launcher does before its workers start.
+        self.assertGreater(at_request, 0.5 * processor_ticks(job.pid))
+
+    def test_a_model_that_does_not_compile_asks_for_nothing(self):
         words = ["train", *self.model, *self.two_nodes, "--device-memory", "1KiB"]
         self.assert_refused(words, "memory")
         self.assertEqual(self.slurm.jobs(states=ALL_STATES), [])

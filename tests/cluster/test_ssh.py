@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 from cluster_support import require_namespaces, skip_or_fail
 from daemons import write_cluster
@@ -41,6 +42,7 @@ class SshTest(SshCase):
     def test_a_pipeline_trains_as_one_device_and_leaves_nothing(self):
         self.losses("train", *self.model, *self.ssh, "--stages", 2, "--steps", 5)
         self.assertEqual(self.workers(), [])
+        self.assertEqual([h.log.read_text().count("Accepted") for h in self.hosts], [1, 1])
         self.assert_nothing_is_left()
         self.assertEqual(self.steps_taken(), 5)
         self.assert_trained_as_one_device()
@@ -168,10 +170,10 @@ class SshFailureTest(SshCase):
 class SshNetworkTest(SshCase):
     def test_workers_end_when_the_launcher_is_cut_off(self):
         require_namespaces()
-        network = self.servers.enter_context(Network(2))
-        others = self.processes()  # Those that hold the namespaces.
+        with mock.patch.dict(os.environ, PIPESHARD_TEST_MARK="no part of the job"):
+            network = self.servers.enter_context(Network(2))
         self.start_hosts([(node.ip, node.enter) for node in network.hosts])
         job = self.train(*self.pipeline, enter=network.launcher.enter)
         self.assertEqual(len(self.workers()), 2)
         network.cut(network.launcher)
-        self.assert_ends(job, 1, but=others)
+        self.assert_ends(job, 1)
