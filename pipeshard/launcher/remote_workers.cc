@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <optional>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -19,23 +20,23 @@
 namespace pipeshard {
 namespace {
 
-using Keepers = std::vector<std::shared_ptr<WatchedProcess>>;
+using Keepers = std::vector<std::unique_ptr<WatchedProcess>>;
 
 class RemoteLease final : public WorkerLease {
  public:
   RemoteLease(const char* tool, Keepers keepers, std::vector<Endpoint> endpoints,
-              std::vector<std::string> notes, std::vector<bool>& were_signalled)
+              std::vector<std::string> notes, std::set<int>& signalled)
       : tool_(tool),
         keepers_(std::move(keepers)),
         endpoints_(std::move(endpoints)),
         notes_(std::move(notes)),
-        were_signalled_(were_signalled) {}
+        signalled_(signalled) {}
 
   ~RemoteLease() override {
-    were_signalled_.clear();
-    for (const auto& keeper : keepers_) {
-      were_signalled_.push_back(keeper->FindReport(kSignalledReport).has_value());
-      keeper->BeginEnding();
+    for (const auto& keeper : keepers_) keeper->BeginEnding();
+    for (int host = 0; host < std::ssize(keepers_); ++host) {
+      keepers_[host]->End();
+      if (keepers_[host]->FindReport(kSignalledReport)) signalled_.insert(host);
     }
   }
 
@@ -58,16 +59,24 @@ class RemoteLease final : public WorkerLease {
   Keepers keepers_;
   std::vector<Endpoint> endpoints_;
   std::vector<std::string> notes_;
-  std::vector<bool>& were_signalled_;
+  std::set<int>& signalled_;
 };
 
 struct RemoteSeat {
   RemoteHost host;
   int number = 0;                          // In the last plan.
-  std::shared_ptr<WatchedProcess> keeper;  // Until a lease takes it.
+  std::unique_ptr<WatchedProcess> keeper;  // Until a lease takes it.
   std::optional<std::string> address;      // Once its worker listens.
   std::string failure;                     // Of the latest try.
 };
+
+struct StartPatience {
+  double retry_seconds = 0;  // How long a failed start is tried again.
+  // How long after the first worker the others may take. A busy Slurm delays all alike.
+  double lag_seconds = 0;
+};
+
+bool HasListeningWorker(const RemoteSeat& seat) { return seat.address.has_value(); }
 
 bool ListensOnLoopback(const RemoteSeat& seat) {
   return absl::StartsWith(*seat.address, "127.") || absl::StartsWith(*seat.address, "[::1]");
@@ -93,7 +102,7 @@ class RemoteProvider final : public WorkerProvider {
                              ", and ", source_->tool(), " has ", seats_.size());
     }
     for (int host = 0; host < std::ssize(seats_); ++host) seats_[host].number = host;
-    RETURN_IF_ERROR(StartWorkers(limits, /*retry_seconds=*/0));
+    RETURN_IF_ERROR(StartWorkers(limits, {.lag_seconds = limits.timeout_seconds}));
     if (const std::string failures = DescribeFailures(); !failures.empty()) {
       return absl::UnavailableError(failures);
     }
@@ -103,17 +112,14 @@ class RemoteProvider final : public WorkerProvider {
 
   // The proof that a host can have a worker is a new one, which the next lease gets.
   absl::StatusOr<std::vector<int>> FindRemainingHosts(const WaitLimits& limits) override {
-    constexpr double kRetrySeconds = 5;
-    constexpr double kAnswerSeconds = 15;
-    const std::vector<bool> were_signalled = std::exchange(were_signalled_, {});
-    std::erase_if(seats_, [&](const RemoteSeat& seat) {
-      return seat.number < std::ssize(were_signalled) && were_signalled[seat.number];
-    });
-    if (seats_.empty()) return absl::FailedPreconditionError("every host's worker was told to end");
-    RETURN_IF_ERROR(StartWorkers({std::min(kAnswerSeconds, limits.timeout_seconds), limits.cancel},
-                                 kRetrySeconds));
+    if (!signalled_.empty() && source_->signals_whole_jobs()) {
+      return absl::FailedPreconditionError("a signal to the workers has told the job to end");
+    }
+    for (const int host : std::exchange(signalled_, {})) GiveUp(host);
+    if (seats_.empty()) return absl::FailedPreconditionError("no host remains");
+    RETURN_IF_ERROR(StartWorkers(limits, {.retry_seconds = 5, .lag_seconds = 15}));
     const std::string failures = DescribeFailures();
-    if (std::ranges::none_of(seats_, [](const auto& seat) { return seat.address.has_value(); })) {
+    if (std::ranges::none_of(seats_, HasListeningWorker)) {
       return absl::FailedPreconditionError("no host remains: " + failures);
     }
     std::erase_if(seats_, [](const RemoteSeat& seat) { return !seat.address; });
@@ -142,12 +148,13 @@ class RemoteProvider final : public WorkerProvider {
   }
 
   // Afterwards each seat has an address or a failure.
-  absl::Status StartWorkers(const WaitLimits& limits, double retry_seconds) {
+  absl::Status StartWorkers(const WaitLimits& limits, const StartPatience& patience) {
     const Stopwatch waiting;
     RETURN_IF_ERROR(StartKeepers());
-    for (Stopwatch pause; waiting.seconds() < limits.timeout_seconds;) {
+    double deadline = limits.timeout_seconds;
+    for (Stopwatch pause; waiting.seconds() < deadline;) {
       if (limits.cancelled()) return absl::CancelledError("interrupted");
-      const bool may_retry = waiting.seconds() < retry_seconds;
+      const bool may_retry = waiting.seconds() < patience.retry_seconds;
       if (may_retry && pause.seconds() > 1) {
         pause.Restart();
         RETURN_IF_ERROR(StartKeepers());
@@ -158,16 +165,23 @@ class RemoteProvider final : public WorkerProvider {
         is_settled &= seat.address || (!seat.keeper && !may_retry);
       }
       if (is_settled) break;
+      if (std::ranges::any_of(seats_, HasListeningWorker)) {
+        deadline = std::min(deadline, waiting.seconds() + patience.lag_seconds);
+      }
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
+    AbandonLateKeepers(deadline);
+    return absl::OkStatus();
+  }
+
+  void AbandonLateKeepers(double seconds) {
     for (RemoteSeat& seat : seats_) {
       if (seat.address || !seat.keeper) continue;
       seat.failure = absl::StrCat(source_->tool(), " did not start it within ",
-                                  limits.timeout_seconds, " s", seat.keeper->QuoteWords());
+                                  FormatSeconds(seconds), seat.keeper->QuoteWords());
       seat.keeper->BeginEnding();
       abandoned_.push_back(std::move(seat.keeper));
     }
-    return absl::OkStatus();
   }
 
   absl::Status StartKeepers() {
@@ -225,7 +239,7 @@ class RemoteProvider final : public WorkerProvider {
     }
     notes_.push_back("the workers run on " + absl::StrJoin(places, ", "));
     return std::make_unique<RemoteLease>(source_->tool(), std::move(keepers), std::move(endpoints),
-                                         std::exchange(notes_, {}), were_signalled_);
+                                         std::exchange(notes_, {}), signalled_);
   }
 
   const std::unique_ptr<RemoteHostSource> source_;  // It outlives the keepers below.
@@ -233,9 +247,9 @@ class RemoteProvider final : public WorkerProvider {
   const std::string interface_;
   bool has_obtained_ = false;
   std::vector<RemoteSeat> seats_;
-  Keepers abandoned_;                 // They end by themselves, and nothing waits for that.
-  std::vector<bool> were_signalled_;  // By host, as the last lease left it.
-  std::vector<std::string> notes_;    // For the next lease.
+  Keepers abandoned_;               // They end by themselves, and nothing waits for that.
+  std::set<int> signalled_;         // Hosts of the last lease.
+  std::vector<std::string> notes_;  // For the next lease.
 };
 
 }  // namespace

@@ -26,6 +26,8 @@ class RemoteHostSource {
 
   // Such as "ssh".
   virtual const char* tool() const = 0;
+  // Whether a signal to one host's keeper is meant for the whole job, and not for that host.
+  virtual bool signals_whole_jobs() const = 0;
   // One for each of the plan's hosts. They can be used for as long as this object lives.
   virtual absl::StatusOr<std::vector<RemoteHost>> Obtain(const proto::Plan& plan,
                                                          const WaitLimits& limits) = 0;

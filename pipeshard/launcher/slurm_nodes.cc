@@ -17,7 +17,7 @@
 #include "pipeshard/launcher/stopwatch.h"
 #include "pipeshard/launcher/watched_process.h"
 #include "pipeshard/launcher/worker_keeper.h"
-#include "pipeshard/proto/plan.pb.h"
+#include "pipeshard/plan/planned_cluster.h"
 
 namespace pipeshard {
 namespace {
@@ -28,16 +28,19 @@ constexpr const char* kGrantedReport = "granted";
 // Runs its arguments as an orphan. Slurm signals a batch script's descendants, and on SIGTERM srun
 // kills its task, which must still save. It would also take these variables as its own options.
 constexpr const char* kRunAsOrphan =
-    R"(unset SLURM_GPUS SLURM_LABELIO SLURM_UNBUFFEREDIO; exec 3<&0; "$@" <&3 3<&- &)";
+    R"(unset SLURM_LABELIO SLURM_UNBUFFEREDIO; exec 3<&0; "$@" <&3 3<&- &)";
 
 struct Allocation {
   std::string job;
-  std::string nodes;  // Such as "n[1-4]".
+  std::string nodes;       // Such as "n[1-4]".
+  std::string total_gpus;  // If it has asked for them so, and not for each node.
 };
 
 Allocation EnclosingAllocation() {
-  return {std::string(absl::NullSafeStringView(std::getenv("SLURM_JOB_ID"))),
-          std::string(absl::NullSafeStringView(std::getenv("SLURM_JOB_NODELIST")))};
+  const auto read = [](const char* name) {
+    return std::string(absl::NullSafeStringView(std::getenv(name)));
+  };
+  return {read("SLURM_JOB_ID"), read("SLURM_JOB_NODELIST"), read("SLURM_GPUS")};
 }
 
 absl::StatusOr<std::string> ResolveNodeAddress(const std::string& name) {
@@ -90,6 +93,7 @@ class SlurmSource final : public RemoteHostSource {
       : nodes_(std::move(nodes)), program_(std::move(program)) {}
 
   const char* tool() const override { return "srun"; }
+  bool signals_whole_jobs() const override { return true; }
 
   absl::StatusOr<std::vector<RemoteHost>> Obtain(const proto::Plan& plan,
                                                  const WaitLimits& limits) override {
@@ -105,12 +109,15 @@ class SlurmSource final : public RemoteHostSource {
                              "; ask for --nodes=", needed);
     }
     hosts.resize(needed);
-    for (RemoteHost& host : hosts) {
+    const std::vector<bool> gpu_hosts = GpuHosts(plan);
+    for (int number = 0; number < needed; ++number) {
+      RemoteHost& host = hosts[number];
       if (nodes_.interface.empty()) {
         ASSIGN_OR_RETURN(host.ip, ResolveNodeAddress(host.name));
       }
       if (absl::StrContains(host.name, ':')) host.name = "[" + host.name + "]";
-      host.command = StepCommand(allocation.job, host.label);
+      host.command = StepCommand(allocation, host.label,
+                                 gpu_hosts[number] ? plan.devices_per_host(number) : 0);
       host.command_detaches = true;
     }
     return hosts;
@@ -123,9 +130,10 @@ class SlurmSource final : public RemoteHostSource {
     constexpr double kQuietSeconds = 1;
     std::vector<std::string> command = SlurmRequest(plan, nodes_);
     command.insert(command.begin(), "salloc");
-    command.insert(command.end(), {"--", "/bin/sh", "-c",
-                                   absl::StrCat("echo \"", kReportMark, kGrantedReport,
-                                                " $SLURM_JOB_ID $SLURM_JOB_NODELIST\"; exec cat")});
+    command.insert(command.end(),
+                   {"--", "/bin/sh", "-c",
+                    absl::StrCat("echo \"", kReportMark, kGrantedReport,
+                                 " $SLURM_JOB_ID $SLURM_JOB_NODELIST $SLURM_GPUS\"; exec cat")});
     ASSIGN_OR_RETURN(auto salloc, WatchedProcess::Start(std::move(command),
                                                         {.seconds_to_end = kSecondsToRelease}));
     salloc->TerminateWithInput(true);  // In the queue it reads nothing.
@@ -141,29 +149,22 @@ class SlurmSource final : public RemoteHostSource {
     salloc->TerminateWithInput(false);  // Slurm would record the job as failed.
     salloc->RelayWords("");
     salloc_ = std::move(salloc);
-    const std::pair<std::string, std::string> parts = absl::StrSplit(*grant, ' ');
-    return Allocation{parts.first, parts.second};
+    std::vector<std::string> parts = absl::StrSplit(*grant, ' ');
+    parts.resize(3);
+    return Allocation{parts[0], parts[1], parts[2]};
   }
 
   // A step for each node, so that one can fail alone. It gets all that the job has there.
-  std::vector<std::string> StepCommand(const std::string& job, const std::string& node) const {
-    return {"/bin/sh",
-            "-c",
-            kRunAsOrphan,
-            "sh",
-            "srun",
-            "--jobid=" + job,
-            "--nodelist=" + node,
-            "--nodes=1",
-            "--ntasks=1",
-            "--ntasks-per-node=1",
-            "--overlap",
-            "--cpu-bind=none",
-            "--mpi=none",
-            "--job-name=pipeshard-worker",
-            "--",
-            program_,
-            kKeeperCommand};
+  std::vector<std::string> StepCommand(const Allocation& allocation, const std::string& node,
+                                       int gpus) const {
+    std::vector<std::string> command = {"/bin/sh", "-c", kRunAsOrphan, "sh", "srun"};
+    command.insert(command.end(), {"--jobid=" + allocation.job, "--nodelist=" + node, "--nodes=1",
+                                   "--ntasks=1", "--ntasks-per-node=1", "--overlap",
+                                   "--cpu-bind=none", "--mpi=none", "--job-name=pipeshard-worker"});
+    // The step would ask its one node for the total.
+    if (!allocation.total_gpus.empty()) command.push_back(absl::StrCat("--gpus=", gpus));
+    command.insert(command.end(), {"--", program_, kKeeperCommand});
+    return command;
   }
 
   const SlurmNodes nodes_;

@@ -82,6 +82,7 @@ class SshSource final : public RemoteHostSource {
   explicit SshSource(std::vector<RemoteHost> hosts) : hosts_(std::move(hosts)) {}
 
   const char* tool() const override { return "ssh"; }
+  bool signals_whole_jobs() const override { return false; }
   absl::StatusOr<std::vector<RemoteHost>> Obtain(const proto::Plan& /*plan*/,
                                                  const WaitLimits& /*limits*/) override {
     return hosts_;

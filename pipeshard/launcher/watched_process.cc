@@ -50,9 +50,9 @@ WatchedProcess::WatchedProcess(std::unique_ptr<ChildProcess> child, Pipe input, 
       unsent_(options_.first_line),
       thread_(&WatchedProcess::Watch, this) {}
 
-WatchedProcess::~WatchedProcess() {
+void WatchedProcess::End() {
   BeginEnding();
-  thread_.join();
+  if (thread_.joinable()) thread_.join();
 }
 
 // The child shares the reading end's flags, so they outlast this process.

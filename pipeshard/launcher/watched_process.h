@@ -31,11 +31,12 @@ class WatchedProcess {
 
   static absl::StatusOr<std::unique_ptr<WatchedProcess>> Start(std::vector<std::string> command,
                                                                Options options);
-  // Ends its input, and waits for it.
-  ~WatchedProcess();
+  ~WatchedProcess() { End(); }
 
   // Ends its input, and passes on no more words.
   void BeginEnding() { is_ending_ = true; }
+  // Also waits for it. Only one thread may call this.
+  void End();
   // Whether the kernel sends it SIGTERM when its input ends, as it does when this process is
   // killed. Only for a command without input.
   void TerminateWithInput(bool is_on);

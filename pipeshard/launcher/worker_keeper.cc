@@ -106,6 +106,7 @@ std::optional<std::string> KeepUntilEnd(const ChildProcess& worker, LauncherInpu
                                         const sigset_t& signals) {
   const timespec no_wait = {};
   while (true) {
+    const absl::Status heard = input.Next().status();
     // Slurm may signal only the process that it started.
     if (const int number = sigtimedwait(&signals, nullptr, &no_wait); number > 0) {
       Report(kSignalledReport, absl::StrCat(number));
@@ -113,7 +114,6 @@ std::optional<std::string> KeepUntilEnd(const ChildProcess& worker, LauncherInpu
     }
     const std::optional<WorkerFault> fault = worker.FindFault();
     if (fault && fault->has_ended) return fault->description;
-    const absl::Status heard = input.Next().status();
     if (absl::IsCancelled(heard)) return std::nullopt;
     if (!heard.ok()) return absl::StrCat("was ended, since ", heard.message());
   }

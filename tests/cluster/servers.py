@@ -7,7 +7,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 PATIENCE_SECONDS = 60
@@ -23,9 +23,13 @@ def why_missing(*programs: str) -> str | None:
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
+    """From below the range that the kernel deals out, where other tests would soon take them."""
+    ports: set[int] = set()
+    while len(ports) < count:
+        port = 10_000 + secrets.randbelow(20_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return list(ports)
 
 
 class Server:
@@ -151,7 +155,9 @@ class Slurm:
     def cancel_all(self) -> None:
         if jobs := self.jobs():
             self.run("scancel", *jobs)
-        self._controller.wait_until(lambda: not self.jobs(states="PENDING,RUNNING,COMPLETING"))
+        # A node that a test has killed never reports the end.
+        if all(node.process.poll() is None for node in self.nodes.values()):
+            self._controller.wait_until(lambda: not self.jobs(states="RUNNING,COMPLETING"))
 
     def _start_munge(self, stack: ExitStack, folder: Path) -> None:
         key = folder / "munge.key"
@@ -165,7 +171,7 @@ class Slurm:
         controller_port, *ports = free_ports(1 + len(NODES))
         nodes = "".join(
             f"NodeName={name} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} CPUs=4"
-            " RealMemory=4096 Gres=gpu:fake:2\n"
+            " RealMemory=16384 Gres=gpu:fake:2\n"
             for name, port in zip(NODES, ports, strict=True)
         )
         (folder / "gres.conf").write_text(

@@ -11,7 +11,7 @@ from daemons import write_cluster
 from network import Network
 from servers import Sshd, free_ports
 from started_jobs import StartedJobTest, variables_of, words_of
-from support import PROGRAM, TINY_GPT, read_tensors
+from support import PROGRAM, TINY_GPT, live_processes, read_tensors
 
 
 class SshCase(StartedJobTest):
@@ -83,7 +83,7 @@ class SshTest(SshCase):
         self.assertIn(f"{self.hosts[1].address}: and welcome\n", done.stderr)
 
     def test_an_address_that_is_no_name_is_refused_before_ssh_runs(self):
-        for address in ("-oProxyCommand=true", "a b", "$(true)", "-l@localhost", "localhost:0"):
+        for address in ("-oProxyCommand=true", "a;b", "$(true)", "-l@localhost", "localhost:0"):
             write_cluster(self.cluster, [self.hosts[0].address, address])
             self.assert_refused(["train", *self.model, *self.ssh], address)
         self.assertNotIn("Accepted", self.hosts[0].log.read_text())
@@ -102,6 +102,14 @@ class SshTest(SshCase):
         write_cluster(self.cluster, addresses)
         job = self.launch("train", *self.model, *self.ssh)
         self.assert_ends(job, 1, f"host 1 ({closed})", "Connection refused", "Permission denied")
+
+    def test_a_host_that_stays_silent_is_named(self):
+        program = self.folder / "silent"
+        program.write_text("#!/bin/sh\nexec cat >/dev/null\n")
+        program.chmod(0o755)
+        flags = ["--remote-program", program, "--timeout", 3]
+        job = self.launch("train", *self.model, *self.ssh, *flags)
+        self.assert_ends(job, 1, f"({self.hosts[1].address}) did not start", "within 3")
 
     def test_a_missing_program_is_named(self):
         job = self.launch("train", *self.model, *self.ssh, "--remote-program", "/no/pipeshard")
@@ -165,6 +173,14 @@ class SshFailureTest(SshCase):
         job.terminate()
         self.assert_ends(job, -signal.SIGTERM, "Connection refused")
         self.assert_trained_as_one_device()
+
+    def test_a_host_that_shuts_down_is_left_after_a_save(self):
+        job = self.train(*self.pipeline, "--checkpoint", self.saved, "--max-restarts", 1)
+        old = self.workers()
+        os.kill(live_processes()[self.worker_on(1)], signal.SIGTERM)
+        self.wait_for_new_workers(job, old, 1)
+        self.assertEqual(self.workers(), [self.worker_on(0)])
+        self.assertIn("going on from the checkpoint", self.log.read_text())
 
 
 class SshNetworkTest(SshCase):

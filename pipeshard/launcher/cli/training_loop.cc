@@ -18,6 +18,11 @@ bool IsMultiple(int64_t step, std::optional<int64_t> period) {
   return period && step % *period == 0;
 }
 
+std::string HowToResume(int64_t step, const RunFlags& flags) {
+  return absl::StrCat("step ", step, " is saved in ", flags.launch.checkpoints.folder,
+                      "; go on with --resume");
+}
+
 }  // namespace
 
 TrainingLoop::TrainingLoop(Job& job, Restarts& restarts, const proto::Plan& plan,
@@ -62,7 +67,12 @@ absl::Status TrainingLoop::Run(int64_t last_step) {
 
 absl::Status TrainingLoop::Restart(const absl::Status& cause) {
   DeferInterrupts(false);
-  RETURN_IF_ERROR(restarts_.Recover(cause));
+  const absl::Status recovered = restarts_.Recover(cause);
+  if (!recovered.ok() && saved_step_) {
+    return {recovered.code(),
+            absl::StrCat(recovered.message(), "\n", HowToResume(*saved_step_, flags_))};
+  }
+  RETURN_IF_ERROR(recovered);
   stop_ = absl::OkStatus();
   if (saved_step_ != job_.steps()) saved_path_.clear();
   saved_step_ = job_.steps() > 0 ? std::optional(job_.steps()) : std::nullopt;
@@ -142,8 +152,7 @@ absl::Status TrainingLoop::StopEarly(const absl::Status& cause) {
   const absl::Status saved = SaveCheckpoint();
   if (saved == cause) return cause;  // The job itself has failed.
   const std::string sequel =
-      saved.ok() ? absl::StrCat("step ", job_.steps(), " is saved in ",
-                                flags_.launch.checkpoints.folder, "; go on with --resume")
+      saved.ok() ? HowToResume(job_.steps(), flags_)
                  : absl::StrCat("step ", job_.steps(), " was not saved: ", saved.message());
   return {cause.code(), absl::StrCat(cause.message(), "\n", sequel)};
 }
