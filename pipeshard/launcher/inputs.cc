@@ -30,8 +30,8 @@ std::optional<std::string> FindMismatch(const proto::Input& input, const TensorT
   return std::nullopt;
 }
 
-absl::Status CheckRowCounts(const std::vector<InputSource>& sources, const TensorTypes& offered) {
-  for (const InputSource& source : sources) {
+absl::Status CheckRowCounts(const std::vector<MatchedInput>& sources, const TensorTypes& offered) {
+  for (const MatchedInput& source : sources) {
     const int64_t rows = offered.at(source.tensor).shape[0];
     const int64_t first_rows = offered.at(sources[0].tensor).shape[0];
     if (rows == 0) return InvalidArgument("tensor '", source.tensor, "' has no rows");
@@ -85,10 +85,10 @@ std::string DescribeTensors(const TensorTypes& tensors) {
   return texts.empty() ? "no tensor" : absl::StrJoin(texts, ", ");
 }
 
-absl::StatusOr<std::vector<InputSource>> MatchInputs(const proto::Plan& plan,
-                                                     const TensorTypes& offered,
-                                                     std::optional<int64_t> rows) {
-  std::vector<InputSource> sources;
+absl::StatusOr<std::vector<MatchedInput>> MatchInputs(const proto::Plan& plan,
+                                                      const TensorTypes& offered,
+                                                      std::optional<int64_t> rows) {
+  std::vector<MatchedInput> sources;
   std::vector<std::string> problems;
   for (int i = 0; i < plan.inputs_size(); ++i) {
     const proto::Input& input = plan.inputs(i);

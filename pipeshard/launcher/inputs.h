@@ -18,16 +18,16 @@ using InputValues = std::vector<Tensor>;
 using TensorTypes = std::map<std::string, TensorType>;
 
 // An input that is not a setting, and the tensor that fills it.
-struct InputSource {
+struct MatchedInput {
   int input = 0;
   std::string tensor;
 };
 
 // Finds each input's tensor, and reports all that are missing or misshapen at once. The tensors
 // must have `rows` rows or, without that, any equal number of them. Other tensors are left alone.
-absl::StatusOr<std::vector<InputSource>> MatchInputs(const proto::Plan& plan,
-                                                     const TensorTypes& offered,
-                                                     std::optional<int64_t> rows);
+absl::StatusOr<std::vector<MatchedInput>> MatchInputs(const proto::Plan& plan,
+                                                      const TensorTypes& offered,
+                                                      std::optional<int64_t> rows);
 
 // Refuses an index or a label that `input` cannot take. `rows` has the input's type, and holds the
 // tensor called `name` from `first_row` on.

@@ -115,7 +115,7 @@ class FlagTest(ProgramTest):
             "--shard": ["zero2", "data,", "data,auto", "data,tensor,data"],
             "--recompute": ["some"],
             "--meshes": ["2", "1x1,", "0x1", "-1x-1", "99999x99999"],
-            "--device": ["cuda"],
+            "--device": ["tpu"],
             "--network-gbps": ["0", "1e9", "25G"],
             "--device-memory": ["0", "lots"],
         }

@@ -4,7 +4,7 @@
 namespace pipeshard {
 
 // Each part goes to its rank's proxies, which pass it on inside their islands.
-void AddAllGather(Schedule& schedule, const Collective& collective) {
+void AddAllGather(RankSchedule& schedule, const Collective& collective) {
   const Topology& topology = schedule.topology();
   const Parts parts(collective, collective.counts, topology.size());
   parts.ForEachSegment(schedule, [&](int64_t offset) {

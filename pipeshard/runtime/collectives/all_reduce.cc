@@ -11,7 +11,7 @@ constexpr int kSmallFactorForTwoHosts = 8;
 
 // Recursive doubling. The members past the largest power of two hand their values to a partner
 // first, and get the result back last. Partners reduce in the same order, to get the same bits.
-const std::byte* Double(Schedule& schedule, int phase, const Team& team, Piece piece,
+const std::byte* Double(RankSchedule& schedule, int phase, const Team& team, Piece piece,
                         const Collective& collective) {
   const int power = static_cast<int>(std::bit_floor(team.ranks.size()));
   if (team.own >= power) {
@@ -42,13 +42,14 @@ const std::byte* Double(Schedule& schedule, int phase, const Team& team, Piece p
   return piece.source;
 }
 
-bool IsSmall(const Schedule& schedule, const Team& team, int64_t bytes) {
+bool IsSmall(const RankSchedule& schedule, const Team& team, int64_t bytes) {
   const bool is_two_hosts = team.size() == 2 && !schedule.topology().IsOnOneHost(team);
   return bytes <= schedule.options().small_bytes * (is_two_hosts ? kSmallFactorForTwoHosts : 1);
 }
 
 // Takes phases 1 and 2. For a large piece, each member reduces one share and hands it out.
-void AllReduceIn(Schedule& schedule, const Team& team, Piece piece, const Collective& collective) {
+void AllReduceIn(RankSchedule& schedule, const Team& team, Piece piece,
+                 const Collective& collective) {
   if (piece.bytes == 0) return;
   if (IsSmall(schedule, team, piece.bytes)) {
     const std::byte* const result = Double(schedule, 1, team, piece, collective);
@@ -63,7 +64,7 @@ void AllReduceIn(Schedule& schedule, const Team& team, Piece piece, const Collec
 }
 
 // Each lane is reduced at one member of each island, and only those talk to each other.
-void AllReduceByIslands(Schedule& schedule, Piece piece, const Collective& collective) {
+void AllReduceByIslands(RankSchedule& schedule, Piece piece, const Collective& collective) {
   const Topology& topology = schedule.topology().carriers();
   const Team& island = topology.island();
   const int lanes = piece.bytes <= schedule.options().small_bytes ? 1 : topology.smallest_island();
@@ -79,7 +80,7 @@ void AllReduceByIslands(Schedule& schedule, Piece piece, const Collective& colle
 
 }  // namespace
 
-void AddAllReduce(Schedule& schedule, const Collective& collective) {
+void AddAllReduce(RankSchedule& schedule, const Collective& collective) {
   const Topology& carriers = schedule.topology().carriers();
   ForEachSegment(schedule, collective, [&](Piece segment) {
     if (carriers.all().own < 0) return;

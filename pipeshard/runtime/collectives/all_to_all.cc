@@ -4,7 +4,7 @@
 namespace pipeshard {
 namespace {
 
-void AddEqualParts(Schedule& schedule, const Collective& collective) {
+void AddEqualParts(RankSchedule& schedule, const Collective& collective) {
   const Topology& topology = schedule.topology();
   const Parts parts(collective, {}, topology.size());
   parts.ForEachSegment(schedule, [&](int64_t offset) {
@@ -25,7 +25,7 @@ void AddEqualParts(Schedule& schedule, const Collective& collective) {
   });
 }
 
-void AddUnequalParts(Schedule& schedule, const Collective& collective) {
+void AddUnequalParts(RankSchedule& schedule, const Collective& collective) {
   const Topology& topology = schedule.topology();
   const Parts sent(collective, collective.counts, topology.size());
   const Parts received(collective, collective.output_counts, topology.size());
@@ -44,7 +44,7 @@ void AddUnequalParts(Schedule& schedule, const Collective& collective) {
 }  // namespace
 
 // Every part has one reader, so proxies would save nothing.
-void AddAllToAll(Schedule& schedule, const Collective& collective) {
+void AddAllToAll(RankSchedule& schedule, const Collective& collective) {
   (collective.counts.empty() ? AddEqualParts : AddUnequalParts)(schedule, collective);
 }
 

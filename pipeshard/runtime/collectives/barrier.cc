@@ -3,7 +3,7 @@
 namespace pipeshard {
 
 // Dissemination: after the step for a distance, a rank has heard from twice as many before it.
-void AddBarrier(Schedule& schedule) {
+void AddBarrier(RankSchedule& schedule) {
   static constexpr std::byte kToken{};
   const int rank = schedule.topology().rank();
   const int size = schedule.topology().size();

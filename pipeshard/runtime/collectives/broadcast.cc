@@ -4,7 +4,7 @@
 namespace pipeshard {
 
 // The root's proxies get the values first, and pass them on inside their islands.
-void AddBroadcast(Schedule& schedule, const Collective& collective) {
+void AddBroadcast(RankSchedule& schedule, const Collective& collective) {
   const Topology& topology = schedule.topology();
   const int root = collective.peer;
   const Team& proxies = topology.ProxiesOf(root);

@@ -4,7 +4,7 @@
 namespace pipeshard {
 
 // A part crosses between islands at most once, so proxies would save nothing.
-void AddGather(Schedule& schedule, const Collective& collective) {
+void AddGather(RankSchedule& schedule, const Collective& collective) {
   const Topology& topology = schedule.topology();
   const Parts parts(collective, collective.counts, topology.size());
   const int root = collective.peer;

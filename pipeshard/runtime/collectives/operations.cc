@@ -3,7 +3,7 @@
 namespace pipeshard {
 namespace {
 
-void Add(Schedule& schedule, const Collective& collective) {
+void Add(RankSchedule& schedule, const Collective& collective) {
   using enum Collective::Kind;
   switch (collective.kind) {
     case kBroadcast:
@@ -33,7 +33,7 @@ void Add(Schedule& schedule, const Collective& collective) {
 }  // namespace
 
 // Sends and receives come last, since a peer may have left theirs for its next batch.
-std::vector<Round> ScheduleBatch(Schedule schedule, absl::Span<const Collective> batch) {
+std::vector<Round> ScheduleBatch(RankSchedule schedule, absl::Span<const Collective> batch) {
   for (const Collective& collective : batch) Add(schedule, collective);
   schedule.Fence();
   AddSendsAndReceives(schedule, batch);

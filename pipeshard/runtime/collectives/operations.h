@@ -7,19 +7,19 @@
 
 namespace pipeshard {
 
-void AddBroadcast(Schedule& schedule, const Collective& collective);
-void AddReduce(Schedule& schedule, const Collective& collective);
-void AddAllReduce(Schedule& schedule, const Collective& collective);
-void AddAllGather(Schedule& schedule, const Collective& collective);
-void AddReduceScatter(Schedule& schedule, const Collective& collective);
-void AddGather(Schedule& schedule, const Collective& collective);
-void AddScatter(Schedule& schedule, const Collective& collective);
-void AddAllToAll(Schedule& schedule, const Collective& collective);
-void AddBarrier(Schedule& schedule);
+void AddBroadcast(RankSchedule& schedule, const Collective& collective);
+void AddReduce(RankSchedule& schedule, const Collective& collective);
+void AddAllReduce(RankSchedule& schedule, const Collective& collective);
+void AddAllGather(RankSchedule& schedule, const Collective& collective);
+void AddReduceScatter(RankSchedule& schedule, const Collective& collective);
+void AddGather(RankSchedule& schedule, const Collective& collective);
+void AddScatter(RankSchedule& schedule, const Collective& collective);
+void AddAllToAll(RankSchedule& schedule, const Collective& collective);
+void AddBarrier(RankSchedule& schedule);
 // All of a batch's sends and receives.
-void AddSendsAndReceives(Schedule& schedule, absl::Span<const Collective> batch);
+void AddSendsAndReceives(RankSchedule& schedule, absl::Span<const Collective> batch);
 
 // The rounds of a batch, which point into it.
-std::vector<Round> ScheduleBatch(Schedule schedule, absl::Span<const Collective> batch);
+std::vector<Round> ScheduleBatch(RankSchedule schedule, absl::Span<const Collective> batch);
 
 }  // namespace pipeshard

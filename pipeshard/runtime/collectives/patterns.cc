@@ -34,7 +34,7 @@ Parts::Parts(const Collective& collective, const std::vector<int64_t>& counts, i
   }
 }
 
-void Parts::ForEachSegment(Schedule& schedule, absl::FunctionRef<void(int64_t)> write) const {
+void Parts::ForEachSegment(RankSchedule& schedule, absl::FunctionRef<void(int64_t)> write) const {
   const int64_t share = schedule.share_bytes();
   for (int64_t offset = 0; offset < largest_; offset += share) {
     schedule.BeginSegment(std::min(share, largest_ - offset), schedule.topology().size());
@@ -42,7 +42,7 @@ void Parts::ForEachSegment(Schedule& schedule, absl::FunctionRef<void(int64_t)> 
   }
 }
 
-void ForEachSegment(Schedule& schedule, const Collective& collective,
+void ForEachSegment(RankSchedule& schedule, const Collective& collective,
                     absl::FunctionRef<void(Piece)> write) {
   const Piece all = {collective.input, collective.output,
                      collective.count * SizeOf(collective.dtype)};
@@ -62,12 +62,12 @@ Round::Receive Reducing(int peer, Piece piece, const Collective& collective) {
           .op = collective.op == ReduceOp::kAverage ? ReduceOp::kSum : collective.op};
 }
 
-void FinishReduction(Schedule& schedule, int phase, Piece piece, const Collective& collective) {
+void FinishReduction(RankSchedule& schedule, int phase, Piece piece, const Collective& collective) {
   const int divisor = collective.op == ReduceOp::kAverage ? schedule.topology().size() : 1;
   schedule.Copy(phase, {piece.source, piece.target, piece.bytes, collective.dtype, divisor});
 }
 
-const std::byte* ReduceDirectly(Schedule& schedule, int phase, const Team& team, int owner,
+const std::byte* ReduceDirectly(RankSchedule& schedule, int phase, const Team& team, int owner,
                                 Piece piece, const Collective& collective) {
   if (piece.bytes == 0) return piece.target;
   if (team.own != owner) {
@@ -83,7 +83,7 @@ const std::byte* ReduceDirectly(Schedule& schedule, int phase, const Team& team,
   return piece.source;
 }
 
-void SpreadDirectly(Schedule& schedule, int phase, const Team& team, int owner, Piece piece) {
+void SpreadDirectly(RankSchedule& schedule, int phase, const Team& team, int owner, Piece piece) {
   if (piece.bytes == 0) return;
   if (team.own != owner) {
     schedule.At(phase, 0).receives.push_back({team.ranks[owner], piece.target, piece.bytes});
@@ -95,7 +95,7 @@ void SpreadDirectly(Schedule& schedule, int phase, const Team& team, int owner, 
   }
 }
 
-const std::byte* ReduceByTree(Schedule& schedule, int phase, const Team& team, int owner,
+const std::byte* ReduceByTree(RankSchedule& schedule, int phase, const Team& team, int owner,
                               Piece piece, const Collective& collective) {
   const int distance = Distance(team, owner, team.own);
   for (int bit = 1; bit < team.size(); bit *= 2) {
@@ -112,7 +112,7 @@ const std::byte* ReduceByTree(Schedule& schedule, int phase, const Team& team, i
   return piece.source;
 }
 
-void SpreadByTree(Schedule& schedule, int phase, const Team& team, int owner, Piece piece) {
+void SpreadByTree(RankSchedule& schedule, int phase, const Team& team, int owner, Piece piece) {
   const int distance = Distance(team, owner, team.own);
   for (int bit = 1; bit < team.size(); bit *= 2) {
     if (distance < bit && distance + bit < team.size()) {

@@ -36,7 +36,7 @@ class Parts {
     return whole + offsets_[rank];
   }
   // Begins as many segments as the largest part has shares, and passes the offset of each.
-  void ForEachSegment(Schedule& schedule, absl::FunctionRef<void(int64_t)> write) const;
+  void ForEachSegment(RankSchedule& schedule, absl::FunctionRef<void(int64_t)> write) const;
 
  private:
   std::vector<int64_t> offsets_ = {0};
@@ -44,24 +44,24 @@ class Parts {
 };
 
 // Begins each segment of a collective that has no parts.
-void ForEachSegment(Schedule& schedule, const Collective& collective,
+void ForEachSegment(RankSchedule& schedule, const Collective& collective,
                     absl::FunctionRef<void(Piece)> write);
 
 // A receive that reduces what arrives with the piece's source.
 Round::Receive Reducing(int peer, Piece piece, const Collective& collective);
 // Ends a reduction: moves the result into place, and divides an average.
-void FinishReduction(Schedule& schedule, int phase, Piece piece, const Collective& collective);
+void FinishReduction(RankSchedule& schedule, int phase, Piece piece, const Collective& collective);
 
 // Each member sends straight to the owner, in an order that keeps all links busy when each owns a
 // piece. Returns where the owner finds the result: the target or, if it is alone, the source.
-const std::byte* ReduceDirectly(Schedule& schedule, int phase, const Team& team, int owner,
+const std::byte* ReduceDirectly(RankSchedule& schedule, int phase, const Team& team, int owner,
                                 Piece piece, const Collective& collective);
 // The owner's source goes to the target of each other member.
-void SpreadDirectly(Schedule& schedule, int phase, const Team& team, int owner, Piece piece);
+void SpreadDirectly(RankSchedule& schedule, int phase, const Team& team, int owner, Piece piece);
 
 // The same two along a binomial tree. The reduction uses the target of every member.
-const std::byte* ReduceByTree(Schedule& schedule, int phase, const Team& team, int owner,
+const std::byte* ReduceByTree(RankSchedule& schedule, int phase, const Team& team, int owner,
                               Piece piece, const Collective& collective);
-void SpreadByTree(Schedule& schedule, int phase, const Team& team, int owner, Piece piece);
+void SpreadByTree(RankSchedule& schedule, int phase, const Team& team, int owner, Piece piece);
 
 }  // namespace pipeshard

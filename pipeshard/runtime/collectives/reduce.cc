@@ -4,7 +4,7 @@
 namespace pipeshard {
 
 // Each island reduces at the root's proxy, and the proxies at the root.
-void AddReduce(Schedule& schedule, const Collective& collective) {
+void AddReduce(RankSchedule& schedule, const Collective& collective) {
   const Topology& topology = schedule.topology();
   const int root = collective.peer;
   const Team& proxies = topology.ProxiesOf(root);

@@ -4,7 +4,7 @@
 namespace pipeshard {
 
 // Each island reduces a part at its rank's proxy, and the proxies at the rank.
-void AddReduceScatter(Schedule& schedule, const Collective& collective) {
+void AddReduceScatter(RankSchedule& schedule, const Collective& collective) {
   const Topology& topology = schedule.topology();
   const Parts parts(collective, collective.counts, topology.size());
   parts.ForEachSegment(schedule, [&](int64_t offset) {

@@ -49,11 +49,11 @@ struct Round {
 // Gathers the rounds of a batch. A collective is written in segments, and a segment in phases of
 // numbered steps, on which all ranks agree. Segments share their rounds for as long as they fit in
 // the staging memory together.
-class Schedule {
+class RankSchedule {
  public:
   static int64_t StagingBytes(const CommunicatorOptions& options, int ranks);
 
-  Schedule(const Topology& topology, const CommunicatorOptions& options, std::byte* staging)
+  RankSchedule(const Topology& topology, const CommunicatorOptions& options, std::byte* staging)
       : topology_(topology), options_(options), staging_(staging) {}
 
   const Topology& topology() const { return topology_; }

@@ -2,7 +2,7 @@
 
 namespace pipeshard {
 
-void AddSendsAndReceives(Schedule& schedule, absl::Span<const Collective> batch) {
+void AddSendsAndReceives(RankSchedule& schedule, absl::Span<const Collective> batch) {
   for (const Collective& entry : batch) {
     const int64_t bytes = entry.count * SizeOf(entry.dtype);
     if (entry.kind == Collective::Kind::kSend) {

@@ -15,7 +15,7 @@ CpuCommunicator::CpuCommunicator(Peers peers, const CommunicatorOptions& options
       topology_(peers.spec()),
       // Left untouched, so that what no operation uses takes no memory.
       staging_(std::make_unique_for_overwrite<std::byte[]>(
-          Schedule::StagingBytes(options, peers.size()))),
+          RankSchedule::StagingBytes(options, peers.size()))),
       peers_(std::move(peers)) {}
 
 std::unique_ptr<Operation> CpuCommunicator::Prepare(absl::Span<const Collective> batch) {
@@ -24,7 +24,7 @@ std::unique_ptr<Operation> CpuCommunicator::Prepare(absl::Span<const Collective>
 
 std::unique_ptr<BatchOperation> CpuCommunicator::PrepareBatch(absl::Span<const Collective> batch) {
   return std::make_unique<BatchOperation>(
-      peers_, ScheduleBatch(Schedule(topology_, options_, staging_.get()), batch),
+      peers_, ScheduleBatch(RankSchedule(topology_, options_, staging_.get()), batch),
       SignaturesOf(batch), RoundUp(options_.chunk_bytes * kChunksInLongestMessage, kCutBytes));
 }
 
