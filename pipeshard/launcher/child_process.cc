@@ -95,7 +95,9 @@ void ChildProcess::Kill() const {
 absl::StatusOr<std::string> ChildProcess::ReadLine(const WaitLimits& limits,
                                                    const std::function<absl::Status()>& check) {
   constexpr int kPollMilliseconds = 20;
+  constexpr int kSuspendedPolls = 5000 / kPollMilliseconds;  // As long as a worker may be silent.
   const Stopwatch waiting;
+  int suspended_polls = 0;
   std::string line;
   pollfd watched = {.fd = output_.get(), .events = POLLIN};
   while (waiting.seconds() < limits.timeout_seconds) {
@@ -109,11 +111,14 @@ absl::StatusOr<std::string> ChildProcess::ReadLine(const WaitLimits& limits,
       } else {
         line += next;
       }
-    } else if (const auto fault = FindFault(); fault && fault->has_ended) {
-      return absl::UnavailableError("it " + fault->description);
-    } else if (check) {
-      RETURN_IF_ERROR(check());
+      continue;
     }
+    const std::optional<WorkerFault> fault = FindFault();
+    suspended_polls = fault ? suspended_polls + 1 : 0;
+    if (fault && (fault->has_ended || suspended_polls > kSuspendedPolls)) {
+      return absl::UnavailableError("it " + fault->description);
+    }
+    if (check) RETURN_IF_ERROR(check());
   }
   return absl::DeadlineExceededError(
       absl::StrCat("it was silent for ", limits.timeout_seconds, " s"));

@@ -46,6 +46,7 @@ TEST(LocalWorkersTest, SaysWhyAWorkerDidNotStart) {
   EXPECT_THAT(StartScript("exit 3").status().ToString(),
               HasSubstr("the worker of host 0 did not start: it exited with status 3"));
   EXPECT_THAT(StartScript("kill -USR1 $$").status().ToString(), HasSubstr("was ended by signal"));
+  EXPECT_THAT(StartScript("kill -STOP $$").status().ToString(), HasSubstr("was suspended"));
   EXPECT_THAT(StartScript("echo hello").status().ToString(), HasSubstr("printed 'hello'"));
   EXPECT_TRUE(absl::IsDeadlineExceeded(StartScript("read -r line", 0.1).status()));
 }
