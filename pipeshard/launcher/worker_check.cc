@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
@@ -37,6 +38,11 @@ std::vector<HostNeeds> NeedsByHost(const proto::Plan& plan) {
 std::string FormatSum(double bytes) {
   constexpr double kMostBytes = 0x1p62;
   return FormatBytes(static_cast<int64_t>(std::min(bytes, kMostBytes)));
+}
+
+std::string DescribeLimit(const proto::WorkerStatus& status) {
+  if (!absl::StartsWith(status.memory_source(), "cgroup")) return "";
+  return " under the limit of " + status.memory_source();
 }
 
 class WorkerChecker {
@@ -91,9 +97,10 @@ class WorkerChecker {
                                    ", and it offers ", status(host).cpu_devices()));
     }
     if (!Fits(needs_[host].memory_bytes, host)) {
-      Report(host, InvalidArgument("the plan needs ", FormatSum(needs_[host].memory_bytes),
-                                   " of memory, and it has ",
-                                   FormatBytes(status(host).free_bytes()), " free"));
+      Report(host,
+             InvalidArgument("the plan needs ", FormatSum(needs_[host].memory_bytes),
+                             " of memory, and it has ", FormatBytes(status(host).free_bytes()),
+                             " free", DescribeLimit(status(host))));
     }
   }
 

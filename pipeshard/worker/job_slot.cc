@@ -5,6 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/plan_access.h"
+#include "pipeshard/worker/descriptor_limit.h"
 
 namespace pipeshard {
 namespace {
@@ -33,6 +34,8 @@ absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, const Attempt&
                              .timeout_seconds = request.timeout_seconds(),
                              .traced_spans = request.traced_spans()};
   RETURN_IF_ERROR(CheckExecutorOptions(plan, options));
+  const auto& devices = PlanAccess::Message(plan).devices_per_host();
+  RETURN_IF_ERROR(ReserveDescriptors(devices.size(), devices[request.host()]));
   ASSIGN_OR_RETURN(const NetworkOptions network, ReadNetworkOptions(request, attempt, server));
 
   const std::lock_guard loading(loading_);

@@ -1,11 +1,13 @@
 // A stand-in for storage that hangs, for LD_PRELOAD. A read or write of a file whose path contains
-// $HUNG_PATH never returns.
+// $HUNG_PATH never returns or, with $HUNG_MILLISECONDS, returns after that time.
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdlib>
 #include <filesystem>
 #include <string>
+#include <thread>
 
 namespace {
 
@@ -14,7 +16,10 @@ void HangIfChosen(int descriptor) {
   std::error_code error;
   const std::string path =
       std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(descriptor), error);
-  while (chosen != nullptr && path.find(chosen) != std::string::npos) pause();
+  if (chosen == nullptr || path.find(chosen) == std::string::npos) return;
+  const char* milliseconds = std::getenv("HUNG_MILLISECONDS");
+  while (milliseconds == nullptr) pause();
+  std::this_thread::sleep_for(std::chrono::milliseconds(std::stoi(milliseconds)));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """Checkpoints when their storage fails, and when their model is gone."""
 
 import resource
+import time
 
 from support import TINY_GPT, TWO_WORKERS, ProgramTest, hanging_at, wait_until, write_tensors
 from tiny_onnx import write_external_model
@@ -29,6 +30,23 @@ class CheckpointStorageTest(ProgramTest):
         words = [*self.train, "--steps", 1, "--timeout", 2]
         done = self.call(*words, status=1, env=hanging_at(draft))
         self.assertIn(f"host 0: writing {draft}/host-0.safetensors has made no", done.stderr)
+
+    def test_a_file_that_hangs_while_it_is_restored_is_named(self):
+        self.call(*self.train, "--steps", 1)
+        tiles = self.saved / "step-00000001/host-1.safetensors"
+        done = self.call(*self.train, "--timeout", 2, status=1, env=hanging_at(tiles))
+        self.assertIn(f"reading {tiles} has made no progress", done.stderr)
+
+    def test_the_deadline_of_slow_storage_follows_its_progress(self):
+        slow = hanging_at(self.saved / "step-00000001.partial") | {"HUNG_MILLISECONDS": "200"}
+        began = time.monotonic()
+        self.call(*self.train, "--steps", 1, "--timeout", 2, env=slow)
+        self.assertGreater(time.monotonic() - began, 6)
+
+    def test_a_folder_that_is_not_empty_or_not_writable_is_refused(self):
+        self.call(*self.train, "--steps", 1)
+        self.assert_refused([*self.plain, "--checkpoint", self.saved], "is not empty", "--resume")
+        self.assert_refused([*self.plain, "--checkpoint", self.book / "saved"], "cannot write")
 
     def test_too_little_room_is_refused_before_the_first_step(self):
         def limit_files():
