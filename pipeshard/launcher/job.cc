@@ -34,6 +34,15 @@ absl::Status CheckFetched(const Fetches& fetches, std::initializer_list<const ch
   return absl::OkStatus();
 }
 
+// Hosts get new numbers when one is gone, so a number alone may mislead.
+std::vector<std::string> NamesOfHosts(const WorkerLease& lease) {
+  std::vector<std::string> names;
+  for (const Endpoint& endpoint : lease.endpoints()) {
+    names.push_back(absl::StrCat("host ", names.size(), " (", endpoint.address, ")"));
+  }
+  return names;
+}
+
 absl::StatusOr<std::optional<Checkpointer>> OpenCheckpoints(const proto::Plan& plan,
                                                             const LaunchOptions& options,
                                                             std::optional<Checkpointer> earlier) {
@@ -81,8 +90,7 @@ class Job::Running {
         settings_(std::move(settings)),
         state_(std::move(state)),
         outputs_(std::move(outputs)),
-        checkpointer_(std::move(checkpointer)),
-        slow_hosts_(PlannedComputeSeconds(plan_)) {}
+        checkpointer_(std::move(checkpointer)) {}
 
   ~Running() {
     EndWorkers();
@@ -225,6 +233,7 @@ class Job::Running {
     trace_file_ = options.trace_file;
     ASSIGN_OR_RETURN(group_, attempts_->FormGroup(plan_));
     notes_ = group_->notes();
+    slow_hosts_ = SlowHosts(PlannedComputeSeconds(plan_), NamesOfHosts(group_->lease()));
     if (!trace_file_.empty()) {
       ASSIGN_OR_RETURN(Trace trace, group_->BeginTrace());
       trace_.emplace(std::move(trace));

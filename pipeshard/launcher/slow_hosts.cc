@@ -85,10 +85,11 @@ void SlowHosts::JudgeWindow() {
     in_a_row = is_slow ? in_a_row + 1 : 0;
     if (in_a_row < kSlowWindows || !named_hosts_.insert(host).second) continue;
     warnings_.push_back(absl::StrFormat(
-        "host %d is slower than planned: device %d computes for %s of a step, %.1f times the "
+        "%s is slower than planned: device %d computes for %s of a step, %.1f times the "
         "plan's %s, while a typical host takes %.1f times its own; look for other work on it, or "
         "give its real figures in the cluster file",
-        host, device, FormatSeconds(taken), taken / planned, FormatSeconds(planned), typical));
+        names_[host], device, FormatSeconds(taken), taken / planned, FormatSeconds(planned),
+        typical));
   }
 }
 

@@ -23,7 +23,10 @@ std::map<int, PlannedDevice> PlannedComputeSeconds(const proto::Plan& plan);
 // whole cluster, so a host must also be slower than the others, and stay so for ten seconds.
 class SlowHosts {
  public:
-  explicit SlowHosts(std::map<int, PlannedDevice> planned) : planned_(std::move(planned)) {}
+  SlowHosts() = default;
+  // `names` says what a warning calls each host.
+  SlowHosts(std::map<int, PlannedDevice> planned, std::vector<std::string> names)
+      : planned_(std::move(planned)), names_(std::move(names)) {}
 
   // `compute_seconds` is by device, and empty for a step that was not timed.
   void AddStep(double step_seconds, const std::map<int, double>& compute_seconds);
@@ -44,6 +47,7 @@ class SlowHosts {
   void JudgeWindow();
 
   std::map<int, PlannedDevice> planned_;
+  std::vector<std::string> names_;
   Window window_;
   std::map<int, int> slow_windows_;  // By device: the latest ones in a row.
   std::set<int> named_hosts_;

@@ -18,6 +18,19 @@ class LocalRestartTest(EndlessJobTest):
         self.assertRegex(self.errors(), r"warning: .* failed: the worker of host \d was ended")
         self.assertRegex(self.errors(), r"restart 2 of 2\n.*from the checkpoint of step \d*[05]\n")
 
+    def test_a_job_that_mostly_evaluates_and_is_traced(self):
+        flags = ["--eval-data", self.book, "--eval-every", 1, "--trace", "trace.json"]
+        self.begin(*self.train, *TWO_WORKERS, *self.saving, *flags, "--max-restarts", 1)
+        self.kill_worker(1)
+        self.wait_until_it_trains_again()
+        self.wait_for(lambda: self.steps_taken() > 12)
+        self.job.terminate()
+        self.assertEqual(self.job.wait(PATIENCE), -signal.SIGTERM, self.errors())
+        lines = read_metrics(self.metrics)
+        self.assertTrue(all("eval_loss" in line for line in lines[:12]))
+        self.assertTrue(json.loads((self.folder / "trace.json").read_text())["traceEvents"])
+        self.assert_unbroken(lines)
+
     def test_a_saved_plan_restarts_too(self):
         self.call("compile", MODEL, *self.optimizer, *TWO_WORKERS, "-o", "plan")
         self.begin("run", "plan", *self.data, *self.saving, "--max-restarts", 1)

@@ -79,4 +79,4 @@ class SlowDeviceTest(EndlessJobTest):
             return "slower than planned" in self.errors()
 
         self.wait_for(hold_back)
-        self.assertRegex(self.errors(), r"warning: host 1 is slower than planned: device 1 ")
+        self.assertRegex(self.errors(), r"warning: host 1 \(.*\) is slower than planned: device 1")

@@ -21,13 +21,13 @@ class SlowHostsTest : public ::testing::Test {
     return hosts_.TakeWarnings();
   }
 
-  SlowHosts hosts_{{{0, {0, 0.1}}, {1, {1, 0.1}}, {2, {2, 0.1}}}};
+  SlowHosts hosts_{{{0, {0, 0.1}}, {1, {1, 0.1}}, {2, {2, 0.1}}}, {"first", "second", "third"}};
 };
 
 TEST_F(SlowHostsTest, NamesASlowHostOnceAfterTenSeconds) {
   const std::map<int, double> times = {{0, 0.1}, {1, 0.3}, {2, 0.11}};
   EXPECT_THAT(Train(8, times), IsEmpty());
-  EXPECT_THAT(Train(2, times), ElementsAre(StartsWith("host 1 is slower than planned")));
+  EXPECT_THAT(Train(2, times), ElementsAre(StartsWith("second is slower than planned")));
   EXPECT_THAT(Train(100, times), IsEmpty());
 }
 
@@ -51,7 +51,7 @@ TEST_F(SlowHostsTest, SlownessThatCostsTheStepLittleIsNotNamed) {
 }
 
 TEST_F(SlowHostsTest, AHostWithMoreWorkIsNotSlow) {
-  hosts_ = SlowHosts({{0, {0, 0.3}}, {1, {1, 0.1}}});
+  hosts_ = SlowHosts({{0, {0, 0.3}}, {1, {1, 0.1}}}, {"first", "second"});
   EXPECT_THAT(Train(100, {{0, 0.45}, {1, 0.15}}), IsEmpty());
 }
 
