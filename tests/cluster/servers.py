@@ -13,6 +13,7 @@ from pathlib import Path
 PATIENCE_SECONDS = 60
 SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin"
 NODES = ("n1", "n2")
+LIVE_STATES = "PENDING,RUNNING,SIGNALING"
 
 
 def why_missing(*programs: str) -> str | None:
@@ -146,7 +147,7 @@ class Slurm:
             raise RuntimeError(f"{words} failed: {done.stderr}")
         return done.stdout.strip()
 
-    def jobs(self, columns: str = "%i", states: str = "PENDING,RUNNING") -> list[str]:
+    def jobs(self, columns: str = "%i", states: str = LIVE_STATES) -> list[str]:
         return self.run("squeue", "-h", f"--states={states}", f"--format={columns}").splitlines()
 
     def wait_until_idle(self) -> None:
@@ -157,7 +158,7 @@ class Slurm:
             self.run("scancel", *jobs)
         # A node that a test has killed never reports the end.
         if all(node.process.poll() is None for node in self.nodes.values()):
-            self._controller.wait_until(lambda: not self.jobs(states="RUNNING,COMPLETING"))
+            self._controller.wait_until(lambda: not self.jobs(states=f"{LIVE_STATES},COMPLETING"))
 
     def _start_munge(self, stack: ExitStack, folder: Path) -> None:
         key = folder / "munge.key"

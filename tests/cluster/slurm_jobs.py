@@ -4,7 +4,7 @@ import os
 from unittest import mock
 
 from cluster_support import skip_or_fail
-from servers import Slurm
+from servers import LIVE_STATES, Slurm
 from started_jobs import PATIENCE, StartedJobTest, variables_of
 from support import wait_until
 
@@ -28,5 +28,5 @@ class SlurmCase(StartedJobTest):
         return pid
 
     def assert_nodes_are_back(self):
-        wait_until(lambda: not self.slurm.jobs(states="PENDING,RUNNING,COMPLETING"), PATIENCE)
+        wait_until(lambda: not self.slurm.jobs(states=f"{LIVE_STATES},COMPLETING"), PATIENCE)
         self.assert_nothing_is_left()
