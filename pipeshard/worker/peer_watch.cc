@@ -15,7 +15,7 @@ namespace pipeshard {
 namespace {
 
 constexpr double kAskEverySeconds = 0.5;
-constexpr double kQuietStartSeconds = 1;
+constexpr double kQuietStartSeconds = 0.5;
 // No less than the launcher needs to notice a frozen worker, which it can name better.
 constexpr double kSilenceSeconds = 7;
 // Time for which this process was suspended is not held against the others.

@@ -15,7 +15,7 @@ namespace pipeshard {
 class PeerWatch {
  public:
   // `addresses` has a HOST:PORT for each host. Those on loopback cannot be cut off, and are not
-  // watched. Nothing is connected before a wait has lasted a second.
+  // watched. Nothing is connected before a wait has lasted half a second.
   PeerWatch(absl::Span<const std::string> addresses, int own_host, Caller caller);
   ~PeerWatch();
 
