@@ -48,17 +48,16 @@ fi
 echo "Installing $*" >&2
 $as_root apt-get update -qq
 
-# Debian starts and enables a server as it installs it. This policy forbids the start.
+# Debian starts and enables a server as it installs it. Unless the machine has a policy of its own
+# on that, one forbids the start while this runs.
 policy=/usr/sbin/policy-rc.d
 leave_services_off() {
   for service in $services; do
     [ ! -e "/etc/init.d/$service" ] || $as_root update-rc.d "$service" disable || true
   done
   $as_root rm -f $policy
-  [ ! -e $policy.aside ] || $as_root mv $policy.aside $policy
 }
-if [ -n "$services" ]; then
-  [ ! -e $policy ] || $as_root mv --no-clobber $policy $policy.aside
+if [ -n "$services" ] && [ ! -e $policy ]; then
   trap leave_services_off EXIT
   trap 'exit 1' HUP INT TERM
   printf '#!/bin/sh\nexit 101\n' | $as_root install -m 755 /dev/stdin $policy

@@ -23,6 +23,8 @@ namespace {
 
 // A worker that lives grants or refuses a lease well within this, and a lost one fails sooner.
 constexpr int kGrantSeconds = 30;
+// A worker's connections close before its parent learns why it has ended, which says more.
+constexpr std::chrono::milliseconds kTimeToLearnCause(250);
 
 // "ada@login1, process 4711".
 std::string DescribeLauncher() {
@@ -45,6 +47,7 @@ class HeldWorkers::Calls {
     bool is_granted = false;
     bool is_draining = false;
     absl::Status end;  // Why the call has ended, once it has.
+    std::chrono::steady_clock::time_point end_time;
   };
 
   Calls(const std::vector<Endpoint>& endpoints, const Attempt& attempt)
@@ -118,6 +121,7 @@ class HeldWorkers::Calls {
     if (stream.awaited == Stream::Step::kFinish) {
       stream.state.end = stream.status.ok() ? absl::UnavailableError("it has ended the lease")
                                             : FromGrpc(stream.status);
+      stream.state.end_time = std::chrono::steady_clock::now();
       --open_;
     } else if (!ok) {
       stream.awaited = Stream::Step::kFinish;
@@ -196,8 +200,13 @@ bool HeldWorkers::cores_are_shared() const {
 
 std::optional<WorkerFault> HeldWorkers::FindFault(int host) const {
   std::optional<WorkerFault> fault = workers_->FindFault(host);
-  const absl::Status end = calls_->state(host).end;
+  const Calls::State state = calls_->state(host);
+  const absl::Status& end = state.end;
   if (end.ok()) return fault;
+  while (!fault && std::chrono::steady_clock::now() < state.end_time + kTimeToLearnCause) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    fault = workers_->FindFault(host);
+  }
   return WorkerFault{.has_ended = true,
                      .description = fault ? fault->description
                                           : absl::StrCat("(", endpoints()[host].address,
