@@ -21,7 +21,7 @@ constexpr size_t kMaxWaitsShown = 12;
 // and one that waits for a silent host.
 void KeepNearestToCause(std::vector<std::string>& waits, const std::vector<int>& silent) {
   if (waits.size() <= kMaxWaitsShown) return;
-  std::ranges::stable_partition(waits, [&](const std::string& wait) {
+  std::stable_partition(waits.begin(), waits.end(), [&](const std::string& wait) {
     if (!absl::StrContains(wait, " waits for ")) return !absl::EndsWith(wait, " is unfinished");
     return std::ranges::any_of(silent, [&](int host) {
       return absl::StrContains(wait, absl::StrCat(" on host ", host, ")"));

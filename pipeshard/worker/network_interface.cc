@@ -43,7 +43,8 @@ InterfaceHosts ListInterfaces() {
     const std::string host = AsHost(entry->ifa_addr);
     if (!host.empty()) hosts.emplace_back(entry->ifa_name, host);
   }
-  std::ranges::stable_partition(hosts, [](const auto& each) { return each.second[0] != '['; });
+  std::stable_partition(hosts.begin(), hosts.end(),
+                        [](const auto& each) { return each.second[0] != '['; });
   return hosts;
 }
 
