@@ -76,7 +76,7 @@ class TaskSeriesTest : public ::testing::Test {
    public:
     explicit Lease(const TaskSeriesTest& test) : test_(test) {}
     std::vector<Endpoint> endpoints() const override {
-      return {{test_.workers_[0].address(), "secret"}, {test_.workers_[1].address(), "secret"}};
+      return {{test_.workers_[0].address(), {"secret"}}, {test_.workers_[1].address(), {"secret"}}};
     }
     bool cores_are_shared() const override { return false; }
     std::vector<int> gpus(int /*host*/) const override { return {}; }

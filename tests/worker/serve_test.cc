@@ -364,12 +364,12 @@ TEST_P(WorkerTest, AWaitLastsAsLongAsAnotherHostWorks) {
 }
 
 TEST_P(WorkerTest, TwoWorkersCannotShareAPort) {
-  EXPECT_TRUE(Fails(Worker::Start({first_.address, kToken}), StatusCode::kUnavailable,
+  EXPECT_TRUE(Fails(Worker::Start({first_.address, {kToken}}), StatusCode::kUnavailable,
                     {"cannot listen on " + first_.address}));
 }
 
 TEST_P(WorkerTest, ChecksItsOptionsBeforeItListens) {
-  EXPECT_TRUE(IsRefused(Worker::Start({"127.0.0.1:0", "two words"}), "the token must be"));
+  EXPECT_TRUE(IsRefused(Worker::Start({"127.0.0.1:0", {"two words"}}), "the token must be"));
 }
 
 TEST_P(WorkerTest, RefusesAnUnknownTransport) {
