@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(pipeshard VERSION 0.1.0 LANGUAGES C CXX)
 
 option(PIPESHARD_BUILD_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
+option(PIPESHARD_INSTALL "Add the rules for installing and packaging" ${PROJECT_IS_TOP_LEVEL})
 option(PIPESHARD_BY_FOLDER "Compile the sources of a folder as one unit" ON)
 option(PIPESHARD_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 set(PIPESHARD_SANITIZER "" CACHE STRING "Build only the tests of collectives, with -fsanitize=THIS")
@@ -17,6 +18,9 @@ if(PIPESHARD_SANITIZER)
 endif()
 
 add_subdirectory(pipeshard ${only_what_tests_need})
+if(PIPESHARD_INSTALL AND NOT PIPESHARD_SANITIZER)
+  include(cmake/Install.cmake)
+endif()
 
 if(PIPESHARD_BUILD_TESTS)
   enable_testing()

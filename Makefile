@@ -1,14 +1,15 @@
 # A thin front for the presets in CMakePresets.json.
-#   make              builds build/bin/pipeshard, and its CUDA back end if there is a toolkit
+#   make              builds build/bin/pipeshard, the library, and with a toolkit the CUDA back end
 #   make test         installs missing packages, builds everything and runs the tests
 #   make demo         installs missing packages, builds the program and trains a small GPT
+#   make package      packs a .deb and a .tar.gz in build/
 #   make gpu-bundle   packs build/pipeshard-gpu.tar.xz, which checks a machine with a GPU
 
 PRESET ?= default
 # nproc would obey these two variables, which are meant for OpenMP programs.
 JOBS ?= $(shell env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
 
-.PHONY: product program test demo gpu-bundle clean
+.PHONY: product program test demo package gpu-bundle clean
 .NOTPARALLEL:
 
 product program:
@@ -28,6 +29,9 @@ demo:
 	build/bin/pipeshard train gpt:layers=2,hidden=128,heads=4,seq=64,vocab=256 \
 	  --data build/demo.txt --mesh 2x1 --stages 2 --microbatches 4 --batch 32 \
 	  --optimizer adamw --lr 3e-3 --steps 300
+
+package: product
+	cpack --config build/CPackConfig.cmake
 
 gpu-bundle:
 	cmake --preset $(PRESET) --log-level=WARNING -DPIPESHARD_CUDA=ON

@@ -5,6 +5,15 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(PIPESHARD_GENERATED_DIR ${PROJECT_BINARY_DIR}/generated)
 
+# The static libraries also make up the shared one. Nothing replaces its functions, so they inline.
+function(pipeshard_add_static_library target)
+  add_library(${target} STATIC ${ARGN})
+  if(NOT PIPESHARD_SANITIZER)
+    set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+    target_compile_options(${target} PRIVATE -fno-semantic-interposition)
+  endif()
+endfunction()
+
 # Compiles the sources of each folder as one unit. Most of a file's cost is the headers that it
 # shares with its neighbours, for the compiler and for clang-tidy alike.
 function(pipeshard_compile_by_folder target)
@@ -43,7 +52,7 @@ endfunction()
 function(pipeshard_add_library name folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
   list(FILTER sources EXCLUDE REGEX "/pipeshard/(launcher/cli|runtime/cuda)/")
-  add_library(pipeshard_${name} STATIC ${sources})
+  pipeshard_add_static_library(pipeshard_${name} ${sources})
   target_include_directories(pipeshard_${name} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(pipeshard_${name} ${ARGN})
   pipeshard_set_options(pipeshard_${name})
@@ -52,7 +61,7 @@ endfunction()
 # A library pipeshard_NAME of the code generated from pipeshard/proto/FILE.proto, for each of FILES.
 function(pipeshard_add_proto_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "GRPC" "" "FILES")
-  add_library(pipeshard_${name} STATIC)
+  pipeshard_add_static_library(pipeshard_${name})
   file(GLOB all_protos ${PROJECT_SOURCE_DIR}/pipeshard/proto/*.proto)
   file(MAKE_DIRECTORY ${PIPESHARD_GENERATED_DIR})
   foreach(file IN LISTS arg_FILES)

@@ -35,26 +35,49 @@ pipeshard_add_library(worker worker
 
 pipeshard_add_library(launcher launcher
   PUBLIC pipeshard_plan pipeshard_rpc
-  PRIVATE pipeshard_worker_proto nlohmann_json::nlohmann_json Threads::Threads)
-# A path and not a target: the program links this library.
-set_source_files_properties(launcher/local_workers.cc PROPERTIES COMPILE_DEFINITIONS
-  PIPESHARD_WORKER_PROGRAM="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/pipeshard")
+  PRIVATE pipeshard_worker_proto nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB cli_sources CONFIGURE_DEPENDS launcher/cli/*.cc)
 add_executable(pipeshard_cli ${cli_sources})
-set_target_properties(pipeshard_cli PROPERTIES OUTPUT_NAME pipeshard)
+set_target_properties(pipeshard_cli PROPERTIES OUTPUT_NAME pipeshard EXPORT_NAME program)
+add_executable(pipeshard::program ALIAS pipeshard_cli)
 target_link_libraries(pipeshard_cli PRIVATE
   pipeshard_compiler pipeshard_launcher pipeshard_worker CLI11::CLI11 nlohmann_json::nlohmann_json)
 pipeshard_set_options(pipeshard_cli)
 pipeshard_let_load_modules(pipeshard_cli)
 # The flags are parsed once, and CLI11 compiles far faster unoptimized.
 set_source_files_properties(launcher/cli/credential_flags.cc launcher/cli/flags.cc
-  launcher/cli/main.cc PROPERTIES
+  launcher/cli/main.cc launcher/cli/usage.cc PROPERTIES
   COMPILE_DEFINITIONS PIPESHARD_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)
 
-# The program, and its CUDA back end where there is a toolkit.
+# What users link. It is shared so that it knows where it lies, and with that where the program does.
+add_library(pipeshard_library SHARED)
+add_library(pipeshard::pipeshard ALIAS pipeshard_library)
+# The public headers. Each is a promise.
+target_sources(pipeshard_library PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOURCE_DIR} FILES
+  base/credentials.h base/dtype.h base/reduce_op.h base/shape.h base/status.h base/tensor.h
+  base/transport_kind.h
+  mesh/cluster.h mesh/cluster_file.h mesh/virtual_mesh.h
+  plan/plan.h
+  compiler/compile.h compiler/gpt.h compiler/graph.h compiler/image_ops.h compiler/onnx.h
+  compiler/ops.h
+  runtime/collectives.h
+  launcher/job.h launcher/job_communicator.h launcher/workers.h)
+set_target_properties(pipeshard_library PROPERTIES
+  OUTPUT_NAME pipeshard EXPORT_NAME pipeshard LINKER_LANGUAGE CXX
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,pipeshard_base,pipeshard_mesh,pipeshard_plan,\
+pipeshard_compiler,pipeshard_runtime,pipeshard_launcher")
+target_compile_features(pipeshard_library PUBLIC cxx_std_20)
+target_link_libraries(pipeshard_library
+  PUBLIC absl::function_ref absl::span absl::status absl::statusor absl::strings
+  PRIVATE pipeshard_compiler pipeshard_launcher pipeshard_runtime)
+target_link_options(pipeshard_library PRIVATE LINKER:--no-undefined)
+add_dependencies(pipeshard_library pipeshard_cli)
+
+# The program, the library, and the CUDA back end where there is a toolkit.
 add_custom_target(pipeshard_product)
-add_dependencies(pipeshard_product pipeshard_cli)
+add_dependencies(pipeshard_product pipeshard_cli pipeshard_library)
 if(PIPESHARD_HAS_CUDA)
   add_dependencies(pipeshard_product pipeshard_cuda)
 endif()

@@ -5,7 +5,7 @@ set -eu
 build="g++ cmake ninja-build ccache pkg-config libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev
   protobuf-compiler libabsl-dev libdnnl-dev ocl-icd-opencl-dev libhwy-dev libcli11-dev
   nlohmann-json3-dev libxxhash-dev libre2-dev libucx-dev libgtest-dev libgmock-dev python3
-  libonnx-testdata"
+  libonnx-testdata dpkg-dev file"
 # The tests of clusters start these servers themselves, on loopback.
 servers="slurmctld slurmd munge openssh-server"
 clusters="$servers slurm-client openssh-client iproute2 util-linux openssl"

@@ -87,6 +87,11 @@ endforeach()
 add_test(NAME scripts
   COMMAND Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/scripts)
 
+if(PIPESHARD_INSTALL)
+  add_test(NAME install COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/scripts/check_install.py
+    --build ${PROJECT_BINARY_DIR} --only install)
+endif()
+
 set(check_cases ${CMAKE_CURRENT_SOURCE_DIR}/cases/check.py $<TARGET_FILE:pipeshard_cli>)
 add_test(NAME cases COMMAND Python3::Interpreter ${check_cases} --suite first)
 foreach(suite sharded schedules models infer)

@@ -54,7 +54,7 @@ struct LaunchOptions {
   std::string model_path = {};
   // First values, by name, in place of the model's.
   NamedTensors weights = {};
-  // The `pipeshard` program. By default $PIPESHARD_WORKER, or else the one of this build.
+  // The `pipeshard` program. By default $PIPESHARD_WORKER, or else the one beside the library.
   std::string worker_program = {};
   // Once this is true, waits end with kCancelled. A signal handler may set it. It must outlive the
   // job.

@@ -110,12 +110,6 @@ void ExitWhenInputEnds() {
   _exit(0);
 }
 
-std::string WorkerProgram(const std::string& program) {
-  if (!program.empty()) return program;
-  const char* chosen = std::getenv("PIPESHARD_WORKER");
-  return chosen != nullptr ? chosen : PIPESHARD_WORKER_PROGRAM;
-}
-
 absl::StatusOr<std::string> ReadListeningAddress(ChildProcess& worker, const std::string& program,
                                                  const WaitLimits& limits) {
   ASSIGN_OR_RETURN(const std::string line, worker.ReadLine(limits));

@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "pipeshard/launcher/worker_program.h"
 #include "pipeshard/launcher/worker_provider.h"
 #include "pipeshard/launcher/worker_setup.h"
 
@@ -24,9 +25,6 @@ std::string RandomToken();
 // For a thread of a child process. It holds nothing that outlives its job, so there is nothing to
 // wait for.
 [[noreturn]] void ExitWhenInputEnds();
-
-// An empty `program` stands for $PIPESHARD_WORKER, or else the `pipeshard` of this build.
-std::string WorkerProgram(const std::string& program);
 
 // A child's first line, as the address that it listens on.
 absl::StatusOr<std::string> ReadListeningAddress(ChildProcess& worker, const std::string& program,

@@ -7,6 +7,7 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/local_workers.h"
 #include "pipeshard/launcher/remote_workers.h"
+#include "pipeshard/launcher/worker_program.h"
 
 namespace pipeshard {
 namespace {

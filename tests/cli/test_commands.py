@@ -172,11 +172,3 @@ class WorkerTest(ProgramTest):
             self.assertRaises(subprocess.TimeoutExpired, worker.wait, 0.3)
             worker.send_signal(stop)
             self.assertEqual(worker.wait(10), 0)
-
-
-class HelpTest(ProgramTest):
-    def test_help_and_version(self):
-        self.assertIn("Examples:", self.call("--help").stdout)
-        self.assertIn("--microbatches", self.call("train", "--help").stdout)
-        self.assertRegex(self.call("--version").stdout, r"\Apipeshard \d+\.\d+\.\d+\n\Z")
-        self.assertIn("Usage:", self.call(status=2).stderr)

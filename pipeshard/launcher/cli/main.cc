@@ -11,26 +11,12 @@
 #include "pipeshard/launcher/cli/interrupt.h"
 #include "pipeshard/launcher/cli/outputs.h"
 #include "pipeshard/launcher/cli/profile.h"
+#include "pipeshard/launcher/cli/usage.h"
 #include "pipeshard/launcher/cli/worker_command.h"
 #include "pipeshard/launcher/worker_keeper.h"
 
 namespace pipeshard::cli {
 namespace {
-
-constexpr const char* kExamples = R"(Examples:
-  pipeshard train gpt:layers=4,hidden=128 --data book.txt --mesh 2x1 --steps 300
-  pipeshard train model.onnx --data data.safetensors --batch 32 --loss mse --save out.safetensors
-  pipeshard train gpt --data book.txt --steps 9000 --checkpoint saved --checkpoint-every 500 --resume
-  pipeshard train gpt --data book.txt --device cuda --precision bf16
-  pipeshard weights saved -o weights.safetensors
-  pipeshard infer model.onnx --data data.safetensors --batch 32 --save outputs.safetensors
-  pipeshard compile model.onnx --batch 32 --mesh 2x2 --stages 2 -o model.plan
-  pipeshard compile gpt:layers=24,hidden=2048 --mesh 2x8 --device a100-80gb --batch 64 -o gpt.plan
-  pipeshard explain model.plan --html plan.html
-  pipeshard run model.plan --data data.safetensors --steps 100 --lr 3e-4
-  pipeshard bench all-reduce --mesh 2x1 --bytes 8 64KiB 1MiB
-
-The exit status is 0 on success, 2 for bad usage or input, and 1 for a failure while running.)";
 
 struct Arguments {
   CompileFlags compile;
@@ -220,13 +206,13 @@ absl::Status ParseAndRun(int argc, char** argv) {
   RETURN_IF_ERROR(CheckNoCarriageReturn({argv, argv + argc}));
   CLI::App app("Trains or runs a model across devices, with pipeline and shard parallelism.",
                "pipeshard");
-  app.footer(kExamples);
   app.set_version_flag("--version", "pipeshard " PIPESHARD_VERSION);
   app.require_subcommand(0, 1);
   Arguments given;
   given.bench.words.assign(argv, argv + argc);
   Action action;
   AddCommands(app, given, action);
+  AddExamples(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {
@@ -234,9 +220,7 @@ absl::Status ParseAndRun(int argc, char** argv) {
   } catch (const CLI::CallForVersion& version) {
     return PrintResult(absl::StrCat(version.what(), "\n"));
   } catch (const CLI::ParseError& error) {
-    const std::vector<CLI::App*> named = app.get_subcommands();
-    return InvalidArgument(error.what(), " (see `pipeshard ",
-                           named.empty() ? "" : named[0]->get_name() + " ", "--help`)");
+    return UsageError(app, error);
   }
   if (action) return action();
   PrintNote(app.help());

@@ -3,6 +3,7 @@
 // count as one run, so that small images still make wide products.
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/float_views.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/scratch.h"
 #include "pipeshard/runtime/cpu/kernels/families.h"
@@ -267,8 +268,6 @@ void SumNoTerms(const proto::Kernel& kernel, const KernelArguments& arguments) {
   if (kernel.accumulate()) return;
   std::fill_n(Start(kernel.outputs(0), arguments), NumElements(kernel.outputs(0).shape()), 0.0F);
 }
-
-bool IsNarrow(const proto::View& view) { return view.type() == proto::BFLOAT16; }
 
 // Runs the float32 kernel, with a copy in scratch for each bfloat16 operand.
 class WidenedConvolution : public CpuKernel {
