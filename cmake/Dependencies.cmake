@@ -1,7 +1,18 @@
+# A conda environment's compiler goes with that environment's libraries, and not with the system's.
+set(conda_prefix "$ENV{CONDA_PREFIX}")
+cmake_path(IS_PREFIX conda_prefix "${CMAKE_CXX_COMPILER}" uses_conda)
+if(conda_prefix AND uses_conda)
+  list(PREPEND CMAKE_PREFIX_PATH ${conda_prefix})
+endif()
+
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(absl CONFIG REQUIRED)
-find_package(Protobuf REQUIRED)
+# Debian 12 lacks protobuf's own package, which later versions need.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf REQUIRED)
+endif()
 # pkg_check_modules caches this below, and gRPC would then not define its own target for RE2.
 unset(re2_FOUND CACHE)
 find_package(gRPC CONFIG REQUIRED)

@@ -43,7 +43,11 @@ const FieldDescriptor* FieldOf(const Message& message, const char* name) {
 
 class FirstError : public google::protobuf::io::ErrorCollector {
  public:
+#if GOOGLE_PROTOBUF_VERSION < 4022000
   void AddError(int line, int column, const std::string& message) override {
+#else
+  void RecordError(int line, int column, absl::string_view message) override {
+#endif
     constexpr size_t kMostShown = 200;
     const bool has_unit = absl::StartsWith(message, "Need space between number and identifier");
     status.Update(InvalidArgument(
@@ -211,7 +215,8 @@ absl::StatusOr<Cluster> Parse(absl::string_view text, File& file) {
   parser.RecordErrorsTo(&error);
   parser.WriteLocationsTo(&lines);
   // To the parser only \n ends a comment.
-  parser.ParseFromString(absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}}), &file);
+  const std::string lf_text = absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
+  static_cast<void>(parser.ParseFromString(lf_text, &file));  // `error` has the outcome.
   const Section top(file, &lines, 0);
   // Another version explains fields that are unknown here.
   if (file.has_version() && file.version() != kVersion) {

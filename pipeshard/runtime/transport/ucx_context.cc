@@ -8,6 +8,7 @@
 #include <map>
 #include <string>
 
+#include "absl/strings/strip.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/runtime/transport/address.h"
 
@@ -32,11 +33,11 @@ constexpr size_t kHeaderRoom = 256;
   ucs_debug_disable_signal(static_cast<int>(ucs_global_opts.debug_signo));
 }
 
-// By the names of UCX's environment variables. Those of the TCP transport go without their prefix.
+// By the names of UCX's environment variables.
 std::map<std::string, std::string> Settings(TransportKind kind, bool is_local) {
   std::map<std::string, std::string> settings = {
-      {"RX_SEG_SIZE", absl::StrCat(kSocketPacketBytes + kHeaderRoom)},
-      {"CONN_NB", "y"},
+      {"TCP_RX_SEG_SIZE", absl::StrCat(kSocketPacketBytes + kHeaderRoom)},
+      {"TCP_CONN_NB", "y"},
       {"MM_SEG_SIZE", absl::StrCat(kSharedMemoryPacketBytes + kHeaderRoom)},
       {"MM_RX_BUFS_GROW", "128"},
       // Without this, UCX would not use shared memory for a peer whose loss must be reported.
@@ -64,6 +65,10 @@ absl::StatusOr<UcxContext> UcxContext::Create(const NetworkOptions& options) {
                                                                             &ucp_config_release);
   for (const auto& [name, value] : Settings(options.kind, is_local)) {
     RETURN_IF_ERROR(FromUcx(name, ucp_config_modify(config.get(), name.c_str(), value.c_str())));
+    // UCX 1.13 heeds these only without their prefix, and 1.22 refuses them so.
+    if (absl::string_view bare = name; absl::ConsumePrefix(&bare, "TCP_")) {
+      ucp_config_modify(config.get(), std::string(bare).c_str(), value.c_str());
+    }
   }
   const ucp_params_t parameters = {.field_mask = UCP_PARAM_FIELD_FEATURES,
                                    .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
