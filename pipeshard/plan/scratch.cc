@@ -24,20 +24,14 @@ int64_t ElementwiseBytes(int64_t values) {
   return values * (kElementwiseBlock + 1) * int64_t{sizeof(int64_t)};
 }
 
-bool IsFloat32(const proto::View& view) { return view.type() == proto::FLOAT32; }
-
-// A panel of b and, with narrower floats or a factor, blocks of a and of the result.
+// A panel of b, a block of a and, if the result is bfloat16, a block of that.
 int64_t MatMulFloats(const proto::Kernel& kernel) {
   const proto::View& result = kernel.outputs(0);
   const int64_t panel = kMatMulPanelRows * kMatMulPanelColumns;
-  const bool has_factor = ProductFactor(kernel) != nullptr;
-  if (IsFloat32(result) && std::ranges::all_of(kernel.inputs(), IsFloat32) && !has_factor) {
-    return panel;
-  }
   const int last = result.shape_size() - 1;
   const int64_t rows = std::min(result.shape(last - 1), kMatMulBlockRows);
   const int64_t columns = IsNarrow(result) ? std::min(result.shape(last), kMatMulBlockColumns) : 0;
-  return panel + rows * WidenedRowFloats(kernel.inputs(0).shape(last)) +
+  return panel + rows * CopiedRowFloats(kernel.inputs(0).shape(last)) +
          RoundUp(rows * columns, kMatMulPadding);
 }
 
@@ -75,7 +69,7 @@ int64_t StagingBytesOfAll(const proto::Kernel& kernel) {
 }  // namespace
 
 // An odd number of cache lines, so that the rows spread over all sets of the cache.
-int64_t WidenedRowFloats(int64_t depth) {
+int64_t CopiedRowFloats(int64_t depth) {
   return (CeilDiv(std::min(depth, kMatMulPanelRows), kMatMulPadding) | 1) * kMatMulPadding;
 }
 

@@ -12,12 +12,12 @@ namespace pipeshard {
 inline constexpr int64_t kElementwiseBlock = 512;
 // Attention takes this many queries at a time, and pads its rows to a multiple of it.
 inline constexpr int64_t kAttentionBlock = 32;
-// A matrix product may copy its second operand in panels of this size, which fit the second cache.
-inline constexpr int64_t kMatMulPanelRows = 512;
+// A matrix product copies its second operand in panels of this size, which fit the second cache.
+inline constexpr int64_t kMatMulPanelRows = 384;
 inline constexpr int64_t kMatMulPanelColumns = 192;
-// With a bfloat16 operand, it computes its result in blocks of this size.
-inline constexpr int64_t kMatMulBlockRows = 512;
-inline constexpr int64_t kMatMulBlockColumns = 4 * kMatMulPanelColumns;
+// It takes this many rows of the first at a time, and of a bfloat16 result this many columns.
+inline constexpr int64_t kMatMulBlockRows = 1056;
+inline constexpr int64_t kMatMulBlockColumns = 2 * kMatMulPanelColumns;
 inline constexpr int64_t kMatMulPadding = 16;  // The floats of a cache line.
 // Kernels over dense rows convert a bfloat16 operand this many elements at a time, or by the row.
 inline constexpr int64_t kStagingBlock = 2048;
@@ -28,8 +28,8 @@ inline constexpr int64_t kPatchPanelRows = 384;
 // Kernels that slide over single planes may run this many floats past a plane's end.
 inline constexpr int64_t kPlaneOverrun = 64;
 
-// The distance between the rows of a widened block of a product's first operand.
-int64_t WidenedRowFloats(int64_t depth);
+// The distance between the rows of a copied block of a product's first operand.
+int64_t CopiedRowFloats(int64_t depth);
 // The room for those conversions of a view; none unless it is bfloat16.
 int64_t StagingBytes(const proto::View& view);
 

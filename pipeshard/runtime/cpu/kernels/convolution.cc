@@ -54,11 +54,6 @@ HWY_INLINE void AddRow(const float* source, int64_t count, float* target, int64_
   Store(last_sum, target + last);
 }
 
-// The size of equal blocks that cover `total`, each a multiple of `grain` and at most `most`.
-int64_t EvenBlock(int64_t total, int64_t most, int64_t grain) {
-  return RoundUp(CeilDiv(total, CeilDiv(total, most)), grain);
-}
-
 // One group of a convolution. Of the three tensors, the pass writes one or its gradient.
 class Group {
  public:

@@ -1,8 +1,9 @@
-// Matrix products. oneDNN computes all but the smallest.
+// Matrix products: chooses a routine for each by its sizes and types.
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/scratch.h"
+#include "pipeshard/runtime/cpu/kernels/blocked_product.h"
 #include "pipeshard/runtime/cpu/kernels/families.h"
 #include "pipeshard/runtime/cpu/kernels/narrow_product.h"
 #include "pipeshard/runtime/cpu/kernels/onednn.h"
@@ -49,38 +50,10 @@ void MultiplyTiny(const Product& product, float* scratch) {
   CopyMatrix(rows, columns, result, c);
 }
 
-// oneDNN is fastest when it reads the rows of b where they lie. That needs contiguous rows, whose
-// distance does not send them all to a few sets of the cache. Enough rows of a repay a copy.
-bool GainsFromPanels(const Product& product) {
-  constexpr int64_t kLeastRows = 32;
-  constexpr int64_t kConflictingStride = 256;
-  return product.rows >= kLeastRows && product.a.column_stride == 1 &&
-         (product.b.column_stride != 1 || product.b.row_stride % kConflictingStride == 0);
-}
-
-absl::Status MultiplyByPanels(const Product& product, float* scratch) {
-  const Matrix<float> panel = {scratch, kMatMulPanelColumns};
-  const int64_t panel_rows = CeilDiv(product.depth, CeilDiv(product.depth, kMatMulPanelRows));
-  for (int64_t row = 0; row < product.depth; row += panel_rows) {
-    const int64_t rows = std::min(panel_rows, product.depth - row);
-    for (int64_t column = 0; column < product.columns; column += kMatMulPanelColumns) {
-      const int64_t columns = std::min(kMatMulPanelColumns, product.columns - column);
-      CopyMatrix(rows, columns, product.b.From(row, column), panel);
-      RETURN_IF_ERROR(
-          MultiplyWithOneDnn({product.rows, columns, rows, product.a.From(0, row), panel,
-                              product.accumulate || row > 0, product.c.From(0, column)}));
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::Status MultiplyFloats(const Product& product, float* scratch) {
-  if (IsTiny(product)) {
-    MultiplyTiny(product, scratch);
-    return absl::OkStatus();
-  }
-  return GainsFromPanels(product) ? MultiplyByPanels(product, scratch)
-                                  : MultiplyWithOneDnn(product);
+// Whether there are too few rows to repay packing b, or too few columns to fill a vector.
+bool IsThin(const Product& product) {
+  constexpr int64_t kLeastRows = 48;
+  return product.rows < kLeastRows || product.columns < kLanes;
 }
 
 HWY_INLINE StoredMatrix MatrixAt(const proto::View& view, const KernelArguments& arguments,
@@ -91,12 +64,30 @@ HWY_INLINE StoredMatrix MatrixAt(const proto::View& view, const KernelArguments&
       .Advanced(PositionOf(batch, batches, view.strides()));
 }
 
-void FillRows(const proto::View& row, int64_t rows, const proto::View& result,
-              const KernelArguments& arguments) {
-  const StoredMatrix source = StoredStart(row, arguments, 0, 1);
-  const int64_t bytes = row.shape(0) * source.element_bytes();
-  std::byte* const target = StoredStart(result, arguments, 0, 1).data;
-  for (int64_t i = 0; i < rows; ++i) std::copy_n(source.data, bytes, target + i * bytes);
+// A bias without data adds nothing.
+absl::Status MultiplyMatrices(StoredProduct product, float factor, StoredMatrix bias,
+                              float* scratch) {
+  auto& [rows, columns, depth, a, b, accumulate, c] = product;
+  const bool is_plain = !a.is_narrow() && !b.is_narrow() && !c.is_narrow() && factor == 1;
+  Product floats = {rows, columns, depth, a.As<float>(), b.As<float>(), accumulate, c.As<float>()};
+  if (is_plain && depth > 0 && !IsTiny(floats) && !IsThin(floats)) {
+    const Matrix<float> addend = accumulate ? floats.c : bias.As<float>();
+    MultiplyInBlocks({rows, columns, depth, a, b, factor, addend, floats.c}, scratch);
+    return absl::OkStatus();
+  }
+  const int64_t row_bytes = columns * c.element_bytes();
+  if (bias.data != nullptr) {
+    for (int64_t i = 0; i < rows; ++i) std::copy_n(bias.data, row_bytes, c.From(i, 0).data);
+    floats.accumulate = accumulate = true;
+  }
+  if (depth == 0) {
+    if (!accumulate) std::fill_n(c.data, rows * row_bytes, std::byte{0});
+    return absl::OkStatus();
+  }
+  if (!is_plain) return MultiplyNarrow(product, factor, scratch);
+  if (!IsTiny(floats)) return MultiplyWithOneDnn(floats);
+  MultiplyTiny(floats, scratch);
+  return absl::OkStatus();
 }
 
 absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& arguments) {
@@ -106,9 +97,9 @@ absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& argum
   const int64_t columns = result.shape(last);
   const int64_t depth = kernel.inputs(0).shape(last);
   const int64_t batches = NumElements(absl::MakeConstSpan(result.shape()).first(last - 1));
-  const proto::View* const bias = ProductBias(kernel);
-  if (bias != nullptr) FillRows(*bias, batches * rows, result, arguments);
-  const bool accumulate = kernel.accumulate() || bias != nullptr;
+  const proto::View* const given_bias = ProductBias(kernel);
+  const StoredMatrix bias =
+      given_bias != nullptr ? StoredStart(*given_bias, arguments, 0, 1) : StoredMatrix{};
   const proto::View* const given_factor = ProductFactor(kernel);
   const float factor = given_factor != nullptr ? *Start(*given_factor, arguments) : 1;
   auto* scratch = reinterpret_cast<float*>(arguments.scratch);
@@ -116,15 +107,8 @@ absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& argum
     const StoredMatrix a = MatrixAt(kernel.inputs(0), arguments, batch);
     const StoredMatrix b = MatrixAt(kernel.inputs(1), arguments, batch);
     const StoredMatrix c = StoredStart(result, arguments, columns, 1).From(batch * rows, 0);
-    if (depth == 0) {
-      if (!accumulate) std::fill_n(c.data, rows * columns * c.element_bytes(), std::byte{0});
-    } else if (a.is_narrow() || b.is_narrow() || c.is_narrow() || factor != 1) {
-      RETURN_IF_ERROR(MultiplyNarrow({rows, columns, depth, a, b, accumulate, c}, factor, scratch));
-    } else {
-      RETURN_IF_ERROR(MultiplyFloats(
-          {rows, columns, depth, a.As<float>(), b.As<float>(), accumulate, c.As<float>()},
-          scratch));
-    }
+    RETURN_IF_ERROR(MultiplyMatrices({rows, columns, depth, a, b, kernel.accumulate(), c}, factor,
+                                     bias, scratch));
   }
   return absl::OkStatus();
 }

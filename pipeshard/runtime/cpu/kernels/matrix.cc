@@ -116,6 +116,27 @@ void CopyRows(int64_t rows, int64_t columns, const Matrix<From>& source, const M
   }
 }
 
+#if HWY_TARGET == HWY_AVX2
+// AVX2 is slow to shuffle across the halves of a vector, so this crosses them only once.
+HWY_INLINE void TransposeEight(std::array<Vector, kLanes>& rows) {
+  std::array<Vector, kLanes> before = rows;
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = hn::ConcatLowerLower(Floats(), before[i + 4], before[i]);
+    rows[i + 4] = hn::ConcatUpperUpper(Floats(), before[i + 4], before[i]);
+  }
+#pragma GCC unroll 2
+  for (int round = 0; round < 2; ++round) {
+    before = rows;
+#pragma GCC unroll 4
+    for (const int i : {0, 1, 4, 5}) {
+      rows[i + i % 2] = hn::InterleaveLower(Floats(), before[i], before[i + 2]);
+      rows[i + i % 2 + 1] = hn::InterleaveUpper(Floats(), before[i], before[i + 2]);
+    }
+  }
+}
+#endif
+
 // Transposes a square of kLanes rows. Each round moves the lowest bit of an element's column to the
 // top of its row, and the lowest bit of its row to the top of its column.
 template <typename From, typename To>
@@ -124,7 +145,9 @@ HWY_INLINE void TransposeSquare(const From* source, int64_t source_stride, To* t
   std::array<Vector, kLanes> rows;
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) rows[i] = LoadAny(source + i * source_stride);
-#if HWY_TARGET != HWY_SCALAR
+#if HWY_TARGET == HWY_AVX2
+  TransposeEight(rows);
+#elif HWY_TARGET != HWY_SCALAR
 #pragma GCC unroll 4
   for (int round = 0; round < std::countr_zero(uint64_t{kLanes}); ++round) {
     const std::array<Vector, kLanes> before = rows;

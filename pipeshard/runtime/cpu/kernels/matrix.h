@@ -48,6 +48,10 @@ struct StoredMatrix {
   DType dtype = DType::kFloat32;
 };
 
+inline StoredMatrix AsStored(Matrix<float> matrix) {
+  return {reinterpret_cast<std::byte*>(matrix.data), matrix.row_stride, matrix.column_stride};
+}
+
 // The matrices must not overlap. Both hold float, int64_t or uint8_t; or one holds float and the
 // other BFloat16 or a Float8.
 template <typename From, typename To = From>

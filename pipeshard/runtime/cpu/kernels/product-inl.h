@@ -6,6 +6,8 @@
 #define PIPESHARD_PRODUCT_INL_H
 #endif
 
+#include <type_traits>
+
 #include "pipeshard/runtime/cpu/kernels/matrix.h"
 #include "pipeshard/runtime/cpu/kernels/vector-inl.h"
 
@@ -17,49 +19,84 @@ inline constexpr int kPatchRows = kLanes >= 16 ? 8 : 6;
 inline constexpr int kPatchVectors = 2;
 inline constexpr int64_t kPatchColumns = kPatchVectors * kLanes;
 
-template <int kRows>
-HWY_INLINE void MultiplyPatch(int64_t depth, Matrix<float> a, Matrix<float> b, bool accumulate,
-                              Matrix<float> c) {
+// A first factor has element (i, k) at Row(i) + Column(k). This one has strides.
+struct StridedFactor {
+  const float* Row(int64_t i) const { return matrix.data + i * matrix.row_stride; }
+  int64_t Column(int64_t k) const { return k * matrix.column_stride; }
+  StridedFactor FromRow(int64_t i) const { return {matrix.From(i, 0)}; }
+
+  Matrix<float> matrix;
+};
+
+// A product tells its `ahead` whenever it has done this many steps along the depth.
+inline constexpr int64_t kStepsPerFetch = 8;
+struct FetchNothing {
+  void FetchLine() {}
+};
+
+// Sets kRows rows and kPatchColumns columns of c to a b, plus `addend` if that has data.
+template <int kRows, typename Factor, typename Ahead>
+HWY_INLINE void MultiplyPatch(int64_t depth, const Factor& a, Matrix<float> b, Matrix<float> addend,
+                              Matrix<float> c, Ahead& ahead) {
+  std::array<const float*, kRows> rows;
   std::array<std::array<Vector, kPatchVectors>, kRows> sums;
-#pragma GCC unroll 16
-  for (int i = 0; i < kRows * kPatchVectors; ++i)
-    sums[i / kPatchVectors][i % kPatchVectors] = Splat(0);
-  for (int64_t k = 0; k < depth; ++k) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+    rows[i] = a.Row(i);
+#pragma GCC unroll 4
+    for (int j = 0; j < kPatchVectors; ++j) sums[i][j] = Splat(0);
+  }
+  const auto step = [&](int64_t k) HWY_ATTR __attribute__((always_inline)) {
+    const int64_t column = a.Column(k);
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
-      const Vector factor = Splat(a(i, k));
+      const Vector factor = Splat(rows[i][column]);
 #pragma GCC unroll 4
       for (int j = 0; j < kPatchVectors; ++j) {
         sums[i][j] = hn::MulAdd(factor, Load(&b(k, 0) + j * kLanes), sums[i][j]);
       }
     }
+  };
+  int64_t k = 0;
+  if constexpr (!std::is_same_v<Ahead, FetchNothing>) {
+    for (; k + kStepsPerFetch <= depth; k += kStepsPerFetch) {
+      ahead.FetchLine();
+#pragma GCC unroll 8
+      for (int i = 0; i < kStepsPerFetch; ++i) step(k + i);
+    }
   }
+  for (; k < depth; ++k) step(k);
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
     for (int j = 0; j < kPatchVectors; ++j) {
-      float* target = &c(i, 0) + j * kLanes;
-      Store(accumulate ? hn::Add(Load(target), sums[i][j]) : sums[i][j], target);
+      if (addend.data != nullptr) sums[i][j] = hn::Add(sums[i][j], Load(&addend(i, 0) + j * kLanes));
+      Store(sums[i][j], &c(i, 0) + j * kLanes);
     }
   }
 }
+
+// After as many strips of `rows` rows as fit, the next try has this many.
+constexpr int FewerRows(int rows) { return rows > 4 ? 4 : rows / 2; }
 
 // Sets c[rows,columns] to a[rows,depth] b[depth,columns], or adds that to it. The rows of b and c
 // must be contiguous, and padded to a multiple of kPatchColumns.
 template <int kRows = kPatchRows>
 void Multiply(int64_t rows, int64_t columns, int64_t depth, Matrix<float> a, Matrix<float> b,
               bool accumulate, Matrix<float> c) {
+  FetchNothing ahead;
   int64_t row = 0;
   for (; row + kRows <= rows; row += kRows) {
     for (int64_t column = 0; column < columns; column += kPatchColumns) {
-      MultiplyPatch<kRows>(depth, a.From(row, 0), b.From(0, column), accumulate,
-                           c.From(row, column));
+      const Matrix<float> patch = c.From(row, column);
+      MultiplyPatch<kRows>(depth, StridedFactor{a.From(row, 0)}, b.From(0, column),
+                           accumulate ? patch : Matrix<float>{}, patch, ahead);
     }
   }
   if constexpr (kRows > 1) {
     if (row == rows) return;
-    Multiply<(kRows > 4 ? 4 : kRows / 2)>(rows - row, columns, depth, a.From(row, 0), b, accumulate,
-                                          c.From(row, 0));
+    Multiply<FewerRows(kRows)>(rows - row, columns, depth, a.From(row, 0), b, accumulate,
+                               c.From(row, 0));
   }
 }
 

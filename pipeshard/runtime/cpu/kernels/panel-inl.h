@@ -1,0 +1,109 @@
+// Products with a packed block of the second factor. Highway compiles this once for each target.
+#if defined(PIPESHARD_PANEL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef PIPESHARD_PANEL_INL_H
+#undef PIPESHARD_PANEL_INL_H
+#else
+#define PIPESHARD_PANEL_INL_H
+#endif
+
+#include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/scratch.h"
+#include "pipeshard/runtime/cpu/kernels/lookahead.h"
+#include "pipeshard/runtime/cpu/kernels/product-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace pipeshard::cpu::HWY_NAMESPACE {
+
+static_assert(kMatMulPanelColumns % kPatchColumns == 0);
+
+// It stays in the second cache. It is stored as slivers of kPatchColumns columns, one after the
+// other, so that a product reads all of it in order.
+struct Panel {
+  // The sliver that begins at a column.
+  Matrix<float> Sliver(int64_t column) const { return {data + column * depth, kPatchColumns}; }
+  int64_t WidthAt(int64_t column) const { return std::min(kPatchColumns, columns - column); }
+
+  float* data;
+  int64_t depth;
+  int64_t columns;
+};
+
+// Fills the panel's rows from `first` on with those of `source`.
+inline void Pack(int64_t first, int64_t rows, const StoredMatrix& source, const Panel& panel) {
+  int64_t column = 0;
+  if (!source.is_narrow() && source.column_stride == 1) {
+    constexpr int64_t kRowsAtOnce = 8;
+    const Matrix<float> floats = source.As<float>();
+    const int64_t whole = panel.columns - panel.columns % kPatchColumns;
+    for (int64_t begin = 0; begin < rows; begin += kRowsAtOnce) {
+      const int64_t end = std::min(rows, begin + kRowsAtOnce);
+      for (column = 0; column < whole; column += kPatchColumns) {
+        const float* from = &floats(begin, 0) + column;
+        float* to = &panel.Sliver(column)(first + begin, 0);
+        for (int64_t row = begin; row < end; ++row, from += floats.row_stride) {
+#pragma GCC unroll 4
+          for (int j = 0; j < kPatchVectors; ++j, to += kLanes) Store(Load(from + j * kLanes), to);
+        }
+      }
+    }
+  }
+  for (; column < panel.columns; column += kPatchColumns) {
+    LoadMatrix(rows, panel.WidthAt(column), source.From(0, column),
+               panel.Sliver(column).From(first, 0));
+  }
+}
+
+// What a product's result is added to, if it has data, and where the sum goes.
+struct Destination {
+  Destination From(int64_t row, int64_t column) const {
+    return {addend.data != nullptr ? addend.From(row, column) : addend, sum.From(row, column)};
+  }
+
+  Matrix<float> addend;
+  Matrix<float> sum;
+};
+
+template <int kRows, typename Factor>
+HWY_NOINLINE void MultiplyStrip(Factor a, Panel b, Destination to, Lookahead& shared_ahead) {
+  Lookahead ahead = shared_ahead;  // A copy can stay in registers.
+  HWY_ALIGN std::array<float, kRows * kPatchColumns> spare;
+  for (int64_t column = 0; column < b.columns; column += kPatchColumns) {
+    const Destination whole = to.From(0, column);
+    Destination patch = whole;
+    const int64_t width = b.WidthAt(column);
+    if (width < kPatchColumns) {
+      patch.sum = {spare.data(), kPatchColumns};
+      if (whole.addend.data != nullptr) {
+        patch.addend = patch.sum;
+        CopyMatrix(kRows, width, whole.addend, patch.sum);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      __builtin_prefetch(&patch.sum(i, 0), 1);
+      __builtin_prefetch(&patch.sum(i, 0) + kPatchColumns - 1, 1);
+    }
+    MultiplyPatch<kRows>(b.depth, a, b.Sliver(column), patch.addend, patch.sum, ahead);
+    if (width < kPatchColumns) CopyMatrix(kRows, width, patch.sum, whole.sum);
+  }
+  shared_ahead = ahead;
+}
+
+// Multiplies a[rows,b.depth] by the panel. Meanwhile it fetches `sooner`, and then `later`.
+template <int kRows = kPatchRows, typename Factor>
+void MultiplyPanel(int64_t rows, const Factor& a, const Panel& b, const Destination& to,
+                   Lookahead& sooner, Lookahead& later) {
+  int64_t row = 0;
+  for (; row + kRows <= rows; row += kRows) {
+    MultiplyStrip<kRows>(a.FromRow(row), b, to.From(row, 0), sooner.is_done() ? later : sooner);
+  }
+  if constexpr (kRows > 1) {
+    if (row == rows) return;
+    MultiplyPanel<FewerRows(kRows)>(rows - row, a.FromRow(row), b, to.From(row, 0), sooner, later);
+  }
+}
+
+}  // namespace pipeshard::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
