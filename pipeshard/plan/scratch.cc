@@ -36,10 +36,11 @@ int64_t MatMulFloats(const proto::Kernel& kernel) {
 }
 
 // For single planes: the phases of the input and of its gradient, and three results with rows as
-// wide as theirs. Otherwise a panel of patches, and the output at the same positions.
+// wide as theirs.
 int64_t WindowedFloats(const WindowedShape& shape) {
   if (!shape.IsPlanewise()) {
-    return (std::max(kPatchPanelRows, shape.taps()) + shape.output_channels) * kPatchPanelColumns;
+    const ConvolutionScratch parts(shape);
+    return parts.panel + parts.box + parts.sums;
   }
   const auto& [down, along] = shape.window;
   const int64_t width = along.PhaseLength(shape.output[1]);
@@ -68,9 +69,29 @@ int64_t StagingBytesOfAll(const proto::Kernel& kernel) {
 
 }  // namespace
 
-// An odd number of cache lines, so that the rows spread over all sets of the cache.
+int64_t SpreadRowFloats(int64_t columns) {
+  return (CeilDiv(columns, kMatMulPadding) | 1) * kMatMulPadding;
+}
+
 int64_t CopiedRowFloats(int64_t depth) {
-  return (CeilDiv(std::min(depth, kMatMulPanelRows), kMatMulPadding) | 1) * kMatMulPadding;
+  return SpreadRowFloats(std::min(depth, kMatMulPanelRows));
+}
+
+ConvolutionScratch::ConvolutionScratch(const WindowedShape& shape)
+    : panel(kConvolutionPanelRows * kMatMulPanelColumns) {
+  constexpr int64_t kWidestPatch = 2 * kMatMulPadding;
+  const int64_t channels = std::max(shape.input_channels, shape.output_channels);
+  const int64_t plane = std::max(shape.positions(), shape.input[0] * shape.input[1]);
+  const int64_t positions = std::min(kConvolutionPositions, shape.batch * plane);
+  // A panel's terms may begin and end in the middle of a channel.
+  const int64_t terms = std::min(channels * shape.taps(), kMatMulPanelRows + 2 * shape.taps());
+  const int64_t padding = 2 * kMatMulPadding * std::min(channels, terms);
+  // A 1x1 window may be a plain product, whose block of a lies where the box would.
+  const int64_t block = shape.taps() == 1 ? std::min(channels, kMatMulBlockRows) : 0;
+  box = std::max(RoundUp(terms * positions + padding, kMatMulPadding),
+                 block * CopiedRowFloats(channels));
+  sums = std::max(positions, std::min(terms, kMatMulPanelRows)) *
+         SpreadRowFloats(RoundUp(channels, kWidestPatch));
 }
 
 int64_t StagingBytes(const proto::View& view) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "pipeshard/plan/window.h"
 #include "pipeshard/proto/kernel.pb.h"
 
 namespace pipeshard {
@@ -21,17 +22,28 @@ inline constexpr int64_t kMatMulBlockColumns = 2 * kMatMulPanelColumns;
 inline constexpr int64_t kMatMulPadding = 16;  // The floats of a cache line.
 // Kernels over dense rows convert a bfloat16 operand this many elements at a time, or by the row.
 inline constexpr int64_t kStagingBlock = 2048;
-// A convolution copies the patches of this many positions at a time, for as many channels as make
-// this many rows, or else for one.
-inline constexpr int64_t kPatchPanelColumns = 192;
-inline constexpr int64_t kPatchPanelRows = 384;
+// A convolution takes this many positions at a time. For the weights' gradient they are the rows of
+// a panel, and fewer.
+inline constexpr int64_t kConvolutionPositions = 800;
+inline constexpr int64_t kConvolutionPanelRows = 400;
 // Kernels that slide over single planes may run this many floats past a plane's end.
 inline constexpr int64_t kPlaneOverrun = 64;
 
+// An odd number of cache lines, so that rows of this length spread over all sets of the cache.
+int64_t SpreadRowFloats(int64_t columns);
 // The distance between the rows of a copied block of a product's first operand.
 int64_t CopiedRowFloats(int64_t depth);
 // The room for those conversions of a view; none unless it is bfloat16.
 int64_t StagingBytes(const proto::View& view);
+
+// The floats in each part of the scratch of a convolution that is not planewise, in this order.
+struct ConvolutionScratch {
+  explicit ConvolutionScratch(const WindowedShape& shape);
+
+  int64_t panel;
+  int64_t box;
+  int64_t sums;
+};
 
 // The kernel must have passed CheckKernel.
 int64_t CpuScratchBytes(const proto::Kernel& kernel);

@@ -168,6 +168,24 @@ TEST_P(ElementwiseTest, IndexIsTheRowMajorPositionPlusTheFirstRowIfAsked) {
   }
 }
 
+TEST_P(ElementwiseTest, TakesAnOperandThatIsTheSameAlongRowsOrEverywhere) {
+  const Shape shape = {3, 600};
+  for (const Shape& repeated : std::vector<Shape>{{1, 1}, {3, 1}}) {
+    const Value x = Normal(shape);
+    const Value s = Normal(repeated);
+    for (const Value result :
+         {x - s, s - x, x / s, s / x, x * s + s, Select(Less(s, s * 2), x, x * 3),
+          Select(Less(s * 2, s), x, x * 3), Select(Less(x, s), s, x - s)}) {
+      Memory memory;
+      const Strided output = memory.Allocate(result.type(), Arrangement::kDense);
+      const std::vector<Strided> inputs = {memory.Place(Reference(x)),
+                                           memory.Place(Reference(s)).BroadcastTo(shape)};
+      ASSERT_OK(memory.Run(Fused({x, s}, {result}).kernel, inputs, {output}));
+      EXPECT_TRUE(IsClose(memory.Read(output), Reference(result), 1e-6, 1e-6));
+    }
+  }
+}
+
 // Small whole numbers keep every step exact, so only a store to bfloat16 rounds. Outputs often
 // overwrite inputs that others still need.
 TEST_P(ElementwiseTest, RandomProgramsMatchTheReference) {

@@ -22,12 +22,6 @@ TEST_P(MatMulTest, MatchesTheReferenceForEachOrderOfOperands) {
   }
 }
 
-TEST_P(MatMulTest, CopiesAwkwardOperandsInPanels) {
-  ExpectMatches(Linear(Normal({33, 5}), Normal({kMatMulPanelColumns + 17, 5})));
-  ExpectMatches(Linear(Normal({32, kMatMulPanelRows + 1}), Normal({3, kMatMulPanelRows + 1})));
-  ExpectMatches(MatMul(Normal({32, 5}), Normal({5, 256})));
-}
-
 TEST_P(MatMulTest, BroadcastsBatches) {
   for (const Arrangement arrangement : kArrangements) {
     ExpectMatches(MatMul(Normal({2, 1, 5, 7}), Normal({1, 3, 7, 4})), arrangement);
@@ -158,6 +152,16 @@ TEST_P(ExactProductTest, TakesBytesInMultiplesOf16) {
       ExpectEachFormExact({}, size, {DType::kFloat8E5M2, DType::kFloat8E4M3, result});
       ExpectEachFormExact({2, 2}, size, {DType::kFloat8E4M3, DType::kFloat8E4M3, result});
     }
+  }
+}
+
+TEST_P(ExactProductTest, CutsEachDimensionIntoBlocks) {
+  for (const Shape& size :
+       std::vector<Shape>{{53, kMatMulPanelColumns + 17, 5},
+                          {59, 19, kMatMulPanelRows + 1},
+                          {kMatMulBlockRows + 7, 33, 3},
+                          {49, kMatMulPanelColumns + 1, kMatMulPanelRows + 3}}) {
+    ExpectEachFormExact({}, size, {DType::kFloat32, DType::kFloat32, DType::kFloat32});
   }
 }
 

@@ -53,14 +53,35 @@ TEST_P(WindowedTest, ConvolvesWithRandomWindows) {
 }
 
 TEST_P(WindowedTest, ConvolvesInSeveralPanels) {
-  const int64_t channels = kPatchPanelRows / 9 + 3;
+  const int64_t channels = kMatMulPanelRows / 9 + 3;
   ExpectConvolves({5, channels, 7, 7}, {2, channels, 3, 3},
                   {{.pads_before = {1, 1}, .pads_after = {1, 1}}});
-  ExpectConvolves({1, 2, kPatchPanelRows + 9}, {2, 2, kPatchPanelRows + 1}, {});
+  ExpectConvolves({1, 2, kMatMulPanelRows + 9}, {2, 2, kMatMulPanelRows + 1}, {});
+  ExpectConvolves({1, 2, 3, 4}, {kMatMulPanelColumns + 5, 2, 2, 2}, {});
+  ExpectConvolves({1, kMatMulPanelColumns + 5, 3, 4}, {2, kMatMulPanelColumns + 5, 2, 2}, {});
+}
+
+TEST_P(WindowedTest, ConvolvesInSeveralTilesOfImagesRowsOrColumns) {
+  for (const int64_t stride : {1, 2}) {
+    const ConvolutionOptions options = {
+        {.strides = {stride, stride}, .pads_before = {1, 1}, .pads_after = {1, 1}}};
+    ExpectConvolves({kConvolutionPositions / 20 + 1, 2, 4 * stride, 5 * stride}, {2, 2, 3, 3},
+                    options);
+    ExpectConvolves({1, 2, 31 * stride, 29 * stride}, {2, 2, 3, 3}, options);
+    ExpectConvolves({1, 2, 2, kConvolutionPositions * stride + 3}, {2, 2, 3, 3}, options);
+  }
+}
+
+TEST_P(WindowedTest, ConvolvesWithWideGapsBetweenTapsOrPositions) {
+  ExpectConvolves({2, 3, 9, 30}, {5, 3, 3, 3},
+                  {{.dilations = {12, 12}, .pads_before = {12, 0}, .pads_after = {12, 0}}});
+  ExpectConvolves({2, 3, 17, 47}, {5, 3, 2, 1}, {{.strides = {7, 2}}});
+  ExpectConvolves({2, 3, 17, 23}, {5, 3, 4, 5}, {{.strides = {6, 4}, .dilations = {4, 2}}});
 }
 
 TEST_P(WindowedTest, ConvolvesPointsInPlace) {
   ExpectConvolves({2, 6, 14, 15}, {4, 3, 1, 1}, {.groups = 2});
+  ExpectConvolves({1, 40, 14, 15}, {50, 40, 1, 1}, {});
 }
 
 TEST_P(WindowedTest, TakesEmptyTiles) {

@@ -94,8 +94,10 @@ class Interpreter {
   }
 
   void RunTile(const Tile& tile) {
-    for (const Program::Access& access : program_.in_place) {
-      values_[access.value] = InView(access, tile).data;
+    for (const auto* accesses : {&program_.in_place, &program_.scalars}) {
+      for (const Program::Access& access : *accesses) {
+        values_[access.value] = InView(access, tile).data;
+      }
     }
     for (const Program::Access& load : program_.loads) {
       CopyTile(Direction::kFromView, load.type, tile.rows, tile.columns, InView(load, tile),

@@ -60,7 +60,9 @@ class Translator {
     for (const StepDescription& step : kernel_.elementwise().steps()) AddStep(step);
     for (const int result : kernel_.elementwise().results()) {
       values_[result].last_use = static_cast<int>(program_.steps.size());
+      values_[result].needs_block = true;
     }
+    LeaveScalarsInViews();
     for (int i = 0; i < kernel_.outputs_size(); ++i) AddOutput(i);
     AssignRegisters();
     return std::move(program_);
@@ -71,6 +73,8 @@ class Translator {
   struct Value {
     proto::ElementType type;
     bool is_uniform = false;
+    bool is_scalar = false;  // The same throughout each tile.
+    bool needs_block = false;
     bool is_input = false;
     bool lies_in_view = false;
     int made_at = -1;
@@ -95,6 +99,7 @@ class Translator {
     const Value& value = values_.emplace_back(Value{
         .type = Computed(access.type),
         .is_uniform = IsUniform(strides),
+        .is_scalar = strides.column == 0 && (strides.row == 0 || program_.tiling.tile_rows == 1),
         .is_input = true,
         .lies_in_view = CanHoldValue(access) && !needs_copy,
     });
@@ -114,6 +119,7 @@ class Translator {
     }
     value.is_uniform = std::ranges::all_of(
         description.operands(), [&](int operand) { return values_[operand].is_uniform; });
+    value.is_scalar = value.is_uniform;
     if (description.function() == proto::FN_CONSTANT) {
       program_.constants.push_back(ConstantOf(description, id));
       return;
@@ -128,8 +134,28 @@ class Translator {
       return;
     }
     value.made_at = static_cast<int>(program_.steps.size());
-    for (const int operand : description.operands()) values_[operand].last_use = value.made_at;
+    StepFunction with_scalar = nullptr;
+    for (int i = 0; i < description.operands_size(); ++i) {
+      Value& operand = values_[description.operands(i)];
+      operand.last_use = value.made_at;
+      if (with_scalar == nullptr && operand.is_scalar) {
+        with_scalar = FindStepFunctionWithScalar(description.function(), value.type, i);
+        if (with_scalar != nullptr) continue;
+      }
+      operand.needs_block = true;
+    }
+    if (with_scalar != nullptr) step.function = with_scalar;
     program_.steps.push_back(step);
+  }
+
+  void LeaveScalarsInViews() {
+    std::vector<Program::Access> loads;
+    for (const Program::Access& load : program_.loads) {
+      Value& value = values_[load.value];
+      value.lies_in_view = value.is_scalar && !value.needs_block && value.type == load.type;
+      (value.lies_in_view ? program_.scalars : loads).push_back(load);
+    }
+    program_.loads = std::move(loads);
   }
 
   // Any input may turn out to be an output's memory, once the slots are bound. So a value is made
@@ -163,7 +189,7 @@ class Translator {
     for (int id = 0; id < std::ssize(values_); ++id) {
       const Value& value = values_[id];
       if (value.lies_in_view) continue;
-      const bool fills_register = !value.is_uniform || value.last_use >= 0;
+      const bool fills_register = !value.is_uniform || value.needs_block;
       if (value.is_uniform && fills_register) program_.spreads.push_back({id, value.type});
       const auto [first, last] = reusable.equal_range(value.type);
       const auto dead = std::find_if(first, last, [&](const auto& entry) {

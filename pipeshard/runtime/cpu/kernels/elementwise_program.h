@@ -13,7 +13,8 @@ namespace pipeshard::cpu {
 
 // Values are numbered as in the kernel. For the current tile, each lies contiguously either in a
 // view's own memory or in a register, which is a block of scratch. A value that is the same for all
-// elements is uniform: it is computed once, and then fills its register. Floats are always float32:
+// elements is uniform: it is computed once. Such a value, or an input that is the same throughout
+// each tile, stays a single element unless a step needs it repeated. Floats are always float32:
 // loads widen, and stores round.
 struct ElementwiseProgram {
   // The kernel must have at least one element.
@@ -55,10 +56,11 @@ struct ElementwiseProgram {
   std::vector<Constant> constants;
   std::vector<Access> uniform_inputs;
   std::vector<Step> uniform_steps;
-  std::vector<Spread> spreads;  // The uniform values that tiles use.
+  std::vector<Spread> spreads;  // The uniform values that tiles need repeated.
 
   // What happens for each tile, in this order.
   std::vector<Access> in_place;  // The values that lie in a view.
+  std::vector<Access> scalars;   // Those of which one element does.
   std::vector<Access> loads;
   std::vector<Index> indices;
   std::vector<Step> steps;

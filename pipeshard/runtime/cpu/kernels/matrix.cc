@@ -177,6 +177,24 @@ void CopyColumnsToRows(int64_t rows, int64_t columns, const Matrix<From>& source
   }
 }
 
+#if HWY_TARGET != HWY_SCALAR
+// Rows of more than kLanes elements, of which the source has every second float. The last vector
+// begins one float early, so that nothing past the end is read.
+void CopyEverySecond(int64_t rows, int64_t columns, const Matrix<float>& source,
+                     const Matrix<float>& target) {
+  const int64_t last = columns - kLanes;
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* from = &source(row, 0);
+    float* to = &target(row, 0);
+    for (int64_t i = 0; i < last; i += kLanes) {
+      Store(hn::ConcatEven(Floats(), Load(from + 2 * i + kLanes), Load(from + 2 * i)), to + i);
+    }
+    from += 2 * last - 1;
+    Store(hn::ConcatOdd(Floats(), Load(from + kLanes), Load(from)), to + last);
+  }
+}
+#endif
+
 // False if the strides do not suit vectors.
 template <typename From, typename To>
 bool CopyWithVectors(int64_t rows, int64_t columns, const Matrix<From>& source,
@@ -200,6 +218,12 @@ void NarrowRow(const float* source, int64_t count, BFloat16* target) {
 }
 bool CopyFloats(int64_t rows, int64_t columns, const Matrix<float>& source,
                 const Matrix<float>& target) {
+#if HWY_TARGET != HWY_SCALAR
+  if (source.column_stride == 2 && target.column_stride == 1 && columns > kLanes) {
+    CopyEverySecond(rows, columns, source, target);
+    return true;
+  }
+#endif
   return CopyWithVectors(rows, columns, source, target);
 }
 bool Widen(int64_t rows, int64_t columns, const Matrix<BFloat16>& source,
@@ -285,6 +309,7 @@ void CopyMatrix(int64_t rows, int64_t columns, Matrix<From> source, Matrix<To> t
       std::fill_n(&target(row, 0), columns, static_cast<To>(source(row, 0)));
       continue;
     }
+#pragma GCC unroll 4
     for (int64_t column = 0; column < columns; ++column) {
       target(row, column) = static_cast<To>(source(row, column));
     }

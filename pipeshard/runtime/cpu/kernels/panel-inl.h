@@ -56,37 +56,46 @@ inline void Pack(int64_t first, int64_t rows, const StoredMatrix& source, const 
 // What a product's result is added to, if it has data, and where the sum goes.
 struct Destination {
   Destination From(int64_t row, int64_t column) const {
-    return {addend.data != nullptr ? addend.From(row, column) : addend, sum.From(row, column)};
+    float* first = addend.data != nullptr ? &addend(row, column) : nullptr;
+    return {{first, addend.row_stride}, {&sum(row, column), sum.row_stride}};
   }
 
   Matrix<float> addend;
   Matrix<float> sum;
 };
 
+// The panel's columns must be whole slivers.
 template <int kRows, typename Factor>
-HWY_NOINLINE void MultiplyStrip(Factor a, Panel b, Destination to, Lookahead& shared_ahead) {
+HWY_NOINLINE void MultiplySlivers(const Factor& a, const Panel& b, const Destination& to,
+                                  Lookahead& shared_ahead) {
   Lookahead ahead = shared_ahead;  // A copy can stay in registers.
-  HWY_ALIGN std::array<float, kRows * kPatchColumns> spare;
   for (int64_t column = 0; column < b.columns; column += kPatchColumns) {
-    const Destination whole = to.From(0, column);
-    Destination patch = whole;
-    const int64_t width = b.WidthAt(column);
-    if (width < kPatchColumns) {
-      patch.sum = {spare.data(), kPatchColumns};
-      if (whole.addend.data != nullptr) {
-        patch.addend = patch.sum;
-        CopyMatrix(kRows, width, whole.addend, patch.sum);
-      }
-    }
+    float* sum = to.sum.data + column;
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
-      __builtin_prefetch(&patch.sum(i, 0), 1);
-      __builtin_prefetch(&patch.sum(i, 0) + kPatchColumns - 1, 1);
+      __builtin_prefetch(sum + i * to.sum.row_stride + kPatchColumns - 1, 1);
+      if (kPatchColumns > kMatMulPadding) __builtin_prefetch(sum + i * to.sum.row_stride, 1);
     }
-    MultiplyPatch<kRows>(b.depth, a, b.Sliver(column), patch.addend, patch.sum, ahead);
-    if (width < kPatchColumns) CopyMatrix(kRows, width, patch.sum, whole.sum);
+    float* addend = to.addend.data != nullptr ? to.addend.data + column : nullptr;
+    MultiplyPatch<kRows>(b.depth, a, b.Sliver(column), {addend, to.addend.row_stride},
+                         {sum, to.sum.row_stride}, ahead);
   }
   shared_ahead = ahead;
+}
+
+template <int kRows, typename Factor>
+HWY_INLINE void MultiplyStrip(const Factor& a, const Panel& b, const Destination& to,
+                              Lookahead& ahead) {
+  const int64_t rest = b.columns % kPatchColumns;
+  const int64_t whole = b.columns - rest;
+  MultiplySlivers<kRows>(a, {b.data, b.depth, whole}, to, ahead);
+  if (rest == 0) return;
+  HWY_ALIGN std::array<float, kRows* kPatchColumns> spare = {};
+  const Destination edge = to.From(0, whole);
+  const Matrix<float> patch = {spare.data(), kPatchColumns};
+  if (edge.addend.data != nullptr) CopyMatrix(kRows, rest, edge.addend, patch);
+  MultiplySlivers<kRows>(a, {b.Sliver(whole).data, b.depth, kPatchColumns}, {patch, patch}, ahead);
+  CopyMatrix(kRows, rest, patch, edge.sum);
 }
 
 // Multiplies a[rows,b.depth] by the panel. Meanwhile it fetches `sooner`, and then `later`.

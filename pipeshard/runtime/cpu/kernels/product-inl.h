@@ -29,7 +29,7 @@ struct StridedFactor {
 };
 
 // A product tells its `ahead` whenever it has done this many steps along the depth.
-inline constexpr int64_t kStepsPerFetch = 8;
+inline constexpr int64_t kStepsPerFetch = kLanes >= 16 ? 8 : 16;
 struct FetchNothing {
   void FetchLine() {}
 };
@@ -61,7 +61,8 @@ HWY_INLINE void MultiplyPatch(int64_t depth, const Factor& a, Matrix<float> b, M
   if constexpr (!std::is_same_v<Ahead, FetchNothing>) {
     for (; k + kStepsPerFetch <= depth; k += kStepsPerFetch) {
       ahead.FetchLine();
-#pragma GCC unroll 8
+      // Unrolled, it is no faster, and GCC may run out of registers.
+#pragma GCC unroll 1
       for (int i = 0; i < kStepsPerFetch; ++i) step(k + i);
     }
   }
@@ -70,7 +71,8 @@ HWY_INLINE void MultiplyPatch(int64_t depth, const Factor& a, Matrix<float> b, M
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
     for (int j = 0; j < kPatchVectors; ++j) {
-      if (addend.data != nullptr) sums[i][j] = hn::Add(sums[i][j], Load(&addend(i, 0) + j * kLanes));
+      if (addend.data != nullptr)
+        sums[i][j] = hn::Add(sums[i][j], Load(&addend(i, 0) + j * kLanes));
       Store(sums[i][j], &c(i, 0) + j * kLanes);
     }
   }

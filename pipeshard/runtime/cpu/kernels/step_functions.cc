@@ -1,6 +1,7 @@
 #include "pipeshard/runtime/cpu/kernels/step_functions.h"
 
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <type_traits>
 
@@ -101,6 +102,24 @@ void Select(const std::byte* first, const std::byte* second, const std::byte* th
   }
 }
 
+template <typename Function, int kScalar>
+void WithScalar(const std::byte* first, const std::byte* second, const std::byte* /*third*/,
+                std::byte* result, int64_t count) {
+  const Vector scalar = Splat(*As<float>(kScalar == 0 ? first : second));
+  const auto* block = As<float>(kScalar == 0 ? second : first);
+  auto* y = reinterpret_cast<float*>(result);
+  ForEachVector(count, [=](auto at) HWY_ATTR {
+    const Vector x = at.Load(block);
+    at.Store(kScalar == 0 ? Function()(scalar, x) : Function()(x, scalar), y);
+  });
+}
+
+void SelectAllFloats(const std::byte* first, const std::byte* second, const std::byte* third,
+                     std::byte* result, int64_t count) {
+  const std::byte* chosen = *As<uint8_t>(first) != 0 ? second : third;
+  if (chosen != result) std::memcpy(result, chosen, count * sizeof(float));
+}
+
 // Each turns an expression of x, or of x and y, into a StepFunction.
 #define PIPESHARD_UNARY(expression) OfVectors([](Vector x) HWY_ATTR { return expression; })
 #define PIPESHARD_BINARY(expression) \
@@ -173,6 +192,23 @@ StepFunction FindForFloats(proto::Function function, proto::ElementType result) 
   // clang-format on
 }
 
+StepFunction FindWithScalar(proto::Function function, proto::ElementType result, int operand) {
+  if (result != proto::FLOAT32) return nullptr;
+  const auto of = [operand]<typename Function>(Function /*function*/) -> StepFunction {
+    return operand == 0 ? &WithScalar<Function, 0> : &WithScalar<Function, 1>;
+  };
+  // clang-format off
+  switch (function) {
+    case proto::FN_ADD: return of([](Vector x, Vector y) HWY_ATTR { return hn::Add(x, y); });
+    case proto::FN_SUB: return of([](Vector x, Vector y) HWY_ATTR { return hn::Sub(x, y); });
+    case proto::FN_MUL: return of([](Vector x, Vector y) HWY_ATTR { return hn::Mul(x, y); });
+    case proto::FN_DIV: return of([](Vector x, Vector y) HWY_ATTR { return hn::Div(x, y); });
+    case proto::FN_SELECT: return operand == 0 ? &SelectAllFloats : nullptr;
+    default: return nullptr;
+  }
+  // clang-format on
+}
+
 #undef PIPESHARD_UNARY
 #undef PIPESHARD_BINARY
 
@@ -219,6 +255,12 @@ HWY_AFTER_NAMESPACE();
 namespace pipeshard::cpu {
 
 HWY_EXPORT(Find);
+HWY_EXPORT(FindWithScalar);
+
+StepFunction FindStepFunctionWithScalar(proto::Function function, proto::ElementType result,
+                                        int operand) {
+  return HWY_DYNAMIC_DISPATCH(FindWithScalar)(function, result, operand);
+}
 
 StepFunction FindStepFunction(proto::Function function, proto::ElementType first_operand,
                               proto::ElementType result) {

@@ -17,4 +17,9 @@ using StepFunction = void (*)(const std::byte* first, const std::byte* second,
 StepFunction FindStepFunction(proto::Function function, proto::ElementType first_operand,
                               proto::ElementType result);
 
+// A version that reads just one element of the operand with the given index, and uses it for all
+// others. Null if there is none; the commonest functions have one.
+StepFunction FindStepFunctionWithScalar(proto::Function function, proto::ElementType result,
+                                        int operand);
+
 }  // namespace pipeshard::cpu
