@@ -47,9 +47,22 @@ std::optional<double> FindCpuQuota(const std::string& root) {
   return least;
 }
 
-int UsableCores() {
+int AllowedCores() {
   cpu_set_t set;
-  const double cores = sched_getaffinity(0, sizeof(set), &set) == 0 ? CPU_COUNT(&set) : 1;
+  return sched_getaffinity(0, sizeof(set), &set) == 0 ? CPU_COUNT(&set) : 1;
+}
+
+void KeepThreadOnCore(int index) {
+  cpu_set_t set;
+  if (sched_getaffinity(0, sizeof(set), &set) != 0) return;
+  for (int core = 0, seen = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &set) && seen++ != index) CPU_CLR(core, &set);
+  }
+  sched_setaffinity(0, sizeof(set), &set);
+}
+
+int UsableCores() {
+  const double cores = AllowedCores();
   return static_cast<int>(std::clamp(FindCpuQuota().value_or(cores), 1.0, cores));
 }
 

@@ -5,6 +5,12 @@
 
 namespace pipeshard {
 
+// The cores that the calling thread may run on.
+int AllowedCores();
+
+// Binds the calling thread to one of those, counted from 0. If it cannot, only speed is lost.
+void KeepThreadOnCore(int index);
+
 // The cores that this process can keep busy: those that it may run on, or fewer if a control group
 // limits its time.
 int UsableCores();

@@ -15,7 +15,8 @@ constexpr int64_t RoundUp(int64_t value, int64_t multiple) {
   return CeilDiv(value, multiple) * multiple;
 }
 
-// The size of equal blocks that cover `total`, each a multiple of `grain`. So is `most`, their limit.
+// The size of equal blocks that cover `total`, each a multiple of `grain`. So is `most`, their
+// limit.
 constexpr int64_t EvenBlock(int64_t total, int64_t most, int64_t grain = 1) {
   return RoundUp(CeilDiv(total, CeilDiv(total, most)), grain);
 }

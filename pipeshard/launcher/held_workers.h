@@ -22,6 +22,7 @@ class HeldWorkers final : public WorkerLease {
   std::vector<Endpoint> endpoints() const override { return workers_->endpoints(); }
   bool cores_are_shared() const override;
   std::vector<int> gpus(int host) const override { return settings_[host].gpus; }
+  std::vector<int> cores(int host) const override { return workers_->cores(host); }
   std::vector<std::string> notes() const override { return workers_->notes(); }
   // What the provider knows, or else that the lease has broken.
   std::optional<WorkerFault> FindFault(int host) const override;

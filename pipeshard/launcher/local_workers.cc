@@ -21,10 +21,25 @@
 namespace pipeshard {
 namespace {
 
+using CoresByHost = std::vector<std::vector<int>>;
+
+// Linux tends to wake a thread on its waker's core, which makes two devices take turns. So a job
+// that fills this process's cores gives each device its own. A smaller one leaves that to Linux,
+// which knows what else is running.
+CoresByHost DivideCores(const proto::Plan& plan) {
+  const auto& devices = plan.devices_per_host();
+  CoresByHost cores(devices.size());
+  if (std::reduce(devices.begin(), devices.end()) != AllowedCores()) return cores;
+  for (int host = 0, next = 0; host < devices.size(); ++host) {
+    while (std::ssize(cores[host]) < devices[host]) cores[host].push_back(next++);
+  }
+  return cores;
+}
+
 class LocalLease final : public WorkerLease {
  public:
-  LocalLease(bool cores_are_shared, GpuAssignment gpus)
-      : cores_are_shared_(cores_are_shared), gpus_(std::move(gpus)) {}
+  LocalLease(bool cores_are_shared, CoresByHost cores, GpuAssignment gpus)
+      : cores_are_shared_(cores_are_shared), cores_(std::move(cores)), gpus_(std::move(gpus)) {}
   // All are killed before any is waited for, so that none has time to miss its peers.
   ~LocalLease() override {
     for (const auto& child : children_) child->Kill();
@@ -52,6 +67,7 @@ class LocalLease final : public WorkerLease {
   std::vector<Endpoint> endpoints() const override { return endpoints_; }
   bool cores_are_shared() const override { return cores_are_shared_; }
   std::vector<int> gpus(int host) const override { return gpus_.by_host[host]; }
+  std::vector<int> cores(int host) const override { return cores_[host]; }
   std::vector<std::string> notes() const override {
     if (!gpus_.is_shared()) return {};
     return {absl::StrCat(std::reduce(gpus_.users.begin(), gpus_.users.end()), " devices share ",
@@ -77,6 +93,7 @@ class LocalLease final : public WorkerLease {
   }
 
   bool cores_are_shared_;
+  CoresByHost cores_;
   GpuAssignment gpus_;
   std::vector<std::unique_ptr<ChildProcess>> children_;
   std::vector<Endpoint> endpoints_;
@@ -125,7 +142,8 @@ absl::StatusOr<std::unique_ptr<WorkerLease>> LocalWorkerProvider::Acquire(
   RETURN_IF_ERROR(CheckFitsThisMachine(needs));
   hosts_ = needs.hosts;
   ASSIGN_OR_RETURN(GpuAssignment gpus, TakeGpus(plan, program_, limits));
-  auto lease = std::make_unique<LocalLease>(needs.devices > UsableCores(), std::move(gpus));
+  auto lease = std::make_unique<LocalLease>(needs.devices > UsableCores(), DivideCores(plan),
+                                            std::move(gpus));
   RETURN_IF_ERROR(lease->Start(program_, setup_, needs.hosts, limits));
   return lease;
 }

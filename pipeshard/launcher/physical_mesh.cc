@@ -137,6 +137,8 @@ absl::StatusOr<proto::ConnectRequest> PhysicalMeshGroup::LoadPlan(const WorkerSe
   for (int host = 0; host < client_.hosts(); ++host) {
     request.set_host(host);
     request.set_address(endpoints[host].address);
+    const std::vector<int> cores = client_.lease().cores(host);
+    request.mutable_cores()->Assign(cores.begin(), cores.end());
     const std::vector<int> gpus = client_.lease().gpus(host);
     request.mutable_gpus()->Assign(gpus.begin(), gpus.end());
     responses.push_back(&series.Send(host, "load", kLoadPlan, request));

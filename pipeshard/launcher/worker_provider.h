@@ -45,6 +45,8 @@ class WorkerLease {
   virtual bool cores_are_shared() const = 0;
   // The GPU of each of a host's devices, among those that its worker sees; none for CPUs.
   virtual std::vector<int> gpus(int host) const = 0;
+  // The same for CPU devices that keep to cores; see LoadPlanRequest.
+  virtual std::vector<int> cores(int /*host*/) const { return {}; }
   // What a person should know about these workers.
   virtual std::vector<std::string> notes() const = 0;
   // Does not block, and does not call the worker.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_join.h"
+#include "pipeshard/base/cores.h"
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
@@ -74,7 +75,9 @@ absl::Status Executor::LoadDevices(Backend& backend) {
       std::ranges::count_if(places_, [](const DevicePlace& place) { return place.mesh >= 0; });
   const int64_t traced_entries = std::max<int64_t>(options_.traced_spans, 0) / working_devices;
   const std::vector<bool> gpu_hosts = GpuHosts(plan_);
+  const bool pins = !gpu_hosts[options_.host] && options_.cores.size() == slots_.size();
   threads_->Start([&](int index) {
+    if (pins) KeepThreadOnCore(options_.cores[index]);
     Slot& slot = slots_[index];
     auto loaded = LoadedDevice::Load(plan_, places_, gpu_hosts, slot.id, backend, traced_entries);
     slot.outcome = loaded.status();

@@ -26,6 +26,8 @@ struct ExecutorOptions {
   std::function<int64_t()> progress_elsewhere;
   // How many spans of a step the devices of all hosts may time together, in equal shares.
   int64_t traced_spans = 0;
+  // For KeepThreadOnCore. They are ignored unless there is one for each device, and those are CPUs.
+  std::vector<int> cores;
 };
 
 absl::Status CheckExecutorOptions(const Plan& plan, const ExecutorOptions& options);

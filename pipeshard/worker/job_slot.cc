@@ -1,6 +1,9 @@
 #include "pipeshard/worker/job_slot.h"
 
+#include <numeric>
+
 #include <malloc.h>
+#include "pipeshard/base/cores.h"
 
 #include "absl/cleanup/cleanup.h"
 #include "pipeshard/base/status.h"
@@ -25,6 +28,15 @@ absl::StatusOr<NetworkOptions> ReadNetworkOptions(const proto::LoadPlanRequest& 
                         .caller = {server.secrets(), attempt}};
 }
 
+// Without a word from the launcher, the devices keep to cores if they fill this worker's.
+std::vector<int> CoresToKeep(const proto::LoadPlanRequest& request) {
+  if (request.cores_are_shared()) return {};
+  if (!request.cores().empty()) return {request.cores().begin(), request.cores().end()};
+  std::vector<int> all(AllowedCores());
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
 }  // namespace
 
 absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, const Attempt& attempt,
@@ -32,7 +44,8 @@ absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, const Attempt&
   ASSIGN_OR_RETURN(Plan plan, PlanAccess::Parse(request.plan()));
   ExecutorOptions options = {.host = request.host(),
                              .timeout_seconds = request.timeout_seconds(),
-                             .traced_spans = request.traced_spans()};
+                             .traced_spans = request.traced_spans(),
+                             .cores = CoresToKeep(request)};
   RETURN_IF_ERROR(CheckExecutorOptions(plan, options));
   const auto& devices = PlanAccess::Message(plan).devices_per_host();
   RETURN_IF_ERROR(ReserveDescriptors(devices.size(), devices[request.host()]));

@@ -37,7 +37,7 @@ class TrainTest(ProgramTest):
         self.assertAlmostEqual(steps[0]["tokens_per_second"] * steps[0]["step_seconds"], 64)
         self.assertIn("Plan: 2 stages", done.stderr)
         self.assertIn("step 60/60", done.stderr)
-        self.assertNotIn("\r", done.stderr)
+        self.assertNotRegex(done.stderr, r"[\r\x1b]")
         self.assertRegex(done.stdout, r"\ATrained 60 steps .*\nSaved the weights to .*\n\Z")
 
     def test_every_transport_gives_the_same_bits(self):
