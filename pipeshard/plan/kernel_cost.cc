@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/scratch.h"
 #include "pipeshard/plan/window.h"
 
 namespace pipeshard {
@@ -91,7 +92,21 @@ KernelWork AttentionWork(const Kernel& kernel, const DeviceSpec& device) {
           .operations = scores * (OperationsOf(proto::FN_EXP) + (is_gradient ? 6 : 3))};
 }
 
-// A convolution is a product with a copy of its input's patches, unless each plane stands alone.
+// Each column of a CPU's product is a channel. It copies the images, and for each tile of positions
+// the weights.
+KernelWork CpuConvolutionWork(const WindowedShape& shape, ProductShape product,
+                              const DeviceSpec& device) {
+  constexpr double kOperationsPerCopy = 3;
+  std::swap(product.rows, product.columns);
+  const double tiles = std::ceil(product.rows / kConvolutionPositions);
+  const double copies =
+      tiles * product.depth * product.columns +
+      product.rows * (static_cast<double>(shape.input_channels) + product.columns);
+  return {.flops = PaddedFlops(product, device),
+          .operations = kOperationsPerCopy * product.batch * copies};
+}
+
+// A convolution is a product with its input's patches, unless each plane stands alone.
 KernelWork WindowedWork(const Kernel& kernel, const DeviceSpec& device) {
   const WindowedShape shape = WindowedShapeOf(kernel);
   const ProductShape product = {
@@ -101,6 +116,7 @@ KernelWork WindowedWork(const Kernel& kernel, const DeviceSpec& device) {
       .depth = static_cast<double>(shape.input_channels) * static_cast<double>(shape.taps())};
   const double patches = product.batch * product.columns * product.depth;
   if (shape.IsPlanewise()) return {.operations = 2 * patches * product.rows};
+  if (device.is_cpu()) return CpuConvolutionWork(shape, product, device);
   return {.flops = PaddedFlops(product, device), .operations = 2 * patches};
 }
 

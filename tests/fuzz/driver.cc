@@ -13,7 +13,6 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "google/protobuf/stubs/logging.h"
 #include "pipeshard/base/check.h"
 #include "pipeshard/launcher/stopwatch.h"
 #include "pipeshard/proto/checkpoint.pb.h"
@@ -23,6 +22,10 @@
 #include "tests/fuzz/resize.h"
 #include "tests/fuzz/seeds.h"
 #include "tests/fuzz/support.h"
+
+#if GOOGLE_PROTOBUF_VERSION >= 4022000
+#include "absl/log/globals.h"
+#endif
 
 // The build gives each target's LLVMFuzzerTestOneInput one of these names.
 using Target = int(const uint8_t* data, size_t size);
@@ -102,7 +105,12 @@ bool Run(absl::string_view chosen, absl::string_view seed_text, absl::string_vie
   }
   const rlimit memory = {kMostMemory, kMostMemory};
   PIPESHARD_CHECK(setrlimit(RLIMIT_DATA, &memory) == 0);
-  const google::protobuf::LogSilencer silencer;  // Of strings that are not UTF-8.
+  // Protobuf logs each string that is not UTF-8.
+#if GOOGLE_PROTOBUF_VERSION < 4022000
+  const google::protobuf::LogSilencer silencer;
+#else
+  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
+#endif
   std::printf("working in %s\n", ScratchPath("").c_str());
   const Reader readers[] = {
       {"safetensors", fuzz_safetensors, SafetensorsSeeds},
