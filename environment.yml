@@ -1,0 +1,26 @@
+# What the build and the tests need, from conda-forge. See docs/install.md.
+name: pipeshard
+channels:
+  - conda-forge
+dependencies:
+  - c-compiler
+  - cxx-compiler
+  - cmake >=3.25
+  - ninja
+  - make
+  - ccache
+  - pkg-config
+  - python >=3.11
+  - libgrpc
+  - libprotobuf
+  - libabseil
+  - onednn >=3 *omp*
+  - libhwy
+  - cli11
+  - nlohmann_json
+  - xxhash
+  - re2
+  - ucx
+  - openssl
+  - gtest
+  - gmock
