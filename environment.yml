@@ -11,6 +11,7 @@ dependencies:
   - ccache
   - pkg-config
   - python >=3.11
+  - pip
   - libgrpc
   - libprotobuf
   - libabseil

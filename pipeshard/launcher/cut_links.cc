@@ -81,7 +81,8 @@ absl::Status ReportCutLinks(PhysicalMeshGroup& group, const proto::ConnectReques
 
 std::vector<int> HostsCutFromPeers(const absl::Status& failure) {
   proto::Hosts cut;
-  cut.ParseFromString(std::string(failure.GetPayload(kCutHostsPayload).value_or(absl::Cord())));
+  const absl::Cord payload = failure.GetPayload(kCutHostsPayload).value_or(absl::Cord());
+  if (!cut.ParseFromString(std::string(payload))) return {};
   return {cut.hosts().begin(), cut.hosts().end()};
 }
 

@@ -44,6 +44,11 @@ void SetLiveness(grpc::ChannelArguments& arguments, ChannelUse use) {
   constexpr int kPingMilliseconds = 2000;
   constexpr int kAnswerMilliseconds = 5000;
   constexpr int kPeerPingMilliseconds = 10'000;
+  constexpr int kPeerAnswerMilliseconds = 20'000;
+  for (const char* name : kPingTimeoutArguments) {
+    arguments.SetInt(name,
+                     use == ChannelUse::kPeer ? kPeerAnswerMilliseconds : kAnswerMilliseconds);
+  }
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   if (use == ChannelUse::kPeer) {
     arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kPeerPingMilliseconds);
@@ -51,7 +56,6 @@ void SetLiveness(grpc::ChannelArguments& arguments, ChannelUse use) {
     return;
   }
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kAnswerMilliseconds);
   // Despite its name, this is how long an attempt to connect may take.
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kAnswerMilliseconds);
 }

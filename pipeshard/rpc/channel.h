@@ -3,6 +3,7 @@
 
 #include <grpcpp/grpcpp.h>
 
+#include <array>
 #include <memory>
 #include <string>
 
@@ -10,6 +11,11 @@
 #include "pipeshard/rpc/caller.h"
 
 namespace pipeshard {
+
+// The arguments that say how many milliseconds a ping may go unanswered. Older releases of gRPC
+// know only the first. Newer ones obey the second, which no public header names.
+inline constexpr std::array kPingTimeoutArguments = {GRPC_ARG_KEEPALIVE_TIMEOUT_MS,
+                                                     "grpc.http2.ping_timeout_ms"};
 
 enum class ChannelUse {
   kLauncher,  // A worker that stops answering fails its calls within seven seconds.

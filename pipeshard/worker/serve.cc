@@ -33,7 +33,9 @@ void ConfigureDaemon(grpc::ServerBuilder& builder) {
   constexpr int kPingMilliseconds = 2000;
   constexpr int kAnswerMilliseconds = 7000;
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kAnswerMilliseconds);
+  for (const char* name : kPingTimeoutArguments) {
+    builder.AddChannelArgument(name, kAnswerMilliseconds);
+  }
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
 }
 

@@ -2,7 +2,6 @@
 
 import os
 import unittest
-from pathlib import Path
 
 from support import TINY_GPT, ProgramTest, live_processes, wait_until
 
@@ -18,8 +17,7 @@ class CoresTest(ProgramTest):
         job = self.start(*words, "--metrics", self.metrics, enter=on_two_cores)
         wait_until(self.steps_taken)
         workers = [pid for pid, parent in live_processes().items() if parent == job.pid]
-        threads = [int(task.name) for pid in workers for task in Path(f"/proc/{pid}/task").iterdir()]
-        masks = [mask_of(thread) for thread in threads]
+        masks = [mask_of(int(name)) for pid in workers for name in os.listdir(f"/proc/{pid}/task")]
         job.kill()
         job.wait()
         return sorted(min(mask) for mask in masks if len(mask) == 1)

@@ -8,11 +8,11 @@ from support import TINY_GPT, ProgramTest
 class HelpTest(ProgramTest):
     def test_the_version_and_no_command(self):
         self.assertRegex(self.call("--version").stdout, r"\Apipeshard \d+\.\d+\.\d+\n\Z")
-        self.assertIn("Usage:", self.call(status=2).stderr)
+        self.assertIn("pipeshard [OPTIONS]", self.call(status=2).stderr)
 
     def test_each_command_has_examples_of_its_own_flags(self):
         listing, overview = self.call("--help").stdout.split("Examples:")
-        commands = re.findall(r"^  ([a-z]+)  ", listing.split("Subcommands:")[1], re.M)
+        commands = re.findall(r"^  ([a-z]+)  ", listing.lower().split("subcommands:")[1], re.M)
         self.assertIn("train", commands)
         for command in commands:
             with self.subTest(command):

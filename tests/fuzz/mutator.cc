@@ -19,7 +19,7 @@ using MessagesByType = std::map<std::string, std::vector<Message*>>;
 constexpr const char* kDigits = "0123456789";
 
 void Collect(Message& message, MessagesByType& found) {
-  found[message.GetTypeName()].push_back(&message);
+  found[std::string(message.GetTypeName())].push_back(&message);
   const Reflection& access = *message.GetReflection();
   std::vector<const FieldDescriptor*> fields;
   access.ListFields(message, &fields);
@@ -168,7 +168,7 @@ void Mutator::ChangeValue(Message& message, const FieldDescriptor* field, int in
     case FieldDescriptor::CPPTYPE_MESSAGE:
       if (&donor != &message) {
         const std::string bytes = access.GetMessage(donor, field).SerializeAsString();
-        access.MutableMessage(&message, field)->ParseFromString(bytes);
+        std::ignore = access.MutableMessage(&message, field)->ParseFromString(bytes);
       }
       return;
     default:

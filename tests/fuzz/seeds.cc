@@ -180,7 +180,8 @@ Seeds KernelSeeds() {
   const auto& all_kinds = *proto::Kernel::descriptor()->FindOneofByName("kind");
   for (int i = 0; i < all_kinds.field_count(); ++i) {
     if (kinds.contains(all_kinds.field(i)->number())) continue;
-    std::fprintf(stderr, "no seed has a kernel '%s'\n", all_kinds.field(i)->name().c_str());
+    std::fprintf(stderr, "no seed has a kernel '%s'\n",
+                 std::string(all_kinds.field(i)->name()).c_str());
   }
   PIPESHARD_CHECK(std::ssize(kinds) == all_kinds.field_count());
   Seeds seeds;

@@ -1,15 +1,28 @@
 #include "pipeshard/launcher/cli/usage.h"
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/cli/suggestion.h"
 
 namespace pipeshard::cli {
 namespace {
+
+// Later releases of CLI11 wrap a footer, which would break its commands in two.
+class VerbatimFooter : public CLI::Formatter {
+ public:
+  std::string make_footer(const CLI::App* /*app*/) const override { return ""; }
+  std::string make_help(const CLI::App* app, std::string name,
+                        CLI::AppFormatMode mode) const override {
+    const std::string help = Formatter::make_help(app, std::move(name), mode);
+    return absl::StrCat(absl::StripTrailingAsciiWhitespace(help), "\n\n", app->get_footer(), "\n");
+  }
+};
 
 struct CommandExamples {
   const char* command;
@@ -82,9 +95,11 @@ void AddExamples(CLI::App& app) {
   for (const auto& [command, arguments] : AllExamples()) {
     const std::string start = absl::StrCat("  pipeshard ", command, " ");
     absl::StrAppend(&overview, start, arguments.front(), "\n");
-    app.get_subcommand(command)->footer(
-        absl::StrCat("Examples:\n", start, absl::StrJoin(arguments, "\n" + start)));
+    app.get_subcommand(command)
+        ->formatter(std::make_shared<VerbatimFooter>())
+        ->footer(absl::StrCat("Examples:\n", start, absl::StrJoin(arguments, "\n" + start)));
   }
+  app.formatter(std::make_shared<VerbatimFooter>());
   app.footer(overview +
              "\nThe exit status is 0 on success, 2 for bad usage or input, and 1 for a failure "
              "while running.");

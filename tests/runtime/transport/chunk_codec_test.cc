@@ -32,10 +32,13 @@ TEST(ChunkCodecTest, WritesWhatTheGeneratedCodeReads) {
   BatchCursor batch = {messages};
   proto::Chunk chunk;
   ASSERT_TRUE(chunk.ParseFromString(NextChunk(batch, 12)));
-  EXPECT_EQ(chunk.ShortDebugString(),
-            R"(message_bytes: 3 data: "abcdefghijk" later_message_bytes: 10)");
+  EXPECT_EQ(chunk.message_bytes(), 3);
+  EXPECT_EQ(chunk.data(), "abcdefghijk");
+  EXPECT_THAT(chunk.later_message_bytes(), testing::ElementsAre(10));
   ASSERT_TRUE(chunk.ParseFromString(NextChunk(batch, 12)));
-  EXPECT_EQ(chunk.ShortDebugString(), R"(message_bytes: 10 data: "lm")");
+  EXPECT_EQ(chunk.message_bytes(), 10);
+  EXPECT_EQ(chunk.data(), "lm");
+  EXPECT_THAT(chunk.later_message_bytes(), testing::IsEmpty());
   EXPECT_TRUE(batch.empty());
 }
 
