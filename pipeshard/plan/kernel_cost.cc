@@ -94,14 +94,18 @@ KernelWork AttentionWork(const Kernel& kernel, const DeviceSpec& device) {
 
 // Each column of a CPU's product is a channel. It copies the images, and for each tile of positions
 // the weights.
-KernelWork CpuConvolutionWork(const WindowedShape& shape, ProductShape product,
+KernelWork CpuConvolutionWork(const Kernel& kernel, const WindowedShape& shape,
                               const DeviceSpec& device) {
   constexpr double kOperationsPerCopy = 3;
-  std::swap(product.rows, product.columns);
+  auto sources = static_cast<double>(shape.input_channels);
+  auto targets = static_cast<double>(shape.output_channels);
+  if (kernel.has_convolution_input_gradient()) std::swap(sources, targets);
+  const ProductShape product = {.batch = static_cast<double>(shape.groups),
+                                .rows = static_cast<double>(shape.batch * shape.positions()),
+                                .columns = targets,
+                                .depth = sources * static_cast<double>(shape.taps())};
   const double tiles = std::ceil(product.rows / kConvolutionPositions);
-  const double copies =
-      tiles * product.depth * product.columns +
-      product.rows * (static_cast<double>(shape.input_channels) + product.columns);
+  const double copies = tiles * product.depth * targets + product.rows * (sources + targets);
   return {.flops = PaddedFlops(product, device),
           .operations = kOperationsPerCopy * product.batch * copies};
 }
@@ -116,7 +120,7 @@ KernelWork WindowedWork(const Kernel& kernel, const DeviceSpec& device) {
       .depth = static_cast<double>(shape.input_channels) * static_cast<double>(shape.taps())};
   const double patches = product.batch * product.columns * product.depth;
   if (shape.IsPlanewise()) return {.operations = 2 * patches * product.rows};
-  if (device.is_cpu()) return CpuConvolutionWork(shape, product, device);
+  if (device.is_cpu()) return CpuConvolutionWork(kernel, shape, device);
   return {.flops = PaddedFlops(product, device), .operations = 2 * patches};
 }
 

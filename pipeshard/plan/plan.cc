@@ -15,7 +15,7 @@ namespace pipeshard {
 namespace {
 
 constexpr absl::string_view kMagic = "PSHDPLAN";
-constexpr uint64_t kFormatVersion = 2;
+constexpr uint64_t kFormatVersion = 3;
 
 struct Header {
   std::array<char, kMagic.size()> magic;

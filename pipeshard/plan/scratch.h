@@ -33,7 +33,7 @@ inline constexpr int64_t kPlaneOverrun = 64;
 int64_t SpreadRowFloats(int64_t columns);
 // The distance between the rows of a copied block of a product's first operand.
 int64_t CopiedRowFloats(int64_t depth);
-// The room for those conversions of a view; none unless it is bfloat16.
+// The room to convert a view by kStagingBlock; none unless it is bfloat16.
 int64_t StagingBytes(const proto::View& view);
 
 // The floats in each part of the scratch of a convolution that is not planewise, in this order.

@@ -158,6 +158,8 @@ TEST_P(ExactProductTest, TakesBytesInMultiplesOf16) {
 TEST_P(ExactProductTest, CutsEachDimensionIntoBlocks) {
   for (const Shape& size :
        std::vector<Shape>{{53, kMatMulPanelColumns + 17, 5},
+                          {50, 24, 130},
+                          {50, 48, 130},
                           {59, 19, kMatMulPanelRows + 1},
                           {kMatMulBlockRows + 7, 33, 3},
                           {49, kMatMulPanelColumns + 1, kMatMulPanelRows + 3}}) {

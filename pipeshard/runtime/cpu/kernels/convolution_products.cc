@@ -170,7 +170,7 @@ class Group {
 
   static void MultiplyPadded(int64_t rows, const ListedFactor& a, Panel panel,
                              const Destination& to, Lookahead& sooner, Lookahead& later) {
-    panel.columns = RoundUp(panel.columns, kPatchColumns);
+    panel.columns = RoundUp(panel.columns, kLanes);
     MultiplyPanel(rows, a, panel, to, sooner, later);
   }
 

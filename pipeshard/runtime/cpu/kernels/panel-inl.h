@@ -64,8 +64,8 @@ struct Destination {
   Matrix<float> sum;
 };
 
-// The panel's columns must be whole slivers.
-template <int kRows, typename Factor>
+// Uses the first kVectors vectors of each sliver, whatever its width.
+template <int kRows, int kVectors, typename Factor>
 HWY_NOINLINE void MultiplySlivers(const Factor& a, const Panel& b, const Destination& to,
                                   Lookahead& shared_ahead) {
   Lookahead ahead = shared_ahead;  // A copy can stay in registers.
@@ -73,12 +73,12 @@ HWY_NOINLINE void MultiplySlivers(const Factor& a, const Panel& b, const Destina
     float* sum = to.sum.data + column;
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
-      __builtin_prefetch(sum + i * to.sum.row_stride + kPatchColumns - 1, 1);
+      __builtin_prefetch(sum + i * to.sum.row_stride + kVectors * kLanes - 1, 1);
       if (kPatchColumns > kMatMulPadding) __builtin_prefetch(sum + i * to.sum.row_stride, 1);
     }
     float* addend = to.addend.data != nullptr ? to.addend.data + column : nullptr;
-    MultiplyPatch<kRows>(b.depth, a, b.Sliver(column), {addend, to.addend.row_stride},
-                         {sum, to.sum.row_stride}, ahead);
+    MultiplyPatch<kRows, kVectors>(b.depth, a, b.Sliver(column), {addend, to.addend.row_stride},
+                                   {sum, to.sum.row_stride}, ahead);
   }
   shared_ahead = ahead;
 }
@@ -88,13 +88,15 @@ HWY_INLINE void MultiplyStrip(const Factor& a, const Panel& b, const Destination
                               Lookahead& ahead) {
   const int64_t rest = b.columns % kPatchColumns;
   const int64_t whole = b.columns - rest;
-  MultiplySlivers<kRows>(a, {b.data, b.depth, whole}, to, ahead);
+  if (whole > 0) MultiplySlivers<kRows, kPatchVectors>(a, {b.data, b.depth, whole}, to, ahead);
   if (rest == 0) return;
-  HWY_ALIGN std::array<float, kRows* kPatchColumns> spare = {};
+  const Panel last = {b.Sliver(whole).data, b.depth, rest};
   const Destination edge = to.From(0, whole);
+  if (rest == kLanes) return MultiplySlivers<kRows, 1>(a, last, edge, ahead);
+  HWY_ALIGN std::array<float, kRows* kPatchColumns> spare = {};
   const Matrix<float> patch = {spare.data(), kPatchColumns};
   if (edge.addend.data != nullptr) CopyMatrix(kRows, rest, edge.addend, patch);
-  MultiplySlivers<kRows>(a, {b.Sliver(whole).data, b.depth, kPatchColumns}, {patch, patch}, ahead);
+  MultiplySlivers<kRows, kPatchVectors>(a, last, {patch, patch}, ahead);
   CopyMatrix(kRows, rest, patch, edge.sum);
 }
 

@@ -23,7 +23,6 @@ inline constexpr int64_t kPatchColumns = kPatchVectors * kLanes;
 struct StridedFactor {
   const float* Row(int64_t i) const { return matrix.data + i * matrix.row_stride; }
   int64_t Column(int64_t k) const { return k * matrix.column_stride; }
-  StridedFactor FromRow(int64_t i) const { return {matrix.From(i, 0)}; }
 
   Matrix<float> matrix;
 };
@@ -34,17 +33,17 @@ struct FetchNothing {
   void FetchLine() {}
 };
 
-// Sets kRows rows and kPatchColumns columns of c to a b, plus `addend` if that has data.
-template <int kRows, typename Factor, typename Ahead>
+// Sets kRows rows of kVectors vectors of c to a b, plus `addend` if that has data.
+template <int kRows, int kVectors = kPatchVectors, typename Factor, typename Ahead>
 HWY_INLINE void MultiplyPatch(int64_t depth, const Factor& a, Matrix<float> b, Matrix<float> addend,
                               Matrix<float> c, Ahead& ahead) {
   std::array<const float*, kRows> rows;
-  std::array<std::array<Vector, kPatchVectors>, kRows> sums;
+  std::array<std::array<Vector, kVectors>, kRows> sums;
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
     rows[i] = a.Row(i);
 #pragma GCC unroll 4
-    for (int j = 0; j < kPatchVectors; ++j) sums[i][j] = Splat(0);
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = Splat(0);
   }
   const auto step = [&](int64_t k) HWY_ATTR __attribute__((always_inline)) {
     const int64_t column = a.Column(k);
@@ -52,7 +51,7 @@ HWY_INLINE void MultiplyPatch(int64_t depth, const Factor& a, Matrix<float> b, M
     for (int i = 0; i < kRows; ++i) {
       const Vector factor = Splat(rows[i][column]);
 #pragma GCC unroll 4
-      for (int j = 0; j < kPatchVectors; ++j) {
+      for (int j = 0; j < kVectors; ++j) {
         sums[i][j] = hn::MulAdd(factor, Load(&b(k, 0) + j * kLanes), sums[i][j]);
       }
     }
@@ -70,7 +69,7 @@ HWY_INLINE void MultiplyPatch(int64_t depth, const Factor& a, Matrix<float> b, M
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < kPatchVectors; ++j) {
+    for (int j = 0; j < kVectors; ++j) {
       if (addend.data != nullptr)
         sums[i][j] = hn::Add(sums[i][j], Load(&addend(i, 0) + j * kLanes));
       Store(sums[i][j], &c(i, 0) + j * kLanes);
