@@ -21,9 +21,13 @@ function(pipeshard_keep_cache_in_build_tree)
   set_property(TEST ${tests} APPEND PROPERTY ENVIRONMENT XDG_CACHE_HOME=${PROJECT_BINARY_DIR}/cache)
 endfunction()
 
+add_library(strict_transport STATIC support/strict_transport.cc)
+target_link_libraries(strict_transport PUBLIC pipeshard_runtime)
+pipeshard_set_options(strict_transport)
+
 pipeshard_add_test(transport FOLDERS runtime/transport
-  LIBRARIES pipeshard_runtime pipeshard_worker_proto hwy::hwy)
-pipeshard_add_test(collectives FOLDERS runtime/collectives LIBRARIES pipeshard_runtime)
+  LIBRARIES strict_transport pipeshard_worker_proto hwy::hwy)
+pipeshard_add_test(collectives FOLDERS runtime/collectives LIBRARIES strict_transport)
 add_executable(collectives_rank runtime/collectives/program/rank.cc)
 target_link_libraries(collectives_rank PRIVATE pipeshard_runtime)
 pipeshard_set_options(collectives_rank)
@@ -125,11 +129,11 @@ target_compile_options(test_op_cases PRIVATE -O0)
 
 pipeshard_add_test(compiler FOLDERS compiler plan runtime/support LIBRARIES test_op_cases)
 # It starts no gRPC threads, so it can count allocations.
-pipeshard_add_test(runtime FOLDERS runtime runtime/support LIBRARIES pipeshard_runtime)
+pipeshard_add_test(runtime FOLDERS runtime runtime/support LIBRARIES strict_transport)
 pipeshard_add_test(worker FOLDERS worker runtime/support
   LIBRARIES pipeshard_worker pipeshard_worker_proto)
 pipeshard_add_test(training FOLDERS training
-  LIBRARIES test_op_cases pipeshard_launcher pipeshard_runtime pipeshard_worker_proto)
+  LIBRARIES test_op_cases pipeshard_launcher strict_transport pipeshard_worker_proto)
 target_sources(training_test PRIVATE compiler/onnx/support.cc)
 add_dependencies(training_test pipeshard_cli)
 

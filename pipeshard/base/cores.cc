@@ -5,9 +5,8 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
-#include <vector>
 
-#include "absl/strings/str_split.h"
+#include "pipeshard/base/control_groups.h"
 
 namespace pipeshard {
 namespace {
@@ -27,22 +26,10 @@ std::optional<double> ReadCpuQuota(const std::filesystem::path& folder) {
 }  // namespace
 
 std::optional<double> FindCpuQuota(const std::string& root) {
-  using std::filesystem::path;
   std::optional<double> least;
-  std::ifstream groups(path(root) / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    // "NUMBER:CONTROLLERS:PATH", where version 2 names no controller.
-    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() != 3) continue;
-    const std::vector<std::string> controllers = absl::StrSplit(fields[1], ',');
-    if (!fields[1].empty() && std::ranges::count(controllers, "cpu") == 0) continue;
-    const path mount = path(root) / "sys/fs/cgroup" / (fields[1].empty() ? "" : "cpu");
-    // A group is also bound by the groups above it.
-    for (path group = path(fields[2]).relative_path();; group = group.parent_path()) {
-      const std::optional<double> quota = ReadCpuQuota(mount / group);
-      if (quota && (!least || *quota < *least)) least = quota;
-      if (group.empty()) break;
-    }
+  for (const ControlGroup& group : FindControlGroups("cpu", root)) {
+    const std::optional<double> quota = ReadCpuQuota(group.folder);
+    if (quota && (!least || *quota < *least)) least = quota;
   }
   return least;
 }

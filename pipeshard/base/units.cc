@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 
 namespace pipeshard {
 namespace {
@@ -33,6 +34,14 @@ std::string FormatCount(int64_t count) {
 
 std::string Plural(int64_t count, absl::string_view noun, absl::string_view suffix) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : suffix);
+}
+
+std::string JoinSome(std::vector<std::string> items, size_t most, absl::string_view separator) {
+  if (items.size() > most) {
+    items[most] = absl::StrCat("and ", items.size() - most, " more");
+    items.resize(most + 1);
+  }
+  return absl::StrJoin(items, separator);
 }
 
 }  // namespace pipeshard

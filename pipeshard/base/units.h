@@ -1,8 +1,9 @@
-// Quantities as people read them.
+// Quantities and lists as people read them.
 #pragma once
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/strings/string_view.h"
 
@@ -13,5 +14,8 @@ std::string FormatSeconds(double seconds);                 // "12.3 ms"
 std::string FormatCount(int64_t count);                    // "16.0M"
 std::string Plural(int64_t count, absl::string_view noun,  // "1 stage", "2 stages"
                    absl::string_view suffix = "s");
+
+// Joins the first `most` items, and says how many more there are: "a; b; and 3 more".
+std::string JoinSome(std::vector<std::string> items, size_t most, absl::string_view separator);
 
 }  // namespace pipeshard

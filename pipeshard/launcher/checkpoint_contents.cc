@@ -6,7 +6,6 @@
 #include <map>
 #include <string>
 
-#include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/checkpoint_manifest.h"
@@ -231,11 +230,8 @@ absl::Status CheckSameRun(const Manifest& stored, const Manifest& own) {
     AddDifferences(FactsOfOptimizer(stored), FactsOfOptimizer(own), differences);
   }
   if (differences.empty()) return absl::OkStatus();
-  if (differences.size() > kShown) {
-    differences[kShown] = absl::StrCat("and ", differences.size() - kShown, " more");
-    differences.resize(kShown + 1);
-  }
-  return InvalidArgument("it is the checkpoint of another run: ", absl::StrJoin(differences, "; "));
+  return InvalidArgument("it is the checkpoint of another run: ",
+                         JoinSome(differences, kShown, "; "));
 }
 
 std::vector<int> StatesToRestore(const proto::Plan& plan, const Manifest& stored) {

@@ -75,14 +75,11 @@ absl::StatusOr<int64_t> AddRows(const proto::Plan& plan, const NamedTensors& bat
 std::string DescribeTensors(const TensorTypes& tensors) {
   constexpr size_t kShown = 12;
   std::vector<std::string> texts;
+  texts.reserve(tensors.size());
   for (const auto& [name, type] : tensors) {
-    if (texts.size() == kShown) {
-      texts.push_back(absl::StrCat("and ", tensors.size() - kShown, " more"));
-      break;
-    }
     texts.push_back(absl::StrCat("'", name, "' ", type.ToString()));
   }
-  return texts.empty() ? "no tensor" : absl::StrJoin(texts, ", ");
+  return texts.empty() ? "no tensor" : JoinSome(texts, kShown, ", ");
 }
 
 absl::StatusOr<std::vector<MatchedInput>> MatchInputs(const proto::Plan& plan,

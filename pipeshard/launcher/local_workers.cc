@@ -17,6 +17,7 @@
 #include "pipeshard/launcher/gpus.h"
 #include "pipeshard/launcher/machine.h"
 #include "pipeshard/plan/planned_cluster.h"
+#include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
 namespace {
@@ -27,11 +28,11 @@ using CoresByHost = std::vector<std::vector<int>>;
 // that fills this process's cores gives each device its own. A smaller one leaves that to Linux,
 // which knows what else is running.
 CoresByHost DivideCores(const proto::Plan& plan) {
-  const auto& devices = plan.devices_per_host();
-  CoresByHost cores(devices.size());
-  if (std::reduce(devices.begin(), devices.end()) != AllowedCores()) return cores;
-  for (int host = 0, next = 0; host < devices.size(); ++host) {
-    while (std::ssize(cores[host]) < devices[host]) cores[host].push_back(next++);
+  CoresByHost cores(plan.devices_per_host_size());
+  if (NeedsOf(plan).devices != AllowedCores()) return cores;
+  int next = 0;
+  for (const DevicePlace& place : DevicePlaces(plan)) {
+    if (place.mesh >= 0) cores[place.host].push_back(next++);
   }
   return cores;
 }

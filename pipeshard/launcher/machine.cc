@@ -3,10 +3,9 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <fstream>
 #include <vector>
 
-#include "absl/strings/str_split.h"
+#include "pipeshard/base/free_memory.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/planned_cluster.h"
@@ -14,30 +13,6 @@
 
 namespace pipeshard {
 namespace {
-
-using std::filesystem::path;
-
-void AddAvailableMemory(const path& file, std::vector<MemoryLimit>& limits) {
-  std::ifstream stream(file);
-  for (std::string word; stream >> word;) {
-    int64_t kibibytes = 0;
-    if (word == "MemAvailable:" && stream >> kibibytes) {
-      limits.push_back({kibibytes * 1024, "MemAvailable in " + file.string()});
-    }
-  }
-}
-
-// A group is also bound by the limits of the groups above it.
-void AddGroupLimits(const path& mount, path group, const char* file_name,
-                    std::vector<MemoryLimit>& limits) {
-  while (true) {
-    const path file = mount / group / file_name;
-    int64_t bytes = 0;
-    if (std::ifstream(file) >> bytes) limits.push_back({bytes, "cgroup limit " + file.string()});
-    if (group.empty()) return;
-    group = group.parent_path();
-  }
-}
 
 absl::Status CheckDescriptors(int hosts, int devices) {
   // Two pipes and two sockets for each worker, and room for gRPC's own descriptors and our files.
@@ -67,25 +42,6 @@ MachineNeeds NeedsOf(const proto::Plan& plan) {
   return needs;
 }
 
-std::optional<MemoryLimit> FindMemoryLimit(const path& root) {
-  std::vector<MemoryLimit> limits;
-  AddAvailableMemory(root / "proc/meminfo", limits);
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    // "NUMBER:CONTROLLERS:PATH", where version 2 names no controller.
-    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() != 3) continue;
-    const path group = path(fields[2]).relative_path();
-    if (fields[1].empty()) {
-      AddGroupLimits(root / "sys/fs/cgroup", group, "memory.max", limits);
-    } else if (fields[1] == "memory") {
-      AddGroupLimits(root / "sys/fs/cgroup/memory", group, "memory.limit_in_bytes", limits);
-    }
-  }
-  if (limits.empty()) return std::nullopt;
-  return std::ranges::min(limits, {}, &MemoryLimit::bytes);
-}
-
 absl::Status CheckFitsThisMachine(const MachineNeeds& needs) {
   if (needs.hosts > kMaxLocalHosts || needs.devices > kMaxLocalDevices) {
     return InvalidArgument("the plan has ", Plural(needs.hosts, "host"), " and ",
@@ -93,11 +49,11 @@ absl::Status CheckFitsThisMachine(const MachineNeeds& needs) {
                            kMaxLocalHosts, " hosts and ", kMaxLocalDevices,
                            " devices; compile for a smaller mesh");
   }
-  const std::optional<MemoryLimit> limit = FindMemoryLimit();
-  if (limit && needs.memory_bytes > limit->bytes) {
-    return InvalidArgument("the plan needs ", FormatBytes(needs.memory_bytes),
-                           " of memory, and this machine offers ", FormatBytes(limit->bytes), " (",
-                           limit->source, "); use more microbatches, a smaller batch or fewer ",
+  const FreeMemory room = FindFreeMemory();
+  if (needs.memory_bytes > room.bytes) {
+    return InvalidArgument("the plan needs ", FormatBytes(needs.memory_bytes), " of memory, and ",
+                           room.owner, " has ", FormatBytes(room.bytes),
+                           " free; use more microbatches, a smaller batch or fewer ",
                            "devices in a stage");
   }
   return CheckDescriptors(needs.hosts, needs.devices);

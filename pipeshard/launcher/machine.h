@@ -2,9 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
-#include <optional>
-#include <string>
 
 #include "absl/status/status.h"
 
@@ -23,15 +20,6 @@ struct MachineNeeds {
 };
 
 MachineNeeds NeedsOf(const proto::Plan& plan);
-
-struct MemoryLimit {
-  int64_t bytes = 0;
-  std::string source;  // The file that states it.
-};
-
-// The least of the available memory and the limits of this process's control groups, of version 1
-// or 2. `root` is where proc/ and sys/ lie.
-std::optional<MemoryLimit> FindMemoryLimit(const std::filesystem::path& root = "/");
 
 absl::Status CheckFitsThisMachine(const MachineNeeds& needs);
 

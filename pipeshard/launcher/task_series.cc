@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <chrono>
 
-#include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/base/units.h"
 #include "pipeshard/launcher/stopwatch.h"
 
 namespace pipeshard {
@@ -19,11 +19,7 @@ constexpr double kRootCauseSeconds = 0.25;
 
 std::string ListTasks(std::vector<std::string> tasks) {
   constexpr size_t kShown = 8;
-  if (tasks.size() > kShown) {
-    tasks[kShown] = absl::StrCat("and ", tasks.size() - kShown, " more");
-    tasks.resize(kShown + 1);
-  }
-  return tasks.empty() ? "none" : absl::StrJoin(tasks, "; ");
+  return tasks.empty() ? "none" : JoinSome(std::move(tasks), kShown, "; ");
 }
 
 }  // namespace

@@ -10,13 +10,6 @@
 namespace pipeshard {
 namespace {
 
-Interval EvenPart(Interval whole, int64_t parts, int64_t part) {
-  const int64_t share = whole.size() / parts;
-  const int64_t extra = whole.size() % parts;
-  const int64_t begin = whole.begin + part * share + std::min(part, extra);
-  return {begin, begin + share + (part < extra ? 1 : 0)};
-}
-
 void AppendAxis(std::string* text, const AxisLayout& axis) {
   if (const auto* split = std::get_if<Split>(&axis)) {
     const DimFactor& factor = split->factor;
@@ -30,6 +23,13 @@ void AppendAxis(std::string* text, const AxisLayout& axis) {
 }
 
 }  // namespace
+
+Interval EvenPart(Interval whole, int64_t parts, int64_t part) {
+  const int64_t share = whole.size() / parts;
+  const int64_t extra = whole.size() % parts;
+  const int64_t begin = whole.begin + part * share + std::min(part, extra);
+  return {begin, begin + share + (part < extra ? 1 : 0)};
+}
 
 std::vector<Interval> SplitEvenly(int64_t size, int64_t parts) {
   std::vector<Interval> intervals(parts);

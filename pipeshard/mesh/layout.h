@@ -24,6 +24,8 @@ struct Interval {
 // `parts` consecutive intervals that cover 0 to `size`, the larger ones first. Some are empty if
 // there are more parts than elements.
 std::vector<Interval> SplitEvenly(int64_t size, int64_t parts);
+// One of those, of any interval.
+Interval EvenPart(Interval whole, int64_t parts, int64_t part);
 
 // Every position along the axis holds the whole value.
 struct Replicated {

@@ -8,13 +8,6 @@ namespace {
 bool HasRows(proto::MeshAxes axes) { return (axes & proto::ROW_AXIS) != 0; }
 bool HasColumns(proto::MeshAxes axes) { return (axes & proto::COLUMN_AXIS) != 0; }
 
-Interval EvenPart(Interval whole, int64_t parts, int64_t part) {
-  const int64_t share = whole.size() / parts;
-  const int64_t extra = whole.size() % parts;
-  const int64_t begin = whole.begin + part * share + std::min(part, extra);
-  return {begin, begin + share + (part < extra ? 1 : 0)};
-}
-
 }  // namespace
 
 int MeshPlace::GroupSize(proto::MeshAxes axes) const {

@@ -3,9 +3,9 @@
 #include <fstream>
 
 #include "pipeshard/base/cores.h"
+#include "pipeshard/base/free_memory.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/rpc/version.h"
-#include "pipeshard/runtime/cpu/free_memory.h"
 #include "pipeshard/runtime/cuda_module.h"
 
 namespace pipeshard {

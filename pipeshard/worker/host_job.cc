@@ -6,6 +6,7 @@
 
 #include "pipeshard/base/clock.h"
 #include "pipeshard/base/file.h"
+#include "pipeshard/base/free_memory.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/plan_access.h"
@@ -13,7 +14,6 @@
 #include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/runtime/cpu/backend.h"
-#include "pipeshard/runtime/cpu/free_memory.h"
 #include "pipeshard/runtime/cuda_module.h"
 #include "pipeshard/runtime/plan_communication.h"
 #include "pipeshard/runtime/stall_detector.h"

@@ -1,11 +1,11 @@
 #include "pipeshard/worker/job_slot.h"
 
+#include <malloc.h>
+
 #include <numeric>
 
-#include <malloc.h>
-#include "pipeshard/base/cores.h"
-
 #include "absl/cleanup/cleanup.h"
+#include "pipeshard/base/cores.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/plan_access.h"
 #include "pipeshard/worker/descriptor_limit.h"

@@ -2,20 +2,13 @@
 
 #include <chrono>
 
-#include "pipeshard/proto/worker.grpc.pb.h"
 #include "pipeshard/rpc/channel.h"
+#include "pipeshard/worker/progress_question.h"
 
 namespace pipeshard {
 namespace {
 
 constexpr std::chrono::seconds kAnswerTime(1);
-
-struct Question {
-  grpc::ClientContext context;
-  std::unique_ptr<grpc::ClientAsyncResponseReader<proto::Progress>> call;
-  proto::Progress answer;
-  grpc::Status status;
-};
 
 }  // namespace
 
@@ -38,10 +31,10 @@ PeerProgress::~PeerProgress() = default;
 
 int64_t PeerProgress::Ask(int64_t awaited_runs) {
   grpc::CompletionQueue queue;
-  std::vector<Question> questions(peers_.size());
+  std::vector<ProgressQuestion> questions(peers_.size());
   for (size_t i = 0; i < peers_.size(); ++i) {
     Peer& peer = peers_[i];
-    Question& question = questions[i];
+    ProgressQuestion& question = questions[i];
     if (peer.stub == nullptr) {
       peer.stub =
           proto::Worker::NewStub(OpenChannel(peer.address, caller_.secrets, ChannelUse::kPeer));

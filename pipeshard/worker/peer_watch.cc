@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "pipeshard/base/clock.h"
-#include "pipeshard/proto/worker.grpc.pb.h"
 #include "pipeshard/rpc/channel.h"
 #include "pipeshard/runtime/transport/address.h"
+#include "pipeshard/worker/progress_question.h"
 
 namespace pipeshard {
 namespace {
@@ -22,18 +22,11 @@ constexpr double kSilenceSeconds = 7;
 constexpr double kLongestLapSeconds = 1;
 constexpr int kQuestionsPerCheck = 8;  // Bounds the cost in a large job.
 
-struct Ping {
-  grpc::ClientContext context;
-  std::unique_ptr<grpc::ClientAsyncResponseReader<proto::Progress>> call;
-  proto::Progress answer;
-  grpc::Status status;
-};
-
 struct WatchedHost {
   int host = 0;
   std::string address;
   std::unique_ptr<proto::Worker::Stub> stub;
-  std::unique_ptr<Ping> ping;  // The open one.
+  std::unique_ptr<ProgressQuestion> ping;  // The open one.
   double asked_at = -kAskEverySeconds;
   std::optional<double> silent_since;
 };
@@ -85,8 +78,8 @@ class PeerWatch::Questions {
     }
     host.asked_at = now_;
     host.silent_since = host.silent_since.value_or(now_);
-    host.ping = std::make_unique<Ping>();
-    Ping& ping = *host.ping;
+    host.ping = std::make_unique<ProgressQuestion>();
+    ProgressQuestion& ping = *host.ping;
     StampCall(ping.context, caller_);
     ping.call = host.stub->AsyncGetProgress(&ping.context, {}, &queue_);
     ping.call->Finish(&ping.answer, &ping.status, &host);

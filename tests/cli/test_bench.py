@@ -74,7 +74,7 @@ class BenchTest(ProgramTest):
         self.assert_refused(["bench"], "OP")
         self.assert_refused(["bench", "allreduce"], "all-reduce")
         self.assert_refused(["bench", "reduce", "--bytes", 6], "not a multiple of 4")
-        self.assert_refused(["bench", "reduce", "--bytes", 8, "500TiB"], "this machine offers")
+        self.assert_refused(["bench", "reduce", "--bytes", 8, "500TiB"], " free; use a smaller")
         self.assert_refused(["bench", "reduce", "--bytes", "1GiB", "--count", 10**5], "memory")
         self.assert_refused(["bench", "barrier", "--coalesce"], "--coalesce")
 

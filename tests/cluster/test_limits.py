@@ -50,4 +50,4 @@ class LimitTest(ClusterTest):
         words = [*SMALL_CGROUP, *command_line(["run", "plan", "--data", self.book])]
         done = subprocess.run(words, cwd=self.folder, capture_output=True, text=True, timeout=120)
         self.assertEqual(done.returncode, 2, done.stderr)
-        self.assertIn("offers 4.0 MiB (cgroup limit /sys/fs/cgroup", done.stderr)
+        self.assertRegex(done.stderr, r"cgroup /\S* has 4.0 MiB free")

@@ -223,7 +223,7 @@ class TlsTest(SecurityTest):
             ([*self.worker_tls[:5], locked], "locked.key needs a passphrase"),
             ([*self.worker_tls[:5], authority], f"{authority} holds no private key"),
             (["--tls-ca", key, *self.worker_tls[2:]], f"{key} holds no certificate"),
-            (self.authority.flags("old", days=-1), "old.pem has expired"),
+            (self.authority.flags("old", days=0), "old.pem has expired"),
         ]:
             with self.subTest(cause):
                 self.assert_refused(["worker", "--listen", "127.0.0.1:0", *flags], cause)

@@ -9,9 +9,9 @@
 #include "pipeshard/runtime/cpu/backend.h"
 #include "pipeshard/runtime/executor.h"
 #include "pipeshard/runtime/transport/local_transport.h"
-#include "pipeshard/runtime/transport/strict_transport.h"
 #include "tests/runtime/support/failure.h"
 #include "tests/runtime/support/plan_builder.h"
+#include "tests/support/strict_transport.h"
 
 namespace pipeshard {
 

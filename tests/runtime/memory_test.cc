@@ -3,8 +3,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include "pipeshard/base/free_memory.h"
 #include "pipeshard/runtime/cpu/arena.h"
-#include "pipeshard/runtime/cpu/free_memory.h"
 #include "tests/runtime/support/failure.h"
 
 namespace pipeshard {
@@ -42,6 +42,12 @@ TEST_F(FreeMemoryTest, ReadsTheFirstVersionOfCgroups) {
   Write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "9000\n");
   Write("sys/fs/cgroup/memory/job/memory.stat", "rss 5\ntotal_rss 1000\n");
   EXPECT_THAT(FindFreeMemory(root_), testing::FieldsAre(8000, "cgroup /job"));
+}
+
+TEST_F(FreeMemoryTest, FindsTheLimitOfAContainerAtTheTop) {
+  Write("proc/self/cgroup", "5:cpu,cpuacct:/docker/1\n4:memory:/docker/1\n");
+  Write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4096\n");
+  EXPECT_THAT(FindFreeMemory(root_), testing::FieldsAre(4096, "cgroup /"));
 }
 
 TEST(ArenaTest, RefusesWhatCannotFit) {

@@ -9,8 +9,8 @@
 #include "pipeshard/runtime/cpu/backend.h"
 #include "pipeshard/runtime/executor.h"
 #include "pipeshard/runtime/transport/local_transport.h"
-#include "pipeshard/runtime/transport/strict_transport.h"
 #include "tests/support/status_matchers.h"
+#include "tests/support/strict_transport.h"
 
 namespace pipeshard {
 namespace {

@@ -5,14 +5,13 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/plan/float_views.h"
 #include "pipeshard/plan/kernel_cost.h"
 
 namespace pipeshard {
 namespace {
 
 using Kind = Resharding::Kind;
-
-constexpr double kFloatBytes = sizeof(float);
 
 // What the fullest device has of `size` indices.
 int64_t LargestTile(int64_t size, const MeshShape& mesh, int axes) {

@@ -7,6 +7,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "pipeshard/base/free_memory.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/launcher/child_process.h"
@@ -45,12 +46,12 @@ absl::Status CheckSize(const BenchFlags& flags, int64_t bytes) {
     const BenchParts parts = PartsOf(flags, rank);
     needed += (static_cast<double>(bytes) * (parts.input + parts.output + 1) + 1024) * flags.count;
   }
-  const std::optional<MemoryLimit> limit = FindMemoryLimit();
-  if (!limit || needed <= static_cast<double>(limit->bytes)) return absl::OkStatus();
+  const FreeMemory room = FindFreeMemory();
+  if (needed <= static_cast<double>(room.bytes)) return absl::OkStatus();
   return InvalidArgument("--bytes: ", FormatBytes(bytes), " needs ",
                          FormatBytes(static_cast<int64_t>(std::min(needed, 0x1p62))),
-                         " of memory, and this machine offers ", FormatBytes(limit->bytes), " (",
-                         limit->source, "); use a smaller size, count or mesh");
+                         " of memory, and ", room.owner, " has ", FormatBytes(room.bytes),
+                         " free; use a smaller size, count or mesh");
 }
 
 absl::Status CheckFlags(const BenchFlags& flags) {

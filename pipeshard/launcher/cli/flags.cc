@@ -198,7 +198,8 @@ void AddModelFlags(CLI::App& command, ModelFlags& flags) {
   using enum Precision;
   AddChoice(command, "--precision", flags.precision,
             {{"fp32", kFloat32}, {"bf16", kBFloat16}, {"fp8", kFloat8}},
-            "Of activations and products; weights and sums stay float32 (default: fp32)");
+            "Of activations and products; weights and sums stay float32; fp8 only trains (default: "
+            "fp32)");
   AddHardwareFlags(command, flags.hardware);
   AddLayoutFlags(command, flags.parallelism);
 }

@@ -6,9 +6,9 @@
 
 #include "pipeshard/base/cores.h"
 #include "pipeshard/base/file.h"
+#include "pipeshard/base/free_memory.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/gpus.h"
-#include "pipeshard/launcher/machine.h"
 #include "pipeshard/mesh/cluster_file.h"
 
 namespace pipeshard::cli {
@@ -110,11 +110,11 @@ std::optional<int64_t> ShareThisMachine(Cluster& cluster) {
   std::vector<DeviceSpec*> unstated = SpecsOf(cluster);
   std::erase_if(unstated,
                 [](const DeviceSpec* spec) { return !spec->is_cpu() || spec->memory_bytes > 0; });
-  const std::optional<MemoryLimit> limit = FindMemoryLimit();
-  if (unstated.empty() || !limit) return std::nullopt;
+  const FreeMemory room = FindFreeMemory();
+  if (unstated.empty() || !room.is_known()) return std::nullopt;
   const std::vector<int>& hosts = cluster.devices_per_host;
   // A tenth is left for the launcher and for what other programs take before the workers start.
-  const int64_t offered = limit->bytes / 10 * 9 - std::ssize(hosts) * kHostBytes;
+  const int64_t offered = room.bytes / 10 * 9 - std::ssize(hosts) * kHostBytes;
   const int64_t share = RoundDownCoarsely(offered / CountCpus(cluster), /*values=*/4);
   for (DeviceSpec* spec : unstated) spec->memory_bytes = share;
   return share;

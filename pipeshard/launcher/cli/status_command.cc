@@ -2,12 +2,12 @@
 #include <nlohmann/json.hpp>
 
 #include "pipeshard/base/cores.h"
+#include "pipeshard/base/free_memory.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/launcher/cli/commands.h"
 #include "pipeshard/launcher/cli/console.h"
 #include "pipeshard/launcher/cluster_status.h"
-#include "pipeshard/launcher/machine.h"
 #include "pipeshard/mesh/host_addresses.h"
 #include "pipeshard/runtime/cuda_module.h"
 
@@ -25,10 +25,10 @@ Gpus ListGpus() {
 }
 
 // FindGpus reads this line.
-std::string AsJson(const std::optional<MemoryLimit>& memory, const Gpus& gpus) {
+std::string AsJson(const FreeMemory& memory, const Gpus& gpus) {
   Json status = {{"version", 1},
                  {"cores", UsableCores()},
-                 {"free_bytes", memory ? Json(memory->bytes) : Json()},
+                 {"free_bytes", memory.is_known() ? Json(memory.bytes) : Json()},
                  {"gpus", Json::array()}};
   for (const GpuDescription& gpu : gpus.value_or(std::vector<GpuDescription>())) {
     status["gpus"].push_back({{"name", gpu.name},
@@ -41,10 +41,10 @@ std::string AsJson(const std::optional<MemoryLimit>& memory, const Gpus& gpus) {
   return status.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-std::string AsWords(const std::optional<MemoryLimit>& memory, const Gpus& gpus) {
+std::string AsWords(const FreeMemory& memory, const Gpus& gpus) {
   std::string text = absl::StrCat("Cores   ", UsableCores(), "\n");
-  if (memory) {
-    absl::StrAppend(&text, "Memory  ", FormatBytes(memory->bytes), " (", memory->source, ")\n");
+  if (memory.is_known()) {
+    absl::StrAppend(&text, "Memory  ", FormatBytes(memory.bytes), " free in ", memory.owner, "\n");
   }
   if (!gpus.ok()) return absl::StrCat(text, "GPUs    none: ", gpus.status().message(), "\n");
   int number = 0;
@@ -72,7 +72,7 @@ absl::Status ShowDaemons(const StatusFlags& flags) {
 
 absl::Status StatusCommand(const StatusFlags& flags) {
   if (!flags.cluster.empty()) return ShowDaemons(flags);
-  return PrintResult((flags.json ? AsJson : AsWords)(FindMemoryLimit(), ListGpus()));
+  return PrintResult((flags.json ? AsJson : AsWords)(FindFreeMemory(), ListGpus()));
 }
 
 }  // namespace pipeshard::cli

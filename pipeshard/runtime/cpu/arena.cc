@@ -6,9 +6,9 @@
 #include <algorithm>
 
 #include "pipeshard/base/file.h"
+#include "pipeshard/base/free_memory.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
-#include "pipeshard/runtime/cpu/free_memory.h"
 
 namespace pipeshard {
 namespace {

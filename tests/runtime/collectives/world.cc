@@ -6,7 +6,7 @@
 #include "pipeshard/runtime/collectives/signature.h"
 #include "pipeshard/runtime/transport/local_transport.h"
 #include "pipeshard/runtime/transport/network.h"
-#include "pipeshard/runtime/transport/strict_transport.h"
+#include "tests/support/strict_transport.h"
 
 namespace pipeshard::collectives {
 namespace {

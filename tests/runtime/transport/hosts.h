@@ -8,8 +8,8 @@
 
 #include "pipeshard/runtime/transport/grpc_transport.h"
 #include "pipeshard/runtime/transport/local_transport.h"
-#include "pipeshard/runtime/transport/strict_transport.h"
 #include "tests/runtime/support/failure.h"
+#include "tests/support/strict_transport.h"
 
 namespace pipeshard {
 

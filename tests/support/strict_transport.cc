@@ -1,4 +1,4 @@
-#include "pipeshard/runtime/transport/strict_transport.h"
+#include "tests/support/strict_transport.h"
 
 #include <vector>
 

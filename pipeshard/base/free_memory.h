@@ -8,6 +8,8 @@
 namespace pipeshard {
 
 struct FreeMemory {
+  bool is_known() const { return !owner.empty(); }
+
   int64_t bytes = std::numeric_limits<int64_t>::max();
   std::string owner;  // "this machine" or "cgroup /a/b".
 };
