@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy
+from measure import note_peaks
 from onnx import TensorProto, helper, numpy_helper, save_model
 from program import call, describe, explain, keep_to_two_cores, parser_for
 from safetensors.numpy import save_file
-from training import note_peaks
 
 WARMUP, STEPS = 2, 5
 MLP_LAYERS, MLP_WIDTH, MLP_BATCH = 8, 1024, 256

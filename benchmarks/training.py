@@ -1,110 +1,133 @@
 #!/usr/bin/env python3
-"""Times a training step of Pipeshard and of PyTorch, in turn, on the same two cores.
+"""Times training steps of Pipeshard and of its peers, in turn, on the same two cores.
 
-Run it with a Python that has benchmarks/requirements.txt, on a machine with nothing else to do.
+Each of a workload's peers runs once, to find the fastest. Then come the rounds. Run this with a
+Python that has benchmarks/requirements.txt, on a machine with nothing else to do.
 """
 
-import argparse
-import contextlib
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-HERE = Path(__file__).resolve().parent
-PEER = HERE / "peers" / "torch_peer.py"
-CORES = 2
-# These repeat the peer's own settings.
-WARMUP, STEPS = 3, 9
-BATCH_AND_MICROBATCHES = {"gpt": (16, 8), "tiny": (32, 32)}
+from measure import Measurement, measure_ours, measure_peer, peer_result
+from program import call, keep_to_two_cores, parser_for
+
+TORCH_MODES = ["eager", "compile", "ddp", "ddp-compile", "fsdp", "1f1b"]
+GPT_MODES = [*TORCH_MODES, "1f1b-compile", "jax-1", "jax-2"]
+TWO_STAGES = "--mesh 2x1 --stages 2"
+TRAINING = "--loss cross-entropy --optimizer adamw --lr 1e-3 --weight-decay 0.01"
+SURVEY_STEPS = 3
+
+Figures = dict[str, float]
 
 
 @dataclass
-class Measurement:
-    step_seconds: float
-    peak_mib: float
+class Contest:
+    """A workload, exported to a folder."""
 
-    def __str__(self) -> str:
-        return f"{self.step_seconds:8.4f} s {self.peak_mib:6.0f} MiB"
+    program: Path
+    name: str
+    folder: Path
+    sizes: dict[str, Any]
 
+    def words(self, layout: str) -> list[str | Path]:
+        flags = f"{layout} {TRAINING} --batch {self.sizes['batch']}".split()
+        data = self.folder / f"{self.name}.safetensors"
+        return ["train", self.folder / f"{self.name}.onnx", "--data", data, *flags]
 
-def note_peaks(pid: int, peaks: dict[int, int]) -> None:
-    """Records the peak resident KiB of a process and its descendants, while they live."""
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        for line in Path(f"/proc/{pid}/status").read_text().splitlines():
-            if line.startswith("VmHWM:"):
-                peaks[pid] = int(line.split()[1])
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            for child in children.read_text().split():
-                note_peaks(int(child), peaks)
+    def ours(self, layout: str, steps: int) -> Measurement:
+        result = measure_ours([self.program, *self.words(layout)], steps)
+        print(f"  Pipeshard {layout or 'automatic'}: {result}", flush=True)
+        return result
 
+    def peer(self, mode: str, steps: int) -> Measurement:
+        result = measure_peer(mode, self.name, steps)
+        print(f"  {mode}: {result}", flush=True)
+        return result
 
-def measure_ours(program: Path, workload: str, layout: str, folder: Path) -> Measurement:
-    batch, microbatches = BATCH_AND_MICROBATCHES[workload]
-    metrics = folder / "metrics.jsonl"
-    flags = (
-        f"{layout.format(microbatches=microbatches)} --batch {batch} --steps {WARMUP + STEPS}"
-        " --loss cross-entropy --optimizer adamw --lr 1e-3 --weight-decay 0.01"
-    )
-    command = [program, "train", folder / f"{workload}.onnx", *flags.split()]
-    command += ["--data", folder / f"{workload}.safetensors", "--metrics", metrics]
-    peaks: dict[int, int] = {}
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([str(word) for word in command], stdout=log, stderr=log)
-        while process.poll() is None:
-            note_peaks(process.pid, peaks)
-            time.sleep(0.02 if workload == "tiny" else 0.5)
-        if process.returncode != 0:
-            log.seek(0)
-            sys.exit(log.read())
-    seconds = [json.loads(line)["step_seconds"] for line in metrics.read_text().splitlines()]
-    return Measurement(statistics.median(seconds[WARMUP:]), sum(peaks.values()) / 1024)
+    def survey(self, modes: list[str]) -> tuple[str, float]:
+        """The fastest mode, and the least memory of any."""
+        results = {mode: self.peer(mode, SURVEY_STEPS) for mode in modes}
+        fastest = min(modes, key=lambda mode: results[mode].step_seconds)
+        return fastest, min(result.peak_mib for result in results.values())
 
 
-def run_peer(*arguments: str) -> str:
-    done = subprocess.run([sys.executable, str(PEER), *arguments], capture_output=True, text=True)
-    if done.returncode != 0:
-        sys.exit(done.stderr)
-    return done.stdout
+def speedup(name: str, ours: float, theirs: float) -> Figures:
+    return {f"{name}: ours, s": ours, f"{name}: theirs, s": theirs, f"{name}: ratio": theirs / ours}
 
 
-def measure_peer(mode: str, workload: str) -> Measurement:
-    result = json.loads(run_peer(mode, workload).splitlines()[-1])
-    return Measurement(result["step_seconds"], result["peak_mib"])
+def gpt_round(contest: Contest) -> Callable[[], Figures]:
+    fastest, least_mib = contest.survey(GPT_MODES)
+
+    def run() -> Figures:
+        automatic, best = contest.ours("", 9), contest.peer(fastest, 9)
+        onednn = peer_result("onednn_peer.py")["flops_per_second"]
+        piped, peer_piped = contest.ours(TWO_STAGES, 9), contest.peer("1f1b", 9)
+        rate = contest.sizes["flops"] / automatic.step_seconds
+        return {
+            **speedup(f"against {fastest}", automatic.step_seconds, best.step_seconds),
+            **speedup("two stages against 1f1b", piped.step_seconds, peer_piped.step_seconds),
+            "useful GFLOP/s": rate / 1e9,
+            "oneDNN's GFLOP/s": onednn / 1e9,
+            "share of oneDNN's rate": rate / onednn,
+            "peak MiB": automatic.peak_mib,
+            "share of the leanest peer's memory": automatic.peak_mib / least_mib,
+            "peak MiB of two stages": piped.peak_mib,
+        }
+
+    return run
+
+
+def tiny_round(contest: Contest) -> Callable[[], Figures]:
+    layout = f"{TWO_STAGES} --schedule 1f1b --microbatches {contest.sizes['microbatches']}"
+
+    def run() -> Figures:
+        ours, theirs = contest.ours(layout, 9), contest.peer("1f1b", 9)
+        start = time.time()
+        call(contest.program, *contest.words(layout), "--steps", "1")  # Its exit counts too.
+        middle = time.time()
+        end = peer_result("torch_peer.py", "1f1b", contest.name, "1")["first_step_ended"]
+        return {
+            **speedup("against 1f1b", ours.step_seconds, theirs.step_seconds),
+            **speedup("to the end of the first step", middle - start, end - middle),
+        }
+
+    return run
+
+
+def large_round(contest: Contest) -> Callable[[], Figures]:
+    fastest, _ = contest.survey(TORCH_MODES)
+
+    def run() -> Figures:
+        ours, theirs = contest.ours("", 5), contest.peer(fastest, 5)
+        return speedup(f"against {fastest}", ours.step_seconds, theirs.step_seconds)
+
+    return run
+
+
+ROUNDS = {"gpt": gpt_round, "tiny": tiny_round, "llama": large_round, "resnet": large_round}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--program", type=Path, default=HERE.parent / "build/bin/pipeshard")
-    parser.add_argument("--workload", choices=BATCH_AND_MICROBATCHES, default="gpt")
-    parser.add_argument("--peer", default="1f1b", help="a mode of peers/torch_peer.py")
-    parser.add_argument(
-        "--layout", default="--mesh 2x1 --stages 2 --schedule 1f1b --microbatches {microbatches}"
-    )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser = parser_for(__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=ROUNDS, default=list(ROUNDS))
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
-
-    speedups, memory_ratios = [], []
-    with tempfile.TemporaryDirectory() as folder:
-        run_peer("export", args.workload, folder)
-        for number in range(1, args.rounds + 1):
-            ours = measure_ours(args.program, args.workload, args.layout, Path(folder))
-            peer = measure_peer(args.peer, args.workload)
-            speedups.append(peer.step_seconds / ours.step_seconds)
-            memory_ratios.append(ours.peak_mib / peer.peak_mib)
-            print(
-                f"round {number}: Pipeshard {ours}, PyTorch {peer}, {speedups[-1]:.2f}x", flush=True
-            )
-    print(
-        f"median: {statistics.median(speedups):.2f}x as fast as PyTorch's {args.peer},"
-        f" in {statistics.median(memory_ratios):.2f} of its memory"
-    )
+    keep_to_two_cores()
+    for name in args.workloads:
+        print(name, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            sizes = peer_result("torch_peer.py", "export", name, folder)
+            run_round = ROUNDS[name](Contest(args.program, name, Path(folder), sizes))
+            rounds = [run_round() for _ in range(args.rounds)]
+        for key in rounds[0]:
+            values = [figures[key] for figures in rounds]
+            median = statistics.median(values)
+            print(f"{name}, {key}: {median:.4g} ({min(values):.4g} to {max(values):.4g})")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ SOURCES = {
     "tests/cases": "cases",
     "benchmarks/gpu_step.py": "benchmarks/gpu_step.py",
     "benchmarks/program.py": "benchmarks/program.py",
-    "benchmarks/peers/torch_peer.py": "benchmarks/peers/torch_peer.py",
+    "benchmarks/peers/workloads.py": "benchmarks/peers/workloads.py",
     "benchmarks/peers/torch_gpu_peer.py": "benchmarks/peers/torch_gpu_peer.py",
 }
 # Those of the C library and of NVIDIA come from the machine that runs the bundle.

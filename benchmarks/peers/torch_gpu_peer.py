@@ -8,10 +8,10 @@ import sys
 import time
 
 import torch
-from torch_peer import Workload, build, loss_of
+from workloads import Gpt, build, loss_of
 
 
-def time_steps(workload: Workload, steps: int, device: str) -> list[float]:
+def time_steps(workload: Gpt, steps: int, device: str) -> list[float]:
     model, x, y = build(workload)
     model[-1][1].weight = model[0].tokens.weight  # Pipeshard's GPT ties them too.
     model.to(device)
@@ -31,5 +31,5 @@ def time_steps(workload: Workload, steps: int, device: str) -> list[float]:
 
 if __name__ == "__main__":
     width, layers, heads, length, vocab, batch, count = map(int, sys.argv[1:])
-    sizes = Workload(width, layers, heads, length, vocab, batch, microbatches=1)
+    sizes = Gpt(width, layers, heads, length, vocab, batch, microbatches=1)
     print(json.dumps(time_steps(sizes, count, "cuda") if torch.cuda.is_available() else None))
