@@ -25,3 +25,6 @@ dependencies:
   - openssl
   - gtest
   - gmock
+variables:
+  # UCX's default way to watch mmap takes half a second at the start of each process.
+  UCX_MEM_MMAP_HOOK_MODE: reloc

@@ -1,10 +1,11 @@
 """Workers with too little memory or too few descriptors."""
 
+import os
 import resource
 import subprocess
 
 from cluster_support import ClusterTest, require_namespaces
-from support import TINY_GPT, command_line
+from support import TINY_GPT, command_line, wait_until
 
 # In a mount namespace of its own, the command sees a cgroup of 4 MiB, of either version.
 SMALL_CGROUP = [
@@ -32,8 +33,12 @@ class LimitTest(ClusterTest):
     def test_a_daemon_with_too_few_descriptors_says_so_and_lives(self):
         daemons = [self.start_daemon(), self.start_daemon()]
         words = [*self.train, "--cluster", self.cluster_file(daemons), "--max-restarts", 1]
+        descriptors = f"/proc/{daemons[1].process.pid}/fd"
+        idle = len(os.listdir(descriptors))
         resource.prlimit(daemons[1].process.pid, resource.RLIMIT_NOFILE, (16, 1000))
         self.call(*words)
+        # While the first job's are still open, it could not even accept a connection.
+        wait_until(lambda: len(os.listdir(descriptors)) <= idle)
         resource.prlimit(daemons[1].process.pid, resource.RLIMIT_NOFILE, (16, 16))
         self.assert_refused(words, "host 1", "file descriptors, and its limit is 16", "ulimit -n")
         self.assertIsNone(daemons[1].process.poll())
