@@ -100,7 +100,9 @@ def tiny_round(contest: Contest) -> Callable[[], Figures]:
 
 
 def large_round(contest: Contest) -> Callable[[], Figures]:
-    fastest, _ = contest.survey(TORCH_MODES)
+    # FSDP refuses weights whose channels are last.
+    modes = [mode for mode in TORCH_MODES if (contest.name, mode) != ("resnet", "fsdp")]
+    fastest, _ = contest.survey(modes)
 
     def run() -> Figures:
         ours, theirs = contest.ours("", 5), contest.peer(fastest, 5)
