@@ -100,9 +100,7 @@ def tiny_round(contest: Contest) -> Callable[[], Figures]:
 
 
 def large_round(contest: Contest) -> Callable[[], Figures]:
-    # FSDP refuses weights whose channels are last.
-    modes = [mode for mode in TORCH_MODES if (contest.name, mode) != ("resnet", "fsdp")]
-    fastest, _ = contest.survey(modes)
+    fastest, _ = contest.survey(TORCH_MODES)
 
     def run() -> Figures:
         ours, theirs = contest.ours("", 5), contest.peer(fastest, 5)
