@@ -70,6 +70,7 @@ std::string MemoryByKind(const proto::Mesh& mesh) {
   for (const char* name : kNames) kinds.emplace_back(0, name);
   kinds[proto::Buffer::TEMPORARY].first = mesh.scratch_bytes();
   for (const proto::Buffer& buffer : mesh.buffers()) kinds[buffer.kind()].first += buffer.bytes();
+  kinds.emplace_back(mesh.communicator_bytes(), "NCCL's buffers");
   std::ranges::stable_sort(kinds, std::greater(), &std::pair<int64_t, const char*>::first);
   std::erase_if(kinds, [](const auto& kind) { return kind.first == 0; });
   return absl::StrJoin(kinds, ", ", [](std::string* text, const auto& kind) {
@@ -130,7 +131,7 @@ void DescribePipeline(const Module& module, const Chain& chain, const Pipeline& 
 
 double FullnessOf(const proto::Mesh& mesh) {
   if (mesh.memory_bytes() == 0) return 0;
-  return static_cast<double>(ArenaBytes(mesh)) / static_cast<double>(mesh.memory_bytes());
+  return static_cast<double>(DeviceBytes(mesh)) / static_cast<double>(mesh.memory_bytes());
 }
 
 absl::Status NothingFits(const proto::Plan& leanest, const std::string& description,
@@ -138,8 +139,8 @@ absl::Status NothingFits(const proto::Plan& leanest, const std::string& descript
   const proto::Mesh& fullest = *std::ranges::max_element(leanest.meshes(), {}, FullnessOf);
   return InvalidArgument(
       "no plan fits in memory. With the leanest that was tried (", description, "), device ",
-      fullest.devices(0), " needs ", FormatBytes(ArenaBytes(fullest)), ", which is ",
-      FormatBytes(ArenaBytes(fullest) - fullest.memory_bytes()), " more than its ",
+      fullest.devices(0), " needs ", FormatBytes(DeviceBytes(fullest)), ", which is ",
+      FormatBytes(DeviceBytes(fullest) - fullest.memory_bytes()), " more than its ",
       FormatBytes(fullest.memory_bytes()), ": ", MemoryByKind(fullest),
       ". These would help: ", absl::StrJoin(Remedies(leanest, FullnessOf(fullest), given), "; "));
 }

@@ -41,7 +41,7 @@ std::pair<double, double> RankOf(const Finalist& finalist) {
 Candidate Corrected(const Finalist& finalist, double margin) {
   Candidate candidate = finalist.estimate.candidate;
   for (int mesh = 0; mesh < finalist.plan.meshes_size(); ++mesh) {
-    const auto needed = static_cast<double>(ArenaBytes(finalist.plan.meshes(mesh)));
+    const auto needed = static_cast<double>(DeviceBytes(finalist.plan.meshes(mesh)));
     candidate.meshes[mesh].memory_scale *=
         margin * needed / std::max(finalist.estimate.pipeline.meshes[mesh].estimated_bytes, 1.0);
   }

@@ -73,6 +73,8 @@ struct LaunchOptions {
   Credentials credentials = {};
   // If a worker is lost during the launch, Launch returns a job that has failed and can recover.
   bool keeps_failed_launch = false;
+  // Whether `trace_file` also has each kernel. They then run one by one, which slows a GPU's step.
+  bool traces_kernels = false;
 };
 
 // Compiles the job's model again, for the hosts that remain.

@@ -131,6 +131,7 @@ absl::StatusOr<proto::ConnectRequest> PhysicalMeshGroup::LoadPlan(const WorkerSe
   request.set_transport(static_cast<int>(settings.transport));
   // The first step and the latest then always fit.
   if (settings.is_traced) request.set_traced_spans(Trace::kMaxSpans / 2);
+  request.set_traces_kernels(settings.is_traced && settings.traces_kernels);
   TaskSeries series(client_, "loading the plan", limits_);
   const std::vector<Endpoint> endpoints = client_.lease().endpoints();
   std::vector<const proto::LoadPlanResponse*> responses;
@@ -150,8 +151,15 @@ absl::StatusOr<proto::ConnectRequest> PhysicalMeshGroup::LoadPlan(const WorkerSe
     meeting.add_network_addresses(responses[host]->network_address());
     const auto& keys = responses[host]->communicator_keys();
     meeting.mutable_communicator_keys()->insert(keys.begin(), keys.end());
+    device_notes_.insert(responses[host]->notes().begin(), responses[host]->notes().end());
   }
   return meeting;
+}
+
+std::vector<std::string> PhysicalMeshGroup::notes() const {
+  std::vector<std::string> notes = client_.lease().notes();
+  notes.insert(notes.end(), device_notes_.begin(), device_notes_.end());
+  return notes;
 }
 
 absl::Status PhysicalMeshGroup::Connect(const proto::ConnectRequest& request) {

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -56,6 +57,7 @@ class ProgramRun {
 struct WorkerSettings {
   TransportKind transport = TransportKind::kAutomatic;
   bool is_traced = false;
+  bool traces_kernels = false;
   Attempt attempt = {};
 };
 
@@ -72,7 +74,7 @@ class PhysicalMeshGroup {
   const proto::Plan& plan() const { return plan_; }
   const WorkerLease& lease() const { return client_.lease(); }
   const PhysicalMesh& mesh(int index) const { return meshes_[index]; }
-  std::vector<std::string> notes() const { return client_.lease().notes(); }
+  std::vector<std::string> notes() const;
   // Those whose workers have asked the job to save and leave.
   std::vector<int> DrainingHosts() const;
 
@@ -99,6 +101,7 @@ class PhysicalMeshGroup {
   WorkerClient client_;
   std::vector<PhysicalMesh> meshes_;
   std::map<int, std::string> work_by_host_;  // What a host's task is called in a report.
+  std::set<std::string> device_notes_;
   int64_t next_sequence_ = 0;
 };
 

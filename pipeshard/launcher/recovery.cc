@@ -65,6 +65,7 @@ absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> Attempts::FormGroup(const pro
   return PhysicalMeshGroup::Form(plan, *provider_, limits(),
                                  {.transport = options_.transport,
                                   .is_traced = !options_.trace_file.empty(),
+                                  .traces_kernels = options_.traces_kernels,
                                   .attempt = latest_});
 }
 

@@ -25,6 +25,8 @@ NodeNeeds NeedsOfFullestNode(const proto::Plan& plan) {
   constexpr double kWorkerMebibytes = 1024;
   constexpr double kMebibytesPerGpu = 4096;
   constexpr double kArenaMargin = 1.1;
+  // For the device's thread, NCCL's proxies, and the threads of gRPC and the driver.
+  constexpr int kCpusPerGpu = 4;
   const std::vector<bool> gpu_hosts = GpuHosts(plan);
   std::vector<double> mebibytes(gpu_hosts.size(), kWorkerMebibytes);
   for (const DevicePlace& place : DevicePlaces(plan)) {
@@ -35,7 +37,7 @@ NodeNeeds NeedsOfFullestNode(const proto::Plan& plan) {
   NodeNeeds needs = {.mebibytes = std::llround(std::ceil(std::ranges::max(mebibytes)))};
   for (int host = 0; host < plan.devices_per_host_size(); ++host) {
     const int devices = plan.devices_per_host(host);
-    needs.cpus = std::max(needs.cpus, devices);
+    needs.cpus = std::max(needs.cpus, devices * (gpu_hosts[host] ? kCpusPerGpu : 1));
     if (gpu_hosts[host]) needs.gpus = std::max(needs.gpus, devices);
   }
   return needs;

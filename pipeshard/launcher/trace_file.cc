@@ -7,6 +7,7 @@
 #include <set>
 #include <vector>
 
+#include "absl/strings/str_join.h"
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/programs.h"
@@ -69,6 +70,21 @@ Json BatchSlice(const proto::Task& task, int first) {
             {"bytes", bytes}}}};
 }
 
+Json KernelSlice(const proto::Kernel& kernel) {
+  const auto types_of = [](const auto& views) {
+    return absl::StrJoin(views, " ", [](std::string* text, const proto::View& view) {
+      absl::StrAppend(text, TypeOf(view).ToString());
+    });
+  };
+  return {
+      {"name", std::string(kernel.GetDescriptor()->FindFieldByNumber(kernel.kind_case())->name())},
+      {"cat", "kernel"},
+      {"args",
+       {{"op", kernel.name()},
+        {"inputs", types_of(kernel.inputs())},
+        {"outputs", types_of(kernel.outputs())}}}};
+}
+
 class TraceWriter {
  public:
   TraceWriter(const proto::Plan& plan, AtomicFile& file, int64_t origin)
@@ -89,7 +105,7 @@ class TraceWriter {
         ++end;
       }
       AddInstruction(part.step(), spans[begin], spans[end - 1]);
-      for (int i = begin; i < end; ++i) AddCollectives(part.step(), spans[i]);
+      for (int i = begin; i < end; ++i) AddKernels(part.step(), spans[i], part.has_each_kernel());
       if (text_.size() >= kFlushBytes) RETURN_IF_ERROR(Flush());
     }
     return absl::OkStatus();
@@ -126,14 +142,18 @@ class TraceWriter {
     AddSlice(std::move(slice), step, first, last);
   }
 
-  void AddCollectives(int64_t step, const Span& span) {
+  void AddKernels(int64_t step, const Span& span, bool has_each_kernel) {
     const Instruction& instruction = InstructionOf(span);
     if (!instruction.has_run()) return;
     const proto::Task& task = plan_.tasks(
         TaskAt(plan_.task_sets(instruction.run().task_set()), places_[span.device()].position));
     const int first = span.first_kernel();
-    if (first >= task.kernels_size() || !task.kernels(first).has_collective()) return;
-    AddSlice(BatchSlice(task, first), step, span, span);
+    if (first >= task.kernels_size()) return;
+    if (task.kernels(first).has_collective()) {
+      AddSlice(BatchSlice(task, first), step, span, span);
+    } else if (has_each_kernel) {
+      AddSlice(KernelSlice(task.kernels(first)), step, span, span);
+    }
   }
 
   // Both ends are rounded alike, so that slices stay nested.

@@ -15,7 +15,9 @@ namespace pipeshard {
 namespace {
 
 constexpr absl::string_view kMagic = "PSHDPLAN";
-constexpr uint64_t kFormatVersion = 3;
+constexpr uint64_t kFormatVersion = 4;
+// Later formats only add fields and optional operands, so one from this on is read as it is.
+constexpr uint64_t kOldestFormatVersion = 3;
 
 struct Header {
   std::array<char, kMagic.size()> magic;
@@ -29,10 +31,10 @@ absl::StatusOr<proto::Plan> ParseMessage(absl::string_view bytes) {
   }
   Header header = {};
   std::memcpy(&header, bytes.data(), sizeof(header));
-  if (header.version != kFormatVersion) {
+  if (header.version < kOldestFormatVersion || header.version > kFormatVersion) {
     return InvalidArgument("the plan has format version ", header.version,
-                           ", and this release reads ", kFormatVersion,
-                           "; upgrade Pipeshard or compile the plan again");
+                           ", and this release reads ", kOldestFormatVersion, " to ",
+                           kFormatVersion, "; upgrade Pipeshard or compile the plan again");
   }
   bytes.remove_prefix(sizeof(header));
   proto::Plan message;

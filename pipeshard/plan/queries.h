@@ -61,6 +61,10 @@ Interval ByteRange(const proto::View& view);
 // The bytes of a mesh's buffers, after which its scratch lies, and of both.
 int64_t BufferBytes(const proto::Mesh& mesh);
 int64_t ArenaBytes(const proto::Mesh& mesh);
+// All that each of its devices must have free.
+inline int64_t DeviceBytes(const proto::Mesh& mesh) {
+  return ArenaBytes(mesh) + mesh.communicator_bytes();
+}
 
 inline MeshPlace PlaceIn(const proto::Mesh& mesh, int position) {
   return {mesh.devices_size(), mesh.columns(), position};

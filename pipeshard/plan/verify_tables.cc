@@ -49,8 +49,11 @@ absl::Status VerifyMemory(const proto::Mesh& mesh) {
     end = buffer.offset() + buffer.bytes();
   }
   if (!IsSize(mesh.scratch_bytes())) return InvalidArgument("the scratch size is malformed");
-  if (mesh.memory_bytes() > 0 && ArenaBytes(mesh) > mesh.memory_bytes()) {
-    return InvalidArgument("each device needs ", FormatBytes(ArenaBytes(mesh)), " and has ",
+  if (!IsSize(mesh.communicator_bytes())) {
+    return InvalidArgument("the communicators' size is malformed");
+  }
+  if (mesh.memory_bytes() > 0 && DeviceBytes(mesh) > mesh.memory_bytes()) {
+    return InvalidArgument("each device needs ", FormatBytes(DeviceBytes(mesh)), " and has ",
                            FormatBytes(mesh.memory_bytes()),
                            "; use more stages or more microbatches");
   }

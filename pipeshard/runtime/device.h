@@ -78,6 +78,9 @@ class Device {
   // the other ranks of the communicators to call it too, until Abort.
   virtual absl::Status Connect(const CommunicatorKeys& keys) = 0;
 
+  // For the user: which of the prepared kernels take a slower path than their usual one, and why.
+  virtual std::vector<std::string> notes() const { return {}; }
+
   // Returns when every stream is empty, or with the first error, which names its operation. After
   // Abort it returns kAborted, naming what is unfinished and the ranks that it waits for. A device
   // runs nothing after an error.

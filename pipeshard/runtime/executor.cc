@@ -79,7 +79,8 @@ absl::Status Executor::LoadDevices(Backend& backend) {
   threads_->Start([&](int index) {
     if (pins) KeepThreadOnCore(options_.cores[index]);
     Slot& slot = slots_[index];
-    auto loaded = LoadedDevice::Load(plan_, places_, gpu_hosts, slot.id, backend, traced_entries);
+    auto loaded = LoadedDevice::Load(plan_, places_, gpu_hosts, slot.id, backend,
+                                     {traced_entries, options_.traces_kernels});
     slot.outcome = loaded.status();
     if (loaded.ok()) slot.loaded = *std::move(loaded);
   });
@@ -335,6 +336,14 @@ std::vector<std::string> Executor::Stop() {
     if (!state.empty()) lines.push_back(absl::StrCat(PlaceOf(slot), ": ", state));
   }
   return lines;
+}
+
+std::set<std::string> Executor::notes() const {
+  std::set<std::string> notes;
+  for (const Slot& slot : slots_) {
+    for (std::string& note : slot.loaded->device().notes()) notes.insert(std::move(note));
+  }
+  return notes;
 }
 
 int64_t Executor::progress() const {

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,7 @@ struct ExecutorOptions {
   std::function<int64_t()> progress_elsewhere;
   // How many spans of a step the devices of all hosts may time together, in equal shares.
   int64_t traced_spans = 0;
+  bool traces_kernels = false;  // Whether each kernel of a task is a span of its own.
   // For KeepThreadOnCore. They are ignored unless there is one for each device, and those are CPUs.
   std::vector<int> cores;
 };
@@ -97,6 +99,8 @@ class Executor {
   // Aborts, and returns a line on each device that had not finished: what it was at, and whom it
   // waited for. It takes at most half a second.
   std::vector<std::string> Stop();
+  // Those of its devices, once each. For after Load, before anything runs.
+  std::set<std::string> notes() const;
   // The kernels and transfers that this host's devices have finished.
   int64_t progress() const;
   // The first error, if there has been one.

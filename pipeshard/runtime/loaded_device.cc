@@ -11,12 +11,13 @@ namespace pipeshard {
 namespace {
 
 // Each is either kernels that compute, or one batch of collectives.
-std::vector<KernelRun> RunsOf(const proto::Task& task) {
+std::vector<KernelRun> RunsOf(const proto::Task& task, bool each_kernel) {
   std::vector<KernelRun> runs;
   for (int i = 0; i < task.kernels_size(); ++i) {
     const proto::Kernel& kernel = task.kernels(i);
-    const bool joins = kernel.has_collective() ? kernel.collective().joins_previous()
-                                               : i > 0 && !task.kernels(i - 1).has_collective();
+    const bool joins = kernel.has_collective()
+                           ? kernel.collective().joins_previous()
+                           : !each_kernel && i > 0 && !task.kernels(i - 1).has_collective();
     if (!joins) runs.emplace_back(task.kernels().data() + i, 0);
     runs.back() = {runs.back().data(), runs.back().size() + 1};
   }
@@ -27,19 +28,19 @@ std::vector<KernelRun> RunsOf(const proto::Task& task) {
 
 absl::StatusOr<std::unique_ptr<LoadedDevice>> LoadedDevice::Load(
     const proto::Plan& plan, const std::vector<DevicePlace>& places,
-    const std::vector<bool>& gpu_hosts, int id, Backend& backend, int64_t traced_entries) {
+    const std::vector<bool>& gpu_hosts, int id, Backend& backend, Tracing tracing) {
   const int mesh = places[id].mesh;
   const auto first = std::ranges::find(places, places[id].host, &DevicePlace::host);
   const int index = id - static_cast<int>(first - places.begin());
   ASSIGN_OR_RETURN(auto device, backend.CreateDevice(index, ArenaBytes(plan.meshes(mesh))));
   std::unique_ptr<LoadedDevice> loaded(
-      new LoadedDevice(plan, places, gpu_hosts, id, std::move(device)));
+      new LoadedDevice(plan, places, gpu_hosts, id, std::move(device), tracing));
   for (const proto::Program& program : plan.programs()) {
     Code& code = loaded->programs_.emplace_back();
     for (int next = 0; next < program.meshes(mesh).instructions_size(); ++next) {
       code.push_back(loaded->Prepare(program.meshes(mesh), next));
     }
-    if (&program == &ProgramOfSteps(plan)) loaded->AddTimings(code, traced_entries);
+    if (&program == &ProgramOfSteps(plan)) loaded->AddTimings(code, tracing.entries);
   }
   loaded->AddStreams();
   RETURN_IF_ERROR(loaded->device().FinishLoading());
@@ -47,12 +48,14 @@ absl::StatusOr<std::unique_ptr<LoadedDevice>> LoadedDevice::Load(
 }
 
 LoadedDevice::LoadedDevice(const proto::Plan& plan, const std::vector<DevicePlace>& places,
-                           std::vector<bool> gpu_hosts, int id, std::unique_ptr<Device> device)
+                           std::vector<bool> gpu_hosts, int id, std::unique_ptr<Device> device,
+                           Tracing tracing)
     : plan_(plan),
       places_(places),
       gpu_hosts_(std::move(gpu_hosts)),
       id_(id),
       place_(places[id]),
+      tracing_(tracing),
       device_(std::move(device)) {}
 
 // After a failed run, channels may still be reading an operation's list of messages.
@@ -145,7 +148,7 @@ std::vector<LoadedDevice::Entry> LoadedDevice::PrepareRun(const proto::RunTask& 
   const proto::Task& task = plan_.tasks(TaskAt(plan_.task_sets(run.task_set()), place_.position));
   const TaskArguments arguments = ArgumentsOf(run);
   std::vector<Entry> entries;
-  for (const KernelRun kernels : RunsOf(task)) {
+  for (const KernelRun kernels : RunsOf(task, tracing_.each_kernel)) {
     const bool computes = !kernels[0]->has_collective();
     entries.push_back({computes ? device_->PrepareTask(kernels, arguments)
                                 : PrepareBatch(kernels, arguments, stream),

@@ -15,14 +15,18 @@ namespace pipeshard {
 // One device with its part of a plan, prepared so that running a program allocates nothing.
 class LoadedDevice {
  public:
+  struct Tracing {
+    int64_t entries = 0;       // The most that are timed, of the program of steps.
+    bool each_kernel = false;  // Whether a kernel is an entry of its own.
+  };
+
   // `places` is DevicePlaces(plan), `gpu_hosts` is GpuHosts(plan), and device `id` must not be
-  // idle. The plan, the places and the back end must outlive the result. It times the first
-  // `traced_entries` of the train program.
+  // idle. The plan, the places and the back end must outlive the result.
   static absl::StatusOr<std::unique_ptr<LoadedDevice>> Load(const proto::Plan& plan,
                                                             const std::vector<DevicePlace>& places,
                                                             const std::vector<bool>& gpu_hosts,
                                                             int id, Backend& backend,
-                                                            int64_t traced_entries);
+                                                            Tracing tracing);
   ~LoadedDevice();
 
   // Runs a program, given by its index in the plan, on the thread that called Load. Only the
@@ -54,7 +58,8 @@ class LoadedDevice {
   using Code = std::vector<Instruction>;
 
   LoadedDevice(const proto::Plan& plan, const std::vector<DevicePlace>& places,
-               std::vector<bool> gpu_hosts, int id, std::unique_ptr<Device> device);
+               std::vector<bool> gpu_hosts, int id, std::unique_ptr<Device> device,
+               Tracing tracing);
 
   void AddStreams();
   void AddTimings(Code& code, int64_t most);
@@ -74,6 +79,7 @@ class LoadedDevice {
   const std::vector<bool> gpu_hosts_;
   const int id_;
   const DevicePlace place_;
+  const Tracing tracing_;
   DeviceTrace trace_;
   std::deque<Timing> untraced_timings_;
   std::vector<const Timing*> compute_timings_;

@@ -70,6 +70,7 @@ HostJob::HostJob(int hosts, const ExecutorOptions& options, Caller caller)
       host_(options.host),
       timeout_seconds_(options.timeout_seconds),
       is_traced_(options.traced_spans > 0),
+      traces_kernels_(options.traces_kernels),
       caller_(std::move(caller)) {}
 
 std::string HostJob::network_address() const {
@@ -305,6 +306,7 @@ proto::StepTrace HostJob::ReadTrace() const {
   const int64_t now = ClockNanoseconds();
   proto::StepTrace trace;
   trace.set_step(traced.step);
+  trace.set_has_each_kernel(traces_kernels_);
   for (const TracedSpan& each : traced.spans) {
     proto::StepTrace::Span& span = *trace.add_spans();
     span.set_device(each.device);

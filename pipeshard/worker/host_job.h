@@ -33,6 +33,7 @@ class HostJob {
   // Empty if the plan has one host.
   std::string network_address() const;
   CommunicatorKeys keys() const { return backend().keys(); }
+  std::set<std::string> notes() const { return executor_->notes(); }
 
   absl::Status Connect(const proto::ConnectRequest& request, IsCancelled is_cancelled);
   absl::Status Run(const proto::RunProgramRequest& request, IsCancelled is_cancelled,
@@ -85,6 +86,7 @@ class HostJob {
   const int host_;
   const double timeout_seconds_;
   const bool is_traced_;
+  const bool traces_kernels_;
   const Caller caller_;
   std::unique_ptr<Network> network_;  // Null if the plan has one host.
   std::unique_ptr<Backend> cpus_;     // A job's communicators use it on every host.

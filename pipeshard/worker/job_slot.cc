@@ -45,6 +45,7 @@ absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, const Attempt&
   ExecutorOptions options = {.host = request.host(),
                              .timeout_seconds = request.timeout_seconds(),
                              .traced_spans = request.traced_spans(),
+                             .traces_kernels = request.traces_kernels(),
                              .cores = CoresToKeep(request)};
   RETURN_IF_ERROR(CheckExecutorOptions(plan, options));
   const auto& devices = PlanAccess::Message(plan).devices_per_host();
@@ -59,6 +60,7 @@ absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, const Attempt&
                                  {request.gpus().begin(), request.gpus().end()}, network));
   response.set_network_address(job->network_address());
   for (const auto& [id, key] : job->keys()) (*response.mutable_communicator_keys())[id] = key;
+  for (const std::string& note : job->notes()) response.add_notes(note);
   const std::lock_guard lock(mutex_);
   job_ = std::move(job);
   return absl::OkStatus();

@@ -6,6 +6,7 @@
 
 #include "pipeshard/compiler/lowering/mesh_writer.h"
 #include "pipeshard/compiler/lowering/routes.h"
+#include "pipeshard/plan/communicator_memory.h"
 
 namespace pipeshard {
 namespace {
@@ -152,6 +153,11 @@ void Lower(const Module& module, const Pipeline& pipeline, const PartitionedStep
   const PassOrders orders = OrderPasses(pipeline.shape);
   const PlacedStep step = {module, pipeline, partition, orders};
   ProgramWriter(step, plan).Run();
+  for (int mesh = 0; mesh < plan.meshes_size(); ++mesh) {
+    if (!HasDevices(pipeline.meshes[mesh].devices, /*cpus=*/false)) continue;
+    plan.mutable_meshes(mesh)->set_communicator_bytes(CommunicatorsOfMesh(plan, mesh) *
+                                                      kNcclCommunicatorBytes);
+  }
 }
 
 }  // namespace pipeshard

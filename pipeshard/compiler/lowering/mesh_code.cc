@@ -12,13 +12,6 @@
 namespace pipeshard {
 namespace {
 
-bool HasDevices(const VirtualMesh& mesh, bool cpus) {
-  for (int position = 0; position < mesh.size(); ++position) {
-    if (mesh.cluster().DeviceOf(mesh.host(position)).is_cpu() == cpus) return true;
-  }
-  return false;
-}
-
 // Adds one class's variant of every task.
 class ClassLowering {
  public:
@@ -229,6 +222,13 @@ class ClassLowering {
 };
 
 }  // namespace
+
+bool HasDevices(const VirtualMesh& mesh, bool cpus) {
+  for (int position = 0; position < mesh.size(); ++position) {
+    if (mesh.cluster().DeviceOf(mesh.host(position)).is_cpu() == cpus) return true;
+  }
+  return false;
+}
 
 MeshCode LowerMesh(const PlacedStep& step, int mesh, PlanTables& tables) {
   const MeshStep& contents = step.partition.meshes[mesh];

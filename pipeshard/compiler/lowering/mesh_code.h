@@ -54,4 +54,7 @@ struct MeshCode {
 
 MeshCode LowerMesh(const PlacedStep& step, int mesh, PlanTables& tables);
 
+// Whether any of its devices is a CPU; or else, whether any is a GPU.
+bool HasDevices(const VirtualMesh& mesh, bool cpus);
+
 }  // namespace pipeshard

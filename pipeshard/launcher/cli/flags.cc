@@ -221,8 +221,12 @@ void AddRunFlags(CLI::App& command, RunFlags& flags) {
   AddFlag(command, "--metrics", "FILE", flags.metrics, ParseText, "Gets a JSON line for each step");
   AddFlag(command, "--save", "FILE", flags.save, ParseText,
           "Gets the final weights, as safetensors");
-  AddFlag(command, "--trace", "FILE", flags.launch.trace_file, ParseText,
-          "Gets a timeline of the devices, which Perfetto opens");
+  CLI::Option* trace = AddFlag(command, "--trace", "FILE", flags.launch.trace_file, ParseText,
+                               "Gets a timeline of the devices, which Perfetto opens");
+  command
+      .add_flag("--trace-kernels", flags.launch.traces_kernels,
+                "Puts each kernel in it, and runs them one by one")
+      ->needs(trace);
   AddLaunchFlags(command, flags.launch);
   AddEvaluationFlags(command, flags);
   AddCheckpointFlags(command, flags);

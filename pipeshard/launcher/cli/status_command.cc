@@ -18,8 +18,6 @@ using Gpus = absl::StatusOr<std::vector<GpuDescription>>;
 using Json = nlohmann::ordered_json;
 
 Gpus ListGpus() {
-  // Asking for a GPU's free memory opens it, which would otherwise load every library's kernels.
-  setenv("CUDA_MODULE_LOADING", "LAZY", /*replace=*/1);
   ASSIGN_OR_RETURN(const CudaModule* module, LoadCudaModule());
   return module->ListGpus();
 }

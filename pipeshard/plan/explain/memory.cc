@@ -29,7 +29,7 @@ void AddBuffers(const proto::Mesh& mesh, MeshMemory& memory) {
   auto& kinds = memory.by_buffer_kind;
   kinds[Buffer::TEMPORARY] = mesh.scratch_bytes();
   for (const Buffer& buffer : mesh.buffers()) kinds[buffer.kind()] += buffer.bytes();
-  memory.peak = ArenaBytes(mesh);
+  memory.peak = DeviceBytes(mesh);
   auto& uses = memory.by_use;
   uses[MeshMemory::kGradients] = kinds[Buffer::STEP];
   uses[MeshMemory::kTemporary] = kinds[Buffer::TEMPORARY];

@@ -67,7 +67,7 @@ std::string StageLine(const proto::Plan& plan, int number) {
     absl::StrAppend(&text, " (", stage.recomputed_layers(), " recomputed)");
   }
   if (stage.state_sharding() != "none") absl::StrAppend(&text, ", ", stage.state_sharding());
-  return Line(text, ", ", FormatBytes(ArenaBytes(mesh)), " a device");
+  return Line(text, ", ", FormatBytes(DeviceBytes(mesh)), " a device");
 }
 
 std::string Summary(const proto::Plan& plan) {

@@ -82,12 +82,12 @@ class CudaDevice final : public Device, private CommunicatorContext {
   std::unique_ptr<Operation> PrepareTask(KernelRun kernels, TaskArguments arguments) override {
     error_.Update(resources().MakeCurrent());
     if (error_.ok()) {
-      auto task =
-          holdings_->tasks.Prepare(kernels, std::move(arguments), reinterpret_cast<Fault*>(fault_));
+      auto task = holdings_->tasks.Prepare(kernels, arguments, reinterpret_cast<Fault*>(fault_));
       if (task.ok()) return *std::move(task);
       error_ = task.status();
     }
-    return std::make_unique<TaskOperation>(no_kernels_, TaskArguments(), FaultReporter());
+    return std::make_unique<TaskOperation>(no_kernels_, std::vector<TaskOperation::Piece>(),
+                                           /*first_reporter=*/0);
   }
 
   absl::Status FinishLoading() override {
@@ -101,6 +101,8 @@ class CudaDevice final : public Device, private CommunicatorContext {
     if (!error_.ok()) nccl_.Abort();
     return error_;
   }
+
+  std::vector<std::string> notes() const override { return holdings_->tasks.notes(); }
 
   absl::Status Synchronize() override {
     error_.Update(resources().MakeCurrent());

@@ -16,7 +16,7 @@ namespace pipeshard::cuda {
 // All of a device whose release can wait for the GPU.
 struct Holdings {
   Holdings(int gpu, GpuTraits traits)
-      : resources(gpu), tasks(traits.architecture, traits.multiprocessors) {}
+      : resources(gpu), tasks(resources, traits.architecture, traits.multiprocessors) {}
   ~Holdings() { resources.MakeCurrent().IgnoreError(); }
 
   Resources resources;

@@ -5,7 +5,9 @@
 
 #include <map>
 #include <memory>
+#include <string>
 #include <typeindex>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "pipeshard/plan/mesh_place.h"
@@ -25,6 +27,13 @@ class KernelContext {
   int architecture() const { return architecture_; }  // 90 for sm_90.
   int multiprocessors() const { return multiprocessors_; }
 
+  // Notes that a kernel takes a slower path than its usual one.
+  void NoteSlowPath(const proto::Kernel& kernel, const std::string& reason) {
+    slow_kernels_.try_emplace(reason, kernel.name());
+  }
+  // One for each reason.
+  std::vector<std::string> notes() const;
+
   // The device's one T, such as a library's handle. The first use makes it with T::Create(*this).
   template <typename T>
   absl::StatusOr<T*> Shared() {
@@ -40,6 +49,7 @@ class KernelContext {
   int architecture_;
   int multiprocessors_;
   std::map<std::type_index, std::shared_ptr<void>> shared_;
+  std::map<std::string, std::string> slow_kernels_;  // The first one's name, by the reason.
 };
 
 struct KernelArguments {
@@ -56,7 +66,8 @@ class CudaKernel {
  public:
   virtual ~CudaKernel() = default;
 
-  // Puts its work on the stream. It neither waits for the device, nor allocates, loads or compiles.
+  // Puts its work on the stream. It neither waits for the device, nor allocates or compiles, and
+  // touches only its views and its scratch, so that a graph can capture it beside other kernels.
   virtual absl::Status Launch(const KernelArguments& arguments) const = 0;
   // Words a fault that it has reported, as the CPU back end does.
   virtual absl::Status DescribeFault(const Fault& /*fault*/) const {

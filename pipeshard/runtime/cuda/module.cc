@@ -11,14 +11,10 @@ constexpr struct {
   const char* name;
   const char* value;
 } kEnvironment[] = {
-    // Loading a kernel at its first launch can wait for an NCCL kernel, where no abort reaches it.
-    {"CUDA_MODULE_LOADING", "EAGER"},
     // Streams that share a queue of the GPU wait for each other's work.
     {"CUDA_DEVICE_MAX_CONNECTIONS", "32"},
     // The kernels of different communicators start in the order in which they were issued.
     {"NCCL_LAUNCH_ORDER_IMPLICIT", "1"},
-    // Collectives connect when the communicator is made, and not in a step.
-    {"NCCL_RUNTIME_CONNECT", "0"},
 };
 
 class Module final : public CudaModule {

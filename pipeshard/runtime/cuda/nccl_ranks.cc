@@ -110,14 +110,15 @@ NcclCommunicator::NcclCommunicator(CommunicatorSpec spec, NcclRanks& ranks)
   if (spec_.members.size() > 1) ranks_.communicators_[spec_.id] = this;
 }
 
-// It ends with an abort, since ncclCommDestroy waits for peers without a limit.
+// Only a communicator whose finalization has ended can be destroyed without waiting for its peers.
 NcclCommunicator::~NcclCommunicator() {
   if (handle_ != nullptr) {
     ranks_.context_.resources().MakeCurrent().IgnoreError();
-    const bool is_quiet = Check(ncclCommFinalize(handle_), "ncclCommFinalize").ok() &&
-                          PollFor(kFlushTime, [this] { return IsReady().value_or(true); });
-    if (is_quiet) {
-      ncclCommAbort(Release());
+    const bool is_finalized = Check(ncclCommFinalize(handle_), "ncclCommFinalize").ok() &&
+                              PollFor(kFlushTime, [this] { return IsReady().value_or(true); }) &&
+                              IsReady().ok();
+    if (is_finalized) {
+      ncclCommDestroy(Release());
     } else {
       ranks_.Abort();
     }
@@ -175,7 +176,8 @@ absl::Status NcclCommunicator::Join(const CommunicatorKeys& keys,
   return Await(aborted, [this] { return IsReady(); });
 }
 
-// NCCL connects collectives as it joins, but two ranks only for their first message.
+// NCCL connects two ranks for their first message. A collective connects when it first runs, since
+// only its real size tells which of NCCL's algorithms it needs buffers for.
 absl::Status NcclCommunicator::WarmUp(const std::atomic<bool>& aborted) {
   RETURN_IF_ERROR(IssueCalls(std::exchange(warming_calls_, {}), handle_, ranks_.warming_stream_));
   RETURN_IF_ERROR(Await(aborted, [this] { return IsReady(); }));

@@ -139,6 +139,7 @@ void RunRank(Backend& backend, int rank, const Script& script, std::barrier<>& b
 // Gives rank 0's outcome.
 Outcome RunRanks(const Script& first, const Script& second) {
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/1);
+  // A crossed order would otherwise wait in NCCL's host code, which the stand-in does not judge.
   setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/1);
   const std::unique_ptr<Backend> backend = CreateBackend({.gpus = {0, 1}}).value();
   std::barrier<> both(2);

@@ -212,6 +212,42 @@ TEST_F(RankStreamTest, AbortsWhileARankIsMissing) {
   EXPECT_EQ(device_->Synchronize(), error);
 }
 
+// A launch that found the GPU's queue full would block, and no abort would reach it.
+TEST_F(RankStreamTest, AbortsWithLongTasksBehindAMissingRank) {
+  if (size_ == 1) GTEST_SKIP() << "it needs a peer";
+  static const proto::Kernel kernel = LookUp("look", 0);
+  static const std::vector<const proto::Kernel*> kernels(1000, &kernel);
+  const auto task = device_->PrepareTask(kernels, {.slots = {At(2 * kBytes + 64)}});
+  Operation& sum = PrepareSum(*all_, 0, kBytes);
+  Connect();
+  Write(std::string(8, '\0'), 2 * kBytes + 64);
+  stream_->Enqueue(sum, name_);
+  ASSERT_OK(device_->Synchronize());
+  if (rank_ != 0) return;
+
+  Timing hung;
+  stream_->Enqueue(sum, name_);
+  stream_->TimeLast(hung);
+  for (int i = 0; i < kMany; ++i) stream_->Enqueue(*task, name_);
+  EXPECT_TRUE(Fails(SynchronizeUntilAborted(hung), StatusCode::kAborted, {"the batch waits for"}));
+}
+
+// NCCL connects a collective when it first runs, in a thread of its own.
+TEST_F(RankStreamTest, AbortsWhileARankMissesTheFirstCollective) {
+  if (size_ == 1) GTEST_SKIP() << "it needs a peer";
+  Operation& sum = PrepareSum(*all_, 0, kBytes);
+  Connect();
+  if (rank_ != 0) return;
+
+  Timing before;
+  const std::unique_ptr<Event> begun = device_->CreateEvent();
+  stream_->Record(*begun);
+  stream_->TimeLast(before);
+  stream_->Enqueue(sum, name_);
+  EXPECT_TRUE(
+      Fails(SynchronizeUntilAborted(before), StatusCode::kAborted, {"the batch waits for"}));
+}
+
 TEST_F(RankStreamTest, AbortsWhileARankDoesNotConnect) {
   const CommunicatorKeys keys = Meet();
   if (rank_ != 0) return;

@@ -148,6 +148,15 @@ Prepared PrepareEmptySum(const proto::Kernel& kernel) {
   return KernelOfSteps({bias != nullptr ? FillRowsStep(*bias, result) : ZeroStep(result)});
 }
 
+void NoteWidening(const proto::Kernel& kernel, KernelContext& context) {
+  if (!IsByteFloat(kernel.inputs(0)) && !IsByteFloat(kernel.inputs(1))) return;
+  context.NoteSlowPath(
+      kernel, absl::StrCat("an FP8 product is widened, and so is slower than in bf16, since ",
+                           context.architecture() < kFirstFloat8Architecture
+                               ? "GPUs before sm_89 have none"
+                               : "cuBLASLt needs a depth and rows of a multiple of 16 bytes"));
+}
+
 // The fastest first. Only cuBLASLt knows for which of them it has an algorithm.
 std::vector<Method> MethodsFor(const proto::Kernel& kernel, int architecture) {
   std::vector<Method> methods;
@@ -168,7 +177,9 @@ Prepared PrepareMatMul(const proto::Kernel& kernel, const MeshPlace& /*place*/,
   Prepared prepared;
   for (const Method method : MethodsFor(kernel, context.architecture())) {
     prepared = ProductPlanner(kernel, method).Plan(context);
-    if (prepared.ok()) break;
+    if (!prepared.ok()) continue;
+    if (!method.multiplies_bytes) NoteWidening(kernel, context);
+    break;
   }
   return prepared;
 }

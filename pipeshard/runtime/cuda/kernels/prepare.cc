@@ -51,6 +51,14 @@ Family* FamilyOf(const Kernel& kernel) {
 
 }  // namespace
 
+std::vector<std::string> KernelContext::notes() const {
+  std::vector<std::string> notes;
+  for (const auto& [reason, name] : slow_kernels_) {
+    notes.push_back(absl::StrCat(reason, "; the first such kernel is '", name, "'"));
+  }
+  return notes;
+}
+
 Prepared PrepareCudaKernel(const Kernel& kernel, const MeshPlace& place, KernelContext& context) {
   Family* const family = FamilyOf(kernel);
   if (family == nullptr) return absl::InternalError("a collective is not a kernel to launch");

@@ -84,7 +84,8 @@ struct CUstream_st {
   int priority = 0;
   bool blocking = false;  // It synchronizes with the legacy stream.
   bool destroyed = false;
-  bool busy = false;  // The first of `queue` has started.
+  cudaGraph_t capture = nullptr;  // While it is set, work goes there and does not run.
+  bool busy = false;              // The first of `queue` has started.
   std::deque<pipeshard::standin::Work> queue;
   pipeshard::standin::Ticket issued = 0;
   pipeshard::standin::Ticket finished = 0;
@@ -127,6 +128,8 @@ Stream* FindStream(cudaStream_t handle);
 // Checks the work as Enqueue does, but for the current device, and queues it.
 cudaError_t Submit(Stream& stream, Work work);
 cudaError_t SubmitOnCurrentDevice(cudaStream_t handle, Work work);
+// Adds the work to the graph that the stream is capturing.
+void Capture(Stream& stream, Work work);
 // The streams and events that this thread has queried since it last issued work.
 std::set<const void*>& AskedSinceIssue();
 // Orders the stream's later work after the clock.

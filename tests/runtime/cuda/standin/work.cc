@@ -119,6 +119,10 @@ std::set<const void*>& AskedSinceIssue() {
 
 cudaError_t Submit(Stream& stream, Work work) {
   if (const cudaError_t error = StickyError()) return error;
+  if (stream.capture != nullptr) {
+    Capture(stream, std::move(work));
+    return cudaSuccess;
+  }
   JoinLegacyStream(stream);
   std::erase_if(work.accesses, [](const Access& access) { return access.bytes == 0; });
   for (const Access& access : work.accesses) {

@@ -1,8 +1,11 @@
 #include "pipeshard/runtime/cuda/kernels/elementwise/compiler.h"
 
+#include <dlfcn.h>
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <filesystem>
+#include <mutex>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
@@ -16,6 +19,15 @@ static absl::Status Check(nvrtcResult result, absl::string_view call) {
 }
 
 namespace {
+
+// NVRTC opens this library by name, which finds it outside the loader's folders only if it is
+// loaded already. Linking it would tie the module to one minor version of CUDA.
+void LoadBuiltins(int major, int minor) {
+  Dl_info nvrtc = {};
+  if (dladdr(reinterpret_cast<void*>(&nvrtcVersion), &nvrtc) == 0) return;
+  const std::string name = absl::StrCat("libnvrtc-builtins.so.", major, ".", minor);
+  dlopen(std::filesystem::path(nvrtc.dli_fname).replace_filename(name).c_str(), RTLD_NOW);
+}
 
 // One of the things that NVRTC keeps of a compiled program.
 absl::StatusOr<std::string> Fetch(nvrtcProgram program, decltype(nvrtcGetPTXSize) get_size,
@@ -34,6 +46,8 @@ absl::StatusOr<SourceCompiler> SourceCompiler::For(int architecture) {
   int minor = 0;
   int count = 0;
   CUDA_TRY(nvrtcVersion, &major, &minor);
+  static std::once_flag loaded;
+  std::call_once(loaded, LoadBuiltins, major, minor);
   CUDA_TRY(nvrtcGetNumSupportedArchs, &count);
   std::vector<int> known(count);
   CUDA_TRY(nvrtcGetSupportedArchs, known.data());

@@ -173,6 +173,9 @@ Prepared PrepareConvolutionIn(const std::optional<CudnnLayout>& layout, const pr
     if (prepared.ok()) return on_cudnn;
     if (!absl::IsUnimplemented(prepared)) return prepared;
   }
+  if (NumElements(kernel.inputs(0).shape()) > 0 && NumElements(kernel.outputs(0).shape()) > 0) {
+    context.NoteSlowPath(kernel, "cuDNN refuses a convolution, so a far slower kernel computes it");
+  }
   return std::make_unique<TermByTerm>(kernel);
 }
 
