@@ -1,35 +1,44 @@
-"""Prints the seconds of each step of a GPT under bf16 autocast as JSON, or null without a GPU.
+"""Trains a folder's model with torch.compile, bf16 autocast and fused AdamW, on one GPU."""
 
-torch_gpu_peer.py WIDTH LAYERS HEADS LENGTH VOCAB BATCH STEPS
-"""
-
-import json
-import sys
 import time
+from pathlib import Path
 
+import safetensors.torch
 import torch
-from workloads import Gpt, build, loss_of
+import transformers
 
 
-def time_steps(workload: Gpt, steps: int, device: str) -> list[float]:
-    model, x, y = build(workload)
-    model[-1][1].weight = model[0].tokens.weight  # Pipeshard's GPT ties them too.
-    model.to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
-    seconds = []
-    for _ in range(steps):
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16):
-            loss = loss_of(model(x.to(device)), y.to(device))
-        loss.backward()
-        optimizer.step()
-        loss.item()  # It waits for the whole step.
-        seconds.append(time.perf_counter() - start)
-    return seconds
+class TorchTrainer:
+    def __init__(self, folder: Path, rows: int, rate: float, decay: float, clip: float) -> None:
+        torch.compiler.reset()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.model.cuda().train()
+        self.forward = torch.compile(self.model)
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), rate, weight_decay=decay, fused=True
+        )
+        self.clip = clip
+        data = safetensors.torch.load_file(folder / "data.safetensors")
+        parts = [tensor.pin_memory().split(rows) for tensor in data.values()]
+        self.batches = [dict(zip(data, batch, strict=True)) for batch in zip(*parts, strict=True)]
+        self.peak_bytes = 0
 
-
-if __name__ == "__main__":
-    width, layers, heads, length, vocab, batch, count = map(int, sys.argv[1:])
-    sizes = Gpt(width, layers, heads, length, vocab, batch, microbatches=1)
-    print(json.dumps(time_steps(sizes, count, "cuda") if torch.cuda.is_available() else None))
+    def train(self) -> list[dict[str, float]]:
+        """Takes a step on each batch. The results have the keys of Pipeshard's metrics."""
+        steps = []
+        for number, batch in enumerate(self.batches):
+            if number == 1:  # The first step may compile.
+                torch.cuda.reset_peak_memory_stats()
+            start = time.perf_counter()
+            inputs = {name: tensor.cuda(non_blocking=True) for name, tensor in batch.items()}
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = self.forward(**inputs, use_cache=False).loss
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.clip)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            steps.append({"loss": loss.item(), "grad_norm": norm.item()})
+            steps[-1]["step_seconds"] = time.perf_counter() - start
+        self.peak_bytes = torch.cuda.max_memory_allocated()
+        torch.cuda.empty_cache()
+        return steps

@@ -19,8 +19,10 @@ SOURCES = {
     "tests/cases": "cases",
     "benchmarks/gpu_step.py": "benchmarks/gpu_step.py",
     "benchmarks/program.py": "benchmarks/program.py",
-    "benchmarks/peers/workloads.py": "benchmarks/peers/workloads.py",
-    "benchmarks/peers/torch_gpu_peer.py": "benchmarks/peers/torch_gpu_peer.py",
+    "benchmarks/gpu_works.py": "benchmarks/gpu_works.py",
+    "scripts/export_hf.py": "scripts/export_hf.py",
+    "scripts/gpu_libraries.py": "scripts/gpu_libraries.py",
+    "benchmarks/gpu_peer.py": "benchmarks/gpu_peer.py",
 }
 # Those of the C library and of NVIDIA come from the machine that runs the bundle.
 NOT_CARRIED = re.compile(r"lib(c|m|dl|rt|pthread|resolv|cuda\w*|cublas\w*|cudnn\w*|nccl|nv\w+)\.so")

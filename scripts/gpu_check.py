@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
-"""Checks Pipeshard on this machine's GPUs, in under 8 minutes. It is `check` in the GPU bundle."""
+"""Checks Pipeshard on this machine's GPUs, and times it. It is `check` in the GPU bundle."""
 
 import argparse
 import contextlib
 import ctypes
+import importlib.util
 import os
 import signal
 import subprocess
@@ -14,7 +15,6 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 PROGRAM = HERE / "bin/pipeshard"
-SKIPPED = 77  # The exit status of a part that cannot run.
 
 
 @dataclass
@@ -22,22 +22,25 @@ class Part:
     name: str
     seconds: int
     command: list[str | Path]
+    shown_lines: int = 1  # Of the end of its output.
+    needs: tuple[str, ...] = ()  # Python packages.
 
 
 def list_parts() -> list[Part]:
-    """Their deadlines add up to 465 seconds. Two hosts of one device also fit on a single GPU."""
-    on_gpus = ["--gtest_filter=*/Cuda", "--gtest_brief=1"]
+    """Two hosts of one device also fit on a single GPU."""
     cases: list[str | Path] = [sys.executable, HERE / "cases/check.py", PROGRAM, "--device", "cuda"]
+    cases += ["--verbose"]
     pipeline = ["--layout", "--mesh 2x1 --stages 2 --microbatches 4"]
     sharded = ["--layout", "--mesh 2x1 --stages 1 --shard tensor"]
-    step = [HERE / "benchmarks/gpu_step.py", "--program", PROGRAM]
+    step: list[str | Path] = [sys.executable, HERE / "benchmarks/gpu_step.py", "--program", PROGRAM]
     return [
-        Part("kernels", 100, [HERE / "bin/kernel_test", *on_gpus]),
-        Part("collectives", 70, [HERE / "bin/devices_test", *on_gpus]),
-        Part("cases", 130, [*cases, "--suite", "models", *pipeline]),
-        Part("sharded", 45, [*cases, "--case", "tangle", "gpt2", "llama_padded", *sharded]),
-        Part("step", 70, [sys.executable, *map(str, step)]),
-        Part("torch", 50, [sys.executable, HERE / "benchmarks/gpu_step.py", "--torch"]),
+        Part("libraries", 20, [sys.executable, HERE / "scripts/gpu_libraries.py"], shown_lines=5),
+        Part("kernels", 240, [HERE / "bin/kernel_test", "--gtest_filter=*/Cuda"]),
+        Part("collectives", 120, [HERE / "bin/devices_test", "--gtest_filter=*/Cuda"]),
+        Part("cases", 300, [*cases, "--suite", "models", *pipeline]),
+        Part("sharded", 90, [*cases, "--case", "tangle", "gpt2", "llama_padded", *sharded]),
+        Part("paths", 180, [sys.executable, HERE / "cases/check_gpu_paths.py", PROGRAM]),
+        Part("step", 600, step, shown_lines=53, needs=("torch", "transformers", "onnxscript")),
     ]
 
 
@@ -52,38 +55,51 @@ def why_no_gpu() -> str | None:
     return f"the driver finds no GPU (error {error})" if error or count.value == 0 else None
 
 
-def environment_for(part: Part) -> dict[str, str]:
-    if part.name == "torch":  # It needs the machine's own libraries.
-        return dict(os.environ)
-    paths = [str(HERE / "lib"), os.environ.get("LD_LIBRARY_PATH")]
-    # The suites fail rather than skip when the module is named.
+def wheel_folders() -> list[Path]:
+    """Where PyTorch's wheels keep NVIDIA's libraries."""
+    wheels = importlib.util.find_spec("nvidia")
+    roots = (wheels and wheels.submodule_search_locations) or []
+    return [Path(root, name, "lib") for root in roots for name in ("cu13", "nccl", "cudnn")]
+
+
+def environment() -> dict[str, str]:
+    paths = [HERE / "lib", os.environ.get("LD_LIBRARY_PATH"), *wheel_folders()]
     return {
+        # The suites fail rather than skip when the module is named.
         "PIPESHARD_CUDA_MODULE": str(HERE / "lib/libpipeshard_cuda.so"),
         **os.environ,
-        "LD_LIBRARY_PATH": ":".join(filter(None, paths)),
+        "LD_LIBRARY_PATH": ":".join(str(path) for path in paths if path),
+        # The bundle's UCX must not load the plug-ins of this machine's.
+        "UCX_MODULE_DIR": str(HERE / "lib"),
+        "PYTHONUNBUFFERED": "1",
     }
 
 
+def end_of(log: Path, lines: int) -> str:
+    return "\n".join(log.read_text(errors="replace").strip().splitlines()[-lines:])
+
+
 def run(part: Part, log: Path) -> tuple[str, str]:
-    """Returns the verdict and the part's last line."""
+    """Returns the verdict, and what to show of the part's output."""
+    if missing := [name for name in part.needs if importlib.util.find_spec(name) is None]:
+        return "skipped", f"{sys.executable} has no {missing[0]}"
     with log.open("w") as output:
         process = subprocess.Popen(
             part.command,
             stdout=output,
             stderr=subprocess.STDOUT,
-            env=environment_for(part),
+            env=environment(),
             start_new_session=True,
         )
     try:
         status = process.wait(part.seconds)
     except subprocess.TimeoutExpired:
-        return "FAILED", f"unfinished after {part.seconds} s; see {log}"
+        return "FAILED", f"unfinished after {part.seconds} s, at: {end_of(log, 1)}; see {log}"
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-    last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-    if status in (0, SKIPPED):
-        return "passed" if status == 0 else "skipped", last
+    if status == 0:
+        return "passed", "\n" * (part.shown_lines > 1) + end_of(log, part.shown_lines)
     return "FAILED", f"exit status {status}; see {log}"
 
 

@@ -119,6 +119,8 @@ pipeshard_add_standin_test(cli_on_standin
 pipeshard_add_standin_test(launcher_on_standin launcher_test --gtest_filter=*OnGpus*)
 pipeshard_add_standin_test(cases_on_standin Python3::Interpreter ${check_cases} --device cuda
   --case tangle llama_padded resnet --layout "--mesh 2x2 --stages 2 --shard tensor --microbatches 2")
+pipeshard_add_standin_test(paths_on_standin Python3::Interpreter
+  ${CMAKE_CURRENT_SOURCE_DIR}/cases/check_gpu_paths.py $<TARGET_FILE:pipeshard_cli> --without)
 pipeshard_add_standin_test(cases_infer_on_standin Python3::Interpreter ${check_cases} --device cuda
   --suite infer --case bert)
 
