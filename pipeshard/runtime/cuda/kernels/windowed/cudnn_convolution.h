@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pipeshard/runtime/cuda/kernels/windowed/cudnn_handle.h"
+#include "pipeshard/runtime/cuda/kernels/cudnn/handle.h"
 #include "pipeshard/runtime/cuda/kernels/windowed/windowed.h"
 
 namespace pipeshard::cuda {

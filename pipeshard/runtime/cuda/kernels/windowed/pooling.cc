@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "pipeshard/base/shape.h"
+#include "pipeshard/runtime/cuda/kernels/cudnn/handle.h"
 #include "pipeshard/runtime/cuda/kernels/families.h"
-#include "pipeshard/runtime/cuda/kernels/windowed/cudnn_handle.h"
 #include "pipeshard/runtime/cuda/kernels/windowed/windowed.h"
 
 namespace pipeshard::cuda {

@@ -5,7 +5,7 @@
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/plan/cuda_product_scratch.h"
 #include "pipeshard/plan/queries.h"
-#include "pipeshard/runtime/cuda/kernels/attention_rows.h"
+#include "pipeshard/runtime/cuda/kernels/attention/blocked_rows.h"
 #include "pipeshard/runtime/cuda/kernels/families.h"
 #include "pipeshard/runtime/cuda/kernels/gemm.h"
 

@@ -1,6 +1,6 @@
 #include <cfloat>
 
-#include "pipeshard/runtime/cuda/kernels/attention_rows.h"
+#include "pipeshard/runtime/cuda/kernels/attention/blocked_rows.h"
 #include "pipeshard/runtime/cuda/kernels/elements.cuh"
 
 namespace pipeshard::cuda {

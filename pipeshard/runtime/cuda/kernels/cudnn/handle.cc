@@ -1,4 +1,4 @@
-#include "pipeshard/runtime/cuda/kernels/windowed/cudnn_handle.h"
+#include "pipeshard/runtime/cuda/kernels/cudnn/handle.h"
 
 #include <algorithm>
 
