@@ -2,6 +2,7 @@
 """Prints the path and the version of each of NVIDIA's libraries, as the loader finds them."""
 
 import ctypes
+from collections.abc import Callable
 from pathlib import Path
 
 
@@ -12,7 +13,7 @@ def written_by(library: ctypes.CDLL, function: str, count: int = 1) -> str:
 
 
 def main() -> None:
-    versions = {
+    versions: dict[str, Callable[[ctypes.CDLL], object]] = {
         "libcudart.so.13": lambda library: written_by(library, "cudaRuntimeGetVersion"),
         "libcublasLt.so.13": lambda library: library.cublasLtGetVersion(),
         "libnvrtc.so.13": lambda library: written_by(library, "nvrtcVersion", 2),

@@ -6,6 +6,7 @@
 #include "pipeshard/base/units.h"
 #include "pipeshard/compiler/describe.h"
 #include "pipeshard/compiler/finalists.h"
+#include "pipeshard/compiler/lowering/mesh_code.h"
 #include "pipeshard/compiler/passes/inference.h"
 #include "pipeshard/compiler/passes/loss.h"
 #include "pipeshard/compiler/passes/optimizer.h"
@@ -159,7 +160,9 @@ void AddConstants(const Sgd& optimizer, proto::Plan& job) {
 
 absl::StatusOr<Plan> Compile(const Training& training, const VirtualMesh& mesh,
                              const Parallelism& parallelism) {
-  ASSIGN_OR_RETURN(const Module step, BuildTrainingStep(training));
+  const bool fuses_attention =
+      training.precision != Precision::kFloat32 && HasDevices(mesh, /*cpus=*/false);
+  ASSIGN_OR_RETURN(const Module step, BuildTrainingStep(training, fuses_attention));
   proto::Plan job = DescribeJob(training.model, training.precision, mesh.cluster());
   job.set_loss(NameOf(training.loss));
   job.set_optimizer(NameOf(training.optimizer));

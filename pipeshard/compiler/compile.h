@@ -63,6 +63,9 @@ struct Training {
   std::string freeze = {};  // Weights whose name contains a match of this RE2 pattern do not train.
   Precision precision = Precision::kFloat32;
   std::string no_decay = {};  // Weights whose name contains a match of this pattern do not decay.
+  // Whether every run on GPUs gives the same bits, as on CPUs. It costs the fastest gradient of
+  // attention, whose sums depend on timing.
+  bool deterministic = false;
 };
 
 // The forward pass alone, without dropout. It gives all of the model's outputs.

@@ -1,8 +1,40 @@
 #include "pipeshard/compiler/strided.h"
 
+#include <algorithm>
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
+namespace {
+
+// A dimension of two views of one shape.
+struct PairedAxis {
+  int64_t size;
+  int64_t stride;
+  int64_t other_stride;
+  int64_t reached = 0;
+};
+
+// By falling stride of the first view. Neighbours that both cross evenly are merged.
+std::vector<PairedAxis> PairAxes(const Strided& view, const Strided& other) {
+  std::vector<PairedAxis> all;
+  for (size_t dim = 0; dim < view.shape.size(); ++dim) {
+    if (view.shape[dim] > 1)
+      all.push_back({view.shape[dim], view.strides[dim], other.strides[dim]});
+  }
+  std::ranges::sort(all, std::greater(), &PairedAxis::stride);
+  std::vector<PairedAxis> merged;
+  for (PairedAxis axis : all) {
+    if (!merged.empty() && merged.back().stride == axis.size * axis.stride &&
+        merged.back().other_stride == axis.size * axis.other_stride) {
+      axis.size *= merged.back().size;
+      merged.pop_back();
+    }
+    merged.push_back(axis);
+  }
+  return merged;
+}
+
+}  // namespace
 
 Strided Strided::Dense(const TensorType& type, int storage) {
   return {storage, 0, type.dtype, type.shape, DenseStrides(type.shape)};
@@ -55,6 +87,29 @@ std::optional<Strided> Strided::Reshaped(const Shape& target) const {
     run_size /= target[axis];
   }
   return result;
+}
+
+std::optional<Strided> Strided::Following(const Strided& domain, const Strided& part) const {
+  std::vector<PairedAxis> axes = PairAxes(domain, *this);
+  Strided result = {storage, offset, dtype, part.shape, Shape(part.shape.size(), 0)};
+  int64_t rest = part.offset - domain.offset;
+  if (rest < 0) return std::nullopt;
+  for (PairedAxis& axis : axes) {
+    axis.reached = rest / axis.stride;
+    result.offset += axis.reached * axis.other_stride;
+    rest %= axis.stride;
+  }
+  for (size_t dim = 0; dim < part.shape.size(); ++dim) {
+    const int64_t stride = part.strides[dim];
+    if (part.shape[dim] == 1 || stride == 0) continue;
+    const auto axis =
+        std::ranges::find_if(axes, [&](const PairedAxis& each) { return each.stride <= stride; });
+    if (axis == axes.end() || stride % axis->stride != 0) return std::nullopt;
+    axis->reached += (part.shape[dim] - 1) * (stride / axis->stride);
+    result.strides[dim] = stride / axis->stride * axis->other_stride;
+  }
+  const auto is_inside = [](const PairedAxis& axis) { return axis.reached < axis.size; };
+  return rest == 0 && std::ranges::all_of(axes, is_inside) ? std::optional(result) : std::nullopt;
 }
 
 std::vector<int64_t> Strided::Positions() const {

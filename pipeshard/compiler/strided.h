@@ -23,6 +23,11 @@ struct Strided {
   // The position of each element in the storage, in row-major order.
   std::vector<int64_t> Positions() const;
 
+  // This view has an element for each index of `domain`, which has its shape and repeats no place.
+  // The result has it for each index of `part`, another view of the domain's storage. Nothing if
+  // `part` leaves the domain, or if no strides describe the result.
+  std::optional<Strided> Following(const Strided& domain, const Strided& part) const;
+
   bool operator==(const Strided&) const = default;
 
   int storage = 0;

@@ -42,6 +42,11 @@ int64_t CudaRowScratchBytes(const proto::Kernel& kernel) {
   if (NumElements(shape) == 0) return 0;
   if (kernel.has_reduce()) return ReductionBytes(shape[0], shape[1], shape[2]);
   if (kernel.has_norm_scale_gradient()) return ReductionBytes(1, shape[0], shape[1]);
+  if (kernel.has_norm_input_gradient() && kernel.outputs_size() > 1) {
+    const int64_t blocks = std::min(shape[0], kCudaNormGradientBlocks);
+    return std::max(ReductionBytes(1, shape[0], shape[1]),
+                    (kernel.outputs_size() - 1) * blocks * shape[1] * kFloatBytes);
+  }
   if (kernel.has_scatter_add()) return CudaScatterScratch(shape[0] * shape[1], shape[2]).end;
   return 0;
 }

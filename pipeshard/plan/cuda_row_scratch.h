@@ -10,6 +10,10 @@ namespace pipeshard {
 // alone, and so the order of a sum is the same on every GPU.
 int64_t CudaReductionPieces(int64_t outer, int64_t n, int64_t inner);
 
+// The most blocks that share the rows of a norm's gradient, two for each multiprocessor of an H100.
+// Scratch holds the float32 sums of each, as [dscale or dbias,blocks,width].
+inline constexpr int64_t kCudaNormGradientBlocks = 264;
+
 // A scatter-add sorts its updates by their target, and first sums each run of this many that has
 // only one target.
 inline constexpr int64_t kCudaScatterRun = 64;

@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/attention_views.h"
 #include "pipeshard/plan/functions.h"
 #include "pipeshard/plan/mesh_place.h"
 #include "pipeshard/plan/queries.h"
@@ -40,9 +41,29 @@ bool AreWellFormedTiles(const proto::Tiles& tiles) {
   return proto::MeshAxes_IsValid(tiles.axes()) && tiles.size() >= 0 && tiles.size() <= kMaxElements;
 }
 
+// Whether it would be dense, if its rows were long enough to fill their gaps.
+bool HasEvenRows(const View& view) {
+  if (view.shape_size() < 2) return false;
+  if (IsDense(view.shape(), view.strides())) return true;
+  Shape filled = ShapeOf(view);
+  filled.back() = RowStride(view);
+  return filled.back() > *view.shape().rbegin() && CheckShape(filled).ok() &&
+         IsDense(filled, view.strides());
+}
+
+// The optional input whose rank lies in that range.
+const View* ProductExtra(const Kernel& product, int least_rank, int most_rank) {
+  for (int i = 2; i < product.inputs_size(); ++i) {
+    const int rank = product.inputs(i).shape_size();
+    if (rank >= least_rank && rank <= most_rank) return &product.inputs(i);
+  }
+  return nullptr;
+}
+
 // Matches views against patterns such as "rc c ?c". A letter is a size that all its uses share, a
 // capital is that size or 1, and '2' is 2. Before the letters, '?' marks an optional view, '~' one
-// with any strides, '#' an int64 one and '*' one that computes in the first input's type.
+// with any strides, '=' one with gaps between its rows, '#' an int64 one and '*' one that computes
+// in the first input's type.
 class Signature {
  public:
   explicit Signature(const Kernel& kernel) : kernel_(kernel) { sizes_['2'] = 2; }
@@ -75,7 +96,11 @@ class Signature {
   }
 
   bool Match(const View& view, absl::string_view pattern) {
-    if (!absl::ConsumePrefix(&pattern, "~") && !IsDense(view.shape(), view.strides())) return false;
+    const bool fits =
+        absl::ConsumePrefix(&pattern, "=")
+            ? HasEvenRows(view)
+            : absl::ConsumePrefix(&pattern, "~") || IsDense(view.shape(), view.strides());
+    if (!fits) return false;
     DType type = DType::kFloat32;
     if (absl::ConsumePrefix(&pattern, "#")) type = DType::kInt64;
     if (absl::ConsumePrefix(&pattern, "*")) type = Computed(kernel_.inputs(0).type());
@@ -132,14 +157,20 @@ bool IsValidMatMul(const Kernel& kernel) {
   const std::string batch = std::string("abcdefghij").substr(0, kernel.outputs(0).shape_size() - 2);
   const View* const factor = ProductFactor(kernel);
   const View* const bias = ProductBias(kernel);
-  const std::string extras =
-      absl::StrCat(factor != nullptr ? " " : "", bias != nullptr ? " n" : "");
-  if (!Signature(kernel).Matches(absl::StrCat("~", batch, "mk ~", batch, "kn", extras),
-                                 absl::StrCat(batch, "mn"))) {
+  const View* const addend = ProductAddend(kernel);
+  const View& result = kernel.outputs(0);
+  const std::string rows = absl::StrCat("=", batch, "mn");
+  const std::string extras = absl::StrCat(factor != nullptr ? " " : "", bias != nullptr ? " n" : "",
+                                          addend != nullptr ? " " + rows : "");
+  if (!Signature(kernel).Matches(absl::StrCat("~", batch, "mk ~", batch, "kn", extras), rows)) {
     return false;
   }
   if (factor != nullptr && factor->type() != proto::FLOAT32) return false;
-  if (bias != nullptr && (bias->type() != kernel.outputs(0).type() || kernel.accumulate())) {
+  for (const View* term : {bias, addend}) {
+    if (term != nullptr && (term->type() != result.type() || kernel.accumulate())) return false;
+  }
+  if (addend != nullptr && RowStride(*addend) != RowStride(result)) return false;
+  if (*kernel.inputs(0).shape().rbegin() == 0 && !IsDense(result.shape(), result.strides())) {
     return false;
   }
   return std::all_of(kernel.inputs().begin(), kernel.inputs().begin() + 2, [](const View& view) {
@@ -149,9 +180,25 @@ bool IsValidMatMul(const Kernel& kernel) {
 
 bool IsValidAttention(const Kernel& kernel, const char* inputs, const char* outputs) {
   Signature signature(kernel);
-  return signature.Matches(inputs, outputs) &&
+  if (!signature.Matches(inputs, outputs)) return false;
+  const View* const statistics = AttentionViews(kernel).statistics;
+  return (statistics == nullptr || statistics->type() == proto::FLOAT32) &&
          (signature.size('h') == 0 ||
           (signature.size('g') > 0 && signature.size('h') % signature.size('g') == 0));
+}
+
+bool IsValidAttentionGradient(const Kernel& kernel) {
+  const int optional = kernel.inputs_size() - 4;
+  const std::string inputs =
+      absl::StrCat("~bhse ~bhsd ~bgtd ~bgte", optional % 2 == 1 ? " ~bhst" : "",
+                   optional >= 2 ? " ~bhse bhs" : "");
+  return IsValidAttention(kernel, inputs.c_str(), "~bhsd ~bgtd ~bgte ?BHST");
+}
+
+bool IsValidNormInputGradient(const Kernel& kernel) {
+  return Signature(kernel).Matches("rc rc c r2 ?rc", "rc ?c ?c") &&
+         std::all_of(kernel.outputs().begin() + 1, kernel.outputs().end(),
+                     [](const View& sums) { return sums.type() == proto::FLOAT32; });
 }
 
 bool IsValidPooling(const Kernel& kernel) {
@@ -218,7 +265,7 @@ bool FitsSignature(const Kernel& kernel) {
     case Kernel::kNorm:
       return signature.Matches("rc c ?c", "rc r2");
     case Kernel::kNormInputGradient:
-      return signature.Matches("rc rc c r2", "rc");
+      return IsValidNormInputGradient(kernel);
     case Kernel::kNormScaleGradient:
       return signature.Matches("rc rc c r2", "c");
     case Kernel::kSoftmax:
@@ -226,15 +273,16 @@ bool FitsSignature(const Kernel& kernel) {
     case Kernel::kSoftmaxGradient:
       return signature.Matches("rc rc", "rc");
     case Kernel::kAttention:
-      return IsValidAttention(kernel, "~bhsd ~bgtd ~bgte ?~bhst", "~bhse");
+      return IsValidAttention(kernel, "~bhsd ~bgtd ~bgte ?~bhst", "~bhse ?bhs");
     case Kernel::kAttentionGradient:
-      return IsValidAttention(kernel, "~bhse ~bhsd ~bgtd ~bgte ?~bhst", "~bhsd ~bgtd ~bgte ?BHST");
+      return IsValidAttentionGradient(kernel);
     case Kernel::kLogSumExp:
-      return signature.Matches("rc", "r");
+      return signature.Matches("=rc", "r");
     case Kernel::kCrossEntropy:
-      return signature.Matches("rc #r r", "r") && signature.IsTile('c');
+      return signature.Matches("=rc #r r", "r") && signature.IsTile('c');
     case Kernel::kCrossEntropyGradient:
-      return signature.Matches("r rc #r r", "rc") && signature.IsTile('c');
+      return signature.Matches("r =rc #r r", "=rc") && signature.IsTile('c') &&
+             RowStride(kernel.inputs(1)) == RowStride(kernel.outputs(0));
     case Kernel::kTakeTile:
       return signature.Matches("~*oni", "*oti") && signature.IsTile('t') &&
              signature.size('n') == kernel.take_tile().tiles().size();
@@ -284,20 +332,28 @@ absl::Status CheckKernel(const Kernel& kernel) {
   return absl::OkStatus();
 }
 
-const View* ProductFactor(const Kernel& product) {
-  return product.inputs_size() > 2 && product.inputs(2).shape().empty() ? &product.inputs(2)
-                                                                        : nullptr;
-}
-
-const View* ProductBias(const Kernel& product) {
-  const int last = product.inputs_size() - 1;
-  return last >= 2 && product.inputs(last).shape_size() == 1 ? &product.inputs(last) : nullptr;
-}
+const View* ProductFactor(const Kernel& product) { return ProductExtra(product, 0, 0); }
+const View* ProductBias(const Kernel& product) { return ProductExtra(product, 1, 1); }
+const View* ProductAddend(const Kernel& product) { return ProductExtra(product, 2, kMaxRank); }
 
 bool CanAccumulate(const Kernel& kernel) {
   return kernel.has_matmul() || kernel.has_scatter_add() || kernel.has_norm_scale_gradient() ||
+         (kernel.has_norm_input_gradient() && kernel.outputs_size() > 1) ||
          kernel.has_convolution_weight_gradient() ||
          (kernel.has_reduce() && kernel.reduce().kind() != proto::Reduce::MAX);
+}
+
+bool AddsToOutput(const Kernel& kernel, int output) {
+  return kernel.accumulate() && (output > 0 || !kernel.has_norm_input_gradient());
+}
+
+int64_t RowStride(const View& view) {
+  const int last = view.shape_size() - 1;
+  if (NumElements(view.shape()) == 0) return view.shape(last);
+  for (int dim = last - 1; dim >= 0; --dim) {
+    if (view.shape(dim) > 1) return view.strides(dim);
+  }
+  return view.shape(last);
 }
 
 bool IsRowOrColumnMajor(absl::Span<const int64_t> shape, absl::Span<const int64_t> strides) {

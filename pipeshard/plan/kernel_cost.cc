@@ -5,6 +5,7 @@
 #include <map>
 #include <vector>
 
+#include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/scratch.h"
 #include "pipeshard/plan/window.h"
@@ -181,12 +182,13 @@ class CacheModel {
     for (const proto::View& input : kernel.inputs()) {
       uses[{input.slot(), input.offset()}].read = std::min(picked, BytesOf(input));
     }
-    for (const proto::View& output : kernel.outputs()) {
+    for (int i = 0; i < kernel.outputs_size(); ++i) {
+      const proto::View& output = kernel.outputs(i);
       const bool adds_rows = kernel.has_scatter_add() && kernel.accumulate();
       Use& use = uses[{output.slot(), output.offset()}];
       use.written = BytesOf(adds_rows ? kernel.inputs(0) : output);
       // A CPU fetches each line that it is going to write.
-      if (kernel.accumulate() || device_.is_cpu()) use.read = use.written;
+      if (AddsToOutput(kernel, i) || device_.is_cpu()) use.read = use.written;
     }
     for (const auto& [place, use] : uses) touched_bytes_ += std::max(use.read, use.written);
     for (const auto& [place, use] : uses) {

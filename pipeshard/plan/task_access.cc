@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
@@ -65,8 +66,9 @@ TaskAccess AccessOf(const proto::Task& task) {
   };
   for (const proto::Kernel& kernel : task.kernels()) {
     for (const proto::View& view : kernel.inputs()) read(view);
-    for (const proto::View& view : kernel.outputs()) {
-      if (kernel.accumulate()) read(view);
+    for (int i = 0; i < kernel.outputs_size(); ++i) {
+      const proto::View& view = kernel.outputs(i);
+      if (AddsToOutput(kernel, i)) read(view);
       access[view.slot()].writes.Add(ByteRange(view));
     }
   }

@@ -24,17 +24,38 @@ TOLERANCES = {"loss": 2**-8, "grad_norm": 2**-5}
 def jobs(folder: Path) -> dict[str, list[str]]:
     text = folder / "data.txt"
     text.write_text(Path(__file__).read_text() * 8)
-    found = {"gpt": ["gpt:layers=2,hidden=128,heads=2,seq=160,vocab=515", f"--data={text}", "--batch=2"]}
+    found = {
+        "gpt": ["gpt:layers=2,hidden=128,heads=2,seq=160,vocab=515", f"--data={text}", "--batch=2"]
+    }
     for name in ("llama_padded", "bert"):
         flags = json.loads((HERE / name / "case.json").read_text())["flags"]
-        found[name] = [f"{HERE}/{name}/model.onnx", f"--data={HERE}/{name}/data.safetensors", *(f"--{key}={value}" for key, value in flags.items() if key != "steps")]
+        found[name] = [
+            f"{HERE}/{name}/model.onnx",
+            f"--data={HERE}/{name}/data.safetensors",
+            *(f"--{key}={value}" for key, value in flags.items() if key != "steps"),
+        ]
     return found
 
 
 def train(binary: str, words: list[str], without: str = "") -> list[dict]:
     with tempfile.NamedTemporaryFile("r") as metrics:
-        command = [binary, "train", *words, "--mesh=1x1", "--microbatches=1", "--steps=3", "--optimizer=sgd", "--lr=0.01", f"--metrics={metrics.name}"]
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PIPESHARD_CUDA_WITHOUT": without})
+        command = [
+            binary,
+            "train",
+            *words,
+            "--mesh=1x1",
+            "--microbatches=1",
+            "--steps=3",
+            "--optimizer=sgd",
+            "--lr=0.01",
+            f"--metrics={metrics.name}",
+        ]
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            env=os.environ | {"PIPESHARD_CUDA_WITHOUT": without},
+        )
         if done.returncode:
             sys.exit(f"{' '.join(command)}\n{done.stderr}")
         return [json.loads(line) for line in Path(metrics.name).read_text().splitlines()]
@@ -46,20 +67,32 @@ def check(binary: str, name: str, words: list[str], paths: list[str]) -> int:
     failed = 0
     for without in ["", *paths, ",".join(PATHS)]:
         got = train(binary, on_gpu, without)
-        errors = {key: max(abs(a[key] / b[key] - 1) for a, b in zip(got, want, strict=True)) for key in TOLERANCES}
+        errors = {
+            key: max(abs(a[key] / b[key] - 1) for a, b in zip(got, want, strict=True))
+            for key in TOLERANCES
+        }
         agrees = all(errors[key] <= TOLERANCES[key] for key in errors)
         failed += not agrees
-        print(f"{'ok' if agrees else 'FAIL'} {name} without {without or 'nothing'}: loss {errors['loss']:.1e}, norm {errors['grad_norm']:.1e}", flush=True)
+        print(
+            f"{'ok' if agrees else 'FAIL'} {name} without {without or 'nothing'}: loss {errors['loss']:.1e}, norm {errors['grad_norm']:.1e}",
+            flush=True,
+        )
     return failed
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("binary")
-    parser.add_argument("--without", nargs="*", choices=PATHS, default=PATHS, help="those to leave out one by one")
+    parser.add_argument(
+        "--without", nargs="*", choices=PATHS, default=PATHS, help="those to leave out one by one"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-        failed = sum(pool.map(lambda job: check(args.binary, *job, args.without), jobs(Path(folder)).items()))
+        failed = sum(
+            pool.map(lambda job: check(args.binary, *job, args.without), jobs(Path(folder)).items())
+        )
     print(f"{failed} runs disagree" if failed else "Every run agrees with the CPU's")
     return int(failed > 0)
 

@@ -79,6 +79,27 @@ class TrainingTest(GpuTest):
         self.assertEqual(len({span["pid"] for span in spans}), 2)
         self.assertGreaterEqual(min(span["dur"] for span in spans), 0)
 
+    def test_a_trace_can_show_each_kernel(self):
+        def spans(*flags):
+            self.train(*CUDA, "--mesh", "1x1", "--trace", "trace", *flags, steps=1)
+            events = json.loads((self.folder / "trace").read_text())["traceEvents"]
+            return [event["name"] for event in events if event["ph"] == "X"]
+
+        self.assertFalse([name for name in spans() if "attention" in name])
+        self.assertTrue([name for name in spans("--trace-kernels") if "attention" in name])
+
+    def test_a_slow_path_is_noted_once(self):
+        def notes(hidden):
+            model = f"gpt:layers=2,hidden={hidden},heads=2,seq=8"
+            flags = ["--mesh", "1x1", "--precision", "bf16", "--data", self.book, "--steps", 1]
+            return re.findall(
+                "attention is not fused.*", self.call("train", model, *CUDA, *flags).stderr
+            )
+
+        self.assertEqual(notes(16), [])
+        (note,) = notes(12)
+        self.assertIn("multiples of 16 bytes", note)
+
 
 class MachineTest(GpuTest):
     def test_status_and_the_mesh_follow_the_visible_gpus(self):

@@ -47,12 +47,12 @@ class AllocationTest(SlurmCase):
         self.assertEqual(self.slurm.jobs(states=ALL_STATES), [])
 
     def test_the_request_is_the_plans_and_the_users(self):
-        self.call("compile", TINY_GPT, "--mesh", "1x2", "--device", "cuda", "-o", "plan")
+        self.call("compile", TINY_GPT, "--mesh", "1x1", "--device", "cuda", "-o", "plan")
         account = "-a $(b) 'c'"
         flags = ["--account", account, "--time", "1:02:00", "--slurm-option=--comment=d; e"]
         self.queue("run", "plan", "--data", self.book, "--slurm", *flags)
         (request,) = self.slurm.jobs("%P|%a|%l|%k|%D|%C|%b|%m")
-        self.assertRegex(request, r"\|1\|2\|gres:gpu:2\|\d+[MG]$")
+        self.assertRegex(request, r"\|1\|4\|gres:gpu:1\|\d+[MG]$")
         self.assertEqual(request.split("|")[:4], ["closed", account, "1:02:00", "d; e"])
 
     def test_workers_get_the_gpus_and_the_interface(self):

@@ -9,6 +9,7 @@
 #include "pipeshard/compiler/passes/training.h"
 #include "pipeshard/compiler/search/outlines.h"
 #include "pipeshard/compiler/sharding/partition.h"
+#include "pipeshard/mesh/cluster_file.h"
 #include "pipeshard/plan/plan_access.h"
 
 namespace pipeshard {
@@ -50,6 +51,7 @@ absl::StatusOr<Plan> Planning::Scrambled(std::mt19937& random) {
   }
   proto::Plan plan;
   for (int devices : mesh_.cluster().devices_per_host) plan.add_devices_per_host(devices);
+  plan.set_cluster(PrintCluster(mesh_.cluster()));
   DescribePipeline(module_, chain_, pipeline, *search_, plan);
   Lower(module_, pipeline, Partition(module_, chain_, pipeline, *search_), plan);
   return PlanAccess::Create(std::move(plan));

@@ -10,6 +10,11 @@
 namespace pipeshard {
 namespace {
 
+TestLayout LoweredForGpus(TestLayout layout) {
+  layout.is_lowered_for_gpus = true;
+  return layout;
+}
+
 class CompiledOpTest : public testing::TestWithParam<OpCase> {};
 
 TEST_P(CompiledOpTest, TrainsAsTheReferenceDoes) {
@@ -31,7 +36,8 @@ TEST_P(CompiledOpTest, TrainsAsTheReferenceDoes) {
   ExpectAsUnsplit({training},
                   {{{1, 2}, {2, microbatches}},
                    {{1, 4}, {.microbatches = microbatches, .meshes = {{2, 2}}}, 0, /*scramble=*/1},
-                   {{1, 3}, {1, microbatches}, 0, /*scramble=*/2}});
+                   {{1, 3}, {1, microbatches}, 0, /*scramble=*/2},
+                   LoweredForGpus({{1, 1}, {1, 1}})});
 }
 
 INSTANTIATE_TEST_SUITE_P(Table, CompiledOpTest, testing::ValuesIn(OpCases()),
@@ -98,12 +104,17 @@ class RandomModel {
 
   static Value Heads(Value x) { return SwapAxes(Reshape(x, {x.dim(0), kLength, 2, -1}), 1, 2); }
 
+  static Value PackedAttention(Value packed) {
+    const auto part = [&](int i) { return Heads(Slice(packed, 2, i * kWidth, (i + 1) * kWidth)); };
+    return Reshape(SwapAxes(Attention(part(0), part(1), part(2)), 1, 2), {-1, kLength, kWidth});
+  }
+
   Value Layer(Value x) {
     const Value other = Earlier();
     const Value vector = Weight({kWidth});
     const Value matrix = Weight({kWidth, kWidth});
     const Value row_index = Cast(Iota(ModuleOf(graph_), {batch_, 1, 1}), DType::kFloat32);
-    switch (Pick(14)) {
+    switch (Pick(18)) {
       case 0:
         return Linear(x, matrix, vector);
       case 1:  // A value that depends only on weights.
@@ -132,6 +143,16 @@ class RandomModel {
         return Select(Less(other, ScalarLike(x, 0.125)), x, x * 0.5);
       case 12:
         return CumSum(x, 1, /*reverse=*/false) - Mean(other, {2});
+      case 13:  // A rotary embedding.
+        return x * Cos(vector) +
+               Concat({-Slice(x, 2, 2, kWidth), Slice(x, 2, 0, 2)}, 2) * Sin(vector);
+      case 14:  // Norms and products around a residual.
+        return x + Linear(RmsNorm(x, vector, 0.1), matrix) +
+               Linear(LayerNorm(other, vector, vector, 0.1), matrix, vector);
+      case 15:
+        return x + PackedAttention(Linear(x, Weight({3 * kWidth, kWidth})));
+      case 16:  // A gate, whose two gradients read the same tensors.
+        return Sigmoid(Linear(x, matrix)) * Linear(other, Weight({kWidth, kWidth}));
       default:
         return Gelu(x * vector) + MatMul(MatMul(x, SwapAxes(other, 1, 2)), x) * 0.25;
     }
@@ -155,7 +176,27 @@ TEST_P(RandomGraphTest, SplitEqualsUnsplit) {
                   {model.MakeLayout(), model.MakeScrambledLayout(), model.MakeScrambledLayout()});
 }
 
+TEST_P(RandomGraphTest, MergedKernelsEqualUnsplit) {
+  RandomModel model(GetParam());
+  const TrainingCase training_case = {.training = model.MakeTraining(), .seed = GetParam()};
+  ExpectAsUnsplit(
+      training_case,
+      {LoweredForGpus({{1, 1}, {1, 1}}),
+       LoweredForGpus(GetParam() % 2 == 0 ? model.MakeLayout() : model.MakeScrambledLayout())});
+}
+
 INSTANTIATE_TEST_SUITE_P(Seeds, RandomGraphTest, testing::Range(0U, 100U));
+
+TEST(ShardedLoss, AWholeRowOfDevicesMayHaveNoClass) {
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {2, 3}});
+  graph.Output("y", Linear(x, graph.Weight("w", {2, 3}, {})));
+  std::vector<TestLayout> layouts;
+  for (unsigned seed = 0; seed < 12; ++seed) {
+    layouts.push_back({{1, 6}, {.microbatches = 1, .meshes = {{3, 2}}}, 0, seed});
+  }
+  ExpectAsUnsplit({{graph, CrossEntropy{}, Sgd{.lr = 0.1}}}, layouts);
+}
 
 Training SmallGpt(int64_t hidden, int64_t batch) {
   return {
@@ -166,6 +207,10 @@ Training SmallGpt(int64_t hidden, int64_t batch) {
 TEST(ShardedGpt, AnyShardingEqualsUnsplit) {
   std::vector<TestLayout> layouts;
   for (unsigned seed = 0; seed < 8; ++seed) layouts.push_back({{2, 3}, {1 + seed % 2, 2}, 0, seed});
+  for (const Sharding sharding : {Sharding::kTensor, Sharding::kZero1, Sharding::kZero3}) {
+    layouts.push_back(
+        LoweredForGpus({{1, 2}, {.stages = 1, .microbatches = 1, .sharding = sharding}}));
+  }
   ExpectAsUnsplit({SmallGpt(8, 5)}, layouts);
 }
 

@@ -4,7 +4,9 @@
 #include <cmath>
 
 #include "pipeshard/compiler/passes/training.h"
+#include "pipeshard/plan/plan_access.h"
 #include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/scratch.h"
 #include "tests/support/planning.h"
 #include "tests/support/status_matchers.h"
 
@@ -58,14 +60,33 @@ void ExpectClose(const Outcome& got, const Outcome& want) {
   }
 }
 
+absl::StatusOr<Plan> MovedToCpus(const Plan& plan) {
+  proto::Plan message = PlanAccess::Message(plan);
+  message.clear_cluster();
+  int64_t scratch_bytes = 0;
+  for (const proto::Task& task : message.tasks()) {
+    for (const proto::Kernel& kernel : task.kernels()) {
+      scratch_bytes = std::max(scratch_bytes, CpuScratchBytes(kernel));
+    }
+  }
+  for (proto::Mesh& mesh : *message.mutable_meshes()) {
+    mesh.set_scratch_bytes(scratch_bytes);
+    mesh.clear_communicator_bytes();
+  }
+  return PlanAccess::Create(std::move(message));
+}
+
 absl::StatusOr<Plan> PlanFor(const Training& training, const TestLayout& layout) {
   ASSIGN_OR_RETURN(
       const VirtualMesh mesh,
       VirtualMesh::Create({std::vector(layout.mesh.hosts, layout.mesh.devices_per_host),
-                           {.memory_bytes = layout.device_memory_bytes}}));
-  if (!layout.scramble) return Compile(training, mesh, layout.parallelism);
-  std::mt19937 random(*layout.scramble);
-  return Planning(training, mesh, layout.parallelism).Scrambled(random);
+                           {.memory_bytes = layout.device_memory_bytes,
+                            .kind = layout.is_lowered_for_gpus ? "cuda" : "cpu"}}));
+  std::mt19937 random(layout.scramble.value_or(0));
+  ASSIGN_OR_RETURN(Plan plan, layout.scramble
+                                  ? Planning(training, mesh, layout.parallelism).Scrambled(random)
+                                  : Compile(training, mesh, layout.parallelism));
+  return layout.is_lowered_for_gpus ? MovedToCpus(plan) : plan;
 }
 
 }  // namespace
@@ -91,8 +112,8 @@ std::string TestLayout::ToString() const {
       ", microbatches ", parallelism.microbatches.value_or(0), ", ",
       parallelism.schedule ? NameOf(*parallelism.schedule) : "any schedule", ", sharding ",
       parallelism.sharding ? static_cast<int>(*parallelism.sharding) : -1,
-      parallelism.recompute == Recompute::kAll ? ", recomputed" : "",
-      scramble ? ", scrambled" : "");
+      parallelism.recompute == Recompute::kAll ? ", recomputed" : "", scramble ? ", scrambled" : "",
+      is_lowered_for_gpus ? ", lowered for GPUs" : "");
 }
 
 absl::StatusOr<Outcome> Train(const TrainingCase& training_case, const TestLayout& layout) {

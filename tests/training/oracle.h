@@ -16,6 +16,8 @@ struct TestLayout {
   int64_t device_memory_bytes = 0;
   // If given, each op is split in a random way, in place of the planner's.
   std::optional<unsigned> scramble = {};
+  // The CPUs then run the kernels that a plan for GPUs has.
+  bool is_lowered_for_gpus = false;
 
   std::string ToString() const;
 };

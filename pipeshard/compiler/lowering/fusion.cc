@@ -34,6 +34,22 @@ FusedProgram::Term FusedProgram::Apply(proto::Function function, DType dtype,
   return {false, program_.steps_size() - 1};
 }
 
+std::vector<FusedProgram::Term> FusedProgram::Splice(const proto::Elementwise& program,
+                                                     std::vector<Term> inputs) {
+  std::vector<Term> values = std::move(inputs);
+  const auto terms_of = [&](const auto& numbers) {
+    std::vector<Term> terms;
+    for (const int number : numbers) terms.push_back(values[number]);
+    return terms;
+  };
+  for (const proto::Elementwise::Step& step : program.steps()) {
+    operands_.push_back(terms_of(step.operands()));
+    (*program_.add_steps() = step).clear_operands();
+    values.push_back({false, program_.steps_size() - 1});
+  }
+  return terms_of(program.results());
+}
+
 void FusedProgram::Store(Term term, const Strided& target) {
   results_.push_back(term);
   draft_.outputs.push_back(target);

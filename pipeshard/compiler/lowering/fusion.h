@@ -23,6 +23,8 @@ class FusedProgram {
   Term Constant(DType dtype, double value);
   Term Index(bool add_first_row);
   Term Apply(proto::Function function, DType dtype, std::vector<Term> operands);
+  // Adds another program's steps, on those terms as its inputs, and gives its results.
+  std::vector<Term> Splice(const proto::Elementwise& program, std::vector<Term> inputs);
   void Store(Term term, const Strided& target);
 
   DraftKernel Finish() &&;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "pipeshard/compiler/lowering/epilogue.h"
+#include "pipeshard/compiler/lowering/merging/merge.h"
 #include "pipeshard/compiler/lowering/shared_layout.h"
 #include "pipeshard/compiler/lowering/task_writer.h"
 #include "pipeshard/plan/cuda_scratch.h"
@@ -46,7 +46,9 @@ class ClassLowering {
     }
 
     // Only now is it known which storages outlive their tasks.
-    for (DraftTask& task : drafts_) FoldBiasesIntoProducts(task, storages_);
+    MergeKernels(
+        drafts_, storages_,
+        {.for_gpus = !has_cpus_, .has_one_microbatch = placed_.pipeline.shape.microbatches == 1});
     std::map<int, Slot> filled = {{kStepSlot, {.bytes = layout_.step_bytes()}}};
     for (const DraftTask* task : once) PlaceLasting(*task, filled, [](int) { return kStepSlot; });
     for (size_t round = 0; round < once.size(); ++round)

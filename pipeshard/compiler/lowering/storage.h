@@ -56,6 +56,7 @@ class Storages {
   Strided Add(const TensorType& type, int task);
   Strided AddAt(const TensorType& type, Address address);
   Storage& operator[](int storage) { return storages_[storage]; }
+  const Storage& operator[](int storage) const { return storages_[storage]; }
 
   // Drops a kernel that writes nothing, unless other devices take part in it.
   void Append(DraftTask& task, DraftKernel kernel);

@@ -10,12 +10,15 @@ namespace pipeshard {
 namespace {
 
 std::string Describe(const Attending& attending, const char* name) {
-  return absl::StrFormat("%s(%.9g%s)", name, attending.scale, attending.causal ? ",causal" : "");
+  return absl::StrFormat("%s(%.9g%s%s%s)", name, attending.scale, attending.causal ? ",causal" : "",
+                         attending.keeps_statistics ? ",statistics" : "",
+                         attending.deterministic ? ",deterministic" : "");
 }
 
 void CopyTo(const Attending& attending, proto::Attention& attention) {
   attention.set_scale(attending.scale);
   attention.set_causal(attending.causal);
+  attention.set_deterministic(attending.deterministic);
 }
 
 // Batches split, and so do key heads together with their groups of query heads. A single key head
@@ -54,35 +57,43 @@ struct Query {
     const int64_t head = row / q.dim(2) % q.dim(1);
     const int64_t batch = row / q.dim(2) / q.dim(1);
     first_key = (batch * k.dim(1) + head / (q.dim(1) / k.dim(1))) * k.dim(2);
+    double largest_bias = 0;
     std::vector<double> scores(attending.causal ? std::min(position + 1, k.dim(2)) : k.dim(2));
     for (int64_t t = 0; t < std::ssize(scores); ++t) {
       for (int64_t d = 0; d < q.dim(3); ++d) {
         scores[t] += attending.scale * q[row * q.dim(3) + d] * k[(first_key + t) * q.dim(3) + d];
       }
-      if (operands.size() < 4) continue;
+      if (operands.size() % 2 == 1) continue;
       const Array& bias = *operands[3];
       const int64_t bias_head = batch % bias.dim(0) * bias.dim(1) + head % bias.dim(1);
       const int64_t bias_row = bias_head * bias.dim(2) + position % bias.dim(2);
       scores[t] += bias[bias_at.emplace_back(bias_row * bias.dim(3) + t % bias.dim(3))];
+      largest_bias = t == 0 ? bias[bias_at[t]] : std::max(largest_bias, bias[bias_at[t]]);
     }
     if (std::ranges::any_of(scores, [](double score) { return score != -INFINITY; })) {
       weights = ReferenceSoftmax(scores);
+      statistic = std::ranges::max(scores) - largest_bias - std::log(std::ranges::max(weights));
     }
   }
 
   int64_t first_key;
   std::vector<double> weights;  // None if it sees no key.
   std::vector<int64_t> bias_at;
+  double statistic = -INFINITY;
 };
+
+Shape QueriesOf(const Shape& heads) { return {heads[0], heads[1], heads[2]}; }
 
 // The operands as they lie; the bias, if there is one after `query`, at the scores' shape.
 std::vector<Strided> KernelInputs(Emitter& emitter, int query) {
   std::vector<Strided> inputs(emitter.types().operands.size());
   for (int i = 0; i < std::ssize(inputs); ++i) inputs[i] = emitter.Operand(i);
-  if (std::ssize(inputs) > query + 3) {
+  const int64_t optional = std::ssize(inputs) - (query + 3);
+  if (optional >= 2) inputs.back() = emitter.Dense(inputs.back(), QueriesOf(inputs[query].shape));
+  if (optional % 2 == 1) {
     Shape scores = inputs[query].shape;
     scores[3] = inputs[query + 1].shape[2];
-    inputs.back() = inputs.back().BroadcastTo(scores);
+    inputs[query + 3] = inputs[query + 3].BroadcastTo(scores);
   }
   return inputs;
 }
@@ -97,7 +108,7 @@ Strided HeadsInnermost(Emitter& emitter, int result) {
   return view;
 }
 
-// dy, q, k, v, optional bias -> dq, dk, dv, optional dbias.
+// dy, q, k, v, optional bias, optional y and statistics -> dq, dk, dv, optional dbias.
 class AttentionGradientOp : public GradientOp<Attending> {
  public:
   using GradientOp::GradientOp;
@@ -177,6 +188,9 @@ class AttentionOp : public OpWith<Attending> {
       operands.push_back(request.operands[i]);
       if (i < 3 || request.wanted[i]) results.push_back(request.operands[i].type());
     }
+    if (attributes().keeps_statistics) {
+      operands.insert(operands.end(), request.results.begin(), request.results.end());
+    }
     return Emit(std::make_shared<AttentionGradientOp>(attributes()), operands, results)[operand];
   }
 
@@ -184,6 +198,7 @@ class AttentionOp : public OpWith<Attending> {
     const int64_t width = results[0].dim(3);
     for (int64_t first = 0; first < results[0].size(); first += width) {
       const Query query(attributes(), operands, first / width);
+      if (results.size() > 1) results[1][first / width] = query.statistic;
       for (int64_t i = 0; i < std::ssize(query.weights) * width; ++i) {
         results[0][first + i % width] +=
             query.weights[i / width] * (*operands[2])[query.first_key * width + i];
@@ -195,7 +210,11 @@ class AttentionOp : public OpWith<Attending> {
   void Lower(Emitter& emitter) const override {
     proto::Kernel kernel;
     CopyTo(attributes(), *kernel.mutable_attention());
-    emitter.Emit(kernel, KernelInputs(emitter, 0), {HeadsInnermost(emitter, 0)});
+    std::vector<Strided> outputs = {HeadsInnermost(emitter, 0)};
+    if (attributes().keeps_statistics) {
+      outputs.push_back(emitter.Result(1, QueriesOf(emitter.result_shape(1))));
+    }
+    emitter.Emit(kernel, KernelInputs(emitter, 0), outputs);
   }
 };
 
@@ -209,6 +228,17 @@ bool AreCompatible(Value q, Value k, Value v) {
 }
 
 }  // namespace
+
+Value AttentionWithStatistics(Attending attending, const std::vector<Value>& operands) {
+  attending.keeps_statistics = true;
+  const auto of_width = [&](int64_t width) {
+    TensorType type = operands[0].type();
+    type.shape[3] = width;
+    return type;
+  };
+  return Emit(std::make_shared<AttentionOp>(attending), operands,
+              {of_width(operands[2].dim(3)), of_width(1)})[0];
+}
 
 Value Attention(Value query, Value key, Value value, const AttentionOptions& options) {
   std::vector<Value> operands = {query, key, value};

@@ -130,7 +130,13 @@ struct Normalization {
 struct Attending {
   float scale;
   bool causal;
+  // Whether a second result, [batch,heads,length,1], has kernel.proto's statistics for the
+  // gradient.
+  bool keeps_statistics = false;
+  bool deterministic = false;
 };
+// An attention node's result again, from an op that keeps statistics.
+Value AttentionWithStatistics(Attending attending, const std::vector<Value>& operands);
 
 // reshard.cc
 

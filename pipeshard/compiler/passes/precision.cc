@@ -32,7 +32,8 @@ bool IsSensitiveTo(const Node& node, size_t operand) {
 // Sums and statistics are small, and kernels may add to them in place.
 bool IsStatistic(const Node& node, size_t result) {
   if (node.As<Product>() != nullptr) return false;
-  if (node.As<Attending>() != nullptr) return result == 3;  // The gradient of the bias.
+  // The forward pass's statistics, and the gradient of the bias.
+  if (node.As<Attending>() != nullptr) return result == (node.results.size() == 2 ? 1 : 3);
   return node.op->CanAccumulate() || node.As<Reduction>() != nullptr ||
          node.As<RowStatistic>() != nullptr || (node.As<Normalization>() != nullptr && result == 1);
 }

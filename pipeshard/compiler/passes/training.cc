@@ -50,6 +50,15 @@ absl::StatusOr<std::set<std::string>> MatchWeights(const Module& module, const s
                          "', matches no weight; they have names such as '", unmatched, "'");
 }
 
+Module KeepAttentionStatistics(const Module& model, bool deterministic) {
+  return Rewriter::Run(model, [&](Rewriter& rewriter, const Node& node) -> std::vector<Value> {
+    if (node.As<Attending>() == nullptr) return {};
+    Attending attending = *node.As<Attending>();
+    attending.deterministic = deterministic;
+    return {AttentionWithStatistics(attending, rewriter.Operands(node))};
+  });
+}
+
 absl::Status Freeze(Module& module, const std::string& pattern) {
   ASSIGN_OR_RETURN(const auto frozen, MatchWeights(module, pattern, "to freeze"));
   for (StateEntry& state : module.tables().state) {
@@ -131,7 +140,7 @@ absl::StatusOr<int64_t> BatchOf(const Module& module) {
   return first->shape(0);
 }
 
-absl::StatusOr<Module> BuildTrainingStep(const Training& training) {
+absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_attention) {
   const Module& model = ModuleOf(training.model);
   RETURN_IF_ERROR(model.status());
   RETURN_IF_ERROR(model.tables().trainable);
@@ -139,6 +148,7 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training) {
   ASSIGN_OR_RETURN(const int64_t batch, BatchOf(model));
 
   Module module = Prune(model);
+  if (fuses_attention) module = KeepAttentionStatistics(module, training.deterministic);
   RETURN_IF_ERROR(CheckOptimizer(training.optimizer));
   ASSIGN_OR_RETURN(const auto undecayed, MatchWeights(module, training.no_decay, "without decay"));
   RETURN_IF_ERROR(Freeze(module, training.freeze));

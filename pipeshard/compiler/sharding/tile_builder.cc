@@ -1,4 +1,5 @@
 #include "pipeshard/compiler/sharding/tile_builder.h"
+#include <limits>
 
 namespace pipeshard {
 
@@ -43,9 +44,13 @@ int TileBuilder::Apply(int value, const ReshardStep& step) {
   return Append(ReshardOpOf(step.change), {value}, info(value), step.after);
 }
 
-// log(sum(exp(x))) over a group, around the group's largest x.
+// log(sum(exp(x))) over a group, around the group's largest x. That is kept finite, since a group
+// whose tiles are all empty or masked has only minus infinity.
 int TileBuilder::CombineLogarithms(int value, const ReshardStep& step) {
-  const int largest = Append(ReshardOpOf(step.change), {value}, info(value), step.after);
+  const int lowest =
+      Module::IdOf(Scalar(module_, DType::kFloat32, std::numeric_limits<float>::lowest()));
+  const int peak = Append(ReshardOpOf(step.change), {value}, info(value), step.after);
+  const int largest = Pointwise(proto::FN_MAX, {peak, lowest}, step.after);
   const MeshLayout own = LayoutOf(value);
   const int share =
       Pointwise(proto::FN_EXP, {Pointwise(proto::FN_SUB, {value, largest}, own)}, own);

@@ -69,7 +69,8 @@ absl::StatusOr<Compiler> TrainingCompiler(const CompileFlags& flags) {
                     .optimizer = optimizer,
                     .freeze = flags.freeze,
                     .precision = flags.model.precision,
-                    .no_decay = flags.no_decay},
+                    .no_decay = flags.no_decay,
+                    .deterministic = flags.deterministic},
                    mesh, flags.model.parallelism);
   });
 }

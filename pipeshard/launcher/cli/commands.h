@@ -35,6 +35,7 @@ struct CompileFlags {
   std::optional<double> epsilon;
   std::string freeze;
   std::string no_decay;
+  bool deterministic = false;
 };
 
 struct ExplainFlags {

@@ -89,6 +89,8 @@ void AddOptimizerFlags(CLI::App& command, CompileFlags& flags) {
           "Weights whose name contains a match do not train");
   AddFlag(command, "--no-decay", "REGEX", flags.no_decay, ParseText,
           "Weights whose name contains a match do not decay");
+  command.add_flag("--deterministic", flags.deterministic,
+                   "Gives the same bits in every run on GPUs too, at some cost in speed");
 }
 
 CLI::Option* AddFiles(CLI::App& command, const std::string& name, std::vector<std::string>& paths,

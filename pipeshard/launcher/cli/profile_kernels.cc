@@ -131,8 +131,15 @@ Probe AttentionProbe(const ProbeSizes& sizes) {
   proto::Attention attention;
   attention.set_scale(1);
   attention.set_causal(true);
-  *probe.Add({q, k, v}, {y}).mutable_attention() = attention;
-  *probe.Add({y, q, k, v}, {heads(), heads(), heads()}).mutable_attention_gradient() = attention;
+  std::vector<proto::View> results = {y};
+  std::vector<proto::View> operands = {y, q, k, v};
+  // A step in bfloat16 on a GPU keeps these, for the fused kernels.
+  if (sizes.attention_type == proto::BFLOAT16) {
+    results.push_back(probe.NewTensor({1, sizes.heads, sizes.length}, proto::FLOAT32));
+    operands.insert(operands.end(), results.begin(), results.end());
+  }
+  *probe.Add({q, k, v}, results).mutable_attention() = attention;
+  *probe.Add(operands, {heads(), heads(), heads()}).mutable_attention_gradient() = attention;
   return probe;
 }
 

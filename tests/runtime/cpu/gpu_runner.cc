@@ -6,6 +6,7 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/attention_views.h"
 #include "pipeshard/plan/cuda_scratch.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/runtime/cuda_module.h"
@@ -21,6 +22,11 @@ constexpr int64_t kGpuGuardBytes = kCudaScratchAlignment;
 absl::Span<const std::byte> Poison(int64_t bytes) {
   static const std::vector<std::byte> poison(kMostPoisonBytes, std::byte{0xff});
   return absl::MakeConstSpan(poison).first(std::min(bytes, kMostPoisonBytes));
+}
+
+bool SumsInAnyOrder(const proto::Kernel& kernel) {
+  return kernel.has_attention_gradient() && !kernel.attention_gradient().deterministic() &&
+         AttentionViews(kernel).statistics != nullptr;
 }
 
 }  // namespace
@@ -66,7 +72,7 @@ absl::Status GpuRunner::Run(const proto::Kernel& kernel, Buffers& buffers, int64
 
   ASSIGN_OR_RETURN(const Buffers first_run, RunOnce(*task, layout, buffers));
   ASSIGN_OR_RETURN(buffers, RunOnce(*task, layout, buffers));
-  EXPECT_TRUE(buffers == first_run) << "the second run gave other bits";
+  EXPECT_TRUE(buffers == first_run || SumsInAnyOrder(kernel)) << "the second run gave other bits";
   capacity_ = capacity;
   return absl::OkStatus();
 }

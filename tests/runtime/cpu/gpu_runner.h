@@ -18,7 +18,8 @@ class GpuRunner {
   static absl::StatusOr<std::unique_ptr<GpuRunner>> Create();
 
   // Runs the kernel twice on the buffers' present contents, and leaves the result in them. Fails
-  // the test if the two differ, or if the kernel writes next to its scratch.
+  // the test if the two differ where kernel.proto promises the same bits, or if the kernel writes
+  // next to its scratch.
   absl::Status Run(const proto::Kernel& kernel, Buffers& buffers, int64_t first_row,
                    const MeshPlace& place);
 

@@ -165,13 +165,15 @@ const Node& KernelNodeOf(Value value) {
   return ProducerOf(value);
 }
 
-double Float32Error(const Array& expected) {
+double LargestFinite(const Array& array) {
   double largest = 0;
-  for (const double x : expected.values) {
+  for (const double x : array.values) {
     largest = std::max(largest, std::isfinite(x) ? std::abs(x) : 0);
   }
-  return kTolerance * largest;
+  return largest;
 }
+
+double Float32Error(const Array& expected) { return kTolerance * LargestFinite(expected); }
 
 void Describe(const Strided& strided, proto::View& view) {
   view.set_slot(strided.storage);
@@ -200,6 +202,15 @@ Strided Memory::Allocate(const TensorType& type, Arrangement arrangement) {
 
 Strided Memory::Place(const Array& array, Arrangement arrangement) {
   Strided view = Allocate(array.type, arrangement);
+  Write(array, view);
+  return view;
+}
+
+Strided Memory::PlaceRows(const Array& array, int64_t gap) {
+  TensorType filled = array.type;
+  filled.shape.back() += gap;
+  Strided view =
+      Allocate(filled).Sliced(static_cast<int>(filled.shape.size()) - 1, 0, array.dim(-1));
   Write(array, view);
   return view;
 }
@@ -319,6 +330,12 @@ std::vector<Array> KernelTest::ReferenceOperands(const Node& node) {
   return operands;
 }
 
+std::vector<Array> KernelTest::ReferenceResults(const Node& node) {
+  std::vector<Array> results;
+  for (const Value x : ModuleOf(graph_).Handles(node.results)) results.push_back(Reference(x));
+  return results;
+}
+
 absl::StatusOr<std::vector<Array>> KernelTest::RunOp(Value value, Arrangement arrangement,
                                                      bool accumulate) {
   RETURN_IF_ERROR(graph_.status());
@@ -343,12 +360,14 @@ void KernelTest::ExpectMatches(Value value, Arrangement arrangement) {
   }
 }
 
-Value KernelTest::GradientOf(Value value, int operand) {
+Value KernelTest::GradientOf(Value value, int operand, size_t wanted_operands) {
   Module& module = ModuleOf(graph_);
   const Node& node = ProducerOf(value);
-  return node.op->Gradient({module.Handles(node.operands), module.Handles(node.results),
-                            Normal(value.shape()), std::vector<bool>(node.operands.size(), true)},
-                           operand);
+  std::vector<bool> wanted(std::min(wanted_operands, node.operands.size()), true);
+  wanted.resize(node.operands.size());
+  return node.op->Gradient(
+      {module.Handles(node.operands), module.Handles(node.results), Normal(value.shape()), wanted},
+      operand);
 }
 
 }  // namespace pipeshard

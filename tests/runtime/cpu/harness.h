@@ -26,6 +26,8 @@ class Memory {
  public:
   Strided Allocate(const TensorType& type, Arrangement arrangement = Arrangement::kDense);
   Strided Place(const Array& array, Arrangement arrangement = Arrangement::kDense);
+  // Dense, but for `gap` elements after each row.
+  Strided PlaceRows(const Array& array, int64_t gap);
   void Write(const Array& array, const Strided& view);
   Array Read(const Strided& view) const;
   std::byte* data(const Strided& view) { return buffers_[view.storage].data(); }
@@ -57,6 +59,7 @@ absl::StatusOr<std::vector<Array>> LowerAndRun(const Op& op, const std::vector<A
 // The node that made `value`, or the value that it is a view of.
 const Node& KernelNodeOf(Value value);
 
+double LargestFinite(const Array& array);  // In size.
 // The error that float32 arithmetic may leave in a result: a share of its largest finite element.
 double Float32Error(const Array& expected);
 
@@ -89,6 +92,7 @@ class KernelTest : public ::testing::TestWithParam<int64_t> {
   Array Reference(Value value);
 
   std::vector<Array> ReferenceOperands(const Node& node);
+  std::vector<Array> ReferenceResults(const Node& node);
 
   // Lowers the op that made `value`, and runs it on the reference's operands.
   absl::StatusOr<std::vector<Array>> RunOp(Value value,
@@ -97,8 +101,9 @@ class KernelTest : public ::testing::TestWithParam<int64_t> {
   // Compares all of that op's results, with and without accumulation. Errors count against the
   // largest finite element of each.
   void ExpectMatches(Value value, Arrangement arrangement = Arrangement::kDense);
-  // The gradient of one operand of that op, for a random gradient of `value`.
-  Value GradientOf(Value value, int operand);
+  // The gradient of one operand of that op, for a random gradient of `value`. The op is told that
+  // those of its first operands are wanted.
+  Value GradientOf(Value value, int operand, size_t wanted_operands = SIZE_MAX);
 
   std::mt19937_64 random_{7};
 

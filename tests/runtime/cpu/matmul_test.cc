@@ -35,7 +35,7 @@ TEST_P(MatMulTest, TakesEmptyOperands) {
   ExpectMatches(MatMul(Normal({0, 2, 3}), Normal({0, 3, 4})));
 }
 
-enum class Addend { kNone, kResult, kBias };
+enum class Addend { kNone, kResult, kBias, kMatrix, kBiasAndMatrix };
 
 struct ProductCase {
   Shape batches;
@@ -51,7 +51,8 @@ class ExactProductTest : public KernelTest {
   void ExpectEachFormExact(const Shape& batches, const Shape& size,
                            const std::array<DType, 3>& types) {
     for (const bool has_factor : {false, true}) {
-      for (const Addend addend : {Addend::kNone, Addend::kResult, Addend::kBias}) {
+      for (const Addend addend : {Addend::kNone, Addend::kResult, Addend::kBias, Addend::kMatrix,
+                                  Addend::kBiasAndMatrix}) {
         if (addend == Addend::kResult && types[2] != DType::kFloat32) continue;
         ExpectExact({batches, size, types, has_factor, addend});
       }
@@ -63,15 +64,24 @@ class ExactProductTest : public KernelTest {
     Memory memory;
     std::vector<Strided> inputs = {Operand(memory, test.types[0], test.batches, {m, k}),
                                    Operand(memory, test.types[1], test.batches, {k, n})};
-    const Strided result = Numbers(memory, {test.types[2], Joined(test.batches, {m, n})});
+    const TensorType type = {test.types[2], Joined(test.batches, {m, n})};
+    const int64_t gap = k == 0 ? 0 : std::array{0, 0, 3, 8}[random_() % 4];
+    const auto rows = [&] {
+      return gap == 0 ? Numbers(memory, type) : memory.PlaceRows(Draw(type), gap);
+    };
+    const Strided result = rows();
     const Strided factor = Numbers(memory, {DType::kFloat32, {}});
-    const Strided bias = Numbers(memory, {result.dtype, {n}});
     if (test.has_factor) inputs.push_back(factor);
-    if (test.addend == Addend::kBias) inputs.push_back(bias);
 
-    Array expected =
-        memory.Read(test.addend == Addend::kBias ? bias.BroadcastTo(result.shape) : result);
-    if (test.addend == Addend::kNone) expected = Array(expected.type);
+    Array expected = test.addend == Addend::kResult ? memory.Read(result) : Array(type);
+    const auto add = [&](const Strided& term) {
+      inputs.push_back(term);
+      const Array terms = memory.Read(term.BroadcastTo(type.shape));
+      for (int64_t i = 0; i < terms.size(); ++i) expected[i] += terms[i];
+    };
+    const bool adds_both = test.addend == Addend::kBiasAndMatrix;
+    if (adds_both || test.addend == Addend::kBias) add(Numbers(memory, {type.dtype, {n}}));
+    if (adds_both || test.addend == Addend::kMatrix) add(rows());
     AddProduct(memory.Read(inputs[0]), memory.Read(inputs[1]),
                test.has_factor ? memory.Read(factor)[0] : 1, expected);
     expected.type.dtype = result.dtype;
@@ -82,7 +92,7 @@ class ExactProductTest : public KernelTest {
     ASSERT_OK(memory.Run(kernel, inputs, {result}));
     EXPECT_TRUE(IsClose(memory.Read(result), expected, 0, 0))
         << NameOf(test.types[0]) << " times " << NameOf(test.types[1]) << ", factor "
-        << test.has_factor << ", addend " << static_cast<int>(test.addend);
+        << test.has_factor << ", addend " << static_cast<int>(test.addend) << ", gap " << gap;
   }
 
  private:
@@ -100,10 +110,15 @@ class ExactProductTest : public KernelTest {
     }
   }
 
-  // Most are aligned, as in a plan.
-  Strided Numbers(Memory& memory, const TensorType& type, bool is_dense = true) {
+  Array Draw(const TensorType& type) {
     Array array(type);
     for (double& x : array.values) x = std::array{-3, -1, 2, 3}[random_() % 4];
+    return array;
+  }
+
+  // Most are aligned, as in a plan.
+  Strided Numbers(Memory& memory, const TensorType& type, bool is_dense = true) {
+    const Array array = Draw(type);
     if (random_() % 4 == 0) {
       return memory.Place(array, is_dense ? Arrangement::kShifted : Arrangement::kGaps);
     }

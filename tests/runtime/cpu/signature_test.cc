@@ -60,6 +60,45 @@ TEST(SignatureTest, ATileIsNoLargerThanTheWhole) {
   EXPECT_TRUE(IsRefused(Check(loss, inputs, {Wide({2})}), "malformed tiles"));
 }
 
+TEST(SignatureTest, AnAddendIsLaidOutAsItsProduct) {
+  proto::Kernel product;
+  product.mutable_matmul();
+  const TensorType square = Wide({2, 2});
+  EXPECT_OK(Check(product, {square, square, Wide({}), Wide({2}), square}, {square}));
+  EXPECT_TRUE(
+      IsRefused(Check(product, {square, square, square, Wide({2})}, {square}), "signature"));
+  EXPECT_TRUE(IsRefused(Check(product, {square, square, Narrow({2, 2})}, {square}), "signature"));
+
+  const auto with_rows_apart = [&](const Shape& addend, const Shape& result) {
+    proto::Kernel kernel = product;
+    for (const Shape& strides : {Shape{2, 1}, Shape{2, 1}, addend}) {
+      Describe({.shape = {2, 2}, .strides = strides}, *kernel.add_inputs());
+    }
+    Describe({.storage = 1, .shape = {2, 2}, .strides = result}, *kernel.add_outputs());
+    return CheckKernel(kernel);
+  };
+  EXPECT_OK(with_rows_apart({8, 1}, {8, 1}));
+  EXPECT_TRUE(IsRefused(with_rows_apart({2, 1}, {8, 1}), "signature"));
+  EXPECT_TRUE(IsRefused(with_rows_apart({1, 2}, {1, 2}), "signature"));
+
+  product.set_accumulate(true);
+  EXPECT_TRUE(IsRefused(Check(product, {square, square, square}, {square}), "signature"));
+}
+
+TEST(SignatureTest, StatisticsAndSumsAreFloat32) {
+  proto::Kernel kernel;
+  kernel.mutable_attention();
+  const TensorType heads = Narrow({1, 1, 2, 2});
+  EXPECT_OK(Check(kernel, Types(3, heads), {heads, Wide({1, 1, 2})}));
+  EXPECT_TRUE(IsRefused(Check(kernel, Types(3, heads), {heads, Narrow({1, 1, 2})}), "signature"));
+
+  kernel.mutable_norm_input_gradient();
+  const TensorType rows = Narrow({3, 4});
+  const Types inputs = {rows, rows, Wide({4}), Wide({3, 2})};
+  EXPECT_OK(Check(kernel, inputs, {rows, Wide({4}), Wide({4})}));
+  EXPECT_TRUE(IsRefused(Check(kernel, inputs, {rows, Wide({4}), Narrow({4})}), "signature"));
+}
+
 TEST(SignatureTest, SumsInPlaceAreFloat32) {
   proto::Kernel product;
   product.mutable_matmul();

@@ -4,6 +4,7 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/shape.h"
+#include "pipeshard/plan/attention_views.h"
 #include "pipeshard/plan/scratch.h"
 #include "pipeshard/runtime/cpu/kernels/families.h"
 #include "pipeshard/runtime/cpu/kernels/staging.h"
@@ -68,7 +69,8 @@ struct Block {
 };
 
 // Turns each column of scores[keys,queries] into its softmax, or into zeros if it sees no key.
-void SoftmaxColumns(const Block& block, Matrix<float> scores) {
+// `largests` and `sums` get each query's largest score, and the sum that it divided by.
+void SoftmaxColumns(const Block& block, Matrix<float> scores, float* largests, float* sums) {
   for (int64_t query = 0; query < block.queries; query += kLanes) {
     Vector largest = Splat(std::numeric_limits<float>::lowest());
     for (int64_t key = 0; key < block.keys; ++key) {
@@ -84,6 +86,8 @@ void SoftmaxColumns(const Block& block, Matrix<float> scores) {
       }
       sum = hn::Add(sum, partial);
     }
+    Store(largest, largests + query);
+    Store(sum, sums + query);
     const Vector share = hn::IfThenZeroElse(hn::Eq(sum, Splat(0)), hn::Div(Splat(1), sum));
     for (int64_t key = 0; key < block.keys; ++key) {
       Store(hn::Mul(Load(&scores(key, query)), share), &scores(key, query));
@@ -124,25 +128,23 @@ void Scale(int64_t rows, Matrix<float> padded, float factor) {
 // What the forward pass and the gradient share: the loops, and the weights of each block.
 class Attender {
  protected:
-  // The kernel's inputs from `first` on are q, k, v and the optional bias.
-  Attender(const proto::Kernel& kernel, int first, const proto::Attention& attention,
-           const KernelArguments& arguments)
-      : query_view_(kernel.inputs(first)),
-        key_view_(kernel.inputs(first + 1)),
-        scale_(attention.scale()),
-        causal_(attention.causal()),
+  Attender(const AttentionViews& views, const KernelArguments& arguments)
+      : query_view_(views.q),
+        key_view_(views.k),
+        scale_(views.options.scale()),
+        causal_(views.options.causal()),
         length_(key_view_.shape(2)),
         key_width_(key_view_.shape(3)),
-        value_width_(kernel.inputs(first + 2).shape(3)),
+        value_width_(views.v.shape(3)),
         q_(query_view_, arguments),
         k_(key_view_, arguments),
-        v_(kernel.inputs(first + 2), arguments),
+        v_(views.v, arguments),
         workspace_(arguments.scratch),
         keys_(workspace_.Take(length_, key_width_)),
         values_(workspace_.Take(length_, value_width_)),
         query_columns_(workspace_.Take(key_width_, kAttentionBlock)),
         weights_(workspace_.Take(length_, kAttentionBlock)) {
-    if (kernel.inputs_size() > first + 3) bias_.emplace(kernel.inputs(first + 3), arguments);
+    if (views.bias != nullptr) bias_.emplace(*views.bias, arguments);
   }
 
   // Calls `visit(batch, group)` for each key head, with its keys and values at hand.
@@ -193,6 +195,8 @@ class Attender {
   const Matrix<float> values_;
   const Matrix<float> query_columns_;  // Scaled.
   const Matrix<float> weights_;
+  std::array<float, kAttentionBlock> largest_scores_;
+  std::array<float, kAttentionBlock> sums_;
 
  private:
   void Weigh(const Block& block) {
@@ -202,15 +206,16 @@ class Attender {
     Multiply(block.keys, block.queries, key_width_, keys_, query_columns_, bias_.has_value(),
              weights_);
     if (causal_) HideLaterKeys(block, weights_);
-    SoftmaxColumns(block, weights_);
+    SoftmaxColumns(block, weights_, largest_scores_.data(), sums_.data());
   }
 };
 
 class Forward : Attender {
  public:
   Forward(const proto::Kernel& kernel, const KernelArguments& arguments)
-      : Attender(kernel, 0, kernel.attention(), arguments),
+      : Attender(AttentionViews(kernel), arguments),
         y_(kernel.outputs(0), arguments),
+        statistics_(kernel.outputs_size() > 1 ? Start(kernel.outputs(1), arguments) : nullptr),
         result_rows_(workspace_.Take(kAttentionBlock, value_width_)) {}
 
   void Run() {
@@ -219,19 +224,35 @@ class Forward : Attender {
         Multiply(block.queries, value_width_, block.keys, weights_.Transposed(), values_, false,
                  result_rows_);
         StoreMatrix(block.queries, value_width_, result_rows_, RowsOf(y_, block));
+        if (statistics_ != nullptr) WriteStatistics(block);
       });
     });
   }
 
  private:
+  // It overwrites the weights.
+  void WriteStatistics(const Block& block) {
+    if (bias_) LoadMatrix(block.queries, block.keys, RowsOf(*bias_, block), weights_.Transposed());
+    const int64_t head = block.batch * query_view_.shape(1) + block.head;
+    for (int64_t query = 0; query < block.queries; ++query) {
+      const int64_t seen = causal_ ? std::min(block.keys, block.first + query + 1) : block.keys;
+      float offset = bias_ ? -kInfinity : 0;
+      for (int64_t key = 0; bias_ && key < seen; ++key)
+        offset = std::max(offset, weights_(key, query));
+      statistics_[head * query_view_.shape(2) + block.first + query] =
+          sums_[query] == 0 ? -kInfinity : largest_scores_[query] - offset + std::log(sums_[query]);
+    }
+  }
+
   const Heads y_;
+  float* const statistics_;
   const Matrix<float> result_rows_;
 };
 
 class Backward : Attender {
  public:
   Backward(const proto::Kernel& kernel, const KernelArguments& arguments)
-      : Attender(kernel, 1, kernel.attention_gradient(), arguments),
+      : Attender(AttentionViews(kernel), arguments),
         dy_(kernel.inputs(0), arguments),
         dq_(kernel.outputs(0), arguments),
         dk_(kernel.outputs(1), arguments),

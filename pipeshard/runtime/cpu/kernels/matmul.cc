@@ -90,6 +90,22 @@ absl::Status MultiplyMatrices(StoredProduct product, float factor, StoredMatrix 
   return absl::OkStatus();
 }
 
+// c = addend + bias, where a bias without data adds nothing.
+void FillWithTerms(int64_t rows, int64_t columns, StoredMatrix addend, StoredMatrix bias,
+                   StoredMatrix c, float* scratch) {
+  const Matrix<float> shifts = {scratch, 0};
+  const Matrix<float> sums = {scratch + kStagingBlock, 0};
+  for (int64_t column = 0; column < columns; column += kStagingBlock) {
+    const int64_t count = std::min(kStagingBlock, columns - column);
+    if (bias.data != nullptr) LoadMatrix(1, count, bias.From(0, column), shifts);
+    for (int64_t row = 0; row < rows; ++row) {
+      LoadMatrix(1, count, addend.From(row, column), sums);
+      for (int64_t i = 0; bias.data != nullptr && i < count; ++i) sums(0, i) += shifts(0, i);
+      StoreMatrix(1, count, sums, c.From(row, column));
+    }
+  }
+}
+
 absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& arguments) {
   const proto::View& result = kernel.outputs(0);
   const int last = result.shape_size() - 1;
@@ -100,15 +116,21 @@ absl::Status RunMatMul(const proto::Kernel& kernel, const KernelArguments& argum
   const proto::View* const given_bias = ProductBias(kernel);
   const StoredMatrix bias =
       given_bias != nullptr ? StoredStart(*given_bias, arguments, 0, 1) : StoredMatrix{};
+  const proto::View* const addend = ProductAddend(kernel);
   const proto::View* const given_factor = ProductFactor(kernel);
   const float factor = given_factor != nullptr ? *Start(*given_factor, arguments) : 1;
   auto* scratch = reinterpret_cast<float*>(arguments.scratch);
   for (int64_t batch = 0; batch < batches; ++batch) {
     const StoredMatrix a = MatrixAt(kernel.inputs(0), arguments, batch);
     const StoredMatrix b = MatrixAt(kernel.inputs(1), arguments, batch);
-    const StoredMatrix c = StoredStart(result, arguments, columns, 1).From(batch * rows, 0);
-    RETURN_IF_ERROR(MultiplyMatrices({rows, columns, depth, a, b, kernel.accumulate(), c}, factor,
-                                     bias, scratch));
+    const auto rows_of = [&](const proto::View& view) {
+      return StoredStart(view, arguments, RowStride(view), 1).From(batch * rows, 0);
+    };
+    const StoredMatrix c = rows_of(result);
+    if (addend != nullptr) FillWithTerms(rows, columns, rows_of(*addend), bias, c, scratch);
+    RETURN_IF_ERROR(
+        MultiplyMatrices({rows, columns, depth, a, b, kernel.accumulate() || addend != nullptr, c},
+                         factor, addend != nullptr ? StoredMatrix{} : bias, scratch));
   }
   return absl::OkStatus();
 }

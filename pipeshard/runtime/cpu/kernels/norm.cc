@@ -1,5 +1,6 @@
 // Layer and RMS normalization, and their gradients.
 #include <cmath>
+#include <optional>
 
 #include "pipeshard/runtime/cpu/kernels/families.h"
 #include "pipeshard/runtime/cpu/kernels/staging.h"
@@ -70,7 +71,7 @@ void RunNorm(const proto::Kernel& kernel, const KernelArguments& arguments) {
   }
 }
 
-void RunNormInputGradient(const proto::Kernel& kernel, const KernelArguments& arguments) {
+void WriteInputGradient(const proto::Kernel& kernel, const KernelArguments& arguments) {
   const int64_t width = kernel.inputs(0).shape(1);
   Staging staging(kernel, arguments);
   const Staged dys = staging.Input(0);
@@ -78,6 +79,8 @@ void RunNormInputGradient(const proto::Kernel& kernel, const KernelArguments& ar
   const float* scale = staging.Input(2).Read(0, width);
   const Staged statistics = staging.Input(3);
   const Staged dxs = staging.Output(0);
+  std::optional<Staged> addends;
+  if (kernel.inputs_size() > 4) addends = staging.Input(4);
   const bool subtracts_mean = kernel.norm_input_gradient().subtract_mean();
   for (int64_t row = 0; row < kernel.inputs(0).shape(0); ++row) {
     const float* dy = dys.Read(row * width, width);
@@ -93,17 +96,22 @@ void RunNormInputGradient(const proto::Kernel& kernel, const KernelArguments& ar
       const Vector shared = hn::MulAdd(projection, measured.Normalize(at.Load(x)), mean);
       at.Store(hn::Mul(hn::Sub(scaled(at), shared), measured.reciprocal()), dx);
     });
+    if (addends) {
+      const float* addend = addends->Read(row * width, width);
+      ForEachVector(width,
+                    [=](auto at) HWY_ATTR { at.Store(hn::Add(at.Load(dx), at.Load(addend)), dx); });
+    }
     dxs.Commit(row * width, width);
   }
 }
 
-void RunNormScaleGradient(const proto::Kernel& kernel, const KernelArguments& arguments) {
+void SumScaleGradient(const proto::Kernel& kernel, int output, const KernelArguments& arguments) {
   const int64_t width = kernel.inputs(0).shape(1);
   Staging staging(kernel, arguments);
   const Staged dys = staging.Input(0);
   const Staged xs = staging.Input(1);
   const Staged statistics = staging.Input(3);
-  const Staged dscale = staging.Output(0);
+  const Staged dscale = staging.Output(output);
   const auto terms_of = [=](int64_t row, int64_t column, int64_t count) HWY_ATTR {
     const float* dy = dys.Read(row * width + column, count);
     const float* x = xs.Read(row * width + column, count);
@@ -117,6 +125,26 @@ void RunNormScaleGradient(const proto::Kernel& kernel, const KernelArguments& ar
   SumColumns<kStagingBlock>(kernel.inputs(0).shape(0), width, kernel.accumulate(), dscale.Draft(0),
                             terms_of);
   dscale.Commit(0, width);
+}
+
+void SumBiasGradient(const proto::Kernel& kernel, int output, const KernelArguments& arguments) {
+  const int64_t width = kernel.inputs(0).shape(1);
+  const Staged dys = Staging(kernel, arguments).Input(0);
+  const auto terms_of = [=](int64_t row, int64_t column, int64_t count) HWY_ATTR {
+    return [dy = dys.Read(row * width + column, count)](auto at) HWY_ATTR { return at.Load(dy); };
+  };
+  SumColumns<kStagingBlock>(kernel.inputs(0).shape(0), width, kernel.accumulate(),
+                            Start(kernel.outputs(output), arguments), terms_of);
+}
+
+void RunNormInputGradient(const proto::Kernel& kernel, const KernelArguments& arguments) {
+  WriteInputGradient(kernel, arguments);
+  if (kernel.outputs_size() > 1) SumScaleGradient(kernel, 1, arguments);
+  if (kernel.outputs_size() > 2) SumBiasGradient(kernel, 2, arguments);
+}
+
+void RunNormScaleGradient(const proto::Kernel& kernel, const KernelArguments& arguments) {
+  SumScaleGradient(kernel, 0, arguments);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/runtime/cpu/kernels/families.h"
 #include "pipeshard/runtime/cpu/kernels/staging.h"
@@ -68,11 +69,12 @@ float LogSumExpOf(const float* logits, int64_t width) {
 
 void RunLogSumExp(const proto::Kernel& kernel, const KernelArguments& arguments) {
   const int64_t width = kernel.inputs(0).shape(1);
+  const int64_t stride = RowStride(kernel.inputs(0));
   Staging staging(kernel, arguments);
   const Staged logits = staging.Input(0);
   const Staged log_sums = staging.Output(0);
   for (int64_t row = 0; row < kernel.inputs(0).shape(0); ++row) {
-    log_sums.Set(row, LogSumExpOf(logits.Read(row * width, width), width));
+    log_sums.Set(row, LogSumExpOf(logits.Read(row * stride, width), width));
   }
 }
 
@@ -92,6 +94,7 @@ absl::Status CheckLabels(const proto::Kernel& kernel, const int64_t* labels,
 absl::Status RunCrossEntropy(const proto::Kernel& kernel, const KernelArguments& arguments,
                              int64_t first_class) {
   const int64_t width = kernel.inputs(0).shape(1);
+  const int64_t stride = RowStride(kernel.inputs(0));
   const int64_t* labels = Start<int64_t>(kernel.inputs(1), arguments);
   RETURN_IF_ERROR(CheckLabels(kernel, labels, kernel.inputs(0)));
   Staging staging(kernel, arguments);
@@ -101,7 +104,7 @@ absl::Status RunCrossEntropy(const proto::Kernel& kernel, const KernelArguments&
   for (int64_t row = 0; row < kernel.inputs(0).shape(0); ++row) {
     const int64_t column = labels[row] - first_class;  // Negative for an ignored label.
     const bool is_here = column >= 0 && column < width;
-    losses.Set(row, is_here ? log_sums.Get(row) - logits.Get(row * width + column) : 0);
+    losses.Set(row, is_here ? log_sums.Get(row) - logits.Get(row * stride + column) : 0);
   }
   return absl::OkStatus();
 }
@@ -109,6 +112,7 @@ absl::Status RunCrossEntropy(const proto::Kernel& kernel, const KernelArguments&
 absl::Status RunCrossEntropyGradient(const proto::Kernel& kernel, const KernelArguments& arguments,
                                      int64_t first_class) {
   const int64_t width = kernel.inputs(1).shape(1);
+  const int64_t stride = RowStride(kernel.inputs(1));
   const int64_t* labels = Start<int64_t>(kernel.inputs(2), arguments);
   RETURN_IF_ERROR(CheckLabels(kernel, labels, kernel.inputs(1)));
   Staging staging(kernel, arguments);
@@ -117,11 +121,11 @@ absl::Status RunCrossEntropyGradient(const proto::Kernel& kernel, const KernelAr
   const Staged log_sums = staging.Input(3);
   const Staged dlogits = staging.Output(0);
   for (int64_t row = 0; row < kernel.inputs(1).shape(0); ++row) {
-    float* dx = dlogits.Draft(row * width);
+    float* dx = dlogits.Draft(row * stride);
     if (labels[row] == kIgnoredLabel) {
       std::fill_n(dx, width, 0);
     } else {
-      const float* x = logits.Read(row * width, width);
+      const float* x = logits.Read(row * stride, width);
       const Vector dloss = Splat(dlosses.Get(row));
       const Vector log_sum = Splat(log_sums.Get(row));
       ForEachVector(width, [=](auto at) HWY_ATTR {
@@ -130,7 +134,7 @@ absl::Status RunCrossEntropyGradient(const proto::Kernel& kernel, const KernelAr
       const int64_t column = labels[row] - first_class;
       if (column >= 0 && column < width) dx[column] -= dlosses.Get(row);
     }
-    dlogits.Commit(row * width, width);
+    dlogits.Commit(row * stride, width);
   }
   return absl::OkStatus();
 }

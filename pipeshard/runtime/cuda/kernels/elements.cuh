@@ -14,6 +14,9 @@ struct Pack {
 
   __device__ float& operator[](int i) { return values[i]; }
   __device__ float operator[](int i) const { return values[i]; }
+  __device__ void operator+=(const Pack& other) {
+    for (int i = 0; i < kCount; ++i) values[i] += other[i];
+  }
 
   float values[kCount];
 };
@@ -23,6 +26,14 @@ template <int kCount>
 struct PackAt {
   int64_t index;
 };
+
+// Two neighbouring bfloat16 elements.
+__device__ inline uint32_t PairOf(float first, float second) {
+  const __nv_bfloat162_raw rounded = __floats2bfloat162_rn(first, second);
+  return uint32_t{rounded.x} | uint32_t{rounded.y} << 16;
+}
+__device__ inline float FirstOf(uint32_t pair) { return __uint_as_float(pair << 16); }
+__device__ inline float SecondOf(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
 
 __device__ inline float Load(Floats from, int64_t index) {
   if (!from.is_bfloat16) return static_cast<const float*>(from.data)[index];
@@ -47,10 +58,8 @@ __device__ inline Pack<kWide> Load(Floats from, PackAt<kWide> at) {
   if (from.is_bfloat16) {
     const uint4 pairs =
         *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(from.data) + at.index);
-    const auto first = [](uint32_t pair) { return __uint_as_float(pair << 16); };
-    const auto second = [](uint32_t pair) { return __uint_as_float(pair & 0xffff0000); };
-    return {{first(pairs.x), second(pairs.x), first(pairs.y), second(pairs.y), first(pairs.z),
-             second(pairs.z), first(pairs.w), second(pairs.w)}};
+    return {{FirstOf(pairs.x), SecondOf(pairs.x), FirstOf(pairs.y), SecondOf(pairs.y),
+             FirstOf(pairs.z), SecondOf(pairs.z), FirstOf(pairs.w), SecondOf(pairs.w)}};
   }
   const auto* halves = reinterpret_cast<const float4*>(static_cast<float*>(from.data) + at.index);
   const float4 low = halves[0];
@@ -60,10 +69,7 @@ __device__ inline Pack<kWide> Load(Floats from, PackAt<kWide> at) {
 
 __device__ inline void Store(Floats to, PackAt<kWide> at, const Pack<kWide>& pack) {
   if (to.is_bfloat16) {
-    const auto pair = [&](int i) {
-      const __nv_bfloat162_raw rounded = __floats2bfloat162_rn(pack[i], pack[i + 1]);
-      return uint32_t{rounded.x} | uint32_t{rounded.y} << 16;
-    };
+    const auto pair = [&](int i) { return PairOf(pack[i], pack[i + 1]); };
     *reinterpret_cast<uint4*>(static_cast<uint16_t*>(to.data) + at.index) =
         make_uint4(pair(0), pair(2), pair(4), pair(6));
     return;

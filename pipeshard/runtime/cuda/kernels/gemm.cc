@@ -182,8 +182,12 @@ class PreparedGemm {
     const GemmScalars* const scalars =
         gemm_.scalars ? reinterpret_cast<GemmScalars*>(AddressOfView(*gemm_.scalars, arguments))
                       : &on_host;
+    const std::byte* const addend = gemm_.addend
+                                        ? AddressOfView(*gemm_.addend, arguments) +
+                                              (starts[2] - AddressOfView(gemm_.c, arguments))
+                                        : starts[2];
     CUDA_TRY(cublasLtMatmul, library_, operation_.get(), &scalars->alpha, starts[0],
-             matrices_[0].get(), starts[1], matrices_[1].get(), &scalars->beta, starts[2],
+             matrices_[0].get(), starts[1], matrices_[1].get(), &scalars->beta, addend,
              matrices_[2].get(), starts[2], matrices_[2].get(), &choice_.algo, arguments.scratch,
              gemm_.workspace_bytes, arguments.stream);
     return absl::OkStatus();

@@ -10,8 +10,8 @@ namespace pipeshard::cuda {
 // What cuBLASLt's fastest kernels, its 8-bit ones and its epilogues need of an address.
 inline constexpr int64_t kGemmAlignment = 16;
 
-// c = alpha a b + (bias, or c if it accumulates), with sums in float32. The views are as LayOutGemm
-// takes them, and of types that cuBLASLt combines.
+// c = alpha a b + bias + (if it accumulates: the addend, or else c), with sums in float32. The
+// views are as LayOutGemm takes them, and of types that cuBLASLt combines.
 struct Gemm {
   proto::View a;
   proto::View b;
@@ -23,6 +23,7 @@ struct Gemm {
   std::optional<proto::View> scalars = {};  // GemmScalars that replace `alpha` and `accumulate`.
   std::optional<proto::View> scale = {};    // One more float32 factor, for 8-bit operands only.
   std::optional<proto::View> bias = {};
+  std::optional<proto::View> addend = {};  // With c's type and strides, and aligned as well as c.
 };
 
 // Chooses the algorithm, which gives the same bits in every run. Fails if cuBLASLt has none.

@@ -98,6 +98,16 @@ StridedCopy PlanCopy(const proto::View& source, const proto::View& target) {
   return copy;
 }
 
+LaunchStep StepOfCopy(const proto::View& source, const proto::View& target,
+                      const StridedCopy& planned) {
+  return [source, target, planned](const KernelArguments& arguments) {
+    StridedCopy copy = planned;
+    copy.source = AddressOfView(source, arguments);
+    copy.target = AddressOfView(target, arguments);
+    return Check(LaunchStridedCopy(copy, arguments.stream), "a copy");
+  };
+}
+
 }  // namespace
 
 std::unique_ptr<CudaKernel> KernelOfSteps(std::vector<LaunchStep> steps) {
@@ -133,12 +143,13 @@ LaunchStep ZeroStep(const proto::View& view) {
 }
 
 LaunchStep CopyStep(const proto::View& source, const proto::View& target) {
-  return [source, target, planned = PlanCopy(source, target)](const KernelArguments& arguments) {
-    StridedCopy copy = planned;
-    copy.source = AddressOfView(source, arguments);
-    copy.target = AddressOfView(target, arguments);
-    return Check(LaunchStridedCopy(copy, arguments.stream), "a copy");
-  };
+  return StepOfCopy(source, target, PlanCopy(source, target));
+}
+
+LaunchStep AddStep(const proto::View& source, const proto::View& target) {
+  StridedCopy copy = PlanCopy(source, target);
+  copy.adds = true;
+  return StepOfCopy(source, target, copy);
 }
 
 }  // namespace pipeshard::cuda

@@ -23,5 +23,7 @@ int64_t AlignmentOfView(const proto::View& view, absl::Span<const int64_t> byte_
 LaunchStep ZeroStep(const proto::View& view);
 // Between float views of one shape, with any strides. An 8-bit target takes only its own type.
 LaunchStep CopyStep(const proto::View& source, const proto::View& target);
+// The same, but it adds to the target, which has no 8-bit type.
+LaunchStep AddStep(const proto::View& source, const proto::View& target);
 
 }  // namespace pipeshard::cuda

@@ -70,6 +70,7 @@ class ProductPlanner {
         .workspace_bytes = scratch_.workspace_bytes,
         .accumulate = kernel_.accumulate()};
     if (const proto::View* bias = ProductBias(kernel_)) AddBias(*bias, gemm);
+    if (const proto::View* addend = ProductAddend(kernel_)) AddAddend(*addend, gemm);
     if (const proto::View* factor = ProductFactor(kernel_)) AddFactor(*factor, gemm);
     ASSIGN_OR_RETURN(LaunchStep multiply, GemmStep(gemm, context));
     steps_.push_back(std::move(multiply));
@@ -119,6 +120,19 @@ class ProductPlanner {
     }
   }
 
+  // A product that accumulates by now has its bias in c.
+  void AddAddend(const proto::View& addend, Gemm& gemm) {
+    if (gemm.accumulate) {
+      steps_.push_back(AddStep(addend, gemm.c));
+    } else if (addend.type() == gemm.c.type() &&
+               AlignmentOfView(addend) >= AlignmentOfView(gemm.c)) {
+      gemm.addend = addend;
+    } else {
+      steps_.push_back(CopyStep(addend, gemm.c));
+    }
+    gemm.accumulate = true;
+  }
+
   void AddFactor(const proto::View& factor, Gemm& gemm) {
     if (method_.multiplies_bytes && AlignmentOfView(factor) >= kGemmAlignment) {
       gemm.scale = factor;
@@ -145,7 +159,10 @@ Prepared PrepareEmptySum(const proto::Kernel& kernel) {
   if (kernel.accumulate()) return KernelOfSteps({});
   const proto::View* const bias = ProductBias(kernel);
   const proto::View& result = kernel.outputs(0);
-  return KernelOfSteps({bias != nullptr ? FillRowsStep(*bias, result) : ZeroStep(result)});
+  std::vector<LaunchStep> steps = {bias != nullptr ? FillRowsStep(*bias, result)
+                                                   : ZeroStep(result)};
+  if (const proto::View* addend = ProductAddend(kernel)) steps.push_back(AddStep(*addend, result));
+  return KernelOfSteps(std::move(steps));
 }
 
 void NoteWidening(const proto::Kernel& kernel, KernelContext& context) {

@@ -42,15 +42,24 @@ __device__ float Widened(uint8_t code, CopiedType type) {
                                                 : __nv_cvt_fp8_to_halfraw(code, __NV_E5M2));
 }
 
+template <int kCount>
+__device__ __forceinline__ void Deliver(const StridedCopy& copy, int64_t offset,
+                                        Pack<kCount> pack) {
+  const Floats target = AsFloats(copy.target, copy.target_type);
+  if (copy.adds) pack += Load(target, PackAt<kCount>{offset});
+  Store(target, PackAt<kCount>{offset}, pack);
+}
+
 __device__ __forceinline__ void CopyElement(const StridedCopy& copy, UnitOffsets at) {
   const auto* const bytes = static_cast<const uint8_t*>(copy.source);
   if (IsByte(copy.target_type)) {
     static_cast<uint8_t*>(copy.target)[at.target] = bytes[at.source];
     return;
   }
-  Store(AsFloats(copy.target, copy.target_type), at.target,
-        IsByte(copy.source_type) ? Widened(bytes[at.source], copy.source_type)
-                                 : Load(AsFloats(copy.source, copy.source_type), at.source));
+  const float value = IsByte(copy.source_type)
+                          ? Widened(bytes[at.source], copy.source_type)
+                          : Load(AsFloats(copy.source, copy.source_type), at.source);
+  Deliver<1>(copy, at.target, {{value}});
 }
 
 __device__ uint64_t LoadBytes(const void* data, int64_t offset) {
@@ -68,7 +77,7 @@ __device__ __forceinline__ void CopyRun(const StridedCopy& copy, UnitOffsets at)
   } else {
     pack = Load(AsFloats(copy.source, copy.source_type), PackAt<kWide>{at.source});
   }
-  Store(AsFloats(copy.target, copy.target_type), PackAt<kWide>{at.target}, pack);
+  Deliver(copy, at.target, pack);
 }
 
 __device__ __forceinline__ void TransposeBytes(const StridedCopy& copy, UnitOffsets at) {

@@ -31,6 +31,7 @@ struct StridedCopy {
   CopiedType source_type = CopiedType::kFloat32;
   CopiedType target_type = CopiedType::kFloat32;
   CopyUnit unit = CopyUnit::kElement;
+  bool adds = false;  // To what the target holds.
   int64_t units = 1;
   int rank = 0;
   CopyAxis axes[kMostCopyAxes] = {};  // Neighbouring threads differ along the first.

@@ -12,6 +12,8 @@
 // A host thread runs one block at a time.
 #undef __shared__
 #define __shared__ static thread_local
+#undef __grid_constant__
+#define __grid_constant__
 #undef __launch_bounds__
 #define __launch_bounds__(...)
 

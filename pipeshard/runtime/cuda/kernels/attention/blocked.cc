@@ -6,7 +6,7 @@
 #include "pipeshard/plan/cuda_product_scratch.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/runtime/cuda/kernels/attention/blocked_rows.h"
-#include "pipeshard/runtime/cuda/kernels/families.h"
+#include "pipeshard/runtime/cuda/kernels/attention/paths.h"
 #include "pipeshard/runtime/cuda/kernels/gemm.h"
 
 namespace pipeshard::cuda {
@@ -44,17 +44,16 @@ class AttentionPlanner {
   AttentionPlanner(const proto::Kernel& kernel, KernelContext& context)
       : kernel_(kernel),
         context_(context),
-        is_gradient_(kernel.has_attention_gradient()),
-        first_(is_gradient_ ? 1 : 0),
-        attention_(is_gradient_ ? kernel.attention_gradient() : kernel.attention()),
+        views_(kernel),
         scratch_(LayOutCudaAttention(kernel)),
-        q_(Load(OfQueries(kernel.inputs(first_), scratch_.q, scratch_.type))),
-        k_(Load(OfKeys(kernel.inputs(first_ + 1), scratch_.k, scratch_.type))),
-        v_(Load(OfKeys(kernel.inputs(first_ + 2), scratch_.v, scratch_.type))) {}
+        q_(Load(OfQueries(views_.q, scratch_.q, scratch_.type))),
+        k_(Load(OfKeys(views_.k, scratch_.k, scratch_.type))),
+        v_(Load(OfKeys(views_.v, scratch_.v, scratch_.type))) {}
 
   Prepared Plan() {
     const Packed result = OfQueries(kernel_.outputs(0), scratch_.result, proto::FLOAT32);
-    RETURN_IF_ERROR(is_gradient_ ? Differentiate(result.matrices) : Attend(result.matrices));
+    RETURN_IF_ERROR(views_.is_gradient() ? Differentiate(result.matrices)
+                                         : Attend(result.matrices));
     Store(result);
     return KernelOfSteps(std::move(steps_));
   }
@@ -92,12 +91,12 @@ class AttentionPlanner {
       RETURN_IF_ERROR(Multiply({.a = Transposed(dscores),
                                 .b = Queries(block, q_),
                                 .c = Keys(block, dk.matrices),
-                                .alpha = attention_.scale(),
+                                .alpha = views_.options.scale(),
                                 .accumulate = true}));
       RETURN_IF_ERROR(Multiply({.a = dscores,
                                 .b = Keys(block, k_),
                                 .c = Queries(block, dq),
-                                .alpha = attention_.scale()}));
+                                .alpha = views_.options.scale()}));
     }
     Store(dk);
     Store(dv);
@@ -106,7 +105,7 @@ class AttentionPlanner {
 
   Packed Pack(const View& heads, int64_t members, int64_t positions, int64_t offset,
               proto::ElementType type) const {
-    const int64_t key_heads = kernel_.inputs(first_ + 1).shape(1);
+    const int64_t key_heads = views_.k.shape(1);
     const int64_t width = RoundUp(std::max<int64_t>(heads.shape(3), 1), kCudaRowMultiple);
     Packed packed = {
         .given = heads,
@@ -146,16 +145,18 @@ class AttentionPlanner {
     for (int64_t group = 0; group < scratch_.groups; group += scratch_.block_groups) {
       for (int64_t query = 0; query < scratch_.queries; query += kCudaAttentionQueries) {
         const int64_t end = std::min(query + kCudaAttentionQueries, scratch_.queries);
-        const int64_t seen = attention_.causal() ? RoundUp(end, kCudaRowMultiple) : scratch_.keys;
+        const int64_t seen =
+            views_.options.causal() ? RoundUp(end, kCudaRowMultiple) : scratch_.keys;
         blocks.push_back({.first_group = group,
                           .groups = std::min(scratch_.block_groups, scratch_.groups - group),
                           .first_query = query,
                           .queries = end - query,
                           .members = scratch_.members,
                           .keys = std::min(seen, scratch_.keys),
-                          .real_keys = kernel_.inputs(first_ + 1).shape(2),
-                          .heads = kernel_.inputs(first_).shape(1),
-                          .causal = attention_.causal()});
+                          .real_keys = views_.k.shape(2),
+                          .heads = views_.q.shape(1),
+                          .all_queries = scratch_.queries,
+                          .causal = views_.options.causal()});
       }
     }
     return blocks;
@@ -185,7 +186,7 @@ class AttentionPlanner {
     return Multiply({.a = Queries(block, q_),
                      .b = Transposed(Keys(block, k_)),
                      .c = Scores(block, scratch_.scores, proto::FLOAT32),
-                     .alpha = attention_.scale()});
+                     .alpha = views_.options.scale()});
   }
 
   // A bias that all keys share changes no weight, so its gradient stays zero.
@@ -200,17 +201,20 @@ class AttentionPlanner {
                              .dscores = {.is_bfloat16 = is_narrow},
                              .keeps_exact_dscores = is_narrow && HasBiasGradient()};
     std::optional<View> bias;
-    if (kernel_.inputs_size() > first_ + 3) {
-      bias = kernel_.inputs(first_ + 3);
+    std::optional<View> statistics;
+    if (views_.statistics != nullptr && !views_.is_gradient()) statistics = *views_.statistics;
+    if (views_.bias != nullptr) {
+      bias = *views_.bias;
       planned.bias_strides = BiasAxesOf(bias->strides());
       planned.bias.is_bfloat16 = bias->type() == proto::BFLOAT16;
     }
-    steps_.emplace_back([planned, bias, parts = scratch_,
-                         is_gradient = is_gradient_](const KernelArguments& arguments) {
+    steps_.emplace_back([planned, bias, statistics, parts = scratch_,
+                         is_gradient = views_.is_gradient()](const KernelArguments& arguments) {
       AttentionRows rows = planned;
       rows.scores = reinterpret_cast<float*>(arguments.scratch + parts.scores);
       rows.weights.data = arguments.scratch + parts.weights;
       if (bias) rows.bias.data = arguments.Start(*bias);
+      if (statistics) rows.statistics = reinterpret_cast<float*>(arguments.Start(*statistics));
       if (is_gradient) {
         rows.dweights = reinterpret_cast<float*>(arguments.scratch + parts.dweights);
         rows.dscores.data = arguments.scratch + parts.dscores;
@@ -231,9 +235,7 @@ class AttentionPlanner {
 
   const proto::Kernel& kernel_;
   KernelContext& context_;
-  bool is_gradient_;
-  int first_;  // The inputs from here on are q, k, v and the optional bias.
-  const proto::Attention& attention_;
+  const AttentionViews views_;
   CudaAttentionScratch scratch_;
   std::vector<LaunchStep> steps_;
   View q_;
@@ -243,8 +245,7 @@ class AttentionPlanner {
 
 }  // namespace
 
-Prepared PrepareAttention(const proto::Kernel& kernel, const MeshPlace& /*place*/,
-                          KernelContext& context) {
+Prepared PrepareBlockedAttention(const proto::Kernel& kernel, KernelContext& context) {
   return AttentionPlanner(kernel, context).Plan();
 }
 

@@ -33,6 +33,7 @@ struct ScoreRow {
   int64_t start = 0;
   int64_t visible = 0;  // The keys from here on have no weight.
   int64_t bias_start = 0;
+  int64_t number = 0;  // Among the queries of all heads.
 };
 
 __device__ __forceinline__ ScoreRow LocateRow(const AttentionRows& rows, int64_t index) {
@@ -41,9 +42,10 @@ __device__ __forceinline__ ScoreRow LocateRow(const AttentionRows& rows, int64_t
   const int64_t query = block.first_query + position % block.queries;
   ScoreRow row = {index * block.keys,
                   block.causal && query < block.real_keys ? query + 1 : block.real_keys};
-  if (rows.bias.data == nullptr) return row;
+  if (rows.bias.data == nullptr && rows.statistics == nullptr) return row;
   const int64_t group = block.first_group + position / block.queries;
   const int64_t head = group * block.members + index % block.members;
+  row.number = head * block.all_queries + query;
   row.bias_start = head / block.heads * rows.bias_strides.example +
                    head % block.heads * rows.bias_strides.head + query * rows.bias_strides.query;
   return row;
@@ -102,12 +104,28 @@ __device__ __forceinline__ RowStatistics Measure(const AttentionRows& rows, cons
   return {row_largest, share, kIsGradient ? RowSum(dweight_sum * shrink) * share : 0};
 }
 
+__device__ void StoreStatistic(const AttentionRows& rows, const ScoreRow& row,
+                               const RowStatistics& measured) {
+  float offset = 0;
+  if (rows.bias.data != nullptr) {
+    offset = -INFINITY;
+    for (int64_t key = threadIdx.x % kRowThreads; key < row.visible; key += kRowThreads) {
+      offset = fmaxf(offset, Load(rows.bias, row.bias_start + key * rows.bias_strides.key));
+    }
+    offset = RowMax(offset);
+  }
+  if (threadIdx.x % kRowThreads != 0) return;
+  rows.statistics[row.number] =
+      measured.share == 0 ? -INFINITY : measured.largest - offset - logf(measured.share);
+}
+
 template <bool kIsGradient>
 __global__ void __launch_bounds__(kBlockThreads) WeighRows(const AttentionRows rows) {
   const int64_t index = int64_t{blockIdx.x} * kBlockRows + threadIdx.x / kRowThreads;
   if (index >= rows.block.groups * rows.block.queries * rows.block.members) return;
   const ScoreRow row = LocateRow(rows, index);
   const RowStatistics statistics = Measure<kIsGradient>(rows, row);
+  if (!kIsGradient && rows.statistics != nullptr) StoreStatistic(rows, row, statistics);
   for (int64_t key = threadIdx.x % kRowThreads * kWide; key < rows.block.keys;
        key += kRowThreads * kWide) {
     const PackAt<kWide> at = {row.start + key};

@@ -17,9 +17,10 @@ struct ScoreBlock {
   int64_t first_query = 0;
   int64_t queries = 0;
   int64_t members = 0;
-  int64_t keys = 0;       // A multiple of kWide.
-  int64_t real_keys = 0;  // Any after these are padding.
-  int64_t heads = 0;      // Of one example.
+  int64_t keys = 0;         // A multiple of kWide.
+  int64_t real_keys = 0;    // Any after these are padding.
+  int64_t heads = 0;        // Of one example.
+  int64_t all_queries = 0;  // Of one head.
   bool causal = false;
 };
 
@@ -39,6 +40,7 @@ struct AttentionRows {
   Floats bias = {};  // Optional.
   BiasAxes bias_strides = {};
   Floats weights = {};
+  float* statistics = nullptr;  // Optional: those of kernel.proto, for all blocks.
   float* dweights = nullptr;
   Floats dscores = {};
   bool keeps_exact_dscores = false;  // In float32, in place of `dweights`.

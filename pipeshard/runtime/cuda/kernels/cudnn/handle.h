@@ -35,6 +35,18 @@ absl::StatusOr<CudnnObject<cudnnTensorStruct>> DescribeImages(int64_t images, in
 inline constexpr float kCudnnOne = 1;
 inline constexpr float kCudnnZero = 0;
 
+// The same text for kernels that differ only in their names, and in where their operands lie.
+inline std::string ProblemOf(proto::Kernel kernel) {
+  kernel.clear_name();
+  for (auto* views : {kernel.mutable_inputs(), kernel.mutable_outputs()}) {
+    for (proto::View& view : *views) {
+      view.clear_slot();
+      view.clear_offset();
+    }
+  }
+  return kernel.SerializeAsString();
+}
+
 // A device's one handle.
 class CudnnHandle {
  public:

@@ -104,8 +104,7 @@ __device__ bool BeginsRun(const Scatter& scatter, int64_t place) {
 
 template <int kCount>
 __device__ void AddPack(Floats from, int64_t index, Pack<kCount>& sums) {
-  const Pack<kCount> terms = Load(from, PackAt<kCount>{index});
-  for (int i = 0; i < kCount; ++i) sums[i] += terms[i];
+  sums += Load(from, PackAt<kCount>{index});
 }
 
 template <int kCount>

@@ -34,6 +34,7 @@ struct Row {
 template <typename Operands>
 struct RowLaunch {
   Operands operands;
+  int64_t stride;
   bool are_aligned;
 };
 
@@ -41,15 +42,16 @@ template <typename Operands, void (*kCompute)(const Operands&, const Row&)>
 __global__ void __launch_bounds__(kMostRowThreads) ForEachRow(RowLaunch<Operands> launch) {
   const int64_t width = launch.operands.width;
   for (int64_t row = blockIdx.x; row < launch.operands.rows; row += gridDim.x) {
-    kCompute(launch.operands, {row, row * width, width, launch.are_aligned});
+    kCompute(launch.operands, {row, row * launch.stride, width, launch.are_aligned});
   }
 }
 
 template <typename Operands>
 cudaError_t LaunchRows(void (*kernel)(RowLaunch<Operands>), const Operands& operands,
-                       bool are_aligned, cudaStream_t stream) {
+                       bool are_aligned, cudaStream_t stream, int64_t gap = 0) {
   return LaunchKernel(kernel, BlocksForRows(operands.rows),
-                      ThreadsForRow(operands.width, are_aligned), stream, {operands, are_aligned});
+                      ThreadsForRow(operands.width, are_aligned), stream,
+                      {operands, operands.width + gap, are_aligned});
 }
 
 // The variance takes a pass of its own, which keeps it accurate when the mean is large.
@@ -114,6 +116,7 @@ __device__ void NormInputGradient(const NormRows& norm, const Row& row) {
     for (int i = 0; i < dx.size; ++i) {
       dx[i] = (dx[i] - (projection * normalized[i] + shift)) * reciprocal;
     }
+    if (norm.addend.data != nullptr) dx += Load(norm.addend, at);
     Store(norm.result, at, dx);
   });
 }
@@ -182,7 +185,7 @@ __device__ int64_t FindLabel(const CrossEntropyRows& loss, int64_t row) {
     return -1;
   }
   const int64_t column = label - loss.first_class;
-  return column >= 0 && column < loss.width ? row * loss.width + column : -1;
+  return column >= 0 && column < loss.width ? row * (loss.width + loss.gap) + column : -1;
 }
 
 __global__ void CrossEntropy(CrossEntropyRows loss) {
@@ -211,7 +214,8 @@ __device__ void CrossEntropyGradient(const CrossEntropyRows& loss, const Row& ro
 
 // The scale and the bias begin anew with each row, so each row must begin with a whole pack.
 bool IsWide(const NormRows& norm) {
-  return norm.width % kWide == 0 && AreAligned(norm.x, norm.dy, norm.scale, norm.bias, norm.result);
+  return norm.width % kWide == 0 &&
+         AreAligned(norm.x, norm.dy, norm.scale, norm.bias, norm.addend, norm.result);
 }
 
 }  // namespace
@@ -235,7 +239,8 @@ cudaError_t LaunchSoftmaxGradient(const SoftmaxRows& softmax, cudaStream_t strea
 }
 
 cudaError_t LaunchLogSumExp(const SoftmaxRows& softmax, cudaStream_t stream) {
-  return LaunchRows(ForEachRow<SoftmaxRows, LogSumExp>, softmax, AreAligned(softmax.x), stream);
+  return LaunchRows(ForEachRow<SoftmaxRows, LogSumExp>, softmax, AreAligned(softmax.x), stream,
+                    softmax.gap);
 }
 
 cudaError_t LaunchCrossEntropy(const CrossEntropyRows& loss, cudaStream_t stream) {
@@ -244,7 +249,7 @@ cudaError_t LaunchCrossEntropy(const CrossEntropyRows& loss, cudaStream_t stream
 
 cudaError_t LaunchCrossEntropyGradient(const CrossEntropyRows& loss, cudaStream_t stream) {
   return LaunchRows(ForEachRow<CrossEntropyRows, CrossEntropyGradient>, loss,
-                    AreAligned(loss.logits, loss.result), stream);
+                    AreAligned(loss.logits, loss.result), stream, loss.gap);
 }
 
 }  // namespace pipeshard::cuda

@@ -17,6 +17,7 @@ struct NormRows {
   Floats scale;
   Floats bias;  // Null for none.
   Floats statistics;
+  Floats addend;  // To the gradient; null for none.
   Floats result;
   float epsilon = 0;
   bool subtract_mean = false;
@@ -28,7 +29,8 @@ cudaError_t LaunchNormInputGradient(const NormRows& norm, cudaStream_t stream);
 struct SoftmaxRows {
   int64_t rows = 0;
   int64_t width = 0;
-  Floats x;  // For the gradient, the softmax's result.
+  int64_t gap = 0;  // Between the rows of x, in a log-sum-exp.
+  Floats x;         // For the gradient, the softmax's result.
   Floats dy;
   Floats result;
 };
@@ -40,6 +42,7 @@ cudaError_t LaunchLogSumExp(const SoftmaxRows& softmax, cudaStream_t stream);
 struct CrossEntropyRows {
   int64_t rows = 0;
   int64_t width = 0;
+  int64_t gap = 0;  // Between the rows of the logits, and of their gradient.
   Floats logits;
   const int64_t* labels = nullptr;
   Floats log_sums;

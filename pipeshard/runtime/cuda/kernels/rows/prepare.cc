@@ -2,9 +2,12 @@
 #include <algorithm>
 
 #include "pipeshard/plan/cuda_row_scratch.h"
+#include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
+#include "pipeshard/runtime/cuda/fast_paths.h"
 #include "pipeshard/runtime/cuda/kernels/families.h"
 #include "pipeshard/runtime/cuda/kernels/rows/lookup.h"
+#include "pipeshard/runtime/cuda/kernels/rows/norm_gradients.h"
 #include "pipeshard/runtime/cuda/kernels/rows/normalize.h"
 #include "pipeshard/runtime/cuda/kernels/rows/reduce.h"
 
@@ -69,8 +72,8 @@ class RowKernel final : public CudaKernel {
   IndexRange range_;
 };
 
-cudaError_t ReduceInPieces(Reduction reduction, const Call& call) {
-  reduction.result = call.Output(0);
+cudaError_t ReduceInPieces(Reduction reduction, const Call& call, int output = 0) {
+  reduction.result = call.Output(output);
   reduction.accumulate = call.kernel.accumulate();
   const int64_t pieces = CudaReductionPieces(reduction.outer, reduction.n, reduction.inner);
   return LaunchReduction(reduction, pieces, call.arguments.scratch, call.arguments.stream);
@@ -104,30 +107,51 @@ cudaError_t CallScan(const Call& call) {
                     call.arguments.stream);
 }
 
+// Sums the terms of a norm's dscale, or else of its dbias, into that output.
+cudaError_t SumOverRows(const Call& call, bool of_scale, int output) {
+  const auto& shape = call.kernel.inputs(0).shape();
+  return ReduceInPieces({.kind = of_scale ? Reduction::kScaleGradient : Reduction::kSum,
+                         .x = call.Input(of_scale ? 1 : 0),
+                         .dy = call.Input(0),
+                         .statistics = call.Input(3),
+                         .outer = 1,
+                         .n = shape[0],
+                         .inner = shape[1]},
+                        call, output);
+}
+
+cudaError_t CallNormInputGradient(const Call& call) {
+  const Kernel& kernel = call.kernel;
+  const NormRows norm = {.rows = kernel.inputs(0).shape(0),
+                         .width = kernel.inputs(0).shape(1),
+                         .x = call.Input(1),
+                         .dy = call.Input(0),
+                         .scale = call.Input(2),
+                         .statistics = call.Input(3),
+                         .addend = kernel.inputs_size() > 4 ? call.Input(4) : Floats(),
+                         .result = call.Output(0),
+                         .subtract_mean = kernel.norm_input_gradient().subtract_mean()};
+  const int sums = kernel.outputs_size() - 1;
+  if (FitsOnePass(norm) && UsesFastPath("fused-norms")) {
+    const auto sum = [&](int i) {
+      return i <= sums ? static_cast<float*>(call.Output(i).data) : nullptr;
+    };
+    return LaunchNormGradients({norm, sums, sum(1), sum(2), kernel.accumulate(),
+                                reinterpret_cast<float*>(call.arguments.scratch)},
+                               call.arguments.stream);
+  }
+  cudaError_t error = LaunchNormInputGradient(norm, call.arguments.stream);
+  for (int output = 1; output <= sums && error == cudaSuccess; ++output) {
+    error = SumOverRows(call, /*of_scale=*/output == 1, output);
+  }
+  return error;
+}
+
 cudaError_t CallNorm(const Call& call) {
   const Kernel& kernel = call.kernel;
   const auto& shape = kernel.inputs(0).shape();
-  if (kernel.has_norm_scale_gradient()) {
-    return ReduceInPieces({.kind = Reduction::kScaleGradient,
-                           .x = call.Input(1),
-                           .dy = call.Input(0),
-                           .statistics = call.Input(3),
-                           .outer = 1,
-                           .n = shape[0],
-                           .inner = shape[1]},
-                          call);
-  }
-  if (kernel.has_norm_input_gradient()) {
-    return LaunchNormInputGradient({.rows = shape[0],
-                                    .width = shape[1],
-                                    .x = call.Input(1),
-                                    .dy = call.Input(0),
-                                    .scale = call.Input(2),
-                                    .statistics = call.Input(3),
-                                    .result = call.Output(0),
-                                    .subtract_mean = kernel.norm_input_gradient().subtract_mean()},
-                                   call.arguments.stream);
-  }
+  if (kernel.has_norm_scale_gradient()) return SumOverRows(call, /*of_scale=*/true, 0);
+  if (kernel.has_norm_input_gradient()) return CallNormInputGradient(call);
   return LaunchNorm({.rows = shape[0],
                      .width = shape[1],
                      .x = call.Input(0),
@@ -142,8 +166,11 @@ cudaError_t CallNorm(const Call& call) {
 
 cudaError_t CallSoftmax(const Call& call) {
   const auto& shape = call.kernel.inputs(0).shape();
-  SoftmaxRows softmax = {
-      .rows = shape[0], .width = shape[1], .x = call.Input(0), .result = call.Output(0)};
+  SoftmaxRows softmax = {.rows = shape[0],
+                         .width = shape[1],
+                         .gap = RowStride(call.kernel.inputs(0)) - shape[1],
+                         .x = call.Input(0),
+                         .result = call.Output(0)};
   if (call.kernel.has_softmax()) return LaunchSoftmax(softmax, call.arguments.stream);
   if (call.kernel.has_log_sum_exp()) return LaunchLogSumExp(softmax, call.arguments.stream);
   softmax.dy = call.Input(0);
@@ -159,6 +186,7 @@ cudaError_t CallCrossEntropy(const Call& call) {
   const auto& shape = call.kernel.inputs(logits).shape();
   CrossEntropyRows loss = {.rows = shape[0],
                            .width = shape[1],
+                           .gap = RowStride(call.kernel.inputs(logits)) - shape[1],
                            .logits = call.Input(logits),
                            .labels = call.Integers(logits + 1),
                            .log_sums = call.Input(logits + 2),

@@ -22,16 +22,4 @@ inline SlidingAxis SlidingAxisOf(const WindowedShape& shape, int dim) {
           static_cast<int>(shape.output[dim])};
 }
 
-// The same text for kernels that differ only in their names, and in where their operands lie.
-inline std::string ProblemOf(proto::Kernel kernel) {
-  kernel.clear_name();
-  for (auto* views : {kernel.mutable_inputs(), kernel.mutable_outputs()}) {
-    for (proto::View& view : *views) {
-      view.clear_slot();
-      view.clear_offset();
-    }
-  }
-  return kernel.SerializeAsString();
-}
-
 }  // namespace pipeshard::cuda

@@ -1,0 +1,20 @@
+#include "pipeshard/compiler/lowering/merging/merge.h"
+
+namespace pipeshard {
+
+void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeOptions& options) {
+  if (options.for_gpus && options.has_one_microbatch) OverwriteSums(tasks, storages);
+  for (DraftTask& task : tasks) {
+    KernelList kernels(task, storages);
+    FoldSums(kernels, /*takes_any_term=*/options.for_gpus);
+    if (!options.for_gpus) continue;
+    InlinePrograms(kernels);
+    MergeSiblingPrograms(kernels);
+    RedirectAttention(kernels);
+    MergeNormGradients(kernels);
+    MergeSumsOfSquares(kernels);
+  }
+  if (options.for_gpus) AlignRows(tasks, storages);
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,39 @@
+// Rewrites of lowered tasks that save passes over memory.
+#pragma once
+
+#include <deque>
+
+#include "pipeshard/compiler/lowering/merging/kernel_list.h"
+
+namespace pipeshard {
+
+struct MergeOptions {
+  // A CPU's cache holds most of what neighbouring kernels pass on, so it only folds biases.
+  bool for_gpus = false;
+  bool has_one_microbatch = false;
+};
+
+// `tasks` are all that one device runs, but for its buckets. No storage has been placed yet.
+void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeOptions& options);
+
+// Its parts, in order.
+
+// A sum that only one task adds to, once a step, is not cleared: its first kernel overwrites it.
+void OverwriteSums(std::deque<DraftTask>& tasks, Storages& storages);
+// Where a program only adds to a product or to a norm's gradient, that kernel adds instead. Unless
+// `takes_any_term`, only a lone bias of the product's type moves.
+void FoldSums(KernelList& kernels, bool takes_any_term);
+// A program computes what it read from other programs, such as the parts of a concatenation.
+void InlinePrograms(KernelList& kernels);
+// Programs that read the same tensor become one.
+void MergeSiblingPrograms(KernelList& kernels);
+// Attention writes a result where a copy would have put it.
+void RedirectAttention(KernelList& kernels);
+// The gradient of a norm's input also sums those of its scale and bias.
+void MergeNormGradients(KernelList& kernels);
+// One kernel sums the squares of neighbouring tensors.
+void MergeSumsOfSquares(KernelList& kernels);
+// A bfloat16 matrix of a product gets gaps that align its rows, which tensor cores need.
+void AlignRows(std::deque<DraftTask>& tasks, Storages& storages);
+
+}  // namespace pipeshard

@@ -1,0 +1,116 @@
+// Finds the cells that a bias hides or leaves alone. A block takes one cell's queries over all
+// keys.
+#include "pipeshard/runtime/cuda/kernels/attention/flash.h"
+#include "pipeshard/runtime/cuda/kernels/elements.cuh"
+
+namespace pipeshard::cuda {
+namespace {
+
+constexpr int kThreadsOfAQuery = kCellSide / kWide;
+constexpr int kSurveyThreads = kCellSide * kThreadsOfAQuery;
+// A key with a bias this low has no weight, beside one whose bias is ten times nearer to 0.
+constexpr float kFarBelow = -1e30F;
+
+// What some of the seen elements of a cell are.
+enum Finding : unsigned { kNotZero = 1, kNotFarBelow = 2, kNotMinusInfinity = 4 };
+constexpr int kFindingBits = 3;
+constexpr int kCellsAtATime = 64 / kFindingBits;
+
+// All threads of the block call it, and all get the result.
+__device__ uint64_t BlockOr(uint64_t bits) {
+  __shared__ uint64_t of_warps[kSurveyThreads / 32];
+  for (int distance = 16; distance > 0; distance /= 2)
+    bits |= __shfl_xor_sync(0xffffffff, bits, distance);
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = bits;
+  __syncthreads();
+  for (const uint64_t of_warp : of_warps) bits |= of_warp;
+  return bits;
+}
+
+// One thread's share of a query's row of the bias.
+struct SurveyedRow {
+  __device__ __forceinline__ unsigned Survey(int cell) {
+    const int first = cell * kCellSide + static_cast<int>(threadIdx.x % kThreadsOfAQuery) * kWide;
+    Pack<kWide> values;
+    if (is_wide && first + kWide <= seen) {
+      values = Load(bias, PackAt<kWide>{start + first});
+    } else {
+      for (int i = 0; i < kWide; ++i)
+        values[i] = first + i < seen ? Load(bias, start + (first + i) * stride) : 0;
+    }
+    unsigned findings = 0;
+    for (int i = 0; i < kWide; ++i) {
+      if (first + i >= seen) continue;
+      largest = fmaxf(largest, values[i]);
+      if (values[i] != 0) findings |= kNotZero;
+      if (!(values[i] <= kFarBelow)) findings |= kNotFarBelow;
+      if (values[i] != -INFINITY) findings |= kNotMinusInfinity;
+    }
+    return findings;
+  }
+
+  Floats bias;
+  int64_t start;
+  int64_t stride;
+  int seen;  // The keys from here on do not count.
+  bool is_wide;
+  float largest = -INFINITY;
+};
+
+struct Survey {
+  ScoreMask mask;
+  bool is_aligned;
+};
+
+__global__ void __launch_bounds__(kSurveyThreads) SurveyMask(const Survey survey) {
+  const ScoreMask& mask = survey.mask;
+  const int key_cells = CellsAlong(mask.keys);
+  const int head = static_cast<int>(blockIdx.x) / CellsAlong(mask.queries);
+  const int query_cell = static_cast<int>(blockIdx.x) % CellsAlong(mask.queries);
+  const int query = query_cell * kCellSide + static_cast<int>(threadIdx.x) / kThreadsOfAQuery;
+  const int64_t start = head / mask.heads * mask.strides.example +
+                        head % mask.heads * mask.strides.head + query * mask.strides.query;
+  const int seen = query >= mask.queries ? 0 : mask.causal ? min(query + 1, mask.keys) : mask.keys;
+  SurveyedRow row = {mask.bias, start, mask.strides.key, seen,
+                     survey.is_aligned && mask.strides.key == 1 && start % kWide == 0};
+
+  // The cells hold their findings until the offsets are known.
+  auto* const cells = reinterpret_cast<uint8_t*>(mask.cells) + int64_t{blockIdx.x} * key_cells;
+  const int own = static_cast<int>(threadIdx.x);
+  for (int first = 0; first < key_cells; first += kCellsAtATime) {
+    const int count = min(kCellsAtATime, key_cells - first);
+    uint64_t findings = 0;
+#pragma unroll 3
+    for (int i = 0; i < count; ++i) findings |= uint64_t{row.Survey(first + i)} << i * kFindingBits;
+    findings = BlockOr(findings);
+    if (own < count)
+      cells[first + own] = findings >> own * kFindingBits & ((1 << kFindingBits) - 1);
+  }
+
+  float offset = row.largest;
+  for (int distance = kThreadsOfAQuery / 2; distance > 0; distance /= 2) {
+    offset = fmaxf(offset, __shfl_xor_sync(0xffffffff, offset, distance));
+  }
+  if (offset == -INFINITY) offset = 0;
+  if (query < mask.queries && own % kThreadsOfAQuery == 0) {
+    mask.offsets[int64_t{head} * mask.queries + query] = offset;
+  }
+  const bool has_offsets = BlockOr(offset != 0 ? 1 : 0) != 0;
+  // A query whose every key is masked by a finite number weighs them all.
+  const Finding shows =
+      BlockOr(offset <= kFarBelow / 10 ? 1 : 0) != 0 ? kNotMinusInfinity : kNotFarBelow;
+  for (int cell = own; cell < key_cells; cell += kSurveyThreads) {
+    const Cell shown = has_offsets || (cells[cell] & kNotZero) != 0 ? Cell::kMixed : Cell::kPlain;
+    cells[cell] = static_cast<uint8_t>((cells[cell] & shows) != 0 ? shown : Cell::kHidden);
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchMaskSurvey(const ScoreMask& mask, cudaStream_t stream) {
+  return LaunchKernel(SurveyMask, mask.examples * mask.heads * CellsAlong(mask.queries),
+                      kSurveyThreads, stream, {mask, AreAligned(mask.bias)});
+}
+
+}  // namespace pipeshard::cuda
