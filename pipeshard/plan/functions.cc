@@ -29,6 +29,7 @@ bool FunctionAccepts(proto::Function function, absl::Span<const DType> operands,
     case proto::FN_ERF:
     case proto::FN_SIN:
     case proto::FN_COS:
+    case proto::FN_PEAK:
       return is_float && takes({result});
     case proto::FN_ADD:
     case proto::FN_SUB:

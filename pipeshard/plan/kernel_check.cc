@@ -148,6 +148,10 @@ bool IsValidElementwise(const Kernel& kernel) {
     if (!exists(result) || Computed(output.type()) != types[result] || ShapeOf(output) != shape) {
       return false;
     }
+    if (IsPeak(kernel, i) && (i == 0 || output.type() != proto::FLOAT32 ||
+                              std::ranges::count(output.strides(), 0) != output.strides_size())) {
+      return false;
+    }
   }
   return true;
 }
@@ -343,7 +347,15 @@ bool CanAccumulate(const Kernel& kernel) {
          (kernel.has_reduce() && kernel.reduce().kind() != proto::Reduce::MAX);
 }
 
+bool IsPeak(const Kernel& kernel, int output) {
+  const proto::Elementwise& program = kernel.elementwise();
+  if (program.steps().empty()) return false;
+  const int step = program.results(output) - kernel.inputs_size();
+  return step >= 0 && program.steps(step).function() == proto::FN_PEAK;
+}
+
 bool AddsToOutput(const Kernel& kernel, int output) {
+  if (IsPeak(kernel, output)) return true;
   return kernel.accumulate() && (output > 0 || !kernel.has_norm_input_gradient());
 }
 

@@ -18,6 +18,8 @@ const proto::View* ProductAddend(const proto::Kernel& product);
 bool CanAccumulate(const proto::Kernel& kernel);
 // Whether it adds to what that output held.
 bool AddsToOutput(const proto::Kernel& kernel, int output);
+// See FN_PEAK.
+bool IsPeak(const proto::Kernel& kernel, int output);
 
 // The distance between the rows of a view of rank 2 or more, whose rows are evenly spaced.
 int64_t RowStride(const proto::View& view);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/verify.h"
 #include "pipeshard/plan/verify_support.h"
@@ -26,7 +27,8 @@ absl::Status CheckKernelLimits(const proto::Kernel& kernel) {
     return InvalidArgument("kernel '", kernel.name(), "' has ", values,
                            " operands and steps; the limit is ", kMaxKernelValues);
   }
-  if (!std::ranges::all_of(kernel.outputs(), HasRoomForEachElement)) {
+  for (int i = 0; i < kernel.outputs_size(); ++i) {
+    if (IsPeak(kernel, i) || HasRoomForEachElement(kernel.outputs(i))) continue;
     return InvalidArgument("kernel '", kernel.name(), "' writes several elements to one place");
   }
   return absl::OkStatus();

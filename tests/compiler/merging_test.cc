@@ -75,6 +75,21 @@ TEST(MergingTest, ARotaryEmbeddingIsOneKernel) {
   EXPECT_EQ(CountKernels(plan, "forward", rotates), 2 * layers);
 }
 
+TEST(MergingTest, ACastToFp8FindsItsAmax) {
+  Training training = OddGpt();
+  training.precision = Precision::kFloat8;
+  const proto::Plan plan = ForGpus(training);
+  for (const char* task : {"prepare", "forward", "backward"}) {
+    EXPECT_EQ(
+        CountKernels(plan, task,
+                     [](const Kernel& k) { return k.reduce().kind() == proto::Reduce::MAX_ABS; }),
+        0);
+    EXPECT_GE(
+        CountKernels(plan, task, [](const Kernel& k) { return IsPeak(k, k.outputs_size() - 1); }),
+        8);
+  }
+}
+
 TEST(GpuPlanTest, AttentionKeepsStatisticsAndWhetherItMustRepeat) {
   Training training = OddGpt();
   for (const bool deterministic : {false, true}) {

@@ -16,7 +16,8 @@ proto::Kernel MultiplyKernel() {
   return kernel;
 }
 
-// It is not pointwise, so it always reads x as stored, and a recomputation gets the same bits.
+// It is not pointwise, so it reads x as stored, and a recomputation gets the same bits. Only for a
+// GPU may the program that makes x take it in, and then x is not rounded first.
 class Quantize : public GradientOp<Quantizing> {
  public:
   using GradientOp::GradientOp;

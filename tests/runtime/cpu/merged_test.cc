@@ -92,6 +92,35 @@ TEST_P(MergedTest, OneKernelGivesAllGradientsOfANorm) {
   }
 }
 
+TEST_P(MergedTest, AProgramRaisesAPeak) {
+  proto::Kernel kernel;
+  proto::Elementwise::Step& step = *kernel.mutable_elementwise()->add_steps();
+  step.set_function(proto::FN_PEAK);
+  step.add_operands(0);
+  for (const int result : {0, 1}) kernel.mutable_elementwise()->add_results(result);
+  for (const Shape& shape : std::vector<Shape>{{1, 1}, {3, 7}, {70, 1000}}) {
+    for (const auto& [before, element, after] :
+         std::vector<std::array<double, 3>>{{50, -30, 50},
+                                            {20, -30, 30},
+                                            {0, -INFINITY, INFINITY},
+                                            {2, NAN, NAN},
+                                            {NAN, 9, NAN}}) {
+      Array x = As(DType::kBFloat16, Reference(Exact(shape, DType::kBFloat16)));
+      x[static_cast<int64_t>(random_() % x.size())] = element;
+      Memory memory;
+      const Strided copy = memory.Allocate(x.type);
+      const Strided peak = memory.Place(Reference(Given({DType::kFloat32, {}}, {before})));
+      ASSERT_OK(memory.Run(kernel, {memory.Place(x)}, {copy, peak.BroadcastTo(shape)}));
+      EXPECT_TRUE(IsClose(memory.Read(copy), x, 0, 0));
+      EXPECT_TRUE(
+          IsClose(memory.Read(peak), Reference(Given({DType::kFloat32, {}}, {after})), 0, 0));
+      EXPECT_TRUE(
+          IsRefused(memory.Run(kernel, {copy}, {copy, memory.Allocate({DType::kFloat32, shape})}),
+                    "signature"));
+    }
+  }
+}
+
 TEST_P(MergedTest, CrossEntropySkipsTheGapsBetweenRows) {
   for (const auto& [classes, gap] : {std::pair(13, 3), {13, 2}, {16, 8}, {5003, 53}}) {
     for (const DType type : kMergedTypes) {

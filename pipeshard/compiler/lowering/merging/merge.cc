@@ -3,7 +3,13 @@
 namespace pipeshard {
 
 void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeOptions& options) {
-  if (options.for_gpus && options.has_one_microbatch) OverwriteSums(tasks, storages);
+  if (options.for_gpus) {
+    for (DraftTask& task : tasks) {
+      KernelList kernels(task, storages);
+      MergePeaks(kernels);
+    }
+    if (options.has_one_microbatch) OverwriteSums(tasks, storages);
+  }
   for (DraftTask& task : tasks) {
     KernelList kernels(task, storages);
     FoldSums(kernels, /*takes_any_term=*/options.for_gpus);

@@ -18,6 +18,8 @@ void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeO
 
 // Its parts, in order.
 
+// A program that casts a tensor to 8 bits also finds its largest size.
+void MergePeaks(KernelList& kernels);
 // A sum that only one task adds to, once a step, is not cleared: its first kernel overwrites it.
 void OverwriteSums(std::deque<DraftTask>& tasks, Storages& storages);
 // Where a program only adds to a product or to a norm's gradient, that kernel adds instead. Unless

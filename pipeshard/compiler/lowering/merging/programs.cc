@@ -157,25 +157,40 @@ bool RepeatsElements(const Strided& view) {
   return false;
 }
 
+// They are the only outputs that repeat an element.
+std::vector<Strided> PeaksOf(const DraftKernel& kernel) {
+  std::vector<Strided> peaks;
+  std::ranges::copy_if(kernel.outputs, std::back_inserter(peaks), RepeatsElements);
+  return peaks;
+}
+
+size_t StoredOutputsOf(const DraftKernel& kernel) {
+  return kernel.outputs.size() - PeaksOf(kernel).size();
+}
+
 // Outputs of one layout let a thread write each with wide accesses.
 bool AreSiblings(const DraftKernel& first, const DraftKernel& second) {
   const auto is_shared = [&](const Strided& view) {
     return !RepeatsElements(view) && std::ranges::count(first.inputs, view) > 0;
   };
   return first.kernel.has_elementwise() && first.outputs[0].strides == second.outputs[0].strides &&
-         first.outputs.size() + second.outputs.size() <= kMostMergedOutputs &&
+         StoredOutputsOf(first) + StoredOutputsOf(second) <= kMostMergedOutputs &&
          StepsOf(first) + StepsOf(second) <= kMostMergedSteps &&
          std::ranges::any_of(second.inputs, is_shared);
 }
 
 // Whether an earlier program now does this one's work too.
 bool JoinSibling(KernelList& kernels, KernelPlace second) {
-  const auto is_fresh = [&](const Strided& view) { return kernels.IsFresh(view); };
-  if (!second->kernel.has_elementwise() || !std::ranges::all_of(second->outputs, is_fresh))
+  const auto can_move = [&](const Strided& view) {
+    return kernels.IsFresh(view) || RepeatsElements(view);
+  };
+  if (!second->kernel.has_elementwise() || !std::ranges::all_of(second->outputs, can_move))
     return false;
   KernelPlace first = second;
   for (int distance = 0; distance < kMostSiblingDistance && first != kernels.begin(); ++distance) {
-    if (!AreSiblings(*--first, *second) || kernels.IsWrittenBetween(first, second, second->inputs))
+    if (!AreSiblings(*--first, *second) ||
+        kernels.IsWrittenBetween(first, second, second->inputs) ||
+        kernels.IsUsedBetween(first, second, PeaksOf(*second)))
       continue;
     FusedProgram program(first->outputs[0].shape);
     for (const KernelPlace each : {first, second}) {
@@ -187,7 +202,43 @@ bool JoinSibling(KernelList& kernels, KernelPlace second) {
   return false;
 }
 
+bool RaisesOnePeak(const DraftKernel& kernel) {
+  return kernel.kernel.has_reduce() && kernel.kernel.reduce().kind() == proto::Reduce::MAX_ABS &&
+         kernel.kernel.accumulate() && NumElements(kernel.outputs[0].shape) == 1 &&
+         NumElements(kernel.inputs[0].shape) > 1;
+}
+
+// Whether the next kernel now does this one's work too.
+bool JoinReader(KernelList& kernels, KernelPlace measure) {
+  const KernelPlace reader = std::next(measure);
+  if (!RaisesOnePeak(*measure) || reader == kernels.end() || !reader->kernel.has_elementwise() ||
+      kernels.IsUsedBetween(reader, std::next(reader), measure->outputs)) {
+    return false;
+  }
+  const Shape& shape = reader->outputs[0].shape;
+  const auto measured = std::ranges::find_if(reader->inputs, [&](const Strided& view) {
+    return view.IsDense() && view.storage == measure->inputs[0].storage &&
+           view.offset == measure->inputs[0].offset &&
+           NumElements(shape) == NumElements(measure->inputs[0].shape);
+  });
+  if (measured == reader->inputs.end()) return false;
+  FusedProgram program(shape);
+  SpliceAndStore(program, *reader, LoadAll(program, reader->inputs));
+  Strided peak = measure->outputs[0];
+  peak.shape = shape;
+  peak.strides.assign(shape.size(), 0);
+  program.Store(program.Apply(proto::FN_PEAK, DType::kFloat32, {program.Load(*measured)}), peak);
+  kernels.Replace(reader, std::move(program).Finish());
+  return true;
+}
+
 }  // namespace
+
+void MergePeaks(KernelList& kernels) {
+  for (KernelPlace place = kernels.begin(); place != kernels.end();) {
+    place = JoinReader(kernels, place) ? kernels.Erase(place) : std::next(place);
+  }
+}
 
 // From the last kernel back, so that a chain of programs gathers in its last.
 void InlinePrograms(KernelList& kernels) {

@@ -1,6 +1,7 @@
 // Elementwise programs. The interpreter takes one tile through all steps before the next, so that
 // intermediate values stay in the first cache and each step's cost is shared by many elements.
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "pipeshard/base/numeric.h"
@@ -116,6 +117,15 @@ class Interpreter {
       CopyTile(Direction::kToView, store.type, tile.rows, tile.columns,
                {values_[store.value], tile.columns}, InView(store, tile));
     }
+    for (const Program::Access& peak : program_.peaks) RaisePeak(peak, count);
+  }
+
+  void RaisePeak(const Program::Access& peak, int64_t count) const {
+    auto* const held = reinterpret_cast<float*>(InView(peak, {}).data);
+    const auto* const sizes = reinterpret_cast<const float*>(values_[peak.value]);
+    auto bits = std::bit_cast<uint32_t>(*held);
+    for (int64_t i = 0; i < count; ++i) bits = std::max(bits, std::bit_cast<uint32_t>(sizes[i]));
+    *held = std::bit_cast<float>(bits);
   }
 
   void RunStep(const Program::Step& step, int64_t count) {

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/scratch.h"
 
@@ -172,6 +173,7 @@ class Translator {
     const int id = kernel_.elementwise().results(index);
     const Program::Access access =
         AccessOf(id, kernel_.outputs(index), program_.tiling.views[index]);
+    if (IsPeak(kernel_, index)) return program_.peaks.push_back(access);
     Value& value = values_[id];
     if (CanHoldValue(access) && CanMakeInOutput(value)) {
       value.lies_in_view = true;

@@ -65,6 +65,7 @@ struct ElementwiseProgram {
   std::vector<Index> indices;
   std::vector<Step> steps;
   std::vector<Access> stores;
+  std::vector<Access> peaks;
 };
 
 }  // namespace pipeshard::cpu

@@ -167,6 +167,7 @@ StepFunction FindForFloats(proto::Function function, proto::ElementType result) 
   // clang-format off
   switch (function) {
     case proto::FN_NEG: return PIPESHARD_UNARY(hn::Neg(x));
+    case proto::FN_PEAK:
     case proto::FN_ABS: return PIPESHARD_UNARY(hn::Abs(x));
     case proto::FN_SQRT: return PIPESHARD_UNARY(hn::Sqrt(x));
     case proto::FN_EXP: return PIPESHARD_UNARY(Exponential(x));

@@ -10,7 +10,14 @@ namespace pipeshard::cuda {
 
 inline constexpr int kWarpThreads = 32;
 
-__device__ inline float MaxOrNan(float a, float b) { return a > b || isnan(a) ? a : b; }
+__device__ inline float MaxOrNan(float a, float b) {
+#ifdef __CUDA_ARCH__
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || isnan(a) ? a : b;
+#endif
+}
 
 // The block must be whole warps along x alone. All its threads call this, and all get the result.
 // Calls may follow each other with no barrier between them.

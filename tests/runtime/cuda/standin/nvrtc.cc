@@ -46,6 +46,8 @@ constexpr const char* kBuiltIn = R"(
 #define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, (float)(x))
 #define __umulhi(x, y) (unsigned)((unsigned long)(unsigned)(x) * (unsigned)(y) >> 32)
+#define __expf expf
+#define __fdividef(x, y) ((x) / (y))
 extern "C" {
 float fabsf(float), sqrtf(float), expf(float), expm1f(float), logf(float), log1pf(float),
     floorf(float), tanhf(float), erff(float), sinf(float), cosf(float), powf(float, float);

@@ -37,8 +37,14 @@ template <int kFraction> INLINE float Widen(Float8<kFraction> x) {
 
 template <class T> INLINE void Set(T& to, T x) { to = x; }
 INLINE void Set(bf16& to, float x) {
+#if __CUDA_ARCH__ >= 800
+  u32 twice;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(twice) : "f"(x));
+  to.bits = twice;
+#else
   const u32 wide = __float_as_uint(x);
   to.bits = (x != x ? wide | 0x400000 : wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#endif
 }
 template <int kFraction> INLINE void Set(Float8<kFraction>& to, float x) {
 #if __CUDA_ARCH__ >= 890
@@ -79,10 +85,28 @@ template <int kLanes, class T> INLINE void Store(const Pack<T, kLanes>& pack, T*
   for (int i = 0; i < kLanes; ++i) to[i * stride] = pack.lane[i];
 }
 
+// All threads of a block call it. A maximum is the same in any order.
+INLINE void RaisePeak(u32 bits, float* peak) {
+#if __CUDA_ARCH__ >= 800
+  __shared__ u32 of_warps[32];
+  bits = __reduce_max_sync(0xffffffff, bits);
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = bits;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (u32 warp = 1; warp < blockDim.x / 32; ++warp) bits = max(bits, of_warps[warp]);
+    atomicMax((u32*)peak, bits);
+  }
+  __syncthreads();
+#else
+  if (bits > __float_as_uint(*peak)) *peak = __uint_as_float(bits);
+#endif
+}
+
 INLINE u32 Quotient(u32 x, u32 factor, u32 shift) { return (__umulhi(x, factor) + x) >> shift; }
 
 INLINE float Neg(float x) { return -x; }
 INLINE float Abs(float x) { return fabsf(x); }
+INLINE float Peak(float x) { return __uint_as_float(__float_as_uint(x) & 0x7fffffff); }
 INLINE float Add(float x, float y) { return x + y; }
 INLINE float Sub(float x, float y) { return x - y; }
 INLINE float Mul(float x, float y) { return x * y; }
@@ -94,6 +118,8 @@ INLINE i64 Sub(i64 x, i64 y) { return (u64)x - (u64)y; }
 INLINE i64 Mul(i64 x, i64 y) { return (u64)x * (u64)y; }
 INLINE i64 Div(i64 x, i64 y) { return y == -1 ? Neg(x) : y == 0 ? 0 : x / y; }
 INLINE float Sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+// Within 2^-16 of its size, which results of 16 bits or fewer cannot show.
+INLINE float RoughSigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 INLINE float Pow(float x, float y) { return y == 2 ? x * x : y == 3 ? x * x * x : powf(x, y); }
 template <class T> INLINE T Max(T x, T y) { return x > y || x != x ? x : y; }
 template <class T> INLINE T Min(T x, T y) { return x < y || x != x ? x : y; }

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/check.h"
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard::cuda {
@@ -47,6 +48,7 @@ const char* FunctionName(proto::Function function) {
     case proto::FN_ERF: return "erff";
     case proto::FN_SIN: return "sinf";
     case proto::FN_COS: return "cosf";
+    case proto::FN_PEAK: return "Peak";
     case proto::FN_ADD: return "Add";
     case proto::FN_SUB: return "Sub";
     case proto::FN_MUL: return "Mul";
@@ -68,6 +70,14 @@ const char* FunctionName(proto::Function function) {
 // A narrow float is only a way to store a float32, so no step rounds to one.
 const char* ComputedTypeName(proto::ElementType type) {
   return TypeName(ToProto(ComputeType(ToDType(type))));
+}
+
+bool HasOnlyNarrowFloatResults(const proto::Kernel& kernel) {
+  for (int i = 0; i < kernel.outputs_size(); ++i) {
+    const DType type = ToDType(kernel.outputs(i).type());
+    if (ComputeType(type) == type && !IsPeak(kernel, i)) return false;
+  }
+  return true;
 }
 
 uint64_t BitsOfConstant(const Step& step) {
@@ -98,7 +108,7 @@ class Writer {
                " rest0 = blockIdx.x * ", block, " + threadIdx.x; rest0 < ", items,
                "; rest0 += gridDim.x * ", block, ") {\n", loads_,
                "#pragma unroll\nfor (int lane = 0; lane < ", walk_.lanes, "; ++lane) {\n",
-               each_lane_, "}\n", stores_, "}\n}\n");
+               each_lane_, "}\n", stores_, "}\n", at_end_, "}\n");
     return std::move(source_);
   }
 
@@ -193,16 +203,26 @@ class Writer {
     if (step.function() == proto::FN_CONSTANT) {
       return AddValue(step.type(), true, Number(type, BitsOfConstant(step)));
     }
-    const std::string function =
+    std::string function =
         step.function() == proto::FN_CAST ? StrCat("To_", type) : FunctionName(step.function());
+    if (step.function() == proto::FN_SIGMOID && HasOnlyNarrowFloatResults(kernel_))
+      function = "RoughSigmoid";
     const bool is_uniform = std::ranges::all_of(
         step.operands(), [&](int operand) -> bool { return is_uniform_[operand]; });
     AddValue(step.type(), is_uniform,
              StrCat(function, "(v", absl::StrJoin(step.operands(), ", v"), ")"));
   }
 
+  void AddPeak(int view, int value) {
+    const std::string peak = StrCat("peak", view);
+    StrAppend(&once_, "u32 ", peak, " = 0;\n");
+    StrAppend(&each_lane_, peak, " = Max(", peak, ", __float_as_uint(v", value, "));\n");
+    StrAppend(&at_end_, "RaisePeak(", peak, ", view", view, ");\n");
+  }
+
   void AddOutput(int output) {
     const int view = kernel_.inputs_size() + output;
+    if (IsPeak(kernel_, output)) return AddPeak(view, kernel_.elementwise().results(output));
     StrAppend(&loads_, "Pack<", TypeName(kernel_.outputs(output).type()), ", ", walk_.lanes,
               "> pack", view, ";\n");
     StrAppend(&each_lane_, "Set(pack", view, ".lane[lane], v",
@@ -221,6 +241,7 @@ class Writer {
   std::string loads_;
   std::string each_lane_;
   std::string stores_;
+  std::string at_end_;
 };
 
 }  // namespace

@@ -128,7 +128,8 @@ struct Exponentials {
 };
 
 // One pass: a thread rescales its sum when its largest element rises. That starts finite, so that
-// minus infinity adds 0 rather than NaN.
+// minus infinity adds 0 rather than NaN. The fast exponential errs most in the terms that count
+// least.
 __device__ Exponentials SumExponentials(Floats logits, const Row& row) {
   Exponentials own = {-FLT_MAX, 0};
   row.ForEach([&](auto at) {
@@ -136,8 +137,8 @@ __device__ Exponentials SumExponentials(Floats logits, const Row& row) {
     float largest = own.largest;
     for (int i = 0; i < x.size; ++i) largest = MaxOrNan(largest, x[i]);
     float sum = 0;
-    for (int i = 0; i < x.size; ++i) sum += expf(x[i] - largest);
-    own = {largest, own.sum * expf(own.largest - largest) + sum};
+    for (int i = 0; i < x.size; ++i) sum += __expf(x[i] - largest);
+    own = {largest, own.sum * __expf(own.largest - largest) + sum};
   });
   const float largest = BlockMax(own.largest);
   return {largest, BlockSum(own.sum * expf(own.largest - largest))};
