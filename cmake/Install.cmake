@@ -16,7 +16,7 @@ write_basic_package_version_file(pipeshard-config-version.cmake COMPATIBILITY An
 install(FILES cmake/pipeshard-config.cmake ${PROJECT_BINARY_DIR}/pipeshard-config-version.cmake
   DESTINATION ${package_folder})
 
-install(FILES LICENSE README.md CONTRIBUTING.md DESTINATION share/doc/pipeshard)
+install(FILES LICENSE README.md CHANGELOG.md CONTRIBUTING.md DESTINATION share/doc/pipeshard)
 install(DIRECTORY docs examples DESTINATION share/doc/pipeshard PATTERN __pycache__ EXCLUDE)
 
 if(PIPESHARD_HAS_CUDA)

@@ -33,7 +33,7 @@ constexpr std::array<Gpu, 4> kGpus = {{
 // Rules of thumb, alike for all kinds and fitted to no measurement.
 constexpr double kProductShare = 0.7;    // Of the peak, which large products reach.
 constexpr double kBandwidthShare = 0.8;  // Of the peak of memory and of NVLink.
-constexpr double kMemoryShare = 0.95;    // What the driver and the collectives' buffers leave.
+constexpr double kMemoryShare = 0.95;    // What the driver and the libraries leave.
 constexpr double kCacheSpeedup = 2;
 constexpr double kLaunchSeconds = 4e-6;
 constexpr double kNvLinkLatency = 5e-6;

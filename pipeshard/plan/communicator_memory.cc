@@ -1,11 +1,21 @@
 #include "pipeshard/plan/communicator_memory.h"
 
+#include <algorithm>
+#include <cmath>
 #include <set>
 #include <utility>
 
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
+
+int64_t NcclCommunicatorBytes(const Cluster& cluster) {
+  constexpr double kChannelBytesPerSecond = 15e9;
+  constexpr int64_t kChannelBytes = int64_t{10} << 20;
+  const double channels =
+      std::clamp(cluster.inside_host.bytes_per_second / kChannelBytesPerSecond, 2.0, 32.0);
+  return std::llround(channels) * kChannelBytes;
+}
 
 int CommunicatorsOfMesh(const proto::Plan& plan, int mesh) {
   std::set<int> groups;

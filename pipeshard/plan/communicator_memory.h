@@ -3,12 +3,14 @@
 
 #include <cstdint>
 
+#include "pipeshard/mesh/cluster.h"
 #include "pipeshard/proto/plan.pb.h"
 
 namespace pipeshard {
 
-// An estimate, for the buffers of one algorithm over all channels of a host with NVLink.
-inline constexpr int64_t kNcclCommunicatorBytes = int64_t{256} << 20;
+// An estimate, for one communicator. NCCL opens as many channels as it takes to fill the links
+// inside a host, and each has buffers of about 10 MiB.
+int64_t NcclCommunicatorBytes(const Cluster& cluster);
 
 // The communicators with more than one rank that each device of the mesh belongs to: one for each
 // group of meshes that it talks in, and one for each stream of each of its own groups.

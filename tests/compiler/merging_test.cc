@@ -5,7 +5,6 @@
 #include "pipeshard/compiler/onnx.h"
 #include "pipeshard/compiler/strided.h"
 #include "pipeshard/mesh/cluster_file.h"
-#include "pipeshard/plan/communicator_memory.h"
 #include "pipeshard/plan/kernel_check.h"
 #include "tests/compiler/plans.h"
 
@@ -106,7 +105,7 @@ TEST(GpuPlanTest, AttentionKeepsStatisticsAndWhetherItMustRepeat) {
 TEST(GpuPlanTest, CountsTheMemoryOfCommunicators) {
   EXPECT_EQ(ForGpus(OddGpt()).meshes(0).communicator_bytes(), 0);
   const Parallelism tensor = {.stages = 1, .sharding = Sharding::kTensor};
-  EXPECT_GE(ForGpus(OddGpt(), 2, tensor).meshes(0).communicator_bytes(), kNcclCommunicatorBytes);
+  EXPECT_GE(ForGpus(OddGpt(), 2, tensor).meshes(0).communicator_bytes(), 240 << 20);
   EXPECT_EQ(MessageOf(Compile(OddGpt(), Mesh(1, 2), tensor)).meshes(0).communicator_bytes(), 0);
 }
 

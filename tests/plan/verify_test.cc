@@ -220,6 +220,14 @@ TEST_F(VerifyTest, TooLittleMemory) {
   EXPECT_TRUE(Rejected("each device needs"));
 }
 
+TEST_F(VerifyTest, TheOldestFormatThatOpensIs3) {
+  std::string bytes = PlanAccess::Serialize(plan_);
+  bytes[8] = 3;
+  EXPECT_OK(PlanAccess::Parse(bytes));
+  bytes[8] = 2;
+  EXPECT_TRUE(IsRefused(PlanAccess::Parse(bytes), "format version 2"));
+}
+
 TEST_F(VerifyTest, ADamagedOrNewerFile) {
   std::string bytes = PlanAccess::Serialize(plan_);
   EXPECT_OK(PlanAccess::Parse(bytes));

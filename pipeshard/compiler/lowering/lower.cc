@@ -154,9 +154,10 @@ void Lower(const Module& module, const Pipeline& pipeline, const PartitionedStep
   const PlacedStep step = {module, pipeline, partition, orders};
   ProgramWriter(step, plan).Run();
   for (int mesh = 0; mesh < plan.meshes_size(); ++mesh) {
-    if (!HasDevices(pipeline.meshes[mesh].devices, /*cpus=*/false)) continue;
+    const VirtualMesh& devices = pipeline.meshes[mesh].devices;
+    if (!HasDevices(devices, /*cpus=*/false)) continue;
     plan.mutable_meshes(mesh)->set_communicator_bytes(CommunicatorsOfMesh(plan, mesh) *
-                                                      kNcclCommunicatorBytes);
+                                                      NcclCommunicatorBytes(devices.cluster()));
   }
 }
 
