@@ -5,6 +5,7 @@
 #include <map>
 #include <vector>
 
+#include "pipeshard/plan/cuda_paths.h"
 #include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/plan/scratch.h"
@@ -88,9 +89,15 @@ KernelWork AttentionWork(const Kernel& kernel, const DeviceSpec& device) {
   // The gradient computes the scores again, and then has four products of its own.
   const double widths =
       is_gradient ? 3 * Size(queries, 3) + 2 * Size(values, 3) : Size(queries, 3) + Size(values, 3);
+  // Unfused, each is written as a float32, read and written by the softmax, and read again. The
+  // gradient does the same for its own.
+  constexpr double kBytesOfAScore = 12;
+  const bool stores_scores =
+      !device.is_cpu() && AttentionPathOf(AttentionViews(kernel)) == AttentionPath::kBlocked;
   return {.flops = 2 * scores * widths / device.attention_share,
           .is_narrow = queries.type() == proto::BFLOAT16,
-          .operations = scores * (OperationsOf(proto::FN_EXP) + (is_gradient ? 6 : 3))};
+          .operations = scores * (OperationsOf(proto::FN_EXP) + (is_gradient ? 6 : 3)),
+          .bytes = stores_scores ? scores * kBytesOfAScore * (is_gradient ? 2 : 1) : 0};
 }
 
 // Each column of a CPU's product is a channel. It copies the images, and for each tile of positions
@@ -125,7 +132,7 @@ KernelWork WindowedWork(const Kernel& kernel, const DeviceSpec& device) {
   return {.flops = PaddedFlops(product, device), .operations = 2 * patches};
 }
 
-// Without its bytes.
+// Without the bytes of its views.
 KernelWork ArithmeticOf(const Kernel& kernel, const DeviceSpec& device) {
   const auto each_input = [&](double operations) {
     return KernelWork{.operations = operations * Elements(kernel.inputs(0))};

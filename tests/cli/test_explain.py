@@ -46,6 +46,26 @@ class ExplainTest(ProgramTest):
         self.assertNotRegex("".join(page.texts), r"url\(|@import")
         return page
 
+    def test_the_path_of_each_heavy_kernel_on_gpus(self):
+        def paths(hidden, *flags):
+            model = f"gpt:layers=2,hidden={hidden},heads=2,seq=128,vocab=256"
+            return self.plan(model, "--microbatches", 1, *flags)["gpu_kernels"]
+
+        bf16 = ["--device", "cuda", "--precision", "bf16"]
+        self.assertEqual(paths(32), {})
+        self.assertEqual(
+            paths(32, *bf16), {"attention: cuDNN, fused": 4, "products: cuBLASLt in bf16": 27}
+        )
+        self.assertEqual(paths(32, *bf16, "--deterministic")["attention: our own, fused"], 2)
+        self.assertEqual(
+            paths(12, "--device", "cuda", "--precision", "fp8").keys(),
+            {
+                "attention: not fused",
+                "products: cuBLASLt in fp8 (widened before sm_89)",
+                "products: cuBLASLt, on widened copies of fp8",
+            },
+        )
+
     def test_the_figures_agree_with_the_model_and_each_other(self):
         facts = self.plan(GPT, *PIPELINE, "--schedule", "1f1b")
         for number, mesh in enumerate(facts["meshes"]):

@@ -214,6 +214,36 @@ TEST(ShardedGpt, AnyShardingEqualsUnsplit) {
   ExpectAsUnsplit({SmallGpt(8, 5)}, layouts);
 }
 
+// With a vocabulary whose tiles need gaps. In fp8, the second step has the scales that the first
+// found.
+TEST(ShardedGpt, MergedKernelsFollowThePlainOnesInNarrowFloats) {
+  const Graph model =
+      BuildGpt({.layers = 2, .hidden = 16, .heads = 2, .seq = 5, .vocab = 1003}, 4).value();
+  const std::vector<TestLayout> layouts = {
+      {{1, 1}, {1, 1}},
+      {{1, 2}, {.stages = 1, .microbatches = 1, .sharding = Sharding::kTensor}},
+      {{1, 2}, {.stages = 1, .microbatches = 2, .sharding = Sharding::kZero3}},
+      {{2, 1},
+       {.stages = 2,
+        .microbatches = 3,
+        .schedule = Schedule::kZeroBubbleH1,
+        .recompute = Recompute::kAll}}};
+  for (const auto& [precision, error] :
+       {std::pair(Precision::kBFloat16, 0x1p-8), {Precision::kFloat8, 0x1p-6}}) {
+    const TrainingCase training_case = {
+        {.model = model, .optimizer = Sgd{.lr = 0.01}, .precision = precision}};
+    for (const TestLayout& layout : layouts) {
+      SCOPED_TRACE(layout.ToString());
+      ASSERT_OK_AND_ASSIGN(const Outcome want, Train(training_case, layout));
+      ASSERT_OK_AND_ASSIGN(const Outcome got, Train(training_case, LoweredForGpus(layout)));
+      for (size_t i = 0; i < want.steps.size(); ++i) {
+        EXPECT_NEAR(got.steps[i].loss / want.steps[i].loss, 1, error);
+        EXPECT_NEAR(got.steps[i].grad_norm / want.steps[i].grad_norm, 1, error);
+      }
+    }
+  }
+}
+
 TEST(ShardedGpt, StateThatExceedsOneDeviceTrainsOnFour) {
   const TrainingCase training_case = {SmallGpt(96, 2)};
   constexpr int64_t kWeightBytes = int64_t{4} * 12 * 96 * 96 * sizeof(float);

@@ -123,6 +123,16 @@ Table TrafficTable(const Facts& facts) {
   return table;
 }
 
+Table GpuKernelTable(const proto::Plan& plan) {
+  Table table = {.title = "GPU kernels in a step, of one device in each mesh",
+                 .columns = FigureColumns("path", {"kernels"}),
+                 .footnote = "A launch notes where a library declines one."};
+  for (const auto& [path, count] : CountGpuKernels(plan)) {
+    table.rows.push_back({path, absl::StrCat(count)});
+  }
+  return table;
+}
+
 Table RunnerUpTable(const proto::Plan& plan) {
   Table table = {
       "Runners-up",

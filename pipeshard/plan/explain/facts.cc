@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <numeric>
 #include <optional>
+#include <set>
 
+#include "pipeshard/plan/cuda_paths.h"
 #include "pipeshard/plan/planned_cluster.h"
 #include "pipeshard/plan/programs.h"
 #include "pipeshard/plan/queries.h"
@@ -92,6 +94,26 @@ bool IsWeight(const proto::State& state) {
 
 int CountDevices(const proto::Plan& plan) {
   return std::accumulate(plan.devices_per_host().begin(), plan.devices_per_host().end(), 0);
+}
+
+std::map<std::string, int64_t> CountGpuKernels(const proto::Plan& plan) {
+  const std::vector<bool> gpu_hosts = GpuHosts(plan);
+  std::set<int> counted_meshes;
+  std::map<int, int64_t> runs;  // By task.
+  for (const DevicePlace& place : DevicePlaces(plan)) {
+    if (place.mesh < 0 || !gpu_hosts[place.host] || !counted_meshes.insert(place.mesh).second)
+      continue;
+    for (const proto::Instruction& step : ProgramOfSteps(plan).meshes(place.mesh).instructions()) {
+      if (step.has_run()) ++runs[TaskAt(plan.task_sets(step.run().task_set()), place.position)];
+    }
+  }
+  std::map<std::string, int64_t> counts;
+  for (const auto& [task, times] : runs) {
+    for (const proto::Kernel& kernel : plan.tasks(task).kernels()) {
+      if (const char* path = CudaPathName(kernel)) counts[path] += times;
+    }
+  }
+  return counts;
 }
 
 std::vector<int> IdleDevices(const proto::Plan& plan) {

@@ -3,6 +3,8 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "pipeshard/plan/explain/memory.h"
@@ -51,6 +53,8 @@ struct Facts {
 bool Trains(const proto::Plan& plan);  // Or else it infers.
 bool IsWeight(const proto::State& state);
 int CountDevices(const proto::Plan& plan);
+// By path: the heavy kernels that a step runs on the first GPU of each mesh, in all.
+std::map<std::string, int64_t> CountGpuKernels(const proto::Plan& plan);
 std::vector<int> IdleDevices(const proto::Plan& plan);
 std::vector<int> MeshesOf(const proto::State& state);
 

@@ -78,7 +78,7 @@ std::string Page(const Facts& facts) {
       Section("Devices", DeviceMap(facts)), Section("Schedule (simulated)", Timeline(facts)),
       Section("Memory over time (simulated)", MemoryCharts(facts)), Section("Layout", layout),
       Section("Costs", TableHtml(MemoryTable(facts)) + TableHtml(TimeTable(facts)) +
-                           TableHtml(TrafficTable(facts))),
+                           TableHtml(TrafficTable(facts)) + TableHtml(GpuKernelTable(plan))),
       Section("What the search passed over", TableHtml(RunnerUpTable(plan))),
       Section("Model", TableHtml(InputTable(plan)) + TableHtml(OutputTable(plan)) +
                            TableHtml(WeightTable(plan))),

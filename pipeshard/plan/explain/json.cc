@@ -109,7 +109,8 @@ Json PlanJson(const Facts& facts) {
                {"optimizer", plan.optimizer()},
                {"precision", plan.precision()},
                {"predicted_step_seconds", plan.predicted_step_seconds()},
-               {"traffic_bytes", TrafficJson(facts.traffic)}};
+               {"traffic_bytes", TrafficJson(facts.traffic)},
+               {"gpu_kernels", CountGpuKernels(plan)}};
   if (!Trains(plan)) json["loss"] = json["optimizer"] = nullptr;
   for (const char* list :
        {"notes", "runners_up", "stages", "meshes", "inputs", "outputs", "weights"}) {

@@ -29,6 +29,7 @@ Table MemoryTable(const Facts& facts);
 Table TimeTable(const Facts& facts);
 Table PassOrderTable(const Facts& facts);
 Table TrafficTable(const Facts& facts);
+Table GpuKernelTable(const proto::Plan& plan);
 Table RunnerUpTable(const proto::Plan& plan);
 Table InputTable(const proto::Plan& plan);
 Table OutputTable(const proto::Plan& plan);

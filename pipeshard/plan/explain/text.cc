@@ -90,9 +90,9 @@ std::string Text(const Facts& facts) {
   if (!plan.model_path().empty()) text += Line("  model: ", plan.model_path());
   text += Notes(plan) + TableText(StageTable(facts));
   for (const Table& table : ShardingTables(plan)) text += TableText(table);
-  for (const Table& table :
-       {MemoryTable(facts), TimeTable(facts), PassOrderTable(facts), TrafficTable(facts),
-        RunnerUpTable(plan), InputTable(plan), OutputTable(plan), WeightTable(plan)}) {
+  for (const Table& table : {MemoryTable(facts), TimeTable(facts), PassOrderTable(facts),
+                             TrafficTable(facts), GpuKernelTable(plan), RunnerUpTable(plan),
+                             InputTable(plan), OutputTable(plan), WeightTable(plan)}) {
     text += TableText(table);
   }
   return text;

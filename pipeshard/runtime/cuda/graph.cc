@@ -27,7 +27,7 @@ bool Conflict(const BoundKernel& a, const BoundKernel& b) {
 absl::StatusOr<GraphNodes> CaptureAfter(GraphNodes before, const BoundKernel& bound,
                                         cudaStream_t stream) {
   std::ranges::sort(before);
-  before.erase(std::ranges::unique(before).begin(), before.end());
+  before.erase(std::unique(before.begin(), before.end()), before.end());
   CUDA_TRY(cudaStreamUpdateCaptureDependencies, stream, before.data(), /*dependencyData=*/nullptr,
            before.size(), cudaStreamSetCaptureDependencies);
   KernelArguments arguments = bound.arguments;

@@ -1,5 +1,6 @@
 // Matrix products: what cuBLASLt does not take as it lies is copied into the scratch first.
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/cuda_paths.h"
 #include "pipeshard/plan/cuda_product_scratch.h"
 #include "pipeshard/plan/kernel_check.h"
 #include "pipeshard/plan/queries.h"
@@ -23,18 +24,6 @@ bool HasAlignedRuns(const proto::View& view, int dim) {
     steps.push_back(view.strides(other) * SizeOf(ToDType(view.type())));
   }
   return RunsAlong(view, dim) && AlignmentOfView(view, steps) >= kGemmAlignment;
-}
-
-// The rules of cuBLASLt's 8-bit kernels that no copy of an operand can meet.
-bool CanMultiplyBytes(const proto::Kernel& kernel, int architecture) {
-  const proto::View& a = kernel.inputs(0);
-  const proto::View& b = kernel.inputs(1);
-  const proto::View& c = kernel.outputs(0);
-  const int last = c.shape_size() - 1;
-  return architecture >= kFirstFloat8Architecture && IsByteFloat(a) && IsByteFloat(b) &&
-         (a.type() == proto::FLOAT8_E4M3 || b.type() == proto::FLOAT8_E4M3) &&
-         a.shape(last) % kGemmAlignment == 0 && HasAlignedRuns(c, last) &&
-         c.shape(last) * SizeOf(ToDType(c.type())) % kGemmAlignment == 0;
 }
 
 LaunchStep FillRowsStep(proto::View row, const proto::View& result) {
@@ -178,7 +167,8 @@ void NoteWidening(const proto::Kernel& kernel, KernelContext& context) {
 std::vector<Method> MethodsFor(const proto::Kernel& kernel, int architecture) {
   std::vector<Method> methods;
   for (const bool multiplies_bytes : {true, false}) {
-    if (multiplies_bytes && !CanMultiplyBytes(kernel, architecture)) continue;
+    if (multiplies_bytes && (architecture < kFirstFloat8Architecture || !CanMultiplyBytes(kernel)))
+      continue;
     if (ProductBias(kernel) != nullptr) methods.push_back({multiplies_bytes, true});
     methods.push_back({multiplies_bytes, false});
   }

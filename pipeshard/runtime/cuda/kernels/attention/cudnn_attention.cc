@@ -4,6 +4,7 @@
 #include <map>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/cuda_paths.h"
 #include "pipeshard/plan/cuda_scratch.h"
 #include "pipeshard/plan/queries.h"
 #include "pipeshard/runtime/cuda/kernels/attention/paths.h"
@@ -158,7 +159,7 @@ struct AttentionPlans {
 absl::Status CheckCudnnTakes(const AttentionViews& views, int architecture) {
   if (cudnnGetVersion() < kLeastCudnnVersion)
     return absl::UnimplementedError("cuDNN is older than 9.16");
-  const int64_t widest = architecture / 10 == 9 ? 256 : 128;
+  const int64_t widest = architecture / 10 == 9 ? kMostCudnnWidth : 128;
   if (std::max(views.q.shape(3), views.v.shape(3)) > widest) {
     return absl::UnimplementedError(absl::StrCat("its heads are wider than ", widest));
   }

@@ -69,9 +69,9 @@ struct QueryBlock : Place {
 
 // As many blocks as leave each thread the registers that it needs.
 template <int kWidth>
-constexpr int kBlocksOfQueries = kWidth == 64 ? 4 : 3;
+[[maybe_unused]] constexpr int kBlocksOfQueries = kWidth == 64 ? 4 : 3;
 template <int kWidth>
-constexpr int kBlocksOfKeys = kWidth == 64 ? 3 : 2;
+[[maybe_unused]] constexpr int kBlocksOfKeys = kWidth == 64 ? 3 : 2;
 
 // The sums so far shrink whenever a larger score turns up.
 template <int kWidth>

@@ -1,11 +1,14 @@
 // Turns a kernel's views into the operands of flash.h.
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/cuda_paths.h"
 #include "pipeshard/plan/cuda_scratch.h"
 #include "pipeshard/runtime/cuda/kernels/attention/flash.h"
 #include "pipeshard/runtime/cuda/kernels/attention/paths.h"
 
 namespace pipeshard::cuda {
 namespace {
+
+static_assert(kFlashMostWidth == kMostFlashWidth);
 
 // Positions and blocks are counted in 32 bits.
 constexpr int64_t kMostFlashRows = int64_t{1} << 30;
