@@ -35,9 +35,10 @@ absl::StatusOr<GraphNodes> CaptureAfter(GraphNodes before, const BoundKernel& bo
   RETURN_IF_ERROR(bound.kernel->Launch(arguments));
   cudaStreamCaptureStatus status;
   const cudaGraphNode_t* last = nullptr;
+  const cudaGraphEdgeData* edges = nullptr;  // Unless asked for, any but plain ones are an error.
   size_t count = 0;
   CUDA_TRY(cudaStreamGetCaptureInfo, stream, &status, /*id_out=*/nullptr, /*graph_out=*/nullptr,
-           &last, /*edgeData_out=*/nullptr, &count);
+           &last, &edges, &count);
   return GraphNodes(last, last + count);
 }
 

@@ -1,6 +1,7 @@
 #include <cstdlib>
 
 #include "pipeshard/runtime/cuda/backend.h"
+#include "pipeshard/runtime/cuda/fast_paths.h"
 #include "pipeshard/runtime/cuda/gpus.h"
 #include "pipeshard/runtime/cuda_module.h"
 
@@ -22,6 +23,8 @@ class Module final : public CudaModule {
   // CUDA and NCCL read the environment at their first call. What the user has set stays.
   Module() {
     for (const auto& [name, value] : kEnvironment) setenv(name, value, /*replace=*/0);
+    // A capture loads its kernels. Loading one at its first launch can wait for an NCCL kernel.
+    if (!cuda::UsesFastPath("graphs")) setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);
   }
 
   absl::StatusOr<std::vector<GpuDescription>> ListGpus() const override { return cuda::ListGpus(); }

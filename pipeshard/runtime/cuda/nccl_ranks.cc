@@ -110,7 +110,8 @@ NcclCommunicator::NcclCommunicator(CommunicatorSpec spec, NcclRanks& ranks)
   if (spec_.members.size() > 1) ranks_.communicators_[spec_.id] = this;
 }
 
-// Only a communicator whose finalization has ended can be destroyed without waiting for its peers.
+// Destroying a communicator would wait without a limit for its transfers, so they are flushed
+// first. Like an abort, it still waits for the ranks of this machine that use its proxy.
 NcclCommunicator::~NcclCommunicator() {
   if (handle_ != nullptr) {
     ranks_.context_.resources().MakeCurrent().IgnoreError();

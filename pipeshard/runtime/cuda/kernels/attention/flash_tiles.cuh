@@ -212,8 +212,8 @@ class HeadMask {
       const bool is_seen =
           query < mask_.queries && key < mask_.keys && (!mask_.causal || key <= query);
       dot = !is_seen ? -INFINITY : has_bias() ? Biased(dot, query, key) : dot * scale_;
-      // Rounded here, so that a score as low as a mask less itself is exactly 0.
-      dot *= kLog2E;
+      // Never fused with what follows, so that a score as low as a mask less itself is exactly 0.
+      dot = __fmul_rn(dot, kLog2E);
     });
     return 1;
   }
