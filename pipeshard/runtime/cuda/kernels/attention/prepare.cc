@@ -29,9 +29,8 @@ Prepared PrepareAttention(const proto::Kernel& kernel, const MeshPlace& /*place*
   if (SuitsTensorCores(AttentionViews(kernel))) {
     Prepared prepared = PrepareFused(kernel, context);
     if (!absl::IsUnimplemented(prepared.status())) return prepared;
-    context.NoteSlowPath(kernel,
-                         absl::StrCat("attention is not fused, and is several times slower, since ",
-                                      prepared.status().message()));
+    context.NoteSlowPath(kernel, absl::StrCat("attention is not fused, which is slower, since ",
+                                              prepared.status().message()));
   }
   return PrepareBlockedAttention(kernel, context);
 }
