@@ -47,7 +47,7 @@ pipeshard_set_options(pipeshard_cli)
 pipeshard_let_load_modules(pipeshard_cli)
 # The flags are parsed once, and CLI11 compiles far faster unoptimized.
 set_source_files_properties(launcher/cli/credential_flags.cc launcher/cli/flags.cc
-  launcher/cli/main.cc launcher/cli/usage.cc PROPERTIES
+  launcher/cli/main.cc launcher/cli/resumed_flags.cc launcher/cli/usage.cc PROPERTIES
   COMPILE_DEFINITIONS PIPESHARD_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)
 
 # What users link. It is shared so that it knows where it lies, and with that where the program does.
@@ -62,7 +62,7 @@ target_sources(pipeshard_library PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOU
   compiler/compile.h compiler/gpt.h compiler/graph.h compiler/image_ops.h compiler/onnx.h
   compiler/ops.h
   runtime/collectives.h
-  launcher/job.h launcher/job_communicator.h launcher/workers.h)
+  launcher/job.h launcher/job_communicator.h launcher/saved_type.h launcher/workers.h)
 set_target_properties(pipeshard_library PROPERTIES
   OUTPUT_NAME pipeshard EXPORT_NAME pipeshard LINKER_LANGUAGE CXX
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}

@@ -102,11 +102,9 @@ def read_config(folder: Path) -> Any:
     return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
 
 
-def build_model(config: Any, dropout: bool) -> Any:
+def build_model(config: Any) -> Any:
     """The model in float32, with real buffers and with parameters that take no memory."""
     config.use_cache = False
-    # The exporter turns off the dropout of fused attention.
-    options = {"dtype": torch.float32, **({"attn_implementation": "eager"} if dropout else {})}
     named = getattr(transformers, (config.architectures or [""])[0], None)
     build = named._from_config if named else transformers.AutoModelForCausalLM.from_config
 
@@ -114,7 +112,7 @@ def build_model(config: Any, dropout: bool) -> Any:
         return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
 
     with register_module_parameter_registration_hook(without_values):
-        model = build(config, **options)
+        model = build(config, dtype=torch.float32)
     if model.main_input_name != "input_ids" or config.is_encoder_decoder:
         raise ExportError(
             f"{type(model).__name__} does not take one sequence of tokens; export it with "
@@ -214,7 +212,7 @@ def attach_weights(graph: Any, model: Any, stored: dict[str, Any] | None, dtype:
 
 def save(onnx_model: Any, path: Path) -> None:
     for node in onnx_model.graph:  # The other keys hold stack traces.
-        for key in set(node.metadata_props) - {"namespace"}:
+        for key in set(node.metadata_props) - {"namespace", "pkg.torch.onnx.fx_node"}:
             del node.metadata_props[key]
     draft = path.with_name(path.name + ".tmp")
     draft.write_bytes(ir.to_proto(onnx_model).SerializeToString())
@@ -238,7 +236,7 @@ def export(args: argparse.Namespace) -> Path:
     else:
         stored = {name: tensor for path in shards for name, tensor in read_shard(path).items()}
     stored_type = config.dtype
-    model = build_model(config, args.dropout)
+    model = build_model(config)
     onnx_model = trace(model, args)
     attach_weights(onnx_model.graph, model, stored, stored_type)
     path: Path = args.folder / "model.onnx"

@@ -27,7 +27,7 @@ class Part:
 
 
 def list_parts() -> list[Part]:
-    """Two hosts of one device also fit on a single GPU."""
+    """The most telling come first. Two hosts of one device also fit on a single GPU."""
     cases: list[str | Path] = [sys.executable, HERE / "cases/check.py", PROGRAM, "--device", "cuda"]
     cases += ["--verbose"]
     pipeline = ["--layout", "--mesh 2x1 --stages 2 --microbatches 4"]
@@ -35,6 +35,7 @@ def list_parts() -> list[Part]:
     step: list[str | Path] = [sys.executable, HERE / "benchmarks/gpu_step.py", "--program", PROGRAM]
     return [
         Part("libraries", 20, [sys.executable, HERE / "scripts/gpu_libraries.py"], shown_lines=5),
+        Part("training", 40, [*cases, "--case", "gpt2", "--layout", "--mesh 1x1"]),
         Part("kernels", 240, [HERE / "bin/kernel_test", "--gtest_filter=*/Cuda"]),
         Part("collectives", 120, [HERE / "bin/devices_test", "--gtest_filter=*/Cuda"]),
         Part("cases", 300, [*cases, "--suite", "models", *pipeline]),
@@ -95,6 +96,8 @@ def run(part: Part, log: Path) -> tuple[str, str]:
         status = process.wait(part.seconds)
     except subprocess.TimeoutExpired:
         return "FAILED", f"unfinished after {part.seconds} s, at: {end_of(log, 1)}; see {log}"
+    except KeyboardInterrupt:
+        sys.exit(f"cut short at: {end_of(log, 1)}; see {log}")
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -113,13 +116,15 @@ def main() -> int:
     if module:
         print(f"The back end is {module}, and not the bundle's.")
     reason = None if module else why_no_gpu()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     args.logs.mkdir(parents=True, exist_ok=True)
     verdicts = []
     for name in args.only:
         start = time.monotonic()
         log = args.logs / f"{name}.log"
+        print(f"{name:12} ", end="", flush=True)  # So a run that is killed shows where it was.
         verdict, detail = ("skipped", reason) if reason else run(parts[name], log)
-        print(f"{name:12} {verdict:8} {time.monotonic() - start:4.0f} s  {detail}", flush=True)
+        print(f"{verdict:8} {time.monotonic() - start:4.0f} s  {detail}", flush=True)
         verdicts.append(verdict)
     print(", ".join(f"{verdicts.count(v)} {v.lower()}" for v in ("passed", "FAILED", "skipped")))
     return int("FAILED" in verdicts)

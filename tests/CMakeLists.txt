@@ -101,6 +101,8 @@ add_test(NAME cases COMMAND Python3::Interpreter ${check_cases} --suite first)
 foreach(suite sharded schedules models infer)
   add_test(NAME cases_${suite} COMMAND Python3::Interpreter ${check_cases} --suite ${suite})
 endforeach()
+add_test(NAME released COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/released/check.py
+  $<TARGET_FILE:pipeshard_cli>)
 add_test(NAME cases_frozen COMMAND Python3::Interpreter ${check_cases} --case gpt2_frozen)
 
 # A test of whole jobs on the stand-in for NVIDIA's libraries.

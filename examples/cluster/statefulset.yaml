@@ -48,9 +48,9 @@ spec:
           ports:
             - name: grpc
               containerPort: 7117
-          # Kubernetes probes without TLS. With mutual TLS, use tcpSocket.
+          # Its gRPC probe speaks no TLS.
           readinessProbe:
-            grpc:
+            tcpSocket:
               port: 7117
           resources:
             limits:

@@ -13,6 +13,7 @@
 #include <system_error>
 
 #include "pipeshard/base/file_call.h"
+#include "pipeshard/base/file_fence.h"
 #include "pipeshard/base/status.h"
 
 namespace pipeshard {
@@ -47,8 +48,10 @@ Descriptor::~Descriptor() {
 
 absl::StatusOr<InputFile> InputFile::Open(const std::string& path) {
   const FileCall call("opening", path);
+  Descriptor pin;
+  ASSIGN_OR_RETURN(const std::string pinned, FileFence::Pass(path, pin));
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  Descriptor descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  Descriptor descriptor(open(pinned.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat info = {};
   if (!descriptor.valid() || fstat(descriptor.get(), &info) != 0) {
     return InvalidArgument(ErrnoMessage("cannot open " + path));
@@ -93,20 +96,20 @@ absl::StatusOr<std::shared_ptr<const char>> InputFile::Map() const {
       [address, size = size_](const char*) { munmap(address, size); });
 }
 
-AtomicFile::AtomicFile(std::string path)
-    : path_(std::move(path)),
-      draft_path_(std::filesystem::path(path_).replace_filename(
-          absl::StrCat(".pipeshard-", absl::Hex(std::random_device()()), ".tmp"))) {}
-
 absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(const std::string& path,
                                                                int64_t bytes) {
   const FileCall call("creating", path);
-  std::unique_ptr<AtomicFile> file(new AtomicFile(ResolvePath(path)));
+  std::unique_ptr<AtomicFile> file(new AtomicFile());
+  const std::filesystem::path resolved = file->path_ = ResolvePath(path);
+  ASSIGN_OR_RETURN(const std::string folder,
+                   FileFence::Pass(resolved.parent_path(), file->folder_pin_));
+  file->target_path_ = folder / resolved.filename();
+  file->draft_path_ =
+      absl::StrCat(folder, "/.pipeshard-", absl::Hex(std::random_device()()), ".tmp");
   struct stat info = {};
-  if (stat(file->path_.c_str(), &info) == 0 && !S_ISREG(info.st_mode)) {
+  if (stat(file->target_path_.c_str(), &info) == 0 && !S_ISREG(info.st_mode)) {
     return InvalidArgument("cannot write ", path, ": it exists and is not a regular file");
   }
-  const std::string folder = std::filesystem::path(file->path_).parent_path();
   file->descriptor_ = Descriptor(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
   if (!file->descriptor_.valid() && errno == EOPNOTSUPP) {  // NFS, for one.
     file->descriptor_ =
@@ -154,7 +157,7 @@ absl::Status AtomicFile::Commit() {
     }
     draft_is_named_ = true;
   }
-  if (rename(draft_path_.c_str(), path_.c_str()) != 0) return failure();
+  if (rename(draft_path_.c_str(), target_path_.c_str()) != 0) return failure();
   draft_is_named_ = false;
   return absl::OkStatus();
 }

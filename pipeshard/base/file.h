@@ -85,9 +85,11 @@ class AtomicFile {
   absl::Status Commit();
 
  private:
-  explicit AtomicFile(std::string path);
+  AtomicFile() = default;
 
-  std::string path_;
+  std::string path_;       // For messages.
+  Descriptor folder_pin_;  // See FileFence.
+  std::string target_path_;
   std::string draft_path_;
   bool draft_is_named_ = false;
   Descriptor descriptor_;

@@ -1,5 +1,7 @@
 #include "pipeshard/base/units.h"
 
+#include <array>
+#include <charconv>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -34,6 +36,11 @@ std::string FormatCount(int64_t count) {
 
 std::string Plural(int64_t count, absl::string_view noun, absl::string_view suffix) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : suffix);
+}
+
+std::string FormatExactly(double value) {
+  std::array<char, 32> text = {};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
 }
 
 std::string JoinSome(std::vector<std::string> items, size_t most, absl::string_view separator) {

@@ -15,6 +15,9 @@ std::string FormatCount(int64_t count);                    // "16.0M"
 std::string Plural(int64_t count, absl::string_view noun,  // "1 stage", "2 stages"
                    absl::string_view suffix = "s");
 
+// The shortest text that no other number has.
+std::string FormatExactly(double value);
+
 // Joins the first `most` items, and says how many more there are: "a; b; and 3 more".
 std::string JoinSome(std::vector<std::string> items, size_t most, absl::string_view separator);
 

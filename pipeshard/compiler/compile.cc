@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "pipeshard/base/file.h"
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/compiler/describe.h"
@@ -11,9 +12,11 @@
 #include "pipeshard/compiler/passes/loss.h"
 #include "pipeshard/compiler/passes/optimizer.h"
 #include "pipeshard/compiler/passes/precision.h"
+#include "pipeshard/compiler/passes/rewriter.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/passes/training.h"
 #include "pipeshard/compiler/search/explorer.h"
+#include "pipeshard/compiler/size_check.h"
 #include "pipeshard/mesh/cluster_file.h"
 #include "pipeshard/plan/plan_access.h"
 
@@ -23,11 +26,25 @@ namespace {
 // How often the whole search runs again, when its plans need more memory than it estimated.
 constexpr int kMostRetries = 3;
 
+// For a graph that was built in code. Whoever changes what an op of ops.h expands to must raise the
+// number in the name, so that older checkpoints are not refused.
+std::map<std::string, std::string> FactsOfBuiltModel(const Module& model) {
+  if (!model.tables().model_facts.empty()) return model.tables().model_facts;
+  if (!model.tables().model_path.empty()) return {};
+  return {{"the fingerprint (1) of the model's ops",
+           absl::StrCat(absl::Hex(Fingerprint(Prune(model).ToString()), absl::kZeroPad16))}};
+}
+
 proto::Plan DescribeJob(const Graph& graph, Precision precision, const Cluster& cluster) {
   const ModuleTables& model = ModuleOf(graph).tables();
   proto::Plan plan;
   plan.set_model_path(model.model_path);
   plan.set_model_fingerprint(model.model_fingerprint);
+  for (const auto& [name, value] : FactsOfBuiltModel(ModuleOf(graph))) {
+    proto::Plan::ModelFact& fact = *plan.add_model_facts();
+    fact.set_name(name);
+    fact.set_value(value);
+  }
   plan.set_precision(NameOf(precision));
   for (int devices : cluster.devices_per_host) plan.add_devices_per_host(devices);
   plan.set_cluster(PrintCluster(cluster));
@@ -115,6 +132,7 @@ absl::StatusOr<proto::Plan> Search(const proto::Plan& job, const Module& module,
 absl::StatusOr<Plan> PlanStep(const Module& step, Precision precision, const proto::Plan& job,
                               const VirtualMesh& mesh, const Parallelism& given) {
   ASSIGN_OR_RETURN(const int64_t batch, BatchOf(step));
+  RETURN_IF_ERROR(CheckMightFit(step, mesh.cluster()));
   const absl::StatusOr<Module> split = SplitBatch(step, batch);
   const absl::Status splittable = split.ok() ? CheckOutputsHaveRows(*split, batch) : split.status();
   const Module module = SetPrecision(splittable.ok() ? *split : KeepBatchWhole(step), precision);
@@ -137,6 +155,8 @@ absl::StatusOr<Plan> PlanStep(const Module& step, Precision precision, const pro
   const int least_stages = 2 * std::max(static_cast<int>(given.meshes.size()), 1);
   FindPlaces(module, request.stages.value_or(least_stages), request.cuts, chain);
   ASSIGN_OR_RETURN(proto::Plan plan, Search(job, module, chain, request, mesh));
+  plan.set_needs_whole_batches(job.loss().empty() ? !split.ok() || SumsOverRows(*split)
+                                                  : step.tables().needs_whole_batches);
   return PlanAccess::Create(std::move(plan));
 }
 
@@ -160,6 +180,7 @@ void AddConstants(const Sgd& optimizer, proto::Plan& job) {
 
 absl::StatusOr<Plan> Compile(const Training& training, const VirtualMesh& mesh,
                              const Parallelism& parallelism) {
+  RETURN_IF_ERROR(CheckMightFit(ModuleOf(training.model), mesh.cluster()));
   const bool fuses_attention =
       training.precision != Precision::kFloat32 && HasDevices(mesh, /*cpus=*/false);
   ASSIGN_OR_RETURN(const Module step, BuildTrainingStep(training, fuses_attention));

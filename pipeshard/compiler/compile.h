@@ -1,5 +1,5 @@
 // From a model and a mesh to a plan. Compiling opens no socket, starts no process, touches no
-// device and reads no weights, so the mesh may be far larger than this machine.
+// device and loads no weights, so the mesh may be far larger than this machine.
 #pragma once
 
 #include <map>
@@ -66,6 +66,7 @@ struct Training {
   // Whether every run on GPUs gives the same bits, as on CPUs. It costs the fastest gradient of
   // attention, whose sums depend on timing.
   bool deterministic = false;
+  std::string train_only = {};  // If it is set, only weights whose name contains a match train.
 };
 
 // The forward pass alone, without dropout. It gives all of the model's outputs.

@@ -116,6 +116,11 @@ Value Refuse(const std::string& op, const std::vector<Value>& operands, const st
   return Module::Of(operands[0]).Fail(op, "(", types, "): ", why);
 }
 
+Value RefuseSecondDerivative(const Op& op, const GradientRequest& request) {
+  return Refuse(op.ToString(), request.operands,
+                "it has no gradient, so no second derivative can pass it");
+}
+
 std::vector<Value> Emit(const std::shared_ptr<const Op>& op, const std::vector<Value>& operands,
                         const std::vector<TensorType>& results) {
   if (!Usable(operands)) return std::vector<Value>(results.size());

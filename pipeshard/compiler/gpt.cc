@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/compiler/module.h"
 #include "pipeshard/compiler/ops.h"
 
 namespace pipeshard {
@@ -136,6 +137,10 @@ absl::StatusOr<Graph> BuildGpt(const GptConfig& config, int64_t batch) {
   RETURN_IF_ERROR(At("gpt: the batch is too large", CheckShape({batch, config.seq, widest})));
   Graph graph = GptBuilder(config).Build(batch);
   RETURN_IF_ERROR(graph.status());
+  for (const Setting& setting : kSettings) {
+    ModuleOf(graph).tables().model_facts[absl::StrCat("the model's '", setting.key, "'")] =
+        absl::StrCat(config.*setting.field);
+  }
   return graph;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -69,6 +70,9 @@ struct ModuleTables {
   uint64_t model_fingerprint = 0;
   absl::Status trainable;  // Why the model must not be trained, if there is a reason.
   std::vector<std::string> warnings;
+  // These two go into the plan.
+  std::map<std::string, std::string> model_facts;
+  bool needs_whole_batches = false;
 };
 
 // Values refer to their module by address, so moving one invalidates them. Numbers stay.

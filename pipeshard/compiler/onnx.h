@@ -16,7 +16,8 @@ struct OnnxOptions {
   // Binds other dynamic dimensions, such as the sequence length, by name.
   std::map<std::string, int64_t> dims = {};
   // The shapes of the data, by input name. They bind the dimensions that are still open, but for
-  // the first, which counts the data's rows.
+  // the first, which counts the data's rows. A shape without a name is for a model that has one
+  // input besides "labels".
   std::map<std::string, Shape> data_shapes = {};
 };
 

@@ -100,12 +100,17 @@ class OpWith : public Op {
   Attributes attributes_;
 };
 
-// An op that only autodiff makes. Nothing takes second derivatives.
+// Records in the operands' graph that a gradient cannot pass the op, and returns an invalid value.
+Value RefuseSecondDerivative(const Op& op, const GradientRequest& request);
+
+// An op that only autodiff, or a pass after it, makes.
 template <typename Attributes>
 class GradientOp : public OpWith<Attributes> {
  public:
   using OpWith<Attributes>::OpWith;
-  Value Gradient(const GradientRequest& /*request*/, int /*operand*/) const final { return {}; }
+  Value Gradient(const GradientRequest& request, int /*operand*/) const final {
+    return RefuseSecondDerivative(*this, request);
+  }
 };
 
 // [product of the leading dimensions, last dimension].

@@ -47,6 +47,9 @@ Value GeluTanh(Value x);  // GPT-2's approximation.
 // element's position, so it is the same under every layout.
 Value Dropout(Value x, double rate);
 
+// The same elements, through which no gradient passes.
+Value Detach(Value x);
+
 // One size may be -1, and then takes what is left.
 Value Reshape(Value x, Shape shape);
 Value Transpose(Value x, const std::vector<int>& permutation);

@@ -1,8 +1,6 @@
 #include "pipeshard/launcher/checkpoint_contents.h"
 
 #include <algorithm>
-#include <array>
-#include <charconv>
 #include <map>
 #include <string>
 
@@ -106,10 +104,20 @@ Manifest::Fact FactOf(const std::string& name, const std::string& value) {
   return fact;
 }
 
-// The shortest text that no other number has.
-std::string ExactText(double value) {
-  std::array<char, 32> text = {};
-  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
+// The checkpoint has all weights, but a run that began from others is another run.
+void AddModelFacts(const proto::Plan& plan, Manifest& manifest) {
+  for (const proto::Plan::ModelFact& fact : plan.model_facts()) {
+    *manifest.add_model_facts() = FactOf(fact.name(), fact.value());
+  }
+  uint64_t fingerprint = 0;
+  for (const State& state : plan.state()) {
+    if (state.file_range().file().empty()) continue;
+    if (state.source_fingerprint() == 0) return;
+    fingerprint += state.source_fingerprint();
+  }
+  if (fingerprint == 0) return;
+  *manifest.add_model_facts() = FactOf("the fingerprint of the model's external weights",
+                                       absl::StrCat(absl::Hex(fingerprint, absl::kZeroPad16)));
 }
 
 // What must be equal in two runs: a description of each thing, and its value.
@@ -153,13 +161,14 @@ Facts FactsOfOptimizer(const Manifest& manifest) {
   return facts;
 }
 
-// Only those that `other` states too.
-Facts FactsOfConstants(const Manifest& manifest, const Manifest& other) {
+using StoredFacts = google::protobuf::RepeatedPtrField<Manifest::Fact>;
+
+// Only those that `others` has too.
+Facts SharedFacts(const char* prefix, const StoredFacts& own, const StoredFacts& others) {
   Facts facts;
-  const auto& others = other.optimizer_constants();
-  for (const Manifest::Fact& fact : manifest.optimizer_constants()) {
+  for (const Manifest::Fact& fact : own) {
     if (std::ranges::find(others, fact.name(), &Manifest::Fact::name) == others.end()) continue;
-    facts[absl::StrCat("the optimizer's ", fact.name())] = fact.value();
+    facts[prefix + fact.name()] = fact.value();
   }
   return facts;
 }
@@ -182,8 +191,8 @@ void AddDifferences(const Facts& stored, const Facts& own, std::vector<std::stri
 
 }  // namespace
 
-absl::StatusOr<CheckpointContents> PlanCheckpoints(
-    const proto::Plan& plan, uint32_t seed, const std::map<std::string, std::string>& identity) {
+absl::StatusOr<CheckpointContents> PlanCheckpoints(const proto::Plan& plan, uint32_t seed,
+                                                   const CheckpointOptions& options) {
   CheckpointContents contents;
   Manifest& manifest = contents.manifest;
   manifest.set_seed(seed);
@@ -192,9 +201,12 @@ absl::StatusOr<CheckpointContents> PlanCheckpoints(
   manifest.set_loss(plan.loss());
   manifest.set_optimizer(plan.optimizer());
   manifest.set_precision(plan.precision());
-  for (const auto& [name, value] : identity) *manifest.add_identity() = FactOf(name, value);
+  for (const auto& [name, value] : options.identity) *manifest.add_identity() = FactOf(name, value);
+  Manifest::Settings& settings = *manifest.mutable_settings();
+  for (const auto& [name, value] : options.settings) *settings.add_given() = FactOf(name, value);
+  AddModelFacts(plan, manifest);
   for (const proto::Plan::OptimizerConstant& constant : plan.optimizer_constants()) {
-    *manifest.add_optimizer_constants() = FactOf(constant.name(), ExactText(constant.value()));
+    *manifest.add_optimizer_constants() = FactOf(constant.name(), FormatExactly(constant.value()));
   }
   ContentsBuilder builder(plan, contents);
   for (int state = 0; state < plan.state_size(); ++state) {
@@ -221,10 +233,16 @@ std::vector<TileEntry> EntriesOf(const proto::Manifest& manifest, const Checkpoi
 absl::Status CheckSameRun(const Manifest& stored, const Manifest& own) {
   constexpr size_t kShown = 6;
   std::vector<std::string> differences;
-  for (const auto facts_of : {FactsOfRun, FactsOfModelFile, FactsOfModel}) {
+  const auto compare_shared = [&](const char* prefix, const StoredFacts& there,
+                                  const StoredFacts& here) {
+    AddDifferences(SharedFacts(prefix, there, here), SharedFacts(prefix, here, there), differences);
+  };
+  AddDifferences(FactsOfRun(stored), FactsOfRun(own), differences);
+  compare_shared("", stored.model_facts(), own.model_facts());
+  for (const auto facts_of : {FactsOfModelFile, FactsOfModel}) {
     AddDifferences(facts_of(stored), facts_of(own), differences);
   }
-  AddDifferences(FactsOfConstants(stored, own), FactsOfConstants(own, stored), differences);
+  compare_shared("the optimizer's ", stored.optimizer_constants(), own.optimizer_constants());
   // Any other difference would show here again, many times over.
   if (differences.empty()) {
     AddDifferences(FactsOfOptimizer(stored), FactsOfOptimizer(own), differences);

@@ -1,11 +1,10 @@
 // What the checkpoints of a job hold, who writes it, and whether the job can use another's.
 #pragma once
 
-#include <map>
-#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "pipeshard/launcher/job.h"
 #include "pipeshard/plan/checkpoint_manifest.h"
 #include "pipeshard/proto/checkpoint.pb.h"
 
@@ -33,8 +32,8 @@ struct CheckpointContents {
 };
 
 // Of the hosts with a copy of a tile, the one with the least to write so far gets it.
-absl::StatusOr<CheckpointContents> PlanCheckpoints(
-    const proto::Plan& plan, uint32_t seed, const std::map<std::string, std::string>& identity);
+absl::StatusOr<CheckpointContents> PlanCheckpoints(const proto::Plan& plan, uint32_t seed,
+                                                   const CheckpointOptions& options);
 
 // One for each of the file's tiles.
 std::vector<TileEntry> EntriesOf(const proto::Manifest& manifest, const CheckpointFile& file);

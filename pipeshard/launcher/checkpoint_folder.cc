@@ -29,6 +29,7 @@ namespace fs = std::filesystem;
 constexpr const char* kLockFile = ".lock";
 constexpr const char* kPrefix = "step-";
 constexpr const char* kPartialSuffix = ".partial";
+constexpr const char* kDamagedSuffix = ".damaged";
 constexpr const char* kRestartInfix = ".restart-";
 constexpr const char* kProbePrefix = ".pipeshard-probe-";
 
@@ -207,11 +208,23 @@ absl::Status CheckpointFolder::KeepNewest(int count) const {
 }
 
 absl::StatusOr<std::string> CheckpointFolder::SetAside(const std::string& checkpoint) const {
-  std::string path = checkpoint + ".damaged";
-  for (int copy = 2; Exists(path); ++copy) path = absl::StrCat(checkpoint, ".damaged-", copy);
+  std::string path = checkpoint + kDamagedSuffix;
+  for (int copy = 2; Exists(path); ++copy)
+    path = absl::StrCat(checkpoint, kDamagedSuffix, "-", copy);
   RETURN_IF_ERROR(Rename(checkpoint, path));
   RETURN_IF_ERROR(Flush(path_));
   return path;
+}
+
+absl::StatusOr<std::vector<std::string>> CheckpointFolder::ListSetAside() const {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListNames(path_));
+  std::vector<std::string> paths;
+  for (const std::string& name : names) {
+    const size_t suffix = name.find(kDamagedSuffix);
+    if (suffix != std::string::npos && StepOfName(name.substr(0, suffix)))
+      paths.push_back(fs::path(path_) / name);
+  }
+  return paths;
 }
 
 }  // namespace pipeshard

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "pipeshard/base/file.h"
@@ -41,6 +42,7 @@ class CheckpointFolder {
   absl::Status KeepNewest(int count) const;
   // Gives a damaged checkpoint a name under which it is neither used nor deleted, and returns that.
   absl::StatusOr<std::string> SetAside(const std::string& checkpoint) const;
+  absl::StatusOr<std::vector<std::string>> ListSetAside() const;
 
  private:
   CheckpointFolder(std::string path, Descriptor lock)

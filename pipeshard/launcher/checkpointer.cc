@@ -24,8 +24,7 @@ absl::StatusOr<Checkpointer> Checkpointer::Open(const proto::Plan& plan,
                                                 const LaunchOptions& options) {
   const CheckpointOptions& given = options.checkpoints;
   if (given.keep < 1) return InvalidArgument("at least 1 checkpoint is kept, not ", given.keep);
-  ASSIGN_OR_RETURN(CheckpointContents contents,
-                   PlanCheckpoints(plan, options.seed, given.identity));
+  ASSIGN_OR_RETURN(CheckpointContents contents, PlanCheckpoints(plan, options.seed, given));
   ASSIGN_OR_RETURN(CheckpointFolder folder, CheckpointFolder::Hold(given.folder, !given.resume));
   Checkpointer result(plan, given, std::move(contents), std::move(folder));
   RETURN_IF_ERROR(result.Survey());
@@ -34,8 +33,7 @@ absl::StatusOr<Checkpointer> Checkpointer::Open(const proto::Plan& plan,
 
 absl::StatusOr<Checkpointer> Checkpointer::Reopen(const proto::Plan& plan,
                                                   const LaunchOptions& options) && {
-  ASSIGN_OR_RETURN(CheckpointContents contents,
-                   PlanCheckpoints(plan, options.seed, options_.identity));
+  ASSIGN_OR_RETURN(CheckpointContents contents, PlanCheckpoints(plan, options.seed, options_));
   options_.resume = true;
   folder_.RenameDrafts();
   Checkpointer result(plan, options_, std::move(contents), std::move(folder_));
@@ -87,7 +85,18 @@ absl::Status Checkpointer::FindCandidate() {
     if (!absl::IsDataLoss(status)) return status;
     PassOverNewest(status);
   }
-  return absl::OkStatus();
+  return CheckNoneIsLost();
+}
+
+// Starting afresh would throw away a run that may yet be repaired.
+absl::Status Checkpointer::CheckNoneIsLost() const {
+  ASSIGN_OR_RETURN(std::vector<std::string> lost, folder_.ListSetAside());
+  for (const auto& [path, damage] : damaged_) lost.push_back(absl::StrCat(path, " (", damage, ")"));
+  if (lost.empty()) return absl::OkStatus();
+  constexpr size_t kShown = 3;
+  return InvalidArgument(
+      "cannot resume, since every checkpoint is damaged: ", JoinSome(lost, kShown, "; "),
+      ". Restore one from a copy or, to start again, name another folder");
 }
 
 absl::Status Checkpointer::ReadNewest() {
@@ -127,7 +136,7 @@ absl::StatusOr<Checkpointer::Restored> Checkpointer::Restore(
                                   "); it was passed over, and is now ", moved));
   }
   if (options_.resume && candidates_.empty()) {
-    notes_.push_back(folder_.path() + " has no whole checkpoint, so training starts afresh");
+    notes_.push_back(folder_.path() + " has no checkpoint yet, so training starts afresh");
   } else if (options_.resume && stored_.precision() != plan_->precision()) {
     notes_.push_back(absl::StrCat("the checkpoint was trained in ", stored_.precision(),
                                   ", and training goes on in ", plan_->precision()));
@@ -178,7 +187,7 @@ absl::StatusOr<std::string> Checkpointer::Save(PhysicalMeshGroup& group, ModelSt
   if (absl::IsDataLoss(status)) folder_.RemoveLeftovers().IgnoreError();
   RETURN_IF_ERROR(status);
   saved_step_ = position.steps;
-  folder_.KeepNewest(options_.keep).IgnoreError();
+  if (position.non_finite_steps == 0) folder_.KeepNewest(options_.keep).IgnoreError();
   return path;
 }
 

@@ -61,6 +61,7 @@ class Checkpointer {
   absl::Status CheckRoom();
   absl::Status FindRelayedHosts(PhysicalMeshGroup& group);
   absl::Status FindCandidate();
+  absl::Status CheckNoneIsLost() const;
   absl::Status ReadNewest();
   void PassOverNewest(const absl::Status& damage);
   absl::Status LoadNewest(PhysicalMeshGroup& group, const std::vector<int>& states);

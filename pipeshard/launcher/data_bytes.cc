@@ -11,6 +11,9 @@
 #include <cstring>
 #include <mutex>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "pipeshard/base/check.h"
 #include "pipeshard/base/file_call.h"
 #include "pipeshard/base/status.h"
@@ -20,6 +23,8 @@ namespace {
 
 // The most that one copy moves, so that slow storage can be told from hung storage.
 constexpr size_t kCallBytes = size_t{4} << 20;
+
+constexpr int64_t kTextBlockBytes = 16 << 10;
 
 thread_local sigjmp_buf* volatile open_copy = nullptr;
 struct sigaction earlier_action = {};
@@ -52,6 +57,12 @@ bool CopyPages(const char* source, absl::Span<std::byte> target) {
   return true;
 }
 
+// `before` is the byte that precedes the text.
+std::string WithLineFeeds(char before, absl::string_view text) {
+  if (before == '\r') absl::ConsumePrefix(&text, "\n");
+  return absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
+}
+
 }  // namespace
 
 absl::StatusOr<DataBytes> DataBytes::Map(const std::string& path) {
@@ -66,6 +77,7 @@ absl::StatusOr<DataBytes> DataBytes::Map(const std::string& path) {
     return InvalidArgument(ErrnoMessage("cannot open " + path));
   }
   file.size_ = info.st_size;
+  if (file.size_ == 0) return file;
   void* address = mmap(nullptr, file.size_, PROT_READ, MAP_SHARED, file.descriptor_.get(), 0);
   if (address == MAP_FAILED) return InvalidArgument(ErrnoMessage("cannot map " + path));
   file.bytes_.reset(static_cast<const char*>(address),
@@ -73,24 +85,65 @@ absl::StatusOr<DataBytes> DataBytes::Map(const std::string& path) {
   return file;
 }
 
-DataBytes DataBytes::Hold(std::string path, std::string contents) {
-  const auto held = std::make_shared<const std::string>(std::move(contents));
-  DataBytes file;
-  file.path_ = std::move(path);
-  file.bytes_ = std::shared_ptr<const char>(held, held->data());
-  file.size_ = std::ssize(*held);
-  return file;
+absl::Status DataBytes::UnifyLineEnds(const InputFile& file) {
+  constexpr int64_t kScanBytes = 64 * kTextBlockBytes;
+  std::vector<int64_t> ends;
+  bool has_returns = false;
+  char before = 0;
+  for (int64_t offset = 0; offset < size_; offset += kScanBytes) {
+    ASSIGN_OR_RETURN(const std::string text,
+                     file.Read(offset, std::min(kScanBytes, size_ - offset)));
+    for (size_t at = 0; at < text.size(); at += kTextBlockBytes) {
+      const absl::string_view block = absl::string_view(text).substr(at, kTextBlockBytes);
+      has_returns = has_returns || absl::StrContains(block, '\r');
+      const int64_t length =
+          has_returns ? std::ssize(WithLineFeeds(before, block)) : std::ssize(block);
+      ends.push_back((ends.empty() ? 0 : ends.back()) + length);
+      before = block.back();
+    }
+  }
+  if (has_returns) block_ends_ = std::move(ends);
+  return absl::OkStatus();
 }
 
 absl::Status DataBytes::Read(int64_t offset, absl::Span<std::byte> target) const {
-  const int64_t end = offset + std::ssize(target);
-  PIPESHARD_CHECK(offset >= 0 && end <= size_);
-  bool is_copied = true;
-  for (size_t done = 0; is_copied && done < target.size(); done += kCallBytes) {
-    const FileCall call("reading", path_);
-    is_copied = CopyPages(bytes_.get() + offset + done, target.subspan(done, kCallBytes));
+  if (!block_ends_.empty()) return ReadText(offset, target);
+  return ReadRuns(offset, std::ssize(target), 0, target);
+}
+
+absl::Status DataBytes::ReadText(int64_t offset, absl::Span<std::byte> target) const {
+  PIPESHARD_CHECK(offset >= 0 && offset + std::ssize(target) <= size());
+  while (!target.empty()) {
+    const auto block = std::ranges::upper_bound(block_ends_, offset) - block_ends_.begin();
+    const int64_t begin = block * kTextBlockBytes;
+    const int64_t lead = block > 0 ? 1 : 0;
+    std::string stored(lead + std::min(kTextBlockBytes, size_ - begin), '\0');
+    RETURN_IF_ERROR(ReadRuns(begin - lead, std::ssize(stored), 0, AsWritableBytes(stored)));
+    const std::string text =
+        WithLineFeeds(lead > 0 ? stored[0] : '\0', absl::string_view(stored).substr(lead));
+    const int64_t first = block > 0 ? block_ends_[block - 1] : 0;
+    if (first + std::ssize(text) != block_ends_[block]) {
+      return absl::DataLossError(path_ + " has changed since it was opened");
+    }
+    const absl::Span<const std::byte> part = AsBytes(text).subspan(offset - first, target.size());
+    std::ranges::copy(part, target.begin());
+    target.remove_prefix(part.size());
+    offset += std::ssize(part);
   }
-  if (!descriptor_.valid()) return absl::OkStatus();
+  return absl::OkStatus();
+}
+
+absl::Status DataBytes::ReadRuns(int64_t offset, int64_t run, int64_t stride,
+                                 absl::Span<std::byte> target) const {
+  bool is_copied = true;
+  for (; !target.empty(); target.remove_prefix(run), offset += stride) {
+    PIPESHARD_CHECK(offset >= 0 && offset + run <= size_);
+    for (size_t done = 0; is_copied && done < static_cast<size_t>(run); done += kCallBytes) {
+      const FileCall call("reading", path_);
+      is_copied =
+          CopyPages(bytes_.get() + offset + done, target.first(run).subspan(done, kCallBytes));
+    }
+  }
   // The rest of a shortened file's last page reads as zeros, without a fault.
   const FileCall call("reading", path_);
   struct stat info = {};

@@ -1,7 +1,7 @@
-// A file of data. Opening one reads little of it, whatever its size.
+// A file of data. Opening one reads little of it, but for a text, whose line ends must be counted.
 #pragma once
 
-#include <optional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -11,19 +11,25 @@
 
 namespace pipeshard {
 
-// Text if its name ends in ".txt", tokens if in ".npy", and otherwise safetensors.
 struct DataFile {
   static constexpr int64_t kMaxBytes = int64_t{16} << 40;
-  // Up to this size a text's line ends become "\n". That takes a pass over it and a copy.
-  static constexpr int64_t kMaxRewrittenTextBytes = int64_t{64} << 20;
+
+  enum class Format {
+    kSafetensors,
+    kText,  // ".txt". Its tokens are its bytes.
+    kNpy,
+    kBare,  // ".bin": tokens of 16 bits, with no header.
+  };
 
   static absl::StatusOr<DataFile> Open(const std::string& path);
 
+  // As OnnxOptions::data_shapes takes them.
+  std::map<std::string, Shape> Shapes() const;
+
   DataBytes bytes;
-  StoredTensors tensors = {};               // Of safetensors.
-  std::optional<StoredTokens> tokens = {};  // Of the others. A text's tokens are its bytes.
-  bool is_text = false;
-  std::string warning = {};
+  Format format = Format::kSafetensors;
+  StoredTensors tensors = {};  // Of safetensors.
+  StoredArray array = {};      // Of the others.
 };
 
 absl::StatusOr<std::vector<DataFile>> OpenDataFiles(const std::vector<std::string>& paths);

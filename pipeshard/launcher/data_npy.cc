@@ -43,41 +43,43 @@ std::optional<absl::string_view> Enclosed(absl::string_view text, char open, cha
   return text.substr(1, end - 1);
 }
 
-absl::Status ParseType(absl::string_view value, StoredTokens& tokens) {
+absl::Status ParseType(absl::string_view value, StoredArray& array) {
   std::optional<absl::string_view> code = Enclosed(value, '\'', '\'');
   if (!code) code = Enclosed(value, '"', '"');
-  if (!code) return InvalidArgument("its header names no plain type; tokens are integers");
+  if (!code) return InvalidArgument("its header names no plain type of numbers");
   using enum DType;
   constexpr std::pair<const char*, DType> kTypes[] = {
-      {"i1", kInt8},  {"i2", kInt16},  {"i4", kInt32},  {"i8", kInt64},
-      {"u1", kUInt8}, {"u2", kUInt16}, {"u4", kUInt32}, {"u8", kInt64}};
+      {"i1", kInt8},  {"i2", kInt16},   {"i4", kInt32},   {"i8", kInt64},
+      {"u1", kUInt8}, {"u2", kUInt16},  {"u4", kUInt32},  {"u8", kInt64},
+      {"b1", kBool},  {"f2", kFloat16}, {"f4", kFloat32}, {"f8", kFloat64}};
   for (const auto& [name, dtype] : kTypes) {
     for (const char* order : {"<", ">", "|", "="}) {
       if (*code != absl::StrCat(order, name)) continue;
-      tokens.dtype = dtype;
-      tokens.is_big_endian = order[0] == '>';
+      array.type.dtype = dtype;
+      array.is_big_endian = order[0] == '>';
       return absl::OkStatus();
     }
   }
   return InvalidArgument("it has the type '", code->substr(0, kMostQuoted),
-                         "', but tokens are integers; convert it with astype(numpy.int32)");
+                         "', and not one of plain numbers; convert it with astype");
 }
 
-absl::StatusOr<int64_t> ParseCount(absl::string_view value) {
-  const std::optional<absl::string_view> shape = Enclosed(value, '(', ')');
-  if (!shape) return InvalidArgument("its header has no shape");
-  const std::vector<absl::string_view> dims = absl::StrSplit(*shape, ',', absl::SkipWhitespace());
-  if (dims.size() != 1) {
-    return InvalidArgument("it has the shape (", shape->substr(0, kMostQuoted), "), but tokens ",
-                           "are one flat array; use reshape(-1), or save rows as safetensors");
+absl::StatusOr<Shape> ParseShape(absl::string_view value) {
+  const std::optional<absl::string_view> sizes = Enclosed(value, '(', ')');
+  if (!sizes) return InvalidArgument("its header has no shape");
+  Shape shape;
+  for (const absl::string_view size : absl::StrSplit(*sizes, ',', absl::SkipWhitespace())) {
+    // Python 2 wrote long integers with an L.
+    if (!absl::SimpleAtoi(absl::StripSuffix(size, "L"), &shape.emplace_back())) {
+      return InvalidArgument("its header has a malformed shape");
+    }
   }
-  int64_t count = 0;
-  // Python 2 wrote long integers with an L.
-  if (absl::SimpleAtoi(absl::StripSuffix(dims[0], "L"), &count) && count >= 0) return count;
-  return InvalidArgument("its header has a malformed shape");
+  if (shape.empty()) return InvalidArgument("it has the shape (), so it is a single number");
+  RETURN_IF_ERROR(CheckShape(shape));
+  return shape;
 }
 
-absl::StatusOr<StoredTokens> ParseHeader(absl::string_view head, int64_t file_size) {
+absl::StatusOr<StoredArray> ParseHeader(absl::string_view head, int64_t file_size) {
   if (std::ssize(head) >= kLongestPrefix && absl::StartsWith(head, "PK")) {
     return InvalidArgument("it is an .npz archive; save the array alone, with numpy.save");
   }
@@ -95,26 +97,26 @@ absl::StatusOr<StoredTokens> ParseHeader(absl::string_view head, int64_t file_si
     return InvalidArgument("its header has ", FormatBytes(length), ", and may have at most ",
                            FormatBytes(kMaxHeaderBytes));
   }
-  StoredTokens tokens = {.offset = kLengthOffset + length_bytes + length};
-  if (tokens.offset > file_size) return InvalidArgument("it is truncated inside its header");
+  StoredArray array = {.offset = kLengthOffset + length_bytes + length};
+  if (array.offset > file_size) return InvalidArgument("it is truncated inside its header");
   const absl::string_view header = head.substr(kLengthOffset + length_bytes, length);
-  RETURN_IF_ERROR(ParseType(AfterKey(header, "descr"), tokens));
-  ASSIGN_OR_RETURN(tokens.count, ParseCount(AfterKey(header, "shape")));
-  const int64_t present = (file_size - tokens.offset) / SizeOf(tokens.dtype);
-  if (present < tokens.count) {
-    return InvalidArgument("it is truncated: it has ", present, " of its ", tokens.count,
-                           " tokens");
+  RETURN_IF_ERROR(ParseType(AfterKey(header, "descr"), array));
+  ASSIGN_OR_RETURN(array.type.shape, ParseShape(AfterKey(header, "shape")));
+  array.is_column_major = absl::StartsWith(AfterKey(header, "fortran_order"), "True");
+  const int64_t count = NumElements(array.type.shape);
+  const int64_t present = (file_size - array.offset) / SizeOf(array.type.dtype);
+  if (present < count)
+    return InvalidArgument("it is truncated: it has ", present, " of its ", count, " values");
+  if (present > count) {
+    return InvalidArgument("it has bytes after its ", count,
+                           " values; give each array a file of its own");
   }
-  if (present > tokens.count) {
-    return InvalidArgument("it has bytes after its ", tokens.count,
-                           " tokens; give each array a file of its own");
-  }
-  return tokens;
+  return array;
 }
 
 }  // namespace
 
-absl::StatusOr<StoredTokens> ReadNpyHeader(const InputFile& file) {
+absl::StatusOr<StoredArray> ReadNpyHeader(const InputFile& file) {
   ASSIGN_OR_RETURN(const std::string head,
                    file.Read(0, std::min(file.size(), kLongestPrefix + kMaxHeaderBytes)));
   return At(file.path(), ParseHeader(head, file.size()));

@@ -1,22 +1,22 @@
-// NumPy's .npy format, versions 1 to 3, for a flat array of integers.
+// NumPy's .npy format, versions 1 to 3, for an array of numbers.
 #pragma once
 
 #include <cstdint>
 
-#include "pipeshard/base/dtype.h"
 #include "pipeshard/base/file.h"
+#include "pipeshard/base/tensor.h"
 
 namespace pipeshard {
 
-// Integers that follow each other in a file.
-struct StoredTokens {
-  DType dtype = DType::kUInt8;  // uint64 counts as int64.
-  bool is_big_endian = false;
+// Numbers that follow each other in a file.
+struct StoredArray {
+  TensorType type;  // uint64 counts as int64. It has at least one dimension.
   int64_t offset = 0;
-  int64_t count = 0;
+  bool is_big_endian = false;
+  bool is_column_major = false;  // Fortran's order, in which the first index changes fastest.
 };
 
 // Reads and checks the header. It may be at most 64 KiB.
-absl::StatusOr<StoredTokens> ReadNpyHeader(const InputFile& file);
+absl::StatusOr<StoredArray> ReadNpyHeader(const InputFile& file);
 
 }  // namespace pipeshard

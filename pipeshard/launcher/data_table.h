@@ -8,8 +8,8 @@
 
 namespace pipeshard {
 
-// One data file as rows of a plan's inputs. The rows of tokens are consecutive windows, as long as
-// the model's sequence.
+// One data file as rows of a plan's inputs. The rows of flat tokens are consecutive windows, as
+// long as the model's sequence.
 class DataTable {
  public:
   // Checks names, shapes and types. `plan` must outlive the result.
@@ -23,23 +23,29 @@ class DataTable {
                     NamedTensors& target) const;
 
  private:
-  // Where the rows of one input lie. They follow each other without gaps.
+  // Where the rows of one input lie.
   struct Column {
     const proto::Input* input = nullptr;
     std::string name;  // For messages.
-    DType dtype = DType::kUInt8;
-    int64_t offset = 0;
+    StoredArray rows;
+    // For tokens: the input's row begins at this one of the stored row. What that lacks is ignored.
+    int64_t first = 0;
   };
 
   explicit DataTable(DataFile file) : file_(std::move(file)) {}
 
   absl::Status FindTensorColumns(const proto::Plan& plan);
-  absl::Status FindTokenColumns(const proto::Plan& plan);
+  absl::Status FindArrayColumns(const proto::Plan& plan);
+  absl::Status FindTokenColumns(const proto::Plan& plan, int64_t window);
+  absl::Status CheckVocabulary(const proto::Plan& plan) const;
+  absl::StatusOr<Tensor> ReadStored(const StoredArray& rows, int64_t first_row,
+                                    int64_t count) const;
   absl::StatusOr<Tensor> ReadColumn(const Column& column, int64_t first_row, int64_t count) const;
 
   DataFile file_;
   std::vector<Column> columns_;
   int64_t rows_ = 0;
+  bool has_tokens_ = false;
 };
 
 }  // namespace pipeshard

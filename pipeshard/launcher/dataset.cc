@@ -112,7 +112,8 @@ absl::StatusOr<std::map<std::string, std::string>> Dataset::Identity() const {
        shuffle_seed_ ? absl::StrCat("shuffled with seed ", *shuffle_seed_) : "not shuffled"}};
 }
 
-std::optional<std::string> FindInputEqualToLabels(const NamedTensors& batch) {
+absl::StatusOr<std::optional<std::string>> Dataset::FindInputEqualToLabels() const {
+  ASSIGN_OR_RETURN(const NamedTensors batch, ReadUpTo(0, RowsWith(1 << 17)));
   if (!batch.contains(kLabelsInput)) return std::nullopt;
   const Tensor labels = batch.at(kLabelsInput).As(DType::kInt64);
   const auto is_ignored = [](int64_t label) { return label == kIgnoredLabel; };

@@ -36,6 +36,10 @@ class Dataset {
   // depend on the files' names or types, or on how the rows are divided among them.
   absl::StatusOr<std::map<std::string, std::string>> Identity() const;
 
+  // The input that the labels of the first rows merely repeat, apart from those that are -100. A
+  // model learns nothing from such labels unless the loss shifts them.
+  absl::StatusOr<std::optional<std::string>> FindInputEqualToLabels() const;
+
  private:
   Dataset(const proto::Plan& plan, std::optional<uint32_t> shuffle_seed)
       : plan_(&plan), shuffle_seed_(shuffle_seed) {}
@@ -53,9 +57,5 @@ class Dataset {
   std::vector<DataTable> tables_;
   std::vector<int64_t> ends_;  // By table: its rows and those before it.
 };
-
-// The input that the labels of a batch merely repeat, apart from those that are -100. A model
-// learns nothing from such labels unless the loss shifts them.
-std::optional<std::string> FindInputEqualToLabels(const NamedTensors& batch);
 
 }  // namespace pipeshard

@@ -4,13 +4,15 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/checkpoint_folder.h"
 #include "pipeshard/launcher/job.h"
+#include "pipeshard/launcher/model_folder.h"
+#include "pipeshard/launcher/model_state.h"
 #include "pipeshard/plan/checkpoint_tiles.h"
 
 namespace pipeshard {
 namespace {
 
 // The errors of the file that is written go to `write_status` as well.
-absl::Status Extract(const std::string& checkpoint, const std::string& path,
+absl::Status Extract(const std::string& checkpoint, const std::string& path, SavedType type,
                      absl::Status& write_status) {
   ASSIGN_OR_RETURN(const proto::Manifest manifest, ReadManifest(checkpoint));
   CheckpointReader reader(checkpoint, manifest);
@@ -18,7 +20,8 @@ absl::Status Extract(const std::string& checkpoint, const std::string& path,
   std::map<std::string, TensorType> types;
   for (const proto::Manifest::Tensor& tensor : manifest.tensors()) {
     if (const std::optional<DType> dtype = DTypeFromCode(tensor.saved_type())) {
-      types[tensor.name()] = {*dtype, TypeInCheckpoint(tensor).shape};
+      types[tensor.name()] = {TypeToSave(*dtype, tensor.kind(), type),
+                              TypeInCheckpoint(tensor).shape};
     }
   }
   absl::StatusOr<SafetensorsWriter> writer = SafetensorsWriter::Create(path, types);
@@ -30,13 +33,14 @@ absl::Status Extract(const std::string& checkpoint, const std::string& path,
     };
     RETURN_IF_ERROR(reader.Read(tensor, /*ranges=*/{}, write));
   }
+  RETURN_IF_ERROR(write_status = PrepareModelFolder(path, /*model_path=*/"", type));
   return write_status = writer->Commit();
 }
 
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> ExtractWeights(const std::string& checkpoint,
-                                                        const std::string& path) {
+                                                        const std::string& path, SavedType type) {
   if (IsCheckpoint(std::filesystem::path(ResolvePath(path)).parent_path())) {
     return InvalidArgument(path, " lies inside a checkpoint, and could overwrite or be deleted ",
                            "with it; choose another place");
@@ -48,7 +52,7 @@ absl::StatusOr<std::vector<std::string>> ExtractWeights(const std::string& check
   std::vector<std::string> notes;
   for (auto candidate = candidates.rbegin(); candidate != candidates.rend(); ++candidate) {
     absl::Status write_status;
-    const absl::Status status = Extract(candidate->second, path, write_status);
+    const absl::Status status = Extract(candidate->second, path, type, write_status);
     if (status.ok()) return notes;
     if (!write_status.ok() || !absl::IsDataLoss(status)) return status;
     notes.push_back(

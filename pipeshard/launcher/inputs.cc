@@ -1,6 +1,7 @@
 #include "pipeshard/launcher/inputs.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
@@ -26,7 +27,6 @@ std::optional<std::string> FindMismatch(const proto::Input& input, const TensorT
   Shape wanted = ShapeOf(input);
   wanted[0] = rows.value_or(type.shape.empty() ? 0 : type.shape[0]);
   if (type.shape != wanted) return "has the wrong shape";
-  if (IsFloat(type.dtype) && !IsFloat(ToDType(input.type()))) return "holds floats";
   return std::nullopt;
 }
 
@@ -41,6 +41,13 @@ absl::Status CheckRowCounts(const std::vector<MatchedInput>& sources, const Tens
     }
   }
   return absl::OkStatus();
+}
+
+// Past this, a float type lacks some whole numbers, so that one may have been rounded.
+double LastExactInteger(DType dtype) {
+  if (dtype == DType::kFloat64) return 0x1p53;
+  if (dtype == DType::kFloat32) return 0x1p24;
+  return dtype == DType::kFloat16 ? 0x1p11 : 0x1p8;
 }
 
 Tensor RepeatLastRow(Tensor given, const proto::Input& input) {
@@ -64,7 +71,8 @@ absl::StatusOr<int64_t> AddRows(const proto::Plan& plan, const NamedTensors& bat
   }
   for (const auto& [index, name] : sources) {
     const proto::Input& input = plan.inputs(index);
-    values[index] = RepeatLastRow(batch.at(name).As(ToDType(input.type())), input);
+    ASSIGN_OR_RETURN(Tensor converted, ConvertRows(input, name, batch.at(name), 0));
+    values[index] = RepeatLastRow(std::move(converted), input);
     RETURN_IF_ERROR(CheckRange(input, name, values[index], 0));
   }
   return rows;
@@ -106,6 +114,27 @@ absl::StatusOr<std::vector<MatchedInput>> MatchInputs(const proto::Plan& plan,
   }
   RETURN_IF_ERROR(CheckRowCounts(sources, offered));
   return sources;
+}
+
+absl::StatusOr<Tensor> ConvertRows(const proto::Input& input, const std::string& name, Tensor rows,
+                                   int64_t first_row) {
+  const DType wanted = ToDType(input.type());
+  if (rows.dtype() == wanted) return rows;
+  if (!IsFloat(rows.dtype()) || IsFloat(wanted)) return rows.As(wanted);
+  const Tensor wide = rows.As(DType::kFloat64);
+  const absl::Span<const double> values = wide.elements<double>();
+  const double limit = LastExactInteger(rows.dtype());
+  const auto* bad = std::ranges::find_if_not(values, [&](double value) {
+    return wanted == DType::kBool ? value == 0 || value == 1
+                                  : value == std::floor(value) && std::abs(value) <= limit;
+  });
+  if (bad == values.end()) return rows.As(wanted);
+  const int64_t row = first_row + (bad - values.begin()) / (std::ssize(values) / rows.shape()[0]);
+  return InvalidArgument(
+      "tensor '", name, "' holds floats, and row ", row, " has ", *bad, "; the model takes ",
+      wanted == DType::kBool ? "only 0 and 1"
+                             : absl::StrCat("whole numbers, which ", NameOf(rows.dtype()),
+                                            " holds up to ", FormatExactly(limit)));
 }
 
 absl::Status CheckRange(const proto::Input& input, const std::string& name, const Tensor& rows,

@@ -29,6 +29,10 @@ absl::StatusOr<std::vector<MatchedInput>> MatchInputs(const proto::Plan& plan,
                                                       const TensorTypes& offered,
                                                       std::optional<int64_t> rows);
 
+// `rows` in the input's type. Floats become integers or bools only if each is exactly one.
+absl::StatusOr<Tensor> ConvertRows(const proto::Input& input, const std::string& name, Tensor rows,
+                                   int64_t first_row);
+
 // Refuses an index or a label that `input` cannot take. `rows` has the input's type, and holds the
 // tensor called `name` from `first_row` on.
 absl::Status CheckRange(const proto::Input& input, const std::string& name, const Tensor& rows,

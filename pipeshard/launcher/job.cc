@@ -8,10 +8,12 @@
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/safetensors.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/launcher/checkpoint_settings.h"
 #include "pipeshard/launcher/checkpointer.h"
 #include "pipeshard/launcher/collective_call.h"
 #include "pipeshard/launcher/cut_links.h"
 #include "pipeshard/launcher/job_settings.h"
+#include "pipeshard/launcher/model_folder.h"
 #include "pipeshard/launcher/model_state.h"
 #include "pipeshard/launcher/output_reads.h"
 #include "pipeshard/launcher/physical_mesh.h"
@@ -100,6 +102,11 @@ class Job::Running {
   const Plan& plan() const { return owner_; }
   const absl::Status& failure() const { return failure_; }
   int64_t steps() const { return position_.steps; }
+  int non_finite_steps() const { return position_.non_finite_steps; }
+  const std::string& model_path() const {
+    const std::string& moved = attempts_->options().model_path;
+    return moved.empty() ? plan_.model_path() : moved;
+  }
   const std::vector<std::string>& notes() const { return notes_; }
 
   absl::Status Start() {
@@ -322,7 +329,8 @@ class Job::Running {
   absl::Status CountNonFinite(const StepResult& result) {
     if (std::isfinite(result.loss) && std::isfinite(result.grad_norm)) {
       if (!result.skipped) position_.non_finite_steps = 0;
-    } else if (position_.non_finite_steps++ >= kMaxNonFiniteSteps - 1) {
+    } else if (position_.non_finite_steps++ >= kMaxNonFiniteSteps - 1 &&
+               attempts_->options().fails_when_not_finite) {
       return absl::AbortedError(absl::StrCat(
           "stopped at step ", result.step, ": the loss or the gradients were not finite in ",
           kMaxNonFiniteSteps, " steps in a row; lower the learning rate, or look for NaN and ",
@@ -372,8 +380,8 @@ class Job::Running {
   bool has_given_up_ = false;
   std::string trace_file_;
   std::optional<Trace> trace_;
-  absl::Status trace_error_;  // A fault in the trace does not stop training.
-  bool trace_is_saved_ = false;
+  absl::Status trace_error_;    // A fault in the trace does not stop training.
+  bool trace_is_saved_ = true;  // Until a step ends, so that a failed launch replaces no file.
   Stopwatch step_clock_;
   JobPosition position_;
   std::vector<std::string> notes_;
@@ -412,14 +420,16 @@ absl::StatusOr<NamedTensors> Job::WaitForOutputs() { return running_->WaitForOut
 
 int64_t Job::steps() const { return running_->steps(); }
 
+int Job::non_finite_steps() const { return running_->non_finite_steps(); }
+
 const std::vector<std::string>& Job::notes() const { return running_->notes(); }
 
 absl::StatusOr<std::string> Job::SaveCheckpoint() { return running_->SaveCheckpoint(); }
 
-absl::StatusOr<NamedTensors> Job::Weights() {
+absl::StatusOr<NamedTensors> Job::Weights(SavedType type) {
   NamedTensors weights;
-  for (const auto& [name, type] : SavedTypes(PlanAccess::Message(plan())))
-    weights[name] = Tensor(type);
+  for (const auto& [name, saved] : SavedTypes(PlanAccess::Message(plan()), type))
+    weights[name] = Tensor(saved);
   RETURN_IF_ERROR(
       running_->Download([&](const std::string& name, int64_t first_element, const Tensor& piece) {
         Tensor& whole = weights.at(name);
@@ -431,10 +441,11 @@ absl::StatusOr<NamedTensors> Job::Weights() {
   return weights;
 }
 
-absl::Status Job::SaveWeights(const std::string& path) {
+absl::Status Job::SaveWeights(const std::string& path, SavedType type) {
   ASSIGN_OR_RETURN(SafetensorsWriter writer,
-                   SafetensorsWriter::Create(path, SavedTypes(PlanAccess::Message(plan()))));
+                   SafetensorsWriter::Create(path, SavedTypes(PlanAccess::Message(plan()), type)));
   RETURN_IF_ERROR(running_->Download(std::bind_front(&SafetensorsWriter::Write, &writer)));
+  RETURN_IF_ERROR(PrepareModelFolder(path, running_->model_path(), type));
   return writer.Commit();
 }
 
@@ -476,7 +487,8 @@ const Plan& Job::plan() const { return running_->plan(); }
 std::vector<std::string> Job::TakeWarnings() { return running_->TakeWarnings(); }
 
 absl::StatusOr<Job> Launch(const Plan& plan, const LaunchOptions& options) {
-  ASSIGN_OR_RETURN(std::shared_ptr<Attempts> attempts, Attempts::Create(options));
+  ASSIGN_OR_RETURN(std::shared_ptr<Attempts> attempts,
+                   Attempts::Create(WithCheckpointSettings(options)));
   ASSIGN_OR_RETURN(std::shared_ptr<Job::Running> running,
                    Job::Running::Create(std::move(attempts), plan, std::nullopt));
   const absl::Status status = running->Start();

@@ -15,6 +15,7 @@
 #include "pipeshard/base/tensor.h"
 #include "pipeshard/base/transport_kind.h"
 #include "pipeshard/launcher/job_communicator.h"
+#include "pipeshard/launcher/saved_type.h"
 #include "pipeshard/launcher/workers.h"
 #include "pipeshard/mesh/cluster.h"
 #include "pipeshard/plan/plan.h"
@@ -33,11 +34,15 @@ struct RateSchedule {
 struct CheckpointOptions {
   // The job holds this folder while it runs. Unless it resumes, the folder must be empty or absent.
   std::string folder = {};
-  // Goes on from the newest whole checkpoint, on any mesh and layout, or afresh if there is none.
+  // Goes on from the newest whole checkpoint, on any mesh and layout, or afresh if none was ever
+  // saved. A folder whose checkpoints are all damaged is refused. The rate, the decay and the limit
+  // that LaunchOptions leave out are those that the checkpoint's run was given.
   bool resume = false;
   int keep = 3;  // How many of the newest stay.
   // Facts about the run, such as which data it reads. Resuming is refused if one differs.
   std::map<std::string, std::string> identity = {};
+  // Stored with each checkpoint, for ReadCheckpointSettings. They may differ between runs.
+  std::map<std::string, std::string> settings = {};
 };
 
 struct LaunchOptions {
@@ -60,8 +65,8 @@ struct LaunchOptions {
   // job.
   const std::atomic<bool>* cancel = nullptr;
   // If set, the job records what its devices do, and writes this file for Perfetto when it ends,
-  // also after a failure. It keeps the first step and the latest 8, up to a million spans in all.
-  // In inference, each batch is a step.
+  // also after a failure, if it has begun a step. It keeps the first step and the latest 8, up to a
+  // million spans in all. In inference, each batch is a step.
   std::string trace_file = {};
   RateSchedule rate_schedule = {};
   CheckpointOptions checkpoints = {};  // Refused with a plan for inference.
@@ -75,6 +80,8 @@ struct LaunchOptions {
   bool keeps_failed_launch = false;
   // Whether `trace_file` also has each kernel. They then run one by one, which slows a GPU's step.
   bool traces_kernels = false;
+  // Without it, steps that are not finite never fail the job, and the caller decides when to stop.
+  bool fails_when_not_finite = true;
 };
 
 // Compiles the job's model again, for the hosts that remain.
@@ -114,7 +121,7 @@ class Job {
   ~Job();
 
   // Trains on one batch: a tensor for each of the model's inputs, and "labels". Tensors of other
-  // types are converted, but not from floats to integers.
+  // types are converted, floats to integers only if they are whole.
   absl::StatusOr<StepResult> Step(const NamedTensors& batch);
 
   // Step in two halves, so that the next batch travels while this one runs. Submit copies the
@@ -134,6 +141,9 @@ class Job {
   // The steps that have ended, with those of the checkpoint that it resumed from. In inference,
   // the batches whose outputs have been returned.
   int64_t steps() const;
+  // How many of the latest steps had a loss or a norm that was not finite. A checkpoint of such a
+  // step does not replace older ones.
+  int non_finite_steps() const;
   // What a person should know about the launch, such as a damaged checkpoint that was passed over.
   const std::vector<std::string>& notes() const;
   // Writes a checkpoint, and returns its path. A failure to write leaves the job running, and the
@@ -158,10 +168,11 @@ class Job {
   // What a person should know since the last call, such as that a host is slower than planned.
   std::vector<std::string> TakeWarnings();
 
-  // The weights with the model's own names, shapes and types.
-  absl::StatusOr<NamedTensors> Weights();
+  // The weights with the model's own names and shapes.
+  absl::StatusOr<NamedTensors> Weights(SavedType type = SavedType::kFloat32);
   // The same as a safetensors file, which appears whole or not at all. It needs little memory.
-  absl::Status SaveWeights(const std::string& path);
+  // For a Hugging Face model, one named model.safetensors gets the rest of its folder too.
+  absl::Status SaveWeights(const std::string& path, SavedType type = SavedType::kFloat32);
 
   // Writes `trace_file` now, so that an error can be reported. It does nothing without that option,
   // and also works after a failure.
@@ -184,9 +195,19 @@ class Job {
 // programs and weights. What can be checked without a worker is checked first.
 absl::StatusOr<Job> Launch(const Plan& plan, const LaunchOptions& options = {});
 
+struct CheckpointSettings {
+  // CheckpointOptions::settings, and "batch", "seed", "loss", "optimizer" and "precision".
+  std::map<std::string, std::string> values;
+  bool is_complete = false;  // Early checkpoints have only those five.
+};
+
+// Those of the newest checkpoint in a folder whose manifest can be read, if there is one.
+std::optional<CheckpointSettings> ReadCheckpointSettings(const std::string& folder);
+
 // Writes the weights of a checkpoint, or of the newest whole one in a folder of them, as
 // Job::SaveWeights would. It starts no worker. Returns notes, as Job::notes does.
 absl::StatusOr<std::vector<std::string>> ExtractWeights(const std::string& checkpoint,
-                                                        const std::string& path);
+                                                        const std::string& path,
+                                                        SavedType type = SavedType::kFloat32);
 
 }  // namespace pipeshard

@@ -53,7 +53,7 @@ class LocalLease final : public WorkerLease {
     std::vector<std::string> command = {program, "worker", "--listen", "127.0.0.1:0"};
     command.insert(command.end(), setup.flags.begin(), setup.flags.end());
     for (int host = 0; host < hosts; ++host) {
-      ASSIGN_OR_RETURN(auto child, ChildProcess::Start(command, Variables(host, secrets.token)));
+      ASSIGN_OR_RETURN(auto child, ChildProcess::Start(command, Variables(host, secrets)));
       children_.push_back(std::move(child));
     }
     for (int host = 0; host < hosts; ++host) {
@@ -80,9 +80,9 @@ class LocalLease final : public WorkerLease {
   }
 
  private:
-  std::map<std::string, std::string> Variables(int host, const std::string& token) const {
-    std::map<std::string, std::string> variables = {{kTokenVariable, token},
-                                                    {kExitWithInputVariable, "1"}};
+  std::map<std::string, std::string> Variables(int host, const Secrets& secrets) const {
+    std::map<std::string, std::string> variables = VariablesOf(secrets);
+    variables[kExitWithInputVariable] = "1";
     if (gpus_.by_host[host].empty()) return variables;
     variables["NCCL_SOCKET_IFNAME"] = "lo";
     // NCCL refuses two ranks on one GPU, unless they seem to be on different machines.

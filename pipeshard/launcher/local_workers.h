@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "pipeshard/launcher/job_secrets.h"
 #include "pipeshard/launcher/worker_program.h"
 #include "pipeshard/launcher/worker_provider.h"
 #include "pipeshard/launcher/worker_setup.h"
@@ -12,8 +13,6 @@ namespace pipeshard {
 
 class ChildProcess;
 
-// The token travels in the environment, since any user can read a command line.
-inline constexpr const char* kTokenVariable = "PIPESHARD_TOKEN";
 // If set, the worker exits when its standard input ends. The launcher holds the other end of that
 // pipe, so even a launcher that is killed leaves no worker.
 inline constexpr const char* kExitWithInputVariable = "PIPESHARD_EXIT_WITH_STDIN";

@@ -25,6 +25,15 @@ absl::Status CheckModelFile(const proto::Plan& plan, const std::string& path) {
   return InvalidArgument(path, " is not the model that the plan was compiled from; compile again");
 }
 
+absl::Status CheckSource(StateReader& reader, const proto::State& state) {
+  RETURN_IF_ERROR(reader.Check(state));
+  if (state.source_fingerprint() == 0 || !state.has_file_range()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const uint64_t fingerprint, reader.SampleFingerprint(state));
+  if (fingerprint == state.source_fingerprint()) return absl::OkStatus();
+  return InvalidArgument(reader.PathOf(state), " has other values for '", state.name(),
+                         "' than the plan was compiled with; compile again");
+}
+
 // The state that a value of that name and type can replace.
 absl::StatusOr<int> StateToReplace(const proto::Plan& plan, const std::string& name,
                                    const TensorType& given) {
@@ -112,10 +121,17 @@ absl::StatusOr<Tensor> Join(const proto::State& state, Interval elements,
 
 }  // namespace
 
-std::map<std::string, TensorType> SavedTypes(const proto::Plan& plan) {
+DType TypeToSave(DType stored, proto::State::Kind kind, SavedType choice) {
+  const bool widens = kind == proto::State::TRAINED_WEIGHT && choice == SavedType::kFloat32;
+  return widens && stored != DType::kFloat64 ? DType::kFloat32 : stored;
+}
+
+std::map<std::string, TensorType> SavedTypes(const proto::Plan& plan, SavedType choice) {
   std::map<std::string, TensorType> types;
   for (const proto::State& state : plan.state()) {
-    if (state.saved()) types[state.name()] = StoredType(state);
+    if (!state.saved()) continue;
+    types[state.name()] = {TypeToSave(StoredType(state).dtype, state.kind(), choice),
+                           ShapeOf(state)};
   }
   return types;
 }
@@ -139,7 +155,8 @@ absl::StatusOr<ModelState> ModelState::Open(const proto::Plan& plan, const std::
   const std::string& path = model_path.empty() ? plan.model_path() : model_path;
   if (!path.empty()) RETURN_IF_ERROR(CheckModelFile(plan, path));
   ModelState result(plan, path);
-  for (const proto::State& state : plan.state()) RETURN_IF_ERROR(result.reader_.Check(state));
+  for (const proto::State& state : plan.state())
+    RETURN_IF_ERROR(CheckSource(result.reader_, state));
   for (const auto& [name, value] : replacements) {
     ASSIGN_OR_RETURN(const int state, StateToReplace(plan, name, value.type()));
     result.replacements_[state] = value;

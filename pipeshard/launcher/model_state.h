@@ -11,14 +11,17 @@
 
 #include "pipeshard/base/safetensors.h"
 #include "pipeshard/base/tensor.h"
+#include "pipeshard/launcher/saved_type.h"
 #include "pipeshard/plan/state_reader.h"
 
 namespace pipeshard {
 
 class PhysicalMeshGroup;
 
-// The tensors of a weights file, in the types in which the model stores them.
-std::map<std::string, TensorType> SavedTypes(const proto::Plan& plan);
+DType TypeToSave(DType stored, proto::State::Kind kind, SavedType choice);
+// The tensors of a weights file.
+std::map<std::string, TensorType> SavedTypes(const proto::Plan& plan,
+                                             SavedType choice = SavedType::kFloat32);
 
 // The files that hold the model at `model_path` and its weights.
 std::vector<std::string> ModelFiles(const proto::Plan& plan, const std::string& model_path);

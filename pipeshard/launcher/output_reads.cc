@@ -69,7 +69,9 @@ absl::Status OutputReads::CheckRows(int64_t rows) const {
                              ", since the output '", output.name(), "' is not made row by row");
     }
   }
-  return absl::OkStatus();
+  if (!plan_->needs_whole_batches()) return absl::OkStatus();
+  return InvalidArgument("it has ", Plural(rows, "row"), " and needs all ", plan_->batch(),
+                         ", since the model's rows depend on each other");
 }
 
 absl::StatusOr<NamedTensors> OutputReads::Join(

@@ -8,6 +8,7 @@
 #include "pipeshard/launcher/local_workers.h"
 #include "pipeshard/launcher/remote_workers.h"
 #include "pipeshard/launcher/worker_program.h"
+#include "pipeshard/rpc/authority.h"
 
 namespace pipeshard {
 namespace {
@@ -33,6 +34,7 @@ std::vector<std::string> FlagsOfStartedWorkers(const LaunchOptions& options) {
 absl::StatusOr<std::unique_ptr<WorkerProvider>> CreateProvider(const LaunchOptions& options) {
   ASSIGN_OR_RETURN(Secrets secrets, LoadSecrets(options.credentials));
   if (const auto* daemons = std::get_if<Daemons>(&options.workers)) {
+    ASSIGN_OR_RETURN(secrets, WithTokenTls(std::move(secrets)));
     return CreateDaemonProvider(*daemons, std::move(secrets));
   }
   WorkerSetup setup = {std::move(secrets), FlagsOfStartedWorkers(options)};

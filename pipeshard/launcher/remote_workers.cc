@@ -16,6 +16,7 @@
 #include "pipeshard/launcher/watched_process.h"
 #include "pipeshard/launcher/worker_keeper.h"
 #include "pipeshard/proto/plan.pb.h"
+#include "pipeshard/rpc/authority.h"
 
 namespace pipeshard {
 namespace {
@@ -68,6 +69,7 @@ struct RemoteSeat {
   std::unique_ptr<WatchedProcess> keeper;  // Until a lease takes it.
   std::optional<std::string> address;      // Once its worker listens.
   std::string failure;                     // Of the latest try.
+  bool is_certified = false;               // The key of its present keeper.
 };
 
 struct StartPatience {
@@ -96,6 +98,7 @@ class RemoteProvider final : public WorkerProvider {
 
   absl::StatusOr<std::unique_ptr<WorkerLease>> Acquire(const proto::Plan& plan,
                                                        const WaitLimits& limits) override {
+    if (!setup_.secrets.uses_tls()) RETURN_IF_ERROR(FoundAuthority());
     if (!has_obtained_) RETURN_IF_ERROR(ObtainSeats(plan, limits));
     if (std::ssize(seats_) != plan.devices_per_host_size()) {
       return InvalidArgument("the plan has ", Plural(plan.devices_per_host_size(), "host"),
@@ -135,6 +138,23 @@ class RemoteProvider final : public WorkerProvider {
   }
 
  private:
+  absl::Status FoundAuthority() {
+    ASSIGN_OR_RETURN(authority_, Authority::Random());
+    return authority_->Enroll(setup_.secrets);
+  }
+
+  absl::Status CertifyKeeper(RemoteSeat& seat) const {
+    if (!authority_ || !seat.keeper || seat.is_certified) return absl::OkStatus();
+    const std::optional<std::string> report = seat.keeper->FindReport(kPublicKeyReport);
+    if (!report) return absl::OkStatus();
+    const std::vector<std::string> key = SplitFields(*report);
+    ASSIGN_OR_RETURN(const std::string certificate,
+                     At(seat.host.label, authority_->Certify(key.empty() ? "" : key[0])));
+    seat.keeper->SendLine(JoinFields({certificate}));
+    seat.is_certified = true;
+    return absl::OkStatus();
+  }
+
   // No error is kUnavailable, which would stand for a lost worker.
   absl::Status ObtainSeats(const proto::Plan& plan, const WaitLimits& limits) {
     absl::StatusOr<std::vector<RemoteHost>> hosts = source_->Obtain(plan, limits);
@@ -161,6 +181,7 @@ class RemoteProvider final : public WorkerProvider {
       }
       bool is_settled = true;
       for (RemoteSeat& seat : seats_) {
+        RETURN_IF_ERROR(CertifyKeeper(seat));
         Observe(seat);
         is_settled &= seat.address || (!seat.keeper && !may_retry);
       }
@@ -187,7 +208,10 @@ class RemoteProvider final : public WorkerProvider {
   absl::Status StartKeepers() {
     for (RemoteSeat& seat : seats_) {
       if (seat.keeper) continue;
-      const KeeperOrders orders = {setup_.secrets.token, seat.host.ip, interface_, setup_.flags};
+      seat.is_certified = false;
+      const KeeperOrders orders = {DigestOf(setup_.secrets.token),
+                                   authority_ ? authority_->certificate() : "", seat.host.ip,
+                                   interface_, setup_.flags};
       ASSIGN_OR_RETURN(seat.keeper,
                        WatchedProcess::Start(seat.host.command,
                                              {EncodeOrders(orders), seat.host.command_detaches}));
@@ -229,7 +253,7 @@ class RemoteProvider final : public WorkerProvider {
     std::vector<std::string> places;
     for (RemoteSeat& seat : seats_) {
       std::string address = *std::exchange(seat.address, std::nullopt);
-      if (setup_.secrets.uses_tls() && interface_.empty()) {
+      if (!authority_ && interface_.empty()) {
         address.replace(0, address.rfind(':'), seat.host.name);
       }
       places.push_back(absl::StrCat(seat.host.label, " (", address, ")"));
@@ -245,6 +269,7 @@ class RemoteProvider final : public WorkerProvider {
   const std::unique_ptr<RemoteHostSource> source_;  // It outlives the keepers below.
   WorkerSetup setup_;
   const std::string interface_;
+  std::optional<Authority> authority_;  // Of this job alone, unless the user has one.
   bool has_obtained_ = false;
   std::vector<RemoteSeat> seats_;
   Keepers abandoned_;               // They end by themselves, and nothing waits for that.

@@ -71,7 +71,10 @@ void WatchedProcess::Watch() {
     beat.Restart();
     WriteInput();
   }
-  input_.writer = Descriptor();
+  {
+    const std::lock_guard lock(mutex_);
+    input_.writer = Descriptor();
+  }
   const Stopwatch ending;
   for (const auto& [seconds, signal] :
        {std::pair(kSecondsToTerminate, SIGTERM), std::pair(options_.seconds_to_end, SIGKILL)}) {
@@ -82,7 +85,12 @@ void WatchedProcess::Watch() {
 
 void WatchedProcess::WriteInput() {
   if (options_.first_line.empty()) return;
-  unsent_ += '\n';
+  SendLine("");
+}
+
+void WatchedProcess::SendLine(const std::string& line) {
+  const std::lock_guard lock(mutex_);
+  absl::StrAppend(&unsent_, line, "\n");
   const ssize_t count = write(input_.writer.get(), unsent_.data(), unsent_.size());
   if (count > 0) unsent_.erase(0, count);
 }

@@ -33,6 +33,8 @@ class WatchedProcess {
                                                                Options options);
   ~WatchedProcess() { End(); }
 
+  // One more line of input, for a command that has a first one.
+  void SendLine(const std::string& line);
   // Ends its input, and passes on no more words.
   void BeginEnding() { is_ending_ = true; }
   // Also waits for it. Only one thread may call this.
@@ -67,12 +69,12 @@ class WatchedProcess {
   // Holding both ends, this process gets no SIGPIPE.
   Pipe input_;
   Descriptor output_;
-  std::string unsent_;
   std::string partial_line_;
   std::atomic<bool> is_ending_ = false;
   std::atomic<bool> has_ended_ = false;
 
   mutable std::mutex mutex_;
+  std::string unsent_;
   std::map<std::string, std::string> reports_;
   std::deque<std::string> words_;
   std::optional<std::string> relay_prefix_;

@@ -11,18 +11,18 @@
 #include <ctime>
 #include <utility>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/child_process.h"
 #include "pipeshard/launcher/local_workers.h"
 #include "pipeshard/launcher/watched_process.h"
+#include "pipeshard/rpc/authority.h"
 
 namespace pipeshard {
 namespace {
 
-constexpr const char* kOrdersVersion = "pipeshard-orders-1";
+constexpr const char* kOrdersVersion = "pipeshard-orders-2";
 constexpr int kSilenceSeconds = 15;
 constexpr int kTicksPerSecond = 10;
 
@@ -43,12 +43,13 @@ class LauncherInput {
     return absl::CancelledError("the input has ended");
   }
 
+  // It passes over the empty lines that are signs of life.
   absl::StatusOr<std::string> ReadLine() {
     std::string line;
     while (true) {
       ASSIGN_OR_RETURN(const std::optional<char> next, Next());
-      if (next == '\n') return line;
-      if (next) line += *next;
+      if (next == '\n' && !line.empty()) return line;
+      if (next && next != '\n') line += *next;
     }
   }
 
@@ -62,18 +63,29 @@ void Report(const char* key, absl::string_view value) {
 }
 
 absl::StatusOr<KeeperOrders> DecodeOrders(const std::string& line) {
-  constexpr int kFixedFields = 4;
-  std::vector<std::string> fields;
-  bool is_valid = true;
-  for (const absl::string_view field : absl::StrSplit(line, '\t')) {
-    is_valid &= absl::CUnescape(field, &fields.emplace_back());
-  }
-  if (!is_valid || fields.size() < kFixedFields || fields[0] != kOrdersVersion) {
+  constexpr int kFixedFields = 5;
+  const std::vector<std::string> fields = SplitFields(line);
+  if (fields.size() < kFixedFields || fields[0] != kOrdersVersion) {
     return InvalidArgument("the launcher's orders are not in this program's format; install the ",
                            "same version on every host");
   }
   return KeeperOrders{
-      fields[1], fields[2], fields[3], {fields.begin() + kFixedFields, fields.end()}};
+      fields[1], fields[2], fields[3], fields[4], {fields.begin() + kFixedFields, fields.end()}};
+}
+
+absl::StatusOr<Secrets> ObtainSecrets(const KeeperOrders& orders, LauncherInput& input) {
+  Secrets secrets = {.token_digest = orders.token_digest};
+  if (orders.authority.empty()) return secrets;
+  ASSIGN_OR_RETURN(const KeyPair pair, KeyPair::Generate());
+  Report(kPublicKeyReport, JoinFields({pair.public_key}));
+  ASSIGN_OR_RETURN(const std::string line, At("no certificate came", input.ReadLine()));
+  const std::vector<std::string> fields = SplitFields(line);
+  if (fields.size() != 1) return InvalidArgument("the launcher sent a malformed certificate");
+  secrets.authority = orders.authority;
+  secrets.certificate = fields[0];
+  secrets.key = pair.private_key;
+  secrets.is_automatic = true;
+  return secrets;
 }
 
 absl::StatusOr<std::string> ListenFlag(const KeeperOrders& orders) {
@@ -92,13 +104,15 @@ absl::StatusOr<std::string> ListenFlag(const KeeperOrders& orders) {
 }
 
 absl::StatusOr<std::unique_ptr<ChildProcess>> StartKeptWorker(const std::string& program,
-                                                              const KeeperOrders& orders) {
+                                                              const KeeperOrders& orders,
+                                                              const Secrets& secrets) {
   ASSIGN_OR_RETURN(const std::string listen, ListenFlag(orders));
   std::vector<std::string> command = {program, "worker", listen};
   if (!orders.interface.empty()) command.push_back("--interface=" + orders.interface);
   command.insert(command.end(), orders.flags.begin(), orders.flags.end());
-  return ChildProcess::Start(std::move(command),
-                             {{kTokenVariable, orders.token}, {kExitWithInputVariable, "1"}});
+  std::map<std::string, std::string> variables = VariablesOf(secrets);
+  variables[kExitWithInputVariable] = "1";
+  return ChildProcess::Start(std::move(command), variables);
 }
 
 // Says how the worker ends, unless that is for the end of the input.
@@ -122,11 +136,10 @@ std::optional<std::string> KeepUntilEnd(const ChildProcess& worker, LauncherInpu
 }  // namespace
 
 std::string EncodeOrders(const KeeperOrders& orders) {
-  std::vector<std::string> fields = {orders.token, orders.ip, orders.interface};
+  std::vector<std::string> fields = {kOrdersVersion, orders.token_digest, orders.authority,
+                                     orders.ip, orders.interface};
   fields.insert(fields.end(), orders.flags.begin(), orders.flags.end());
-  std::string line = kOrdersVersion;
-  for (const std::string& field : fields) absl::StrAppend(&line, "\t", absl::CEscape(field));
-  return line;
+  return JoinFields(fields);
 }
 
 absl::Status KeepWorker(const std::string& program) {
@@ -141,7 +154,8 @@ absl::Status KeepWorker(const std::string& program) {
   LauncherInput input;
   ASSIGN_OR_RETURN(const std::string line, At("no orders came", input.ReadLine()));
   ASSIGN_OR_RETURN(const KeeperOrders orders, DecodeOrders(line));
-  ASSIGN_OR_RETURN(const auto worker, StartKeptWorker(program, orders));
+  ASSIGN_OR_RETURN(const Secrets secrets, ObtainSecrets(orders, input));
+  ASSIGN_OR_RETURN(const auto worker, StartKeptWorker(program, orders, secrets));
   const absl::StatusOr<std::string> address =
       ReadListeningAddress(*worker, program, {kStartSeconds});
   RETURN_IF_ERROR(At("the worker", address.status()));

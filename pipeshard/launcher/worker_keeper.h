@@ -1,6 +1,9 @@
 // The keeper, `pipeshard keep-worker`, is what ssh and srun start on a host. It starts the worker
 // there, and kills it, even a frozen one, once the launcher is gone. Its first line of input is its
-// orders, so neither a secret nor a user's text passes through a command line or a remote shell.
+// orders, so no user's text passes through a command line or a remote shell.
+//
+// srun does not encrypt its streams, so they carry no secret. The keeper makes a key and reports
+// the public half, and its next line of input is the certificate.
 #pragma once
 
 #include <string>
@@ -13,12 +16,15 @@ namespace pipeshard {
 inline constexpr const char* kKeeperCommand = "keep-worker";
 
 // The keys of its reports.
+inline constexpr const char* kPublicKeyReport =
+    "public-key";  // By JoinFields, as the certificate is.
 inline constexpr const char* kListeningReport = "listening";  // HOST:PORT.
 inline constexpr const char* kSignalledReport = "signalled";  // It was told to end, as by Slurm.
 inline constexpr const char* kEndedReport = "ended";          // "exited with status 3".
 
 struct KeeperOrders {
-  std::string token;
+  std::string token_digest;
+  std::string authority;  // Its certificate. Empty if the flags name files for TLS.
   // What the worker listens on. Without either, it is where the ssh connection arrived.
   std::string ip;
   std::string interface;

@@ -82,9 +82,14 @@ absl::Status ExplainFirstCall(const absl::Status& status) {
   if (absl::StrContains(message, "Connection refused")) {
     return absl::UnavailableError("nothing listens there; is `pipeshard worker` running?");
   }
+  if (absl::StrContains(message, "handshake failed")) {
+    return absl::UnauthenticatedError(
+        "its token or TLS settings are not this launcher's; give its token in --token-file or "
+        "$PIPESHARD_TOKEN");
+  }
   if (absl::StartsWith(message, "failed to connect")) {
     return absl::UnavailableError(absl::StrCat(
-        "it is out of reach or frozen, or its TLS settings differ from these (", message, ")"));
+        "it is out of reach or frozen, or it needs a token or other TLS settings (", message, ")"));
   }
   return status;
 }

@@ -30,6 +30,8 @@ bool FunctionAccepts(proto::Function function, absl::Span<const DType> operands,
     case proto::FN_SIN:
     case proto::FN_COS:
     case proto::FN_PEAK:
+    case proto::FN_ROUND_TO_FLOAT16:
+    case proto::FN_ROUND_TO_BFLOAT16:
       return is_float && takes({result});
     case proto::FN_ADD:
     case proto::FN_SUB:
@@ -37,6 +39,7 @@ bool FunctionAccepts(proto::Function function, absl::Span<const DType> operands,
     case proto::FN_DIV:
       return is_number && takes({result, result});
     case proto::FN_POW:
+    case proto::FN_REMAINDER:
       return is_float && takes({result, result});
     case proto::FN_MAX:
     case proto::FN_MIN:

@@ -255,6 +255,7 @@ double OperationsOf(proto::Function function) {
     case proto::FN_RANDOM_UNIFORM:
       return 15;
     case proto::FN_POW:
+    case proto::FN_REMAINDER:
     case proto::FN_RANDOM_NORMAL:
       return 50;
     default:

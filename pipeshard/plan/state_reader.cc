@@ -65,4 +65,17 @@ absl::StatusOr<Tensor> StateReader::Read(const proto::State& state, Interval ele
   return piece;
 }
 
+absl::StatusOr<uint64_t> StateReader::SampleFingerprint(const proto::State& state) {
+  constexpr int64_t kPlaces = 4;
+  const int64_t count = NumElements(state.shape());
+  const int64_t length = std::min<int64_t>(count, 256);
+  std::string sample;
+  for (int64_t place = 0; place < kPlaces; ++place) {
+    const int64_t begin = (count - length) * place / (kPlaces - 1);
+    ASSIGN_OR_RETURN(const Tensor piece, Read(state, {begin, begin + length}));
+    absl::StrAppend(&sample, AsText(piece.bytes()));
+  }
+  return Fingerprint(sample) | 1;
+}
+
 }  // namespace pipeshard

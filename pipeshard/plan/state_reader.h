@@ -31,6 +31,9 @@ class StateReader {
   // Some elements of a tensor that has a source, flat and in the source's own type.
   absl::StatusOr<Tensor> Read(const proto::State& state, Interval elements);
 
+  // Of about a thousand elements from four places, which any training changes. Never 0.
+  absl::StatusOr<uint64_t> SampleFingerprint(const proto::State& state);
+
  private:
   absl::StatusOr<const InputFile*> Open(const proto::State& state);
 

@@ -1,12 +1,15 @@
 #include "pipeshard/rpc/caller.h"
 
 #include <fcntl.h>
+#include <openssl/sha.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/strip.h"
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
@@ -34,6 +37,12 @@ absl::StatusOr<std::string> ReadSecretFile(const std::string& path) {
 }
 
 }  // namespace
+
+std::string DigestOf(absl::string_view token) {
+  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest = {};
+  SHA256(reinterpret_cast<const unsigned char*>(token.data()), token.size(), digest.data());
+  return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), digest.size()});
+}
 
 absl::Status CheckToken(const std::string& token) {
   if (token.size() <= kMaxTokenBytes && std::ranges::all_of(token, absl::ascii_isgraph)) {

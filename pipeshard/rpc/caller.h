@@ -15,9 +15,18 @@ struct Secrets {
   std::string authority;  // PEM text.
   std::string certificate;
   std::string key;
+  // Whether those three come from authority.h, and not from the user's files.
+  bool is_automatic = false;
+  // For a worker that could not be told the token in private: it admits the one with this digest.
+  std::string token_digest;
 
   bool uses_tls() const { return !certificate.empty(); }
+  // The user's own TLS asks for that too, which rules out UCX.
+  bool encrypts_tensors() const { return uses_tls() && !is_automatic; }
 };
+
+// SHA-256, in hexadecimal.
+std::string DigestOf(absl::string_view token);
 
 // Refuses a token that a call cannot carry.
 absl::Status CheckToken(const std::string& token);

@@ -4,16 +4,17 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/rpc/authority.h"
 
 namespace pipeshard {
 namespace {
 
 constexpr const char* kAuthorizationKey = "authorization";
+constexpr absl::string_view kBearer = "Bearer ";
 constexpr const char* kAttemptKey = "pipeshard-attempt";
 constexpr size_t kMaxJobIdBytes = 64;
-
-std::string Authorization(const std::string& token) { return absl::StrCat("Bearer ", token); }
 
 absl::string_view Metadata(const grpc::ServerContext& context, const char* key) {
   const auto found = context.client_metadata().find(key);
@@ -77,6 +78,7 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Sec
   // A shared connection would bring along an earlier job's failures and their back-off.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   SetLiveness(arguments, use);
+  if (secrets.is_automatic) arguments.SetSslTargetNameOverride(kAutomaticTlsName);
   // With the scheme, a host that is called "unix" is still a host.
   return grpc::CreateCustomChannel(absl::StrCat("dns:///", address), ChannelCredentialsOf(secrets),
                                    arguments);
@@ -93,16 +95,24 @@ std::shared_ptr<grpc::ServerCredentials> ServerCredentialsOf(const Secrets& secr
 
 void StampCall(grpc::ClientContext& context, const Caller& caller) {
   const std::string& token = caller.secrets.token;
-  if (!token.empty()) context.AddMetadata(kAuthorizationKey, Authorization(token));
+  if (!token.empty()) context.AddMetadata(kAuthorizationKey, absl::StrCat(kBearer, token));
   if (caller.attempt.job.empty()) return;
   context.AddMetadata(kAttemptKey, absl::StrCat(caller.attempt.job, "/", caller.attempt.number));
+}
+
+absl::string_view TokenOf(const grpc::ServerContext& context) {
+  absl::string_view value = Metadata(context, kAuthorizationKey);
+  return absl::ConsumePrefix(&value, kBearer) ? value : "";
 }
 
 absl::StatusOr<Attempt> AuthenticateCall(const grpc::ServerContext& context,
                                          const Secrets& secrets) {
   // The handshake has checked the certificate, if one is needed.
-  if (!secrets.token.empty() &&
-      !EqualInConstantTime(Metadata(context, kAuthorizationKey), Authorization(secrets.token))) {
+  const bool is_admitted =
+      secrets.token_digest.empty()
+          ? secrets.token.empty() || EqualInConstantTime(TokenOf(context), secrets.token)
+          : DigestOf(TokenOf(context)) == secrets.token_digest;
+  if (!is_admitted) {
     return absl::UnauthenticatedError("the call does not carry this worker's token");
   }
   return ParseAttempt(Metadata(context, kAttemptKey));

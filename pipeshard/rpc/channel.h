@@ -22,8 +22,8 @@ enum class ChannelUse {
   kPeer,      // It carries tensors, behind which a ping may wait long.
 };
 
-// A connection of its own to HOST:PORT, made on first use. With TLS, the server's certificate must
-// name HOST.
+// A connection of its own to HOST:PORT, made on first use. With the user's TLS, the server's
+// certificate must name HOST.
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Secrets& secrets,
                                            ChannelUse use);
 
@@ -32,6 +32,9 @@ std::shared_ptr<grpc::ServerCredentials> ServerCredentialsOf(const Secrets& secr
 
 // Adds the caller's token and attempt to a call that has not started.
 void StampCall(grpc::ClientContext& context, const Caller& caller);
+
+// The one that a call carries, if any.
+absl::string_view TokenOf(const grpc::ServerContext& context);
 
 // Checks that a call has all that `secrets` ask for, and returns its attempt. The time does not
 // depend on where two tokens differ.

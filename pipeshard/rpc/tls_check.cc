@@ -4,25 +4,15 @@
 #include <openssl/pem.h>
 #include <openssl/x509.h>
 
-#include <memory>
 #include <string>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/rpc/openssl.h"
 
 namespace pipeshard {
 namespace {
-
-template <typename Object>
-using Owned = std::unique_ptr<Object, void (*)(Object*)>;
-
-// Without it, OpenSSL would ask at the terminal.
-int NoPassphrase(char* /*buffer*/, int /*size*/, int /*is_writing*/, void* /*data*/) { return -1; }
-
-Owned<BIO> ReaderOf(const std::string& text) {
-  return {BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free_all};
-}
 
 absl::StatusOr<Owned<X509>> FirstCertificate(const std::string& path, const std::string& text) {
   Owned<X509> certificate(PEM_read_bio_X509(ReaderOf(text).get(), nullptr, NoPassphrase, nullptr),

@@ -115,7 +115,9 @@ struct ProcessOptions {
   std::string address;  // HOST:PORT, where rank 0 listens and the others call.
   int rank = 0;
   int size = 1;
-  std::string token;  // The same on every rank. Any address but loopback needs one.
+  // The same on every rank. Any address but loopback needs one of 20 characters or more, from which
+  // gRPC's connections get TLS.
+  std::string token;
   // This rank's own host, as the others reach it. Empty means the host in `address`.
   std::string host;
   TransportKind transport = TransportKind::kAutomatic;

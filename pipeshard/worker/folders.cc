@@ -38,6 +38,15 @@ Folders::Folders(const std::vector<std::string>& folders) {
   }
 }
 
+bool Folders::Holds(const std::string& resolved) const {
+  return std::ranges::any_of(
+      folders_, [&](const std::string& folder) { return LiesUnder(resolved, folder); });
+}
+
+FileFence Folders::Fence() const {
+  return FileFence([this](const std::string& place) { return Holds(place); });
+}
+
 // The answer does not tell whether something exists outside the folders.
 std::string Folders::WhyForbidden(const std::string& path) const {
   if (folders_.empty()) return "the worker was given no --folder";
@@ -45,8 +54,7 @@ std::string Folders::WhyForbidden(const std::string& path) const {
   const FileCall call("looking for", path);
   std::error_code error;
   const fs::path resolved = fs::weakly_canonical(path, error);
-  const auto holds_it = [&](const std::string& folder) { return LiesUnder(resolved, folder); };
-  if (!error && std::ranges::any_of(folders_, holds_it)) return "";
+  if (!error && Holds(resolved)) return "";
   return "the worker cannot reach it under any --folder that it was given";
 }
 
@@ -71,10 +79,12 @@ std::string Folders::ObjectionToSharing(const std::string& folder,
   const std::string path = absl::StrCat(folder, "/", marker);
   if (std::string reason = WhyForbidden(folder); !reason.empty()) return reason;
   if (std::string reason = WhyForbidden(path); !reason.empty()) return reason;
-  const FileCall call("looking for", path);
-  if (access(path.c_str(), R_OK) != 0) {
-    return ErrnoMessage("the worker cannot read a file that the launcher made there");
+  const FileFence fence = Fence();
+  if (const absl::Status opened = InputFile::Open(path).status(); !opened.ok()) {
+    return absl::StrCat("the worker cannot read a file that the launcher made there: ",
+                        opened.message());
   }
+  const FileCall call("looking for", folder);
   if (access(folder.c_str(), W_OK | X_OK) != 0) {
     return ErrnoMessage("the worker cannot write there");
   }

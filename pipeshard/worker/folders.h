@@ -5,11 +5,12 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "pipeshard/base/file_fence.h"
 
 namespace pipeshard {
 
-// Each objection is empty if there is none. A path counts by where its links lead at the time of
-// the call. Thread-safe.
+// Each objection is empty if there is none. It only gives the reason: links may change, so
+// whatever then uses files does so inside the fence. Thread-safe.
 class Folders {
  public:
   // They need not exist yet. A relative one starts at the present working directory.
@@ -22,7 +23,10 @@ class Folders {
   // To exchanging files in a folder with the caller, who has just made the file `marker` there.
   std::string ObjectionToSharing(const std::string& folder, const std::string& marker) const;
 
+  FileFence Fence() const;
+
  private:
+  bool Holds(const std::string& resolved) const;
   std::string WhyForbidden(const std::string& path) const;
 
   std::vector<std::string> folders_;

@@ -16,7 +16,7 @@ namespace {
 absl::Status Stopping() { return absl::UnavailableError("the worker is stopping"); }
 
 absl::StatusOr<NetworkOptions> ReadNetworkOptions(const proto::LoadPlanRequest& request,
-                                                  const Attempt& attempt, GrpcServer& server) {
+                                                  const Caller& caller, GrpcServer& server) {
   if (request.transport() < 0 || request.transport() > static_cast<int>(TransportKind::kGrpc)) {
     return InvalidArgument("this worker has no transport number ", request.transport());
   }
@@ -25,7 +25,7 @@ absl::StatusOr<NetworkOptions> ReadNetworkOptions(const proto::LoadPlanRequest& 
                         .host = request.host(),
                         .address = request.address(),
                         .server = &server,
-                        .caller = {server.secrets(), attempt}};
+                        .caller = caller};
 }
 
 // Without a word from the launcher, the devices keep to cores if they fill this worker's.
@@ -39,7 +39,7 @@ std::vector<int> CoresToKeep(const proto::LoadPlanRequest& request) {
 
 }  // namespace
 
-absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, const Attempt& attempt,
+absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, const Caller& caller,
                            GrpcServer& server, proto::LoadPlanResponse& response) {
   ASSIGN_OR_RETURN(Plan plan, PlanAccess::Parse(request.plan()));
   ExecutorOptions options = {.host = request.host(),
@@ -50,7 +50,7 @@ absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, const Attempt&
   RETURN_IF_ERROR(CheckExecutorOptions(plan, options));
   const auto& devices = PlanAccess::Message(plan).devices_per_host();
   RETURN_IF_ERROR(ReserveDescriptors(devices.size(), devices[request.host()]));
-  ASSIGN_OR_RETURN(const NetworkOptions network, ReadNetworkOptions(request, attempt, server));
+  ASSIGN_OR_RETURN(const NetworkOptions network, ReadNetworkOptions(request, caller, server));
 
   const std::lock_guard loading(loading_);
   if (closed_) return Stopping();

@@ -13,9 +13,9 @@ namespace pipeshard {
 class JobSlot {
  public:
   // Ends the present job and frees its memory, and then loads the new one. A bad request leaves the
-  // present job alone.
-  absl::Status Load(const proto::LoadPlanRequest& request, const Attempt& attempt,
-                    GrpcServer& server, proto::LoadPlanResponse& response);
+  // present job alone. The job calls its peers as `caller`.
+  absl::Status Load(const proto::LoadPlanRequest& request, const Caller& caller, GrpcServer& server,
+                    proto::LoadPlanResponse& response);
 
   // The job lives until `use` returns. Only the attempt that loaded it may use it.
   absl::Status With(const Attempt& attempt, absl::FunctionRef<absl::Status(HostJob&)> use);

@@ -80,7 +80,9 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
   grpc::Status LoadPlan(ServerContext* context, const proto::LoadPlanRequest* request,
                         proto::LoadPlanResponse* response) override {
     return Serve(*context, "LoadPlan", [&](const Attempt& attempt) {
-      return slot_.Load(*request, attempt, *server_.get(), *response);
+      Caller caller = {secrets_, attempt};
+      if (!secrets_.token_digest.empty()) caller.secrets.token = std::string(TokenOf(*context));
+      return slot_.Load(*request, caller, *server_.get(), *response);
     });
   }
 
@@ -123,6 +125,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
     return ServeJob(*context, "SaveTiles", [&](HostJob& job) {
       response->set_failure(folders_.ObjectionTo(request->path()));
       if (!response->failure().empty()) return absl::OkStatus();
+      const FileFence fence = folders_.Fence();
       return job.SaveTiles(*request, is_cancelled, *response);
     });
   }
@@ -133,6 +136,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
     return ServeJob(*context, "RestoreState", [&](HostJob& job) {
       response->set_damage(folders_.ObjectionToReading(request->checkpoint()));
       if (!response->damage().empty()) return absl::OkStatus();
+      const FileFence fence = folders_.Fence();
       return job.RestoreState(*request, is_cancelled, *response);
     });
   }

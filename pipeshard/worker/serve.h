@@ -14,7 +14,7 @@ namespace pipeshard {
 
 struct WorkerOptions {
   std::string listen;                // HOST:PORT; port 0 picks a free one.
-  Secrets secrets;                   // Any address but loopback needs a token or TLS.
+  Secrets secrets;                   // Any address but loopback needs TLS.
   std::vector<std::string> folders;  // It touches files only under these.
   std::optional<int> cpu_devices;    // The most that it offers. By default, any number.
   // Whether a launcher has started it for one job, and ends it. It then waits for a launcher that

@@ -3,7 +3,9 @@
 #include <sys/stat.h>
 
 #include <filesystem>
+#include <fstream>
 
+#include "pipeshard/base/file_fence.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
 
@@ -23,6 +25,28 @@ class Files : public testing::Test {
   ScratchFolder folder_;
   const std::string path_ = folder_.Write("file", "old");
 };
+
+TEST_F(Files, NoLinkLeadsPastAFence) {
+  namespace fs = std::filesystem;
+  const std::string inside = ResolvePath(folder_.Path("inside"));
+  fs::create_directories(inside + "/draft");
+  const FileFence fence([&](const std::string& place) { return place.starts_with(inside); });
+  ASSERT_OK_AND_ASSIGN(const auto file, AtomicFile::Create(inside + "/draft/file", 3));
+  ASSERT_OK(file->Write(0, AsBytes("new")));
+
+  fs::rename(inside + "/draft", inside + "/moved");
+  fs::create_directory_symlink(folder_.Path(""), inside + "/draft");
+  ASSERT_OK(file->Commit());
+  EXPECT_OK(InputFile::Open(inside + "/moved/file"));
+  EXPECT_TRUE(IsRefused(InputFile::Open(inside + "/draft/file"), "leads out"));
+  EXPECT_TRUE(IsRefused(AtomicFile::Create(inside + "/draft/file", 3), "leads out"));
+  fs::create_symlink(path_, inside + "/link");
+  EXPECT_TRUE(IsRefused(InputFile::Open(inside + "/link"), "leads out"));
+  EXPECT_TRUE(IsRefused(AtomicFile::Create(inside + "/link", 3), "leads out"));
+  std::string contents;
+  std::ifstream(path_) >> contents;
+  EXPECT_EQ(contents, "old");
+}
 
 TEST_F(Files, AnAtomicFileAppearsOnCommit) {
   ASSERT_OK_AND_ASSIGN(const auto file, AtomicFile::Create(path_, 5));

@@ -55,8 +55,8 @@ def write_pairs(path, inputs, labels=None):
     return write_tensors(path, {"x": ("F32", shape, inputs), "labels": ("F32", shape, labels)})
 
 
-def npy_header(descr, shape, version=1):
-    text = f"{{'descr': {descr!r}, 'fortran_order': False, 'shape': {shape}, }}\n".encode()
+def npy_header(descr, shape, version=1, fortran=False):
+    text = f"{{'descr': {descr!r}, 'fortran_order': {fortran}, 'shape': {shape}, }}\n".encode()
     length = struct.pack("<H" if version == 1 else "<I", len(text))
     return b"\x93NUMPY" + bytes([version, 0]) + length + text
 

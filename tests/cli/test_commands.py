@@ -87,11 +87,11 @@ class TrainTest(ProgramTest):
         want = {"w": ("F32", [2, 2], [0.75, 0, 0, 1]), "spare": ("F32", [2], [5, 6])}
         self.assertEqual(read_tensors(self.weights), want)
 
-    def test_unshifted_labels_get_a_warning(self):
+    def test_unshifted_labels_are_refused(self):
         ids = ("I64", [1, 8], list(range(8)))
         data = write_tensors(self.folder / "data.safetensors", {"input_ids": ids, "labels": ids})
         train = ["train", TINY_GPT, "--data", data]
-        self.assertIn("warning: the labels equal 'input_ids'", self.call(*train).stderr)
+        self.assert_refused(train, "labels of the data equal 'input_ids'", "--loss next-token")
         self.assertNotIn("warning", self.call(*train, "--loss", "next-token").stderr)
 
     def test_metrics_can_share_standard_output(self):

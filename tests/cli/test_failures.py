@@ -52,12 +52,13 @@ class RunningJobTest(ProgramTest):
         children = [pid for pid, parent in live_processes().items() if parent == self.job.pid]
         self.workers = in_host_order(children)
 
-    def assert_ends_cleanly(self, status):
+    def assert_ends_cleanly(self, status, saves=False):
         """Within 10 s, with no worker and no half-written file left. Returns standard error."""
         _, errors = self.job.communicate(timeout=10)
         self.assertEqual(self.job.returncode, status, errors)
         wait_until(lambda: live_processes().keys().isdisjoint(self.workers), seconds=5)
-        self.assertEqual(set(self.files()), {self.book, self.metrics, self.weights})
+        spare = [self.folder / f"weights.step-{self.steps_taken()}.safetensors"] * saves
+        self.assertEqual(set(self.files()), {self.book, self.metrics, self.weights, *spare})
         self.assertEqual(self.weights.read_text(), "earlier weights")
         self.assertEqual(read_metrics(self.metrics)[-1]["step"], self.steps_taken())
         return errors
@@ -89,11 +90,11 @@ class RunningJobTest(ProgramTest):
 
     def test_ctrl_c(self):
         self.job.send_signal(signal.SIGINT)
-        self.assertIn("interrupted", self.assert_ends_cleanly(-signal.SIGINT))
+        self.assertIn("interrupted", self.assert_ends_cleanly(-signal.SIGINT, saves=True))
 
     def test_a_terminated_launcher(self):
         self.job.terminate()
-        self.assert_ends_cleanly(-signal.SIGTERM)
+        self.assert_ends_cleanly(-signal.SIGTERM, saves=True)
 
     def test_a_killed_launcher(self):
         self.job.kill()
@@ -101,7 +102,7 @@ class RunningJobTest(ProgramTest):
 
     def test_data_that_is_truncated(self):
         self.book.write_text("")
-        self.assertIn("book.txt was truncated", self.assert_ends_cleanly(1))
+        self.assertIn("book.txt was truncated", self.assert_ends_cleanly(1, saves=True))
 
 
 class SuspendedJobTest(ProgramTest):

@@ -117,7 +117,8 @@ class ResumeTest(ProgramTest):
         self.assert_refused([*resume, "--batch", 4], "batch")
         self.assert_refused([*resume, "--optimizer", "lamb"], "lamb", "adamw")
         self.assert_refused([*resume, "--seed", 1], "seed")
-        self.assert_refused([word for word in resume if word != "--shuffle"], "order of the rows")
+        in_order = [word.replace("shuffle", "shuffle=false") for word in map(str, resume)]
+        self.assert_refused(in_order, "order of the rows")
         self.assert_refused([*resume, "--data", self.book], "number of rows")
         self.assertIn("past the last step", self.call(*resume, "--steps", 1, status=2).stderr)
         self.book.write_text(self.book.read_text().replace("fox", "cat", 1))
@@ -141,7 +142,7 @@ class ResumeTest(ProgramTest):
         sgd = [*self.train, "--resume", "--optimizer", "sgd"]
         self.call(*sgd, "--momentum", 0.9, "--steps", 1)
         self.assert_refused([*sgd, "--momentum", 0.5], "momentum is 0.9 there and 0.5 here")
-        self.assert_refused(sgd, "momentum is 0.9 there and 0 here")
+        self.assert_refused([*sgd, "--momentum", 0], "momentum is 0.9 there and 0 here")
 
     def test_train_and_run_resume_each_other(self):
         betas = ["--betas", "0.8,0.9"]

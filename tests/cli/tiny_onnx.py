@@ -2,7 +2,7 @@
 
 import struct
 
-FLOAT = 1
+FLOAT, INT64 = 1, 7
 
 
 def varint(value):
@@ -24,9 +24,9 @@ def node(name, op, inputs, output):
     return repeated(1, inputs) + field(2, output) + field(3, name) + field(4, op)
 
 
-def float_value(name, shape):
+def tensor_value(name, shape, kind=FLOAT):
     dims = [field(1 if isinstance(size, int) else 2, size) for size in shape]
-    return field(1, name) + field(2, field(1, field(1, FLOAT) + field(2, repeated(1, dims))))
+    return field(1, name) + field(2, field(1, field(1, kind) + field(2, repeated(1, dims))))
 
 
 def floats(values):
@@ -41,10 +41,16 @@ def weight(name, shape, values=None, location=None):
     return head + field(13, field(1, "location") + field(2, location)) + field(14, 1)
 
 
-def write_model(path, nodes, weights, shape, output_shape=None):
+def constant(name, shape, values):
+    value = field(1, "value") + field(5, weight(name, shape, values))
+    return node(name, "Constant", [], name) + field(5, value)
+
+
+def write_model(path, nodes, weights, shape, output_shape=None, input_type=FLOAT):
     """A model from x to y, which by default has the same shape."""
     graph = repeated(1, nodes) + repeated(5, weights)
-    graph += field(11, float_value("x", shape)) + field(12, float_value("y", output_shape or shape))
+    graph += field(11, tensor_value("x", shape, input_type))
+    graph += field(12, tensor_value("y", output_shape or shape))
     path.write_bytes(field(1, 8) + field(7, graph) + field(8, field(2, 18)))
     return path
 

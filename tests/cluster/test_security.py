@@ -1,5 +1,6 @@
 """Tokens and mutual TLS, and where secrets may not appear."""
 
+import os
 import re
 import shutil
 import socket
@@ -8,6 +9,7 @@ import struct
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 from cluster_support import ClusterTest, skip_or_fail
 from daemons import environment_with, write_cluster
@@ -133,10 +135,11 @@ class TlsTest(SecurityTest):
         return {name for name, raw in secrets.items() if any(raw in each for each in streams)}
 
     def test_nothing_shows_on_the_wire_and_no_tensor_goes_around_it(self):
-        plain = self.start_pair()
-        expected, with_ucx = self.record(plain)
-        self.assertEqual(self.secrets_in(with_ucx), {"token", "weights", "data"})
-        _, with_tensors = self.record(plain, "--transport", "grpc")
+        with mock.patch.dict(os.environ, environment_with(None), clear=True):
+            plain = self.start_pair(token=None)
+            expected, with_ucx = self.record(plain)
+            self.assertEqual(self.secrets_in(with_ucx), {"weights", "data"})
+            _, with_tensors = self.record(plain, "--transport", "grpc")
         tensor_bytes = sum(map(len, with_tensors)) - sum(map(len, with_ucx))
         self.assertGreater(tensor_bytes, 100_000)
 

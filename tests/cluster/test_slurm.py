@@ -1,8 +1,13 @@
 """Jobs that ask a real Slurm for their nodes."""
 
 import os
+import re
+import shutil
 import signal
+import socket
+import ssl
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from slurm_jobs import ALL_STATES, SlurmCase
@@ -29,6 +34,29 @@ class AllocationTest(SlurmCase):
         self.assertEqual(self.slurm.jobs("%T %D %C", ALL_STATES), ["COMPLETED 2 4"])
         self.assertEqual(self.steps_taken(), 5)
         self.assert_trained_as_one_device()
+
+    def test_only_public_keys_pass_through_srun_and_workers_ask_for_a_certificate(self):
+        record, wrapper = self.private / "record", self.private / "bin/srun"
+        wrapper.parent.mkdir()
+        tee = f"tee -a {record}"
+        wrapper.write_text(f'#!/bin/sh\n{tee} | {shutil.which("srun")} "$@" 2>&1 | {tee}\n')
+        wrapper.chmod(0o755)
+        os.environ["PATH"] = f"{wrapper.parent}:{os.environ['PATH']}"
+        self.train(*self.two_nodes)
+        text = record.read_text()
+        self.assertEqual(set(re.findall(r"BEGIN ([A-Z ]+)", text)), {"CERTIFICATE", "PUBLIC KEY"})
+        words = {word for word in text.split() if re.fullmatch(r"[0-9a-f]{32,}", word)}
+        (digest,) = words  # The token itself would be shorter.
+        self.assertEqual(len(digest), 64)
+
+        context = ssl.create_default_context()
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.set_alpn_protocols(["h2"])
+        host, port = re.search(r"listening (\S+):(\d+)", text).groups()
+        with context.wrap_socket(socket.create_connection((host, port), timeout=60)) as connection:
+            self.assertIn(b"pipeshard authority", connection.getpeercert(binary_form=True))
+            with suppress(ssl.SSLError, ConnectionError):
+                self.assertEqual(connection.recv(9), b"")
 
     def test_no_allocation_exists_while_compiling(self):
         model = ["gpt:layers=12,hidden=64,heads=4,seq=8", "--data", self.book]
@@ -61,9 +89,6 @@ class AllocationTest(SlurmCase):
             worker = self.worker_on(node)
             self.assertEqual(variables_of(worker)["CUDA_VISIBLE_DEVICES"], "0")
             self.assertIn("--interface=lo", words_of(worker, "cmdline"))
-        token = variables_of(worker)["PIPESHARD_TOKEN"]
-        for pid in self.processes():
-            self.assertNotIn(token, " ".join(words_of(pid, "cmdline")))
 
     def test_time_in_the_queue_counts_against_no_deadline(self):
         job = self.queue("train", *self.model, *self.two_nodes, "--steps", 2, "--timeout", 8)

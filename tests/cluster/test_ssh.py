@@ -56,14 +56,14 @@ class SshTest(SshCase):
         self.assertEqual(read_tensors(self.folder / "far"), read_tensors(self.folder / "near"))
         self.assertEqual([h.log.read_text().count("Accepted") for h in self.hosts], [2, 2])
 
-    def test_the_token_is_on_no_command_line_and_in_no_log(self):
+    def test_each_worker_has_its_own_key_which_is_on_no_command_line_and_in_no_log(self):
         self.train(*self.pipeline)
-        (token,) = {variables_of(pid)["PIPESHARD_TOKEN"] for pid in self.workers()}
-        self.assertGreaterEqual(len(token), 32)
-        for pid in self.processes():
-            self.assertNotIn(token, " ".join(words_of(pid, "cmdline")))
-        for log in self.private.glob("*.log"):
-            self.assertNotIn(token, log.read_text())
+        secrets = [variables_of(pid)["PIPESHARD_JOB_SECRETS"] for pid in self.workers()]
+        keys = {secret.partition("PRIVATE KEY-----")[2].split("\\n")[2] for secret in secrets}
+        self.assertEqual(len(keys), 2)
+        texts = [" ".join(words_of(pid, "cmdline")) for pid in self.processes()]
+        for text in [*texts, *(log.read_text() for log in self.private.glob("*.log"))]:
+            self.assertFalse(any(key in text for key in keys))
 
     def test_paths_stay_plain_words(self):
         odd = "-a b'c\"d $(touch made) `touch made`;\\!\t\n*"

@@ -1,8 +1,11 @@
-"""Certificates for tests, and a relay on loopback that records what passes through it."""
+"""Certificates for tests, and two ways to record traffic: a relay, and a capture."""
 
 import socket
+import struct
 import subprocess
+import sys
 import threading
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -34,6 +37,48 @@ class Authority:
 
 def openssl(*words: str | Path) -> None:
     subprocess.run(["openssl", *words], check=True, capture_output=True)
+
+
+class Capture:
+    """Inside a `with` block, records the IPv4 packets of the namespace that `enter` enters."""
+
+    _RECORD = """
+import socket, sys
+tap = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(3))
+tap.setsockopt(socket.SOL_SOCKET, 33, 1 << 26)  # SO_RCVBUFFORCE
+out = open(sys.argv[1], "wb", buffering=0)
+print(flush=True)
+while packet := tap.recv(1 << 17):
+    out.write(len(packet).to_bytes(4, "big") + packet)
+"""
+
+    def __init__(self, enter: Sequence[str], path: Path) -> None:
+        self._command = [*enter, sys.executable, "-c", self._RECORD, str(path)]
+        self._path = path
+
+    def __enter__(self) -> Self:
+        self._process = subprocess.Popen(self._command, stdout=subprocess.PIPE)
+        assert self._process.stdout and self._process.stdout.readline()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._process:
+            self._process.kill()
+
+    def streams(self, ports: Collection[int] | None = None) -> list[bytes]:
+        """What went each way of each TCP connection, or of those to one of `ports`."""
+        raw = memoryview(self._path.read_bytes())
+        found: dict[tuple[bytes, int, int], bytearray] = {}
+        while len(raw) > 4:
+            size = int.from_bytes(raw[:4], "big")
+            packet, raw = raw[4 : 4 + size], raw[4 + size :]
+            if len(packet) < 40 or packet[0] != 0x45 or packet[9] != socket.IPPROTO_TCP:
+                continue
+            source, target = struct.unpack_from(">HH", packet, 20)
+            if ports is None or source in ports or target in ports:
+                key = (bytes(packet[12:20]), source, target)
+                found.setdefault(key, bytearray()).extend(packet[20 + 4 * (packet[32] >> 4) :])
+        return [bytes(stream) for stream in found.values() if stream]
 
 
 class Relay:

@@ -35,6 +35,21 @@ std::vector<double> ComputeSeconds(const proto::Plan& plan, const VirtualMesh& m
   return seconds;
 }
 
+// Checkpoints hold it. If it has to change, so must its name in compile.cc.
+TEST(Compile, ABuiltModelKeepsItsFingerprint) {
+  const auto fact_of = [](Value (*last)(Value)) {
+    const proto::Plan plan = MessageOf(Compile(LinearModel(last), Mesh(1, 1)));
+    return absl::StrCat(plan.model_facts(0).name(), ": ", plan.model_facts(0).value());
+  };
+  const auto every_layer = [](Value y) {
+    const Value scale = Broadcast(ScalarLike(y, 1), {2});
+    const Value x = Reshape(RmsNorm(LayerNorm(y, scale), scale), {4, 1, 2, 1});
+    return Softmax(Mean(Dropout(GeluTanh(Gelu(Silu(Relu(Attention(x, x, x))))), 0.5), {1}));
+  };
+  EXPECT_EQ(fact_of(every_layer), "the fingerprint (1) of the model's ops: 348bc333520bbb11");
+  EXPECT_NE(fact_of(Tanh), fact_of(Sigmoid));
+}
+
 TEST(Compile, TheSameInputsGiveTheSameBytes) {
   const Training training = SmallGpt();
   const std::string first = PlanAccess::Serialize(MessageOf(Compile(training, Mesh(2, 2))));

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "pipeshard/compiler/evaluate.h"
+#include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/passes/autodiff.h"
 #include "tests/support/op_cases.h"
 #include "tests/support/random_values.h"
@@ -155,6 +157,30 @@ TEST(Builder, TheFirstMistakeNamesTheOpAndItsShapes) {
   const Value x = graph.Input("x", {DType::kFloat32, {8, 3}});
   graph.Output("y", Relu(MatMul(x, graph.Weight("w", {4, 2}, {}))));
   EXPECT_TRUE(IsRefused(graph.status(), "matmul(float32[8,3], float32[4,2])"));
+}
+
+// The gradient of the sum of f'(x), at x = {1, 2}.
+absl::StatusOr<Array> SecondDerivative(Value (*function)(Value)) {
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {1, 1, 1, 2}});
+  const Value first = Differentiate(SumAll(function(x)), {x})[0];
+  const Value second = Differentiate(SumAll(first), {x})[0];
+  RETURN_IF_ERROR(graph.status());
+  const auto read = [&](const Node& /*input*/) { return Array(Tensor::Floats(x.shape(), {1, 2})); };
+  return Evaluator(ModuleOf(graph), read, Evaluator::Precision::kDevice)
+      .Evaluate(Module::IdOf(second));
+}
+
+TEST(Autodiff, ASecondDerivativeIsRightOrRefused) {
+  EXPECT_EQ(SecondDerivative([](Value x) { return x * x * x; })->values,
+            (std::vector<double>{6, 12}));
+  EXPECT_EQ(SecondDerivative([](Value x) { return x * x * Detach(x); })->values,
+            (std::vector<double>{2, 4}));
+  for (const auto function : std::initializer_list<Value (*)(Value)>{
+           Softmax, [](Value x) { return RmsNorm(x, Broadcast(ScalarLike(x, 1), {2})); },
+           [](Value x) { return Attention(Detach(x), Detach(x), x * x); }}) {
+    EXPECT_TRUE(IsRefused(SecondDerivative(function), "no second derivative"));
+  }
 }
 
 TEST(Builder, AShapeThatOverflowsIsRefused) {

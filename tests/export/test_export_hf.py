@@ -17,7 +17,7 @@ from unittest import mock
 import onnx
 import torch
 import transformers as hf
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
 import export_hf  # noqa: E402
@@ -55,7 +55,7 @@ class ExportTest(unittest.TestCase):
 
     def check_training(self, model, loss):
         onnx.checker.check_model(self.folder / "model.onnx")
-        model.config.save_pretrained(self.folder / "tuned")
+        (self.folder / "tuned").mkdir()
         losses = self.losses(f"--loss {loss} --lr 0.1 --steps 3 --save tuned/model.safetensors")
         self.assertEqual(len(losses), 3)
         optimizer = torch.optim.SGD(model.float().eval().parameters(), lr=0.1)
@@ -82,9 +82,8 @@ class ExportTest(unittest.TestCase):
             parameter.data = parameter.data.bfloat16()
         model.save_pretrained(self.folder, max_shard_size="4KB")
         self.assertEqual(self.export("--seq 8 --labels")[0], 0)
-        self.check_training(model, "model")
-        saved = load_file(self.folder / "tuned/model.safetensors")
-        self.assertEqual({tensor.dtype for tensor in saved.values()}, {torch.bfloat16})
+        tuned = self.check_training(model, "model")
+        torch.testing.assert_close(tuned.state_dict(), model.state_dict())
 
     def test_gpt2_without_its_prefix(self):
         model = self.gpt2()
@@ -94,11 +93,12 @@ class ExportTest(unittest.TestCase):
         torch.testing.assert_close(tuned.state_dict(), model.state_dict())
 
     def test_a_classifier_with_padding(self):
-        config = hf.BertConfig(**SIZES, intermediate_size=24, num_labels=3, pad_token_id=None)
+        config = hf.BertConfig(**SIZES, intermediate_size=24, num_labels=3)
         model = hf.BertForSequenceClassification(config)
         model.save_pretrained(self.folder)
         self.data["labels"] = torch.tensor([0, 2, 1, 2])
         self.data["attention_mask"] = torch.ones(4, 8, dtype=torch.long).tril(4)
+        self.data["input_ids"][:, 1] = config.pad_token_id
         self.assertEqual(self.export("--seq 8 --attention-mask --labels")[0], 0)
         self.check_training(model, "model")
 

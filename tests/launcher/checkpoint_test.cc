@@ -107,6 +107,26 @@ class CheckpointTest : public testing::Test {
   const Plan plan_ = SmallPlan();
 };
 
+TEST_F(CheckpointTest, ARateThatIsLeftOutIsTheCheckpoints) {
+  LaunchOptions options = Resuming();
+  for (const std::optional<double> given : {std::optional(0.003), std::optional<double>(), {}}) {
+    options.lr = given;
+    ASSERT_OK_AND_ASSIGN(Job job, Launch(SmallPlan(), options));
+    EXPECT_EQ(job.Step({{"x", Wave({4, 4}, 0)}, {"labels", Wave({4, 2}, 1)}})->lr, 0.003);
+    ASSERT_OK(job.SaveCheckpoint());
+  }
+}
+
+TEST_F(CheckpointTest, OneOfAStepThatWasNotFiniteReplacesNoOther) {
+  ASSERT_OK_AND_ASSIGN(Job job,
+                       Launch(SmallPlan(), {.checkpoints = {.folder = folder_, .keep = 1}}));
+  Train(job, 1);
+  ASSERT_OK(job.SaveCheckpoint());
+  ASSERT_OK(job.Step({{"x", Wave({4, 4}, NAN)}, {"labels", Wave({4, 2}, 1)}}));
+  ASSERT_OK(job.SaveCheckpoint());
+  EXPECT_THAT(Entries(), ElementsAre(".lock", "step-00000001", "step-00000002"));
+}
+
 TEST_F(CheckpointTest, AdamWSavedOnTwoDevicesResumesOnFourAndOnOne) {
   const Plan two = GptPlan(2, 1, {.stages = 1, .sharding = Sharding::kTensor});
   LaunchOptions options = Resuming();
@@ -192,10 +212,9 @@ TEST_F(CheckpointTest, KeepsTheNewestAndPassesOverEachKindOfDamage) {
                                      "step-00000004.damaged", "step-00000005.damaged"));
   fs::resize_file(File(4, "host-0.safetensors"), fs::file_size(File(4, "host-0.safetensors")) - 1);
   FlipByte(File(3, "host-0.safetensors"), 1);
-  ASSERT_OK_AND_ASSIGN(Job job, Launch(plan_, Resuming()));
-  EXPECT_THAT(job.notes(),
-              ElementsAre(HasSubstr("checksum"), HasSubstr("truncated"), HasSubstr("afresh")));
-  EXPECT_THAT(Train(job, 2), ElementsAre(losses[0], losses[1]));
+  const std::set<std::string> before = Entries();
+  EXPECT_TRUE(IsRefused(Launch(plan_, Resuming()), "every checkpoint is damaged"));
+  EXPECT_EQ(Entries(), before);
 }
 
 TEST_F(CheckpointTest, RefusesAnotherRunAndDeletesNothing) {

@@ -73,11 +73,14 @@ TEST_F(DataFileTest, NamesEveryWrongTensorAndWhatTheFileHas) {
   EXPECT_TRUE(IsRefused(data, "found 'ids' int64[1,2], 'y' int64[3,3]"));
 }
 
-TEST_F(DataFileTest, RefusesFloatsScalarsAndUnequalOrNoRows) {
+TEST_F(DataFileTest, RefusesFractionsScalarsAndUnequalOrNoRows) {
   const auto with_labels = [&](const Tensor& labels) {
     return OpenTensors({{"ids", counting_}, {"labels", labels}});
   };
-  EXPECT_TRUE(IsRefused(with_labels(counting_.As(DType::kFloat32)), "'labels' holds floats"));
+  Tensor floats = counting_.As(DType::kFloat32);
+  EXPECT_OK(with_labels(floats)->CheckFirstRows(2));
+  floats.elements<float>()[4] = 0.5;
+  EXPECT_TRUE(IsRefused(with_labels(floats)->CheckFirstRows(2), "holds floats, and row 1 has 0.5"));
   EXPECT_TRUE(IsRefused(with_labels(Tensor::Integers({}, {1})), "'labels' has the wrong shape"));
   EXPECT_TRUE(IsRefused(with_labels(Tensor::Integers({1, 3}, {1, 2, 3})), "1 row and 'ids' has 3"));
   EXPECT_TRUE(IsRefused(with_labels(Tensor::Integers({0, 3}, {})), "'labels' has no rows"));
@@ -166,10 +169,11 @@ TEST(ShuffledRowTest, EveryPairOfRowsComesFirstAboutEquallyOften) {
   for (const auto& [pair, count] : counts) EXPECT_NEAR(count, 1000, 150);  // 5 deviations.
 }
 
-TEST(FindInputEqualToLabelsTest, LooksPastIgnoredLabels) {
-  const auto find = [](const std::vector<int64_t>& labels) {
-    return FindInputEqualToLabels({{"ids", Tensor::Integers({1, 3}, {4, 5, 6})},
-                                   {"labels", Tensor::Integers({1, 3}, labels)}});
+TEST_F(DataFileTest, LabelsThatRepeatAnInputAreFoundPastIgnoredOnes) {
+  const auto find = [&](const std::vector<int64_t>& labels) {
+    const NamedTensors rows = {{"ids", Tensor::Integers({1, 3}, {4, 5, 6})},
+                               {"labels", Tensor::Integers({1, 3}, labels)}};
+    return OpenTensors(rows)->FindInputEqualToLabels().value();
   };
   EXPECT_EQ(find({4, 5, -100}), "ids");
   EXPECT_EQ(find({5, 6, -100}), std::nullopt);

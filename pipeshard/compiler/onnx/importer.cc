@@ -5,11 +5,15 @@
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/file.h"
 #include "pipeshard/compiler/onnx.h"
+#include "pipeshard/compiler/onnx/aten_rules.h"
 #include "pipeshard/compiler/onnx/initializers.h"
 #include "pipeshard/compiler/onnx/inputs.h"
+#include "pipeshard/compiler/onnx/lost_calls.h"
 #include "pipeshard/compiler/onnx/lost_weights.h"
+#include "pipeshard/compiler/onnx/mutations.h"
 #include "pipeshard/compiler/onnx/node.h"
 #include "pipeshard/compiler/passes/rebuild.h"
+#include "pipeshard/plan/state_reader.h"
 
 namespace pipeshard {
 namespace onnx {
@@ -59,11 +63,13 @@ absl::Status CheckSupported(const GraphProto& graph, const Nodes& live) {
 
 class Importer {
  public:
-  Importer(const ModelFile& file, Module& module) : file_(file), module_(module) {}
+  Importer(const ModelFile& file, Module& module)
+      : file_(file), module_(module), scope_{module, file.opset}, copies_(file.model.graph()) {}
 
   absl::Status Run(const OnnxOptions& options) {
     const GraphProto& graph = file_.model.graph();
     if (graph.output().empty()) return InvalidArgument("the model has no output");
+    RETURN_IF_ERROR(CheckNoMutations(graph));
     const Nodes nodes = LiveNodes(graph, needed_);
     RETURN_IF_ERROR(CheckSupported(graph, nodes));
     RETURN_IF_ERROR(AddSources(options));
@@ -84,17 +90,19 @@ class Importer {
     ASSIGN_OR_RETURN(const auto inputs, BindInputs(file_.model.graph(), options));
     for (const BoundInput& input : inputs) {
       module_.set_origin({.name = input.name});
-      bindings_[input.name] = {AddInput(module_, input.name, input.type)};
+      copies_.NoteInput(input.name, input.type.shape);
+      const TensorType computed = {ComputeType(input.type.dtype), input.type.shape};
+      scope_.bindings[input.name] = {.tensor = AddInput(module_, input.name, computed),
+                                     .declared = input.type.dtype};
     }
     RETURN_IF_ERROR(module_.status());
-    ASSIGN_OR_RETURN(const auto initializers, AddInitializers(file_, module_));
-    for (const auto& [name, value] : initializers) bindings_[name] = {value};
+    RETURN_IF_ERROR(AddInitializers(file_, scope_));
     return module_.status();
   }
 
   absl::StatusOr<Binding> Find(const std::string& name, bool is_sequence) const {
-    const auto found = bindings_.find(name);
-    if (found == bindings_.end()) {
+    const auto found = scope_.bindings.find(name);
+    if (found == scope_.bindings.end()) {
       return InvalidArgument("nothing before it defines '", name, "'; if that is a weight, export ",
                              "with export_params=True");
     }
@@ -112,6 +120,7 @@ class Importer {
     for (int i = 0; i < node.input_size(); ++i) {
       if (node.input(i).empty() && i >= op.min_inputs) continue;
       ASSIGN_OR_RETURN(inputs[i], Find(node.input(i), i == 0 && op.takes_sequence));
+      ASSIGN_OR_RETURN(inputs[i].tensor, copies_.Restore(node, node.input(i), inputs[i].tensor));
     }
     return inputs;
   }
@@ -119,20 +128,30 @@ class Importer {
   absl::StatusOr<std::vector<Binding>> Translate(const NodeProto& proto) {
     const OpEntry& op = *FindOp(proto);
     ASSIGN_OR_RETURN(std::vector<Binding> inputs, InputsOf(proto, op));
-    OnnxNode node(proto, file_.opset, module_, std::move(inputs));
+    OnnxNode node(proto, scope_, std::move(inputs));
     std::vector<Binding> outputs(1);
     if (op.make_sequence) {
       ASSIGN_OR_RETURN(outputs[0].sequence, op.make_sequence(node));
     } else {
-      ASSIGN_OR_RETURN(outputs[0].tensor, op.translate(node));
+      ASSIGN_OR_RETURN(const Value plain, op.translate(node));
+      RETURN_IF_ERROR(module_.status());
+      ASSIGN_OR_RETURN(outputs[0].tensor, ObeyAtenCall(node, plain));
     }
     RETURN_IF_ERROR(module_.status());
     RETURN_IF_ERROR(node.CheckAllAttributesRead());
     for (Value value : node.later_outputs()) outputs.push_back({value});
+    for (Binding& output : outputs) {
+      output.declared =
+          op.make_sequence ? node.DeclaredType(0) : node.DeclaredTypeOf(output.tensor);
+      output.producer = &proto;
+    }
     return outputs;
   }
 
   absl::Status AddNode(const NodeProto& node) {
+    const auto source = scope_.bindings.find(node.output(0));
+    if (source != scope_.bindings.end() && source->second.producer == &node)
+      return absl::OkStatus();
     ASSIGN_OR_RETURN(std::vector<Binding> outputs, Translate(node));
     for (int i = 0; i < node.output_size(); ++i) {
       const std::string& name = node.output(i);
@@ -140,7 +159,7 @@ class Importer {
       if (i >= std::ssize(outputs)) {
         return InvalidArgument("its optional output '", name, "' is not supported");
       }
-      if (!bindings_.emplace(name, std::move(outputs[i])).second) {
+      if (!scope_.bindings.emplace(name, std::move(outputs[i])).second) {
         return InvalidArgument("'", name, "' is defined twice");
       }
     }
@@ -149,9 +168,20 @@ class Importer {
 
   const ModelFile& file_;
   Module& module_;
+  Scope scope_;
+  LostCopies copies_;
   std::set<std::string> needed_;
-  std::map<std::string, Binding> bindings_;
 };
+
+// The model's fingerprint covers only its own file. Data that is absent can still be planned for.
+void NoteExternalData(ModuleTables& tables) {
+  StateReader reader(tables.model_path);
+  for (StateEntry& entry : tables.state) {
+    proto::State& state = entry.description;
+    if (state.file_range().file().empty()) continue;
+    state.set_source_fingerprint(reader.SampleFingerprint(state).value_or(0));
+  }
+}
 
 // A link to the model is not followed: its external data lies beside the link.
 std::string AbsolutePath(const std::filesystem::path& path) {
@@ -168,7 +198,9 @@ absl::StatusOr<Graph> ImportOnnx(const std::string& path, const OnnxOptions& opt
   module.tables().model_path = onnx::AbsolutePath(path);
   RETURN_IF_ERROR(At(path, onnx::Importer(file, module).Run(options)));
   onnx::ReportLostWeights(file.model.graph(), module.tables());
+  onnx::ReportLostDetach(file.model.graph(), module.tables());
   module.tables().model_fingerprint = Fingerprint(file.bytes);
+  onnx::NoteExternalData(module.tables());
   Graph graph;
   ModuleOf(graph) = Rebuild(module);
   RETURN_IF_ERROR(graph.status());

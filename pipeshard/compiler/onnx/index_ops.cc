@@ -2,7 +2,6 @@
 // indexed, because only then can the batch be split along it.
 #include <algorithm>
 
-#include "absl/strings/match.h"
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/evaluate.h"
 #include "pipeshard/compiler/onnx/node.h"
@@ -143,8 +142,7 @@ Translated TranslateGather(OnnxNode& node) {
   const Value table = node.Input(0);
   const Value indices = WithoutBroadcast(node.Input(1));
   ASSIGN_OR_RETURN(const int axis, node.Axis(0));
-  // ONNX counts a negative index from the end. To an nn.Embedding it is a mistake in the data.
-  const bool wrap_negative = !absl::StrContains(NamespaceOf(node.proto()), "aten.embedding.");
+  const bool wrap_negative = WrapsIndices(node);
   const auto shape_for = [&](Value lookup) {
     return Joined(Dims(table, 0, axis), lookup.shape(), Dims(table, axis + 1, table.rank()));
   };
@@ -164,8 +162,7 @@ Translated TranslateGatherElements(OnnxNode& node) {
   for (int other = 0; other < last; ++other) table = Slice(table, other, 0, indices.dim(other));
   const int64_t groups = SizeOfDims(indices, 0, last);
   const Value found = GatherRows(Reshape(table, {groups, table.dim(last), 1}),
-                                 Reshape(indices, {groups, indices.dim(last)}),
-                                 /*wrap_negative=*/true);
+                                 Reshape(indices, {groups, indices.dim(last)}), WrapsIndices(node));
   return SwapAxes(Reshape(found, indices.shape()), axis, last);
 }
 

@@ -68,17 +68,15 @@ class Evidence {
   bool has_kinds_ = false;
 };
 
-absl::StatusOr<Value> AddInitializer(const TensorProto& tensor, const Evidence& evidence,
-                                     absl::string_view file, Module& module) {
-  ASSIGN_OR_RETURN(const TensorType type, TypeOf(tensor));
-  const Purpose purpose = evidence.PurposeOf(tensor, type);
-  module.set_origin({.name = tensor.name()});
+absl::StatusOr<Value> AddTensor(const std::string& name, const TensorProto& tensor,
+                                const TensorType& type, Purpose purpose, absl::string_view file,
+                                Module& module) {
+  module.set_origin({.name = name});
   if (purpose.kind == proto::State::CONSTANT) {
     ASSIGN_OR_RETURN(const Tensor elements, ReadTensor(tensor, file));
     return ConstantOf(module, elements);
   }
-  const Value state =
-      AddState(module, tensor.name(), purpose.kind, {ComputeType(type.dtype), type.shape});
+  const Value state = AddState(module, name, purpose.kind, {ComputeType(type.dtype), type.shape});
   RETURN_IF_ERROR(module.status());
   proto::State& description = EntryOf(state).description;
   description.set_saved(purpose.saved);
@@ -92,22 +90,60 @@ absl::StatusOr<Value> AddInitializer(const TensorProto& tensor, const Evidence& 
   return state;
 }
 
+absl::Status AddInitializer(const TensorProto& tensor, const Evidence& evidence,
+                            absl::string_view file, Scope& scope) {
+  ASSIGN_OR_RETURN(const TensorType type, TypeOf(tensor));
+  const Purpose purpose = evidence.PurposeOf(tensor, type);
+  ASSIGN_OR_RETURN(const Value value,
+                   AddTensor(tensor.name(), tensor, type, purpose, file, scope.module));
+  scope.bindings[tensor.name()] = {.tensor = value, .declared = type.dtype};
+  if (purpose.kind == proto::State::TRAINED_WEIGHT) scope.weight_types.insert(type.dtype);
+  return absl::OkStatus();
+}
+
+// Matrices are enough to cut the model into stages. Nothing says that they are meant to train.
+absl::Status AddIfConstantMatrix(const NodeProto& node, Scope& scope) {
+  if (node.op_type() != "Constant" || node.output_size() != 1 || node.attribute_size() != 1) {
+    return absl::OkStatus();
+  }
+  const TensorProto& tensor = node.attribute(0).t();
+  const absl::StatusOr<TensorType> type = TypeOf(tensor);
+  if (!type.ok() || !IsFloat(type->dtype) || IsExternal(tensor) || tensor.has_inline_offset() ||
+      std::ranges::count_if(type->shape, [](int64_t size) { return size > 1; }) < 2) {
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const Value value,
+                   AddTensor(node.output(0), tensor, *type, {proto::State::FIXED_WEIGHT, false}, "",
+                             scope.module));
+  scope.bindings[node.output(0)] = {.tensor = value, .declared = type->dtype, .producer = &node};
+  scope.weight_types.insert(type->dtype);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::string_view KindOf(const ValueInfoProto& info) {
   return Lookup(info.metadata_props(), kKindKey);
 }
 
-absl::StatusOr<std::map<std::string, Value>> AddInitializers(const ModelFile& file,
-                                                             Module& module) {
-  const Evidence evidence(file.model.graph());
-  std::map<std::string, Value> values;
-  for (const TensorProto& tensor : file.model.graph().initializer()) {
-    ASSIGN_OR_RETURN(values[tensor.name()],
-                     At(absl::StrCat("initializer '", tensor.name(), "'"),
-                        AddInitializer(tensor, evidence, file.bytes, module)));
+absl::Status AddInitializers(const ModelFile& file, Scope& scope) {
+  const GraphProto& graph = file.model.graph();
+  const Evidence evidence(graph);
+  for (const TensorProto& tensor : graph.initializer()) {
+    RETURN_IF_ERROR(At(absl::StrCat("initializer '", tensor.name(), "'"),
+                       AddInitializer(tensor, evidence, file.bytes, scope)));
   }
-  return values;
+  if (!scope.weight_types.empty()) return absl::OkStatus();
+  for (const NodeProto& node : graph.node()) {
+    RETURN_IF_ERROR(
+        At(absl::StrCat("Constant node '", NameOf(node), "'"), AddIfConstantMatrix(node, scope)));
+  }
+  if (!scope.weight_types.empty()) {
+    scope.module.tables().trainable = InvalidArgument(
+        scope.module.tables().model_path, " cannot be trained: its weights are Constant nodes; ",
+        "turn them into initializers");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace pipeshard::onnx

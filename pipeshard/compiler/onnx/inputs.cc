@@ -1,7 +1,9 @@
 #include "pipeshard/compiler/onnx/inputs.h"
 
+#include <algorithm>
 #include <set>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "pipeshard/compiler/onnx/initializers.h"
@@ -18,10 +20,12 @@ const auto& DimsOf(const ValueInfoProto& input) { return input.type().tensor_typ
 // Some exporters write -1 or 0 for a dynamic dimension.
 bool IsFixed(const TypeProto::Dimension& dim) { return dim.dim_value() > 0; }
 
-// A dynamic dimension without a name goes by its place, as in "input_ids.1".
+// A dynamic dimension without a name goes by its place, as in "input_ids.1". Some exporters give
+// all such dimensions one placeholder, which does not make them equal.
 std::string DimName(const ValueInfoProto& input, int axis) {
   const std::string& name = DimsOf(input)[axis].dim_param();
-  return name.empty() ? absl::StrCat(input.name(), ".", axis) : name;
+  const bool is_placeholder = name == "None" || std::ranges::none_of(name, absl::ascii_isalpha);
+  return is_placeholder ? absl::StrCat(input.name(), ".", axis) : name;
 }
 
 bool IsWeight(const ValueInfoProto& input) {
@@ -121,7 +125,7 @@ absl::Status UnboundDim(const std::string& name, const OnnxOptions& options) {
 absl::StatusOr<TensorType> BoundType(const ValueInfoProto& input, const Sizes& sizes,
                                      const OnnxOptions& options) {
   ASSIGN_OR_RETURN(const DType dtype, DTypeOf(input.type().tensor_type().elem_type()));
-  TensorType type = {ComputeType(dtype), {}};
+  TensorType type = {dtype, {}};
   for (int axis = 0; axis < DimsOf(input).size(); ++axis) {
     const std::string name = DimName(input, axis);
     if (IsFixed(DimsOf(input)[axis])) {
@@ -146,7 +150,8 @@ absl::StatusOr<std::vector<BoundInput>> BindInputs(const GraphProto& graph,
   Sizes sizes = options.dims;
   for (const ValueInfoProto* input : inputs) {
     sizes[DimName(*input, 0)] = batch;
-    const auto data = options.data_shapes.find(input->name());
+    auto data = options.data_shapes.find(input->name());
+    if (data == options.data_shapes.end()) data = options.data_shapes.find("");
     if (data == options.data_shapes.end()) continue;
     RETURN_IF_ERROR(AddDataSizes(*input, data->second, sizes));
   }

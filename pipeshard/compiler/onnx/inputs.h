@@ -11,7 +11,7 @@ namespace pipeshard::onnx {
 
 struct BoundInput {
   std::string name;
-  TensorType type;
+  TensorType type;  // As the file declares it.
 };
 
 // The inputs that have no initializer.

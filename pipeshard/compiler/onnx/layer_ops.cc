@@ -1,4 +1,5 @@
 // Matrix products, norms and attention.
+#include "pipeshard/compiler/onnx/mutations.h"
 #include "pipeshard/compiler/onnx/node.h"
 
 namespace pipeshard::onnx {
@@ -41,8 +42,7 @@ Translated TranslateBatchNormalization(OnnxNode& node) {
   const Value x = node.Input(0);
   node.Ignore("momentum");
   if (node.Int("training_mode", 0) != 0 || node.proto().output_size() > 1) {
-    return InvalidArgument("batch statistics are not supported; call model.eval() before ",
-                           "exporting, to use the running ones");
+    return InvalidArgument(kNoRunningStatistics);
   }
   Shape shape(std::max(x.rank() - 1, 1), 1);
   shape[0] = x.dim(1);

@@ -3,14 +3,12 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
 #include "pipeshard/compiler/onnx/initializers.h"
 #include "pipeshard/compiler/onnx/node.h"
 
 namespace pipeshard::onnx {
 namespace {
 
-constexpr char kSignatureKey[] = "pkg.torch.export.ExportedProgram.graph_signature";
 constexpr char kFoldedFromKey[] = "pkg.onnxscript.optimizer.folded_from";
 constexpr char kRewriteRuleKey[] = "pkg.onnxscript.rewriter.rule_name";
 
@@ -18,15 +16,10 @@ using Names = std::set<std::string>;
 // The PyTorch model's parameters, each with its place in the model's order.
 using Parameters = std::map<std::string, size_t>;
 
-// The signature has lines such as "p_up_bias: PARAMETER target='up.bias'".
 Parameters ParametersOf(const GraphProto& graph) {
   Parameters parameters;
-  for (absl::string_view line :
-       absl::StrSplit(Lookup(graph.metadata_props(), kSignatureKey), '\n')) {
-    const std::vector<absl::string_view> parts = absl::StrSplit(line, '\'');
-    if (parts.size() > 1 && absl::EndsWith(parts[0], ": PARAMETER target=")) {
-      parameters.emplace(parts[1], parameters.size());
-    }
+  for (const std::string& name : SignatureTargets(graph, "PARAMETER")) {
+    parameters.emplace(name, parameters.size());
   }
   return parameters;
 }

@@ -1,13 +1,35 @@
 #include "pipeshard/compiler/onnx/node.h"
 
 #include <algorithm>
+#include <array>
 
-#include "absl/strings/str_split.h"
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/evaluate.h"
 #include "pipeshard/compiler/onnx/reader.h"
 
 namespace pipeshard::onnx {
+
+absl::string_view Trail::call() const {
+  if (binding_ == nullptr || binding_->producer == nullptr) return {};
+  return AtenCall(*binding_->producer).name();
+}
+
+Trail Trail::Through(const std::string& op_type, int index) const {
+  const NodeProto* node = binding_ == nullptr ? nullptr : binding_->producer;
+  if (node == nullptr || node->op_type() != op_type || index >= node->input_size()) {
+    return {*scope_, nullptr};
+  }
+  const auto found = scope_->bindings.find(node->input(index));
+  return {*scope_, found == scope_->bindings.end() ? nullptr : &found->second};
+}
+
+DType OnnxNode::DeclaredTypeOf(Value result) const {
+  if (declared_) return *declared_;
+  for (const Binding& input : inputs_) {
+    if (ComputeType(input.declared) == result.dtype()) return input.declared;
+  }
+  return result.dtype();
+}
 
 Value OnnxNode::Input(int index) const {
   return index < std::ssize(inputs_) ? inputs_[index].tensor : Value();
@@ -111,11 +133,17 @@ Value Positions(Module& module, int64_t count, int axis, int rank) {
   return Reshape(Iota(module, {count}), shape);
 }
 
+bool WrapsIndices(const OnnxNode& node) {
+  constexpr std::array kStrict = {"embedding",   "gather",         "index_select", "scatter",
+                                  "scatter_add", "scatter_reduce", "one_hot"};
+  return std::ranges::count(kStrict, node.call().name()) == 0;
+}
+
 const OpTable& AllOps() {
   static const OpTable kOps = [] {
     OpTable all;
-    for (const auto family : {PointwiseOps, ShapeOps, IndexOps, ReductionOps, LayerOps, EinsumOps,
-                              LossOps, PadOps, ScatterOps, ImageOps, ResizeOps}) {
+    for (const auto family : {PointwiseOps, CastOps, ShapeOps, IndexOps, ReductionOps, LayerOps,
+                              EinsumOps, LossOps, PadOps, ScatterOps, ImageOps, ResizeOps}) {
       all.merge(family());
     }
     return all;
@@ -126,20 +154,6 @@ const OpTable& AllOps() {
 const OpEntry* FindOp(const NodeProto& node) {
   const auto found = AllOps().find(node.op_type());
   return found != AllOps().end() && IsStandardDomain(node.domain()) ? &found->second : nullptr;
-}
-
-absl::string_view NamespaceOf(const NodeProto& node) {
-  return Lookup(node.metadata_props(), "namespace");
-}
-
-std::string NameOf(const NodeProto& node) {
-  // As in ": Net/mlp: Mlp/mlp.up: Linear/linear_5: aten.linear.default".
-  std::vector<absl::string_view> scopes = absl::StrSplit(NamespaceOf(node), '/', absl::SkipEmpty());
-  for (absl::string_view& scope : scopes) scope = scope.substr(0, scope.find(':'));
-  std::erase(scopes, "");
-  if (scopes.size() > 1) return absl::StrCat(scopes[scopes.size() - 2], "/", scopes.back());
-  if (!scopes.empty()) return std::string(scopes.back());
-  return node.name().empty() && !node.output().empty() ? node.output(0) : node.name();
 }
 
 }  // namespace pipeshard::onnx

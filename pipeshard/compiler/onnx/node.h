@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "pipeshard/compiler/onnx/aten_call.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/proto/onnx.pb.h"
 
@@ -17,21 +18,57 @@ namespace pipeshard::onnx {
 struct Binding {
   Value tensor;
   std::vector<Value> sequence = {};
+  DType declared = DType::kFloat32;  // The file's type, which may be narrower than the value's.
+  const NodeProto* producer = nullptr;
+};
+
+// What the nodes before one have left for it.
+struct Scope {
+  Module& module;
+  int64_t opset = 0;
+  std::map<std::string, Binding> bindings = {};
+  std::set<DType> weight_types = {};  // As the file stores them.
+};
+
+// A tensor, from which a translation can follow the ONNX nodes backwards.
+class Trail {
+ public:
+  Trail(const Scope& scope, const Binding* binding) : scope_(&scope), binding_(binding) {}
+
+  // Invalid once a step has not matched.
+  Value value() const { return binding_ == nullptr ? Value() : binding_->tensor; }
+  // The name of the PyTorch call that made the tensor, or nothing.
+  absl::string_view call() const;
+  // An input of the node that made the tensor, which must be of this type.
+  Trail Through(const std::string& op_type, int index = 0) const;
+
+ private:
+  const Scope* scope_;
+  const Binding* binding_;
 };
 
 class OnnxNode {
  public:
-  OnnxNode(const NodeProto& proto, int64_t opset, Module& module, std::vector<Binding> inputs)
-      : proto_(proto), opset_(opset), module_(module), inputs_(std::move(inputs)) {}
+  OnnxNode(const NodeProto& proto, const Scope& scope, std::vector<Binding> inputs)
+      : proto_(proto), call_(proto), scope_(scope), inputs_(std::move(inputs)) {}
 
   const NodeProto& proto() const { return proto_; }
-  int64_t opset() const { return opset_; }
-  Module& module() const { return module_; }
+  const AtenCall& call() const { return call_; }
+  const Scope& scope() const { return scope_; }
+  int64_t opset() const { return scope_.opset; }
+  Module& module() const { return scope_.module; }
 
   // Invalid for an optional input that is left out.
   Value Input(int index) const;
   std::vector<Value> Inputs() const;
   const std::vector<Value>& Sequence(int index) const { return inputs_[index].sequence; }
+  Trail Follow(int index) const { return {scope_, &inputs_[index]}; }
+
+  // The file's type of an input or a result. Unless the translation declares one, a result has
+  // that of the first input which is computed in the same type.
+  DType DeclaredType(int index) const { return inputs_[index].declared; }
+  DType DeclaredTypeOf(Value result) const;
+  void Declare(DType dtype) { declared_ = dtype; }
 
   // The elements of an input that must be known when compiling, such as a shape.
   absl::StatusOr<Array> Known(int index) const;
@@ -56,9 +93,10 @@ class OnnxNode {
 
  private:
   const NodeProto& proto_;
-  int64_t opset_;
-  Module& module_;
+  AtenCall call_;
+  const Scope& scope_;
   std::vector<Binding> inputs_;
+  std::optional<DType> declared_;
   std::set<std::string> read_;
   std::vector<Value> later_outputs_;
 };
@@ -72,9 +110,8 @@ Shape Dims(Value x, int begin, int end);
 int64_t SizeOfDims(Value x, int begin, int end);
 // 0, 1, 2 and so on along `axis`; the other axes have size 1.
 Value Positions(Module& module, int64_t count, int axis, int rank);
-// The remainder with the sign of `b`, as in Python.
-Value Modulo(Value a, Value b);
-Value LogSoftmax(Value x);  // Along the last axis.
+// ONNX counts a negative index from the end. To many of PyTorch's calls it is a mistake.
+bool WrapsIndices(const OnnxNode& node);
 
 // A translation gives the node's first output, or an error; the module may also record one.
 using Translated = absl::StatusOr<Value>;
@@ -96,6 +133,7 @@ using OpTable = std::map<std::string, OpEntry>;
 
 // One file for each family. A new op is a function and a line in its family's table.
 OpTable PointwiseOps();
+OpTable CastOps();
 OpTable ShapeOps();
 OpTable IndexOps();
 OpTable ReductionOps();
@@ -110,10 +148,5 @@ OpTable ResizeOps();
 const OpTable& AllOps();
 // Null for an op that is not supported.
 const OpEntry* FindOp(const NodeProto& node);
-
-// The module's path and the op, as in "layers.3.mlp/linear_5", if the exporter gave them.
-std::string NameOf(const NodeProto& node);
-// PyTorch's record of the modules and the op that a node comes from, outermost first.
-absl::string_view NamespaceOf(const NodeProto& node);
 
 }  // namespace pipeshard::onnx

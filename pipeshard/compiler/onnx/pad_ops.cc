@@ -1,6 +1,7 @@
 // Pad, in all of its modes.
 #include <algorithm>
 
+#include "pipeshard/compiler/onnx/formulas.h"
 #include "pipeshard/compiler/onnx/node.h"
 
 namespace pipeshard::onnx {
@@ -31,6 +32,7 @@ Value PadAxis(Value x, int axis, int64_t before, int64_t after, const std::strin
   const auto cut = [](int64_t amount) { return -std::clamp<int64_t>(amount, -kMaxElements, 0); };
   const Value kept = Slice(x, axis, cut(before), x.dim(axis) - cut(after));
   if (!kept.valid()) return {};
+  if (mode == "wrap") x = kept;
   return Concat({Border(x, axis, -std::max<int64_t>(before, 0), before, mode, fill), kept,
                  Border(x, axis, x.dim(axis), after, mode, fill)},
                 axis);

@@ -1,9 +1,9 @@
-// Arithmetic, logic, casts and activations.
+// Arithmetic, logic and activations.
 #include <algorithm>
 #include <cmath>
 
+#include "pipeshard/compiler/onnx/formulas.h"
 #include "pipeshard/compiler/onnx/node.h"
-#include "pipeshard/compiler/onnx/tensors.h"
 
 namespace pipeshard::onnx {
 namespace {
@@ -30,54 +30,35 @@ OpEntry Variadic(BinaryFunction function) {
   return {1, kAnyNumber, [=](OnnxNode& node) -> Translated { return FoldInputs(node, function); }};
 }
 
-Value IsPositive(Value x) { return Less(ScalarLike(x, 0), x); }
-Value IsNegative(Value x) { return Less(x, ScalarLike(x, 0)); }
 Value Reciprocal(Value x) { return ScalarLike(x, 1) / x; }
-Value Sign(Value x) { return Cast(IsPositive(x), x.dtype()) - Cast(IsNegative(x), x.dtype()); }
-
-Value Apply(proto::Function function, Value x) { return Pointwise(function, {x}, x.dtype()); }
-
-Value RoundDown(Value x) { return IsFloat(x.dtype()) ? Apply(proto::FN_FLOOR, x) : x; }
 
 // A tie goes to the even number.
 Value Round(Value x) {
-  const Value below = RoundDown(x);
+  const Value below = Floor(x);
   const Value half = ScalarLike(x, 0.5);
-  const Value is_odd = Less(RoundDown(below * 0.5) * 2, below);
+  const Value is_odd = Less(Floor(below * 0.5) * 2, below);
   const Value goes_up = Select(is_odd, LessEqual(half, x - below), Less(half, x - below));
   return below + Cast(goes_up, x.dtype());
 }
 
-// With the sign of `a`, as in C.
-Value Remainder(Value a, Value b) {
-  if (!IsFloat(a.dtype())) return a - a / b * b;
-  const Value quotient = a / b;
-  const Value whole = Sign(quotient) * RoundDown(Abs(quotient));
-  return Select(Not(whole), a, a - whole * b);  // `b` may be infinite.
-}
-
-Value Sinh(Value x) { return (Apply(proto::FN_EXPM1, x) - Apply(proto::FN_EXPM1, -x)) * 0.5; }
-Value Atanh(Value x) { return (Apply(proto::FN_LOG1P, x) - Apply(proto::FN_LOG1P, -x)) * 0.5; }
-
-// With `low` or `high` left out, that side is open. At a bound the gradient passes, as in PyTorch.
-Value Clamp(Value x, Value low, Value high) {
-  if (low.valid()) x = Select(Less(x, low), low, x);
-  return high.valid() ? Select(Less(high, x), high, x) : x;
-}
+Value Sinh(Value x) { return (Expm1(x) - Expm1(-x)) * 0.5; }
+Value Atanh(Value x) { return (Log1p(x) - Log1p(-x)) * 0.5; }
 
 Value HardSigmoid(Value x, double slope, double offset) {
-  return Clamp(x * slope + offset, ScalarLike(x, 0), ScalarLike(x, 1));
+  return Saturate(x * slope + offset, ScalarLike(x, 0), ScalarLike(x, 1));
 }
 
-Value Softplus(Value x) {
-  return Maximum(x, ScalarLike(x, 0)) + Apply(proto::FN_LOG1P, Exp(-Abs(x)));
+// Exactly 0 and 1 at the bounds, which a product with a rounded sixth is not.
+Value SixthOfRelu6(Value x) {
+  return Saturate(x + 3, ScalarLike(x, 0), ScalarLike(x, 6)) / ScalarLike(x, 6);
 }
+
 Value Leaky(Value x, Value slope) { return Select(IsPositive(x), x, x * slope); }
 
 Value Elu(Value x, double alpha) {
   // The side that is not chosen must not overflow, or its zero gradient would turn into NaN.
   const Value negative = Select(IsPositive(x), ScalarLike(x, 0), x);
-  return Select(IsPositive(x), x, Apply(proto::FN_EXPM1, negative) * alpha);
+  return Select(IsPositive(x), x, Expm1(negative) * alpha);
 }
 
 Translated TranslateSelu(OnnxNode& node) {
@@ -133,33 +114,54 @@ Translated TranslateIsInf(OnnxNode& node) {
   return Maximum(result, Equal(x, ScalarLike(x, INFINITY)));
 }
 
-Translated CastInput(OnnxNode& node, DType dtype) {
-  node.Ignore("saturate");  // These two concern only 8-bit floats.
-  node.Ignore("round_mode");
-  return Cast(node.Input(0), dtype);
+// Exporters write the logarithm of a sigmoid as just that, which is infinite at a logit of -90.
+Translated TranslateLog(OnnxNode& node) {
+  const Value x = node.Input(0);
+  if (node.call().name() == "log") return Log(x);  // The model's author wrote it.
+  if (IsFunction(x, proto::FN_SIGMOID)) return LogSigmoid(OperandOf(x));
+  if (IsFunction(x, proto::FN_SUB) && ScalarOf(OperandOf(x, 0)) == 1 &&
+      IsFunction(OperandOf(x, 1), proto::FN_SIGMOID)) {
+    return Broadcast(LogSigmoid(-OperandOf(OperandOf(x, 1))), x.shape());
+  }
+  return Log(x);
 }
 
-Translated TranslateCast(OnnxNode& node) {
-  ASSIGN_OR_RETURN(const DType dtype, DTypeOf(node.Int("to", 0)));
-  return CastInput(node, dtype);
+// PyTorch's attention has a mask of bools added to its scores, as if it held numbers.
+Translated TranslateAdd(OnnxNode& node) {
+  const Value a = node.Input(0);
+  const Value b = node.Input(1);
+  if (node.call().name() == kAtenAttention && b.dtype() == DType::kBool) {
+    return a + Select(b, ScalarLike(a, 0), ScalarLike(a, -INFINITY));
+  }
+  return WrapTo(a + b, node.DeclaredType(0));
 }
 
 Translated TranslateDropout(OnnxNode& node) {
   const bool has_seed = node.Attribute("seed") != nullptr;
   ASSIGN_OR_RETURN(const double ratio, node.KnownScalar(1, node.Float("ratio", 0.5)));
-  ASSIGN_OR_RETURN(const double training, node.KnownScalar(2, 0));
+  // The exporter leaves the mode out of attention, which always drops at its rate.
+  ASSIGN_OR_RETURN(const double training,
+                   node.KnownScalar(2, node.call().name() == kAtenAttention ? 1 : 0));
   if (ratio != 0 && training != 0) {
     if (has_seed) return InvalidArgument("a seed of its own is not supported; use --seed");
     return Dropout(node.Input(0), ratio);
   }
   const std::string warning =
       "the model has Dropout nodes that are not in training mode, so they drop nothing; to keep "
-      "the "
-      "dropout of attention, export with attn_implementation=\"eager\"";
+      "them, export after model.train()";
   std::vector<std::string>& warnings = node.module().tables().warnings;
   if (ratio != 0 && std::ranges::count(warnings, warning) == 0) warnings.push_back(warning);
   node.AddOutput(Broadcast(Scalar(node.module(), DType::kBool, 1), node.Input(0).shape()));
   return node.Input(0);
+}
+
+// For arithmetic in which integers can overflow their type.
+OpEntry Wrapping(OpEntry entry) {
+  entry.translate = [translate = entry.translate](OnnxNode& node) -> Translated {
+    ASSIGN_OR_RETURN(const Value result, translate(node));
+    return WrapTo(result, node.DeclaredType(0));
+  };
+  return entry;
 }
 
 OpTable Arithmetic() {
@@ -171,29 +173,27 @@ OpTable Arithmetic() {
   };
   return {
       {"Identity", Unary([](Value x) { return x; })},
-      {"Cast", {1, 1, TranslateCast}},
-      {"CastLike", {2, 2, [](OnnxNode& node) { return CastInput(node, node.Input(1).dtype()); }}},
-      {"Add", Binary(pipeshard::operator+)},
-      {"Sub", Binary(pipeshard::operator-)},
-      {"Mul", Binary(pipeshard::operator*)},
+      {"Add", {2, 2, TranslateAdd}},
+      {"Sub", Wrapping(Binary(pipeshard::operator-))},
+      {"Mul", Wrapping(Binary(pipeshard::operator*))},
       {"Div", Binary(pipeshard::operator/)},
       {"Mod", {2, 2, TranslateMod}},
-      {"Pow", {2, 2, TranslatePow, 1}},
+      {"Pow", Wrapping({2, 2, TranslatePow, 1})},
       {"Sum", Variadic(pipeshard::operator+)},
       {"Mean", {1, kAnyNumber, mean}},
       {"Max", Variadic(Maximum)},
       {"Min", Variadic(Minimum)},
       {"Clip", {1, 3, clip, 1}},
-      {"Neg", Unary(pipeshard::operator-)},
+      {"Neg", Wrapping(Unary(pipeshard::operator-))},
       {"Abs", Unary(Abs)},
       {"Sign", Unary(Sign)},
-      {"Floor", Unary(RoundDown)},
-      {"Ceil", Unary([](Value x) { return -RoundDown(-x); })},
+      {"Floor", Unary(Floor)},
+      {"Ceil", Unary([](Value x) { return -Floor(-x); })},
       {"Round", Unary(Round)},
       {"Reciprocal", Unary(Reciprocal)},
       {"Sqrt", Unary(Sqrt)},
       {"Exp", Unary(Exp)},
-      {"Log", Unary(Log)},
+      {"Log", {1, 1, TranslateLog}},
       {"Erf", Unary(Erf)},
       {"Sin", Unary(Sin)},
       {"Cos", Unary(Cos)},
@@ -229,7 +229,10 @@ OpTable Activations() {
     return Leaky(node.Input(0), ScalarLike(node.Input(0), node.Float("alpha", 0.01)));
   };
   const auto hard_sigmoid = [](OnnxNode& node) {
-    return HardSigmoid(node.Input(0), node.Float("alpha", 0.2), node.Float("beta", 0.5));
+    const double slope = node.Float("alpha", 0.2);
+    const double offset = node.Float("beta", 0.5);
+    if (slope == 1.0F / 6 && offset == 0.5) return SixthOfRelu6(node.Input(0));
+    return HardSigmoid(node.Input(0), slope, offset);
   };
   const auto swish = [](OnnxNode& node) {
     return node.Input(0) * Sigmoid(node.Input(0) * node.Float("alpha", 1));
@@ -248,7 +251,7 @@ OpTable Activations() {
       {"Sigmoid", Unary(Sigmoid)},
       {"HardSigmoid", {1, 1, hard_sigmoid}},
       {"Swish", {1, 1, swish}},
-      {"HardSwish", Unary([](Value x) { return x * HardSigmoid(x, 1.0 / 6, 0.5); })},
+      {"HardSwish", Unary([](Value x) { return x * SixthOfRelu6(x); })},
       {"Softplus", Unary(Softplus)},
       {"Softsign", Unary([](Value x) { return x / (Abs(x) + 1); })},
       {"Mish", Unary([](Value x) { return x * Tanh(Softplus(x)); })},
@@ -257,11 +260,6 @@ OpTable Activations() {
 }
 
 }  // namespace
-
-Value Modulo(Value a, Value b) {
-  const Value remainder = Remainder(a, b);
-  return Select(IsNegative(remainder * Sign(b)), remainder + b, remainder);
-}
 
 OpTable PointwiseOps() {
   OpTable all = Arithmetic();

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 
@@ -134,6 +135,19 @@ absl::string_view Lookup(const google::protobuf::RepeatedPtrField<StringPair>& p
     if (pair.key() == key) return pair.value();
   }
   return {};
+}
+
+// The signature has lines such as "p_up_bias: PARAMETER target='up.bias'".
+std::vector<std::string> SignatureTargets(const GraphProto& graph, absl::string_view kind) {
+  constexpr char kSignatureKey[] = "pkg.torch.export.ExportedProgram.graph_signature";
+  const std::string before = absl::StrCat(": ", kind, " target=");
+  std::vector<std::string> targets;
+  for (absl::string_view line :
+       absl::StrSplit(Lookup(graph.metadata_props(), kSignatureKey), '\n')) {
+    const std::vector<absl::string_view> parts = absl::StrSplit(line, '\'');
+    if (parts.size() > 1 && absl::EndsWith(parts[0], before)) targets.emplace_back(parts[1]);
+  }
+  return targets;
 }
 
 absl::StatusOr<ModelFile> ReadModelFile(const std::string& path) {

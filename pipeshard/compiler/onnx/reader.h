@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -25,5 +26,8 @@ bool IsStandardDomain(const std::string& domain);
 // The value under `key`, or an empty one.
 absl::string_view Lookup(const google::protobuf::RepeatedPtrField<StringPair>& pairs,
                          absl::string_view key);
+
+// The names in PyTorch's signature of the model that are of a kind such as "PARAMETER", in order.
+std::vector<std::string> SignatureTargets(const GraphProto& graph, absl::string_view kind);
 
 }  // namespace pipeshard::onnx

@@ -2,40 +2,11 @@
 #include <algorithm>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/compiler/onnx/formulas.h"
 #include "pipeshard/compiler/onnx/node.h"
 
 namespace pipeshard::onnx {
 namespace {
-
-using AxisList = std::vector<int>;
-using Reducer = Value (*)(Value, const AxisList&);
-
-// Combines halves until one element is left. It needs no kernel, and is exact for integers.
-Value ByHalves(Value x, const AxisList& axes, Value (*combine)(Value, Value)) {
-  for (int axis : axes) {
-    if (x.dim(axis) == 0) return Module::Of(x).Fail("it cannot reduce an empty axis");
-    while (x.dim(axis) > 1) {
-      const int64_t half = x.dim(axis) / 2;
-      const Value pairs = combine(Slice(x, axis, 0, half), Slice(x, axis, half, 2 * half));
-      x = Concat({pairs, Slice(x, axis, 2 * half, x.dim(axis))}, axis);
-    }
-  }
-  return x;
-}
-
-bool HoldsFloats(Value x) { return x.dtype() == DType::kFloat32; }
-
-Value Total(Value x, const AxisList& axes) {
-  return HoldsFloats(x) ? Sum(x, axes) : ByHalves(x, axes, pipeshard::operator+);
-}
-
-Value Largest(Value x, const AxisList& axes) {
-  return HoldsFloats(x) ? Reduce(x, proto::Reduce::MAX, axes) : ByHalves(x, axes, Maximum);
-}
-
-Value Smallest(Value x, const AxisList& axes) {
-  return HoldsFloats(x) ? -Largest(-x, axes) : ByHalves(x, axes, Minimum);
-}
 
 Value Length(Value x, const AxisList& axes) {
   // As in PyTorch, a vector of zeros gets a gradient of zero and not NaN.
@@ -45,7 +16,7 @@ Value Length(Value x, const AxisList& axes) {
 }
 
 Value LogSumExp(Value x, const AxisList& axes) {
-  const Value largest = Largest(x, axes);
+  const Value largest = Largest(Detach(x), axes);
   const Value is_finite = Not(IsNan(largest - largest));
   const Value shift = Select(is_finite, largest, ScalarLike(x, 0));
   return Log(Sum(Exp(x - shift), axes)) + shift;
@@ -60,27 +31,34 @@ Value KeepOrDrop(OnnxNode& node, Value reduced, const AxisList& axes) {
   return Reshape(reduced, shape);
 }
 
+// Of equal extremes, the first takes all of the gradient.
+Value FirstExtreme(Value x, Reducer extreme, int axis) {
+  if (!IsFloat(x.dtype())) return extreme(x, {axis});
+  const Value positions = Positions(Module::Of(x), x.dim(axis), axis, x.rank());
+  const Value is_first = Equal(positions, Locate(x, extreme, axis, /*last=*/false));
+  return Sum(Select(is_first, x, ScalarLike(x, 0)), {axis});
+}
+
 OpEntry Reducing(Reducer reduce) {
   return {1, 2, [=](OnnxNode& node) -> Translated {
             const Value x = node.Input(0);
             ASSIGN_OR_RETURN(const std::vector<int64_t> given, node.KnownInts(1, "axes"));
             ASSIGN_OR_RETURN(AxisList axes, CheckAxes(given, x.rank()));
             if (node.Int("noop_with_empty_axes", 0) == 0 && axes.empty()) axes = Axes(x.rank());
-            return KeepOrDrop(node, reduce(x, axes), axes);
+            const absl::string_view call = node.call().name();
+            const bool picks_one =
+                (call == "max" || call == "min") && node.call().overload() == "dim";
+            return KeepOrDrop(
+                node,
+                picks_one && axes.size() == 1 ? FirstExtreme(x, reduce, axes[0]) : reduce(x, axes),
+                axes);
           }};
-}
-
-// The position of the first or the last extreme.
-Value Locate(Value x, Reducer extreme, int axis, bool last) {
-  const Value positions = Positions(Module::Of(x), x.dim(axis), axis, x.rank());
-  const Value loser = ScalarLike(positions, last ? 0 : static_cast<double>(x.dim(axis)));
-  const Value wins = Maximum(Equal(x, extreme(x, {axis})), IsNan(x));
-  return (last ? Largest : Smallest)(Select(wins, positions, loser), {axis});
 }
 
 OpEntry Locating(Reducer extreme) {
   return {1, 1, [=](OnnxNode& node) -> Translated {
             ASSIGN_OR_RETURN(const int axis, node.Axis(0));
+            node.Declare(DType::kInt64);
             const bool last = node.Int("select_last_index", 0) != 0;
             return KeepOrDrop(node, Locate(node.Input(0), extreme, axis, last), {axis});
           }};
@@ -127,20 +105,13 @@ Translated TranslateLpNormalization(OnnxNode& node) {
 
 }  // namespace
 
-Value LogSoftmax(Value x) {
-  const Value shifted = x - Largest(x, {-1});
-  return shifted - Log(Sum(Exp(shifted), {-1}));
-}
-
 OpTable ReductionOps() {
   return {
       {"ReduceSum", Reducing(Total)},
       {"ReduceMean", Reducing(Mean)},
       {"ReduceMax", Reducing(Largest)},
       {"ReduceMin", Reducing(Smallest)},
-      {"ReduceProd", Reducing([](Value x, const AxisList& axes) {
-         return ByHalves(x, axes, pipeshard::operator*);
-       })},
+      {"ReduceProd", Reducing(ProductOver)},
       {"ReduceL1", Reducing([](Value x, const AxisList& axes) { return Total(Abs(x), axes); })},
       {"ReduceL2", Reducing(Length)},
       {"ReduceSumSquare",

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/compiler/onnx/formulas.h"
 #include "pipeshard/compiler/onnx/node.h"
 
 namespace pipeshard::onnx {
@@ -12,9 +13,7 @@ constexpr int64_t kMaxScatterSteps = 64;
 
 // True where the position along `axis` is the index, of which there is one along that axis.
 Value IsAt(Value indices, int axis, int64_t size) {
-  const Value wrapped =
-      Select(Less(indices, ScalarLike(indices, 0)), indices + static_cast<double>(size), indices);
-  return Equal(wrapped, Positions(Module::Of(indices), size, axis, indices.rank()));
+  return Equal(indices, Positions(Module::Of(indices), size, axis, indices.rank()));
 }
 
 Translated TranslateOneHot(OnnxNode& node) {
@@ -22,7 +21,9 @@ Translated TranslateOneHot(OnnxNode& node) {
   ASSIGN_OR_RETURN(const int axis, CheckAxis(node.Int("axis", -1), node.Input(0).rank() + 1));
   ASSIGN_OR_RETURN(const double depth, node.KnownScalar(1, 0));
   shape.insert(shape.begin() + axis, 1);
-  const Value indices = Reshape(Cast(node.Input(0), DType::kInt64), shape);
+  const Value indices = CheckedIndices(Reshape(Cast(node.Input(0), DType::kInt64), shape),
+                                       SaturateToInt64(depth), WrapsIndices(node));
+  node.Declare(node.DeclaredType(2));
   const Value values = Reshape(node.Input(2), {2});
   RETURN_IF_ERROR(node.module().status());
   return Select(IsAt(indices, axis, SaturateToInt64(depth)), Slice(values, 0, 1, 2),
@@ -44,9 +45,15 @@ Translated TranslateScatterElements(OnnxNode& node) {
     return InvalidArgument("its indices and updates must have the data's shape, but for at most ",
                            kMaxScatterSteps, " along the axis");
   }
+  if (node.call().name() == "scatter_reduce" && node.call().Argument(4, "reduce") == "mean") {
+    return InvalidArgument("the export has lost the mean of aten.scatter_reduce; divide one ",
+                           "scatter_add by another of ones");
+  }
+  const Value checked = CheckedIndices(indices, x.dim(axis), WrapsIndices(node));
+  RETURN_IF_ERROR(node.module().status());
   for (int64_t i = 0; i < shape[axis]; ++i) {
     const Value update = Slice(node.Input(2), axis, i, i + 1);
-    x = Select(IsAt(Slice(indices, axis, i, i + 1), axis, x.dim(axis)),
+    x = Select(IsAt(Slice(checked, axis, i, i + 1), axis, x.dim(axis)),
                reduction == "add" ? x + update : update, x);
   }
   return x;

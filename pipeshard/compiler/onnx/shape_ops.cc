@@ -15,6 +15,7 @@ Value Integers(Module& module, const std::vector<int64_t>& values) {
 
 Translated TensorAttribute(OnnxNode& node, const AttributeProto& attribute) {
   ASSIGN_OR_RETURN(const Tensor tensor, ReadTensor(attribute.t()));
+  node.Declare(tensor.dtype());
   return ConstantOf(node.module(), tensor);
 }
 
@@ -60,11 +61,13 @@ Translated TranslateShape(OnnxNode& node) {
     const int64_t given = node.Int(name, absent);
     return static_cast<int>(std::clamp<int64_t>(given < 0 ? given + x.rank() : given, 0, x.rank()));
   };
+  node.Declare(DType::kInt64);
   return Integers(node.module(), Dims(x, bound("start", 0), bound("end", x.rank())));
 }
 
 Translated TranslateSize(OnnxNode& node) {
   const auto size = static_cast<double>(NumElements(node.Input(0).shape()));
+  node.Declare(DType::kInt64);
   return Scalar(node.module(), DType::kInt64, size);
 }
 
@@ -92,7 +95,9 @@ Translated TranslateSqueeze(OnnxNode& node) {
   ASSIGN_OR_RETURN(const std::vector<int> axes, CheckAxes(given, x.rank()));
   Shape shape;
   for (int axis = 0; axis < x.rank(); ++axis) {
-    const bool dropped = axes.empty() ? x.dim(axis) == 1 : std::ranges::count(axes, axis) > 0;
+    // PyTorch leaves a longer axis alone, where ONNX refuses it.
+    const bool may_drop = x.dim(axis) == 1 || !(axes.empty() || node.call().name() == "squeeze");
+    const bool dropped = may_drop && (axes.empty() || std::ranges::count(axes, axis) > 0);
     if (!dropped) shape.push_back(x.dim(axis));
   }
   return Reshape(x, shape);
@@ -150,10 +155,11 @@ Translated TranslateConcat(OnnxNode& node) {
 Translated TranslateEyeLike(OnnxNode& node) {
   const Value x = node.Input(0);
   if (x.rank() != 2) return InvalidArgument("it takes a matrix");
-  DType dtype = x.dtype();
+  DType dtype = node.DeclaredType(0);
   if (const AttributeProto* given = node.Attribute("dtype")) {
     ASSIGN_OR_RETURN(dtype, DTypeOf(given->i()));
   }
+  node.Declare(dtype);
   const Value diagonals =
       Positions(node.module(), x.dim(1), 1, 2) - Positions(node.module(), x.dim(0), 0, 2);
   return Cast(Equal(diagonals, ScalarLike(diagonals, static_cast<double>(node.Int("k", 0)))),

@@ -59,12 +59,14 @@ Value Iota(Module& module, const Shape& shape);
 Value CopyOf(Value x);
 bool IsFunction(Value value, proto::Function function);
 Value Not(Value x);
+Value Floor(Value x);
 Value IsNan(Value x);
 
 // shape.cc
 
 struct Reshaping {};
 struct Broadcasting {};
+struct Detaching {};
 struct Transposition {
   std::vector<int> permutation;
 };

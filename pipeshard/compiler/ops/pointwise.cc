@@ -5,7 +5,9 @@
 #include <numbers>
 
 #include "absl/strings/ascii.h"
+#include "pipeshard/base/bfloat16.h"
 #include "pipeshard/base/check.h"
+#include "pipeshard/base/float16.h"
 #include "pipeshard/base/random.h"
 #include "pipeshard/compiler/emit.h"
 #include "pipeshard/compiler/ops/internal.h"
@@ -46,6 +48,9 @@ double Apply(Function function, DType dtype, double x, double y, double z) {
     case proto::FN_MUL: return x * y;
     case proto::FN_DIV: return dtype == DType::kInt64 && y == 0 ? 0 : CastTo(dtype, x / y);
     case proto::FN_POW: return std::pow(x, y);
+    case proto::FN_REMAINDER: return std::fmod(x, y);
+    case proto::FN_ROUND_TO_FLOAT16: return RoundToFloat16(static_cast<float>(x));
+    case proto::FN_ROUND_TO_BFLOAT16: return static_cast<float>(BFloat16(static_cast<float>(x)));
     case proto::FN_MAX: return std::isnan(y) ? y : std::max(x, y);
     case proto::FN_MIN: return std::isnan(y) ? y : std::min(x, y);
     case proto::FN_EQUAL: return x == y ? 1 : 0;
@@ -95,6 +100,12 @@ Value Derive(Function function, const GradientRequest& request, int operand) {
     case proto::FN_POW:
       return operand == 0 ? Select(Equal(last, zero), zero, g * last * Pow(first, last - one))
                           : Select(Equal(first, zero), zero, g * result * Log(first));
+    case proto::FN_REMAINDER:
+      // The quotient is a whole number but for its rounding.
+      return operand == 0 ? g : g * Floor((result - first) / last + 0.5);
+    // As in PyTorch, a gradient has its value's type.
+    case proto::FN_ROUND_TO_FLOAT16:
+    case proto::FN_ROUND_TO_BFLOAT16: return Pointwise(function, {g}, g.dtype());
     case proto::FN_MAX: return WhereLarger(x, other, g);
     case proto::FN_MIN: return WhereLarger(other, x, g);
     case proto::FN_SELECT: return operand == 1 ? Select(first, g, zero) : Select(first, zero, g);
@@ -131,6 +142,9 @@ Value ApplyIdentity(Function function, const std::vector<Value>& operands, DType
     case proto::FN_SUB:
     case proto::FN_DIV:
       return right == neutral ? first : Value();
+    case proto::FN_ROUND_TO_FLOAT16:
+    case proto::FN_ROUND_TO_BFLOAT16:
+      return IsFunction(first, function) ? first : Value();
     case proto::FN_POW:
       return right ? SimplePower(first, *right) : Value();
     case proto::FN_SELECT:
@@ -263,6 +277,7 @@ Value Less(Value a, Value b) { return Pointwise(proto::FN_LESS, {a, b}, DType::k
 Value LessEqual(Value a, Value b) { return Pointwise(proto::FN_LESS_EQUAL, {a, b}, DType::kBool); }
 Value Cast(Value x, DType dtype) { return Pointwise(proto::FN_CAST, {x}, ComputeType(dtype)); }
 Value Not(Value x) { return Equal(x, ScalarLike(x, 0)); }
+Value Floor(Value x) { return IsFloat(x.dtype()) ? Unary(proto::FN_FLOOR, x) : x; }
 Value IsNan(Value x) { return Not(Equal(x, x)); }
 
 Value Select(Value condition, Value if_true, Value if_false) {

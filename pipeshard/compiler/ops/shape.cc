@@ -133,6 +133,31 @@ class ReshapeOp : public ViewOp<Reshaping> {
   }
 };
 
+// It lasts only until the gradients are there: see WithoutDetaching.
+class DetachOp : public ViewOp<Detaching> {
+ public:
+  using ViewOp::ViewOp;
+
+  std::string ToString() const override { return "detach"; }
+
+  FactorRule Factors(const OpTypes& types) const override {
+    const std::string pattern = Letters(types.results[0].shape.size());
+    return FactorRule::FromPatterns(types, {pattern}, {pattern});
+  }
+
+  Value Simplify(const std::vector<Value>& operands, const TensorType& result) const override {
+    const bool is_needless = !IsFloat(result.dtype) || Match<Detaching>(operands[0]) != nullptr;
+    return is_needless ? operands[0] : Value();
+  }
+
+  Value Gradient(const GradientRequest& /*request*/, int /*operand*/) const override { return {}; }
+
+ private:
+  std::optional<Strided> Apply(const Strided& source, const Shape& /*shape*/) const override {
+    return source;
+  }
+};
+
 // Its operand has its rank.
 class BroadcastOp : public ViewOp<Broadcasting> {
  public:
@@ -284,6 +309,8 @@ class ConcatOp : public OpWith<Concatenation> {
 };
 
 }  // namespace
+
+Value Detach(Value x) { return Emit<DetachOp>(Detaching{}, {x}, x.type()); }
 
 Value Reshape(Value x, Shape shape) {
   const std::string refusal = "it cannot become " + ShapeToString(shape);

@@ -5,6 +5,7 @@
 
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/passes/dependence.h"
+#include "pipeshard/compiler/passes/rewriter.h"
 
 namespace pipeshard {
 namespace {
@@ -52,12 +53,17 @@ class Differentiator {
       : module_(module),
         from_data_(DependsOnData(module)),
         wanted_(module.value_count()),
+        is_reached_(module.value_count()),
         gradients_(module.value_count()) {
     for (Value variable : variables) wanted_[Module::IdOf(variable)] = true;
     for (int id = 0; id < module.node_count(); ++id) {
       const Node& node = module.node(id);
-      if (std::ranges::any_of(node.operands, [&](int value) { return wanted_[value]; })) {
-        wanted_[node.results[0]] = module.value(node.results[0]).type.dtype == DType::kFloat32;
+      if (node.As<Detaching>() != nullptr ||
+          std::ranges::none_of(node.operands, [&](int value) { return wanted_[value]; })) {
+        continue;
+      }
+      for (int result : node.results) {
+        wanted_[result] = module.value(result).type.dtype == DType::kFloat32;
       }
     }
   }
@@ -65,11 +71,17 @@ class Differentiator {
   void Run(Value loss) {
     const int last = module_.value(Module::IdOf(loss)).node;
     Follow(last);
+    is_reached_[Module::IdOf(loss)] = true;
     gradients_[Module::IdOf(loss)] = Broadcast(ScalarLike(loss, 1), loss.shape());
     for (int id = last; id >= 0; --id) Visit(id);
   }
 
-  Value GradientOf(Value value) const { return gradients_[Module::IdOf(value)]; }
+  Value GradientOf(Value variable) {
+    const int id = Module::IdOf(variable);
+    if (gradients_[id].valid() || !is_reached_[id]) return gradients_[id];
+    Follow(module_.value(id).node);
+    return Zeros(module_, variable.type());
+  }
 
  private:
   void Follow(int node, int operand = -1) {
@@ -78,8 +90,16 @@ class Differentiator {
 
   void Visit(int id) {
     const Node& node = module_.node(id);
+    if (node.As<Detaching>() != nullptr) return;
+    for (int operand : node.operands) {
+      if (wanted_[operand] && is_reached_[node.results[0]]) is_reached_[operand] = true;
+    }
     GradientRequest request = {module_.Handles(node.operands), module_.Handles(node.results),
                                gradients_[node.results[0]]};
+    const auto has_gradient = [&](int result) { return gradients_[result].valid(); };
+    if (std::any_of(node.results.begin() + 1, node.results.end(), has_gradient)) {
+      RefuseSecondDerivative(*node.op, request);
+    }
     if (!request.gradient.valid()) return;
     for (int operand : node.operands) request.wanted.push_back(wanted_[operand]);
     for (int i = 0; i < std::ssize(node.operands); ++i) {
@@ -105,6 +125,7 @@ class Differentiator {
   Module& module_;
   std::vector<bool> from_data_;
   std::vector<bool> wanted_;
+  std::vector<bool> is_reached_;  // By a gradient, be it one of zeros, which is never computed.
   std::vector<Value> gradients_;
 };
 
@@ -117,6 +138,21 @@ std::vector<Value> Differentiate(Value loss, const std::vector<Value>& variables
   gradients.reserve(variables.size());
   for (Value variable : variables) gradients.push_back(differentiator.GradientOf(variable));
   return gradients;
+}
+
+Module WithoutDetaching(const Module& module) {
+  return Rewriter::Run(module, [](Rewriter& rewriter, const Node& node) -> std::vector<Value> {
+    const std::vector<Value> operands = rewriter.Operands(node);
+    if (node.As<Detaching>() != nullptr) return operands;
+    // As in select(condition, detach(x), x), which stops the gradient of some elements.
+    const auto* pointwise = node.As<PointwiseFunction>();
+    if (pointwise != nullptr && pointwise->function == proto::FN_SELECT &&
+        operands[1] == operands[2] &&
+        BroadcastShapes(operands[0].shape(), operands[1].shape()) == operands[1].shape()) {
+      return {operands[1]};
+    }
+    return {};
+  });
 }
 
 }  // namespace pipeshard

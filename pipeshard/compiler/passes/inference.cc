@@ -1,6 +1,7 @@
 #include "pipeshard/compiler/passes/inference.h"
 
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/passes/autodiff.h"
 #include "pipeshard/compiler/passes/rewriter.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/passes/training.h"
@@ -14,7 +15,7 @@ absl::StatusOr<Module> BuildInferenceStep(const Inference& inference) {
   if (inference.precision == Precision::kFloat8) {
     return InvalidArgument("fp8 takes its scales from earlier training steps; use bf16 to infer");
   }
-  Module module = Prune(model);
+  Module module = Prune(WithoutDetaching(model));
   NoteIndexRanges(module);
   for (StateEntry& state : module.tables().state) {
     if (state.description.kind() == proto::State::TRAINED_WEIGHT)

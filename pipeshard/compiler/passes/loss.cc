@@ -48,12 +48,15 @@ LossValues AddCrossEntropy(Value logits, bool shifted) {
   if (shifted) labels = ShiftLeft(labels);
   const Value counted = Not(Equal(labels, ScalarLike(labels, kIgnoredLabel)));
   const Value count = SumAll(Cast(counted, DType::kFloat32));
-  return {SumAll(CrossEntropyLosses(logits, labels)) / Maximum(count, ScalarLike(count, 1)), count};
+  return {SumAll(CrossEntropyLosses(logits, labels)) / Maximum(count, ScalarLike(count, 1)), count,
+          std::vector{logits}};
 }
 
 LossValues AddMeanSquaredError(Value output) {
   const Value error = output - AddInput(Module::Of(output), kLabelsInput, output.type());
-  return {SumAll(error * error) * (1 / static_cast<double>(NumElements(output.shape())))};
+  return {SumAll(error * error) * (1 / static_cast<double>(NumElements(output.shape()))),
+          {},
+          std::vector{output}};
 }
 
 // What `x` is a sum of, in any shape.
@@ -102,6 +105,46 @@ Value CountLabels(Value loss) {
   return count;
 }
 
+// The operands in which `x` is linear, if it is so in all that depend on the data.
+std::vector<Value> LinearParts(Value x, const std::vector<bool>& from_data) {
+  const auto is_fixed = [&](int operand) {
+    return !from_data[Module::IdOf(OperandOf(x, operand))];
+  };
+  if (Summand(x) != x) return {Summand(x)};
+  if (IsFunction(x, proto::FN_NEG)) return {OperandOf(x)};
+  if (IsFunction(x, proto::FN_ADD) || IsFunction(x, proto::FN_SUB) ||
+      (IsFunction(x, proto::FN_MUL) && (is_fixed(0) || is_fixed(1))) ||
+      (IsFunction(x, proto::FN_DIV) && is_fixed(1))) {
+    return {OperandOf(x, 0), OperandOf(x, 1)};
+  }
+  return {};
+}
+
+// With `counts_labels`, all terms are means over labels. They must be plain ones, over the same.
+std::optional<std::vector<Value>> SummandsOf(Value loss, bool counts_labels) {
+  const std::vector<bool> from_data = DependsOnData(Module::Of(loss));
+  std::vector<Value> summands;
+  Value divisor;
+  std::set<int> seen;
+  for (std::vector<Value> terms = {loss}; !terms.empty();) {
+    const Value term = terms.back();
+    terms.pop_back();
+    if (!from_data[Module::IdOf(term)] || !seen.insert(Module::IdOf(term)).second) continue;
+    if (const std::vector<Value> parts = LinearParts(term, from_data); !parts.empty()) {
+      terms.insert(terms.end(), parts.begin(), parts.end());
+    } else if (!counts_labels || !CountedLabels(term).valid()) {
+      summands.push_back(term);
+    } else {
+      const Value weights = Summand(OperandOf(OperandOf(term, 1), 2));
+      if (!IsFunction(weights, proto::FN_CAST) || (divisor.valid() && weights != divisor))
+        return {};
+      divisor = weights;
+      summands.push_back(Summand(OperandOf(term, 0)));
+    }
+  }
+  return summands;
+}
+
 absl::StatusOr<LossValues> AddModelLoss(Value output) {
   if (output.dtype() != DType::kFloat32 || NumElements(output.shape()) != 1) {
     return InvalidArgument(
@@ -109,7 +152,8 @@ absl::StatusOr<LossValues> AddModelLoss(Value output) {
         output.type().ToString());
   }
   Module::Of(output).set_origin({.name = "loss"});
-  return LossValues{Reshape(output, {}), CountLabels(output)};
+  const Value count = CountLabels(output);
+  return LossValues{Reshape(output, {}), count, SummandsOf(output, count.valid())};
 }
 
 }  // namespace

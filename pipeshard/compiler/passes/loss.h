@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+#include <vector>
+
 #include "pipeshard/compiler/compile.h"
 #include "pipeshard/compiler/module.h"
 
@@ -8,6 +11,9 @@ namespace pipeshard {
 struct LossValues {
   Value mean;
   Value count;  // Of the labels that are not ignored. Invalid if none can be.
+  // The values that the loss adds up, if it is a weighted sum of their elements, apart from its
+  // division by `count`.
+  std::optional<std::vector<Value>> summands = {};
 };
 
 // Adds the labels and the loss of `output`. The mean is a sum that is divided once, so that it does

@@ -4,6 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "pipeshard/base/bfloat16.h"
+#include "pipeshard/base/float16.h"
 #include "pipeshard/compiler/evaluate.h"
 #include "pipeshard/compiler/ops/internal.h"
 
@@ -42,6 +44,11 @@ Bounds Apply(proto::Function function, DType dtype, const std::array<Bounds, 3>&
     case proto::FN_CAST:
       if (dtype == DType::kBool) return Truth(a.low > 0 || a.high < 0, a.IsExactly(0));
       return dtype == DType::kInt64 ? Bounds{std::trunc(a.low), std::trunc(a.high)} : a;
+    case proto::FN_ROUND_TO_FLOAT16:
+      return AtCorners(a, a, [](float x, float /*same*/) { return RoundToFloat16(x); });
+    case proto::FN_ROUND_TO_BFLOAT16:
+      return AtCorners(a, a,
+                       [](float x, float /*same*/) { return static_cast<float>(BFloat16(x)); });
     case proto::FN_NEG:
       return {-a.high, -a.low};
     case proto::FN_ADD:

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "pipeshard/compiler/passes/dependence.h"
 #include "pipeshard/compiler/passes/rebuild_patterns.h"
 #include "pipeshard/compiler/passes/rewriter.h"
 
@@ -80,12 +81,17 @@ Value RebuildGelu(Value x) {
 
 Module Rebuild(const Module& module) {
   const Module source = Prune(module);
+  const std::vector<bool> from_weights = DependsOnWeights(source);
   MaskAnalysis masks;
   const auto replace = [&](Rewriter& rewriter, const Node& node) -> std::vector<Value> {
     if (node.results.size() != 1) return {};
     // The analysis of masks reads buffers, through the tables.
     Module& target = rewriter.target();
     if (target.node_count() == 0) target.tables() = source.tables();
+    // It would only hide a mask or a table of positions from the patterns.
+    if (node.As<Detaching>() != nullptr && !from_weights[node.results[0]]) {
+      return rewriter.Operands(node);
+    }
     // The patterns look at a copy, whose operands are already rebuilt.
     std::vector<int> operands = node.operands;
     for (int& operand : operands) operand = Module::IdOf(rewriter.Map(operand));

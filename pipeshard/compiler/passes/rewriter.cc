@@ -50,10 +50,20 @@ std::vector<Value> Rewriter::Copy(const Node& node) {
   return target_.Handles(copy.results);
 }
 
+bool Rewriter::WasReplacedByOperand(const Node& node) const {
+  const int result = values_[node.results[0]];
+  return result >= 0 && std::ranges::any_of(
+                            node.operands, [&](int operand) { return values_[operand] == result; });
+}
+
 void Rewriter::Visit(int id, const Replace& replace) {
   const Node& node = source_.node(id);
   Origin origin = node.origin;
-  if (origin.forward_node >= 0) origin.forward_node = nodes_[origin.forward_node];
+  if (origin.forward_node >= 0) {
+    // It then follows the node that made that operand, and helps with the gradient of its result.
+    if (WasReplacedByOperand(source_.node(origin.forward_node))) origin.operand = -1;
+    origin.forward_node = nodes_[origin.forward_node];
+  }
   target_.set_origin(std::move(origin));
 
   std::vector<Value> results = replace ? replace(*this, node) : std::vector<Value>();

@@ -27,6 +27,7 @@ class Rewriter {
 
   explicit Rewriter(const Module& source);
   std::vector<Value> Copy(const Node& node);
+  bool WasReplacedByOperand(const Node& node) const;
   void Visit(int id, const Replace& replace);
   Module Finish();
 

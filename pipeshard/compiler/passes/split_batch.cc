@@ -215,6 +215,13 @@ absl::StatusOr<Module> SplitBatch(const Module& step, int64_t batch) {
   return split;
 }
 
+bool SumsOverRows(const Module& split) {
+  for (int value = 0; value < split.value_count(); ++value) {
+    if (std::holds_alternative<Partial>(split.value(value).layout.axis(0))) return true;
+  }
+  return false;
+}
+
 Module KeepBatchWhole(const Module& step) {
   // With one microbatch, every value is its own partial sum.
   Accumulations accumulations;

@@ -12,6 +12,9 @@ namespace pipeshard {
 // Fails, naming the op, if the rows of the batch depend on each other.
 absl::StatusOr<Module> SplitBatch(const Module& step, int64_t batch);
 
+// Whether anything in a module that SplitBatch has made is a sum over the rows.
+bool SumsOverRows(const Module& split);
+
 // The same form for any model, but true only for one microbatch.
 Module KeepBatchWhole(const Module& step);
 

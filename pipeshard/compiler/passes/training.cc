@@ -11,6 +11,7 @@
 #include "pipeshard/compiler/passes/loss.h"
 #include "pipeshard/compiler/passes/optimizer.h"
 #include "pipeshard/compiler/passes/rewriter.h"
+#include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/plan/queries.h"
 
 namespace pipeshard {
@@ -59,13 +60,29 @@ Module KeepAttentionStatistics(const Module& model, bool deterministic) {
   });
 }
 
-absl::Status Freeze(Module& module, const std::string& pattern) {
-  ASSIGN_OR_RETURN(const auto frozen, MatchWeights(module, pattern, "to freeze"));
-  for (StateEntry& state : module.tables().state) {
-    if (frozen.contains(state.description.name()))
-      state.description.set_kind(proto::State::FIXED_WEIGHT);
+absl::Status Freeze(Module& module, const Training& training) {
+  ASSIGN_OR_RETURN(const auto frozen, MatchWeights(module, training.freeze, "to freeze"));
+  ASSIGN_OR_RETURN(const auto chosen, MatchWeights(module, training.train_only, "to train"));
+  for (StateEntry& entry : module.tables().state) {
+    proto::State& state = entry.description;
+    const bool is_left_out = !chosen.empty() && !chosen.contains(state.name());
+    if (state.kind() == proto::State::TRAINED_WEIGHT &&
+        (is_left_out || frozen.contains(state.name()))) {
+      state.set_kind(proto::State::FIXED_WEIGHT);
+    }
   }
   return absl::OkStatus();
+}
+
+// Whether each row adds its own share to the loss, whatever the others hold.
+bool AddsUpRows(const Module& module, const LossValues& loss, int64_t batch) {
+  if (!loss.summands) return false;
+  Module forward = module;
+  forward.tables().outputs.clear();
+  for (Value summand : *loss.summands)
+    forward.tables().outputs.push_back({"", Module::IdOf(summand)});
+  const absl::StatusOr<Module> split = SplitBatch(Prune(forward), batch);
+  return split.ok() && !SumsOverRows(*split);
 }
 
 // The value whose memory `value` shows. With `whole`, only through views that show all of it.
@@ -151,10 +168,11 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_at
   if (fuses_attention) module = KeepAttentionStatistics(module, training.deterministic);
   RETURN_IF_ERROR(CheckOptimizer(training.optimizer));
   ASSIGN_OR_RETURN(const auto undecayed, MatchWeights(module, training.no_decay, "without decay"));
-  RETURN_IF_ERROR(Freeze(module, training.freeze));
+  RETURN_IF_ERROR(Freeze(module, training));
   NoteIndexRanges(module);
   ASSIGN_OR_RETURN(const LossValues loss,
                    AddLoss(module.Handle(module.tables().outputs[0].value), training.loss, batch));
+  module.tables().needs_whole_batches = !AddsUpRows(module, loss, batch);
   const std::vector<WeightGradient> gradients = AddGradients(loss.mean, undecayed);
   RETURN_IF_ERROR(module.status());
   if (gradients.empty()) {
@@ -168,7 +186,7 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_at
                              {kUpdatedFetch, Module::IdOf(Cast(update.applied, DType::kFloat32))}};
   if (loss.count.valid())
     module.tables().outputs.push_back({kLabelCountFetch, Module::IdOf(CopyOf(loss.count))});
-  return Prune(module);
+  return Prune(WithoutDetaching(module));
 }
 
 }  // namespace pipeshard

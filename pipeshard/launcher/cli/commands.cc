@@ -24,9 +24,10 @@
 namespace pipeshard::cli {
 namespace {
 
+using DataShapes = std::map<std::string, Shape>;
 using Compiler = std::function<absl::StatusOr<Plan>(const Graph&, const VirtualMesh&)>;
 
-absl::StatusOr<Graph> LoadModel(const ModelFlags& flags, const StoredTensors& data) {
+absl::StatusOr<Graph> LoadModel(const ModelFlags& flags, const DataShapes& data) {
   absl::string_view settings = flags.path;
   if (settings == "gpt") settings = "gpt:";
   if (absl::ConsumePrefix(&settings, "gpt:")) {
@@ -36,9 +37,7 @@ absl::StatusOr<Graph> LoadModel(const ModelFlags& flags, const StoredTensors& da
     ASSIGN_OR_RETURN(const GptConfig config, ParseGptConfig(settings));
     return BuildGpt(config, flags.batch.value_or(kDefaultGptBatch));
   }
-  OnnxOptions options = {.batch = flags.batch, .dims = flags.dims};
-  for (const auto& [name, stored] : data) options.data_shapes[name] = stored.type.shape;
-  return ImportOnnx(flags.path, options);
+  return ImportOnnx(flags.path, {.batch = flags.batch, .dims = flags.dims, .data_shapes = data});
 }
 
 template <typename Adaptive>
@@ -70,20 +69,21 @@ absl::StatusOr<Compiler> TrainingCompiler(const CompileFlags& flags) {
                     .freeze = flags.freeze,
                     .precision = flags.model.precision,
                     .no_decay = flags.no_decay,
-                    .deterministic = flags.deterministic},
+                    .deterministic = flags.deterministic,
+                    .train_only = flags.train_only},
                    mesh, flags.model.parallelism);
   });
 }
 
 absl::StatusOr<Plan> CompileModel(const ModelFlags& flags, const Compiler& compile, Cluster cluster,
-                                  const StoredTensors& data) {
+                                  const DataShapes& data) {
   ASSIGN_OR_RETURN(const VirtualMesh mesh, VirtualMesh::Create(std::move(cluster)));
   ASSIGN_OR_RETURN(const Graph model, LoadModel(flags, data));
   for (const std::string& warning : model.warnings()) PrintWarning(warning);
   return compile(model, mesh);
 }
 
-Recompiler TrainingRecompiler(const CompileFlags& given, const StoredTensors& data) {
+Recompiler TrainingRecompiler(const CompileFlags& given, const DataShapes& data) {
   const auto compile = [given, data](const Cluster& cluster,
                                      const Parallelism& layout) -> absl::StatusOr<Plan> {
     CompileFlags flags = given;
@@ -95,12 +95,12 @@ Recompiler TrainingRecompiler(const CompileFlags& given, const StoredTensors& da
 }
 
 absl::StatusOr<Plan> CompileForThisMachine(const ModelFlags& flags, const Compiler& compile,
-                                           const StoredTensors& data, const LaunchOptions& launch) {
+                                           const DataShapes& data, const LaunchOptions& launch) {
   ASSIGN_OR_RETURN(Cluster cluster, DescribeLocalCluster(flags.hardware, {launch.timeout_seconds}));
   const std::optional<int64_t> share = ShareThisMachine(cluster);
   absl::StatusOr<Plan> plan = CompileModel(flags, compile, std::move(cluster), data);
-  // A refusal that quotes the limit must say where a number that the user never gave comes from.
-  if (plan.ok() || !share || !absl::StrContains(plan.status().message(), FormatBytes(*share))) {
+  // A refusal for the limit must say where a number that the user never gave comes from.
+  if (plan.ok() || !share || !absl::StartsWith(plan.status().message(), "no plan fits in memory")) {
     return plan;
   }
   return absl::Status(
@@ -118,7 +118,7 @@ void NoteAssumedGpus(const HardwareFlags& flags) {
 
 // This machine's memory and GPUs count only if the workers run here.
 absl::StatusOr<Plan> CompileToLaunch(const ModelFlags& flags, const Compiler& compile,
-                                     const StoredTensors& data, const LaunchOptions& launch) {
+                                     const DataShapes& data, const LaunchOptions& launch) {
   if (std::holds_alternative<LocalWorkers>(launch.workers)) {
     return CompileForThisMachine(flags, compile, data, launch);
   }
@@ -165,7 +165,7 @@ absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags) {
     return InvalidArgument(plan_path,
                            " is a plan of inference; give its model to `pipeshard infer`");
   }
-  ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(flags.data));
+  ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenDataFiles(flags.data));
   const auto refuse = [](const Cluster& /*remaining*/) -> absl::StatusOr<Plan> {
     return absl::UnavailableError(
         "a saved plan needs all of its hosts; `pipeshard train --resume` can go on with fewer");
@@ -177,10 +177,10 @@ absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run
   const StorageWatchdog watchdog(run_flags.launch.timeout_seconds);
   const ModelFlags& model = compile_flags.model;
   ASSIGN_OR_RETURN(const Compiler compile, TrainingCompiler(compile_flags));
-  ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(run_flags.data));
+  ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenDataFiles(run_flags.data));
   ASSIGN_OR_RETURN(const Plan plan,
-                   CompileToLaunch(model, compile, data.front().tensors, run_flags.launch));
-  const Recompiler recompile = TrainingRecompiler(compile_flags, data.front().tensors);
+                   CompileToLaunch(model, compile, data.front().Shapes(), run_flags.launch));
+  const Recompiler recompile = TrainingRecompiler(compile_flags, data.front().Shapes());
   return RunTraining(plan, {"the cluster file", model.hardware.cluster}, std::move(data), run_flags,
                      recompile);
 }
@@ -191,16 +191,17 @@ absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags
     return CompileInference({.model = model, .precision = model_flags.precision}, mesh,
                             model_flags.parallelism);
   };
-  ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenData(flags.data));
+  ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenDataFiles(flags.data));
   ASSIGN_OR_RETURN(const Plan plan,
-                   CompileToLaunch(model_flags, compile, data.front().tensors, flags.launch));
+                   CompileToLaunch(model_flags, compile, data.front().Shapes(), flags.launch));
   return RunInference(plan, {"the cluster file", model_flags.hardware.cluster}, std::move(data),
                       flags);
 }
 
-absl::Status WeightsCommand(const std::string& checkpoint, const std::string& path) {
+absl::Status WeightsCommand(const std::string& checkpoint, const std::string& path,
+                            SavedType type) {
   const StorageWatchdog watchdog(LaunchOptions().timeout_seconds);
-  ASSIGN_OR_RETURN(const std::vector<std::string> notes, ExtractWeights(checkpoint, path));
+  ASSIGN_OR_RETURN(const std::vector<std::string> notes, ExtractWeights(checkpoint, path, type));
   for (const std::string& note : notes) PrintNote(absl::StrCat("note: ", note, "\n"));
   PrintOutcome(absl::StrCat("Saved the weights to ", path, "\n"));
   return absl::OkStatus();

@@ -34,6 +34,7 @@ struct CompileFlags {
   std::optional<std::pair<double, double>> betas;
   std::optional<double> epsilon;
   std::string freeze;
+  std::string train_only;
   std::string no_decay;
   bool deterministic = false;
 };
@@ -52,14 +53,16 @@ struct RunFlags {
   std::optional<int64_t> eval_batches;
   std::optional<int64_t> checkpoint_every;
   int max_restarts = 0;
+  double autosave_seconds = 600;
   std::string metrics;
   std::string save;
+  SavedType saved_type = SavedType::kFloat32;
+  std::vector<std::string> resume_notes;  // On the flags that come from a checkpoint.
   LaunchOptions launch;
 };
 
 struct InferFlags {
   std::vector<std::string> data;
-  std::string weights;
   std::string save;
   LaunchOptions launch;
 };
@@ -79,6 +82,6 @@ absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags
 absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags);
 absl::Status StatusCommand(const StatusFlags& flags);
 absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags);
-absl::Status WeightsCommand(const std::string& checkpoint, const std::string& path);
+absl::Status WeightsCommand(const std::string& checkpoint, const std::string& path, SavedType type);
 
 }  // namespace pipeshard::cli

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/base/status.h"
+#include "pipeshard/base/units.h"
 #include "pipeshard/launcher/cli/interrupt.h"
 #include "pipeshard/launcher/data_prefetcher.h"
 #include "pipeshard/plan/queries.h"
@@ -61,6 +62,17 @@ absl::Status AddRows(Job& job, const proto::Plan& plan, const NamedTensors& rows
 }
 
 }  // namespace
+
+absl::Status CheckCanEvaluate(const proto::Plan& plan, const Dataset& dataset, int64_t batches) {
+  const int64_t whole = dataset.rows() / plan.batch();
+  if (!plan.needs_whole_batches() || std::min(batches, dataset.batches()) <= whole)
+    return absl::OkStatus();
+  return InvalidArgument(
+      "the held-out data has ", Plural(dataset.rows(), "row"),
+      ", so its last batch is short, and this loss is ",
+      "no plain mean over rows that are independent of each other; give a multiple of ",
+      plan.batch(), " rows", whole > 0 ? absl::StrCat(", or --eval-batches ", whole) : "");
+}
 
 absl::StatusOr<std::optional<double>> MeanLoss(Job& job, const proto::Plan& plan,
                                                const Dataset& dataset, int64_t batches) {

@@ -87,6 +87,8 @@ void AddOptimizerFlags(CLI::App& command, CompileFlags& flags) {
   AddFlag(command, "--eps", "X", flags.epsilon, ParseEpsilon, "Of adamw and lamb (default: 1e-8)");
   AddFlag(command, "--freeze", "REGEX", flags.freeze, ParseText,
           "Weights whose name contains a match do not train");
+  AddFlag(command, "--train-only", "REGEX", flags.train_only, ParseText,
+          "Only weights whose name contains a match train");
   AddFlag(command, "--no-decay", "REGEX", flags.no_decay, ParseText,
           "Weights whose name contains a match do not decay");
   command.add_flag("--deterministic", flags.deterministic,
@@ -103,6 +105,8 @@ CLI::Option* AddFiles(CLI::App& command, const std::string& name, std::vector<st
 }
 
 void AddLaunchFlags(CLI::App& command, LaunchOptions& launch) {
+  AddFlag(command, "--weights", "FILE", launch.weights_file, ParseText,
+          "Saved weights, in place of the model's");
   AddFlag(command, "--seed", "N", launch.seed, IntegerFrom(0, std::numeric_limits<uint32_t>::max()),
           "Seeds all that is drawn at random (default: 0)");
   AddFlag(command, "--timeout", "SECONDS", launch.timeout_seconds, ParseAmount,
@@ -149,7 +153,8 @@ void AddCheckpointFlags(CLI::App& command, RunFlags& flags) {
           absl::StrCat("How many of the newest stay (default: ", options.keep, ")"))
       ->needs(folder);
   command
-      .add_flag("--resume", options.resume, "Goes on from the newest whole one, if there is any")
+      .add_flag("--resume", options.resume,
+                "Goes on from the newest one, if there is any, with its flags for those left out")
       ->needs(folder);
   AddFlag(command, "--max-restarts", "N", flags.max_restarts,
           IntegerFrom(0, std::numeric_limits<int>::max()),
@@ -189,6 +194,13 @@ void AddTransport(CLI::App& command, TransportKind& transport) {
             "What carries tensors between workers");
 }
 
+void AddSavedType(CLI::App& command, SavedType& type) {
+  AddChoice(
+      command, "--save-dtype", type,
+      {{"float32", SavedType::kFloat32}, {"model", SavedType::kModel}},
+      "Of the trained weights; a model's 16 bits round small updates away (default: float32)");
+}
+
 void AddModelFlags(CLI::App& command, ModelFlags& flags) {
   command.option_defaults()->group("Model");
   AddFlag(command, "MODEL", "", flags.path, ParseText,
@@ -214,7 +226,7 @@ void AddCompileFlags(CLI::App& command, CompileFlags& flags) {
 void AddRunFlags(CLI::App& command, RunFlags& flags) {
   command.option_defaults()->group("Training");
   AddFiles(command, "--data", flags.data,
-           "Safetensors with each input and 'labels', .txt text or .npy tokens")
+           "Safetensors with each input and 'labels', .txt text, or .npy or .bin tokens")
       ->required();
   command.add_flag("--shuffle", flags.shuffle, "Takes the rows in a new order in each pass");
   AddFlag(command, "--steps", "N", flags.steps, IntegerFrom(0, kMaxElements),
@@ -223,6 +235,9 @@ void AddRunFlags(CLI::App& command, RunFlags& flags) {
   AddFlag(command, "--metrics", "FILE", flags.metrics, ParseText, "Gets a JSON line for each step");
   AddFlag(command, "--save", "FILE", flags.save, ParseText,
           "Gets the final weights, as safetensors");
+  AddSavedType(command, flags.saved_type);
+  AddFlag(command, "--autosave", "SECONDS", flags.autosave_seconds, ParseAmount,
+          "How often to save the progress without --checkpoint-every; 0 for never (default: 600)");
   CLI::Option* trace = AddFlag(command, "--trace", "FILE", flags.launch.trace_file, ParseText,
                                "Gets a timeline of the devices, which Perfetto opens");
   command
@@ -236,13 +251,12 @@ void AddRunFlags(CLI::App& command, RunFlags& flags) {
 
 void AddInferFlags(CLI::App& command, InferFlags& flags) {
   command.option_defaults()->group("Inference");
-  AddFiles(command, "--data", flags.data, "Safetensors with each input, .txt text or .npy tokens")
+  AddFiles(command, "--data", flags.data,
+           "Safetensors with each input, .txt text, or .npy or .bin tokens")
       ->required();
   AddFlag(command, "--save", "FILE", flags.save, ParseText,
           "Gets the outputs of every row, as safetensors")
       ->required();
-  AddFlag(command, "--weights", "FILE", flags.weights, ParseText,
-          "Saved weights, in place of the model's");
   AddLaunchFlags(command, flags.launch);
 }
 

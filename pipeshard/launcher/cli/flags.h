@@ -40,6 +40,7 @@ inline auto IntegerFrom(int64_t lowest, int64_t highest) {
 
 void AddMesh(CLI::App& command, std::optional<VirtualMesh::LocalShape>& mesh);
 void AddTransport(CLI::App& command, TransportKind& transport);
+void AddSavedType(CLI::App& command, SavedType& type);
 
 void AddModelFlags(CLI::App& command, ModelFlags& flags);
 void AddCompileFlags(CLI::App& command, CompileFlags& flags);  // With the model's.

@@ -8,6 +8,7 @@
 #include "pipeshard/launcher/cli/console.h"
 #include "pipeshard/launcher/cli/launch.h"
 #include "pipeshard/launcher/cli/progress.h"
+#include "pipeshard/launcher/cli/weight_notes.h"
 #include "pipeshard/launcher/data_prefetcher.h"
 #include "pipeshard/launcher/dataset.h"
 #include "pipeshard/launcher/inputs.h"
@@ -20,7 +21,7 @@ namespace {
 
 absl::Status CheckOutput(const proto::Plan& plan, const NamedPath& source,
                          const InferFlags& flags) {
-  std::vector<NamedPath> inputs = {source, {"the weights", flags.weights}};
+  std::vector<NamedPath> inputs = {source, {"the weights", flags.launch.weights_file}};
   for (const std::string& path : flags.data) inputs.push_back({"the data", path});
   return CheckOutputsAreDistinct({{"--save", flags.save}}, std::move(inputs),
                                  ModelFiles(plan, plan.model_path()));
@@ -44,18 +45,6 @@ absl::StatusOr<TensorTypes> SavedOutputs(const proto::Plan& plan, const Dataset&
     types[output.name()] = std::move(type);
   }
   return types;
-}
-
-absl::Status WarnOfMissingWeights(const proto::Plan& plan, const std::string& path) {
-  ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
-  ASSIGN_OR_RETURN(const StoredTensors header, ReadSafetensorsHeader(file));
-  TensorTypes missing = SavedTypes(plan);
-  for (const auto& [name, stored] : header) missing.erase(name);
-  if (!missing.empty()) {
-    PrintWarning(
-        absl::StrCat(path, " lacks ", DescribeTensors(missing), "; those keep the model's values"));
-  }
-  return absl::OkStatus();
 }
 
 absl::Status InferAll(Job& job, const proto::Plan& plan, const Dataset& dataset,
@@ -92,10 +81,8 @@ absl::Status RunInference(const Plan& plan, const NamedPath& source, std::vector
   RETURN_IF_ERROR(dataset.CheckFirstRows(dataset.batches()));
   ASSIGN_OR_RETURN(const TensorTypes types, SavedOutputs(message, dataset));
   ASSIGN_OR_RETURN(SafetensorsWriter writer, SafetensorsWriter::Create(flags.save, types));
-  LaunchOptions options = flags.launch;
-  options.weights_file = flags.weights;
-  ASSIGN_OR_RETURN(Job job, LaunchAndAnnounce(plan, std::move(options)));
-  if (!flags.weights.empty()) RETURN_IF_ERROR(WarnOfMissingWeights(message, flags.weights));
+  ASSIGN_OR_RETURN(Job job, LaunchAndAnnounce(plan, flags.launch));
+  RETURN_IF_ERROR(WarnOfMissingWeights(message, flags.launch.weights_file));
   const Stopwatch clock;
   RETURN_IF_ERROR(InferAll(job, message, dataset, writer));
   PrintOutcome(absl::StrFormat("Inferred %s in %.1f s\nSaved %s to %s\n",

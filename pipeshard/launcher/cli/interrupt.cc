@@ -11,7 +11,7 @@ namespace pipeshard::cli {
 namespace {
 
 constexpr std::string_view kDeferral =
-    "\nInterrupted: saving a checkpoint once the open steps end. Interrupt again to end at once.\n";
+    "\nInterrupted: saving the progress once the open steps end. Interrupt again to end at once.\n";
 
 // `timeout` sends one request twice: to the process, and to its group.
 constexpr std::chrono::milliseconds kEcho(100);

@@ -9,7 +9,7 @@ namespace pipeshard::cli {
 // ends the process at once. One that the process was told to ignore, as by nohup, stays ignored.
 const std::atomic<bool>& CatchInterrupts();
 
-// From now on, the first signal leaves that flag alone, and says that a checkpoint will be saved;
+// From now on, the first signal leaves that flag alone, and says that the progress will be saved;
 // or, with false, it sets the flag again.
 void DeferInterrupts(bool defers);
 

@@ -6,14 +6,6 @@
 
 namespace pipeshard::cli {
 
-absl::StatusOr<std::vector<DataFile>> OpenData(const std::vector<std::string>& paths) {
-  ASSIGN_OR_RETURN(std::vector<DataFile> files, OpenDataFiles(paths));
-  for (const DataFile& file : files) {
-    if (!file.warning.empty()) PrintWarning(file.warning);
-  }
-  return files;
-}
-
 absl::StatusOr<Job> LaunchAndAnnounce(const Plan& plan, LaunchOptions options) {
   options.worker_program = ResolvePath("/proc/self/exe");
   options.cancel = &CatchInterrupts();

@@ -1,16 +1,9 @@
 // What the commands that start workers share.
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include "pipeshard/launcher/data_file.h"
 #include "pipeshard/launcher/job.h"
 
 namespace pipeshard::cli {
-
-// Prints their warnings.
-absl::StatusOr<std::vector<DataFile>> OpenData(const std::vector<std::string>& paths);
 
 // Starts this program as the workers, lets a signal cancel the job, and prints the plan's summary
 // and the job's notes.

@@ -1,5 +1,6 @@
 // The `pipeshard` program: its flags, its help and its exit status.
 #include <CLI/CLI.hpp>
+#include <cstdlib>
 #include <new>
 
 #include "pipeshard/base/file.h"
@@ -11,6 +12,7 @@
 #include "pipeshard/launcher/cli/interrupt.h"
 #include "pipeshard/launcher/cli/outputs.h"
 #include "pipeshard/launcher/cli/profile.h"
+#include "pipeshard/launcher/cli/resumed_flags.h"
 #include "pipeshard/launcher/cli/usage.h"
 #include "pipeshard/launcher/cli/worker_command.h"
 #include "pipeshard/launcher/worker_keeper.h"
@@ -167,13 +169,15 @@ void AddCommands(CLI::App& app, Arguments& given, Action& action) {
   // Only ssh and srun call it, so the help leaves it out.
   add(kKeeperCommand, "", [] { return KeepWorker(ResolvePath("/proc/self/exe")); }).group("");
 
-  CLI::App& weights = add("weights", "Turns a checkpoint into a weights file; needs no worker",
-                          [&given] { return WeightsCommand(given.checkpoint, given.weights); });
+  CLI::App& weights = add(
+      "weights", "Turns a checkpoint into a weights file; needs no worker",
+      [&given] { return WeightsCommand(given.checkpoint, given.weights, given.run.saved_type); });
   AddFlag(weights, "CHECKPOINT", "", given.checkpoint, ParseText,
           "A checkpoint, or a folder of them for its newest whole one")
       ->required();
   AddFlag(weights, "-o,--output", "FILE", given.weights, ParseText, "The safetensors file to write")
       ->required();
+  AddSavedType(weights, given.run.saved_type);
 
   AddStatusFlags(add("status", "Shows this machine, or a cluster's hosts, devices and jobs",
                      [&given] { return StatusCommand(given.status); }),
@@ -215,6 +219,7 @@ absl::Status ParseAndRun(int argc, char** argv) {
   AddExamples(app);
   try {
     app.parse(argc, argv);
+    for (CLI::App* command : app.get_subcommands()) CarryFlagsOver(*command, given.run);
   } catch (const CLI::CallForHelp&) {
     return PrintResult(app.help());
   } catch (const CLI::CallForVersion& version) {
@@ -233,6 +238,8 @@ absl::Status ParseAndRun(int argc, char** argv) {
 int main(int argc, char** argv) {
   namespace cli = pipeshard::cli;
   cli::GuardStandardStreams();
+  // What gRPC would log, such as a failed handshake, also comes back as a status that we explain.
+  setenv("GRPC_VERBOSITY", "NONE", /*replace=*/0);
   absl::Status status;
   try {
     status = cli::ParseAndRun(argc, argv);

@@ -80,6 +80,12 @@ absl::Status MetricsFile::CheckWritable(const std::string& path) {
   return InvalidArgument(ErrnoMessage("cannot write " + path));
 }
 
+bool MetricsFile::WouldBeEmptied(const std::string& path, int64_t kept_steps) {
+  std::error_code error;
+  return !FindStandardStream(path) && std::filesystem::is_regular_file(path, error) &&
+         (kept_steps == 0 || BytesUpToStep(path, kept_steps) == 0);
+}
+
 absl::StatusOr<MetricsFile> MetricsFile::Open(const std::string& path, const proto::Plan& plan,
                                               int64_t kept_steps) {
   Descriptor file = OpenForLines(path, kept_steps);

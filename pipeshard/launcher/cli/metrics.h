@@ -15,6 +15,8 @@ class MetricsFile {
  public:
   // Whether Open is likely to work. Nothing is changed.
   static absl::Status CheckWritable(const std::string& path);
+  // Whether Open would keep nothing of a file.
+  static bool WouldBeEmptied(const std::string& path, int64_t kept_steps);
   // Keeps only the lines of the first `kept_steps` steps, unless the file is standard output or
   // standard error.
   static absl::StatusOr<MetricsFile> Open(const std::string& path, const proto::Plan& plan,

@@ -9,6 +9,7 @@
 #include "pipeshard/launcher/cli/console.h"
 #include "pipeshard/launcher/cluster_status.h"
 #include "pipeshard/mesh/host_addresses.h"
+#include "pipeshard/rpc/authority.h"
 #include "pipeshard/runtime/cuda_module.h"
 
 namespace pipeshard::cli {
@@ -58,7 +59,8 @@ absl::Status ShowDaemons(const StatusFlags& flags) {
   if (addresses.empty()) {
     return InvalidArgument(flags.cluster, " gives no address, so it names no daemon to ask");
   }
-  ASSIGN_OR_RETURN(const Secrets secrets, LoadSecrets(flags.credentials));
+  ASSIGN_OR_RETURN(Secrets secrets, LoadSecrets(flags.credentials));
+  ASSIGN_OR_RETURN(secrets, WithTokenTls(std::move(secrets)));
   ASSIGN_OR_RETURN(const ClusterStatus status, At(flags.cluster, AskDaemons(addresses, secrets)));
   RETURN_IF_ERROR(PrintResult(flags.json ? status.json : status.words));
   if (status.silent_hosts == 0) return absl::OkStatus();

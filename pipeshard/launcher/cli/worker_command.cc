@@ -51,6 +51,7 @@ absl::StatusOr<WorkerOptions> ReadDaemonFlags(const DaemonFlags& flags) {
                            .folders = flags.folders,
                            .cpu_devices = flags.cpu_devices};
   ASSIGN_OR_RETURN(options.secrets, LoadSecrets(flags.credentials));
+  ASSIGN_OR_RETURN(options.secrets, CompleteWorkerSecrets(options.secrets));
   std::string host = "127.0.0.1";
   if (!flags.interface.empty()) {
     ASSIGN_OR_RETURN(host, UseInterface(flags.interface));

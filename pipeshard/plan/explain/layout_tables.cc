@@ -70,19 +70,6 @@ Table ShardingTable(const proto::Plan& plan, const std::vector<int>& stages) {
   return Capped(std::move(table));
 }
 
-// "h.*.bias" for "h.12.bias".
-std::string WithoutNumbers(const std::string& name) {
-  std::string pattern;
-  for (size_t i = 0; i < name.size(); ++i) {
-    if (!absl::ascii_isdigit(name[i])) {
-      pattern += name[i];
-    } else if (i == 0 || !absl::ascii_isdigit(name[i - 1])) {
-      pattern += '*';
-    }
-  }
-  return pattern;
-}
-
 std::string SplitText(const proto::Location& location) {
   constexpr std::array kAxes = {"nothing", "rows", "columns", "both axes"};
   std::vector<std::string> factors;

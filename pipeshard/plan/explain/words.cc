@@ -4,6 +4,7 @@
 #include <bit>
 #include <set>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -135,6 +136,18 @@ std::string WorkPhrase(const proto::Plan& plan) {
   }
   return absl::StrCat(counted, " of ", tensors, " weight tensors train (", FormatCount(elements),
                       " values), ", plan.loss(), ", ", plan.optimizer(), ", ", plan.precision());
+}
+
+std::string WithoutNumbers(const std::string& name) {
+  std::string pattern;
+  for (size_t i = 0; i < name.size(); ++i) {
+    if (!absl::ascii_isdigit(name[i])) {
+      pattern += name[i];
+    } else if (i == 0 || !absl::ascii_isdigit(name[i - 1])) {
+      pattern += '*';
+    }
+  }
+  return pattern;
 }
 
 }  // namespace pipeshard::explain

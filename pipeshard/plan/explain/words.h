@@ -36,4 +36,7 @@ std::string LayoutPhrase(const proto::Plan& plan);
 // "3 of 4 weight tensors train (1.2M values), mse, adamw, fp32".
 std::string WorkPhrase(const proto::Plan& plan);
 
+// "h.*.bias" for "h.12.bias".
+std::string WithoutNumbers(const std::string& name);
+
 }  // namespace pipeshard::explain

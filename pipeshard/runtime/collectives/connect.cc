@@ -4,6 +4,7 @@
 
 #include "pipeshard/base/cores.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/rpc/authority.h"
 #include "pipeshard/runtime/collectives/arguments.h"
 #include "pipeshard/runtime/collectives/join.h"
 #include "pipeshard/runtime/collectives/rendezvous.h"
@@ -22,17 +23,25 @@ struct Transports {
   std::unique_ptr<Network> network;
 };
 
-absl::Status Check(const ProcessOptions& options, const std::string& own_address) {
+// All ranks have the same meeting place, so they agree on whether the group leaves loopback.
+absl::StatusOr<Secrets> SecretsOf(const ProcessOptions& options) {
+  Secrets secrets = {.token = options.token};
+  if (IsLoopback(HostOf(options.address))) return secrets;
+  return WithTokenTls(std::move(secrets));
+}
+
+absl::Status Check(const ProcessOptions& options, const Secrets& secrets,
+                   const std::string& own_address) {
   if (options.rank < 0 || options.rank >= options.size) {
     return InvalidArgument("there is no rank ", options.rank, " among ", options.size);
   }
   RETURN_IF_ERROR(internal::CheckTimeout(options.timeout_seconds));
-  RETURN_IF_ERROR(CheckListenAddress(options.address, {options.token}, "communicator"));
+  RETURN_IF_ERROR(CheckListenAddress(options.address, secrets, "communicator"));
   const std::string port = options.address.substr(HostOf(options.address).size() + 1);
   if (options.size > 1 && port.find_first_not_of('0') == std::string::npos) {
     return InvalidArgument("the ranks cannot meet at ", options.address, "; give a port above 0");
   }
-  return CheckListenAddress(own_address, {options.token}, "communicator");
+  return CheckListenAddress(own_address, secrets, "communicator");
 }
 
 CommunicatorSpec SpecOf(const std::vector<Card>& cards, int rank) {
@@ -68,13 +77,14 @@ Links LinksOf(const std::shared_ptr<Transports>& transports, const std::vector<C
 absl::StatusOr<Communicator> Communicator::Connect(const ProcessOptions& options) {
   const std::string host = options.host.empty() ? HostOf(options.address) : options.host;
   const std::string own_address = absl::StrCat(host, ":0");
-  RETURN_IF_ERROR(Check(options, own_address));
-  ASSIGN_OR_RETURN(const auto rendezvous, internal::Rendezvous::Open(options));
+  ASSIGN_OR_RETURN(const Secrets secrets, SecretsOf(options));
+  RETURN_IF_ERROR(Check(options, secrets, own_address));
+  ASSIGN_OR_RETURN(const auto rendezvous, internal::Rendezvous::Open(options, secrets));
   const auto transports = std::make_shared<Transports>();
   ASSIGN_OR_RETURN(transports->network, CreateNetwork({.kind = options.transport,
                                                        .host = options.rank,
                                                        .address = own_address,
-                                                       .caller = {{options.token}}}));
+                                                       .caller = {secrets}}));
   ASSIGN_OR_RETURN(const std::vector<Card> cards,
                    rendezvous->Meet({host, options.island, transports->network->address()}));
   const Links links = LinksOf(transports, cards, options);

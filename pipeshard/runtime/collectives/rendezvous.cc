@@ -99,11 +99,12 @@ class MeetingService final : public proto::Rendezvous::Service {
 
 class GrpcRendezvous final : public Rendezvous {
  public:
-  explicit GrpcRendezvous(const ProcessOptions& options) : options_(options), service_(options) {}
+  GrpcRendezvous(const ProcessOptions& options, Secrets secrets)
+      : options_(options), secrets_(std::move(secrets)), service_(options) {}
   ~GrpcRendezvous() override { service_.Close(); }
 
   absl::Status Listen() {
-    ASSIGN_OR_RETURN(server_, GrpcServer::Start(options_.address, {options_.token}, &service_));
+    ASSIGN_OR_RETURN(server_, GrpcServer::Start(options_.address, secrets_, &service_));
     return absl::OkStatus();
   }
 
@@ -143,10 +144,11 @@ class GrpcRendezvous final : public Rendezvous {
   absl::Status Call(proto::Arrival& arrival, proto::Meeting& meeting) {
     const WallClock::time_point deadline = After(options_.timeout_seconds);
     const absl::Status silence = absl::DeadlineExceededError(
-        absl::StrCat("rank 0 did not answer in ", FormatSeconds(options_.timeout_seconds)));
+        absl::StrCat("rank 0 did not answer in ", FormatSeconds(options_.timeout_seconds),
+                     secrets_.uses_tls() ? ", or has another token" : ""));
     if (channel_ == nullptr && !Dial(deadline)) return silence;
     grpc::ClientContext context;
-    StampCall(context, {{options_.token}});
+    StampCall(context, {secrets_});
     context.set_deadline(deadline + kAnswerTime);
     arrival.set_seconds(Seconds(deadline - WallClock::now()).count());
     const absl::Status status =
@@ -158,7 +160,7 @@ class GrpcRendezvous final : public Rendezvous {
   // Rank 0 may start last. A fresh channel tries again sooner than gRPC's back-off would.
   bool Dial(WallClock::time_point deadline) {
     while (WallClock::now() < deadline) {
-      channel_ = OpenChannel(options_.address, {options_.token}, ChannelUse::kPeer);
+      channel_ = OpenChannel(options_.address, secrets_, ChannelUse::kPeer);
       grpc_connectivity_state state = channel_->GetState(/*try_to_connect=*/true);
       while (state != GRPC_CHANNEL_READY && state != GRPC_CHANNEL_TRANSIENT_FAILURE &&
              channel_->WaitForStateChange(state, deadline)) {
@@ -171,6 +173,7 @@ class GrpcRendezvous final : public Rendezvous {
   }
 
   const ProcessOptions options_;
+  const Secrets secrets_;
   int round_ = 0;
   MeetingService service_;
   std::unique_ptr<GrpcServer> server_;      // On rank 0.
@@ -179,8 +182,9 @@ class GrpcRendezvous final : public Rendezvous {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Rendezvous>> Rendezvous::Open(const ProcessOptions& options) {
-  auto rendezvous = std::make_unique<GrpcRendezvous>(options);
+absl::StatusOr<std::unique_ptr<Rendezvous>> Rendezvous::Open(const ProcessOptions& options,
+                                                             const Secrets& secrets) {
+  auto rendezvous = std::make_unique<GrpcRendezvous>(options, secrets);
   if (options.rank == 0) RETURN_IF_ERROR(rendezvous->Listen());
   return rendezvous;
 }

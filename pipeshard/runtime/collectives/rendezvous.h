@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "pipeshard/rpc/caller.h"
 #include "pipeshard/runtime/collectives.h"
 
 namespace pipeshard::collectives::internal {
@@ -19,7 +20,8 @@ struct Card {
 // One process's side of the meetings at rank 0's address.
 class Rendezvous {
  public:
-  static absl::StatusOr<std::unique_ptr<Rendezvous>> Open(const ProcessOptions& options);
+  static absl::StatusOr<std::unique_ptr<Rendezvous>> Open(const ProcessOptions& options,
+                                                          const Secrets& secrets);
   virtual ~Rendezvous() = default;
 
   // Returns every rank's card once all have called it as often, or names those that have not.

@@ -77,7 +77,6 @@ class GrpcServer::State : public std::enable_shared_from_this<State> {
   }
 
   int port() const { return port_; }
-  const Secrets& secrets() const { return secrets_; }
   grpc::CompletionQueue& queue() { return *queue_; }
   grpc::HealthCheckServiceInterface* health() { return server_->GetHealthCheckService(); }
 
@@ -186,7 +185,6 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
 GrpcServer::~GrpcServer() { state_->Stop(); }
 
 int GrpcServer::port() const { return state_->port(); }
-const Secrets& GrpcServer::secrets() const { return state_->secrets(); }
 grpc::CompletionQueue& GrpcServer::queue() { return state_->queue(); }
 grpc::HealthCheckServiceInterface* GrpcServer::health() { return state_->health(); }
 

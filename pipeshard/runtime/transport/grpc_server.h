@@ -35,7 +35,6 @@ class GrpcServer {
   ~GrpcServer();
 
   int port() const;
-  const Secrets& secrets() const;
   grpc::CompletionQueue& queue();
   // Null unless the process has enabled that service.
   grpc::HealthCheckServiceInterface* health();

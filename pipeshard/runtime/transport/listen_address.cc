@@ -11,6 +11,7 @@ namespace pipeshard {
 namespace {
 
 constexpr int kMaxPort = 65535;
+constexpr size_t kLeastTokenLength = 20;  // 80 bits, if they are hexadecimal.
 
 bool IsHost(const std::string& host) {
   return IsBracketed(host) || (!host.empty() && host.find_first_of(":/ ") == std::string::npos);
@@ -33,9 +34,16 @@ absl::Status CheckListenAddress(const std::string& listen, const Secrets& secret
                            "': give HOST:PORT, such as 127.0.0.1:7000 or [::1]:7000");
   }
   RETURN_IF_ERROR(CheckToken(secrets.token));
-  if (secrets.token.empty() && !secrets.uses_tls() && !IsLoopback(host)) {
+  if (IsLoopback(host)) return absl::OkStatus();
+  if (!secrets.uses_tls()) {
     return InvalidArgument("anyone who can reach ", listen, " could use this ", service,
                            "; give it a token or mutual TLS, or listen on 127.0.0.1");
+  }
+  if (secrets.is_automatic && secrets.token_digest.empty() &&
+      secrets.token.size() < kLeastTokenLength) {
+    return InvalidArgument("the token is too short to resist guessing by those who can reach ",
+                           listen, "; give at least ", kLeastTokenLength,
+                           " random characters, as `openssl rand -hex 32` does");
   }
   return absl::OkStatus();
 }

@@ -9,9 +9,10 @@
 namespace pipeshard {
 
 absl::StatusOr<std::unique_ptr<Network>> CreateNetwork(const NetworkOptions& options) {
-  const bool is_encrypted = options.caller.secrets.uses_tls();
+  const bool is_encrypted = options.caller.secrets.encrypts_tensors();
   if (is_encrypted && options.kind == TransportKind::kTcp) {
-    return InvalidArgument("the tcp transport is not encrypted; with TLS, leave --transport out");
+    return InvalidArgument(
+        "the tcp transport is not encrypted; with the --tls flags, leave --transport out");
   }
   if (is_encrypted || options.kind == TransportKind::kGrpc) return GrpcTransport::Create(options);
   return CreateUcxTransport(options);

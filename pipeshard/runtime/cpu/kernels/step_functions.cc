@@ -5,7 +5,9 @@
 #include <functional>
 #include <type_traits>
 
+#include "pipeshard/base/bfloat16.h"
 #include "pipeshard/base/check.h"
+#include "pipeshard/base/float16.h"
 #include "pipeshard/base/random.h"
 #include "pipeshard/runtime/cpu/kernels/targets.h"
 
@@ -188,6 +190,11 @@ StepFunction FindForFloats(proto::Function function, proto::ElementType result) 
     case proto::FN_SIN: return OfElements<float>([](float x) { return std::sin(x); });
     case proto::FN_COS: return OfElements<float>([](float x) { return std::cos(x); });
     case proto::FN_POW: return OfElements<float>([](float x, float y) { return std::pow(x, y); });
+    case proto::FN_REMAINDER:
+      return OfElements<float>([](float x, float y) { return std::fmod(x, y); });
+    case proto::FN_ROUND_TO_FLOAT16:
+      return OfElements<float>([](float x) { return RoundToFloat16(x); });
+    case proto::FN_ROUND_TO_BFLOAT16: return OfElements<float>([](float x) { return BFloat16(x); });
     default: return FindCommon<float>(function, result);
   }
   // clang-format on

@@ -50,7 +50,8 @@ constexpr const char* kBuiltIn = R"(
 #define __fdividef(x, y) ((x) / (y))
 extern "C" {
 float fabsf(float), sqrtf(float), expf(float), expm1f(float), logf(float), log1pf(float),
-    floorf(float), tanhf(float), erff(float), sinf(float), cosf(float), powf(float, float);
+    floorf(float), tanhf(float), erff(float), sinf(float), cosf(float), powf(float, float),
+    fmodf(float, float);
 }
 static __thread struct { unsigned x; } threadIdx, blockIdx, gridDim;
 namespace host {

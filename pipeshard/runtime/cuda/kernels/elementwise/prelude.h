@@ -117,6 +117,15 @@ INLINE i64 Add(i64 x, i64 y) { return (u64)x + (u64)y; }
 INLINE i64 Sub(i64 x, i64 y) { return (u64)x - (u64)y; }
 INLINE i64 Mul(i64 x, i64 y) { return (u64)x * (u64)y; }
 INLINE i64 Div(i64 x, i64 y) { return y == -1 ? Neg(x) : y == 0 ? 0 : x / y; }
+INLINE float RoundToBFloat16(float x) { bf16 narrow; Set(narrow, x); return Widen(narrow); }
+INLINE float RoundToFloat16(float x) {
+  const float size = fabsf(x);
+  const u32 wide = __float_as_uint(size);
+  u32 rounded = (wide + 0xfff + (wide >> 13 & 1)) & ~0x1fffu;
+  if (size < 0x1p-14f) rounded = __float_as_uint((size + 0.5f) - 0.5f);
+  if (size >= 65520) rounded = 0x7f800000;
+  return x != x ? x : __uint_as_float(rounded | (__float_as_uint(x) & 0x80000000));
+}
 INLINE float Sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 // Within 2^-16 of its size, which results of 16 bits or fewer cannot show.
 INLINE float RoughSigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }

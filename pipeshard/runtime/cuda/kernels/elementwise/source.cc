@@ -54,6 +54,9 @@ const char* FunctionName(proto::Function function) {
     case proto::FN_MUL: return "Mul";
     case proto::FN_DIV: return "Div";
     case proto::FN_POW: return "Pow";
+    case proto::FN_REMAINDER: return "fmodf";
+    case proto::FN_ROUND_TO_FLOAT16: return "RoundToFloat16";
+    case proto::FN_ROUND_TO_BFLOAT16: return "RoundToBFloat16";
     case proto::FN_MAX: return "Max";
     case proto::FN_MIN: return "Min";
     case proto::FN_EQUAL: return "Equal";

@@ -1,0 +1,46 @@
+// Mathematics that several translations share. Values and gradients are PyTorch's, also at ties
+// and bounds, and nothing overflows on the way to a finite result.
+#pragma once
+
+#include <vector>
+
+#include "pipeshard/compiler/graph.h"
+
+namespace pipeshard::onnx {
+
+Value IsPositive(Value x);
+Value IsNegative(Value x);
+Value Sign(Value x);
+Value Log1p(Value x);
+Value Expm1(Value x);
+Value Softplus(Value x);
+Value LogSigmoid(Value x);
+Value LogSoftmax(Value x);  // Along the last axis.
+Value LogAddExp(Value a, Value b);
+
+// With `low` or `high` left out, that side is open. At a bound the gradient passes.
+Value Clamp(Value x, Value low, Value high);
+// At a bound the gradient stops.
+Value Saturate(Value x, Value low, Value high);
+
+Value Remainder(Value a, Value b);  // With the sign of `a`, as in C.
+Value Modulo(Value a, Value b);     // With the sign of `b`, as in Python.
+Value FloorDivide(Value a, Value b);
+
+// The integers that a narrower type would hold.
+Value WrapTo(Value x, DType dtype);
+
+// The same indices from 0 up to `size`. Any other is an error when the job runs.
+Value CheckedIndices(Value indices, int64_t size, bool wrap_negative);
+
+// Reductions of any type, which keep their axes.
+using AxisList = std::vector<int>;
+using Reducer = Value (*)(Value, const AxisList&);
+Value Total(Value x, const AxisList& axes);
+Value ProductOver(Value x, const AxisList& axes);
+Value Largest(Value x, const AxisList& axes);
+Value Smallest(Value x, const AxisList& axes);
+// The position of the first or the last extreme.
+Value Locate(Value x, Reducer extreme, int axis, bool last);
+
+}  // namespace pipeshard::onnx
