@@ -16,7 +16,9 @@ endfunction()
 
 # Compiles the sources of each folder as one unit. Most of a file's cost is the headers that it
 # shares with its neighbours, for the compiler and for clang-tidy alike.
+# With WHOLE, a unit also has the subfolders of a layer.
 function(pipeshard_compile_by_folder target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "WHOLE" "" "")
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   # It takes every included file for a header, which other units could include too.
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
@@ -26,6 +28,9 @@ function(pipeshard_compile_by_folder target)
     cmake_path(ABSOLUTE_PATH source NORMALIZE)
     cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE path)
     cmake_path(GET path PARENT_PATH folder)
+    if(arg_WHOLE)
+      string(REGEX MATCH "^[^/]+/[^/]+(/support|/import)?" folder ${folder})
+    endif()
     # Highway includes such a file again for each instruction set.
     file(STRINGS ${source} includes_itself REGEX "^#define HWY_TARGET_INCLUDE" LIMIT_COUNT 1)
     if(NOT includes_itself)
@@ -37,7 +42,7 @@ endfunction()
 
 function(pipeshard_set_options target)
   if(PIPESHARD_BY_FOLDER)
-    pipeshard_compile_by_folder(${target})
+    pipeshard_compile_by_folder(${target} ${ARGN})
   endif()
   target_compile_options(${target} PRIVATE -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
   target_compile_features(${target} PUBLIC cxx_std_20)
@@ -48,10 +53,10 @@ function(pipeshard_set_options target)
   endif()
 endfunction()
 
-# A library pipeshard_NAME of every source file in FOLDER and below it, but for cli/ and cuda/.
+# A library pipeshard_NAME of every source file in FOLDER and below it, but for cuda/.
 function(pipeshard_add_library name folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
-  list(FILTER sources EXCLUDE REGEX "/pipeshard/(launcher/cli|runtime/cuda)/")
+  list(FILTER sources EXCLUDE REGEX "/pipeshard/runtime/cuda/")
   pipeshard_add_static_library(pipeshard_${name} ${sources})
   target_include_directories(pipeshard_${name} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(pipeshard_${name} ${ARGN})

@@ -37,7 +37,7 @@ pipeshard_add_library(launcher launcher
   PUBLIC pipeshard_plan pipeshard_rpc
   PRIVATE pipeshard_worker_proto nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
-file(GLOB cli_sources CONFIGURE_DEPENDS launcher/cli/*.cc)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cc)
 add_executable(pipeshard_cli ${cli_sources})
 set_target_properties(pipeshard_cli PROPERTIES OUTPUT_NAME pipeshard EXPORT_NAME program)
 add_executable(pipeshard::program ALIAS pipeshard_cli)
@@ -46,8 +46,8 @@ target_link_libraries(pipeshard_cli PRIVATE
 pipeshard_set_options(pipeshard_cli)
 pipeshard_let_load_modules(pipeshard_cli)
 # The flags are parsed once, and CLI11 compiles far faster unoptimized.
-set_source_files_properties(launcher/cli/credential_flags.cc launcher/cli/flags.cc
-  launcher/cli/main.cc launcher/cli/resumed_flags.cc launcher/cli/usage.cc PROPERTIES
+set_source_files_properties(cli/credential_flags.cc cli/flags.cc
+  cli/main.cc cli/train/resumed_flags.cc cli/usage.cc PROPERTIES
   COMPILE_DEFINITIONS PIPESHARD_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)
 
 # What users link. It is shared so that it knows where it lies, and with that where the program does.

@@ -17,7 +17,7 @@ MAY_USE = {
     "runtime": ["plan", "rpc"],
     "worker": ["runtime"],
     "launcher": ["plan", "rpc"],
-    "launcher/cli": ["compiler", "worker", "launcher"],
+    "cli": ["compiler", "worker", "launcher"],
 }
 # Compiling needs no network and no device, and so neither may anything that the compiler uses.
 GRPC_OR_CUDA = re.compile(r"grpc|^pipeshard/proto/worker\.|^(cuda|cublas|cudnn|nccl|nvrtc)")

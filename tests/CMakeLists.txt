@@ -1,15 +1,22 @@
 find_package(GTest CONFIG REQUIRED)
 
-# A program NAME_test of every source file in FOLDERS. Linking is slow, so there are few programs.
+# A program NAME_test of every source file in FOLDERS, and in or below TREES. Linking is slow, so
+# there are few programs.
 function(pipeshard_add_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;LIBRARIES")
-  list(TRANSFORM arg_FOLDERS APPEND /*.cc)
-  file(GLOB sources CONFIGURE_DEPENDS ${arg_FOLDERS})
-  add_executable(${name}_test ${sources})
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;TREES;LIBRARIES")
+  add_executable(${name}_test)
+  foreach(folder IN LISTS arg_FOLDERS arg_TREES)
+    if(folder IN_LIST arg_TREES)
+      file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
+    else()
+      file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
+    endif()
+    target_sources(${name}_test PRIVATE ${sources})
+  endforeach()
   target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} GTest::gmock_main)
   target_compile_definitions(${name}_test PRIVATE
     PIPESHARD_CASES_DIR="${PROJECT_SOURCE_DIR}/tests/cases")
-  pipeshard_set_options(${name}_test)
+  pipeshard_set_options(${name}_test WHOLE)
   # Tests spend their time in the libraries, and compile far faster unoptimized.
   target_compile_options(${name}_test PRIVATE -O0)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
@@ -43,8 +50,8 @@ if(PIPESHARD_SANITIZER)
   return()
 endif()
 
-pipeshard_add_test(base FOLDERS base mesh LIBRARIES pipeshard_mesh)
-pipeshard_add_test(kernel FOLDERS runtime/cpu
+pipeshard_add_test(base TREES base mesh LIBRARIES pipeshard_mesh)
+pipeshard_add_test(kernel TREES runtime/cpu
   LIBRARIES pipeshard_compiler pipeshard_runtime hwy::hwy)
 pipeshard_let_load_modules(kernel_test)
 pipeshard_add_test(devices FOLDERS runtime/devices LIBRARIES pipeshard_runtime)
@@ -61,12 +68,12 @@ if(PIPESHARD_HAS_CUDA)
   set_tests_properties(products_on_sm80 PROPERTIES ENVIRONMENT
     "PIPESHARD_CUDA_MODULE=$<TARGET_FILE:cuda_standin>;PIPESHARD_STANDIN_ARCHITECTURE=80")
 endif()
-pipeshard_add_test(onnx FOLDERS compiler/onnx LIBRARIES pipeshard_compiler)
+pipeshard_add_test(onnx TREES compiler/import LIBRARIES pipeshard_compiler)
 set(PIPESHARD_ONNX_TESTDATA /usr/share/libonnx-testdata/data CACHE PATH "ONNX's own operator tests")
-set_source_files_properties(compiler/onnx/conformance_test.cc PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(compiler/import/onnx/conformance_test.cc PROPERTIES COMPILE_DEFINITIONS
   "ONNX_TESTDATA=\"${PIPESHARD_ONNX_TESTDATA}\";MODELS_PAGE=\"${PROJECT_SOURCE_DIR}/docs/models.md\"")
 
-pipeshard_add_test(launcher FOLDERS launcher runtime/support
+pipeshard_add_test(launcher TREES launcher runtime/support
   LIBRARIES pipeshard_compiler pipeshard_launcher pipeshard_worker_proto nlohmann_json::nlohmann_json)
 add_dependencies(launcher_test pipeshard_cli)
 
@@ -131,14 +138,16 @@ target_link_libraries(test_op_cases PUBLIC pipeshard_compiler)
 pipeshard_set_options(test_op_cases)
 target_compile_options(test_op_cases PRIVATE -O0)
 
-pipeshard_add_test(compiler FOLDERS compiler plan runtime/support LIBRARIES test_op_cases)
+pipeshard_add_test(compiler
+  FOLDERS compiler compiler/lowering compiler/ops compiler/passes compiler/search compiler/sharding
+  TREES plan runtime/support LIBRARIES test_op_cases)
 # It starts no gRPC threads, so it can count allocations.
-pipeshard_add_test(runtime FOLDERS runtime runtime/support LIBRARIES strict_transport)
+pipeshard_add_test(runtime FOLDERS runtime runtime/executor runtime/support LIBRARIES strict_transport)
 pipeshard_add_test(worker FOLDERS worker runtime/support
   LIBRARIES pipeshard_worker pipeshard_worker_proto)
 pipeshard_add_test(training FOLDERS training
   LIBRARIES test_op_cases pipeshard_launcher strict_transport pipeshard_worker_proto)
-target_sources(training_test PRIVATE compiler/onnx/support.cc)
+target_sources(training_test PRIVATE compiler/import/onnx/support.cc)
 add_dependencies(training_test pipeshard_cli)
 
 # Each fuzz target has libFuzzer's entry point, which is renamed so that one program holds them all.

@@ -7,18 +7,18 @@
 #include "pipeshard/base/units.h"
 #include "pipeshard/compiler/describe.h"
 #include "pipeshard/compiler/finalists.h"
+#include "pipeshard/compiler/ir/rewriter.h"
 #include "pipeshard/compiler/lowering/mesh_code.h"
 #include "pipeshard/compiler/passes/inference.h"
 #include "pipeshard/compiler/passes/loss.h"
 #include "pipeshard/compiler/passes/optimizer.h"
 #include "pipeshard/compiler/passes/precision.h"
-#include "pipeshard/compiler/passes/rewriter.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/passes/training.h"
 #include "pipeshard/compiler/search/explorer.h"
 #include "pipeshard/compiler/size_check.h"
 #include "pipeshard/mesh/cluster_file.h"
-#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/query/plan_access.h"
 
 namespace pipeshard {
 namespace {

@@ -10,7 +10,7 @@
 #include "pipeshard/compiler/passes/optimizer.h"
 #include "pipeshard/compiler/passes/precision.h"
 #include "pipeshard/compiler/passes/split_batch.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 namespace {

@@ -7,9 +7,9 @@
 
 #include "pipeshard/compiler/describe.h"
 #include "pipeshard/compiler/lowering/lower.h"
-#include "pipeshard/compiler/sharding/partition.h"
-#include "pipeshard/plan/queries.h"
-#include "pipeshard/plan/simulate.h"
+#include "pipeshard/compiler/partition/partition.h"
+#include "pipeshard/plan/cost/simulate.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 namespace {

@@ -9,7 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/compiler/module.h"
+#include "pipeshard/compiler/ir/module.h"
 #include "pipeshard/compiler/ops.h"
 
 namespace pipeshard {

@@ -4,7 +4,7 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/units.h"
-#include "pipeshard/plan/programs.h"
+#include "pipeshard/plan/query/programs.h"
 
 namespace pipeshard {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pipeshard/compiler/module.h"
+#include "pipeshard/compiler/ir/module.h"
 #include "pipeshard/mesh/cluster.h"
 
 namespace pipeshard {

@@ -6,7 +6,7 @@
 #include <numbers>
 
 #include "pipeshard/base/status.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 namespace {

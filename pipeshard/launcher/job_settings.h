@@ -1,7 +1,7 @@
 // Checks a job's options, and gives the values of a plan's settings for each of its runs.
 #pragma once
 
-#include "pipeshard/launcher/inputs.h"
+#include "pipeshard/launcher/data/inputs.h"
 #include "pipeshard/launcher/job.h"
 
 namespace pipeshard {

@@ -5,12 +5,12 @@
 
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/launcher/cut_links.h"
-#include "pipeshard/launcher/local_workers.h"
-#include "pipeshard/launcher/physical_mesh.h"
-#include "pipeshard/launcher/providers.h"
-#include "pipeshard/plan/plan_access.h"
-#include "pipeshard/plan/planned_cluster.h"
+#include "pipeshard/launcher/control/cut_links.h"
+#include "pipeshard/launcher/control/physical_mesh.h"
+#include "pipeshard/launcher/providers/local_workers.h"
+#include "pipeshard/launcher/providers/providers.h"
+#include "pipeshard/plan/query/plan_access.h"
+#include "pipeshard/plan/query/planned_cluster.h"
 
 namespace pipeshard {
 namespace {

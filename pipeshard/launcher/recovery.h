@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "pipeshard/launcher/job.h"
-#include "pipeshard/launcher/worker_provider.h"
+#include "pipeshard/launcher/providers/worker_provider.h"
 
 namespace pipeshard {
 

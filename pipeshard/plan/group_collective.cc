@@ -9,7 +9,7 @@
 #include "pipeshard/base/reduce_op.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
-#include "pipeshard/plan/state_tile.h"
+#include "pipeshard/plan/state/state_tile.h"
 
 namespace pipeshard {
 namespace {

@@ -8,8 +8,8 @@
 #include "absl/strings/match.h"
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/plan/plan_access.h"
-#include "pipeshard/plan/verify.h"
+#include "pipeshard/plan/query/plan_access.h"
+#include "pipeshard/plan/verify/verify.h"
 
 namespace pipeshard {
 namespace {

@@ -12,7 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "pipeshard/plan/mesh_place.h"
+#include "pipeshard/plan/query/mesh_place.h"
 #include "pipeshard/runtime/communicator.h"
 #include "pipeshard/runtime/operation.h"
 

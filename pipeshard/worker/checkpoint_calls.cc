@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "pipeshard/base/status.h"
-#include "pipeshard/plan/checkpoint_tiles.h"
+#include "pipeshard/plan/state/checkpoint_tiles.h"
 
 namespace pipeshard {
 namespace {

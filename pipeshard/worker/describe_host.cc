@@ -2,11 +2,11 @@
 
 #include <fstream>
 
-#include "pipeshard/base/cores.h"
-#include "pipeshard/base/free_memory.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/base/system/cores.h"
+#include "pipeshard/base/system/free_memory.h"
 #include "pipeshard/rpc/version.h"
-#include "pipeshard/runtime/cuda_module.h"
+#include "pipeshard/runtime/loader/cuda_module.h"
 
 namespace pipeshard {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/runtime/executor/thread_team.h"
 #include "pipeshard/runtime/stall_detector.h"
-#include "pipeshard/runtime/thread_team.h"
 
 namespace pipeshard {
 namespace {

@@ -7,7 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "pipeshard/plan/group_collective.h"
 #include "pipeshard/proto/worker.pb.h"
-#include "pipeshard/runtime/executor.h"
+#include "pipeshard/runtime/executor/executor.h"
 
 namespace pipeshard {
 

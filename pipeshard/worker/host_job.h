@@ -9,7 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "pipeshard/proto/worker.pb.h"
-#include "pipeshard/runtime/executor.h"
+#include "pipeshard/runtime/executor/executor.h"
 #include "pipeshard/runtime/transport/grpc_server.h"
 #include "pipeshard/runtime/transport/network.h"
 #include "pipeshard/worker/host_communicator.h"

@@ -6,7 +6,7 @@
 
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 namespace {

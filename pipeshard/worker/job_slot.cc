@@ -5,9 +5,9 @@
 #include <numeric>
 
 #include "absl/cleanup/cleanup.h"
-#include "pipeshard/base/cores.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/base/system/cores.h"
+#include "pipeshard/plan/query/plan_access.h"
 #include "pipeshard/worker/descriptor_limit.h"
 
 namespace pipeshard {

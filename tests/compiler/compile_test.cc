@@ -5,10 +5,10 @@
 #include "pipeshard/compiler/gpt.h"
 #include "pipeshard/compiler/ops.h"
 #include "pipeshard/mesh/cluster_file.h"
-#include "pipeshard/plan/cuda_scratch.h"
-#include "pipeshard/plan/kernel_check.h"
-#include "pipeshard/plan/queries.h"
-#include "pipeshard/plan/simulate.h"
+#include "pipeshard/plan/cost/simulate.h"
+#include "pipeshard/plan/kernels/cuda_scratch.h"
+#include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/query/queries.h"
 #include "tests/compiler/plans.h"
 
 namespace pipeshard {

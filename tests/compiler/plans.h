@@ -2,7 +2,7 @@
 #pragma once
 
 #include "pipeshard/compiler/compile.h"
-#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/query/plan_access.h"
 #include "tests/support/status_matchers.h"
 
 namespace pipeshard {

@@ -14,7 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "pipeshard/base/check.h"
-#include "pipeshard/launcher/stopwatch.h"
+#include "pipeshard/base/stopwatch.h"
 #include "pipeshard/proto/checkpoint.pb.h"
 #include "pipeshard/proto/onnx.pb.h"
 #include "pipeshard/proto/plan.pb.h"

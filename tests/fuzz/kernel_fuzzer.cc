@@ -9,10 +9,10 @@
 
 #include "pipeshard/base/check.h"
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/kernel_check.h"
-#include "pipeshard/plan/queries.h"
-#include "pipeshard/plan/scratch.h"
-#include "pipeshard/runtime/cpu/kernel.h"
+#include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/query/queries.h"
+#include "pipeshard/runtime/cpu/kernels/common/kernel.h"
 #include "tests/fuzz/support.h"
 
 namespace pipeshard::fuzz {

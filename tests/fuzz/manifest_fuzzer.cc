@@ -2,7 +2,7 @@
 // is the message inside a manifest is given a valid checksum first.
 #include "pipeshard/base/check.h"
 #include "pipeshard/launcher/job.h"
-#include "pipeshard/plan/checkpoint_manifest.h"
+#include "pipeshard/plan/state/checkpoint_manifest.h"
 #include "tests/fuzz/seeds.h"
 #include "tests/fuzz/support.h"
 

@@ -1,7 +1,7 @@
 // Reads the input as a plan's file and, to get past the checksum, as the message inside one. A plan
 // that is accepted is explained in every form.
 #include "pipeshard/base/check.h"
-#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/query/plan_access.h"
 #include "tests/fuzz/support.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

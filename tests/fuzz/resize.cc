@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::fuzz {
 

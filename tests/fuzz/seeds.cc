@@ -12,10 +12,10 @@
 #include "pipeshard/compiler/ops.h"
 #include "pipeshard/launcher/job.h"
 #include "pipeshard/mesh/cluster_file.h"
-#include "pipeshard/plan/checkpoint_manifest.h"
-#include "pipeshard/plan/mesh_place.h"
-#include "pipeshard/plan/plan_access.h"
-#include "pipeshard/plan/window.h"
+#include "pipeshard/plan/kernels/window.h"
+#include "pipeshard/plan/query/mesh_place.h"
+#include "pipeshard/plan/query/plan_access.h"
+#include "pipeshard/plan/state/checkpoint_manifest.h"
 #include "tests/fuzz/support.h"
 
 namespace pipeshard::fuzz {

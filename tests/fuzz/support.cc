@@ -7,8 +7,8 @@
 
 #include "pipeshard/base/check.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/launcher/dataset.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/launcher/data/dataset.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::fuzz {
 namespace {

@@ -18,12 +18,12 @@ def is_allowed(file, header):
 class CheckIncludes(unittest.TestCase):
     def test_a_folder_may_use_what_its_entries_use(self):
         self.assertTrue(is_allowed("worker/a.cc", '"pipeshard/base/file.h"'))
-        self.assertTrue(is_allowed("launcher/cli/a.cc", '"pipeshard/compiler/ops.h"'))
+        self.assertTrue(is_allowed("cli/a.cc", '"pipeshard/compiler/ops.h"'))
         self.assertTrue(is_allowed("runtime/transport/a.cc", "<grpcpp/grpcpp.h>"))
 
     def test_includes_against_the_table_fail(self):
         self.assertFalse(is_allowed("launcher/a.cc", '"pipeshard/compiler/ops.h"'))
-        self.assertFalse(is_allowed("launcher/a.h", '"pipeshard/launcher/cli/flags.h"'))
+        self.assertFalse(is_allowed("launcher/a.h", '"pipeshard/cli/flags.h"'))
         self.assertFalse(is_allowed("runtime/a.cc", '"../compiler/ops.h"'))
         self.assertFalse(is_allowed("unlisted/a.cc", "<vector>"))
 

@@ -1,7 +1,7 @@
 // Stands in for the kernels in a sanitizer's build, whose tests run collectives and nothing else.
 #include <cstdlib>
 
-#include "pipeshard/runtime/cpu/kernel.h"
+#include "pipeshard/runtime/cpu/kernels/common/kernel.h"
 
 namespace pipeshard {
 

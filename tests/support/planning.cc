@@ -4,13 +4,13 @@
 
 #include "pipeshard/compiler/describe.h"
 #include "pipeshard/compiler/lowering/lower.h"
+#include "pipeshard/compiler/partition/partition.h"
 #include "pipeshard/compiler/passes/precision.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/passes/training.h"
 #include "pipeshard/compiler/search/outlines.h"
-#include "pipeshard/compiler/sharding/partition.h"
 #include "pipeshard/mesh/cluster_file.h"
-#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/query/plan_access.h"
 
 namespace pipeshard {
 

@@ -5,7 +5,7 @@
 #include <random>
 #include <string>
 
-#include "pipeshard/compiler/evaluate.h"
+#include "pipeshard/compiler/ops/evaluate.h"
 #include "pipeshard/compiler/ops/internal.h"
 
 namespace pipeshard {

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "pipeshard/compiler/gpt.h"
-#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/query/plan_access.h"
 #include "tests/support/status_matchers.h"
 #include "tests/training/oracle.h"
 

@@ -1,6 +1,6 @@
 // Imported models that take their own labels.
 #include "pipeshard/compiler/compile.h"
-#include "tests/compiler/onnx/support.h"
+#include "tests/compiler/import/onnx/support.h"
 #include "tests/training/oracle.h"
 
 namespace pipeshard {

@@ -4,7 +4,7 @@
 
 #include "pipeshard/compiler/gpt.h"
 #include "pipeshard/compiler/passes/training.h"
-#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/query/plan_access.h"
 #include "tests/support/status_matchers.h"
 #include "tests/training/oracle.h"
 

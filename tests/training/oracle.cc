@@ -4,9 +4,9 @@
 #include <cmath>
 
 #include "pipeshard/compiler/passes/training.h"
-#include "pipeshard/plan/plan_access.h"
-#include "pipeshard/plan/queries.h"
-#include "pipeshard/plan/scratch.h"
+#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/query/plan_access.h"
+#include "pipeshard/plan/query/queries.h"
 #include "tests/support/planning.h"
 #include "tests/support/status_matchers.h"
 

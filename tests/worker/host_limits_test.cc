@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "pipeshard/plan/verify.h"
+#include "pipeshard/plan/verify/verify.h"
 #include "tests/runtime/support/failure.h"
 #include "tests/runtime/support/plan_builder.h"
 

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "pipeshard/base/transport_kind.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 #include "pipeshard/proto/worker.grpc.pb.h"
 #include "pipeshard/runtime/transport/grpc_support.h"
 #include "tests/runtime/support/failure.h"

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "pipeshard/compiler/lowering/device_tile.h"
-#include "pipeshard/compiler/sharding/mesh_step.h"
+#include "pipeshard/compiler/partition/mesh_step.h"
 
 namespace pipeshard {
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "pipeshard/compiler/module.h"
+#include "pipeshard/compiler/ir/module.h"
 #include "pipeshard/compiler/search/pipeline.h"
 
 namespace pipeshard {

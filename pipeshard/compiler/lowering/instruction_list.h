@@ -5,7 +5,7 @@
 #include <map>
 #include <vector>
 
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 #include "pipeshard/proto/plan.pb.h"
 
 namespace pipeshard {

@@ -6,7 +6,7 @@
 
 #include "pipeshard/compiler/lowering/mesh_writer.h"
 #include "pipeshard/compiler/lowering/routes.h"
-#include "pipeshard/plan/communicator_memory.h"
+#include "pipeshard/plan/cost/communicator_memory.h"
 
 namespace pipeshard {
 namespace {

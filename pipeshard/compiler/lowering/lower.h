@@ -1,7 +1,7 @@
 #pragma once
 
+#include "pipeshard/compiler/partition/mesh_step.h"
 #include "pipeshard/compiler/search/pipeline.h"
-#include "pipeshard/compiler/sharding/mesh_step.h"
 
 namespace pipeshard {
 

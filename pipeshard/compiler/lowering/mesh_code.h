@@ -8,8 +8,8 @@
 
 #include "pipeshard/compiler/lowering/device_tile.h"
 #include "pipeshard/compiler/lowering/plan_tables.h"
-#include "pipeshard/compiler/lowering/storage.h"
-#include "pipeshard/compiler/sharding/mesh_step.h"
+#include "pipeshard/compiler/lowering/values/storage.h"
+#include "pipeshard/compiler/partition/mesh_step.h"
 
 namespace pipeshard {
 

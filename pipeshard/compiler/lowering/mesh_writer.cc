@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/compiler/ops/internal.h"
-#include "pipeshard/plan/task_access.h"
+#include "pipeshard/plan/verify/task_access.h"
 
 namespace pipeshard {
 namespace {

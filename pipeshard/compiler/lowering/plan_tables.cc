@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "pipeshard/base/file.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "pipeshard/compiler/array.h"
+#include "pipeshard/compiler/ir/array.h"
 #include "pipeshard/proto/plan.pb.h"
 
 namespace pipeshard {

@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "pipeshard/compiler/lowering/device_tile.h"
-#include "pipeshard/compiler/lowering/fusion.h"
-#include "pipeshard/compiler/sharding/mesh_step.h"
+#include "pipeshard/compiler/lowering/values/fusion.h"
+#include "pipeshard/compiler/partition/mesh_step.h"
 
 namespace pipeshard {
 

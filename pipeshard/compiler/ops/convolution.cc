@@ -1,5 +1,5 @@
 // Convolutions, and transposed ones.
-#include "pipeshard/compiler/emit.h"
+#include "pipeshard/compiler/ops/emit.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/ops/windowed.h"
 

@@ -1,6 +1,6 @@
 // Lookups by index, and their gradient.
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/compiler/emit.h"
+#include "pipeshard/compiler/ops/emit.h"
 #include "pipeshard/compiler/ops/internal.h"
 
 namespace pipeshard {

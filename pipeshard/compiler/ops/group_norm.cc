@@ -1,7 +1,7 @@
 // Group normalization, from layer normalization.
-#include "pipeshard/compiler/emit.h"
 #include "pipeshard/compiler/image_ops.h"
 #include "pipeshard/compiler/ops.h"
+#include "pipeshard/compiler/ops/emit.h"
 
 namespace pipeshard {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "pipeshard/compiler/module.h"
+#include "pipeshard/compiler/ir/module.h"
 #include "pipeshard/compiler/ops.h"
 
 namespace pipeshard {

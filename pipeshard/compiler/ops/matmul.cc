@@ -1,7 +1,7 @@
 // Matrix products.
-#include "pipeshard/compiler/emit.h"
+#include "pipeshard/compiler/ops/emit.h"
 #include "pipeshard/compiler/ops/internal.h"
-#include "pipeshard/plan/kernel_check.h"
+#include "pipeshard/plan/kernels/kernel_check.h"
 
 namespace pipeshard {
 namespace {

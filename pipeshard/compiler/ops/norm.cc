@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
-#include "pipeshard/compiler/emit.h"
+#include "pipeshard/compiler/ops/emit.h"
 #include "pipeshard/compiler/ops/internal.h"
 
 namespace pipeshard {

@@ -9,9 +9,9 @@
 #include "pipeshard/base/check.h"
 #include "pipeshard/base/float16.h"
 #include "pipeshard/base/random.h"
-#include "pipeshard/compiler/emit.h"
+#include "pipeshard/compiler/ops/emit.h"
 #include "pipeshard/compiler/ops/internal.h"
-#include "pipeshard/plan/functions.h"
+#include "pipeshard/plan/kernels/functions.h"
 
 namespace pipeshard {
 namespace {

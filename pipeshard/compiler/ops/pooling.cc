@@ -2,7 +2,7 @@
 #include <limits>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/compiler/emit.h"
+#include "pipeshard/compiler/ops/emit.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/ops/windowed.h"
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "pipeshard/compiler/module.h"
+#include "pipeshard/compiler/ir/module.h"
 
 namespace pipeshard {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "absl/strings/ascii.h"
-#include "pipeshard/compiler/emit.h"
+#include "pipeshard/compiler/ops/emit.h"
 #include "pipeshard/compiler/ops/internal.h"
 
 namespace pipeshard {

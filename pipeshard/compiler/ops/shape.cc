@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "absl/strings/str_join.h"
-#include "pipeshard/compiler/emit.h"
+#include "pipeshard/compiler/ops/emit.h"
 #include "pipeshard/compiler/ops/internal.h"
 
 namespace pipeshard {

@@ -4,10 +4,10 @@
 #include "absl/strings/str_format.h"
 #include "pipeshard/base/check.h"
 #include "pipeshard/base/file.h"
-#include "pipeshard/compiler/emit.h"
-#include "pipeshard/compiler/evaluate.h"
+#include "pipeshard/compiler/ops/emit.h"
+#include "pipeshard/compiler/ops/evaluate.h"
 #include "pipeshard/compiler/ops/internal.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 namespace {

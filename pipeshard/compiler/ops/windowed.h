@@ -7,9 +7,9 @@
 
 #include "absl/status/statusor.h"
 #include "pipeshard/compiler/image_ops.h"
-#include "pipeshard/compiler/module.h"
-#include "pipeshard/compiler/op.h"
-#include "pipeshard/plan/window.h"
+#include "pipeshard/compiler/ir/module.h"
+#include "pipeshard/compiler/ir/op.h"
+#include "pipeshard/plan/kernels/window.h"
 
 namespace pipeshard {
 

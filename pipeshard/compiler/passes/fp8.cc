@@ -7,12 +7,12 @@
 
 #include "absl/strings/match.h"
 #include "pipeshard/base/float8.h"
+#include "pipeshard/compiler/ir/rewriter.h"
+#include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/ops/quantize.h"
-#include "pipeshard/compiler/passes/dependence.h"
-#include "pipeshard/compiler/passes/rewriter.h"
 #include "pipeshard/compiler/passes/split_batch.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 namespace {

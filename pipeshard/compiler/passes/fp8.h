@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "pipeshard/compiler/module.h"
+#include "pipeshard/compiler/ir/module.h"
 
 namespace pipeshard {
 

@@ -1,8 +1,8 @@
 #include "pipeshard/compiler/passes/inference.h"
 
+#include "pipeshard/compiler/ir/rewriter.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/passes/autodiff.h"
-#include "pipeshard/compiler/passes/rewriter.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/passes/training.h"
 

@@ -4,10 +4,10 @@
 #include <set>
 #include <vector>
 
+#include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/internal.h"
-#include "pipeshard/compiler/passes/dependence.h"
-#include "pipeshard/compiler/passes/rebuild_patterns.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/compiler/rebuild/patterns.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "pipeshard/compiler/compile.h"
-#include "pipeshard/compiler/module.h"
+#include "pipeshard/compiler/ir/module.h"
 
 namespace pipeshard {
 

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "pipeshard/compiler/ops/internal.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 namespace {

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "pipeshard/compiler/compile.h"
-#include "pipeshard/compiler/module.h"
+#include "pipeshard/compiler/ir/module.h"
 
 namespace pipeshard {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
+#include "pipeshard/compiler/ir/rewriter.h"
+#include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/ops/windowed.h"
-#include "pipeshard/compiler/passes/dependence.h"
 #include "pipeshard/compiler/passes/fp8.h"
-#include "pipeshard/compiler/passes/rewriter.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 
 namespace pipeshard {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <map>
 
+#include "pipeshard/compiler/ir/rewriter.h"
+#include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/internal.h"
-#include "pipeshard/compiler/passes/dependence.h"
-#include "pipeshard/compiler/passes/rewriter.h"
 
 namespace pipeshard {
 namespace {

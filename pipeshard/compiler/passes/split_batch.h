@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "pipeshard/compiler/module.h"
+#include "pipeshard/compiler/ir/module.h"
 
 namespace pipeshard {
 

@@ -6,13 +6,13 @@
 #include <cmath>
 #include <set>
 
+#include "pipeshard/compiler/ir/rewriter.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/passes/autodiff.h"
 #include "pipeshard/compiler/passes/loss.h"
 #include "pipeshard/compiler/passes/optimizer.h"
-#include "pipeshard/compiler/passes/rewriter.h"
 #include "pipeshard/compiler/passes/split_batch.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "pipeshard/compiler/compile.h"
-#include "pipeshard/compiler/module.h"
+#include "pipeshard/compiler/ir/module.h"
 
 namespace pipeshard {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "pipeshard/compiler/search/chain.h"
+#include "pipeshard/compiler/passes/chain.h"
 #include "pipeshard/compiler/search/schedule.h"
 #include "pipeshard/compiler/sharding/prices.h"
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/internal.h"
-#include "pipeshard/compiler/passes/dependence.h"
 #include "pipeshard/compiler/passes/split_batch.h"
-#include "pipeshard/plan/kernel_cost.h"
+#include "pipeshard/plan/cost/kernel_cost.h"
 
 namespace pipeshard {
 namespace {

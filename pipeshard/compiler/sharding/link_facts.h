@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "pipeshard/compiler/search/chain.h"
+#include "pipeshard/compiler/passes/chain.h"
 
 namespace pipeshard {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/quantize.h"
-#include "pipeshard/compiler/passes/dependence.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/sharding/mirror.h"
 

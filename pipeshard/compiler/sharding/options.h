@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "pipeshard/compiler/search/chain.h"
+#include "pipeshard/compiler/passes/chain.h"
 #include "pipeshard/compiler/sharding/mesh_layout.h"
 
 namespace pipeshard {

@@ -5,8 +5,8 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/ops/internal.h"
-#include "pipeshard/plan/float_views.h"
-#include "pipeshard/plan/kernel_cost.h"
+#include "pipeshard/plan/cost/kernel_cost.h"
+#include "pipeshard/plan/kernels/float_views.h"
 
 namespace pipeshard {
 namespace {

@@ -7,7 +7,7 @@
 #include "pipeshard/plan/explain/charts.h"
 #include "pipeshard/plan/explain/markup.h"
 #include "pipeshard/plan/explain/words.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::explain {
 namespace {

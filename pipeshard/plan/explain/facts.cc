@@ -5,10 +5,10 @@
 #include <optional>
 #include <set>
 
-#include "pipeshard/plan/cuda_paths.h"
-#include "pipeshard/plan/planned_cluster.h"
-#include "pipeshard/plan/programs.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/kernels/cuda_paths.h"
+#include "pipeshard/plan/query/planned_cluster.h"
+#include "pipeshard/plan/query/programs.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::explain {
 namespace {

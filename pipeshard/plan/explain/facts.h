@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "pipeshard/plan/cost/simulate.h"
 #include "pipeshard/plan/explain/memory.h"
 #include "pipeshard/plan/explain/traffic.h"
-#include "pipeshard/plan/simulate.h"
 #include "pipeshard/proto/plan.pb.h"
 
 namespace pipeshard::explain {

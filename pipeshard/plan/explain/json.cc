@@ -8,7 +8,7 @@
 #include "pipeshard/plan/explain/facts.h"
 #include "pipeshard/plan/explain/words.h"
 #include "pipeshard/plan/plan.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 namespace explain {

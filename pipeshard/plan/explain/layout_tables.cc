@@ -9,7 +9,7 @@
 #include "pipeshard/plan/explain/folding.h"
 #include "pipeshard/plan/explain/tables.h"
 #include "pipeshard/plan/explain/words.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::explain {
 namespace {

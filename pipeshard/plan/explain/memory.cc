@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "pipeshard/plan/explain/facts.h"
-#include "pipeshard/plan/mesh_place.h"
-#include "pipeshard/plan/programs.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/mesh_place.h"
+#include "pipeshard/plan/query/programs.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::explain {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "pipeshard/plan/simulate.h"
+#include "pipeshard/plan/cost/simulate.h"
 #include "pipeshard/proto/plan.pb.h"
 
 namespace pipeshard::explain {

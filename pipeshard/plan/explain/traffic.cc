@@ -5,9 +5,9 @@
 #include <tuple>
 #include <utility>
 
-#include "pipeshard/plan/mesh_place.h"
-#include "pipeshard/plan/programs.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/mesh_place.h"
+#include "pipeshard/plan/query/programs.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::explain {
 namespace {

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "pipeshard/base/status.h"
-#include "pipeshard/runtime/collectives/signature.h"
-#include "pipeshard/runtime/cpu/reduction.h"
+#include "pipeshard/runtime/algorithms/signature.h"
+#include "pipeshard/runtime/cpu/kernels/reduction.h"
 
 namespace pipeshard::collectives::internal {
 namespace {

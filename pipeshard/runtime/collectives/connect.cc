@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <map>
 
-#include "pipeshard/base/cores.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/base/system/cores.h"
 #include "pipeshard/rpc/authority.h"
 #include "pipeshard/runtime/collectives/arguments.h"
 #include "pipeshard/runtime/collectives/join.h"

@@ -1,7 +1,7 @@
 #include "pipeshard/runtime/collectives/join.h"
 
-#include "pipeshard/base/cores.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/base/system/cores.h"
 #include "pipeshard/runtime/collectives/arguments.h"
 #include "pipeshard/runtime/collectives/rank.h"
 #include "pipeshard/runtime/transport/local_transport.h"

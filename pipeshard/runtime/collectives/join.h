@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "pipeshard/runtime/algorithms/communicator_options.h"
 #include "pipeshard/runtime/collectives.h"
 #include "pipeshard/runtime/communicator.h"
-#include "pipeshard/runtime/cpu/communicator_options.h"
 #include "pipeshard/runtime/transport/transport.h"
 
 namespace pipeshard::collectives {

@@ -6,8 +6,8 @@
 #include <algorithm>
 
 #include "pipeshard/base/file.h"
-#include "pipeshard/base/free_memory.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/base/system/free_memory.h"
 #include "pipeshard/base/units.h"
 
 namespace pipeshard {

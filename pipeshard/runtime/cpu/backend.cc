@@ -8,7 +8,7 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/runtime/cpu/arena.h"
 #include "pipeshard/runtime/cpu/communicator.h"
-#include "pipeshard/runtime/cpu/kernel.h"
+#include "pipeshard/runtime/cpu/kernels/common/kernel.h"
 #include "pipeshard/runtime/cpu/stream.h"
 #include "pipeshard/runtime/cpu/task.h"
 #include "pipeshard/runtime/transport/local_transport.h"

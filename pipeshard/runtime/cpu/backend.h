@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "pipeshard/runtime/cpu/communicator_options.h"
+#include "pipeshard/runtime/algorithms/communicator_options.h"
 #include "pipeshard/runtime/device.h"
 #include "pipeshard/runtime/transport/transport.h"
 

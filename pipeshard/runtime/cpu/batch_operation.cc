@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "pipeshard/base/status.h"
-#include "pipeshard/runtime/cpu/reduction.h"
+#include "pipeshard/runtime/cpu/kernels/reduction.h"
 
 namespace pipeshard {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "pipeshard/runtime/collectives/schedule.h"
+#include "pipeshard/runtime/algorithms/schedule.h"
 #include "pipeshard/runtime/cpu/leg.h"
 
 namespace pipeshard {

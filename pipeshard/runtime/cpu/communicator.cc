@@ -1,7 +1,7 @@
 #include "pipeshard/runtime/cpu/communicator.h"
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/runtime/collectives/operations.h"
+#include "pipeshard/runtime/algorithms/operations.h"
 
 namespace pipeshard {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <memory>
 
-#include "pipeshard/runtime/collectives/topology.h"
+#include "pipeshard/runtime/algorithms/communicator_options.h"
+#include "pipeshard/runtime/algorithms/topology.h"
 #include "pipeshard/runtime/communicator.h"
 #include "pipeshard/runtime/cpu/batch_operation.h"
-#include "pipeshard/runtime/cpu/communicator_options.h"
 #include "pipeshard/runtime/cpu/peers.h"
 
 namespace pipeshard {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "pipeshard/runtime/collectives/signature.h"
+#include "pipeshard/runtime/algorithms/signature.h"
 #include "pipeshard/runtime/cpu/cpu_operation.h"
 #include "pipeshard/runtime/cpu/peers.h"
 

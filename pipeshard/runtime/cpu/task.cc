@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/base/status.h"
-#include "pipeshard/runtime/cpu/kernel.h"
+#include "pipeshard/runtime/cpu/kernels/common/kernel.h"
 
 namespace pipeshard {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "pipeshard/runtime/communicator.h"
 #include "pipeshard/runtime/cpu/backend.h"
+#include "pipeshard/runtime/cuda/driver/resources.h"
 #include "pipeshard/runtime/cuda/operation.h"
-#include "pipeshard/runtime/cuda/resources.h"
 #include "pipeshard/runtime/transport/doorbell.h"
 #include "pipeshard/runtime/transport/local_transport.h"
 

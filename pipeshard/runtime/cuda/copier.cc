@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "pipeshard/runtime/cuda/check.h"
+#include "pipeshard/runtime/cuda/driver/check.h"
 
 namespace pipeshard::cuda {
 namespace {

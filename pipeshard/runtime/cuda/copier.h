@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "absl/types/span.h"
-#include "pipeshard/runtime/cuda/resources.h"
+#include "pipeshard/runtime/cuda/driver/resources.h"
 
 namespace pipeshard::cuda {
 

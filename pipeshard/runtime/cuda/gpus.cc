@@ -4,7 +4,7 @@
 
 #include "absl/strings/escaping.h"
 #include "pipeshard/base/units.h"
-#include "pipeshard/runtime/cuda/check.h"
+#include "pipeshard/runtime/cuda/driver/check.h"
 
 namespace pipeshard::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "pipeshard/runtime/cuda_module.h"
+#include "pipeshard/runtime/loader/cuda_module.h"
 
 namespace pipeshard::cuda {
 

@@ -4,7 +4,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "pipeshard/base/check.h"
-#include "pipeshard/runtime/cuda/fast_paths.h"
+#include "pipeshard/runtime/cuda/driver/fast_paths.h"
 
 namespace pipeshard::cuda {
 namespace {

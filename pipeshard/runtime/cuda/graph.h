@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "pipeshard/mesh/layout.h"
-#include "pipeshard/runtime/cuda/kernel.h"
+#include "pipeshard/runtime/cuda/kernels/kernel.h"
 
 namespace pipeshard::cuda {
 

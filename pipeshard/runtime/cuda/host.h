@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "pipeshard/runtime/cpu/backend.h"
+#include "pipeshard/runtime/cuda/driver/resources.h"
 #include "pipeshard/runtime/cuda/gpus.h"
-#include "pipeshard/runtime/cuda/resources.h"
 #include "pipeshard/runtime/cuda/task.h"
 #include "pipeshard/runtime/transport/local_transport.h"
 

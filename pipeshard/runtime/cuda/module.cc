@@ -1,9 +1,9 @@
 #include <cstdlib>
 
 #include "pipeshard/runtime/cuda/backend.h"
-#include "pipeshard/runtime/cuda/fast_paths.h"
+#include "pipeshard/runtime/cuda/driver/fast_paths.h"
 #include "pipeshard/runtime/cuda/gpus.h"
-#include "pipeshard/runtime/cuda_module.h"
+#include "pipeshard/runtime/loader/cuda_module.h"
 
 namespace pipeshard {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "pipeshard/runtime/cuda/check.h"
+#include "pipeshard/runtime/cuda/driver/check.h"
 
 namespace pipeshard::cuda {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_join.h"
 #include "pipeshard/runtime/cuda/backoff.h"
-#include "pipeshard/runtime/cuda/check.h"
+#include "pipeshard/runtime/cuda/driver/check.h"
 #include "pipeshard/runtime/cuda/nccl_batch.h"
 
 namespace pipeshard::cuda {

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "pipeshard/base/check.h"
-#include "pipeshard/runtime/cuda/check.h"
+#include "pipeshard/runtime/cuda/driver/check.h"
 
 namespace pipeshard::cuda {
 namespace {

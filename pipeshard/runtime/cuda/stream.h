@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "pipeshard/runtime/cuda/driver/resources.h"
 #include "pipeshard/runtime/cuda/operation.h"
-#include "pipeshard/runtime/cuda/resources.h"
 #include "pipeshard/runtime/device.h"
 
 namespace pipeshard::cuda {

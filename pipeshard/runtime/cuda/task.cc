@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/cuda_scratch.h"
-#include "pipeshard/plan/queries.h"
-#include "pipeshard/runtime/cuda/fast_paths.h"
+#include "pipeshard/plan/kernels/cuda_scratch.h"
+#include "pipeshard/plan/query/queries.h"
+#include "pipeshard/runtime/cuda/driver/fast_paths.h"
 
 namespace pipeshard::cuda {
 namespace {

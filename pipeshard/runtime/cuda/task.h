@@ -6,10 +6,10 @@
 #include <tuple>
 #include <vector>
 
+#include "pipeshard/runtime/cuda/driver/resources.h"
 #include "pipeshard/runtime/cuda/graph.h"
-#include "pipeshard/runtime/cuda/kernel.h"
+#include "pipeshard/runtime/cuda/kernels/kernel.h"
 #include "pipeshard/runtime/cuda/operation.h"
-#include "pipeshard/runtime/cuda/resources.h"
 #include "pipeshard/runtime/device.h"
 
 namespace pipeshard::cuda {

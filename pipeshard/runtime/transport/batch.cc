@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "pipeshard/runtime/cpu/reduction.h"
+#include "pipeshard/runtime/cpu/kernels/reduction.h"
 
 namespace pipeshard {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "pipeshard/runtime/collectives/signature.h"
+#include "pipeshard/runtime/algorithms/signature.h"
 #include "pipeshard/runtime/transport/local_transport.h"
 #include "pipeshard/runtime/transport/network.h"
 #include "tests/support/strict_transport.h"

@@ -7,12 +7,12 @@
 #include <random>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/kernel_check.h"
-#include "pipeshard/plan/queries.h"
-#include "pipeshard/plan/scratch.h"
-#include "pipeshard/runtime/cpu/kernel.h"
-#include "pipeshard/runtime/cuda/kernel.h"
-#include "pipeshard/runtime/cuda/resources.h"
+#include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/query/queries.h"
+#include "pipeshard/runtime/cpu/kernels/common/kernel.h"
+#include "pipeshard/runtime/cuda/driver/resources.h"
+#include "pipeshard/runtime/cuda/kernels/kernel.h"
 #include "tests/support/status_matchers.h"
 
 namespace pipeshard::cuda {

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "pipeshard/runtime/cuda/backend.h"
-#include "pipeshard/runtime/cuda/check.h"
+#include "pipeshard/runtime/cuda/driver/check.h"
 #include "pipeshard/runtime/cuda/gpus.h"
 #include "pipeshard/runtime/cuda/nccl_batch.h"
 #include "pipeshard/runtime/cuda/operation.h"

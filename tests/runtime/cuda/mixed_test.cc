@@ -3,8 +3,8 @@
 #include <cctype>
 #include <random>
 
-#include "pipeshard/runtime/cuda_module.h"
-#include "pipeshard/runtime/thread_team.h"
+#include "pipeshard/runtime/executor/thread_team.h"
+#include "pipeshard/runtime/loader/cuda_module.h"
 #include "pipeshard/runtime/transport/local_transport.h"
 #include "tests/support/status_matchers.h"
 

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "pipeshard/runtime/cuda/backend.h"
-#include "pipeshard/runtime/cuda/check.h"
+#include "pipeshard/runtime/cuda/driver/check.h"
 #include "pipeshard/runtime/cuda/operation.h"
 #include "tests/runtime/cuda/standin/violations.h"
 #include "tests/support/status_matchers.h"

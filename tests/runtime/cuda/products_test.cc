@@ -1,12 +1,12 @@
 // Which calls of cuBLASLt a product or attention makes. The kernel suites check their results.
 #include <gtest/gtest.h>
 
-#include "pipeshard/plan/cuda_scratch.h"
-#include "pipeshard/plan/kernel_check.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/kernels/cuda_scratch.h"
+#include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/query/queries.h"
+#include "pipeshard/runtime/cuda/driver/resources.h"
 #include "pipeshard/runtime/cuda/kernels/gemm.h"
 #include "pipeshard/runtime/cuda/kernels/gemm_layout.h"
-#include "pipeshard/runtime/cuda/resources.h"
 #include "tests/runtime/cuda/standin/cublaslt.h"
 #include "tests/support/status_matchers.h"
 

@@ -9,7 +9,7 @@
 #include <set>
 #include <thread>
 
-#include "pipeshard/runtime/cuda_module.h"
+#include "pipeshard/runtime/loader/cuda_module.h"
 #include "tests/runtime/devices/rank.h"
 #include "tests/support/scratch_folder.h"
 

@@ -10,7 +10,7 @@
 
 #include "absl/strings/escaping.h"
 #include "pipeshard/base/file.h"
-#include "pipeshard/runtime/cuda_module.h"
+#include "pipeshard/runtime/loader/cuda_module.h"
 #include "pipeshard/runtime/transport/network.h"
 
 namespace pipeshard::devices {

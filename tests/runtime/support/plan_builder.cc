@@ -6,8 +6,8 @@
 
 #include "pipeshard/base/check.h"
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/float_views.h"
-#include "pipeshard/plan/plan_access.h"
+#include "pipeshard/plan/kernels/float_views.h"
+#include "pipeshard/plan/query/plan_access.h"
 
 namespace pipeshard {
 namespace {

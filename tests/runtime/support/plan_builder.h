@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "pipeshard/plan/plan.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 

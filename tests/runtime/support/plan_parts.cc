@@ -1,7 +1,7 @@
 // The free functions of plan_builder.h.
 #include <array>
 
-#include "pipeshard/plan/float_views.h"
+#include "pipeshard/plan/kernels/float_views.h"
 #include "tests/runtime/support/plan_builder.h"
 
 namespace pipeshard {

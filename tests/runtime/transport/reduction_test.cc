@@ -1,4 +1,4 @@
-#include "pipeshard/runtime/cpu/reduction.h"
+#include "pipeshard/runtime/cpu/kernels/reduction.h"
 
 #include <cmath>
 #include <cstring>
@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "gtest/gtest.h"
-#include "pipeshard/runtime/cpu/kernels/targets.h"
+#include "pipeshard/runtime/cpu/kernels/common/targets.h"
 
 namespace pipeshard {
 namespace {

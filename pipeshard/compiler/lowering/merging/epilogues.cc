@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <optional>
 
-#include "pipeshard/compiler/lowering/fusion.h"
 #include "pipeshard/compiler/lowering/merging/merge.h"
+#include "pipeshard/compiler/lowering/values/fusion.h"
 
 namespace pipeshard {
 namespace {

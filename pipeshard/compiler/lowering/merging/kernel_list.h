@@ -5,7 +5,7 @@
 #include <map>
 #include <vector>
 
-#include "pipeshard/compiler/lowering/storage.h"
+#include "pipeshard/compiler/lowering/values/storage.h"
 
 namespace pipeshard {
 

@@ -4,11 +4,11 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/shape.h"
-#include "pipeshard/plan/attention_views.h"
-#include "pipeshard/plan/scratch.h"
-#include "pipeshard/runtime/cpu/kernels/families.h"
-#include "pipeshard/runtime/cpu/kernels/staging.h"
-#include "pipeshard/runtime/cpu/kernels/targets.h"
+#include "pipeshard/plan/kernels/attention_views.h"
+#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/runtime/cpu/kernels/common/families.h"
+#include "pipeshard/runtime/cpu/kernels/common/staging.h"
+#include "pipeshard/runtime/cpu/kernels/common/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "pipeshard/runtime/cpu/kernels/attention.cc"

@@ -2,7 +2,7 @@
 // where they lie if they can be. What comes next of either is fetched during the arithmetic.
 #include "pipeshard/runtime/cpu/kernels/blocked_product.h"
 
-#include "pipeshard/runtime/cpu/kernels/targets.h"
+#include "pipeshard/runtime/cpu/kernels/common/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "pipeshard/runtime/cpu/kernels/blocked_product.cc"

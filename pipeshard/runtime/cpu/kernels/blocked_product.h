@@ -1,7 +1,7 @@
 // Large matrix products, cut into blocks that suit the caches.
 #pragma once
 
-#include "pipeshard/runtime/cpu/kernels/matrix.h"
+#include "pipeshard/runtime/cpu/kernels/common/matrix.h"
 
 namespace pipeshard::cpu {
 

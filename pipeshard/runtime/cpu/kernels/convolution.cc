@@ -2,12 +2,12 @@
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/shape.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/plan/float_views.h"
-#include "pipeshard/plan/queries.h"
-#include "pipeshard/plan/window.h"
+#include "pipeshard/plan/kernels/float_views.h"
+#include "pipeshard/plan/kernels/window.h"
+#include "pipeshard/plan/query/queries.h"
+#include "pipeshard/runtime/cpu/kernels/common/families.h"
+#include "pipeshard/runtime/cpu/kernels/common/matrix.h"
 #include "pipeshard/runtime/cpu/kernels/convolution_products.h"
-#include "pipeshard/runtime/cpu/kernels/families.h"
-#include "pipeshard/runtime/cpu/kernels/matrix.h"
 
 namespace pipeshard::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #include "pipeshard/runtime/cpu/kernels/convolution_products.h"
 
 #include "pipeshard/runtime/cpu/kernels/blocked_product.h"
-#include "pipeshard/runtime/cpu/kernels/targets.h"
+#include "pipeshard/runtime/cpu/kernels/common/targets.h"
 #include "pipeshard/runtime/cpu/kernels/window_box.h"
 
 #undef HWY_TARGET_INCLUDE

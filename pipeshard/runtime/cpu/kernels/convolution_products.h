@@ -1,7 +1,7 @@
 // Convolutions of float32, and their gradients, as matrix products.
 #pragma once
 
-#include "pipeshard/runtime/cpu/kernels/families.h"
+#include "pipeshard/runtime/cpu/kernels/common/families.h"
 
 namespace pipeshard::cpu {
 

@@ -5,11 +5,11 @@
 #include <cstring>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/queries.h"
-#include "pipeshard/plan/scratch.h"
+#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/query/queries.h"
+#include "pipeshard/runtime/cpu/kernels/common/families.h"
+#include "pipeshard/runtime/cpu/kernels/common/matrix.h"
 #include "pipeshard/runtime/cpu/kernels/elementwise_program.h"
-#include "pipeshard/runtime/cpu/kernels/families.h"
-#include "pipeshard/runtime/cpu/kernels/matrix.h"
 
 namespace pipeshard::cpu {
 namespace {

@@ -5,9 +5,9 @@
 #include <map>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/kernel_check.h"
-#include "pipeshard/plan/queries.h"
-#include "pipeshard/plan/scratch.h"
+#include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::cpu {
 namespace {

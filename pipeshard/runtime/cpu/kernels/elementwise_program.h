@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "pipeshard/proto/kernel.pb.h"
+#include "pipeshard/runtime/cpu/kernels/common/tiling.h"
 #include "pipeshard/runtime/cpu/kernels/step_functions.h"
-#include "pipeshard/runtime/cpu/kernels/tiling.h"
 
 namespace pipeshard::cpu {
 

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "pipeshard/runtime/cpu/kernels/matrix.h"
-#include "pipeshard/runtime/cpu/kernels/tiling.h"
+#include "pipeshard/runtime/cpu/kernels/common/matrix.h"
+#include "pipeshard/runtime/cpu/kernels/common/tiling.h"
 
 namespace pipeshard::cpu {
 

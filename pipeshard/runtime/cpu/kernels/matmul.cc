@@ -1,15 +1,15 @@
 // Matrix products: chooses a routine for each by its sizes and types.
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/plan/kernel_check.h"
-#include "pipeshard/plan/scratch.h"
+#include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/kernels/scratch.h"
 #include "pipeshard/runtime/cpu/kernels/blocked_product.h"
-#include "pipeshard/runtime/cpu/kernels/families.h"
+#include "pipeshard/runtime/cpu/kernels/common/families.h"
+#include "pipeshard/runtime/cpu/kernels/common/staging.h"
+#include "pipeshard/runtime/cpu/kernels/common/targets.h"
+#include "pipeshard/runtime/cpu/kernels/common/tiling.h"
 #include "pipeshard/runtime/cpu/kernels/narrow_product.h"
 #include "pipeshard/runtime/cpu/kernels/onednn.h"
-#include "pipeshard/runtime/cpu/kernels/staging.h"
-#include "pipeshard/runtime/cpu/kernels/targets.h"
-#include "pipeshard/runtime/cpu/kernels/tiling.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "pipeshard/runtime/cpu/kernels/matmul.cc"

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
-#include "pipeshard/runtime/cpu/kernels/matrix.h"
+#include "pipeshard/runtime/cpu/kernels/common/matrix.h"
 
 namespace pipeshard::cpu {
 

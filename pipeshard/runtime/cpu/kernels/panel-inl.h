@@ -7,7 +7,7 @@
 #endif
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/scratch.h"
+#include "pipeshard/plan/kernels/scratch.h"
 #include "pipeshard/runtime/cpu/kernels/lookahead.h"
 #include "pipeshard/runtime/cpu/kernels/product-inl.h"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/scratch.h"
-#include "pipeshard/runtime/cpu/kernels/matrix.h"
+#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/runtime/cpu/kernels/common/matrix.h"
 
 namespace pipeshard::cpu {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "pipeshard/mesh/layout.h"
-#include "pipeshard/plan/window.h"
+#include "pipeshard/plan/kernels/window.h"
 
 namespace pipeshard::cpu {
 

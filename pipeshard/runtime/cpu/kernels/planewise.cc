@@ -1,14 +1,14 @@
 // Windows that slide over one plane at a time: depthwise convolutions and poolings.
-#include "pipeshard/plan/scratch.h"
-#include "pipeshard/runtime/cpu/kernels/families.h"
+#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/runtime/cpu/kernels/common/families.h"
+#include "pipeshard/runtime/cpu/kernels/common/targets.h"
 #include "pipeshard/runtime/cpu/kernels/phases.h"
-#include "pipeshard/runtime/cpu/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "pipeshard/runtime/cpu/kernels/planewise.cc"
 #include "hwy/foreach_target.h"
 
-#include "pipeshard/runtime/cpu/kernels/vector-inl.h"
+#include "pipeshard/runtime/cpu/kernels/common/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pipeshard::cpu::HWY_NAMESPACE {

@@ -8,7 +8,7 @@
 
 #include "pipeshard/base/check.h"
 #include "pipeshard/base/shape.h"
-#include "pipeshard/runtime/cpu/kernels/families.h"
+#include "pipeshard/runtime/cpu/kernels/common/families.h"
 
 namespace pipeshard {
 namespace {

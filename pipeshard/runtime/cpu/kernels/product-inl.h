@@ -8,8 +8,8 @@
 
 #include <type_traits>
 
-#include "pipeshard/runtime/cpu/kernels/matrix.h"
-#include "pipeshard/runtime/cpu/kernels/vector-inl.h"
+#include "pipeshard/runtime/cpu/kernels/common/matrix.h"
+#include "pipeshard/runtime/cpu/kernels/common/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pipeshard::cpu::HWY_NAMESPACE {

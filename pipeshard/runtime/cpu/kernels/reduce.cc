@@ -1,13 +1,13 @@
 // Reductions and running sums.
-#include "pipeshard/runtime/cpu/kernels/families.h"
-#include "pipeshard/runtime/cpu/kernels/staging.h"
-#include "pipeshard/runtime/cpu/kernels/targets.h"
+#include "pipeshard/runtime/cpu/kernels/common/families.h"
+#include "pipeshard/runtime/cpu/kernels/common/staging.h"
+#include "pipeshard/runtime/cpu/kernels/common/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "pipeshard/runtime/cpu/kernels/reduce.cc"
 #include "hwy/foreach_target.h"
 
-#include "pipeshard/runtime/cpu/kernels/vector-inl.h"
+#include "pipeshard/runtime/cpu/kernels/common/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pipeshard::cpu::HWY_NAMESPACE {

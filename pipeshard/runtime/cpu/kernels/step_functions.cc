@@ -9,14 +9,14 @@
 #include "pipeshard/base/check.h"
 #include "pipeshard/base/float16.h"
 #include "pipeshard/base/random.h"
-#include "pipeshard/runtime/cpu/kernels/targets.h"
+#include "pipeshard/runtime/cpu/kernels/common/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "pipeshard/runtime/cpu/kernels/step_functions.cc"
 #include "hwy/foreach_target.h"
 
 #include "hwy/contrib/math/math-inl.h"
-#include "pipeshard/runtime/cpu/kernels/vector-inl.h"
+#include "pipeshard/runtime/cpu/kernels/common/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pipeshard::cpu::HWY_NAMESPACE {

@@ -1,7 +1,7 @@
 #include "pipeshard/runtime/cpu/kernels/window_box.h"
 
-#include "pipeshard/plan/scratch.h"
-#include "pipeshard/runtime/cpu/kernels/matrix.h"
+#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/runtime/cpu/kernels/common/matrix.h"
 #include "pipeshard/runtime/cpu/kernels/phases.h"
 
 namespace pipeshard::cpu {

@@ -1,7 +1,7 @@
 // Each family of kernels takes PrepareCudaKernel's arguments. Its outputs may be empty.
 #pragma once
 
-#include "pipeshard/runtime/cuda/kernel.h"
+#include "pipeshard/runtime/cuda/kernels/kernel.h"
 
 namespace pipeshard::cuda {
 

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/kernels/gemm_layout.h"
 #include "pipeshard/runtime/cuda/kernels/strided_copy.h"
 

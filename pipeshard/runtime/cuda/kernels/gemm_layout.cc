@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "pipeshard/plan/cuda_product_scratch.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/kernels/cuda_product_scratch.h"
+#include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/kernels/launch_steps.h"
 
 namespace pipeshard::cuda {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "pipeshard/plan/cuda_scratch.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/kernels/cuda_scratch.h"
+#include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/kernels/strided_copy.h"
 
 namespace pipeshard::cuda {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "pipeshard/base/shape.h"
-#include "pipeshard/runtime/cuda/kernel.h"
+#include "pipeshard/runtime/cuda/kernels/kernel.h"
 
 namespace pipeshard::cuda {
 

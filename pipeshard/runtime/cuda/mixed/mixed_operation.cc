@@ -1,7 +1,7 @@
 #include "pipeshard/runtime/cuda/mixed/mixed_operation.h"
 
-#include "pipeshard/runtime/cuda/check.h"
-#include "pipeshard/runtime/cuda/resources.h"
+#include "pipeshard/runtime/cuda/driver/check.h"
+#include "pipeshard/runtime/cuda/driver/resources.h"
 
 namespace pipeshard::cuda {
 namespace {

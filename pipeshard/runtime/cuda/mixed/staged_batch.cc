@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/runtime/cuda/check.h"
+#include "pipeshard/runtime/cuda/driver/check.h"
 
 namespace pipeshard::cuda {
 namespace {

@@ -4,9 +4,9 @@
 #include <map>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/cuda_paths.h"
-#include "pipeshard/plan/cuda_scratch.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/kernels/cuda_paths.h"
+#include "pipeshard/plan/kernels/cuda_scratch.h"
+#include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/kernels/attention/paths.h"
 #include "pipeshard/runtime/cuda/kernels/cudnn/graph.h"
 #include "pipeshard/runtime/cuda/kernels/launch_steps.h"

@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "pipeshard/plan/attention_views.h"
-#include "pipeshard/runtime/cuda/kernel.h"
+#include "pipeshard/plan/kernels/attention_views.h"
+#include "pipeshard/runtime/cuda/kernels/kernel.h"
 
 namespace pipeshard::cuda {
 

@@ -1,6 +1,6 @@
 // Chooses a path for attention, and says why where it is not the usual one.
-#include "pipeshard/plan/cuda_paths.h"
-#include "pipeshard/runtime/cuda/fast_paths.h"
+#include "pipeshard/plan/kernels/cuda_paths.h"
+#include "pipeshard/runtime/cuda/driver/fast_paths.h"
 #include "pipeshard/runtime/cuda/kernels/attention/paths.h"
 #include "pipeshard/runtime/cuda/kernels/families.h"
 

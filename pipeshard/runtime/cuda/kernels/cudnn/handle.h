@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "pipeshard/runtime/cuda/kernel.h"
-#include "pipeshard/runtime/cuda/resources.h"
+#include "pipeshard/runtime/cuda/driver/resources.h"
+#include "pipeshard/runtime/cuda/kernels/kernel.h"
 
 namespace pipeshard::cuda {
 

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "pipeshard/base/file.h"
-#include "pipeshard/runtime/cuda/check.h"
+#include "pipeshard/runtime/cuda/driver/check.h"
 #include "pipeshard/runtime/cuda/kernels/elementwise/compiler.h"
 
 namespace pipeshard::cuda {

@@ -9,7 +9,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
-#include "pipeshard/runtime/cuda/check.h"
+#include "pipeshard/runtime/cuda/driver/check.h"
 
 namespace pipeshard::cuda {
 

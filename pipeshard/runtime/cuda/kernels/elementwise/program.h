@@ -1,7 +1,7 @@
 #pragma once
 
-#include "pipeshard/runtime/cuda/kernel.h"
 #include "pipeshard/runtime/cuda/kernels/elementwise/source.h"
+#include "pipeshard/runtime/cuda/kernels/kernel.h"
 
 namespace pipeshard::cuda {
 

@@ -7,8 +7,8 @@
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/check.h"
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/kernel_check.h"
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::cuda {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "pipeshard/plan/mesh_place.h"
+#include "pipeshard/plan/query/mesh_place.h"
 #include "pipeshard/runtime/cuda/kernels/elementwise/walk.h"
 
 namespace pipeshard::cuda {

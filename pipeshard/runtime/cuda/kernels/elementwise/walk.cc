@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "pipeshard/plan/queries.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::cuda {
 namespace {

@@ -1,10 +1,10 @@
 // The families that work along rows. Each turns a kernel's views into its launcher's operands.
 #include <algorithm>
 
-#include "pipeshard/plan/cuda_row_scratch.h"
-#include "pipeshard/plan/kernel_check.h"
-#include "pipeshard/plan/queries.h"
-#include "pipeshard/runtime/cuda/fast_paths.h"
+#include "pipeshard/plan/kernels/cuda_row_scratch.h"
+#include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/query/queries.h"
+#include "pipeshard/runtime/cuda/driver/fast_paths.h"
 #include "pipeshard/runtime/cuda/kernels/families.h"
 #include "pipeshard/runtime/cuda/kernels/rows/lookup.h"
 #include "pipeshard/runtime/cuda/kernels/rows/norm_gradients.h"

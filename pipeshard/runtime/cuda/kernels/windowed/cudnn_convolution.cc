@@ -1,5 +1,5 @@
 #include "pipeshard/runtime/cuda/kernels/windowed/cudnn_convolution.h"
-#include "pipeshard/plan/float_views.h"
+#include "pipeshard/plan/kernels/float_views.h"
 
 namespace pipeshard::cuda {
 namespace {

@@ -1,8 +1,8 @@
 // What convolutions and poolings share, and the choices that their Prepare functions make.
 #pragma once
 
-#include "pipeshard/plan/cuda_windowed_scratch.h"
-#include "pipeshard/runtime/cuda/kernel.h"
+#include "pipeshard/plan/kernels/cuda_windowed_scratch.h"
+#include "pipeshard/runtime/cuda/kernels/kernel.h"
 #include "pipeshard/runtime/cuda/kernels/windowed/sliding.h"
 
 namespace pipeshard::cuda {

@@ -1,0 +1,210 @@
+#include "pipeshard/cli/commands.h"
+
+#include <functional>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "pipeshard/base/file.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/base/units.h"
+#include "pipeshard/cli/common/console.h"
+#include "pipeshard/cli/common/launch.h"
+#include "pipeshard/cli/common/outputs.h"
+#include "pipeshard/cli/common/storage_watchdog.h"
+#include "pipeshard/cli/infer/inference_run.h"
+#include "pipeshard/cli/train/restarts.h"
+#include "pipeshard/cli/train/training_run.h"
+#include "pipeshard/compiler/gpt.h"
+#include "pipeshard/compiler/onnx.h"
+#include "pipeshard/launcher/tensors/model_state.h"
+#include "pipeshard/plan/query/plan_access.h"
+#include "pipeshard/plan/query/queries.h"
+
+namespace pipeshard::cli {
+namespace {
+
+using DataShapes = std::map<std::string, Shape>;
+using Compiler = std::function<absl::StatusOr<Plan>(const Graph&, const VirtualMesh&)>;
+
+absl::StatusOr<Graph> LoadModel(const ModelFlags& flags, const DataShapes& data) {
+  absl::string_view settings = flags.path;
+  if (settings == "gpt") settings = "gpt:";
+  if (absl::ConsumePrefix(&settings, "gpt:")) {
+    if (!flags.dims.empty()) {
+      return InvalidArgument("--dim does not apply to the built-in model; write gpt:seq=N");
+    }
+    ASSIGN_OR_RETURN(const GptConfig config, ParseGptConfig(settings));
+    return BuildGpt(config, flags.batch.value_or(kDefaultGptBatch));
+  }
+  return ImportOnnx(flags.path, {.batch = flags.batch, .dims = flags.dims, .data_shapes = data});
+}
+
+template <typename Adaptive>
+absl::Status Tune(const CompileFlags& flags, Adaptive& optimizer) {
+  if (flags.momentum) {
+    return InvalidArgument("--momentum needs --optimizer sgd; the others take --betas");
+  }
+  if (flags.betas) std::tie(optimizer.beta1, optimizer.beta2) = *flags.betas;
+  if (flags.epsilon) optimizer.epsilon = *flags.epsilon;
+  return absl::OkStatus();
+}
+
+absl::Status Tune(const CompileFlags& flags, Sgd& optimizer) {
+  if (flags.betas || flags.epsilon) {
+    return InvalidArgument(flags.betas ? "--betas" : "--eps", " needs --optimizer adamw or lamb");
+  }
+  if (flags.momentum) optimizer.momentum = *flags.momentum;
+  return absl::OkStatus();
+}
+
+// `flags` must outlive the result.
+absl::StatusOr<Compiler> TrainingCompiler(const CompileFlags& flags) {
+  Optimizer optimizer = flags.optimizer;
+  RETURN_IF_ERROR(std::visit([&](auto& chosen) { return Tune(flags, chosen); }, optimizer));
+  return Compiler([&flags, optimizer](const Graph& model, const VirtualMesh& mesh) {
+    return Compile({.model = model,
+                    .loss = flags.loss,
+                    .optimizer = optimizer,
+                    .freeze = flags.freeze,
+                    .precision = flags.model.precision,
+                    .no_decay = flags.no_decay,
+                    .deterministic = flags.deterministic,
+                    .train_only = flags.train_only},
+                   mesh, flags.model.parallelism);
+  });
+}
+
+absl::StatusOr<Plan> CompileModel(const ModelFlags& flags, const Compiler& compile, Cluster cluster,
+                                  const DataShapes& data) {
+  ASSIGN_OR_RETURN(const VirtualMesh mesh, VirtualMesh::Create(std::move(cluster)));
+  ASSIGN_OR_RETURN(const Graph model, LoadModel(flags, data));
+  for (const std::string& warning : model.warnings()) PrintWarning(warning);
+  return compile(model, mesh);
+}
+
+Recompiler TrainingRecompiler(const CompileFlags& given, const DataShapes& data) {
+  const auto compile = [given, data](const Cluster& cluster,
+                                     const Parallelism& layout) -> absl::StatusOr<Plan> {
+    CompileFlags flags = given;
+    flags.model.parallelism = layout;
+    ASSIGN_OR_RETURN(const Compiler compiler, TrainingCompiler(flags));
+    return CompileModel(flags.model, compiler, cluster, data);
+  };
+  return RelaxingRecompiler(compile, given.model.parallelism);
+}
+
+absl::StatusOr<Plan> CompileForThisMachine(const ModelFlags& flags, const Compiler& compile,
+                                           const DataShapes& data, const LaunchOptions& launch) {
+  ASSIGN_OR_RETURN(Cluster cluster, DescribeLocalCluster(flags.hardware, {launch.timeout_seconds}));
+  const std::optional<int64_t> share = ShareThisMachine(cluster);
+  absl::StatusOr<Plan> plan = CompileModel(flags, compile, std::move(cluster), data);
+  // A refusal for the limit must say where a number that the user never gave comes from.
+  if (plan.ok() || !share || !absl::StartsWith(plan.status().message(), "no plan fits in memory")) {
+    return plan;
+  }
+  return absl::Status(
+      plan.status().code(),
+      absl::StrCat(plan.status().message(), "\nThe limit of ", FormatBytes(*share),
+                   " is a device's share of this machine's memory; --device-memory sets another."));
+}
+
+void NoteAssumedGpus(const HardwareFlags& flags) {
+  if (flags.device != kAnyGpu) return;
+  PrintNote(
+      "note: this plan assumes the figures of h100-80gb; `pipeshard profile --device cuda` "
+      "measures a machine's own\n");
+}
+
+// This machine's memory and GPUs count only if the workers run here.
+absl::StatusOr<Plan> CompileToLaunch(const ModelFlags& flags, const Compiler& compile,
+                                     const DataShapes& data, const LaunchOptions& launch) {
+  if (std::holds_alternative<LocalWorkers>(launch.workers)) {
+    return CompileForThisMachine(flags, compile, data, launch);
+  }
+  ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(flags.hardware));
+  NoteAssumedGpus(flags.hardware);
+  return CompileModel(flags, compile, std::move(cluster), data);
+}
+
+}  // namespace
+
+absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_path) {
+  ASSIGN_OR_RETURN(const Compiler compile, TrainingCompiler(flags));
+  ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(flags.model.hardware));
+  ASSIGN_OR_RETURN(const Plan plan, CompileModel(flags.model, compile, std::move(cluster), {}));
+  const proto::Plan& message = PlanAccess::Message(plan);
+  RETURN_IF_ERROR(CheckOutputsAreDistinct({{"-o", plan_path}},
+                                          {{"the cluster file", flags.model.hardware.cluster}},
+                                          ModelFiles(message, message.model_path())));
+  RETURN_IF_ERROR(plan.Save(plan_path));
+  PrintNote(plan.Summary());
+  NoteAssumedGpus(flags.model.hardware);
+  PrintOutcome(absl::StrCat("Wrote ", plan_path, "\n"));
+  return absl::OkStatus();
+}
+
+absl::Status ExplainCommand(const std::string& plan_path, const ExplainFlags& flags) {
+  ASSIGN_OR_RETURN(const Plan plan, Plan::Load(plan_path));
+  if (!flags.html.empty()) {
+    const proto::Plan& message = PlanAccess::Message(plan);
+    RETURN_IF_ERROR(CheckOutputsAreDistinct({{"--html", flags.html}}, {{"the plan", plan_path}},
+                                            ModelFiles(message, message.model_path())));
+    RETURN_IF_ERROR(WriteFileAtomically(flags.html, plan.ExplainHtml()));
+  }
+  if (flags.json) return PrintResult(plan.ExplainJson());
+  if (flags.html.empty()) return PrintResult(plan.Explain());
+  PrintOutcome(absl::StrCat("Wrote ", flags.html, "\n"));
+  return absl::OkStatus();
+}
+
+absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags) {
+  const StorageWatchdog watchdog(flags.launch.timeout_seconds);
+  ASSIGN_OR_RETURN(const Plan plan, Plan::Load(plan_path));
+  if (FindProgram(PlanAccess::Message(plan), kTrainProgram) == nullptr) {
+    return InvalidArgument(plan_path,
+                           " is a plan of inference; give its model to `pipeshard infer`");
+  }
+  ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenDataFiles(flags.data));
+  const auto refuse = [](const Cluster& /*remaining*/) -> absl::StatusOr<Plan> {
+    return absl::UnavailableError(
+        "a saved plan needs all of its hosts; `pipeshard train --resume` can go on with fewer");
+  };
+  return RunTraining(plan, {"the plan", plan_path}, std::move(data), flags, refuse);
+}
+
+absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags) {
+  const StorageWatchdog watchdog(run_flags.launch.timeout_seconds);
+  const ModelFlags& model = compile_flags.model;
+  ASSIGN_OR_RETURN(const Compiler compile, TrainingCompiler(compile_flags));
+  ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenDataFiles(run_flags.data));
+  ASSIGN_OR_RETURN(const Plan plan,
+                   CompileToLaunch(model, compile, data.front().Shapes(), run_flags.launch));
+  const Recompiler recompile = TrainingRecompiler(compile_flags, data.front().Shapes());
+  return RunTraining(plan, {"the cluster file", model.hardware.cluster}, std::move(data), run_flags,
+                     recompile);
+}
+
+absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags) {
+  const StorageWatchdog watchdog(flags.launch.timeout_seconds);
+  const Compiler compile = [&](const Graph& model, const VirtualMesh& mesh) {
+    return CompileInference({.model = model, .precision = model_flags.precision}, mesh,
+                            model_flags.parallelism);
+  };
+  ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenDataFiles(flags.data));
+  ASSIGN_OR_RETURN(const Plan plan,
+                   CompileToLaunch(model_flags, compile, data.front().Shapes(), flags.launch));
+  return RunInference(plan, {"the cluster file", model_flags.hardware.cluster}, std::move(data),
+                      flags);
+}
+
+absl::Status WeightsCommand(const std::string& checkpoint, const std::string& path,
+                            SavedType type) {
+  const StorageWatchdog watchdog(LaunchOptions().timeout_seconds);
+  ASSIGN_OR_RETURN(const std::vector<std::string> notes, ExtractWeights(checkpoint, path, type));
+  for (const std::string& note : notes) PrintNote(absl::StrCat("note: ", note, "\n"));
+  PrintOutcome(absl::StrCat("Saved the weights to ", path, "\n"));
+  return absl::OkStatus();
+}
+
+}  // namespace pipeshard::cli

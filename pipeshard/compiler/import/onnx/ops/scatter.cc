@@ -1,0 +1,114 @@
+// Ops that write at indices, as selections and concatenations, which keep the batch splittable.
+#include <algorithm>
+
+#include "pipeshard/base/numeric.h"
+#include "pipeshard/compiler/import/onnx/ops/node.h"
+#include "pipeshard/compiler/layers/formulas.h"
+
+namespace pipeshard::onnx {
+namespace {
+
+// Each index along the axis costs a pass over the data.
+constexpr int64_t kMaxScatterSteps = 64;
+
+// True where the position along `axis` is the index, of which there is one along that axis.
+Value IsAt(Value indices, int axis, int64_t size) {
+  return Equal(indices, Positions(Module::Of(indices), size, axis, indices.rank()));
+}
+
+Translated TranslateOneHot(OnnxNode& node) {
+  Shape shape = node.Input(0).shape();
+  ASSIGN_OR_RETURN(const int axis, CheckAxis(node.Int("axis", -1), node.Input(0).rank() + 1));
+  ASSIGN_OR_RETURN(const double depth, node.KnownScalar(1, 0));
+  shape.insert(shape.begin() + axis, 1);
+  const Value indices = CheckedIndices(Reshape(Cast(node.Input(0), DType::kInt64), shape),
+                                       SaturateToInt64(depth), WrapsIndices(node));
+  node.Declare(node.DeclaredType(2));
+  const Value values = Reshape(node.Input(2), {2});
+  RETURN_IF_ERROR(node.module().status());
+  return Select(IsAt(indices, axis, SaturateToInt64(depth)), Slice(values, 0, 1, 2),
+                Slice(values, 0, 0, 1));
+}
+
+Translated TranslateScatterElements(OnnxNode& node) {
+  Value x = node.Input(0);
+  const Value indices = node.Input(1);
+  ASSIGN_OR_RETURN(const int axis, node.Axis(0));
+  const std::string reduction = node.String("reduction", "none");
+  if (reduction != "none" && reduction != "add") {
+    return InvalidArgument("the reduction '", reduction, "' is not supported");
+  }
+  Shape shape = x.shape();
+  shape[axis] = indices.dim(axis);
+  if (indices.type() != TensorType{DType::kInt64, shape} || node.Input(2).shape() != shape ||
+      shape[axis] > kMaxScatterSteps) {
+    return InvalidArgument("its indices and updates must have the data's shape, but for at most ",
+                           kMaxScatterSteps, " along the axis");
+  }
+  if (node.call().name() == "scatter_reduce" && node.call().Argument(4, "reduce") == "mean") {
+    return InvalidArgument("the export has lost the mean of aten.scatter_reduce; divide one ",
+                           "scatter_add by another of ones");
+  }
+  const Value checked = CheckedIndices(indices, x.dim(axis), WrapsIndices(node));
+  RETURN_IF_ERROR(node.module().status());
+  for (int64_t i = 0; i < shape[axis]; ++i) {
+    const Value update = Slice(node.Input(2), axis, i, i + 1);
+    x = Select(IsAt(Slice(checked, axis, i, i + 1), axis, x.dim(axis)),
+               reduction == "add" ? x + update : update, x);
+  }
+  return x;
+}
+
+// Whether the coordinates, in order, are those of a box with these sizes.
+bool FormsBox(const Array& coordinates, const Shape& sizes) {
+  const int64_t rank = std::ssize(sizes);
+  for (int64_t first = 0; first < coordinates.size(); first += rank) {
+    int64_t rest = first / rank;
+    for (int64_t axis = rank - 1; axis >= 0; --axis) {
+      const auto offset = static_cast<double>(rest % sizes[axis]);
+      if (coordinates[first + axis] != coordinates[axis] + offset) return false;
+      rest /= sizes[axis];
+    }
+  }
+  return true;
+}
+
+// x with `box` in place of what lies at `corner`, which has an entry for each axis from `axis` on.
+Value Pasted(Value x, Value box, absl::Span<const double> corner, int axis) {
+  if (corner.empty()) return box;
+  int64_t begin = std::clamp(SaturateToInt64(corner[0]), -kMaxElements, kMaxElements);
+  if (begin < 0) begin += x.dim(axis);
+  const int64_t end = begin + box.dim(axis);
+  const Value inside = Pasted(Slice(x, axis, begin, end), box, corner.subspan(1), axis + 1);
+  return Concat({Slice(x, axis, 0, begin), inside, Slice(x, axis, end, x.dim(axis))}, axis);
+}
+
+// Exporters write an assignment to a slice this way.
+Translated TranslateScatterND(OnnxNode& node) {
+  const Value x = node.Input(0);
+  const Value indices = node.Input(1);
+  const Value updates = node.Input(2);
+  ASSIGN_OR_RETURN(const Array coordinates, node.Known(1));
+  const int indexed = indices.rank() - 1;
+  if (node.String("reduction", "none") != "none" || indices.dim(-1) != indexed ||
+      indexed > x.rank() || !FormsBox(coordinates, Dims(indices, 0, indexed))) {
+    return InvalidArgument("it is supported only as an assignment to a slice without steps");
+  }
+  if (updates.rank() != x.rank() || Dims(updates, 0, indexed) != Dims(indices, 0, indexed)) {
+    return InvalidArgument("the updates ", updates.type().ToString(), " do not fit the indices");
+  }
+  if (coordinates.size() == 0) return x;
+  return Pasted(x, updates, absl::MakeConstSpan(coordinates.values).first(indexed), 0);
+}
+
+}  // namespace
+
+OpTable ScatterOps() {
+  return {
+      {"OneHot", {3, 3, TranslateOneHot, 1}},
+      {"ScatterElements", {3, 3, TranslateScatterElements}},
+      {"ScatterND", {3, 3, TranslateScatterND}},
+  };
+}
+
+}  // namespace pipeshard::onnx

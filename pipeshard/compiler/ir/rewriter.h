@@ -1,0 +1,43 @@
+// Passes do not change a module: they copy it, node by node, and replace some on the way.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "pipeshard/compiler/ir/module.h"
+
+namespace pipeshard {
+
+class Rewriter {
+ public:
+  // Gives the new results of a node, or nothing to have it copied. Its operands are already mapped,
+  // and new nodes get its origin.
+  using Replace = std::function<std::vector<Value>(Rewriter& rewriter, const Node& node)>;
+
+  // Visits every node in order. The tables and the origins follow the values.
+  static Module Run(const Module& source, const Replace& replace);
+
+  Module& target() { return target_; }
+  // The new value for a value of the source that has been visited.
+  Value Map(int value) { return target_.Handle(values_[value]); }
+  std::vector<Value> Operands(const Node& node);
+
+ private:
+  friend Module Prune(const Module& module);
+
+  explicit Rewriter(const Module& source);
+  std::vector<Value> Copy(const Node& node);
+  bool WasReplacedByOperand(const Node& node) const;
+  void Visit(int id, const Replace& replace);
+  Module Finish();
+
+  const Module& source_;
+  Module target_;
+  std::vector<int> values_;
+  std::vector<int> nodes_;
+};
+
+// Drops the nodes that no output, first value or update needs. Inputs and state all stay.
+Module Prune(const Module& module);
+
+}  // namespace pipeshard

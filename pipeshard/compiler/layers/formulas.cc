@@ -1,0 +1,114 @@
+#include "pipeshard/compiler/layers/formulas.h"
+
+#include <cmath>
+
+#include "pipeshard/compiler/import/onnx/ops/node.h"
+
+namespace pipeshard::onnx {
+namespace {
+
+// Combines halves until one element is left. It needs no kernel, and is exact for integers.
+Value ByHalves(Value x, const AxisList& axes, Value (*combine)(Value, Value)) {
+  for (int axis : axes) {
+    if (x.dim(axis) == 0) return Module::Of(x).Fail("it cannot reduce an empty axis");
+    while (x.dim(axis) > 1) {
+      const int64_t half = x.dim(axis) / 2;
+      const Value pairs = combine(Slice(x, axis, 0, half), Slice(x, axis, half, 2 * half));
+      x = Concat({pairs, Slice(x, axis, 2 * half, x.dim(axis))}, axis);
+    }
+  }
+  return x;
+}
+
+bool HoldsFloats(Value x) { return x.dtype() == DType::kFloat32; }
+
+// Whether the two have opposite signs.
+Value AreOpposed(Value remainder, Value divisor) { return IsNegative(remainder * Sign(divisor)); }
+
+}  // namespace
+
+Value IsPositive(Value x) { return Less(ScalarLike(x, 0), x); }
+Value IsNegative(Value x) { return Less(x, ScalarLike(x, 0)); }
+Value Log1p(Value x) { return Pointwise(proto::FN_LOG1P, {x}, x.dtype()); }
+Value Expm1(Value x) { return Pointwise(proto::FN_EXPM1, {x}, x.dtype()); }
+
+// The floor gives it a gradient of zeros, where comparisons alone would give it none.
+Value Sign(Value x) {
+  return Select(IsPositive(x), ScalarLike(x, 1),
+                Select(IsNegative(x), ScalarLike(x, -1), Floor(x)));
+}
+
+Value Softplus(Value x) { return Maximum(x, ScalarLike(x, 0)) + Log1p(Exp(-Abs(x))); }
+Value LogSigmoid(Value x) { return -Softplus(-x); }
+
+Value LogSoftmax(Value x) {
+  const Value shifted = x - Largest(Detach(x), {-1});
+  return shifted - Log(Sum(Exp(shifted), {-1}));
+}
+
+Value LogAddExp(Value a, Value b) {
+  const Value distance =
+      Select(Equal(a, b), ScalarLike(a, 0), Abs(a - b));  // Both may be infinite.
+  return Maximum(a, b) + Log1p(Exp(-distance));
+}
+
+Value Clamp(Value x, Value low, Value high) {
+  if (low.valid()) x = Select(Less(x, low), low, x);
+  return high.valid() ? Select(Less(high, x), high, x) : x;
+}
+
+Value Saturate(Value x, Value low, Value high) {
+  return Select(LessEqual(x, low), low, Select(LessEqual(high, x), high, x));
+}
+
+Value Remainder(Value a, Value b) {
+  return IsFloat(a.dtype()) ? Pointwise(proto::FN_REMAINDER, {a, b}, a.dtype()) : a - a / b * b;
+}
+
+Value Modulo(Value a, Value b) {
+  const Value remainder = Remainder(a, b);
+  return Select(AreOpposed(remainder, b), remainder + b, remainder);
+}
+
+Value FloorDivide(Value a, Value b) {
+  const Value remainder = Remainder(a, b);
+  const Value whole = (a - remainder) / b - Cast(AreOpposed(remainder, b), a.dtype());
+  if (!IsFloat(a.dtype())) return whole;
+  return Floor(Select(Not(b), a / b, whole + 0.5));
+}
+
+Value WrapTo(Value x, DType dtype) {
+  if (ComputeType(dtype) != DType::kInt64 || dtype == DType::kInt64) return x;
+  const double count = std::exp2(static_cast<double>(8 * SizeOf(dtype)));
+  const bool is_signed = dtype == DType::kInt8 || dtype == DType::kInt16 || dtype == DType::kInt32;
+  const Value rest = Modulo(x, ScalarLike(x, count));
+  return is_signed ? Select(Less(rest, ScalarLike(x, count / 2)), rest, rest + -count) : rest;
+}
+
+Value CheckedIndices(Value indices, int64_t size, bool wrap_negative) {
+  if (!indices.valid()) return {};
+  return Take(Iota(Module::Of(indices), {size}), indices, 0, wrap_negative);
+}
+
+Value Total(Value x, const AxisList& axes) {
+  return HoldsFloats(x) ? Sum(x, axes) : ByHalves(x, axes, pipeshard::operator+);
+}
+
+Value Largest(Value x, const AxisList& axes) {
+  return HoldsFloats(x) ? Reduce(x, proto::Reduce::MAX, axes) : ByHalves(x, axes, Maximum);
+}
+
+Value Smallest(Value x, const AxisList& axes) {
+  return HoldsFloats(x) ? -Largest(-x, axes) : ByHalves(x, axes, Minimum);
+}
+
+Value ProductOver(Value x, const AxisList& axes) { return ByHalves(x, axes, pipeshard::operator*); }
+
+Value Locate(Value x, Reducer extreme, int axis, bool last) {
+  const Value positions = Positions(Module::Of(x), x.dim(axis), axis, x.rank());
+  const Value loser = ScalarLike(positions, last ? 0 : static_cast<double>(x.dim(axis)));
+  const Value wins = Maximum(Equal(x, extreme(x, {axis})), IsNan(x));
+  return (last ? Largest : Smallest)(Select(wins, positions, loser), {axis});
+}
+
+}  // namespace pipeshard::onnx

@@ -1,0 +1,130 @@
+#include "pipeshard/compiler/lowering/values/storage.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/query/queries.h"
+
+namespace pipeshard {
+namespace {
+
+template <typename Visit>
+void ForEachStorage(const DraftKernel& kernel, const Visit& visit) {
+  for (const Strided& view : kernel.inputs) visit(view.storage);
+  for (const Strided& view : kernel.outputs) visit(view.storage);
+}
+
+// Hands out the lowest gap that fits, so that a task keeps to the bytes that are in the cache.
+class FirstFit {
+ public:
+  int64_t Take(int64_t bytes) {
+    int64_t offset = 0;
+    for (const auto& [begin, end] : taken_) {
+      if (begin - offset >= bytes) break;
+      offset = end;
+    }
+    taken_[offset] = offset + RoundUp(bytes, kBufferAlignment);
+    return offset;
+  }
+  void Return(int64_t offset) { taken_.erase(offset); }
+
+ private:
+  std::map<int64_t, int64_t> taken_;
+};
+
+}  // namespace
+
+int64_t Slot::Extend(int64_t size) {
+  const int64_t offset = RoundUp(bytes, kBufferAlignment);
+  bytes = offset + size;
+  return offset;
+}
+
+Strided Storages::Add(const TensorType& type, int task) {
+  storages_.push_back({.bytes = type.bytes(), .task = task});
+  return Strided::Dense(type, static_cast<int>(storages_.size()) - 1);
+}
+
+Strided Storages::AddAt(const TensorType& type, Address address) {
+  Strided view = Add(type, -1);
+  storages_.back().address = address;
+  return view;
+}
+
+void Storages::Append(DraftTask& task, DraftKernel kernel) {
+  if (!kernel.kernel.has_collective() &&
+      std::ranges::all_of(kernel.outputs,
+                          [](const Strided& view) { return NumElements(view.shape) == 0; })) {
+    return;
+  }
+  ForEachStorage(kernel, [&](int id) { storages_[id].last_task = task.id; });
+  task.kernels.push_back(std::move(kernel));
+}
+
+void Storages::PlaceLasting(const DraftTask& task,
+                            const std::function<Address(const Storage&)>& place) {
+  for (const DraftKernel& kernel : task.kernels) {
+    ForEachStorage(kernel, [&](int id) {
+      Storage& storage = storages_[id];
+      const bool outlives_task = storage.task == task.id && storage.last_task != task.id;
+      if (!storage.address && outlives_task && storage.bytes > 0) storage.address = place(storage);
+    });
+  }
+}
+
+void Storages::PlaceTemporaries(const DraftTask& task, Slot& temporary) {
+  std::map<int, const DraftKernel*> last_use;
+  for (const DraftKernel& kernel : task.kernels) {
+    ForEachStorage(kernel, [&](int id) {
+      if (!storages_[id].address && storages_[id].bytes > 0) last_use[id] = &kernel;
+    });
+  }
+  FirstFit memory;
+  std::vector<int64_t> finished;
+  for (const DraftKernel& kernel : task.kernels) {
+    // The collectives of a batch run at once.
+    if (!kernel.kernel.collective().joins_previous()) {
+      for (int64_t offset : std::exchange(finished, {})) memory.Return(offset);
+    }
+    ForEachStorage(kernel, [&](int id) {
+      Storage& storage = storages_[id];
+      if (storage.address || storage.bytes == 0) return;
+      storage.address = {kTemporarySlot, memory.Take(storage.bytes)};
+      temporary.bytes = std::max(temporary.bytes, storage.address->offset + storage.bytes);
+    });
+    ForEachStorage(kernel, [&](int id) {
+      const auto use = last_use.find(id);
+      if (use == last_use.end() || use->second != &kernel) return;
+      finished.push_back(storages_[id].address->offset);
+      last_use.erase(use);
+    });
+  }
+}
+
+proto::Task Storages::Finish(const DraftTask& task) const {
+  const auto fill = [&](const Strided& view, proto::View& message) {
+    if (NumElements(view.shape) == 0) {
+      // A bucket runs beside the passes, so it must not even name their temporary slot.
+      const std::optional<Address>& address = storages_[view.storage].address;
+      message.set_slot(task.is_bucket ? address.value().slot : kTemporarySlot);
+    } else {
+      const Address address = storages_[view.storage].address.value();
+      message.set_slot(address.slot);
+      message.set_offset(address.offset + view.offset * SizeOf(view.dtype));
+    }
+    message.set_type(ToProto(view.dtype));
+    message.mutable_shape()->Assign(view.shape.begin(), view.shape.end());
+    message.mutable_strides()->Assign(view.strides.begin(), view.strides.end());
+  };
+  proto::Task message;
+  for (const DraftKernel& draft : task.kernels) {
+    proto::Kernel& kernel = *message.add_kernels() = draft.kernel;
+    for (const Strided& view : draft.inputs) fill(view, *kernel.add_inputs());
+    for (const Strided& view : draft.outputs) fill(view, *kernel.add_outputs());
+  }
+  return message;
+}
+
+}  // namespace pipeshard

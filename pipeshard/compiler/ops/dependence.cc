@@ -1,0 +1,41 @@
+#include "pipeshard/compiler/ops/dependence.h"
+
+#include <algorithm>
+
+#include "pipeshard/compiler/ops/internal.h"
+
+namespace pipeshard {
+
+std::vector<bool> Descendants(const Module& module,
+                              const std::function<bool(const Node&)>& is_root) {
+  std::vector<bool> reached(module.value_count());
+  for (int id = 0; id < module.node_count(); ++id) {
+    const Node& node = module.node(id);
+    if (is_root(node) || std::ranges::any_of(node.operands, [&](int v) { return reached[v]; })) {
+      for (int result : node.results) reached[result] = true;
+    }
+  }
+  return reached;
+}
+
+bool IsWeight(const Module& module, const Node& node) {
+  const auto* state = node.As<StateSource>();
+  if (state == nullptr) return false;
+  const proto::State::Kind kind = module.tables().state[state->index].description.kind();
+  return kind == proto::State::TRAINED_WEIGHT || kind == proto::State::FIXED_WEIGHT;
+}
+
+bool IsData(const Module& module, const Node& node) {
+  const auto* input = node.As<InputSource>();
+  return input != nullptr && !module.tables().inputs[input->index].description.is_setting();
+}
+
+std::vector<bool> DependsOnWeights(const Module& module) {
+  return Descendants(module, [&](const Node& node) { return IsWeight(module, node); });
+}
+
+std::vector<bool> DependsOnData(const Module& module) {
+  return Descendants(module, [&](const Node& node) { return IsData(module, node); });
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,119 @@
+// One mesh's share of a training step, as tasks over a module of its own. Every value there has a
+// layout over the mesh, and every change of layout is a node.
+//
+// A step is a sequence of rounds. In each, a mesh runs one task once, may run tasks for every
+// microbatch, and then sums its accumulators over its devices. The rounds are:
+//   - any number for weight-free sums over rows, such as the count of labels;
+//   - the pipeline, with the passes of the mesh's stages;
+//   - the collection, after which meshes send their parts of the loss to the last one;
+//   - the report of the loss, with which evaluation and inference end;
+//   - the exchange, after which meshes that share a weight send each other its gradient;
+//   - the gradient norm, which is summed over all meshes;
+//   - the update.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <set>
+#include <vector>
+
+#include "pipeshard/compiler/ir/module.h"
+#include "pipeshard/compiler/search/schedule.h"
+
+namespace pipeshard {
+
+struct Rounds {
+  int collection() const { return pipeline + 1; }
+  int report() const { return pipeline + 2; }
+  int exchange() const { return pipeline + 3; }
+  int norm() const { return pipeline + 4; }
+  int update() const { return pipeline + 5; }
+
+  int pipeline = 0;
+};
+
+// Names a task that runs for every microbatch.
+struct RowTaskId {
+  int round = 0;
+  int stage = 0;  // These two are for the pipeline's round.
+  Direction direction = Direction::kForward;
+
+  auto operator<=>(const RowTaskId&) const = default;
+};
+
+struct TaskContents {
+  std::vector<int> nodes;         // No sources.
+  std::multimap<int, int> terms;  // Values that it adds to accumulators, with those.
+  std::set<int> kept;             // Of a task that runs once: values that later tasks read.
+  std::set<int> sent;
+};
+
+struct RowTask {
+  RowTaskId id;
+  TaskContents contents;
+};
+
+struct Accumulator {
+  int value = 0;
+  int round = 0;
+  std::set<int> tasks;  // The row tasks that add to it.
+  int reduction = -1;   // The node, in no task, that sums it over devices; if one can as it lies.
+  // Whether it is a scalar that keeps the largest of its terms, and has that of all devices in the
+  // rounds after its own.
+  bool is_amax = false;
+};
+
+struct HeldState {
+  int entry = 0;
+  int value = 0;
+  int initial = -1;
+  int updated = -1;
+};
+
+struct StepFetch {
+  std::string name;
+  int value = 0;
+  int round = 0;
+};
+
+struct StepYield {
+  int output = 0;
+  int value = 0;  // A task has it among those that it sends.
+};
+
+struct MeshStep {
+  Module module;
+  std::vector<HeldState> state;
+  TaskContents create_state;
+  std::vector<TaskContents> once;  // By round.
+  // A task may read what an earlier one made for its microbatch, unless that is of another round or
+  // a weight-gradient pass.
+  std::deque<RowTask> row_tasks;
+  std::vector<Accumulator> accumulators;
+  std::vector<StepFetch> fetches;
+  std::vector<StepYield> yields;
+};
+
+// Values that travel together from one mesh to another.
+struct Crossing {
+  struct Item {
+    int sent = 0;  // In the modules of the two meshes.
+    int received = 0;
+  };
+
+  int source = 0;
+  int target = 0;
+  // The passes that make them and that first need them; or else the round after which they go.
+  std::optional<std::pair<RowTaskId, RowTaskId>> passes;
+  int round = 0;
+  std::vector<Item> items;
+};
+
+struct PartitionedStep {
+  Rounds rounds;
+  bool trains = true;
+  std::deque<MeshStep> meshes;
+  std::vector<Crossing> crossings;
+};
+
+}  // namespace pipeshard

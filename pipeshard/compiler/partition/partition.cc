@@ -1,0 +1,28 @@
+#include "pipeshard/compiler/partition/partition.h"
+
+#include "pipeshard/compiler/partition/mesh_partitioner.h"
+
+namespace pipeshard {
+
+PartitionedStep Partition(const Module& module, const Chain& chain, const Pipeline& pipeline,
+                          const ShardingSearch& search) {
+  const StepIndex index(module, chain, pipeline);
+  PartitionedStep result = {index.rounds, index.trains()};
+  MeshPartitioner::Shared shared = {index, search, result};
+  for (int mesh = 0; mesh < pipeline.shape.meshes; ++mesh) shared.meshes.emplace_back(shared, mesh);
+
+  for (const auto& [pass, nodes] : index.passes) {
+    shared.meshes[pipeline.shape.MeshOf(pass.stage)].WritePass(pass, nodes);
+  }
+  MeshPartitioner& last = shared.meshes[pipeline.shape.MeshOf(pipeline.shape.stages - 1)];
+  last.WriteReport();
+  if (index.trains()) {
+    for (MeshPartitioner& mesh : shared.meshes) mesh.WriteNorm();
+    for (MeshPartitioner& mesh : shared.meshes) mesh.WriteUpdates();
+  }
+  last.WriteOutcome();
+  for (MeshPartitioner& mesh : shared.meshes) mesh.WriteCreateState();
+  return result;
+}
+
+}  // namespace pipeshard

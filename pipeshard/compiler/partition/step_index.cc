@@ -1,0 +1,123 @@
+#include "pipeshard/compiler/partition/step_index.h"
+
+#include <algorithm>
+
+#include "pipeshard/compiler/ops/dependence.h"
+#include "pipeshard/compiler/ops/quantize.h"
+#include "pipeshard/compiler/passes/split_batch.h"
+
+namespace pipeshard {
+
+StepIndex::StepIndex(const Module& step, const Chain& links, const Pipeline& choices)
+    : module(step),
+      chain(links),
+      pipeline(choices),
+      from_weights(DependsOnWeights(step)),
+      pass_of(step.node_count()),
+      is_dropped(step.value_count()) {
+  FindRounds();
+  FindTensorNorms();
+  FindPasses();
+  FindLastingValues();
+}
+
+void StepIndex::FindRounds() {
+  std::vector<int> rounds_before(module.node_count());
+  std::vector<const Node*> late_sums;
+  for (int id = 0; id < module.node_count(); ++id) {
+    const Node& node = module.node(id);
+    for (int operand : node.operands) {
+      rounds_before[id] = std::max(rounds_before[id], rounds_before[module.value(operand).node]);
+    }
+    if (node.As<Accumulation>() == nullptr) continue;
+    if (IsQuantizing(module.producer(node.operands[0]))) {
+      amax_of_term[node.operands[0]] = node.results[0];
+    } else if (from_weights[node.results[0]] || !IsPerMicrobatch(module, node.operands[0])) {
+      late_sums.push_back(&node);
+    } else {
+      round_of_sum[node.results[0]] = rounds_before[id]++;
+      rounds.pipeline = std::max(rounds.pipeline, rounds_before[id]);
+    }
+  }
+  for (const Node* sum : late_sums) {
+    const bool is_norm = !IsPerMicrobatch(module, sum->operands[0]);
+    round_of_sum[sum->results[0]] = is_norm ? rounds.norm() : rounds.pipeline;
+    for (int term : sum->operands) {
+      if (is_norm) {
+        norm_term[module.node(module.producer(term).origin.forward_node).results[0]] = term;
+      } else {
+        sums_of_term.emplace(term, sum->results[0]);
+      }
+    }
+  }
+}
+
+bool StepIndex::IsForwardSum(int sum) const {
+  return std::ranges::all_of(module.producer(sum).operands, [&](int term) {
+    return module.producer(term).origin.role == Role::kForward;
+  });
+}
+
+void StepIndex::FindTensorNorms() {
+  for (int id = 0; id < module.node_count(); ++id) {
+    const Node& node = module.node(id);
+    const auto* reduction = node.As<Reduction>();
+    if (reduction == nullptr || reduction->kind != proto::Reduce::SUM_OF_SQUARES ||
+        node.origin.role != Role::kOptimizer)
+      continue;
+    const int weight = module.node(node.origin.forward_node).results[0];
+    if (norm_term.at(weight) != node.results[0]) tensor_norms.emplace(weight, node.results[0]);
+  }
+}
+
+void StepIndex::FindPasses() {
+  const bool splits = SplitsBackward(pipeline.shape.schedule);
+  const std::vector<bool> can_wait = WeightGradientNodes(module, chain);
+  std::map<RowTaskId, std::vector<int>> nodes;
+  for (int id = 0; id < module.node_count(); ++id) {
+    if (chain.link_of[id] == Chain::kUnanchored) continue;
+    const auto stage =
+        std::ranges::upper_bound(pipeline.stages, chain.link_of[id], {},
+                                 [](const StageChoice& choice) { return choice.links.end; });
+    Direction direction =
+        splits && can_wait[id] ? Direction::kWeightGradient : Direction::kBackward;
+    if (module.node(id).origin.role == Role::kForward) direction = Direction::kForward;
+    pass_of[id] = {rounds.pipeline, static_cast<int>(stage - pipeline.stages.begin()), direction};
+    nodes[pass_of[id]].push_back(id);
+  }
+  const auto add = [&](int stage, Direction direction) {
+    const RowTaskId pass = {rounds.pipeline, stage, direction};
+    passes.emplace_back(pass, std::move(nodes[pass]));
+  };
+  for (int stage = 0; stage < pipeline.shape.stages; ++stage) add(stage, Direction::kForward);
+  for (int stage = pipeline.shape.stages - 1; stage >= 0; --stage) {
+    add(stage, Direction::kBackward);
+    if (splits) add(stage, Direction::kWeightGradient);
+  }
+}
+
+void StepIndex::FindLastingValues() {
+  for (const StageChoice& stage : pipeline.stages) {
+    for (int64_t link = stage.links.begin; link < stage.recomputed_end; ++link) {
+      for (int result : module.node(chain.links[link]).results) is_dropped[result] = true;
+    }
+  }
+  const auto layer_of = [&](int node) {
+    return LayersOf(chain, {chain.link_of[node], chain.link_of[node]}).begin;
+  };
+  for (const auto& [pass, nodes] : passes) {
+    for (int id : nodes) {
+      for (int operand : module.node(id).operands) {
+        if (!IsAnchored(operand)) continue;
+        if (MeshOf(operand) != pipeline.shape.MeshOf(pass.stage)) leaving.insert(operand);
+        if (pass.direction != Direction::kForward ||
+            MeshOf(operand) != pipeline.shape.MeshOf(pass.stage))
+          continue;
+        if (PassOf(operand) != pass || layer_of(module.value(operand).node) != layer_of(id))
+          is_dropped[operand] = false;
+      }
+    }
+  }
+}
+
+}  // namespace pipeshard

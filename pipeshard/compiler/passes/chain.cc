@@ -1,0 +1,129 @@
+#include "pipeshard/compiler/passes/chain.h"
+
+#include <algorithm>
+#include <set>
+
+#include "pipeshard/compiler/ops/dependence.h"
+#include "pipeshard/compiler/ops/quantize.h"
+#include "pipeshard/compiler/passes/split_batch.h"
+
+namespace pipeshard {
+namespace {
+
+// Never after the link of a gradient that it reads, since gradients only travel backwards.
+int BackwardLink(const Module& module, const Chain& chain, const Node& node) {
+  int link = chain.size() - 1;
+  const auto stay_at_or_before = [&](int other) {
+    if (chain.link_of[other] != Chain::kUnanchored) link = std::min(link, chain.link_of[other]);
+  };
+  if (node.origin.forward_node >= 0) stay_at_or_before(node.origin.forward_node);
+  for (int operand : node.operands) {
+    if (module.producer(operand).origin.role != Role::kForward) {
+      stay_at_or_before(module.value(operand).node);
+    }
+  }
+  return link;
+}
+
+// Up to this many links, every one is a place.
+constexpr int kFewLinks = 128;
+
+// An 8-bit operand is made just before its product, and they share a scale that only one mesh has.
+bool CanCutBefore(const Module& module, const Chain& chain, int link) {
+  return link == 0 || !IsQuantizing(module.node(chain.links[link - 1]));
+}
+
+// By link: the bytes that a cut just before it would send.
+std::vector<int64_t> Widths(const Module& module, const Chain& chain) {
+  std::vector<int> last_use(module.value_count(), -1);
+  for (int link = 0; link < chain.size(); ++link) {
+    for (int operand : module.node(chain.links[link]).operands) last_use[operand] = link;
+  }
+  std::vector<int64_t> widths(chain.size() + 1);
+  for (int link = 0; link < chain.size(); ++link) {
+    for (int result : module.node(chain.links[link]).results) {
+      if (last_use[result] < 0) continue;
+      widths[link + 1] += module.value(result).type.bytes();
+      widths[last_use[result] + 1] -= module.value(result).type.bytes();
+    }
+    widths[link + 1] += widths[link];
+  }
+  return widths;
+}
+
+// The narrowest cut between each product and the next; of equal ones, the last.
+std::vector<int> NarrowPlaces(const Module& module, const Chain& chain,
+                              const std::vector<int64_t>& widths) {
+  std::vector<int> places;
+  int narrowest = -1;
+  for (int link = 0; link < chain.size(); ++link) {
+    const bool is_narrowest = narrowest < 0 || widths[link] <= widths[narrowest];
+    if (link > 0 && is_narrowest && CanCutBefore(module, chain, link)) narrowest = link;
+    const Node& node = module.node(chain.links[link]);
+    if (node.op->CostOf(module.TypesOf(node)).flops == 0) continue;
+    if (narrowest > 0) places.push_back(narrowest);
+    narrowest = -1;
+  }
+  return places;
+}
+
+// A layer has at least two products, and ends where the graph is narrower than just before and
+// after.
+std::vector<int> Layers(const std::vector<int>& narrow, const std::vector<int64_t>& widths,
+                        int end) {
+  std::vector<int> layers = {0};
+  for (size_t i = 1, last = 0; i + 1 < narrow.size(); ++i) {
+    const int64_t width = widths[narrow[i]];
+    if (i - last < 2 || width > widths[narrow[i - 1]] || width > widths[narrow[i + 1]]) continue;
+    layers.push_back(narrow[i]);
+    last = i;
+  }
+  // What follows the last product is the loss, which goes with it.
+  if (narrow.size() > 2 && narrow.back() > layers.back() &&
+      widths[narrow.back()] < widths[narrow[narrow.size() - 2]]) {
+    layers.push_back(narrow.back());
+  }
+  layers.push_back(end);
+  return layers;
+}
+
+}  // namespace
+
+void FindPlaces(const Module& module, int stages, const std::vector<int>& given, Chain& chain) {
+  const std::vector<int64_t> widths = Widths(module, chain);
+  const std::vector<int> narrow = NarrowPlaces(module, chain, widths);
+  chain.layers = Layers(narrow, widths, chain.size());
+  std::set<int> places(narrow.begin(), narrow.end());
+  places.insert({0, chain.size()});
+  places.insert(given.begin(), given.end());
+  if (chain.size() <= kFewLinks || std::ssize(places) <= stages) {
+    for (int link = 0; link < chain.size(); ++link) {
+      if (CanCutBefore(module, chain, link)) places.insert(link);
+    }
+  }
+  chain.places.assign(places.begin(), places.end());
+}
+
+Chain ChainOf(const Module& module) {
+  const std::vector<bool> from_weights = DependsOnWeights(module);
+  const std::vector<bool> from_data = DependsOnData(module);
+  Chain chain = {.link_of = std::vector(module.node_count(), Chain::kUnanchored)};
+  for (int id = 0; id < module.node_count(); ++id) {
+    const Node& node = module.node(id);
+    const int result = node.results[0];
+    const bool is_output =
+        std::ranges::count(module.tables().outputs, result, &OutputEntry::value) > 0;
+    if (!IsPerMicrobatch(module, result) ||
+        !(is_output || (from_weights[result] && from_data[result])))
+      continue;
+    if (node.origin.role == Role::kForward) {
+      chain.link_of[id] = chain.size();
+      chain.links.push_back(id);
+    } else {
+      chain.link_of[id] = BackwardLink(module, chain, node);
+    }
+  }
+  return chain;
+}
+
+}  // namespace pipeshard

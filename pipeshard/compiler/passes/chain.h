@@ -1,0 +1,33 @@
+// The ops that stages divide among them. An op is anchored if it depends on both data and weights,
+// or makes rows of an output: it runs on one stage, and its results travel. Every other op is cheap
+// or runs once a step, so each stage that needs it runs it.
+#pragma once
+
+#include <vector>
+
+#include "pipeshard/compiler/ir/module.h"
+
+namespace pipeshard {
+
+struct Chain {
+  static constexpr int kUnanchored = -1;
+
+  int size() const { return static_cast<int>(links.size()); }
+
+  std::vector<int> links;  // The anchored forward nodes, in order. A stage takes a run of them.
+  // By node: the link that it goes with. A backward node goes with its forward node.
+  std::vector<int> link_of;
+  // The links before which a stage may begin, and then the end.
+  std::vector<int> places;
+  // The same for layers, which are what is recomputed. Each of these is also a place.
+  std::vector<int> layers;
+};
+
+// The batch must have been split.
+Chain ChainOf(const Module& module);
+
+// Finds the layers, and at least `stages` runs between places if there are that many links. `given`
+// are places that must be among them.
+void FindPlaces(const Module& module, int stages, const std::vector<int>& given, Chain& chain);
+
+}  // namespace pipeshard

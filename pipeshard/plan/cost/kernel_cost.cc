@@ -1,0 +1,303 @@
+#include "pipeshard/plan/cost/kernel_cost.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <vector>
+
+#include "pipeshard/plan/kernels/cuda_paths.h"
+#include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/kernels/window.h"
+#include "pipeshard/plan/query/queries.h"
+
+namespace pipeshard {
+namespace {
+
+using proto::Kernel;
+
+// How a kind of device cuts up its work.
+struct Grain {
+  double rows;  // Of the least tile of a product.
+  double columns;
+  // The outputs whose time a product loses on average, while the last tiles leave units idle.
+  double tail_outputs;
+  double queries;  // That attention takes at a time.
+};
+constexpr Grain kCpuGrain = {.rows = 2, .columns = 16, .tail_outputs = 0, .queries = 32};
+// Half a wave of 128 x 128 tiles on a hundred multiprocessors.
+constexpr Grain kGpuGrain = {
+    .rows = 64, .columns = 64, .tail_outputs = 50 * 128 * 128, .queries = 128};
+
+const Grain& GrainOf(const DeviceSpec& device) { return device.is_cpu() ? kCpuGrain : kGpuGrain; }
+
+double Padded(double size, double multiple) { return std::ceil(size / multiple) * multiple; }
+
+// Negative dimensions count from the end.
+double Size(const proto::View& view, int dim) {
+  return static_cast<double>(view.shape(dim < 0 ? view.shape_size() + dim : dim));
+}
+
+double Elements(const proto::View& view) { return static_cast<double>(NumElements(view.shape())); }
+
+bool IsUniform(const proto::View& view) {
+  return BytesOf(view) <= static_cast<double>(SizeOf(ToDType(view.type())));
+}
+
+// For one element. Steps whose value is the same everywhere run only once.
+double ElementwiseOperations(const Kernel& kernel) {
+  double operations = 0;
+  std::vector<bool> is_uniform;
+  for (const proto::View& input : kernel.inputs()) is_uniform.push_back(IsUniform(input));
+  for (const proto::Elementwise::Step& step : kernel.elementwise().steps()) {
+    is_uniform.push_back(
+        step.function() != proto::FN_INDEX &&
+        std::ranges::all_of(step.operands(), [&](int operand) { return is_uniform[operand]; }));
+    if (!is_uniform.back()) operations += OperationsOf(step.function());
+  }
+  return operations;
+}
+
+KernelWork ProductWork(const Kernel& kernel, const DeviceSpec& device) {
+  const proto::View& result = kernel.outputs(0);
+  ProductShape product = {
+      .rows = Size(result, -2), .columns = Size(result, -1), .depth = Size(kernel.inputs(0), -1)};
+  for (int dim = 0; dim + 2 < result.shape_size(); ++dim) product.batch *= Size(result, dim);
+  return {.flops = PaddedFlops(product, device),
+          .is_narrow = kernel.inputs(0).type() != proto::FLOAT32 &&
+                       kernel.inputs(1).type() != proto::FLOAT32};
+}
+
+// The share of the scores that causal attention computes.
+double CausalShare(double queries, double keys, const DeviceSpec& device) {
+  if (queries == 0 || keys == 0) return 1;
+  const double rising = std::min(queries, keys);  // The later queries see every key.
+  const double seen = std::min(keys, (rising + GrainOf(device).queries) / 2);
+  return (rising * seen + (queries - rising) * keys) / (queries * keys);
+}
+
+KernelWork AttentionWork(const Kernel& kernel, const DeviceSpec& device) {
+  const bool is_gradient = kernel.has_attention_gradient();
+  const int first = is_gradient ? 1 : 0;
+  const proto::View& queries = kernel.inputs(first);
+  const proto::View& values = kernel.inputs(first + 2);
+  const double length = Padded(Size(queries, 2), GrainOf(device).queries);
+  double scores = Size(queries, 0) * Size(queries, 1) * length * Size(values, 2);
+  if ((is_gradient ? kernel.attention_gradient() : kernel.attention()).causal()) {
+    scores *= CausalShare(Size(queries, 2), Size(values, 2), device);
+  }
+  // The gradient computes the scores again, and then has four products of its own.
+  const double widths =
+      is_gradient ? 3 * Size(queries, 3) + 2 * Size(values, 3) : Size(queries, 3) + Size(values, 3);
+  // Unfused, each is written as a float32, read and written by the softmax, and read again. The
+  // gradient does the same for its own.
+  constexpr double kBytesOfAScore = 12;
+  const bool stores_scores =
+      !device.is_cpu() && AttentionPathOf(AttentionViews(kernel)) == AttentionPath::kBlocked;
+  return {.flops = 2 * scores * widths / device.attention_share,
+          .is_narrow = queries.type() == proto::BFLOAT16,
+          .operations = scores * (OperationsOf(proto::FN_EXP) + (is_gradient ? 6 : 3)),
+          .bytes = stores_scores ? scores * kBytesOfAScore * (is_gradient ? 2 : 1) : 0};
+}
+
+// Each column of a CPU's product is a channel. It copies the images, and for each tile of positions
+// the weights.
+KernelWork CpuConvolutionWork(const Kernel& kernel, const WindowedShape& shape,
+                              const DeviceSpec& device) {
+  constexpr double kOperationsPerCopy = 3;
+  auto sources = static_cast<double>(shape.input_channels);
+  auto targets = static_cast<double>(shape.output_channels);
+  if (kernel.has_convolution_input_gradient()) std::swap(sources, targets);
+  const ProductShape product = {.batch = static_cast<double>(shape.groups),
+                                .rows = static_cast<double>(shape.batch * shape.positions()),
+                                .columns = targets,
+                                .depth = sources * static_cast<double>(shape.taps())};
+  const double tiles = std::ceil(product.rows / kConvolutionPositions);
+  const double copies = tiles * product.depth * targets + product.rows * (sources + targets);
+  return {.flops = PaddedFlops(product, device),
+          .operations = kOperationsPerCopy * product.batch * copies};
+}
+
+// A convolution is a product with its input's patches, unless each plane stands alone.
+KernelWork WindowedWork(const Kernel& kernel, const DeviceSpec& device) {
+  const WindowedShape shape = WindowedShapeOf(kernel);
+  const ProductShape product = {
+      .batch = static_cast<double>(shape.groups),
+      .rows = static_cast<double>(shape.output_channels),
+      .columns = static_cast<double>(shape.batch * shape.positions()),
+      .depth = static_cast<double>(shape.input_channels) * static_cast<double>(shape.taps())};
+  const double patches = product.batch * product.columns * product.depth;
+  if (shape.IsPlanewise()) return {.operations = 2 * patches * product.rows};
+  if (device.is_cpu()) return CpuConvolutionWork(kernel, shape, device);
+  return {.flops = PaddedFlops(product, device), .operations = 2 * patches};
+}
+
+// Without the bytes of its views.
+KernelWork ArithmeticOf(const Kernel& kernel, const DeviceSpec& device) {
+  const auto each_input = [&](double operations) {
+    return KernelWork{.operations = operations * Elements(kernel.inputs(0))};
+  };
+  const auto each_output = [&](double operations) {
+    return KernelWork{.operations = operations * Elements(kernel.outputs(0))};
+  };
+  const double exponential = OperationsOf(proto::FN_EXP);
+  switch (kernel.kind_case()) {
+    case Kernel::kMatmul:
+      return ProductWork(kernel, device);
+    case Kernel::kAttention:
+    case Kernel::kAttentionGradient:
+      return AttentionWork(kernel, device);
+    case Kernel::kConvolution:
+    case Kernel::kConvolutionInputGradient:
+    case Kernel::kConvolutionWeightGradient:
+    case Kernel::kPooling:
+    case Kernel::kPoolingGradient:
+      return WindowedWork(kernel, device);
+    case Kernel::kElementwise:
+      return each_output(ElementwiseOperations(kernel));
+    case Kernel::kReduce:
+    case Kernel::kScatterAdd:
+      return each_input(1);
+    case Kernel::kNormScaleGradient:
+    case Kernel::kSoftmaxGradient:
+      return each_input(2);
+    case Kernel::kNorm:
+    case Kernel::kNormInputGradient:
+    case Kernel::kScan:
+      return each_input(4);
+    case Kernel::kSoftmax:
+    case Kernel::kLogSumExp:
+      return each_input(exponential + 2);
+    case Kernel::kCrossEntropyGradient:
+      return each_output(exponential + 1);
+    default:  // The rest only move values.
+      return {};
+  }
+}
+
+// Adds up the bytes of a task's kernels, and remembers how long ago each view was touched.
+class CacheModel {
+ public:
+  CacheModel(const DeviceSpec& device, int64_t arena_bytes)
+      : device_(device), arena_bytes_(static_cast<double>(arena_bytes)) {}
+
+  void AddBytes(const Kernel& kernel, KernelWork& work) {
+    // These touch only the rows, or the classes, that their indices name.
+    const double picked =
+        kernel.has_gather() || kernel.has_cross_entropy() ? BytesOf(kernel.outputs(0)) : INFINITY;
+    std::map<Place, Use> uses;
+    for (const proto::View& input : kernel.inputs()) {
+      uses[{input.slot(), input.offset()}].read = std::min(picked, BytesOf(input));
+    }
+    for (int i = 0; i < kernel.outputs_size(); ++i) {
+      const proto::View& output = kernel.outputs(i);
+      const bool adds_rows = kernel.has_scatter_add() && kernel.accumulate();
+      Use& use = uses[{output.slot(), output.offset()}];
+      use.written = BytesOf(adds_rows ? kernel.inputs(0) : output);
+      // A CPU fetches each line that it is going to write.
+      if (AddsToOutput(kernel, i) || device_.is_cpu()) use.read = use.written;
+    }
+    for (const auto& [place, use] : uses) touched_bytes_ += std::max(use.read, use.written);
+    for (const auto& [place, use] : uses) {
+      work.bytes += use.read + use.written;
+      work.cached_bytes += (use.read + use.written) * CachedShare(device_, DistanceTo(place));
+      last_touch_[place] = touched_bytes_;
+    }
+  }
+
+ private:
+  using Place = std::pair<int, int64_t>;  // A slot and an offset.
+  struct Use {
+    double read = 0;
+    double written = 0;
+  };
+
+  double DistanceTo(const Place& place) const {
+    const auto last = last_touch_.find(place);
+    return last == last_touch_.end() ? arena_bytes_
+                                     : std::min(arena_bytes_, touched_bytes_ - last->second);
+  }
+
+  const DeviceSpec& device_;
+  const double arena_bytes_;
+  double touched_bytes_ = 0;
+  std::map<Place, double> last_touch_;
+};
+
+}  // namespace
+
+double PaddedFlops(const ProductShape& product, const DeviceSpec& device) {
+  // A product with few outputs is cut along its depth instead.
+  constexpr double kMostTailShare = 3;
+  const Grain& grain = GrainOf(device);
+  const double outputs =
+      product.batch * Padded(product.rows, grain.rows) * Padded(product.columns, grain.columns);
+  return 2 * product.depth * (outputs + std::min(grain.tail_outputs, kMostTailShare * outputs));
+}
+
+double OperationsOf(proto::Function function) {
+  switch (function) {
+    case proto::FN_DIV:
+    case proto::FN_SQRT:
+      return 2;
+    case proto::FN_EXP:
+    case proto::FN_EXPM1:
+    case proto::FN_INDEX:
+      return 5;
+    case proto::FN_LOG:
+    case proto::FN_LOG1P:
+    case proto::FN_TANH:
+    case proto::FN_SIGMOID:
+    case proto::FN_ERF:
+    case proto::FN_SIN:
+    case proto::FN_COS:
+      return 8;
+    case proto::FN_RANDOM_UNIFORM:
+      return 15;
+    case proto::FN_POW:
+    case proto::FN_REMAINDER:
+    case proto::FN_RANDOM_NORMAL:
+      return 50;
+    default:
+      return 1;
+  }
+}
+
+double SecondsOf(const KernelWork& work, const DeviceSpec& device) {
+  const double products =
+      work.flops / (work.is_narrow ? device.bf16_flops_per_second : device.flops_per_second);
+  const double pointwise = work.operations / device.pointwise_per_second;
+  const double memory = (work.bytes - work.cached_bytes) / device.memory_bytes_per_second +
+                        work.cached_bytes / device.cache_bytes_per_second;
+  // A GPU has other threads to run while some wait for memory. A CPU's prefetcher hides part of the
+  // wait behind pointwise work, whose addresses it can foresee.
+  return device.is_cpu() ? products + std::hypot(pointwise, memory)
+                         : std::max({products, pointwise, memory});
+}
+
+double CachedShare(const DeviceSpec& device, double distance) {
+  const auto cache_bytes = static_cast<double>(device.cache_bytes);
+  return distance <= cache_bytes ? 1 : cache_bytes / distance;
+}
+
+double ComputeSeconds(const proto::Task& task, const DeviceSpec& device, int64_t arena_bytes) {
+  CacheModel cache(device, arena_bytes);
+  double seconds = 0;
+  for (const Kernel& kernel : task.kernels()) {
+    if (kernel.has_collective()) continue;
+    KernelWork work = ArithmeticOf(kernel, device);
+    cache.AddBytes(kernel, work);
+    seconds += device.kernel_seconds + SecondsOf(work, device);
+  }
+  return seconds;
+}
+
+double BytesOf(const proto::View& view) {
+  auto bytes = static_cast<double>(SizeOf(ToDType(view.type())));
+  for (int dim = 0; dim < view.shape_size(); ++dim) {
+    if (view.strides(dim) != 0 || view.shape(dim) == 0) bytes *= Size(view, dim);
+  }
+  return bytes;
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,51 @@
+// How much working memory a plan reserves for each kernel on a CPU device. Plans store the result,
+// so a back end may come to need less than this, but never more.
+#pragma once
+
+#include <cstdint>
+
+#include "pipeshard/plan/kernels/window.h"
+#include "pipeshard/proto/kernel.pb.h"
+
+namespace pipeshard {
+
+// Elementwise programs run over blocks of this many elements, with a register for each value.
+inline constexpr int64_t kElementwiseBlock = 512;
+// Attention takes this many queries at a time, and pads its rows to a multiple of it.
+inline constexpr int64_t kAttentionBlock = 32;
+// A matrix product copies its second operand in panels of this size, which fit the second cache.
+inline constexpr int64_t kMatMulPanelRows = 384;
+inline constexpr int64_t kMatMulPanelColumns = 192;
+// It takes this many rows of the first at a time, and of a bfloat16 result this many columns.
+inline constexpr int64_t kMatMulBlockRows = 1056;
+inline constexpr int64_t kMatMulBlockColumns = 2 * kMatMulPanelColumns;
+inline constexpr int64_t kMatMulPadding = 16;  // The floats of a cache line.
+// Kernels over dense rows convert a bfloat16 operand this many elements at a time, or by the row.
+inline constexpr int64_t kStagingBlock = 2048;
+// A convolution takes this many positions at a time. For the weights' gradient they are the rows of
+// a panel, and fewer.
+inline constexpr int64_t kConvolutionPositions = 800;
+inline constexpr int64_t kConvolutionPanelRows = 400;
+// Kernels that slide over single planes may run this many floats past a plane's end.
+inline constexpr int64_t kPlaneOverrun = 64;
+
+// An odd number of cache lines, so that rows of this length spread over all sets of the cache.
+int64_t SpreadRowFloats(int64_t columns);
+// The distance between the rows of a copied block of a product's first operand.
+int64_t CopiedRowFloats(int64_t depth);
+// The room to convert a view by kStagingBlock; none unless it is bfloat16.
+int64_t StagingBytes(const proto::View& view);
+
+// The floats in each part of the scratch of a convolution that is not planewise, in this order.
+struct ConvolutionScratch {
+  explicit ConvolutionScratch(const WindowedShape& shape);
+
+  int64_t panel;
+  int64_t box;
+  int64_t sums;
+};
+
+// The kernel must have passed CheckKernel.
+int64_t CpuScratchBytes(const proto::Kernel& kernel);
+
+}  // namespace pipeshard

@@ -1,0 +1,110 @@
+// Facts that follow from a plan, and the names that its users share. Unless it says otherwise, a
+// function expects a verified plan.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "pipeshard/base/shape.h"
+#include "pipeshard/mesh/layout.h"
+#include "pipeshard/plan/query/mesh_place.h"
+#include "pipeshard/proto/plan.pb.h"
+
+namespace pipeshard {
+
+inline constexpr const char* kCreateStateProgram = "create_state";
+inline constexpr const char* kTrainProgram = "train";
+inline constexpr const char* kEvaluateProgram = "evaluate";
+inline constexpr const char* kInferProgram = "infer";
+
+// Inputs that the launcher supplies.
+inline constexpr const char* kLearningRateSetting = "@lr";
+inline constexpr const char* kWeightDecaySetting = "@weight_decay";
+inline constexpr const char* kClipNormSetting = "@clip_norm";
+inline constexpr const char* kSeedSetting = "@seed";
+inline constexpr const char* kStepSetting = "@step";  // From 1; skipped steps count.
+inline constexpr const char* kTrainingSetting =
+    "@training";  // 1 in a training step, and otherwise 0.
+
+inline constexpr const char* kLabelsInput = "labels";
+inline constexpr int64_t kIgnoredLabel = -100;
+
+inline constexpr const char* kLossFetch = "loss";
+// The labels that the loss is the mean of. Only where some can be ignored.
+inline constexpr const char* kLabelCountFetch = "label_count";
+inline constexpr const char* kGradNormFetch = "grad_norm";
+inline constexpr const char* kUpdatedFetch = "updated";
+
+inline constexpr int64_t kBufferAlignment = 64;
+inline constexpr int kMaxStreams = 8;
+
+inline DType ToDType(proto::ElementType type) { return static_cast<DType>(type); }
+inline proto::ElementType ToProto(DType dtype) { return static_cast<proto::ElementType>(dtype); }
+
+// For views, inputs and state.
+template <typename Message>
+Shape ShapeOf(const Message& message) {
+  return {message.shape().begin(), message.shape().end()};
+}
+template <typename Message>
+TensorType TypeOf(const Message& message) {
+  return {ToDType(message.type()), ShapeOf(message)};
+}
+
+// Whether the strides are row-major without gaps. Those of unit dimensions do not matter.
+bool IsDense(absl::Span<const int64_t> shape, absl::Span<const int64_t> strides);
+
+// From the first byte that a view touches to just past its last.
+Interval ByteRange(const proto::View& view);
+
+// The bytes of a mesh's buffers, after which its scratch lies, and of both.
+int64_t BufferBytes(const proto::Mesh& mesh);
+int64_t ArenaBytes(const proto::Mesh& mesh);
+// All that each of its devices must have free.
+inline int64_t DeviceBytes(const proto::Mesh& mesh) {
+  return ArenaBytes(mesh) + mesh.communicator_bytes();
+}
+
+inline MeshPlace PlaceIn(const proto::Mesh& mesh, int position) {
+  return {mesh.devices_size(), mesh.columns(), position};
+}
+
+// Whether the launcher supplies its first value, and not the program that creates state.
+inline bool HasSource(const proto::State& state) {
+  return state.source_case() != proto::State::SOURCE_NOT_SET;
+}
+
+// The task that the device at `position` of its mesh runs.
+int TaskAt(const proto::TaskSet& set, int position);
+
+// The rows of its input that a feed gives the device at `position`; a setting has one row.
+Interval FeedRows(const proto::Plan& plan, const proto::Feed& feed, int position);
+int64_t RowBytes(const proto::Input& input);
+int64_t FeedBytes(const proto::Plan& plan, const proto::Feed& feed, int position);
+
+inline int64_t AllReduceBytes(const proto::AllReduce& all_reduce) {
+  return all_reduce.count() * int64_t{sizeof(float)};
+}
+
+// Null if there is none. Any plan will do.
+const proto::Program* FindProgram(const proto::Plan& plan, absl::string_view name);
+
+struct DevicePlace {
+  int host = 0;
+  int mesh = -1;  // -1 for an idle device.
+  int position = 0;
+};
+
+// Indexed by device.
+std::vector<DevicePlace> DevicePlaces(const proto::Plan& plan);
+
+// The devices of a group, by rank.
+std::vector<int> GroupDevices(const proto::Plan& plan, int group);
+
+// "update", or "forward of stage 2".
+std::string Describe(const proto::TaskSet& set);
+// "receive from mesh 0, microbatch 3".
+std::string Describe(const proto::Plan& plan, const proto::Instruction& instruction);
+
+}  // namespace pipeshard

@@ -1,0 +1,364 @@
+#include "pipeshard/runtime/executor/executor.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_join.h"
+#include "pipeshard/base/file.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/base/system/cores.h"
+#include "pipeshard/base/units.h"
+#include "pipeshard/plan/query/plan_access.h"
+#include "pipeshard/plan/query/planned_cluster.h"
+#include "pipeshard/plan/query/programs.h"
+#include "pipeshard/plan/state/state_tile.h"
+#include "pipeshard/runtime/executor/loaded_device.h"
+#include "pipeshard/runtime/executor/thread_team.h"
+#include "pipeshard/runtime/stall_detector.h"
+
+namespace pipeshard {
+namespace {
+
+// How long a failed run waits for devices to leave their kernels before it returns without them.
+constexpr std::chrono::seconds kAbortGrace(1);
+constexpr std::chrono::milliseconds kStopGrace(500);
+constexpr size_t kMaxDevicesInMessage = 8;
+constexpr int64_t kStepsPerTimedStep = 4;
+constexpr const char* kSilentThread = "its thread does not respond";
+
+}  // namespace
+
+absl::Status CheckExecutorOptions(const Plan& plan, const ExecutorOptions& options) {
+  const int hosts = PlanAccess::Message(plan).devices_per_host_size();
+  if (options.host < 0 || options.host >= hosts) {
+    return InvalidArgument("there is no host ", options.host, " in a plan for ",
+                           Plural(hosts, "host"));
+  }
+  if (!std::isfinite(options.timeout_seconds) || options.timeout_seconds <= 0) {
+    return InvalidArgument("the timeout must be a positive number of seconds, not ",
+                           options.timeout_seconds);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(Plan plan, Backend& backend,
+                                                         ExecutorOptions options) {
+  RETURN_IF_ERROR(CheckExecutorOptions(plan, options));
+  std::unique_ptr<Executor> executor(new Executor(std::move(plan), std::move(options)));
+  RETURN_IF_ERROR(executor->LoadDevices(backend));
+  return executor;
+}
+
+Executor::Executor(Plan plan, ExecutorOptions options)
+    : plan_owner_(std::move(plan)),
+      plan_(PlanAccess::Message(plan_owner_)),
+      options_(std::move(options)),
+      places_(DevicePlaces(plan_)) {
+  for (int id = 0; id < std::ssize(places_); ++id) {
+    const DevicePlace& place = places_[id];
+    if (place.host == options_.host && place.mesh >= 0) slots_.push_back({id, place});
+  }
+  for (const proto::Program& program : plan_.programs()) fetched_.reserve(program.fetches_size());
+}
+
+Executor::~Executor() {
+  if (threads_ == nullptr) return;
+  threads_->Wait();
+  threads_->Start([this](int index) { slots_[index].loaded.reset(); });
+  threads_.reset();
+}
+
+absl::Status Executor::LoadDevices(Backend& backend) {
+  ASSIGN_OR_RETURN(threads_, At(absl::StrCat("host ", options_.host),
+                                ThreadTeam::Create(static_cast<int>(slots_.size()))));
+  const int64_t working_devices =
+      std::ranges::count_if(places_, [](const DevicePlace& place) { return place.mesh >= 0; });
+  const int64_t traced_entries = std::max<int64_t>(options_.traced_spans, 0) / working_devices;
+  const std::vector<bool> gpu_hosts = GpuHosts(plan_);
+  const bool pins = !gpu_hosts[options_.host] && options_.cores.size() == slots_.size();
+  threads_->Start([&](int index) {
+    if (pins) KeepThreadOnCore(options_.cores[index]);
+    Slot& slot = slots_[index];
+    auto loaded = LoadedDevice::Load(plan_, places_, gpu_hosts, slot.id, backend,
+                                     {traced_entries, options_.traces_kernels});
+    slot.outcome = loaded.status();
+    if (loaded.ok()) slot.loaded = *std::move(loaded);
+  });
+  threads_->Wait();
+  for (const Slot& slot : slots_) RETURN_IF_ERROR(At(PlaceOf(slot), slot.outcome));
+  return absl::OkStatus();
+}
+
+absl::Status Executor::Connect(CommunicatorKeys keys, absl::FunctionRef<bool()> is_cancelled) {
+  RETURN_IF_ERROR(error());
+  keys_ = std::move(keys);
+  MarkBusy();
+  threads_->Start([this](int index) {
+    Conclude(slots_[index], slots_[index].loaded->device().Connect(keys_));
+  });
+  Watch(is_cancelled);
+  return error();
+}
+
+absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
+                                                        absl::Span<const DeviceFeeds> feeds,
+                                                        absl::FunctionRef<bool()> is_cancelled) {
+  RETURN_IF_ERROR(error());
+  const auto& programs = plan_.programs();
+  const auto program = std::find_if(programs.begin(), programs.end(),
+                                    [&](const auto& each) { return each.name() == name; });
+  if (program == programs.end()) {
+    return Abort(InvalidArgument("the plan has no program '", name, "'"));
+  }
+  if (const absl::Status fed = CopyFeeds(*program, feeds); !fed.ok()) return Abort(fed);
+  is_timed_ = false;
+  if (name == ProgramOfSteps(plan_).name()) BeginStep();
+  MarkBusy();
+  // The closure is small enough for std::function to hold without allocating.
+  threads_->Start([this, number = static_cast<int>(program - programs.begin())](int index) {
+    Conclude(slots_[index], slots_[index].loaded->Run(number, is_timed_));
+  });
+  Watch(is_cancelled);
+  RETURN_IF_ERROR(error());
+  if (const absl::Status read = ReadFetches(*program); !read.ok()) return Abort(read);
+  return absl::MakeConstSpan(fetched_);
+}
+
+absl::Status Executor::CopyFeeds(const proto::Program& program,
+                                 absl::Span<const DeviceFeeds> feeds) {
+  for (const DeviceFeeds& given : feeds) {
+    if (given.device < 0 || given.device >= std::ssize(places_) ||
+        places_[given.device].host != options_.host) {
+      return InvalidArgument("host ", options_.host, " got feeds for device ", given.device,
+                             ", which it does not have");
+    }
+  }
+  for (const Slot& slot : slots_) {
+    const auto given = std::find_if(feeds.begin(), feeds.end(),
+                                    [&](const auto& each) { return each.device == slot.id; });
+    const absl::Status status =
+        CopyFeeds(program, slot, given == feeds.end() ? absl::Span<std::byte>() : given->bytes);
+    if (!status.ok()) return At(PlaceOf(slot), status);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Executor::CopyFeeds(const proto::Program& program, const Slot& slot,
+                                 absl::Span<const std::byte> bytes) {
+  const auto& feeds = program.meshes(slot.place.mesh).feeds();
+  int64_t needed = 0;
+  for (const proto::Feed& feed : feeds) needed += FeedBytes(plan_, feed, slot.place.position);
+  if (needed != std::ssize(bytes)) {
+    return InvalidArgument("program ", program.name(), " needs ", needed,
+                           " bytes of feeds and got ", bytes.size());
+  }
+  for (const proto::Feed& feed : feeds) {
+    const int64_t size = FeedBytes(plan_, feed, slot.place.position);
+    RETURN_IF_ERROR(
+        slot.loaded->device().CopyIn(bytes.first(size), slot.loaded->Address(feed.buffer())));
+    bytes.remove_prefix(size);
+  }
+  return absl::OkStatus();
+}
+
+void Executor::BeginStep() {
+  const std::lock_guard lock(mutex_);
+  is_timed_ = ++steps_ % kStepsPerTimedStep == 0;
+  for (const Slot& slot : slots_) slot.loaded->trace().Clear();
+}
+
+std::map<int, double> Executor::ComputeSeconds() const {
+  std::map<int, double> seconds;
+  if (!is_timed_) return seconds;
+  for (const Slot& slot : slots_) seconds[slot.id] = slot.loaded->ComputeSeconds();
+  return seconds;
+}
+
+TracedStep Executor::ReadTrace() const {
+  const std::lock_guard lock(mutex_);
+  TracedStep trace = {.step = steps_};
+  for (const Slot& slot : slots_) slot.loaded->trace().Read(slot.id, trace.spans);
+  return trace;
+}
+
+void Executor::MarkBusy() {
+  const std::lock_guard lock(mutex_);
+  for (Slot& slot : slots_) slot.is_busy = true;
+}
+
+void Executor::Conclude(Slot& slot, const absl::Status& outcome) {
+  if (!outcome.ok()) Abort(At(PlaceOf(slot), outcome)).IgnoreError();
+  const std::lock_guard lock(mutex_);
+  slot.outcome = outcome;
+  slot.is_busy = false;
+}
+
+void Executor::Watch(absl::FunctionRef<bool()> is_cancelled) {
+  StallDetector detector(options_.timeout_seconds, progress(), &options_.progress_elsewhere);
+  while (!threads_->WaitFor(kWatchInterval)) {
+    if (is_cancelled()) Abort(absl::CancelledError("the run was cancelled")).IgnoreError();
+    if (!error().ok()) {
+      threads_->WaitFor(kAbortGrace);
+      return;
+    }
+    if (detector.HasStalled(progress())) return TimeOut();
+  }
+}
+
+// A device says what it waited for as it stops, so the error is completed afterwards.
+void Executor::TimeOut() {
+  const absl::Status timeout = absl::DeadlineExceededError(absl::StrCat(
+      "host ", options_.host, ": nothing moved for ", FormatSeconds(options_.timeout_seconds)));
+  std::vector<const std::string*> running;
+  running.reserve(slots_.size());
+  for (const Slot& slot : slots_) running.push_back(slot.loaded->device().running());
+  if (Abort(timeout) != timeout) return;
+  threads_->WaitFor(kAbortGrace);
+
+  const std::lock_guard lock(mutex_);
+  std::vector<std::string> reports;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    const Slot& slot = slots_[i];
+    const std::string device = absl::StrCat("device ", slot.id, ", mesh ", slot.place.mesh, ": ");
+    if (running[i] != nullptr) {
+      reports.insert(reports.begin(), absl::StrCat(device, *running[i], " is stuck in a kernel"));
+    } else if (slot.is_busy) {
+      reports.insert(reports.begin(), absl::StrCat(device, kSilentThread));
+    } else if (!slot.outcome.ok()) {
+      reports.push_back(absl::StrCat(device, slot.outcome.message()));
+    }
+  }
+  if (reports.size() > kMaxDevicesInMessage) {
+    const auto others = static_cast<int64_t>(reports.size() - kMaxDevicesInMessage);
+    reports.resize(kMaxDevicesInMessage);
+    reports.push_back(absl::StrCat("and ", Plural(others, "more device")));
+  }
+  reports.insert(reports.begin(), std::string(timeout.message()));
+  error_ = absl::DeadlineExceededError(absl::StrJoin(reports, "\n  "));
+}
+
+absl::Status Executor::ReadFetches(const proto::Program& program) {
+  fetched_.clear();
+  for (const proto::Fetch& fetch : program.fetches()) {
+    const proto::Location& at = fetch.location();
+    for (const Slot& slot : slots_) {
+      if (slot.place.mesh != at.mesh() || slot.place.position != 0) continue;
+      float& value = fetched_.emplace_back(Fetched{fetch.name()}).value;
+      RETURN_IF_ERROR(
+          slot.loaded->device().CopyOut(slot.loaded->Address(at.buffer(), at.offset()),
+                                        {reinterpret_cast<std::byte*>(&value), sizeof(value)}));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> Executor::ReadYield(int device, int yield) const {
+  const auto slot = std::ranges::lower_bound(slots_, device, {}, &Slot::id);
+  if (slot == slots_.end() || slot->id != device) {
+    return InvalidArgument("host ", options_.host, " has no working device ", device);
+  }
+  const auto& yields = ProgramOfSteps(plan_).meshes(slot->place.mesh).yields();
+  if (yield < 0 || yield >= yields.size()) {
+    return InvalidArgument(PlaceOf(*slot), ": there is no yield ", yield);
+  }
+  std::string bytes(YieldBytes(plan_, yields[yield], slot->place.position), '\0');
+  RETURN_IF_ERROR(slot->loaded->device().CopyOut(slot->loaded->Address(yields[yield].buffer()),
+                                                 AsWritableBytes(bytes)));
+  return bytes;
+}
+
+LoadedDevice* Executor::FindHolder(const TileId& tile) const {
+  const auto& locations = plan_.state(tile.state).locations();
+  if (tile.location < 0 || tile.location >= locations.size()) return nullptr;
+  const auto& devices = plan_.meshes(locations[tile.location].mesh()).devices();
+  if (tile.position < 0 || tile.position >= devices.size()) return nullptr;
+  const auto slot = std::ranges::lower_bound(slots_, devices[tile.position], {}, &Slot::id);
+  return slot != slots_.end() && slot->id == devices[tile.position] ? slot->loaded.get() : nullptr;
+}
+
+std::byte* Executor::AddressOf(const TileId& tile, int64_t offset) const {
+  const proto::Location& at = plan_.state(tile.state).locations(tile.location);
+  return FindHolder(tile)->Address(at.buffer(), at.offset() + offset);
+}
+
+absl::Status Executor::CheckStateRange(const TileId& tile, int64_t offset, int64_t bytes) const {
+  if (tile.state < 0 || tile.state >= plan_.state_size()) {
+    return InvalidArgument("there is no state ", tile.state);
+  }
+  const proto::State& state = plan_.state(tile.state);
+  if (FindHolder(tile) == nullptr) {
+    return InvalidArgument("host ", options_.host, " has no such tile of state '", state.name(),
+                           "'");
+  }
+  const proto::Location& at = state.locations(tile.location);
+  const int64_t size =
+      StateTile(state, at, PlaceIn(plan_.meshes(at.mesh()), tile.position)).bytes();
+  if (offset < 0 || bytes < 0 || bytes > size - offset) {
+    return InvalidArgument(bytes, " bytes at ", offset, " lie outside state '", state.name(),
+                           "', whose tile has ", size);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Executor::WriteState(const TileId& tile, int64_t offset,
+                                  absl::Span<const std::byte> bytes) {
+  RETURN_IF_ERROR(error());
+  RETURN_IF_ERROR(CheckStateRange(tile, offset, std::ssize(bytes)));
+  return FindHolder(tile)->device().CopyIn(bytes, AddressOf(tile, offset));
+}
+
+absl::Status Executor::ReadState(const TileId& tile, int64_t offset, absl::Span<std::byte> bytes) {
+  RETURN_IF_ERROR(error());
+  RETURN_IF_ERROR(CheckStateRange(tile, offset, std::ssize(bytes)));
+  return FindHolder(tile)->device().CopyOut(AddressOf(tile, offset), bytes);
+}
+
+absl::Status Executor::Abort(const absl::Status& error) {
+  const std::lock_guard lock(mutex_);
+  if (error_.ok()) {
+    error_ = error;
+    for (const Slot& slot : slots_) slot.loaded->device().Abort();
+  }
+  return error_;
+}
+
+std::vector<std::string> Executor::Stop() {
+  Abort(absl::AbortedError("the launcher has stopped the job")).IgnoreError();
+  threads_->WaitFor(kStopGrace);
+  const std::lock_guard lock(mutex_);
+  std::vector<std::string> lines;
+  for (const Slot& slot : slots_) {
+    std::string state(slot.outcome.message());
+    if (slot.is_busy) {
+      const std::string* running = slot.loaded->device().running();
+      state = running != nullptr ? *running + " is still in a kernel" : kSilentThread;
+    }
+    if (!state.empty()) lines.push_back(absl::StrCat(PlaceOf(slot), ": ", state));
+  }
+  return lines;
+}
+
+std::set<std::string> Executor::notes() const {
+  std::set<std::string> notes;
+  for (const Slot& slot : slots_) {
+    for (std::string& note : slot.loaded->device().notes()) notes.insert(std::move(note));
+  }
+  return notes;
+}
+
+int64_t Executor::progress() const {
+  int64_t sum = 0;
+  for (const Slot& slot : slots_) sum += slot.loaded->device().progress();
+  return sum;
+}
+
+absl::Status Executor::error() const {
+  const std::lock_guard lock(mutex_);
+  return error_;
+}
+
+std::string Executor::PlaceOf(const Slot& slot) const {
+  return absl::StrCat("host ", options_.host, ", device ", slot.id, ", mesh ", slot.place.mesh);
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,151 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "pipeshard/plan/plan.h"
+#include "pipeshard/plan/query/queries.h"
+#include "pipeshard/runtime/executor/device_trace.h"
+
+namespace pipeshard {
+
+class LoadedDevice;
+class ThreadTeam;
+
+struct ExecutorOptions {
+  int host = 0;
+  // A run fails once nothing in the whole job has moved for this long.
+  double timeout_seconds = 60;
+  // A number that changes whenever other hosts make progress. It is asked for a few times in each
+  // timeout, and only while this host stands still. Without it, only this host counts.
+  std::function<int64_t()> progress_elsewhere;
+  // How many spans of a step the devices of all hosts may time together, in equal shares.
+  int64_t traced_spans = 0;
+  bool traces_kernels = false;  // Whether each kernel of a task is a span of its own.
+  // For KeepThreadOnCore. They are ignored unless there is one for each device, and those are CPUs.
+  std::vector<int> cores;
+};
+
+absl::Status CheckExecutorOptions(const Plan& plan, const ExecutorOptions& options);
+
+// One device's tile of a state.
+struct TileId {
+  int state = 0;
+  int location = 0;  // Among the state's.
+  int position = 0;  // In that location's mesh.
+};
+
+struct TracedStep {
+  int64_t step = 0;  // Counts the runs of the train or the infer program, from 1.
+  std::vector<TracedSpan> spans;
+};
+
+// A device's part of each of its mesh's feeds, one after another.
+struct DeviceFeeds {
+  int device = 0;
+  absl::Span<const std::byte> bytes;
+};
+
+struct Fetched {
+  absl::string_view name;
+  float value = 0;
+};
+
+// Runs one host's part of a plan, with a thread for each device that is not idle. Only Abort,
+// Stop, progress, error and ReadTrace may be called during another call.
+class Executor {
+ public:
+  // The back end must outlive the executor.
+  static absl::StatusOr<std::unique_ptr<Executor>> Load(Plan plan, Backend& backend,
+                                                        ExecutorOptions options);
+  ~Executor();
+
+  // Connects the devices' communicators, once and before the first run, under a run's deadline.
+  // `keys` has those of all hosts, and the network must be connected. An error is final.
+  absl::Status Connect(CommunicatorKeys keys, absl::FunctionRef<bool()> is_cancelled);
+
+  // Returns the fetches that lie on this host, which last until the next run. The calling thread is
+  // the watchdog. The first error aborts every device, and all later calls return it too, because
+  // the hosts are then out of step and state may be half updated. A run allocates nothing.
+  absl::StatusOr<absl::Span<const Fetched>> Run(absl::string_view program,
+                                                absl::Span<const DeviceFeeds> feeds,
+                                                absl::FunctionRef<bool()> is_cancelled);
+
+  // The seconds for which each device's kernels ran, by device, if the latest run was timed. Every
+  // few steps are, but not the first.
+  std::map<int, double> ComputeSeconds() const;
+
+  // What a device has for one of its mesh's yields, after a run of the infer program.
+  absl::StatusOr<std::string> ReadYield(int device, int yield) const;
+
+  // Whether this host holds that tile, and it has those bytes.
+  absl::Status CheckStateRange(const TileId& tile, int64_t offset, int64_t bytes) const;
+  absl::Status WriteState(const TileId& tile, int64_t offset, absl::Span<const std::byte> bytes);
+  absl::Status ReadState(const TileId& tile, int64_t offset, absl::Span<std::byte> bytes);
+
+  // The latest step, as far as it has come. It also works after an error.
+  TracedStep ReadTrace() const;
+
+  const proto::Plan& plan() const { return plan_; }
+
+  // Makes `error` the first error, unless there is one already. Returns the first error.
+  absl::Status Abort(const absl::Status& error);
+  // Aborts, and returns a line on each device that had not finished: what it was at, and whom it
+  // waited for. It takes at most half a second.
+  std::vector<std::string> Stop();
+  // Those of its devices, once each. For after Load, before anything runs.
+  std::set<std::string> notes() const;
+  // The kernels and transfers that this host's devices have finished.
+  int64_t progress() const;
+  // The first error, if there has been one.
+  absl::Status error() const;
+
+ private:
+  struct Slot {
+    int id = 0;
+    DevicePlace place;
+    std::unique_ptr<LoadedDevice> loaded;
+    // Both are of the latest run, and under mutex_.
+    absl::Status outcome;
+    bool is_busy = false;
+  };
+
+  Executor(Plan plan, ExecutorOptions options);
+
+  absl::Status LoadDevices(Backend& backend);
+  // Null if the tile does not exist, or is on another host.
+  LoadedDevice* FindHolder(const TileId& tile) const;
+  std::byte* AddressOf(const TileId& tile, int64_t offset) const;
+  void BeginStep();
+  absl::Status CopyFeeds(const proto::Program& program, absl::Span<const DeviceFeeds> feeds);
+  absl::Status CopyFeeds(const proto::Program& program, const Slot& slot,
+                         absl::Span<const std::byte> bytes);
+  void Conclude(Slot& slot, const absl::Status& outcome);
+  void Watch(absl::FunctionRef<bool()> is_cancelled);
+  void TimeOut();
+  void MarkBusy();
+  absl::Status ReadFetches(const proto::Program& program);
+  std::string PlaceOf(const Slot& slot) const;
+
+  const Plan plan_owner_;
+  const proto::Plan& plan_;
+  const ExecutorOptions options_;
+  const std::vector<DevicePlace> places_;
+  std::vector<Slot> slots_;  // In the order of their ids.
+  std::vector<Fetched> fetched_;
+  CommunicatorKeys keys_;  // A device may still read them after Connect has given up on it.
+  bool is_timed_ = false;  // The latest run.
+  std::unique_ptr<ThreadTeam> threads_;
+
+  mutable std::mutex mutex_;
+  absl::Status error_;
+  int64_t steps_ = 0;
+};
+
+}  // namespace pipeshard

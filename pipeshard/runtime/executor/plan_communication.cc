@@ -1,0 +1,60 @@
+#include "pipeshard/runtime/executor/plan_communication.h"
+
+#include <numeric>
+
+namespace pipeshard {
+
+int MeshCommunicatorId(const proto::Plan& plan, int first_device, proto::MeshAxes axes,
+                       int stream) {
+  return plan.groups_size() + (first_device * proto::MeshAxes_ARRAYSIZE + axes) * kMaxStreams +
+         stream;
+}
+
+int CountCommunicators(const proto::Plan& plan) {
+  const int devices = std::reduce(plan.devices_per_host().begin(), plan.devices_per_host().end());
+  return MeshCommunicatorId(plan, devices, proto::NO_AXIS, 0);
+}
+
+Collective CollectiveOf(const proto::Kernel& kernel, const MeshPlace& place,
+                        absl::Span<std::byte* const> slots) {
+  const proto::View& input = kernel.inputs(0);
+  const proto::View& output = kernel.outputs(0);
+  const proto::Collective& given = kernel.collective();
+  Collective collective = {.kind = Collective::Kind::kAllReduce,
+                           .dtype = ToDType(input.type()),
+                           .op = given.takes_max() ? ReduceOp::kMax : ReduceOp::kSum,
+                           .input = slots[input.slot()] + input.offset(),
+                           .output = slots[output.slot()] + output.offset()};
+  if (given.kind() == proto::Collective::ALL_REDUCE) {
+    collective.count = NumElements(input.shape());
+    return collective;
+  }
+  collective.kind = given.kind() == proto::Collective::ALL_GATHER
+                        ? Collective::Kind::kAllGather
+                        : Collective::Kind::kReduceScatter;
+  const proto::MeshAxes axes = given.tiles().axes();
+  for (int rank = 0; rank < place.GroupSize(axes); ++rank) {
+    collective.counts.push_back(place.Member(axes, rank).Tile(given.tiles()).size() *
+                                input.shape(1));
+  }
+  return collective;
+}
+
+void AddMessages(const proto::Route& route, const TransferEnd& end, std::byte* buffer,
+                 std::vector<Collective>& messages) {
+  for (const proto::Route::Piece& piece : route.pieces()) {
+    const int position = end.sending ? piece.source_device() : piece.target_device();
+    if (position != end.position || piece.bytes() == 0) continue;
+    std::byte* const start = buffer + (end.sending ? piece.source_offset() : piece.target_offset());
+    messages.push_back(
+        {.kind = end.sending ? Collective::Kind::kSend : Collective::Kind::kReceive,
+         .input = start,
+         .output = start,
+         .count = piece.bytes(),
+         .peer = end.sending ? end.senders + piece.target_device() : piece.source_device(),
+         .repeats = {piece.repeats(),
+                     end.sending ? piece.source_stride() : piece.target_stride()}});
+  }
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,35 @@
+// A plan's communication as one device asks it of its communicators.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "pipeshard/plan/query/queries.h"
+#include "pipeshard/runtime/communicator.h"
+
+namespace pipeshard {
+
+// A plan numbers its communicators from 0: first one for each Group, and then one for each stream
+// of each group inside a mesh, so that no stream queues behind another. The group is named by its
+// axes and its first device.
+int MeshCommunicatorId(const proto::Plan& plan, int first_device, proto::MeshAxes axes, int stream);
+// Other users of the plan's back end must begin here.
+int CountCommunicators(const proto::Plan& plan);
+
+// A collective kernel, for the device at `place`, whose slots begin at those addresses.
+Collective CollectiveOf(const proto::Kernel& kernel, const MeshPlace& place,
+                        absl::Span<std::byte* const> slots);
+
+// One device's end of a transfer. The ranks of its group are the senders and then the receivers.
+struct TransferEnd {
+  bool sending = false;
+  int position = 0;
+  int senders = 0;
+};
+
+// Adds the messages of a route that concern that end, whose buffer begins at `buffer`.
+void AddMessages(const proto::Route& route, const TransferEnd& end, std::byte* buffer,
+                 std::vector<Collective>& messages);
+
+}  // namespace pipeshard

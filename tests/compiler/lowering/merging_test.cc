@@ -1,0 +1,147 @@
+// Which kernels a plan for GPUs has. The tests of training check their numbers.
+#include <random>
+
+#include "pipeshard/compiler/gpt.h"
+#include "pipeshard/compiler/ir/strided.h"
+#include "pipeshard/compiler/onnx.h"
+#include "pipeshard/mesh/cluster_file.h"
+#include "pipeshard/plan/kernels/kernel_check.h"
+#include "tests/compiler/plans.h"
+
+namespace pipeshard {
+namespace {
+
+using proto::Kernel;
+
+proto::Plan ForGpus(const Training& training, int gpus = 1,
+                    const Parallelism& parallelism = {1, 1}) {
+  return MessageOf(Compile(training,
+                           VirtualMesh::Create(PresetCluster("h100-80gb", 1, gpus).value()).value(),
+                           parallelism));
+}
+
+Training OddGpt() {
+  const GptConfig config = {.layers = 2, .hidden = 64, .heads = 4, .seq = 8, .vocab = 1001};
+  return {.model = BuildGpt(config, 4).value(), .precision = Precision::kBFloat16};
+}
+
+template <typename Predicate>
+int CountKernels(const proto::Plan& plan, const std::string& task_set, Predicate counts) {
+  for (const proto::TaskSet& set : plan.task_sets()) {
+    if (set.name() != task_set) continue;
+    return static_cast<int>(std::ranges::count_if(plan.tasks(set.tasks(0)).kernels(), counts));
+  }
+  return -1;
+}
+
+TEST(MergingTest, ProductsAndNormsAddTheResiduals) {
+  const proto::Plan plan = ForGpus(OddGpt());
+  EXPECT_EQ(
+      CountKernels(plan, "forward",
+                   [](const Kernel& k) { return k.has_matmul() && ProductAddend(k) != nullptr; }),
+      4);
+  EXPECT_EQ(CountKernels(plan, "backward",
+                         [](const Kernel& k) {
+                           return k.has_norm_input_gradient() && k.inputs_size() == 5 &&
+                                  k.outputs_size() == 3;
+                         }),
+            4);
+  EXPECT_EQ(CountKernels(plan, "backward", &Kernel::has_norm_scale_gradient), 0);
+  EXPECT_EQ(CountKernels(plan, "gradient norm", &Kernel::has_reduce), 1);
+}
+
+TEST(MergingTest, OneMicrobatchOverwritesTheGradients) {
+  const auto adds = [](const Kernel& k) { return k.has_matmul() && k.accumulate(); };
+  EXPECT_EQ(CountKernels(ForGpus(OddGpt()), "backward", adds), 0);
+  EXPECT_EQ(CountKernels(ForGpus(OddGpt(), 1, {1, 2}), "backward", adds), 9);
+}
+
+TEST(MergingTest, AnOddVocabularyHasAlignedRows) {
+  const auto is_aligned = [](const Kernel& k) {
+    return k.has_log_sum_exp() && k.inputs(0).shape(1) == 1001 && RowStride(k.inputs(0)) % 8 == 0;
+  };
+  EXPECT_EQ(CountKernels(ForGpus(OddGpt()), "forward", is_aligned), 1);
+}
+
+TEST(MergingTest, ARotaryEmbeddingIsOneKernel) {
+  const Graph model = ImportOnnx(PIPESHARD_CASES_DIR "/llama/model.onnx", {.batch = 2}).value();
+  const proto::Plan plan = ForGpus({.model = model, .precision = Precision::kBFloat16});
+  const auto rotates = [](const Kernel& k) {
+    return k.has_elementwise() && k.outputs(0).shape_size() == 4 && k.outputs_size() == 2;
+  };
+  const int layers = CountKernels(plan, "forward", &Kernel::has_attention);
+  ASSERT_GT(layers, 0);
+  EXPECT_EQ(CountKernels(plan, "forward", rotates), 2 * layers);
+}
+
+TEST(MergingTest, ACastToFp8FindsItsAmax) {
+  Training training = OddGpt();
+  training.precision = Precision::kFloat8;
+  const proto::Plan plan = ForGpus(training);
+  for (const char* task : {"prepare", "forward", "backward"}) {
+    EXPECT_EQ(
+        CountKernels(plan, task,
+                     [](const Kernel& k) { return k.reduce().kind() == proto::Reduce::MAX_ABS; }),
+        0);
+    EXPECT_GE(
+        CountKernels(plan, task, [](const Kernel& k) { return IsPeak(k, k.outputs_size() - 1); }),
+        8);
+  }
+}
+
+TEST(GpuPlanTest, AttentionKeepsStatisticsAndWhetherItMustRepeat) {
+  Training training = OddGpt();
+  for (const bool deterministic : {false, true}) {
+    training.deterministic = deterministic;
+    EXPECT_EQ(CountKernels(ForGpus(training), "backward",
+                           [&](const Kernel& k) {
+                             return k.has_attention_gradient() && k.inputs_size() == 6 &&
+                                    k.attention_gradient().deterministic() == deterministic;
+                           }),
+              2);
+  }
+}
+
+TEST(GpuPlanTest, CountsTheMemoryOfCommunicators) {
+  EXPECT_EQ(ForGpus(OddGpt()).meshes(0).communicator_bytes(), 0);
+  const Parallelism tensor = {.stages = 1, .sharding = Sharding::kTensor};
+  EXPECT_GE(ForGpus(OddGpt(), 2, tensor).meshes(0).communicator_bytes(), 240 << 20);
+  EXPECT_EQ(MessageOf(Compile(OddGpt(), Mesh(1, 2), tensor)).meshes(0).communicator_bytes(), 0);
+}
+
+Strided ShuffledAndSliced(Strided view, std::mt19937& random) {
+  std::vector<int> order = {0, 1, 2};
+  std::ranges::shuffle(order, random);
+  view = view.Transposed(order);
+  const auto begin = static_cast<int64_t>(random() % 2);
+  return view.Sliced(0, begin, view.shape[0] - (random() % 2 == 0 ? 0 : 1));
+}
+
+TEST(StridedTest, FollowingFindsTheSameElementsOrNothing) {
+  std::mt19937 random(5);
+  const std::vector<Shape> shapes = {{4, 3, 6}, {3, 4, 6}, {6, 4, 3}, {3, 8, 3}};
+  const auto any = [&] {
+    return ShuffledAndSliced(Strided::Dense({DType::kFloat32, shapes[random() % 4]}), random);
+  };
+  int found = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    const Strided domain = any();
+    const Strided part = any();
+    Strided source = Strided::Dense({DType::kFloat32, domain.shape}, /*storage=*/1);
+    if (trial % 2 == 0) source.strides[random() % 3] = 0;
+    const std::optional<Strided> followed = source.Following(domain, part);
+    if (!followed) continue;
+    ++found;
+    const std::vector<int64_t> places = domain.Positions();
+    const std::vector<int64_t> sources = source.Positions();
+    std::vector<int64_t> expected;
+    for (const int64_t place : part.Positions()) {
+      expected.push_back(sources.at(std::ranges::find(places, place) - places.begin()));
+    }
+    ASSERT_EQ(followed->Positions(), expected);
+  }
+  EXPECT_GT(found, 100);
+}
+
+}  // namespace
+}  // namespace pipeshard
