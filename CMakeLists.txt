@@ -3,7 +3,6 @@ project(pipeshard VERSION 0.1.0 LANGUAGES C CXX)
 
 option(PIPESHARD_BUILD_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(PIPESHARD_INSTALL "Add the rules for installing and packaging" ${PROJECT_IS_TOP_LEVEL})
-option(PIPESHARD_BY_FOLDER "Compile the sources of a folder as one unit" ON)
 option(PIPESHARD_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 set(PIPESHARD_SANITIZER "" CACHE STRING "Build only the tests of collectives, with -fsanitize=THIS")
 

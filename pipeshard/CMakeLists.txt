@@ -73,6 +73,7 @@ target_link_libraries(pipeshard_library
   PUBLIC absl::function_ref absl::span absl::status absl::statusor absl::strings
   PRIVATE pipeshard_compiler pipeshard_launcher pipeshard_runtime)
 target_link_options(pipeshard_library PRIVATE LINKER:--no-undefined)
+pipeshard_export_public_names(pipeshard_library)
 add_dependencies(pipeshard_library pipeshard_cli)
 
 # The program, the library, and the CUDA back end where there is a toolkit.

@@ -22,10 +22,13 @@ function(pipeshard_add_test name)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
 endfunction()
 
-# For the tests that the current folder has so far, which may compile programs for a GPU.
-function(pipeshard_keep_cache_in_build_tree)
+# For the tests that the current folder has so far. They may compile programs for a GPU, and they
+# fail if their filter matches nothing.
+function(pipeshard_finish_tests)
   get_directory_property(tests TESTS)
   set_property(TEST ${tests} APPEND PROPERTY ENVIRONMENT XDG_CACHE_HOME=${PROJECT_BINARY_DIR}/cache)
+  set_property(TEST ${tests} PROPERTY FAIL_REGULAR_EXPRESSION
+    "PASSED  . 0 tests" "Ran 0 tests" "(^|\n)0 passed")
 endfunction()
 
 add_library(strict_transport STATIC support/strict_transport.cc)
@@ -47,6 +50,7 @@ if(PIPESHARD_SANITIZER)
   list(FILTER sources EXCLUDE REGEX "/cpu/kernels/")
   set_property(TARGET pipeshard_runtime
     PROPERTY SOURCES ${sources} ${CMAKE_CURRENT_SOURCE_DIR}/support/no_kernels.cc)
+  pipeshard_finish_tests()
   return()
 endif()
 
@@ -94,6 +98,11 @@ foreach(source IN LISTS cluster_tests)
     PIPESHARD=$<TARGET_FILE:pipeshard_cli> HUNG_STORAGE=$<TARGET_FILE:hung_storage>
     PYTHONPATH=${CMAKE_CURRENT_SOURCE_DIR}/cli:${CMAKE_CURRENT_SOURCE_DIR}/cluster)
 endforeach()
+
+add_test(NAME example_changing_shapes
+  COMMAND Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/examples)
+set_tests_properties(example_changing_shapes PROPERTIES
+  ENVIRONMENT EXAMPLE=$<TARGET_FILE:example_changing_shapes>)
 
 add_test(NAME scripts
   COMMAND Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/scripts)
@@ -169,4 +178,4 @@ add_dependencies(fuzz_readers pipeshard_cli)
 add_test(NAME fuzz COMMAND fuzz_readers all 1 200)
 add_test(NAME fuzz_kernels COMMAND fuzz_readers kernel 2 20000)
 
-pipeshard_keep_cache_in_build_tree()
+pipeshard_finish_tests()

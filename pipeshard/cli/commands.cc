@@ -13,7 +13,6 @@
 #include "pipeshard/cli/common/outputs.h"
 #include "pipeshard/cli/common/storage_watchdog.h"
 #include "pipeshard/cli/infer/inference_run.h"
-#include "pipeshard/cli/train/restarts.h"
 #include "pipeshard/cli/train/training_run.h"
 #include "pipeshard/compiler/gpt.h"
 #include "pipeshard/compiler/onnx.h"
@@ -83,17 +82,6 @@ absl::StatusOr<Plan> CompileModel(const ModelFlags& flags, const Compiler& compi
   return compile(model, mesh);
 }
 
-Recompiler TrainingRecompiler(const CompileFlags& given, const DataShapes& data) {
-  const auto compile = [given, data](const Cluster& cluster,
-                                     const Parallelism& layout) -> absl::StatusOr<Plan> {
-    CompileFlags flags = given;
-    flags.model.parallelism = layout;
-    ASSIGN_OR_RETURN(const Compiler compiler, TrainingCompiler(flags));
-    return CompileModel(flags.model, compiler, cluster, data);
-  };
-  return RelaxingRecompiler(compile, given.model.parallelism);
-}
-
 absl::StatusOr<Plan> CompileForThisMachine(const ModelFlags& flags, const Compiler& compile,
                                            const DataShapes& data, const LaunchOptions& launch) {
   ASSIGN_OR_RETURN(Cluster cluster, DescribeLocalCluster(flags.hardware, {launch.timeout_seconds}));
@@ -134,7 +122,7 @@ absl::Status CompileCommand(const CompileFlags& flags, const std::string& plan_p
   ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(flags.model.hardware));
   ASSIGN_OR_RETURN(const Plan plan, CompileModel(flags.model, compile, std::move(cluster), {}));
   const proto::Plan& message = PlanAccess::Message(plan);
-  RETURN_IF_ERROR(CheckOutputsAreDistinct({{"-o", plan_path}},
+  RETURN_IF_ERROR(CheckOutputsAreDistinct({{"-o", plan_path, FileKind::kPlan}},
                                           {{"the cluster file", flags.model.hardware.cluster}},
                                           ModelFiles(message, message.model_path())));
   RETURN_IF_ERROR(plan.Save(plan_path));
@@ -166,11 +154,7 @@ absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags) {
                            " is a plan of inference; give its model to `pipeshard infer`");
   }
   ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenDataFiles(flags.data));
-  const auto refuse = [](const Cluster& /*remaining*/) -> absl::StatusOr<Plan> {
-    return absl::UnavailableError(
-        "a saved plan needs all of its hosts; `pipeshard train --resume` can go on with fewer");
-  };
-  return RunTraining(plan, {"the plan", plan_path}, std::move(data), flags, refuse);
+  return RunTraining(plan, {"the plan", plan_path}, std::move(data), flags);
 }
 
 absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags) {
@@ -180,9 +164,8 @@ absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run
   ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenDataFiles(run_flags.data));
   ASSIGN_OR_RETURN(const Plan plan,
                    CompileToLaunch(model, compile, data.front().Shapes(), run_flags.launch));
-  const Recompiler recompile = TrainingRecompiler(compile_flags, data.front().Shapes());
-  return RunTraining(plan, {"the cluster file", model.hardware.cluster}, std::move(data), run_flags,
-                     recompile);
+  return RunTraining(plan, {"the cluster file", model.hardware.cluster}, std::move(data),
+                     run_flags);
 }
 
 absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags) {
@@ -201,6 +184,7 @@ absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags
 absl::Status WeightsCommand(const std::string& checkpoint, const std::string& path,
                             SavedType type) {
   const StorageWatchdog watchdog(LaunchOptions().timeout_seconds);
+  RETURN_IF_ERROR(CheckOutputsAreDistinct({{"-o", path, FileKind::kTensors}}, {}, {}));
   ASSIGN_OR_RETURN(const std::vector<std::string> notes, ExtractWeights(checkpoint, path, type));
   for (const std::string& note : notes) PrintNote(absl::StrCat("note: ", note, "\n"));
   PrintOutcome(absl::StrCat("Saved the weights to ", path, "\n"));

@@ -145,7 +145,7 @@ void AddCheckpointFlags(CLI::App& command, RunFlags& flags) {
   CheckpointOptions& options = flags.launch.checkpoints;
   CLI::Option* folder = AddFlag(command, "--checkpoint", "DIR", options.folder, ParseText,
                                 "Gets a checkpoint after the last step, and on Ctrl-C");
-  AddFlag(command, "--checkpoint-every", "N", flags.checkpoint_every, IntegerFrom(1, kMaxElements),
+  AddFlag(command, "--checkpoint-every", "N", options.every_steps, IntegerFrom(1, kMaxElements),
           "Also saves one after every N steps")
       ->needs(folder);
   AddFlag(command, "--checkpoint-keep", "N", options.keep,
@@ -156,7 +156,7 @@ void AddCheckpointFlags(CLI::App& command, RunFlags& flags) {
       .add_flag("--resume", options.resume,
                 "Goes on from the newest one, if there is any, with its flags for those left out")
       ->needs(folder);
-  AddFlag(command, "--max-restarts", "N", flags.max_restarts,
+  AddFlag(command, "--max-restarts", "N", flags.launch.max_restarts,
           IntegerFrom(0, std::numeric_limits<int>::max()),
           "How often to go on from the newest one after a worker is lost (default: 0)");
 }
@@ -164,7 +164,13 @@ void AddCheckpointFlags(CLI::App& command, RunFlags& flags) {
 // Each use passes one word on, as it is.
 CLI::Option* AddWords(CLI::App& command, const std::string& name, std::vector<std::string>& words,
                       const std::string& help) {
-  return AddFiles(command, name, words, help)->type_name("WORD")->allow_extra_args(false);
+  const auto is_given = [](const std::string& word) {
+    return word.empty() ? "the value is empty" : "";
+  };
+  return command.add_option(name, words, help)
+      ->check(is_given)
+      ->type_name("WORD")
+      ->allow_extra_args(false);
 }
 
 void AddSlurmFlags(CLI::App& command, CLI::Option* slurm, SlurmNodes& nodes) {
@@ -236,7 +242,7 @@ void AddRunFlags(CLI::App& command, RunFlags& flags) {
   AddFlag(command, "--save", "FILE", flags.save, ParseText,
           "Gets the final weights, as safetensors");
   AddSavedType(command, flags.saved_type);
-  AddFlag(command, "--autosave", "SECONDS", flags.autosave_seconds, ParseAmount,
+  AddFlag(command, "--autosave", "SECONDS", flags.launch.checkpoints.every_seconds, ParseAmount,
           "How often to save the progress without --checkpoint-every; 0 for never (default: 600)");
   CLI::Option* trace = AddFlag(command, "--trace", "FILE", flags.launch.trace_file, ParseText,
                                "Gets a timeline of the devices, which Perfetto opens");

@@ -4,7 +4,7 @@
 #include <new>
 
 #include "pipeshard/base/file.h"
-#include "pipeshard/cli/bench/flags.h"
+#include "pipeshard/cli/bench/command.h"
 #include "pipeshard/cli/commands.h"
 #include "pipeshard/cli/common/console.h"
 #include "pipeshard/cli/common/interrupt.h"
@@ -112,7 +112,7 @@ absl::Status Run(Arguments& given) {
   const HardwareFlags& hardware = given.compile.model.hardware;
   ASSIGN_OR_RETURN(given.run.launch.workers,
                    ChooseWorkers(given.workers, hardware, /*has_plan=*/true));
-  RETURN_IF_ERROR(CheckOutputsAreDistinct({{"--save", given.run.save},
+  RETURN_IF_ERROR(CheckOutputsAreDistinct({{"--save", given.run.save, FileKind::kTensors},
                                            {"--metrics", given.run.metrics},
                                            {"--trace", given.run.launch.trace_file}},
                                           {{"the cluster file", hardware.cluster}}, {}));
@@ -206,6 +206,25 @@ absl::Status CheckNoCarriageReturn(const std::vector<std::string>& words) {
   return absl::OkStatus();
 }
 
+// The commands do not learn from which files their secrets came.
+absl::Status CheckSecretsAreKept(CLI::App& command) {
+  const auto paths_of = [&](std::initializer_list<const char*> names) {
+    std::vector<NamedPath> paths;
+    for (const char* name : names) {
+      const CLI::Option* flag = command.get_option_no_throw(name);
+      if (flag != nullptr && flag->count() > 0) paths.push_back({name, flag->results().back()});
+    }
+    return paths;
+  };
+  for (const NamedPath& secret :
+       paths_of({"--token-file", "--tls-ca", "--tls-cert", "--tls-key"})) {
+    for (const NamedPath& output : paths_of({"--save", "--metrics", "--trace"})) {
+      RETURN_IF_ERROR(CheckIsNotInput(output, {"the file of " + secret.role, secret.path}));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ParseAndRun(int argc, char** argv) {
   RETURN_IF_ERROR(CheckNoCarriageReturn({argv, argv + argc}));
   CLI::App app("Trains or runs a model across devices, with pipeline and shard parallelism.",
@@ -219,7 +238,10 @@ absl::Status ParseAndRun(int argc, char** argv) {
   AddExamples(app);
   try {
     app.parse(argc, argv);
-    for (CLI::App* command : app.get_subcommands()) CarryFlagsOver(*command, given.run);
+    for (CLI::App* command : app.get_subcommands()) {
+      RETURN_IF_ERROR(CheckSecretsAreKept(*command));
+      CarryFlagsOver(*command, given.run);
+    }
   } catch (const CLI::CallForHelp&) {
     return PrintResult(app.help());
   } catch (const CLI::CallForVersion& version) {

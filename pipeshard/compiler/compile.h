@@ -26,7 +26,7 @@ struct MeanSquaredError {};
 struct ModelLoss {};
 using Loss = std::variant<CrossEntropy, NextToken, MeanSquaredError, ModelLoss>;
 
-// PyTorch's formulas. The rate and the decay are defaults, which a job may override.
+// PyTorch's formulas. The numbers are defaults, which a job may change at any step.
 struct Sgd {
   double lr = 1e-3;
   double weight_decay = 0;
@@ -50,6 +50,12 @@ struct Lamb {
 };
 using Optimizer = std::variant<Sgd, AdamW, Lamb>;
 
+// Weights with an optimizer of their own: those whose name contains a match of an RE2 pattern.
+struct ParameterGroup {
+  std::string pattern;
+  Optimizer optimizer = AdamW{};
+};
+
 // With kBFloat16, activations, their gradients and the operands of products are stored and sent in
 // 16 bits. Sums, weights, their gradients and the loss stay float32.
 // kFloat8 also rounds the operands of products with weights to 8 bits, with delayed scaling.
@@ -67,6 +73,9 @@ struct Training {
   // attention, whose sums depend on timing.
   bool deterministic = false;
   std::string train_only = {};  // If it is set, only weights whose name contains a match train.
+  // Groups 1, 2 and so on, of which a weight may be in one. The others are group 0, and have
+  // `optimizer`. Clipping is by the norm of all groups.
+  std::vector<ParameterGroup> groups = {};
 };
 
 // The forward pass alone, without dropout. It gives all of the model's outputs.

@@ -10,6 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/compiler/ir/module.h"
+#include "pipeshard/compiler/layers/attention.h"
 #include "pipeshard/compiler/ops.h"
 
 namespace pipeshard {
@@ -52,11 +53,12 @@ class GptBuilder {
  public:
   explicit GptBuilder(const GptConfig& config) : config_(config) {}
 
-  Graph Build(int64_t batch) {
-    const Value ids = graph_.Input("input_ids", {DType::kInt64, {batch, config_.seq}});
+  Graph Build(const Shape& shape) {
+    const Value ids = graph_.Input("input_ids", {DType::kInt64, shape});
     const Value tokens = Matrix("transformer.wte", config_.vocab, config_.hidden, kDeviation);
     Value x = Embedding(tokens, ids);
-    x = x + Matrix("transformer.wpe", config_.seq, config_.hidden, kDeviation);
+    const Value positions = Matrix("transformer.wpe", config_.seq, config_.hidden, kDeviation);
+    x = x + Slice(positions, 0, 0, shape[1]);
     for (int64_t layer = 0; layer < config_.layers; ++layer) {
       const std::string block = absl::StrCat("transformer.h.", layer);
       x = x + SelfAttention(block + ".attn", Norm(block + ".ln_1", x));
@@ -92,12 +94,10 @@ class GptBuilder {
     const Value fused = Dense(name + ".c_attn", x, 3 * hidden, kDeviation);
     std::vector<Value> parts;
     for (int64_t begin = 0; begin < 3 * hidden; begin += hidden) {
-      const Value part = Slice(fused, -1, begin, begin + hidden);
-      const Value heads = Reshape(part, {x.dim(0), config_.seq, config_.heads, -1});
-      parts.push_back(Transpose(heads, {0, 2, 1, 3}));
+      parts.push_back(SplitHeads(Slice(fused, -1, begin, begin + hidden), config_.heads));
     }
     const Value mixed = Attention(parts[0], parts[1], parts[2], {.causal = true});
-    return Projection(name, Reshape(Transpose(mixed, {0, 2, 1, 3}), x.shape()));
+    return Projection(name, JoinHeads(mixed));
   }
 
   Value FeedForward(const std::string& name, Value x) {
@@ -107,6 +107,18 @@ class GptBuilder {
   GptConfig config_;
   Graph graph_;
 };
+
+absl::StatusOr<Graph> BuildForShape(const GptConfig& config, const Shape& shape) {
+  if (shape[0] < 1) return InvalidArgument("gpt: the batch must be at least 1, not ", shape[0]);
+  if (shape[1] > config.seq) {
+    return InvalidArgument("gpt: a row has at most seq=", config.seq, " tokens, not ", shape[1]);
+  }
+  const int64_t widest = std::max(4 * config.hidden, config.vocab);
+  RETURN_IF_ERROR(At("gpt: the batch is too large", CheckShape({shape[0], shape[1], widest})));
+  Graph graph = GptBuilder(config).Build(shape);
+  RETURN_IF_ERROR(graph.status());
+  return graph;
+}
 
 }  // namespace
 
@@ -132,11 +144,10 @@ absl::StatusOr<GptConfig> ParseGptConfig(absl::string_view text) {
 
 absl::StatusOr<Graph> BuildGpt(const GptConfig& config, int64_t batch) {
   RETURN_IF_ERROR(Validate(config));
-  if (batch < 1) return InvalidArgument("gpt: the batch must be at least 1, not ", batch);
-  const int64_t widest = std::max(4 * config.hidden, config.vocab);
-  RETURN_IF_ERROR(At("gpt: the batch is too large", CheckShape({batch, config.seq, widest})));
-  Graph graph = GptBuilder(config).Build(batch);
-  RETURN_IF_ERROR(graph.status());
+  ASSIGN_OR_RETURN(Graph graph, BuildForShape(config, {batch, config.seq}));
+  graph.ForOtherShapes([config](const std::map<std::string, Shape>& shapes) {
+    return BuildForShape(config, shapes.at("input_ids"));
+  });
   for (const Setting& setting : kSettings) {
     ModuleOf(graph).tables().model_facts[absl::StrCat("the model's '", setting.key, "'")] =
         absl::StrCat(config.*setting.field);

@@ -22,7 +22,7 @@ struct GptConfig {
 absl::StatusOr<GptConfig> ParseGptConfig(absl::string_view text);
 
 // GPT-2's architecture with a tied embedding: int64 input_ids[batch,seq] ->
-// logits[batch,seq,vocab].
+// logits[batch,seq,vocab]. A job also takes other numbers of rows, and shorter ones.
 absl::StatusOr<Graph> BuildGpt(const GptConfig& config, int64_t batch);
 
 }  // namespace pipeshard

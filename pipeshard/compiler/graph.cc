@@ -50,6 +50,8 @@ Value Graph::Name(const std::string& name, Value value) {
   return value;
 }
 
+void Graph::ForOtherShapes(Builder build) { module_->tables().builder = std::move(build); }
+
 absl::Status Graph::status() const { return module_->status(); }
 std::vector<std::string> Graph::warnings() const { return module_->tables().warnings; }
 std::string Graph::ToString() const { return module_->ToString(); }

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "pipeshard/base/tensor.h"
 
 namespace pipeshard {
@@ -49,6 +51,9 @@ struct Initializer {
 // Copies of a Graph refer to the same graph. Not thread-safe.
 class Graph {
  public:
+  // Builds a model for inputs of these shapes, by name.
+  using Builder = std::function<absl::StatusOr<Graph>(const std::map<std::string, Shape>&)>;
+
   Graph();
 
   // The first dimension counts the rows of a batch, and is the same for all inputs.
@@ -60,6 +65,10 @@ class Graph {
 
   // Lets Parallelism refer to a value, to end a stage there or to shard it. Returns the value.
   Value Name(const std::string& name, Value value);
+
+  // Lets a job take batches of other shapes. Each graph that `build` gives must have this one's
+  // weights. A plan keeps the function, so what it refers to must outlive the plan's jobs.
+  void ForOtherShapes(Builder build);
 
   // The first mistake that was made while building.
   absl::Status status() const;

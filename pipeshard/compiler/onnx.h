@@ -21,7 +21,8 @@ struct OnnxOptions {
   std::map<std::string, Shape> data_shapes = {};
 };
 
-// Reads the graph. The weights stay in their files until a job is launched.
+// Reads the graph. The weights stay in their files until a job is launched. A job takes batches
+// of any shape that the file's dynamic dimensions allow.
 absl::StatusOr<Graph> ImportOnnx(const std::string& path, const OnnxOptions& options = {});
 
 }  // namespace pipeshard

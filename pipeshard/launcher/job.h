@@ -43,11 +43,18 @@ struct CheckpointOptions {
   std::map<std::string, std::string> identity = {};
   // Stored with each checkpoint, for ReadCheckpointSettings. They may differ between runs.
   std::map<std::string, std::string> settings = {};
+  // When Job::Train saves: after every so many steps or, without that, about every so many seconds,
+  // where 0 is never.
+  std::optional<int64_t> every_steps = {};
+  double every_seconds = 600;
 };
 
+// What a person should know about a running job. A plan is told by its summary, when it changes.
+enum class Notice { kNote, kWarning, kPlan };
+
 struct LaunchOptions {
-  // These three override what a plan for training was compiled with. A `clip_norm` of 0 turns
-  // clipping off.
+  // These three override what a plan for training was compiled with, the first two for group 0.
+  // A `clip_norm` of 0 turns clipping off.
   std::optional<double> lr = {};
   std::optional<double> weight_decay = {};
   std::optional<double> clip_norm = {};
@@ -66,7 +73,8 @@ struct LaunchOptions {
   const std::atomic<bool>* cancel = nullptr;
   // If set, the job records what its devices do, and writes this file for Perfetto when it ends,
   // also after a failure, if it has begun a step. It keeps the first step and the latest 8, up to a
-  // million spans in all. In inference, each batch is a step.
+  // million spans in all. In inference, each batch is a step. Only a step of one batch of the
+  // plan's own shape is recorded.
   std::string trace_file = {};
   RateSchedule rate_schedule = {};
   CheckpointOptions checkpoints = {};  // Refused with a plan for inference.
@@ -80,8 +88,22 @@ struct LaunchOptions {
   bool keeps_failed_launch = false;
   // Whether `trace_file` also has each kernel. They then run one by one, which slows a GPU's step.
   bool traces_kernels = false;
-  // Without it, steps that are not finite never fail the job, and the caller decides when to stop.
+  // Without it, steps that are not finite never end the workers, so their weights can be saved.
   bool fails_when_not_finite = true;
+  // How often Launch and Job::Train together may recover from the loss of a worker.
+  int max_restarts = 0;
+  // Is told of restarts and failed saves as they happen. Without it, TakeWarnings gives them.
+  std::function<void(Notice, const std::string&)> log = {};
+};
+
+// Numbers of one group's optimizer. One that is left out stays as it is.
+struct OptimizerNumbers {
+  std::optional<double> lr = {};  // The rate's schedule still scales it.
+  std::optional<double> weight_decay = {};
+  std::optional<double> beta1 = {};
+  std::optional<double> beta2 = {};
+  std::optional<double> epsilon = {};
+  std::optional<double> momentum = {};  // For an Sgd that was compiled with some.
 };
 
 // Compiles the job's model again, for the hosts that remain.
@@ -97,17 +119,50 @@ struct StepResult {
   int64_t step = 0;      // From 1.
   double loss = 0;       // Before the update.
   double grad_norm = 0;  // Before clipping.
-  double lr = 0;
+  double lr = 0;         // Of group 0.
   // No weight changed: the step had no label to learn from, or its gradients were not finite.
   bool skipped = false;
   // Wall time since the step was submitted or the step before it ended, whichever is later.
   double seconds = 0;
 };
 
+// What Job::Train does. Steps count from 1, and a restart repeats those since the last checkpoint.
+// An error from one of the functions ends the loop.
+struct TrainingLoop {
+  int64_t last_step = 0;
+  // The batches of a step. It runs on a thread of its own, a few steps ahead.
+  std::function<absl::StatusOr<std::vector<NamedTensors>>(int64_t step)> read;
+  // As the step is sent, which may be before the one before it has ended. For SetNumbers.
+  std::function<absl::Status(int64_t step)> before_step = {};
+  std::function<absl::Status(const StepResult&)> after_step = {};
+  // Whether `after_step` needs an idle job, as it does to evaluate. After the last step it has one.
+  std::function<bool(int64_t step)> pauses_after = {};
+  // Once it is true the open steps end, the progress is saved, and Train gives kCancelled.
+  std::function<bool()> should_stop = {};
+  // Before the first step, and again after each restart.
+  std::function<absl::Status()> on_start = {};
+  std::function<void()> before_restart = {};
+  // In place of each periodic checkpoint, for a job that has no folder for them.
+  std::function<absl::Status()> save_progress = {};
+  // In place of the checkpoint after the last step. If it loses a worker, the job restarts.
+  std::function<absl::Status()> finish = {};
+};
+
+struct SavedCheckpoint {
+  int64_t step = 0;
+  std::string path;  // Empty if an earlier job wrote it.
+};
+
+class RunningJob;
+
 // A running plan. Its workers end with it. Not thread-safe.
 //
 // Step, Submit, Wait, Evaluate and SaveCheckpoint need a plan for training. Infer, SubmitInference
 // and WaitForOutputs need one for inference. The other calls work with both.
+//
+// A batch may have another shape than the plan's, if its model allows that: see Plan and
+// Graph::ForOtherShapes. The first such batch waits while programs for its shape are lowered and
+// loaded. They share the job's state and one workspace, which grows to what the largest needs.
 //
 // A call that is refused leaves the job as it was. A failure on a worker ends the workers, and
 // every later call returns that failure, until the job recovers.
@@ -115,6 +170,8 @@ class Job {
  public:
   // Training fails when this many steps in a row have a loss or a norm that is not finite.
   static constexpr int kMaxNonFiniteSteps = 10;
+  // It keeps the programs of this many shapes, those that were used last.
+  static constexpr size_t kMaxShapes = 32;
 
   Job(Job&& other) noexcept;
   Job& operator=(Job&& other) noexcept;
@@ -124,16 +181,30 @@ class Job {
   // types are converted, floats to integers only if they are whole.
   absl::StatusOr<StepResult> Step(const NamedTensors& batch);
 
+  // One update from the gradients of all the batches. The loss is their mean, in which each counts
+  // by its labels, or without any by its rows. It takes one more copy of the gradients.
+  absl::StatusOr<StepResult> StepOver(absl::Span<const NamedTensors> batches);
+
   // Step in two halves, so that the next batch travels while this one runs. Submit copies the
   // batch, and Wait returns results in order. The other calls need every result to be collected.
   absl::Status Submit(const NamedTensors& batch);
+  absl::Status SubmitOver(absl::Span<const NamedTensors> batches);
   absl::StatusOr<StepResult> Wait();
 
-  // The loss of a batch, without dropout. It changes nothing.
+  // For the steps that are submitted from now on. Checkpoints do not store them.
+  absl::Status SetNumbers(int group, const OptimizerNumbers& numbers);
+
+  // Takes the steps from steps() on, one sent ahead, with checkpoints and restarts. If it has to
+  // stop, it saves a checkpoint first. A run that has diverged gives kAborted, and weights that
+  // have diverged never become a checkpoint.
+  absl::Status Train(const TrainingLoop& loop);
+
+  // The loss of a batch, without dropout. It changes nothing. As for Infer, the batch may be short.
   absl::StatusOr<Evaluation> Evaluate(const NamedTensors& batch);
 
-  // The model's outputs, by name. The batch has no labels, and may have fewer rows than the
-  // plan's, unless its rows depend on each other. The two halves work as Submit and Wait do.
+  // The model's outputs, by name. The batch has no labels. It may have fewer rows than the plan's
+  // even if the model's shapes are fixed, unless its rows depend on each other. The two halves work
+  // as Submit and Wait do.
   absl::StatusOr<NamedTensors> Infer(const NamedTensors& batch);
   absl::Status SubmitInference(const NamedTensors& batch);
   absl::StatusOr<NamedTensors> WaitForOutputs();
@@ -149,6 +220,8 @@ class Job {
   // Writes a checkpoint, and returns its path. A failure to write leaves the job running, and the
   // earlier checkpoints whole.
   absl::StatusOr<std::string> SaveCheckpoint();
+  // The newest one that it has written or gone on from.
+  std::optional<SavedCheckpoint> checkpoint() const;
 
   // What has ended the workers, if anything has.
   absl::Status failure() const;
@@ -158,10 +231,12 @@ class Job {
   // Whether the job has failed for the loss of a worker: one that ended, froze or was cut off. Also
   // whether it is sound, and a worker drains.
   bool CanRecover() const;
-  // Gets the workers back or, if hosts are gone, takes a plan for the others from `recompile`,
-  // which may be empty. It loads the newest checkpoint, or starts afresh without one; go on from
-  // steps(). If this loses a worker too, the job can recover again. Open steps and communicators
-  // end, and notes() and the trace start anew.
+  // Whether it can, and LaunchOptions::max_restarts is not used up.
+  bool MayRestart() const;
+  // Gets the workers back or, if hosts are gone, takes a plan for the others from `recompile`, or
+  // without that from the plan's own model. It loads the newest checkpoint, or starts afresh
+  // without one; go on from steps(). If this loses a worker too, the job can recover again. Open
+  // steps and communicators end, and notes() and the trace start anew.
   absl::Status Recover(const Recompiler& recompile = {});
   // The plan that it runs now.
   const Plan& plan() const;
@@ -185,10 +260,12 @@ class Job {
 
  private:
   friend absl::StatusOr<Job> Launch(const Plan& plan, const LaunchOptions& options);
-  class Running;
-  explicit Job(std::shared_ptr<Running> running);
+  friend class Trainer;
+  explicit Job(std::shared_ptr<RunningJob> running);
+  // Recovers until the job runs or no restart is left. It warns of `cause` first.
+  absl::Status Restart(absl::Status cause);
 
-  std::shared_ptr<Running> running_;  // Its communicators hold weak pointers.
+  std::shared_ptr<RunningJob> running_;  // Its communicators hold weak pointers.
 };
 
 // Gets a worker for each of the plan's hosts, and gives the devices their

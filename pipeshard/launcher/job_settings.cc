@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <numbers>
+#include <tuple>
 
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/query/queries.h"
@@ -40,43 +41,101 @@ double ShareOfRate(const RateSchedule& schedule, int64_t done) {
   return (1 + std::cos(std::numbers::pi * progress)) / 2;
 }
 
+absl::Status CheckAmount(const char* name, double value) {
+  if (value >= 0 && value <= std::numeric_limits<float>::max()) return absl::OkStatus();
+  return InvalidArgument(name, " must be finite and at least 0, not ", value);
+}
+
+// The value of the setting that stands for a number of an optimizer.
+absl::StatusOr<double> SettingFor(absl::string_view setting, const char* name, double value) {
+  RETURN_IF_ERROR(CheckAmount(name, value));
+  const bool is_gap = setting == kBeta1GapSetting || setting == kBeta2GapSetting;
+  if ((is_gap || setting == kMomentumSetting) && value >= 1) {
+    return InvalidArgument(name, " must be less than 1, not ", value);
+  }
+  if (setting == kEpsilonSetting && !std::isnormal(static_cast<float>(value))) {
+    return InvalidArgument(name, " must be a positive float32, not ", value);
+  }
+  return is_gap ? 1 - value : value;
+}
+
 }  // namespace
 
-absl::StatusOr<JobSettings> JobSettings::Create(const proto::Plan& plan,
-                                                const LaunchOptions& options) {
+absl::StatusOr<JobSettings> JobSettings::Create(const LaunchOptions& options) {
   RETURN_IF_ERROR(CheckTimeout(options.timeout_seconds));
   RETURN_IF_ERROR(CheckSchedule(options.rate_schedule));
+  RETURN_IF_ERROR(CheckAmount("max_restarts", options.max_restarts));
+  if (options.checkpoints.every_steps.value_or(1) < 1 ||
+      !(options.checkpoints.every_seconds >= 0)) {
+    return InvalidArgument("the period of checkpoints must be positive");
+  }
   Settings given = {{kSeedSetting, options.seed}};
   for (const auto& [name, value] : {std::pair(kLearningRateSetting, options.lr),
                                     std::pair(kWeightDecaySetting, options.weight_decay),
                                     std::pair(kClipNormSetting, options.clip_norm)}) {
     if (!value) continue;
-    if (!(*value >= 0 && *value <= std::numeric_limits<float>::max())) {
-      return InvalidArgument(name + 1, " must be finite and at least 0, not ", *value);
-    }
+    RETURN_IF_ERROR(CheckAmount(name + 1, *value));
     given[name] = *value;
   }
-  return JobSettings(plan, CompleteSettings(plan, std::move(given)), options.rate_schedule);
+  return JobSettings(std::move(given), options.rate_schedule);
 }
 
-double JobSettings::RateOf(int64_t step) const {
-  const auto rate = settings_.find(kLearningRateSetting);
-  return rate == settings_.end() ? 0 : rate->second * ShareOfRate(schedule_, step - 1);
+absl::Status JobSettings::SetNumbers(const proto::Plan& plan, int group,
+                                     const OptimizerNumbers& numbers) {
+  const Settings known = CompleteSettings(plan, {});
+  if (!known.contains(ForGroup(kLearningRateSetting, group))) {
+    return InvalidArgument("the plan has no group ", group, " of parameters");
+  }
+  Settings changed = given_;
+  for (const auto& [setting, name, value] :
+       {std::tuple(kLearningRateSetting, "lr", numbers.lr),
+        std::tuple(kWeightDecaySetting, "weight_decay", numbers.weight_decay),
+        std::tuple(kBeta1GapSetting, "beta1", numbers.beta1),
+        std::tuple(kBeta2GapSetting, "beta2", numbers.beta2),
+        std::tuple(kEpsilonSetting, "epsilon", numbers.epsilon),
+        std::tuple(kMomentumSetting, "momentum", numbers.momentum)}) {
+    if (!value) continue;
+    if (!known.contains(ForGroup(setting, group))) {
+      return InvalidArgument("group ", group, " of the plan has no ", name, " that can be set");
+    }
+    ASSIGN_OR_RETURN(changed[ForGroup(setting, group)], SettingFor(setting, name, *value));
+  }
+  given_ = std::move(changed);
+  return absl::OkStatus();
 }
 
-InputValues JobSettings::ForStep(int64_t step) const {
-  Settings settings = settings_;
-  settings[kLearningRateSetting] = RateOf(step);
-  settings[kStepSetting] = static_cast<double>(step);
+double JobSettings::RateOf(const proto::Plan& plan, int64_t step) const {
+  return CompleteSettings(plan, given_)[kLearningRateSetting] * ShareOfRate(schedule_, step - 1);
+}
+
+InputValues JobSettings::ForStep(const proto::Plan& plan, const BatchOfStep& batch) const {
+  Settings settings = CompleteSettings(plan, given_);
+  for (int group = 0; settings.contains(ForGroup(kLearningRateSetting, group)); ++group) {
+    settings[ForGroup(kLearningRateSetting, group)] *= ShareOfRate(schedule_, batch.step - 1);
+  }
+  // So that dropout draws anew for each batch.
+  constexpr uint32_t kSeedStride = 0x9E3779B9;
+  settings[kSeedSetting] = static_cast<uint32_t>(settings[kSeedSetting]) +
+                           kSeedStride * static_cast<uint32_t>(batch.index);
+  settings[kStepSetting] = static_cast<double>(batch.step);
   settings[kTrainingSetting] = 1;
-  return SettingValues(*plan_, settings);
+  settings[kFollowsBatchSetting] = batch.index > 0 ? 1 : 0;
+  settings[kEndsStepSetting] = batch.is_last ? 1 : 0;
+  settings[kBatchWeightSetting] = WeightOfBatch(plan);
+  return SettingValues(plan, settings);
 }
 
-InputValues JobSettings::WithoutTraining(int64_t steps) const {
-  Settings settings = settings_;
+InputValues JobSettings::WithoutTraining(const proto::Plan& plan, int64_t steps) const {
+  Settings settings = CompleteSettings(plan, given_);
   settings[kStepSetting] = static_cast<double>(steps);
   settings[kTrainingSetting] = 0;
-  return SettingValues(*plan_, settings);
+  return SettingValues(plan, settings);
+}
+
+double WeightOfBatch(const proto::Plan& plan) {
+  const auto labels = std::ranges::find(plan.inputs(), kLabelsInput, &proto::Input::name);
+  const bool is_by_rows = plan.loss() == "model" || labels == plan.inputs().end();
+  return static_cast<double>(is_by_rows ? plan.batch() : NumElements(labels->shape()));
 }
 
 }  // namespace pipeshard

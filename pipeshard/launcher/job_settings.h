@@ -6,24 +6,34 @@
 
 namespace pipeshard {
 
+// Which of a step's batches a run takes.
+struct BatchOfStep {
+  int64_t step = 1;  // From 1.
+  int index = 0;
+  bool is_last = true;
+};
+
 class JobSettings {
  public:
-  // `plan` must outlive the result.
-  static absl::StatusOr<JobSettings> Create(const proto::Plan& plan, const LaunchOptions& options);
+  static absl::StatusOr<JobSettings> Create(const LaunchOptions& options);
 
-  // Steps count from 1.
-  double RateOf(int64_t step) const;
-  InputValues ForStep(int64_t step) const;
+  // A refusal changes nothing.
+  absl::Status SetNumbers(const proto::Plan& plan, int group, const OptimizerNumbers& numbers);
+
+  double RateOf(const proto::Plan& plan, int64_t step) const;  // Of group 0.
+  InputValues ForStep(const proto::Plan& plan, const BatchOfStep& batch) const;
   // For any other program, after that many steps.
-  InputValues WithoutTraining(int64_t steps) const;
+  InputValues WithoutTraining(const proto::Plan& plan, int64_t steps) const;
 
  private:
-  JobSettings(const proto::Plan& plan, Settings settings, RateSchedule schedule)
-      : plan_(&plan), settings_(std::move(settings)), schedule_(schedule) {}
+  JobSettings(Settings given, RateSchedule schedule)
+      : given_(std::move(given)), schedule_(schedule) {}
 
-  const proto::Plan* plan_;
-  Settings settings_;
+  Settings given_;
   RateSchedule schedule_;
 };
+
+// What a batch of the plan counts for in a mean over batches, if its labels are not counted.
+double WeightOfBatch(const proto::Plan& plan);
 
 }  // namespace pipeshard

@@ -10,9 +10,13 @@ namespace pipeshard {
 namespace proto {
 class Plan;
 }
+class PlanSource;
 
 // A compiled job: what each device runs, in which order and in which memory. It names devices by
 // number and holds no weights. Every Plan has passed the verifier. Copies are cheap and share it.
+//
+// One that comes from the compiler remembers its model, so that a job can have it lowered for
+// batches of other shapes, or compiled for fewer hosts. One that was loaded from a file does not.
 class Plan {
  public:
   static absl::StatusOr<Plan> Load(const std::string& path);
@@ -31,6 +35,7 @@ class Plan {
   explicit Plan(std::shared_ptr<const proto::Plan> message) : message_(std::move(message)) {}
 
   std::shared_ptr<const proto::Plan> message_;
+  std::shared_ptr<const PlanSource> source_;
 };
 
 }  // namespace pipeshard

@@ -35,6 +35,9 @@ class Stream {
  public:
   virtual ~Stream() = default;
 
+  // Raises its capacity to at least that. It must be empty, and this call does allocate.
+  virtual void Reserve(int capacity) = 0;
+
   // `name` is for messages. Both must live until the device has been synchronized.
   virtual void Enqueue(Operation& operation, const std::string& name) = 0;
   virtual void Record(Event& event) = 0;
@@ -60,6 +63,9 @@ class Device {
 
   // The device address of its memory.
   virtual std::byte* arena() const = 0;
+  // Gives up the device's second region of memory, and reserves one of that size, zeroed. After an
+  // error there is none. No device of the host may be running.
+  virtual absl::StatusOr<std::byte*> ReplaceWorkspace(int64_t bytes) = 0;
   // Any thread may copy while the streams are empty.
   virtual absl::Status CopyIn(absl::Span<const std::byte> host, std::byte* target) = 0;
   virtual absl::Status CopyOut(const std::byte* source, absl::Span<std::byte> host) = 0;
@@ -68,8 +74,11 @@ class Device {
   virtual Stream& AddStream(int capacity) = 0;
   virtual std::unique_ptr<Event> CreateEvent() = 0;
   virtual std::unique_ptr<Communicator> CreateCommunicator(CommunicatorSpec spec) = 0;
-  // The kernels must be verified, hold no collective, and outlive the back end.
+  // The kernels must be verified, hold no collective, and outlive the back end, or else the first
+  // ForgetUnusedTasks after the result's end.
   virtual std::unique_ptr<Operation> PrepareTask(KernelRun kernels, TaskArguments arguments) = 0;
+  // Frees what was prepared for operations that have ended. No device of the host may be running.
+  virtual void ForgetUnusedTasks() = 0;
 
   // These two come, in this order, between creating or preparing something and its first use.
   // The first gives any error of those calls, and waits for no other device.
@@ -99,7 +108,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Reserves all of the device's memory, or says why it cannot. `index` counts the host's devices.
+  // Reserves the device's arena, or says why it cannot. `index` counts the host's devices.
   virtual absl::StatusOr<std::unique_ptr<Device>> CreateDevice(int index, int64_t arena_bytes) = 0;
   // The keys that this host has made so far. Of each communicator, at most one host has any.
   virtual CommunicatorKeys keys() const = 0;

@@ -77,6 +77,11 @@ std::string HostJob::network_address() const {
   return network_ == nullptr ? "" : network_->address();
 }
 
+void HostJob::DescribeLoaded(proto::LoadPlanResponse& response) const {
+  for (const auto& [id, key] : backend().keys()) (*response.mutable_communicator_keys())[id] = key;
+  for (const std::string& note : executor_->notes()) response.add_notes(note);
+}
+
 absl::Status HostJob::CheckAddressCounts(const proto::ConnectRequest& request) const {
   for (const int count : {request.addresses_size(), request.network_addresses_size()}) {
     if (count == hosts_) continue;
@@ -105,12 +110,47 @@ absl::Status HostJob::Connect(const proto::ConnectRequest& request, IsCancelled 
   network_addresses_.assign(request.network_addresses().begin(), request.network_addresses().end());
   peers_ = std::make_unique<PeerProgress>(addresses, host_, caller_);
   peer_watch_ = std::make_unique<PeerWatch>(addresses, host_, caller_);
+  return ConnectDevices(request.communicator_keys(), is_cancelled);
+}
+
+absl::Status HostJob::ResizeWorkspace(const proto::ResizeWorkspaceRequest& request,
+                                      proto::ResizeWorkspaceResponse& response) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckIdle());
+  absl::Status status = executor_->ResizeWorkspace(request.bytes());
+  if (!absl::IsResourceExhausted(status)) return status;
+  response.set_refusal(std::string(status.message()));
+  return absl::OkStatus();
+}
+
+absl::Status HostJob::LoadPrograms(const proto::LoadProgramsRequest& request,
+                                   proto::LoadPlanResponse& response) {
+  std::optional<Plan> plan;
+  if (!request.plan().empty()) {
+    ASSIGN_OR_RETURN(plan, PlanAccess::Parse(request.plan()));
+    RETURN_IF_ERROR(CheckHostLimits(PlanAccess::Message(*plan), host_, FindFreeMemory().bytes));
+  }
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckIdle());
+  RETURN_IF_ERROR(executor_->LoadPrograms(request.number(), plan, request.dropped()));
+  DescribeLoaded(response);
+  return absl::OkStatus();
+}
+
+absl::Status HostJob::ConnectPrograms(const proto::ConnectProgramsRequest& request,
+                                      IsCancelled is_cancelled) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckIdle());
+  if (peers_ == nullptr) return absl::FailedPreconditionError("the job is not connected");
+  return ConnectDevices(request.communicator_keys(), is_cancelled);
+}
+
+absl::Status HostJob::ConnectDevices(const google::protobuf::Map<int, std::string>& keys,
+                                     IsCancelled is_cancelled) {
   const std::function<bool()> watch = WatchingPeers(is_cancelled);
   const absl::Status status = ConnectNetwork(watch);
   if (!status.ok()) return Abort(At(absl::StrCat("host ", host_), status));
-  CommunicatorKeys keys;
-  for (const auto& key : request.communicator_keys()) keys[key.first] = key.second;
-  return executor_->Connect(std::move(keys), watch);
+  return executor_->Connect({keys.begin(), keys.end()}, watch);
 }
 
 absl::Status HostJob::ConnectNetwork(IsCancelled is_cancelled) {
@@ -127,7 +167,8 @@ absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled i
     feeds.push_back({given.device(), AsBytes(given.data())});
   RETURN_IF_ERROR(WaitForTurn(request.sequence(), is_cancelled));
   awaited_runs_ = request.awaits_late_calls() ? request.sequence() + 1 : 0;
-  const auto fetches = executor_->Run(request.program(), feeds, WatchingPeers(is_cancelled));
+  const auto fetches = executor_->Run(request.program(), feeds, WatchingPeers(is_cancelled),
+                                      {request.number(), request.continues_step()});
   for (const Fetched& fetched : fetches.value_or(absl::Span<const Fetched>())) {
     (*response.mutable_fetches())[std::string(fetched.name)] = fetched.value;
   }

@@ -32,10 +32,16 @@ class HostJob {
   const Attempt& attempt() const { return caller_.attempt; }
   // Empty if the plan has one host.
   std::string network_address() const;
-  CommunicatorKeys keys() const { return backend().keys(); }
-  std::set<std::string> notes() const { return executor_->notes(); }
+  // Adds the keys and the notes of all that is loaded.
+  void DescribeLoaded(proto::LoadPlanResponse& response) const;
 
   absl::Status Connect(const proto::ConnectRequest& request, IsCancelled is_cancelled);
+  absl::Status ResizeWorkspace(const proto::ResizeWorkspaceRequest& request,
+                               proto::ResizeWorkspaceResponse& response);
+  absl::Status LoadPrograms(const proto::LoadProgramsRequest& request,
+                            proto::LoadPlanResponse& response);
+  absl::Status ConnectPrograms(const proto::ConnectProgramsRequest& request,
+                               IsCancelled is_cancelled);
   absl::Status Run(const proto::RunProgramRequest& request, IsCancelled is_cancelled,
                    proto::RunProgramResponse& response);
   // A request with a bad piece changes nothing.
@@ -71,6 +77,8 @@ class HostJob {
   Backend& backend() const { return gpus_ != nullptr ? *gpus_ : *cpus_; }
   absl::Status CheckAddressCounts(const proto::ConnectRequest& request) const;
   absl::Status ConnectNetwork(IsCancelled is_cancelled);
+  absl::Status ConnectDevices(const google::protobuf::Map<int, std::string>& keys,
+                              IsCancelled is_cancelled);
   absl::Status WaitForTurn(int64_t sequence, IsCancelled is_cancelled);
   absl::Status CheckIdle() const;
   absl::Status ReadYields(const proto::RunProgramRequest& request,

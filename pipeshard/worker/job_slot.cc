@@ -59,8 +59,7 @@ absl::Status JobSlot::Load(const proto::LoadPlanRequest& request, const Caller& 
                    HostJob::Load(std::move(plan), std::move(options), request.cores_are_shared(),
                                  {request.gpus().begin(), request.gpus().end()}, network));
   response.set_network_address(job->network_address());
-  for (const auto& [id, key] : job->keys()) (*response.mutable_communicator_keys())[id] = key;
-  for (const std::string& note : job->notes()) response.add_notes(note);
+  job->DescribeLoaded(response);
   const std::lock_guard lock(mutex_);
   job_ = std::move(job);
   return absl::OkStatus();

@@ -93,6 +93,25 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
     });
   }
 
+  grpc::Status ResizeWorkspace(ServerContext* context, const proto::ResizeWorkspaceRequest* request,
+                               proto::ResizeWorkspaceResponse* response) override {
+    return ServeJob(*context, "ResizeWorkspace",
+                    [&](HostJob& job) { return job.ResizeWorkspace(*request, *response); });
+  }
+
+  grpc::Status LoadPrograms(ServerContext* context, const proto::LoadProgramsRequest* request,
+                            proto::LoadPlanResponse* response) override {
+    return ServeJob(*context, "LoadPrograms",
+                    [&](HostJob& job) { return job.LoadPrograms(*request, *response); });
+  }
+
+  grpc::Status ConnectPrograms(ServerContext* context, const proto::ConnectProgramsRequest* request,
+                               proto::Done* /*response*/) override {
+    return ServeJob(*context, "ConnectPrograms", [&](HostJob& job) {
+      return job.ConnectPrograms(*request, [&] { return context->IsCancelled(); });
+    });
+  }
+
   grpc::Status RunProgram(ServerContext* context, const proto::RunProgramRequest* request,
                           proto::RunProgramResponse* response) override {
     const auto is_cancelled = [&] { return context->IsCancelled(); };

@@ -3,6 +3,8 @@
 from support import CASES, ProgramTest, read_tensors, write_tensors
 
 ATEN = CASES.parent / "aten"
+DEPENDENT_ROWS = [("contrastive", "model"), ("root_of_mean", "model"), ("batch_centered", "mse")]
+THREE_ROWS = [0, 1, 1, 0, 2, 3]
 
 
 class CallsTest(ProgramTest):
@@ -82,20 +84,36 @@ class ModelsTest(ProgramTest):
         self.call(*words, "--steps", 1)
         self.assertEqual(read_tensors(self.weights)["layer.weight"][2], [w / 2 for w in before])
 
-    def test_a_short_batch_is_refused_where_filling_it_would_change_the_result(self):
-        three = [0, 1, 1, 0, 2, 3]
-        held_out = ["--eval-data", self.rows(three, "held-out")]
-        for model, loss in [
-            ("contrastive", "model"),
-            ("root_of_mean", "model"),
-            ("batch_centered", "mse"),
-        ]:
+    def held_out_loss(self, model, loss, values):
+        held_out = ["--eval-data", self.rows(values, "held-out"), "--steps", 0]
+        return float(self.call(*self.words(model, loss=loss), *held_out).stdout.split()[-1])
+
+    def test_rows_that_depend_on_each_other_end_in_a_batch_of_their_own(self):
+        for model, loss in DEPENDENT_ROWS:
             with self.subTest(model):
-                words = [*self.words(model, loss=loss), *held_out]
+                whole, short, both = (
+                    self.held_out_loss(model, loss, values)
+                    for values in (THREE_ROWS[:4], THREE_ROWS[4:], THREE_ROWS)
+                )
+                self.assertAlmostEqual(both, (2 * whole + short) / 3, delta=2e-4 * both)
+
+    def test_a_saved_plan_refuses_a_short_batch_that_filling_would_change(self):
+        for model, loss in DEPENDENT_ROWS:
+            with self.subTest(model):
+                flags = ["--loss", loss, "--batch", 2, "--mesh", "1x1", "-o", "plan"]
+                self.call("compile", ATEN / f"{model}.onnx", *flags)
+                data = self.rows(THREE_ROWS)
+                words = ["run", "plan", "--data", data, "--eval-data", data]
                 self.assert_refused(words, "3 rows", "--eval-batches 1")
                 self.call(*words, "--eval-batches", 1)
-        errors = self.call(*self.words("batch_centered", three, loss=None), status=2).stderr
-        self.assertIn("rows depend on each other", errors)
+
+    def test_inference_gives_a_short_batch_no_other_rows(self):
+        outputs = []
+        for values in (THREE_ROWS, [7, -9]):  # A lone row is its own mean.
+            self.call(*self.words("batch_centered", values, loss=None))
+            ((_, _, output),) = read_tensors(self.folder / "outputs").values()
+            outputs.append(output[-2:])
+        self.assertEqual(*outputs)
 
     def test_a_short_batch_of_a_plain_mean_has_its_own_loss(self):
         flags = ["--steps", 0, "--eval-data", self.rows([0, 1, 1, 0, 2, 3], "held-out")]

@@ -168,8 +168,17 @@ class DivergenceTest(ProgramTest):
     def test_it_keeps_its_last_good_checkpoints(self):
         errors = self.diverge("--steps", 1000, "--checkpoint", "saved", "--checkpoint-every", 3)
         steps = sorted(int(path.name[5:]) for path in self.folder.glob("saved/step-*"))
-        self.assertEqual(steps, [78, 81, 84])
-        self.assertIn("step 84 is saved", errors)
+        self.assertEqual(steps, [75, 78, 81])  # The loss has exploded by step 84.
+        self.assertIn("step 81 is saved", errors)
+
+    def test_a_mistyped_rate_that_stays_finite_is_divergence_too(self):
+        words = ["train", MLP_MODEL, "--data", MLP_DATA, *MLP_FLAGS, "--mesh", "1x1"]
+        words += ["--checkpoint", "saved", "--resume", "--save", self.weights]
+        self.call(*words, "--steps", 4, "--checkpoint-every", 1)
+        before = self.weights.read_bytes()
+        errors = self.call(*words, "--steps", 12, "--lr", 1e4, status=1).stderr
+        self.assertIn("step 4 is saved", errors)
+        self.assertEqual(self.weights.read_bytes(), before)
 
     def test_weights_that_only_bad_data_stops_are_kept(self):
         data = write_pairs(self.folder / "data", [1] + [float("nan")] * 20)
@@ -177,6 +186,43 @@ class DivergenceTest(ProgramTest):
         flags = ["--batch", 1, "--optimizer", "sgd", "--lr", 0.25, "--checkpoint", "saved/"]
         self.assertIn("saved.step-11.safetensors", self.call(*words, *flags, status=1).stderr)
         self.assertEqual(read_tensors(self.folder / "saved.step-11.safetensors")["w"][2], [0.5])
+
+
+class MistypedOutputTest(KeepingTest):
+    def test_no_output_destroys_a_file_of_another_kind(self):
+        self.call(*self.train, "--steps", 1, "--save", "good", "--checkpoint", "saved")
+        (self.folder / "token").write_text("a-token-of-ample-length")
+        (self.folder / "other.onnx").write_text("a model")
+        files = {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}
+        for flags, words in [
+            (["--metrics", "good"], "would overwrite tensors"),
+            (["--trace", "good"], "would overwrite tensors"),
+            (["--save", "other.onnx"], "would overwrite a model"),
+            (["--token-file", "token", "--save", "token"], "the file of --token-file"),
+            (["--save", "saved/step-00000001/host-0.safetensors"], "inside a checkpoint"),
+            (["--checkpoint", "--resume"], "looks like a flag"),
+        ]:
+            with self.subTest(flags):
+                self.assert_refused([*self.train, "--steps", 1, *flags], words)
+        self.assert_refused(["weights", "saved", "-o", "other.onnx"], "would overwrite a model")
+        self.assertEqual({path: path.read_bytes() for path in files}, files)
+
+
+class GivenWeightsTest(ProgramTest):
+    def test_those_that_do_not_train_keep_their_digits(self):
+        case = CASES / "llama_bf16"
+        words = ["train", case / "model.onnx", "--data", case / "data.safetensors", "--batch", 2]
+        words += ["--loss", "next-token", "--lr", 1e-5, "--mesh", "1x1"]
+        self.call(*words, "--steps", 2, "--save", "first")
+        words += ["--checkpoint", "saved", "--resume", "--train-only", "layers.0.mlp"]
+        self.call(*words, "--steps", 1, "--weights", "first", "--save", "second")
+        self.call(*words, "--steps", 2, "--save", "resumed")
+        self.call("weights", "saved", "-o", "extracted")
+        first = read_tensors(self.folder / "first")
+        for name in ("second", "resumed", "extracted"):
+            later = read_tensors(self.folder / name)
+            changed = {key for key in first if later[key][2] != first[key][2]}
+            self.assertEqual(changed, {key for key in first if "layers.0.mlp" in key}, name)
 
 
 class SameRunTest(KeepingTest):

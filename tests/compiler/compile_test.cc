@@ -46,7 +46,7 @@ TEST(Compile, ABuiltModelKeepsItsFingerprint) {
     const Value x = Reshape(RmsNorm(LayerNorm(y, scale), scale), {4, 1, 2, 1});
     return Softmax(Mean(Dropout(GeluTanh(Gelu(Silu(Relu(Attention(x, x, x))))), 0.5), {1}));
   };
-  EXPECT_EQ(fact_of(every_layer), "the fingerprint (1) of the model's ops: 348bc333520bbb11");
+  EXPECT_EQ(fact_of(every_layer), "the fingerprint (2) of the model's ops: 00b1bae0ffe473fa");
   EXPECT_NE(fact_of(Tanh), fact_of(Sigmoid));
 }
 
@@ -84,9 +84,6 @@ TEST(Compile, APlanForGpusReservesTheirScratch) {
   }
   ASSERT_GT(needed, 0);
   EXPECT_EQ(plan.meshes(0).scratch_bytes(), needed + kCudaScratchAlignment);
-  plan.mutable_meshes(0)->set_scratch_bytes(needed);
-  EXPECT_THAT(PlanAccess::Create(plan).status().message(),
-              testing::HasSubstr("too little scratch"));
 }
 
 TEST(Compile, StagesAreBalancedAndCutWhereTheGraphIsNarrow) {

@@ -1,6 +1,7 @@
 // Reads the input as the message of a plan. One that passes the verifier is loaded as a worker
 // loads it, and if it has one host, each of its programs runs. None may crash or stand still.
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/kernels/scratch.h"
 #include "pipeshard/plan/query/plan_access.h"
 #include "pipeshard/plan/query/programs.h"
 #include "pipeshard/worker/host_job.h"
@@ -38,6 +39,11 @@ absl::Status LoadAndRun(const Plan& plan) {
   const proto::Plan& message = PlanAccess::Message(plan);
   const auto is_large = [](const proto::Mesh& mesh) { return ArenaBytes(mesh) > kMostArenaBytes; };
   if (std::ranges::any_of(message.meshes(), is_large)) return absl::OkStatus();
+  for (const proto::Task& task : message.tasks()) {
+    for (const proto::Kernel& kernel : task.kernels()) {
+      if (CpuScratchBytes(kernel) > kMostArenaBytes) return absl::OkStatus();
+    }
+  }
   ASSIGN_OR_RETURN(
       const auto job,
       HostJob::Load(plan, {.timeout_seconds = kStandstillSeconds, .traced_spans = 64},

@@ -106,7 +106,8 @@ TEST(JobTest, InfersBatchesOfAnyLengthInOrder) {
   ASSERT_OK_AND_ASSIGN(Job job, LaunchDoubling(/*sums_rows=*/false));
   EXPECT_TRUE(IsRefused(job.Step(Batch(1, 0)), "cannot train"));
   EXPECT_TRUE(IsRefused(job.Evaluate(Batch(1, 0)), "cannot evaluate"));
-  EXPECT_TRUE(IsRefused(job.Infer({{"x", Tensor({DType::kFloat32, {6, 1}})}}), "at most 5"));
+  EXPECT_TRUE(
+      IsRefused(job.Infer({{"x", Tensor({DType::kFloat32, {6, 1}})}}), "needs float32[5,1]"));
   ASSERT_OK(job.SubmitInference({{"x", Tensor::Floats({5, 1}, {1, 2, 3, 4, 5})}}));
   ASSERT_OK(job.SubmitInference({{"x", Tensor::Floats({1, 1}, {6})}}));
   EXPECT_TRUE(IsRefused(job.Wait(), "cannot train"));

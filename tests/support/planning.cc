@@ -8,7 +8,7 @@
 #include "pipeshard/compiler/passes/precision.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/passes/training.h"
-#include "pipeshard/compiler/search/outlines.h"
+#include "pipeshard/compiler/search/mesh_assignments.h"
 #include "pipeshard/mesh/cluster_file.h"
 #include "pipeshard/plan/query/plan_access.h"
 
@@ -29,11 +29,12 @@ Planning::Planning(const Training& training, const VirtualMesh& mesh, const Para
 
 absl::StatusOr<Plan> Planning::Scrambled(std::mt19937& random) {
   const auto pick = [&](const auto& choices) { return choices[random() % choices.size()]; };
-  ASSIGN_OR_RETURN(const auto outlines,
-                   OutlinesFor(*request_, mesh_, static_cast<int>(chain_.places.size()) - 1));
-  const Outline outline = pick(outlines);
-  const auto [schedule, stages] = pick(outline.schedulings);
-  Candidate candidate = {outline.meshes, schedule, stages,
+  ASSIGN_OR_RETURN(
+      const auto assignments,
+      MeshAssignmentsFor(*request_, mesh_, static_cast<int>(chain_.places.size()) - 1));
+  const MeshAssignment assignment = pick(assignments);
+  const auto [schedule, stages] = pick(assignment.schedulings);
+  Candidate candidate = {assignment.meshes, schedule, stages,
                          request_->given.microbatches.value_or(1)};
   for (Candidate::Mesh& mesh : candidate.meshes) {
     mesh.state =

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "pipeshard/compiler/passes/training.h"
-#include "pipeshard/plan/kernels/scratch.h"
 #include "pipeshard/plan/query/plan_access.h"
 #include "pipeshard/plan/query/queries.h"
 #include "tests/support/planning.h"
@@ -63,14 +62,8 @@ void ExpectClose(const Outcome& got, const Outcome& want) {
 absl::StatusOr<Plan> MovedToCpus(const Plan& plan) {
   proto::Plan message = PlanAccess::Message(plan);
   message.clear_cluster();
-  int64_t scratch_bytes = 0;
-  for (const proto::Task& task : message.tasks()) {
-    for (const proto::Kernel& kernel : task.kernels()) {
-      scratch_bytes = std::max(scratch_bytes, CpuScratchBytes(kernel));
-    }
-  }
   for (proto::Mesh& mesh : *message.mutable_meshes()) {
-    mesh.set_scratch_bytes(scratch_bytes);
+    mesh.clear_scratch_bytes();  // The back end takes what it needs.
     mesh.clear_communicator_bytes();
   }
   return PlanAccess::Create(std::move(message));

@@ -29,7 +29,7 @@ absl::StatusOr<Fetches> Train(const Plan& plan, int host, const InputValues& val
     std::map<int, proto::RunProgramRequest> requests;
     for (int stage = 0; stage < message.meshes_size(); ++stage) {
       PhysicalMesh(message, stage, DevicePlaces(message))
-          .AddFeeds(*FindProgram(message, name), values, requests);
+          .AddFeeds(message, *FindProgram(message, name), values, requests);
     }
     std::vector<DeviceFeeds> feeds;
     for (const auto& each : requests[host].feeds()) {

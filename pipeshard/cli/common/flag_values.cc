@@ -22,6 +22,10 @@ std::vector<std::string> ListItems(const std::string& text) {
 
 absl::StatusOr<std::string> ParseText(const std::string& text) {
   if (text.empty()) return InvalidArgument("the value is empty");
+  if (text.starts_with("--")) {
+    return InvalidArgument("its value is missing, since '", text,
+                           "' looks like a flag; for a file of that name, write ./", text);
+  }
   return text;
 }
 

@@ -8,6 +8,5 @@ namespace pipeshard::cli {
 // Starts this program as the workers, lets a signal cancel the job, and prints the plan's summary
 // and the job's notes.
 absl::StatusOr<Job> LaunchAndAnnounce(const Plan& plan, LaunchOptions options);
-void PrintNotes(const Job& job);
 
 }  // namespace pipeshard::cli

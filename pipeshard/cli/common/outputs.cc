@@ -1,9 +1,11 @@
 #include "pipeshard/cli/common/outputs.h"
 
+#include <array>
 #include <filesystem>
 
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/launcher/checkpoint/folder.h"
 
 namespace pipeshard::cli {
 namespace {
@@ -13,7 +15,39 @@ bool AreSameFile(const std::string& a, const std::string& b) {
   return ResolvePath(a) == ResolvePath(b) || std::filesystem::equivalent(a, b, error);
 }
 
+FileKind KindOfFile(const std::string& path) {
+  constexpr int64_t kHeadBytes = 10;
+  std::error_code error;
+  if (!std::filesystem::is_regular_file(path, error)) return FileKind::kOther;
+  if (path.ends_with(".onnx") || path.ends_with(".onnx.data")) return FileKind::kModel;
+  const absl::StatusOr<InputFile> file = InputFile::Open(path);
+  if (!file.ok() || file->size() < kHeadBytes) return FileKind::kOther;
+  const std::string head = file->Read(0, kHeadBytes).value_or("");
+  if (head.starts_with("PSHDPLAN")) return FileKind::kPlan;
+  // In safetensors, the high bytes of the header's length come before its JSON.
+  const bool is_safetensors = head.ends_with(std::string_view("\0\0\0\0{\"", 6));
+  return is_safetensors || head.starts_with("\x93NUMPY") ? FileKind::kTensors : FileKind::kOther;
+}
+
+absl::Status CheckDestroysNothing(const NamedPath& output) {
+  if (IsCheckpoint(std::filesystem::path(ResolvePath(output.path)).parent_path())) {
+    return InvalidArgument(output.role, " ", output.path, " lies inside a checkpoint, and could ",
+                           "overwrite or be deleted with it; choose another place");
+  }
+  const FileKind kind = KindOfFile(output.path);
+  if (kind == FileKind::kOther || kind == output.kind) return absl::OkStatus();
+  return InvalidArgument(output.role, " ", output.path, " would overwrite ",
+                         std::array{"", "tensors", "a plan", "a model"}[static_cast<int>(kind)],
+                         " with a file of another kind; choose another name");
+}
+
 }  // namespace
+
+absl::Status CheckIsNotInput(const NamedPath& output, const NamedPath& input) {
+  if (input.path.empty() || !AreSameFile(output.path, input.path)) return absl::OkStatus();
+  return InvalidArgument(output.role, " ", output.path, " would overwrite ", input.role,
+                         "; choose another name");
+}
 
 absl::Status CheckOutputsAreDistinct(const std::vector<NamedPath>& outputs,
                                      std::vector<NamedPath> inputs,
@@ -21,12 +55,8 @@ absl::Status CheckOutputsAreDistinct(const std::vector<NamedPath>& outputs,
   for (const std::string& file : model_files) inputs.push_back({"a file of the model", file});
   for (const NamedPath& output : outputs) {
     if (output.path.empty()) continue;
-    for (const NamedPath& other : inputs) {
-      if (!other.path.empty() && AreSameFile(output.path, other.path)) {
-        return InvalidArgument(output.role, " ", output.path, " would overwrite ", other.role,
-                               "; choose another name");
-      }
-    }
+    for (const NamedPath& input : inputs) RETURN_IF_ERROR(CheckIsNotInput(output, input));
+    RETURN_IF_ERROR(CheckDestroysNothing(output));
     inputs.push_back({"the file of " + output.role, output.path});
   }
   return absl::OkStatus();

@@ -23,7 +23,7 @@ absl::Status CheckOutput(const proto::Plan& plan, const NamedPath& source,
                          const InferFlags& flags) {
   std::vector<NamedPath> inputs = {source, {"the weights", flags.launch.weights_file}};
   for (const std::string& path : flags.data) inputs.push_back({"the data", path});
-  return CheckOutputsAreDistinct({{"--save", flags.save}}, std::move(inputs),
+  return CheckOutputsAreDistinct({{"--save", flags.save, FileKind::kTensors}}, std::move(inputs),
                                  ModelFiles(plan, plan.model_path()));
 }
 
@@ -47,13 +47,23 @@ absl::StatusOr<TensorTypes> SavedOutputs(const proto::Plan& plan, const Dataset&
   return types;
 }
 
+absl::Status CheckRowsAreAlike(const proto::Output& planned, const Tensor& made) {
+  const auto row = [](absl::Span<const int64_t> shape) {
+    return shape.subspan(shape.empty() ? 0 : 1);
+  };
+  if (row(planned.shape()) == row(made.shape())) return absl::OkStatus();
+  return InvalidArgument("the rows of output '", planned.name(),
+                         "' have another shape in the short ",
+                         "last batch; give a --batch that divides the data's rows");
+}
+
 absl::Status InferAll(Job& job, const proto::Plan& plan, const Dataset& dataset,
                       SafetensorsWriter& writer) {
   const int64_t batches = dataset.batches();
   // The last batch goes first, so that a model that cannot take a short one is refused at once.
   const auto index_at = [batches](int64_t turn) { return (turn + batches - 1) % batches; };
-  Prefetcher prefetcher([&](int64_t turn) { return dataset.ReadBatchOfOnePass(index_at(turn)); }, 0,
-                        batches);
+  Prefetcher<NamedTensors> prefetcher(
+      [&](int64_t turn) { return dataset.ReadBatchOfOnePass(index_at(turn)); }, 0, batches);
   Progress progress("batch", 0, batches);
   int64_t submitted = 0;
   for (int64_t turn = 0; turn < batches; ++turn) {
@@ -63,6 +73,7 @@ absl::Status InferAll(Job& job, const proto::Plan& plan, const Dataset& dataset,
     }
     ASSIGN_OR_RETURN(const NamedTensors outputs, job.WaitForOutputs());
     for (const proto::Output& output : plan.outputs()) {
+      RETURN_IF_ERROR(CheckRowsAreAlike(output, outputs.at(output.name())));
       RETURN_IF_ERROR(writer.Write(output.name(), index_at(turn) * NumElements(output.shape()),
                                    outputs.at(output.name())));
     }

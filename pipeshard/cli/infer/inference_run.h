@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "pipeshard/cli/commands.h"
+#include "pipeshard/cli/common/command_flags.h"
 #include "pipeshard/cli/common/outputs.h"
 #include "pipeshard/launcher/data/file.h"
 

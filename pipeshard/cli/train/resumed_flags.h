@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "pipeshard/cli/commands.h"
+#include "pipeshard/cli/common/command_flags.h"
 
 namespace pipeshard::cli {
 

@@ -9,7 +9,7 @@
 #include "pipeshard/cli/common/weight_notes.h"
 #include "pipeshard/cli/train/earlier_outputs.h"
 #include "pipeshard/cli/train/evaluation.h"
-#include "pipeshard/cli/train/training_loop.h"
+#include "pipeshard/cli/train/training_report.h"
 #include "pipeshard/launcher/tensors/model_state.h"
 #include "pipeshard/plan/query/plan_access.h"
 #include "pipeshard/plan/query/queries.h"
@@ -25,7 +25,7 @@ absl::Status CheckOutputs(const proto::Plan& plan, const NamedPath& source, cons
   for (const std::string& path : flags.data) inputs.push_back({"the data", path});
   for (const std::string& path : flags.eval_data) inputs.push_back({"the held-out data", path});
   RETURN_IF_ERROR(CheckOutputsAreDistinct(
-      {{"--save", flags.save},
+      {{"--save", flags.save, FileKind::kTensors},
        {"--metrics", flags.metrics},
        {"--trace", flags.launch.trace_file},
        {"--checkpoint", flags.launch.checkpoints.folder}},
@@ -50,7 +50,6 @@ absl::StatusOr<Dataset> OpenHeldOut(const proto::Plan& plan, const RunFlags& fla
   const int64_t batches = flags.eval_batches.value_or(held_out.batches());
   RETURN_IF_ERROR(held_out.CheckFirstRows(batches));
   RETURN_IF_ERROR(CheckLabelsAreShifted(plan, held_out, "the held-out data"));
-  RETURN_IF_ERROR(CheckCanEvaluate(plan, held_out, batches));
   return held_out;
 }
 
@@ -69,7 +68,6 @@ absl::StatusOr<TrainingData> MatchData(const proto::Plan& plan, std::vector<Data
 absl::StatusOr<Job> LaunchFor(const Plan& plan, const Dataset& dataset, int64_t steps,
                               const RunFlags& flags) {
   LaunchOptions options = flags.launch;
-  options.keeps_failed_launch = flags.max_restarts > 0;
   options.fails_when_not_finite = false;  // The weights may still be worth saving.
   options.rate_schedule.total_steps = steps;
   if (!options.checkpoints.folder.empty()) {
@@ -82,33 +80,6 @@ absl::Status CheckNotPast(const Job& job, int64_t steps) {
   if (job.steps() <= steps) return absl::OkStatus();
   return InvalidArgument("the checkpoint is of step ", job.steps(), ", past the last step, ", steps,
                          "; --steps counts from the start of training");
-}
-
-// Each is tried even if one before it fails. Their places were fine at the start, so such a failure
-// is one of the run, and not bad input. It is kUnavailable only if the job is to restart.
-absl::Status SaveResults(Job& job, TrainingLoop& loop, const Restarts& restarts,
-                         WeightsOutput& weights, const RunFlags& flags) {
-  absl::Status status = loop.SaveCheckpoint();
-  std::string outcome = loop.Outcome();
-  const auto record = [&](const absl::Status& saved, const char* phrase, const std::string& path) {
-    if (saved.ok()) absl::StrAppend(&outcome, phrase, path, "\n");
-    if (!saved.ok() && !status.ok() && saved != status) PrintWarning(saved.message());
-    status.Update(saved);
-    return saved.ok();
-  };
-  weights.Release();
-  const bool has_weights = flags.save.empty()
-                               ? status.ok()
-                               : record(job.SaveWeights(flags.save, flags.saved_type),
-                                        "Saved the weights to ", flags.save);
-  const std::string& trace = flags.launch.trace_file;
-  if (!trace.empty()) record(job.SaveTrace(), "Wrote the trace to ", trace);
-  if (!job.failure().ok() && restarts.AreDue()) return job.failure();
-  PrintOutcome(outcome);
-  if (has_weights) weights.DropSpare();
-  if (status.ok()) return status;
-  const absl::Status loss = absl::DataLossError(status.message());
-  return has_weights ? loss : loop.KeepWeights(loss);
 }
 
 void WarnOfPlainLamb(const proto::Plan& plan, const LaunchOptions& options) {
@@ -150,40 +121,36 @@ absl::Status SetOutputsAside(const Job& job, const RunFlags& flags, EarlierOutpu
   return absl::OkStatus();
 }
 
-absl::Status TrainAndSave(Job& job, Restarts& restarts, const proto::Plan& plan,
-                          const TrainingData& data, WeightsOutput& weights, const RunFlags& flags) {
+absl::Status TrainAndSave(Job& job, const proto::Plan& plan, const TrainingData& data,
+                          WeightsOutput& weights, const RunFlags& flags) {
   std::optional<MetricsFile> metrics;
   if (!flags.metrics.empty()) {
     ASSIGN_OR_RETURN(metrics, MetricsFile::Open(flags.metrics, plan, job.steps()));
   }
-  TrainingLoop loop(job, restarts, plan, data, flags, weights, std::move(metrics));
-  while (true) {
-    RETURN_IF_ERROR(loop.Run(flags.steps.value_or(data.training.batches())));
-    const absl::Status saved = SaveResults(job, loop, restarts, weights, flags);
-    if (!absl::IsUnavailable(saved)) return saved;
-    RETURN_IF_ERROR(loop.Restart(saved));
-  }
+  return TrainingReport(job, data, flags, weights, std::move(metrics)).Train();
 }
 
 }  // namespace
 
 absl::Status RunTraining(const Plan& plan, const NamedPath& source, std::vector<DataFile> files,
-                         const RunFlags& flags, const Recompiler& recompile) {
+                         const RunFlags& flags) {
   const proto::Plan& message = PlanAccess::Message(plan);
   RETURN_IF_ERROR(CheckOutputs(message, source, flags));
   ASSIGN_OR_RETURN(const TrainingData data, MatchData(message, std::move(files), flags));
+  if (data.held_out) {
+    RETURN_IF_ERROR(CheckCanEvaluate(plan, *data.held_out,
+                                     flags.eval_batches.value_or(data.held_out->batches())));
+  }
   const int64_t steps = flags.steps.value_or(data.training.batches());
   WeightsOutput weights(flags);
   RETURN_IF_ERROR(weights.Reserve(message));
   ASSIGN_OR_RETURN(Job job, LaunchFor(plan, data.training, steps, flags));
-  Restarts restarts(job, flags.max_restarts, recompile);
-  if (!job.failure().ok()) RETURN_IF_ERROR(restarts.Recover(job.failure()));
   RETURN_IF_ERROR(CheckNotPast(job, steps));
   RETURN_IF_ERROR(Announce(job, message, flags));
 
   EarlierOutputs earlier;
   absl::Status status = SetOutputsAside(job, flags, earlier);
-  if (status.ok()) status = TrainAndSave(job, restarts, message, data, weights, flags);
+  if (status.ok()) status = TrainAndSave(job, message, data, weights, flags);
   if (status.ok()) earlier.Drop();
   if (const std::string kept = earlier.Keep(); !kept.empty())
     PrintNote(absl::StrCat("note: ", kept, "\n"));

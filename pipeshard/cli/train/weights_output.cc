@@ -25,8 +25,9 @@ std::string NewTemporaryFolder() {
 
 absl::Status WeightsOutput::Reserve(const proto::Plan& plan) {
   if (flags_.save.empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(reservation_,
-                   SafetensorsWriter::Create(flags_.save, SavedTypes(plan, flags_.saved_type)));
+  ASSIGN_OR_RETURN(reservation_, SafetensorsWriter::Create(
+                                     flags_.save, SavedTypes(plan, flags_.saved_type,
+                                                             !flags_.launch.weights_file.empty())));
   return absl::OkStatus();
 }
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "pipeshard/base/safetensors.h"
-#include "pipeshard/cli/commands.h"
+#include "pipeshard/cli/common/command_flags.h"
 
 namespace pipeshard::cli {
 

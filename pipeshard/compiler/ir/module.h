@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -50,7 +51,7 @@ struct InputEntry {
 };
 
 struct StateEntry {
-  proto::State description;  // Without locations.
+  proto::State description;  // Without locations, unless an earlier plan has placed it.
   int value = -1;            // At the start of a step.
   int initial = -1;          // If the devices make the first value.
   int updated = -1;          // At the end of a step, if it changes.
@@ -73,6 +74,12 @@ struct ModuleTables {
   // These two go into the plan.
   std::map<std::string, std::string> model_facts;
   bool needs_whole_batches = false;
+  Graph::Builder builder;  // Empty if the shapes are fixed.
+  int dropouts = 0;
+  // If an earlier plan has placed the state: the size of each mesh's buffer of it, if it has one.
+  std::vector<std::optional<int64_t>> state_buffer_bytes;
+
+  bool has_placed_state() const { return !state_buffer_bytes.empty(); }
 };
 
 // Values refer to their module by address, so moving one invalidates them. Numbers stay.

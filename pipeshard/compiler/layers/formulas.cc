@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "pipeshard/compiler/import/onnx/ops/node.h"
+#include "pipeshard/compiler/ops/internal.h"
 
-namespace pipeshard::onnx {
+namespace pipeshard {
 namespace {
 
 // Combines halves until one element is left. It needs no kernel, and is exact for integers.
@@ -85,6 +85,20 @@ Value WrapTo(Value x, DType dtype) {
   return is_signed ? Select(Less(rest, ScalarLike(x, count / 2)), rest, rest + -count) : rest;
 }
 
+Shape Dims(Value x, int begin, int end) {
+  Shape shape;
+  for (int axis = begin; axis < end; ++axis) shape.push_back(x.dim(axis));
+  return shape;
+}
+
+int64_t SizeOfDims(Value x, int begin, int end) { return NumElements(Dims(x, begin, end)); }
+
+Value Positions(Module& module, int64_t count, int axis, int rank) {
+  Shape shape(rank, 1);
+  shape[axis] = count;
+  return Reshape(Iota(module, {count}), shape);
+}
+
 Value CheckedIndices(Value indices, int64_t size, bool wrap_negative) {
   if (!indices.valid()) return {};
   return Take(Iota(Module::Of(indices), {size}), indices, 0, wrap_negative);
@@ -111,4 +125,4 @@ Value Locate(Value x, Reducer extreme, int axis, bool last) {
   return (last ? Largest : Smallest)(Select(wins, positions, loser), {axis});
 }
 
-}  // namespace pipeshard::onnx
+}  // namespace pipeshard

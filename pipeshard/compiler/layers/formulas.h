@@ -1,4 +1,4 @@
-// Mathematics that several translations share. Values and gradients are PyTorch's, also at ties
+// Mathematics that the front ends share. Values and gradients are PyTorch's, also at ties
 // and bounds, and nothing overflows on the way to a finite result.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 #include "pipeshard/compiler/graph.h"
 
-namespace pipeshard::onnx {
+namespace pipeshard {
 
 Value IsPositive(Value x);
 Value IsNegative(Value x);
@@ -30,6 +30,11 @@ Value FloorDivide(Value a, Value b);
 // The integers that a narrower type would hold.
 Value WrapTo(Value x, DType dtype);
 
+// The sizes of the axes from `begin` up to `end`, and their product.
+Shape Dims(Value x, int begin, int end);
+int64_t SizeOfDims(Value x, int begin, int end);
+// 0, 1, 2 and so on along `axis`; the other axes have size 1.
+Value Positions(Module& module, int64_t count, int axis, int rank);
 // The same indices from 0 up to `size`. Any other is an error when the job runs.
 Value CheckedIndices(Value indices, int64_t size, bool wrap_negative);
 
@@ -43,4 +48,4 @@ Value Smallest(Value x, const AxisList& axes);
 // The position of the first or the last extreme.
 Value Locate(Value x, Reducer extreme, int axis, bool last);
 
-}  // namespace pipeshard::onnx
+}  // namespace pipeshard

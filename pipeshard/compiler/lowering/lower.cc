@@ -141,7 +141,9 @@ class ProgramWriter {
 void Lower(const Module& module, const Pipeline& pipeline, const PartitionedStep& partition,
            proto::Plan& plan) {
   for (const InputEntry& input : module.tables().inputs) *plan.add_inputs() = input.description;
-  for (const StateEntry& state : module.tables().state) *plan.add_state() = state.description;
+  for (const StateEntry& state : module.tables().state) {
+    (*plan.add_state() = state.description).clear_locations();
+  }
   for (const OutputEntry& entry :
        partition.trains ? std::vector<OutputEntry>() : module.tables().outputs) {
     const TensorType& type = module.value(entry.value).type;

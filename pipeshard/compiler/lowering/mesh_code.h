@@ -40,8 +40,9 @@ struct MeshCode {
   std::vector<Slot> slots;
   // By value: where inputs, state, accumulators and what is sent or received lie, on every device.
   std::map<int, Address> addresses;
-  std::map<int, int> input_of_slot;         // The value.
-  std::map<int, int64_t> constant_offsets;  // In the state slot, by entry of the plan's state.
+  std::map<int, int> input_of_slot;  // The value.
+  std::map<int, Address> constants;  // By entry of the plan's state.
+  std::vector<int> leading_slots;    // Whose buffers must be the mesh's first, in this order.
   int norm_slot = 0;
   int64_t scratch_bytes = 0;
 

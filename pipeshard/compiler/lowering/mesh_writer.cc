@@ -27,6 +27,7 @@ MeshWriter::MeshWriter(const PlacedStep& step, int mesh, PlanTables& tables)
       contents_(step.partition.meshes[mesh]),
       tables_(tables),
       code_(LowerMesh(step, mesh, tables)) {
+  for (int slot : code_.leading_slots) Bind(slot, std::nullopt);
   for (const RowTask& task : contents_.row_tasks) task_of_.emplace(task.id, task_of_.size());
   for (const auto& [rows, tasks] : code_.for_rows) {
     for (size_t task = 0; task < tasks.size(); ++task) {
@@ -294,8 +295,8 @@ void MeshWriter::Finish(proto::Mesh& mesh) {
       *message.mutable_tiles() = MeshTilesOf(layout, factor).value();
     }
   }
-  for (const auto& [entry, offset] : code_.constant_offsets) {
-    Locate({kStateSlot, offset}, *tables_.plan().mutable_state(entry)->add_locations());
+  for (const auto& [entry, address] : code_.constants) {
+    Locate(address, *tables_.plan().mutable_state(entry)->add_locations());
   }
   Slot arena;
   for (int slot : slot_of_buffer_) {

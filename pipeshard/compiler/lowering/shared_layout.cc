@@ -16,7 +16,11 @@ SharedLayout::SharedLayout(const PlacedStep& placed, int mesh, MeshCode& code)
       buckets_(FillBuckets(step_, placed.orders[mesh], fullest_,
                            placed.pipeline.meshes[mesh].devices.size())) {
   code.slots = {{Buffer::STATE}, {Buffer::STEP}, {Buffer::TEMPORARY}};
-  for (const HeldState& state : step_.state) Place(state.value, kStateSlot);
+  if (placed.module.tables().has_placed_state()) {
+    KeepPlacedState(placed.module, mesh);
+  } else {
+    for (const HeldState& state : step_.state) Place(state.value, kStateSlot);
+  }
   for (const StepFetch& fetch : step_.fetches) {
     if (!code.addresses.contains(fetch.value)) Place(fetch.value, kStepSlot);
   }
@@ -38,6 +42,25 @@ SharedLayout::SharedLayout(const PlacedStep& placed, int mesh, MeshCode& code)
   PlaceCrossings(placed.partition, mesh, /*in_passes=*/false);
 }
 
+// The order of the buffers is what PlanSource::LowerFor promises.
+void SharedLayout::KeepPlacedState(const Module& module, int mesh) {
+  if (const std::optional<int64_t> bytes = module.tables().state_buffer_bytes[mesh]) {
+    code_.slots[kStateSlot].bytes = *bytes;
+    code_.leading_slots.push_back(kStateSlot);
+  }
+  const int sum_slot = code_.leading_slots.emplace_back(AddSlot(Buffer::STATE));
+  constant_slot_ = AddSlot(Buffer::STATE);
+  for (const HeldState& held : step_.state) {
+    const proto::State& state = module.tables().state[held.entry].description;
+    const proto::Location* home = LocationOn(state, mesh);
+    if (home == nullptr || state.kind() == proto::State::GRADIENT_SUM) {
+      Place(held.value, sum_slot);
+    } else {
+      code_.addresses[held.value] = {kStateSlot, home->offset()};
+    }
+  }
+}
+
 void SharedLayout::PlaceCrossings(const PartitionedStep& partition, int mesh, bool in_passes) {
   for (const Crossing& crossing : partition.crossings) {
     if (crossing.passes.has_value() != in_passes) continue;
@@ -53,10 +76,12 @@ Address SharedLayout::AddressOf(int value, PlanTables& tables) {
   if (const auto known = code_.addresses.find(value); known != code_.addresses.end())
     return known->second;
   if (const auto* constant = step_.module.producer(value).As<ConstantSource>()) {
-    const auto [entry, is_new] =
-        code_.constant_offsets.try_emplace(tables.AddConstant(constant->array));
-    if (is_new) entry->second = code_.slots[kStateSlot].Extend(constant->array.type.bytes());
-    return {kStateSlot, entry->second};
+    const auto [entry, is_new] = code_.constants.try_emplace(tables.AddConstant(constant->array));
+    if (is_new) {
+      entry->second = {constant_slot_,
+                       code_.slots[constant_slot_].Extend(constant->array.type.bytes())};
+    }
+    return entry->second;
   }
   PIPESHARD_CHECK(step_.module.producer(value).As<InputSource>() != nullptr);
   const Address address = Place(value, AddSlot(Buffer::INPUT));

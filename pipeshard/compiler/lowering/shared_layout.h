@@ -26,6 +26,7 @@ class SharedLayout {
  private:
   int AddSlot(proto::Buffer::Kind kind);
   Address Place(int value, int slot);
+  void KeepPlacedState(const Module& module, int mesh);
   void PlaceCrossings(const PartitionedStep& partition, int mesh, bool in_passes);
   void PlaceAccumulators(const Rounds& rounds);
 
@@ -34,6 +35,7 @@ class SharedLayout {
   DeviceTile fullest_;
   std::vector<Bucket> buckets_;
   int64_t step_bytes_ = 0;
+  int constant_slot_ = kStateSlot;
   std::map<std::pair<int, int>, int> saved_slots_;
 };
 

@@ -12,7 +12,7 @@ namespace {
 
 // Each element's row-major position, as a sum over the dimensions, so that a device computes only
 // its own tile.
-Value Positions(Module& module, const Shape& shape) {
+Value FlatPositions(Module& module, const Shape& shape) {
   const Shape strides = DenseStrides(shape);
   Value positions = Scalar(module, DType::kInt64, 0);
   for (size_t dim = 0; dim < shape.size(); ++dim) {
@@ -34,8 +34,9 @@ Value KeyOf(Module& module, const std::string& name) {
 Value Draw(Module& module, const std::string& name, const Shape& shape, Initializer initializer) {
   const Value mean = Scalar(module, DType::kFloat32, initializer.mean);
   if (initializer.deviation == 0) return Broadcast(mean, shape);
-  const Value normal = Pointwise(proto::FN_RANDOM_NORMAL,
-                                 {KeyOf(module, name), Positions(module, shape)}, DType::kFloat32);
+  const Value normal =
+      Pointwise(proto::FN_RANDOM_NORMAL, {KeyOf(module, name), FlatPositions(module, shape)},
+                DType::kFloat32);
   return normal * initializer.deviation + mean;
 }
 
@@ -47,10 +48,10 @@ Value Dropout(Value x, double rate) {
   }
   if (rate == 0) return x;
   Module& module = Module::Of(x);
-  const Value own_key = KeyOf(module, absl::StrCat("dropout ", module.node_count()));
+  const Value own_key = KeyOf(module, absl::StrCat("dropout ", module.tables().dropouts++));
   const Value key = own_key + AddSetting(module, kStepSetting, DType::kInt64) * 0x1p32;
   const Value chance =
-      Pointwise(proto::FN_RANDOM_UNIFORM, {key, Positions(module, x.shape())}, DType::kFloat32);
+      Pointwise(proto::FN_RANDOM_UNIFORM, {key, FlatPositions(module, x.shape())}, DType::kFloat32);
   const Value dropped = AddSetting(module, kTrainingSetting, DType::kFloat32) * rate;
   const Value one = ScalarLike(x, 1);
   return Select(Less(chance, dropped), ScalarLike(x, 0), x * (one / (one - dropped)));

@@ -4,7 +4,7 @@
 
 #include "pipeshard/compiler/ops/quantize.h"
 #include "pipeshard/compiler/passes/split_batch.h"
-#include "pipeshard/compiler/sharding/mirror.h"
+#include "pipeshard/compiler/sharding/propagation.h"
 
 namespace pipeshard {
 namespace {
@@ -33,6 +33,10 @@ MeshPartitioner::MeshPartitioner(Shared& shared, int mesh)
       step_(shared.result.meshes.emplace_back()),
       builder_(step_.module) {
   step_.once.resize(index_.rounds.update() + 1);
+  for (const StateEntry& state : module_.tables().state) {
+    const proto::Location* home = LocationOn(state.description, mesh);
+    if (home != nullptr) MakeSource(state.value, MeshLayoutOf(*home));
+  }
 }
 
 int MeshPartitioner::AddRowTask(const RowTaskId& id) {
@@ -105,7 +109,8 @@ void MeshPartitioner::RunAnchored(int id) {
       if (index_.IsAnchored(node.operands[i]) && !versions.empty())
         present[i] = builder_.LayoutOf(versions[0].value);
     }
-    strategy = MirrorStrategy(module_, node, rule, strategy_of(node.origin.forward_node), present);
+    strategy =
+        BackwardStrategy(module_, node, rule, strategy_of(node.origin.forward_node), present);
   }
   const std::vector<int> results = Run(node, rule, strategy);
   for (size_t i = 0; i < results.size(); ++i) Remember(node.results[i], results[i]);
@@ -215,7 +220,8 @@ int MeshPartitioner::MakeUnanchored(int value, const MeshLayout& layout) {
                           layout);
 }
 
-// State takes the layout in which it is first asked for. An input is fed in whole rows.
+// State takes the layout in which it is first asked for, if no earlier plan has placed it. An input
+// is fed in whole rows.
 int MeshPartitioner::MakeSource(int value, const MeshLayout& layout) {
   const Node& node = module_.producer(value);
   const ValueInfo& whole = module_.value(value);

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "pipeshard/compiler/partition/mesh_partitioner.h"
-#include "pipeshard/compiler/sharding/mirror.h"
+#include "pipeshard/compiler/sharding/propagation.h"
 #include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {

@@ -1,6 +1,7 @@
 #include "pipeshard/compiler/passes/chain.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "pipeshard/compiler/ops/dependence.h"
@@ -87,7 +88,56 @@ std::vector<int> Layers(const std::vector<int>& narrow, const std::vector<int64_
   return layers;
 }
 
+// By node: whether the mesh holds all state that the node reads, by itself or through nodes that
+// are not anchored.
+std::vector<bool> RunsOnMesh(const Module& module, const Chain& chain, int mesh) {
+  std::vector<bool> runs(module.node_count(), true);
+  for (const StateEntry& state : module.tables().state) {
+    runs[module.value(state.value).node] =
+        std::ranges::count(state.description.locations(), mesh, &proto::Location::mesh) > 0;
+  }
+  for (int id = 0; id < module.node_count(); ++id) {
+    for (int operand : module.node(id).operands) {
+      const int maker = module.value(operand).node;
+      if (chain.link_of[maker] == Chain::kUnanchored && !runs[maker]) runs[id] = false;
+    }
+  }
+  return runs;
+}
+
 }  // namespace
+
+// Of such cuts it prefers those at the ops where the earlier ones were, and then the narrowest.
+std::optional<std::vector<int>> CutsThatKeepState(const Module& module, const Chain& chain,
+                                                  const proto::Plan& earlier) {
+  const std::vector<int64_t> widths = Widths(module, chain);
+  const auto moving_cost = static_cast<double>(std::ranges::max(widths) + 1);
+  const int stages = earlier.stages_size();
+  // By stage and link: the least cost of the cuts so far, if the stage ends with that link.
+  std::vector costs(stages, std::vector<double>(chain.size(), INFINITY));
+  std::vector begins_here(stages, std::vector<bool>(chain.size()));
+  for (int stage = 0; stage < stages; ++stage) {
+    const std::vector<bool> runs = RunsOnMesh(module, chain, earlier.stages(stage).mesh());
+    if (stage == 0 && runs[chain.links[0]]) costs[0][0] = 0;
+    for (int link = 1; link < chain.size(); ++link) {
+      if (!runs[chain.links[link]]) continue;
+      costs[stage][link] = costs[stage][link - 1];
+      if (stage == 0 || !CanCutBefore(module, chain, link)) continue;
+      const bool moves =
+          module.node(chain.links[link]).origin.name != earlier.stages(stage).first_op();
+      const double cost = costs[stage - 1][link - 1] + static_cast<double>(widths[link]) +
+                          (moves ? moving_cost : 0);
+      begins_here[stage][link] = cost < costs[stage][link];
+      costs[stage][link] = std::min(cost, costs[stage][link]);
+    }
+  }
+  if (std::isinf(costs.back().back())) return std::nullopt;
+  std::vector<int> cuts(stages - 1);
+  for (int stage = stages - 1, link = chain.size() - 1; stage > 0; --link) {
+    if (begins_here[stage][link]) cuts[--stage] = link;
+  }
+  return cuts;
+}
 
 void FindPlaces(const Module& module, int stages, const std::vector<int>& given, Chain& chain) {
   const std::vector<int64_t> widths = Widths(module, chain);

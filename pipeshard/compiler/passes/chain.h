@@ -3,6 +3,7 @@
 // or runs once a step, so each stage that needs it runs it.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "pipeshard/compiler/ir/module.h"
@@ -29,5 +30,10 @@ Chain ChainOf(const Module& module);
 // Finds the layers, and at least `stages` runs between places if there are that many links. `given`
 // are places that must be among them.
 void FindPlaces(const Module& module, int stages, const std::vector<int>& given, Chain& chain);
+
+// For a module whose state an earlier plan has placed: the links before which that plan's later
+// stages begin here, so that each mesh reads only state that it holds. Nothing if there are none.
+std::optional<std::vector<int>> CutsThatKeepState(const Module& module, const Chain& chain,
+                                                  const proto::Plan& earlier);
 
 }  // namespace pipeshard

@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 
+#include "pipeshard/compiler/layers/formulas.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/plan/query/queries.h"
 
@@ -22,54 +23,123 @@ void Follow(Value weight) {
 
 void FollowNoWeight(Module& module) { module.set_origin({"optimizer", Role::kOptimizer}); }
 
-Value FloatSetting(Module& module, const char* name, double default_value) {
+Value FloatSetting(Module& module, const std::string& name, double default_value) {
   const Value setting = AddSetting(module, name, DType::kFloat32);
   if (setting.valid()) module.tables().inputs.back().description.set_default_setting(default_value);
   return setting;
 }
 
+Value Flag(Module& module, const char* name) {
+  const Value setting = FloatSetting(module, name, 0);
+  return Less(ScalarLike(setting, 0), setting);
+}
+
+Value ZeroState(Module& module, const std::string& name, proto::State::Kind kind,
+                const Shape& shape) {
+  const Value state = AddState(module, name, kind, {DType::kFloat32, shape});
+  if (state.valid()) EntryOf(state).initial = Module::IdOf(Zeros(module, state.type()));
+  return state;
+}
+
 Value GlobalNorm(Module& module, const std::vector<WeightGradient>& gradients) {
   std::vector<Value> squares;
-  for (const auto& [weight, gradient, decays] : gradients) {
-    Follow(weight);
-    squares.push_back(SumOfSquares(gradient));
+  for (const WeightGradient& each : gradients) {
+    Follow(each.weight);
+    squares.push_back(SumOfSquares(each.gradient));
   }
   FollowNoWeight(module);
   return Sqrt(Accumulate(squares, {}));
 }
 
+// Means over the batches of a step so far. The norm and the update each compute them, from numbers
+// that differ only in name, so that they are not stored in between.
+struct RunningMeans {
+  std::vector<WeightGradient> for_norm;
+  std::vector<WeightGradient> for_update;
+  Value count;
+};
+
+// Before a step's first batch, the state holds whatever another program left there.
+RunningMeans AddRunningMeans(Module& module, const std::vector<WeightGradient>& gradients,
+                             Value label_count) {
+  FollowNoWeight(module);
+  const Value follows = Flag(module, kFollowsBatchSetting);
+  const Value own =
+      label_count.valid() ? label_count : FloatSetting(module, kBatchWeightSetting, 1);
+  const Value earlier = ZeroState(module, kCountSoFar, proto::State::GRADIENT_SUM, {});
+  const Value count = Select(follows, earlier + own, own);
+  EntryOf(earlier).updated = Module::IdOf(count);
+  const Value share = own / Maximum(count, ScalarLike(count, 1));
+  const Value same_share = CopyOf(share);
+  RunningMeans means = {gradients, gradients, count};
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const Value weight = gradients[i].weight;
+    const Value gradient = gradients[i].gradient;
+    Follow(weight);
+    const Value mean = ZeroState(module, EntryOf(weight).description.name() + kGradientSoFar,
+                                 proto::State::GRADIENT_SUM, weight.shape());
+    const auto with_share = [&](Value part) {
+      return Select(follows, mean - mean * part + gradient * part, gradient);
+    };
+    means.for_norm[i].gradient = with_share(share);
+    means.for_update[i].gradient = with_share(same_share);
+    EntryOf(mean).updated = Module::IdOf(means.for_update[i].gradient);
+  }
+  return means;
+}
+
 class Updater {
  public:
-  Updater(Module& module, const Training& training, const UpdateValues& values)
+  Updater(Module& module, double clip_norm, const UpdateValues& values)
       : module_(module), applied_(values.applied), one_(Scalar(module, DType::kFloat32, 1)) {
-    std::visit(
-        [&](const auto& optimizer) {
-          rate_ = FloatSetting(module, kLearningRateSetting, optimizer.lr);
-          decay_ = FloatSetting(module, kWeightDecaySetting, optimizer.weight_decay);
-        },
-        training.optimizer);
-    const Value limit = FloatSetting(module, kClipNormSetting, training.clip_norm);
+    const Value limit = FloatSetting(module, kClipNormSetting, clip_norm);
     clip_ = Select(Less(ScalarLike(one_, 0), limit),
                    Minimum(one_, limit / (values.norm + kClipEpsilon)), one_);
   }
 
+  template <typename Kind>
+  void UpdateGroup(int group, const Kind& optimizer, std::vector<WeightGradient> gradients) {
+    FollowNoWeight(module_);
+    group_ = group;
+    rate_ = Number(kLearningRateSetting, optimizer.lr);
+    decay_ = Number(kWeightDecaySetting, optimizer.weight_decay);
+    std::erase_if(gradients, [&](const WeightGradient& each) { return each.group != group; });
+    if (!gradients.empty()) Apply(optimizer, gradients);
+  }
+
+ private:
+  struct Moments {
+    Value gap1;  // 1 - beta1.
+    Value gap2;
+    Value beta2;
+    Value epsilon;
+    // These undo the bias of the mean, and of the root of the mean square.
+    Value mean_scale;
+    Value root_scale;
+  };
+
+  Value Number(const char* name, double default_value) {
+    return FloatSetting(module_, ForGroup(name, group_), default_value);
+  }
+
   void Apply(const Sgd& sgd, const std::vector<WeightGradient>& gradients) {
-    for (const auto& [weight, gradient, decays] : gradients) {
+    const Value momentum = sgd.momentum != 0 ? Number(kMomentumSetting, sgd.momentum) : Value();
+    for (const auto& [weight, gradient, decays, group] : gradients) {
       Follow(weight);
       Value change = decays ? gradient * clip_ + decay_ * weight : gradient * clip_;
-      if (sgd.momentum != 0) {
+      if (momentum.valid()) {
         const Value velocity = StateOf(weight, "@momentum");
-        change = Assign(velocity, velocity * sgd.momentum + change);
+        change = Assign(velocity, velocity * momentum + change);
       }
       Assign(weight, weight - rate_ * change);
     }
   }
 
   void Apply(const AdamW& adam, const std::vector<WeightGradient>& gradients) {
-    const Moments moments = CountSteps(adam.beta1, adam.beta2, adam.epsilon);
+    const Moments moments = MomentsOf(adam);
     const Value step_size = rate_ * moments.mean_scale;
     const Value kept = one_ - rate_ * decay_;
-    for (const auto& [weight, gradient, decays] : gradients) {
+    for (const auto& [weight, gradient, decays, group] : gradients) {
       Follow(weight);
       Assign(weight,
              (decays ? weight * kept : weight) - step_size * Direction(moments, weight, gradient));
@@ -77,8 +147,8 @@ class Updater {
   }
 
   void Apply(const Lamb& lamb, const std::vector<WeightGradient>& gradients) {
-    const Moments moments = CountSteps(lamb.beta1, lamb.beta2, lamb.epsilon);
-    for (const auto& [weight, gradient, decays] : gradients) {
+    const Moments moments = MomentsOf(lamb);
+    for (const auto& [weight, gradient, decays, group] : gradients) {
       Follow(weight);
       const Value adam = Direction(moments, weight, gradient) * moments.mean_scale;
       const Value change = decays ? adam + decay_ * weight : adam;
@@ -86,34 +156,33 @@ class Updater {
     }
   }
 
- private:
-  struct Moments {
-    double beta1 = 0;
-    double beta2 = 0;
-    double epsilon = 0;
-    // These undo the bias of the mean, and of the root of the mean square.
-    Value mean_scale;
-    Value root_scale;
-  };
-
-  Moments CountSteps(double beta1, double beta2, double epsilon) {
-    const Value old_steps = NewState("@steps", {});
-    const Value steps = Maximum(Assign(old_steps, old_steps + 1), one_);
+  template <typename Adaptive>
+  Moments MomentsOf(const Adaptive& optimizer) {
+    if (!steps_.valid()) {
+      const Value old_steps = ZeroState(module_, "@steps", proto::State::OPTIMIZER, {});
+      steps_ = Maximum(Assign(old_steps, old_steps + 1), one_);
+    }
     // 1 - beta^steps, without the cancellation that float32 would suffer.
-    const auto correction = [&](double beta) {
-      return beta == 0 ? one_
-                       : -Pointwise(proto::FN_EXPM1, {steps * std::log(beta)}, DType::kFloat32);
+    const auto correction = [&](Value gap) {
+      return Select(Less(gap, one_), -Expm1(steps_ * Log1p(-gap)), one_);
     };
-    return {beta1, beta2, epsilon, one_ / correction(beta1), one_ / Sqrt(correction(beta2))};
+    const Value gap1 = Number(kBeta1GapSetting, 1 - optimizer.beta1);
+    const Value gap2 = Number(kBeta2GapSetting, 1 - optimizer.beta2);
+    return {gap1,
+            gap2,
+            one_ - gap2,
+            Number(kEpsilonSetting, optimizer.epsilon),
+            one_ / correction(gap1),
+            one_ / Sqrt(correction(gap2))};
   }
 
   // Updates the weight's moments. The result still lacks `mean_scale`.
   Value Direction(const Moments& moments, Value weight, Value gradient) {
     const Value clipped = gradient * clip_;
     Value mean = StateOf(weight, "@mean");
-    mean = Assign(mean, mean + (clipped - mean) * (1 - moments.beta1));
+    mean = Assign(mean, mean + (clipped - mean) * moments.gap1);
     Value square = StateOf(weight, "@square");
-    square = Assign(square, square * moments.beta2 + clipped * clipped * (1 - moments.beta2));
+    square = Assign(square, square * moments.beta2 + clipped * clipped * moments.gap2);
     return mean / (Sqrt(square) * moments.root_scale + moments.epsilon);
   }
 
@@ -127,13 +196,8 @@ class Updater {
   }
 
   Value StateOf(Value weight, const char* suffix) {
-    return NewState(EntryOf(weight).description.name() + suffix, weight.shape());
-  }
-
-  Value NewState(const std::string& name, const Shape& shape) {
-    const Value state = AddState(module_, name, proto::State::OPTIMIZER, {DType::kFloat32, shape});
-    if (state.valid()) EntryOf(state).initial = Module::IdOf(Zeros(module_, state.type()));
-    return state;
+    return ZeroState(module_, EntryOf(weight).description.name() + suffix, proto::State::OPTIMIZER,
+                     weight.shape());
   }
 
   Value Assign(Value state, Value next) {
@@ -145,27 +209,43 @@ class Updater {
   Module& module_;
   Value applied_;
   Value one_;
+  Value clip_;
+  Value steps_;  // That were not skipped, with this one.
+  // These three are of the group that is being updated.
+  int group_ = 0;
   Value rate_;
   Value decay_;
-  Value clip_;
 };
 
 }  // namespace
 
 UpdateValues AddUpdate(const Training& training, const std::vector<WeightGradient>& gradients,
-                       Value label_count) {
+                       Value label_count, bool accumulates) {
   Module& module = Module::Of(gradients.front().weight);
-  const Value norm = GlobalNorm(module, gradients);
+  const RunningMeans means = accumulates ? AddRunningMeans(module, gradients, label_count)
+                                         : RunningMeans{gradients, gradients, label_count};
+  const Value norm = GlobalNorm(module, means.for_norm);
   Value applied = Less(norm, ScalarLike(norm, INFINITY));
-  if (label_count.valid()) {
-    applied = Select(Less(ScalarLike(norm, 0), label_count), applied, ScalarLike(applied, 0));
-  }
+  const auto require = [&](Value condition) {
+    applied = Select(condition, applied, ScalarLike(applied, 0));
+  };
+  if (label_count.valid()) require(Less(ScalarLike(norm, 0), means.count));
+  if (accumulates) require(Flag(module, kEndsStepSetting));
   const UpdateValues values = {norm, applied};
-  Updater updater(module, training, values);
-  std::visit([&](const auto& optimizer) { updater.Apply(optimizer, gradients); },
-             training.optimizer);
+  Updater updater(module, training.clip_norm, values);
+  int group = 0;
+  for (const Optimizer& optimizer : OptimizersOf(training)) {
+    std::visit([&](const auto& kind) { updater.UpdateGroup(group++, kind, means.for_update); },
+               optimizer);
+  }
   FollowNoWeight(module);
   return values;
+}
+
+std::vector<Optimizer> OptimizersOf(const Training& training) {
+  std::vector<Optimizer> optimizers = {training.optimizer};
+  for (const ParameterGroup& group : training.groups) optimizers.push_back(group.optimizer);
+  return optimizers;
 }
 
 absl::Status CheckOptimizer(const Optimizer& optimizer) {

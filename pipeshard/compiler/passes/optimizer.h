@@ -7,10 +7,16 @@
 
 namespace pipeshard {
 
+// The names of the state that carries a step from one batch to the next. The second follows a
+// weight's name.
+inline constexpr const char* kCountSoFar = "@count_so_far";
+inline constexpr const char* kGradientSoFar = "@gradient_so_far";
+
 struct WeightGradient {
   Value weight;
   Value gradient;
   bool decays = true;
+  int group = 0;
 };
 
 struct UpdateValues {
@@ -19,9 +25,13 @@ struct UpdateValues {
 };
 
 // Adds the norm, clipping, the optimizer's state and every update. A step is skipped if the norm is
-// not finite, or if `label_count` is valid and 0.
+// not finite, or if `label_count` is valid and 0. If it `accumulates`, the gradients are means over
+// a step's batches so far, and only the last batch updates.
 UpdateValues AddUpdate(const Training& training, const std::vector<WeightGradient>& gradients,
-                       Value label_count);
+                       Value label_count, bool accumulates);
+
+// By group.
+std::vector<Optimizer> OptimizersOf(const Training& training);
 
 // Refuses constants that are out of range.
 absl::Status CheckOptimizer(const Optimizer& optimizer);

@@ -51,6 +51,24 @@ absl::StatusOr<std::set<std::string>> MatchWeights(const Module& module, const s
                          "', matches no weight; they have names such as '", unmatched, "'");
 }
 
+using GroupsByName = std::map<std::string, int>;
+
+absl::StatusOr<GroupsByName> MatchGroups(const Module& module,
+                                         const std::vector<ParameterGroup>& groups) {
+  GroupsByName matches;
+  for (int group = 1; group <= std::ssize(groups); ++group) {
+    const std::string& pattern = groups[group - 1].pattern;
+    if (pattern.empty()) return InvalidArgument("group ", group, " has no pattern");
+    const std::string purpose = absl::StrCat("of group ", group);
+    ASSIGN_OR_RETURN(const auto names, MatchWeights(module, pattern, purpose.c_str()));
+    for (const std::string& name : names) {
+      if (matches.emplace(name, group).second) continue;
+      return InvalidArgument("weight '", name, "' is in groups ", matches[name], " and ", group);
+    }
+  }
+  return matches;
+}
+
 Module KeepAttentionStatistics(const Module& model, bool deterministic) {
   return Rewriter::Run(model, [&](Rewriter& rewriter, const Node& node) -> std::vector<Value> {
     if (node.As<Attending>() == nullptr) return {};
@@ -95,7 +113,8 @@ Value Viewed(Value value, bool whole) {
 }
 
 // As in PyTorch, a weight without a gradient is left alone, and does not even decay.
-std::vector<WeightGradient> AddGradients(Value loss, const std::set<std::string>& undecayed) {
+std::vector<WeightGradient> AddGradients(Value loss, const std::set<std::string>& undecayed,
+                                         const GroupsByName& groups) {
   Module& module = Module::Of(loss);
   std::vector<Value> weights;
   for (const StateEntry& state : module.tables().state) {
@@ -115,8 +134,9 @@ std::vector<WeightGradient> AddGradients(Value loss, const std::set<std::string>
     const Value memory = Viewed(gradients[i], /*whole=*/false);
     const bool needs_copy =
         Match<StateSource>(memory) != nullptr || Match<ConstantSource>(memory) != nullptr;
+    const std::string& name = EntryOf(weights[i]).description.name();
     pairs.push_back({weights[i], needs_copy ? CopyOf(gradients[i]) : gradients[i],
-                     !undecayed.contains(EntryOf(weights[i]).description.name())});
+                     !undecayed.contains(name), groups.contains(name) ? groups.at(name) : 0});
   }
   return pairs;
 }
@@ -157,7 +177,8 @@ absl::StatusOr<int64_t> BatchOf(const Module& module) {
   return first->shape(0);
 }
 
-absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_attention) {
+absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_attention,
+                                         bool accumulates) {
   const Module& model = ModuleOf(training.model);
   RETURN_IF_ERROR(model.status());
   RETURN_IF_ERROR(model.tables().trainable);
@@ -166,19 +187,22 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_at
 
   Module module = Prune(model);
   if (fuses_attention) module = KeepAttentionStatistics(module, training.deterministic);
-  RETURN_IF_ERROR(CheckOptimizer(training.optimizer));
+  for (const Optimizer& optimizer : OptimizersOf(training)) {
+    RETURN_IF_ERROR(CheckOptimizer(optimizer));
+  }
+  ASSIGN_OR_RETURN(const GroupsByName groups, MatchGroups(module, training.groups));
   ASSIGN_OR_RETURN(const auto undecayed, MatchWeights(module, training.no_decay, "without decay"));
   RETURN_IF_ERROR(Freeze(module, training));
   NoteIndexRanges(module);
   ASSIGN_OR_RETURN(const LossValues loss,
                    AddLoss(module.Handle(module.tables().outputs[0].value), training.loss, batch));
   module.tables().needs_whole_batches = !AddsUpRows(module, loss, batch);
-  const std::vector<WeightGradient> gradients = AddGradients(loss.mean, undecayed);
+  const std::vector<WeightGradient> gradients = AddGradients(loss.mean, undecayed, groups);
   RETURN_IF_ERROR(module.status());
   if (gradients.empty()) {
     return InvalidArgument("nothing would train: every weight is frozen or has no gradient");
   }
-  const UpdateValues update = AddUpdate(training, gradients, loss.count);
+  const UpdateValues update = AddUpdate(training, gradients, loss.count, accumulates);
   RETURN_IF_ERROR(module.status());
   RETURN_IF_ERROR(CheckSettings(module));
   module.tables().outputs = {{kLossFetch, Module::IdOf(CopyOf(loss.mean))},

@@ -127,7 +127,7 @@ std::optional<MeshChoice> Estimator::Shard(const Candidate::Mesh& mesh, int micr
                      .columns = mesh.columns,
                      .microbatch_rows = CeilDiv(request_.batch, microbatches),
                      .state = is_alone ? StateSharding::kNone : mesh.state,
-                     .thrift = is_alone ? 0 : mesh.thrift,
+                     .memory_price = is_alone ? 0 : mesh.memory_price,
                      .device = WeakestDevice(devices),
                      .links = GroupLinks(devices, mesh.columns)});
   if (sharding == nullptr) return std::nullopt;

@@ -18,7 +18,7 @@ struct Candidate {
     Interval devices;
     int columns = 1;
     StateSharding state = StateSharding::kNone;
-    double thrift = 0;        // As in MeshSetting.
+    double memory_price = 0;  // As in MeshSetting.
     double memory_scale = 1;  // How much more than estimated it has turned out to need.
   };
 

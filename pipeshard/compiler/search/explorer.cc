@@ -12,17 +12,17 @@ namespace {
 constexpr int kMostChosenMicrobatches = 4096;
 // A scan ends after this many estimates in a row that were no better.
 constexpr int kPatience = 2;
-// An outline that is this much slower than the best so far gets no further look.
+// An assignment that is this much slower than the best so far gets no further look.
 constexpr double kHopeless = 1.5;
-constexpr size_t kRefinedOutlines = 4;
+constexpr size_t kRefinedMeshAssignments = 4;
 // In a longer pipeline, only this many meshes at each end are refined.
 constexpr size_t kRefinedEnds = 4;
-constexpr std::array kThrifts = {0.05, 0.5, 20.0};
+constexpr std::array kMemoryPrices = {0.05, 0.5, 20.0};
 
-Candidate With(Candidate candidate, StateSharding state, double thrift) {
+Candidate With(Candidate candidate, StateSharding state, double memory_price) {
   for (Candidate::Mesh& mesh : candidate.meshes) {
     mesh.state = state;
-    mesh.thrift = thrift;
+    mesh.memory_price = memory_price;
   }
   return candidate;
 }
@@ -111,9 +111,9 @@ Explorer::Best Explorer::Screen(Candidate candidate) {
   Best best;
   Try(With(candidate, request_.states[0], 0), best);
   if (!best) return best;
-  const auto try_state = [&](StateSharding state, double thrift) {
+  const auto try_state = [&](StateSharding state, double memory_price) {
     return std::ranges::count(request_.states, state) > 0 &&
-           Try(With(best->candidate, state, thrift), best);
+           Try(With(best->candidate, state, memory_price), best);
   };
   try_state(StateSharding::kZero1, 0);
   ScanMicrobatches(best->candidate, best);
@@ -121,11 +121,11 @@ Explorer::Best Explorer::Screen(Candidate candidate) {
   bool has_changed = try_state(StateSharding::kNone, 0) || try_state(StateSharding::kZero1, 0);
   if (IsShortOfMemory(*best)) {
     has_changed |= try_state(StateSharding::kZero3, 0);
-    for (double thrift : kThrifts) {
-      if (thrift > kThrifts[0] && best->fits() && !best->saves_memory) break;
+    for (double memory_price : kMemoryPrices) {
+      if (memory_price > kMemoryPrices[0] && best->fits() && !best->saves_memory) break;
       has_changed |= try_state(
-          request_.states.size() == 1 ? request_.states[0] : StateSharding::kZero1, thrift);
-      if (!best->fits()) has_changed |= try_state(StateSharding::kZero3, thrift);
+          request_.states.size() == 1 ? request_.states[0] : StateSharding::kZero1, memory_price);
+      if (!best->fits()) has_changed |= try_state(StateSharding::kZero3, memory_price);
     }
   }
   if (has_changed) ScanMicrobatches(best->candidate, best);
@@ -142,7 +142,7 @@ std::vector<Candidate> Explorer::Neighbours(const Candidate& candidate, size_t i
   for (StateSharding state : request_.states) {
     if (state != mesh.state) vary().state = state;
   }
-  vary().thrift = mesh.thrift > 0 ? 0 : kThrifts[0];
+  vary().memory_price = mesh.memory_price > 0 ? 0 : kMemoryPrices[0];
   if (!request_.given.meshes.empty() || request_.given.column_sharding) return neighbours;
   for (int columns : ColumnChoices(request_, PartOf(mesh_, mesh.devices))) {
     if (columns != mesh.columns) vary().columns = columns;
@@ -172,7 +172,7 @@ void Explorer::Refine(Best& best) {
 void Explorer::AddVariants(const Candidate& candidate, std::vector<Estimate>& estimates) {
   std::vector<Candidate> variants;
   for (StateSharding state : request_.states)
-    variants.push_back(With(candidate, state, candidate.meshes[0].thrift));
+    variants.push_back(With(candidate, state, candidate.meshes[0].memory_price));
   const std::vector<int> counts = MicrobatchChoices(candidate);
   const auto own = std::ranges::lower_bound(counts, candidate.microbatches) - counts.begin();
   for (const auto other : {own - 1, own + 1}) {
@@ -184,14 +184,15 @@ void Explorer::AddVariants(const Candidate& candidate, std::vector<Estimate>& es
   }
 }
 
-std::vector<Estimate> Explorer::Explore(const std::vector<Outline>& outlines, double memory_scale) {
+std::vector<Estimate> Explorer::Explore(const std::vector<MeshAssignment>& assignments,
+                                        double memory_scale) {
   fastest_ = INFINITY;
   std::vector<Estimate> estimates;
-  for (const Outline& outline : outlines) {
-    Candidate candidate = {outline.meshes};
+  for (const MeshAssignment& assignment : assignments) {
+    Candidate candidate = {assignment.meshes};
     for (Candidate::Mesh& mesh : candidate.meshes) mesh.memory_scale = memory_scale;
     if (!CouldWin(candidate)) continue;
-    for (const auto& [schedule, stages] : outline.schedulings) {
+    for (const auto& [schedule, stages] : assignment.schedulings) {
       candidate.schedule = schedule;
       candidate.stages = stages;
       Best best = Screen(candidate);
@@ -202,7 +203,7 @@ std::vector<Estimate> Explorer::Explore(const std::vector<Outline>& outlines, do
     }
   }
   std::ranges::stable_sort(estimates, {}, &Estimate::rank);
-  for (size_t i = 0; i < std::min(estimates.size(), kRefinedOutlines); ++i) {
+  for (size_t i = 0; i < std::min(estimates.size(), kRefinedMeshAssignments); ++i) {
     Best best = std::move(estimates[i]);
     Refine(best);
     estimates[i] = *best;

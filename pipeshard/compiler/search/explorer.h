@@ -1,10 +1,10 @@
-// The search across stages. It screens every outline with a few estimates each, and then refines
+// The search across stages. It screens every assignment with a few estimates each, and then refines
 // the best ones mesh by mesh.
 #pragma once
 
 #include <vector>
 
-#include "pipeshard/compiler/search/outlines.h"
+#include "pipeshard/compiler/search/mesh_assignments.h"
 
 namespace pipeshard {
 
@@ -14,9 +14,10 @@ class Explorer {
   Explorer(const VirtualMesh& mesh, const Request& request, const ShardingSearch& search,
            Estimator& estimator);
 
-  // The best of each outline and schedule, and close variants of the very best, best first. It
+  // The best of each assignment and schedule, and close variants of the very best, best first. It
   // takes every plan to need `memory_scale` times its estimated memory.
-  std::vector<Estimate> Explore(const std::vector<Outline>& outlines, double memory_scale);
+  std::vector<Estimate> Explore(const std::vector<MeshAssignment>& assignments,
+                                double memory_scale);
 
  private:
   using Best = std::optional<Estimate>;

@@ -105,6 +105,22 @@ const DimFactor* FactorOf(const AxisLayout& layout) {
 
 MeshLayout MeshLayoutOf(const Layout& layout) { return {layout.axis(1), layout.axis(2)}; }
 
+MeshLayout MeshLayoutOf(const proto::Location& location) {
+  MeshLayout layout;
+  for (const proto::Location::Factor& factor : location.factors()) {
+    for (int axis = 0; axis < kMeshAxes; ++axis) {
+      if ((factor.tiles().axes() & OnlyAxis(axis)) == 0) continue;
+      layout[axis] = Split{{factor.dim(), factor.tiles().size(), factor.inner()}};
+    }
+  }
+  return layout;
+}
+
+const proto::Location* LocationOn(const proto::State& state, int mesh) {
+  const auto found = std::ranges::find(state.locations(), mesh, &proto::Location::mesh);
+  return found == state.locations().end() ? nullptr : &*found;
+}
+
 bool AreCoherent(absl::Span<const AxisLayout> layouts) {
   for (size_t i = 0; i < layouts.size(); ++i) {
     for (size_t k = 0; k < i; ++k) {

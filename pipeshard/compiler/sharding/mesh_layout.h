@@ -31,6 +31,10 @@ inline Layout WithMesh(const Layout& layout, const MeshLayout& mesh) {
   return Layout({layout.axis(0), mesh[0], mesh[1]});
 }
 
+MeshLayout MeshLayoutOf(const proto::Location& location);
+// Null unless an earlier plan has put the state on that mesh.
+const proto::Location* LocationOn(const proto::State& state, int mesh);
+
 // Whether any two splits are of the same factor, or of factors that do not overlap.
 bool AreCoherent(absl::Span<const AxisLayout> layouts);
 

@@ -6,7 +6,7 @@
 #include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/quantize.h"
 #include "pipeshard/compiler/passes/split_batch.h"
-#include "pipeshard/compiler/sharding/mirror.h"
+#include "pipeshard/compiler/sharding/propagation.h"
 
 namespace pipeshard {
 namespace {
@@ -53,6 +53,20 @@ const Node* Disguise(const Module& module, int value) {
   const bool is_cast =
       IsQuantizing(node) || (pointwise != nullptr && pointwise->function == proto::FN_CAST);
   return !IsPerMicrobatch(module, value) && (node.op->IsView() || is_cast) ? &node : nullptr;
+}
+
+int Undisguised(const Module& module, int value) {
+  while (const Node* node = Disguise(module, value)) value = node->operands[0];
+  return value;
+}
+
+MeshLayout UndisguisedLayout(const Module& module, int value, MeshLayout layout) {
+  while (const Node* node = Disguise(module, value)) {
+    const FactorRule rule = node->op->Factors(module.TypesOf(*node));
+    layout = OperandLayout(rule, StrategyFor(rule, rule.results[0], layout), 0);
+    value = node->operands[0];
+  }
+  return layout;
 }
 
 }  // namespace
@@ -193,24 +207,39 @@ bool OptionFinder::LeavesWeightsWhole(int link, const Option& option, int axis) 
 }
 
 const ValueSharding* OptionFinder::GivenFor(int value) const {
-  while (const Node* node = Disguise(module_, value)) value = node->operands[0];
-  const auto given = given_values_.find(value);
+  const auto given = given_values_.find(Undisguised(module_, value));
   return given == given_values_.end() ? nullptr : &given->second;
 }
 
 bool OptionFinder::Obeys(int value, const MeshLayout& layout) const {
   const ValueSharding* given = GivenFor(value);
   if (given == nullptr) return true;
-  MeshLayout seen = layout;
-  while (const Node* node = Disguise(module_, value)) {
-    const FactorRule rule = node->op->Factors(module_.TypesOf(*node));
-    seen = OperandLayout(rule, StrategyFor(rule, rule.results[0], seen), 0);
-    value = node->operands[0];
-  }
+  const MeshLayout seen = UndisguisedLayout(module_, value, layout);
   const auto matches = [](const AxisLayout& axis, const std::optional<int>& dim) {
     return dim ? FactorOf(axis) != nullptr && FactorOf(axis)->dim == *dim : axis == AxisLayout();
   };
   return matches(seen[0], given->rows) && matches(seen[1], given->columns);
+}
+
+const proto::Location* OptionFinder::HomeOf(int link, int value) const {
+  if (homes_.empty() || !IsWeightLike(value)) return nullptr;
+  const auto* state = module_.producer(Undisguised(module_, value)).As<StateSource>();
+  if (state == nullptr) return nullptr;
+  return LocationOn(module_.tables().state[state->index].description, homes_[link].mesh);
+}
+
+bool OptionFinder::MovesWeights(int link, const Option& option) const {
+  const std::vector<int>& operands = NodeOf(link).operands;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const proto::Location* home = HomeOf(link, operands[i]);
+    if (home == nullptr) continue;
+    const auto suits = [&](const AxisLayout& used, const AxisLayout& held) {
+      return used == held || (homes_[link].gathers_weights && used == AxisLayout());
+    };
+    const MeshLayout used = UndisguisedLayout(module_, operands[i], option.operands[i]);
+    if (!std::ranges::equal(used, MeshLayoutOf(*home), suits)) return true;
+  }
+  return false;
 }
 
 std::vector<Option> OptionFinder::OptionsOf(int link, int axes) const {
@@ -233,6 +262,7 @@ std::vector<Option> OptionFinder::OptionsOf(int link, int axes) const {
         option.disobeys |= (axes & OnlyAxis(axis)) != 0 && sharding_[axis] == Sharding::kTensor &&
                            LeavesWeightsWhole(link, option, axis);
       }
+      option.disobeys |= MovesWeights(link, option);
       if (allowed) options.push_back(std::move(option));
     }
   }
@@ -244,6 +274,14 @@ std::string OptionFinder::KeyOf(int link) const {
   std::string key;
   for (const Part& part : parts_[link])
     absl::StrAppend(&key, part.factor, ":", part.size, "x", part.inner, ",");
+  for (int value : node.operands) {
+    const proto::Location* home = HomeOf(link, value);
+    if (home == nullptr) continue;
+    absl::StrAppend(&key, "on ", homes_[link].mesh, WithMesh({}, MeshLayoutOf(*home)).ToString());
+    for (; const Node* view = Disguise(module_, value); value = view->operands[0]) {
+      absl::StrAppend(&key, view->op->ToString());
+    }
+  }
   const auto is_given = [&](int value) { return GivenFor(value) != nullptr; };
   if (std::ranges::any_of(node.operands, is_given) || std::ranges::any_of(node.results, is_given)) {
     absl::StrAppend(&key, "link ", link);

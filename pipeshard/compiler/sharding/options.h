@@ -21,7 +21,8 @@ struct Option {
   std::array<bool, kMeshAxes> defers_sum = {};
   std::vector<MeshLayout> operands;
   std::vector<MeshLayout> results;
-  // Whether it leaves a matrix of weights whole along an axis that was asked to split weights.
+  // Whether it leaves a matrix of weights whole along an axis that was asked to split weights, or
+  // needs weights in another layout than an earlier plan gave them.
   bool disobeys = false;
 };
 
@@ -30,6 +31,14 @@ class OptionFinder {
   // Refuses a sharding for a name that the model lacks.
   static absl::StatusOr<OptionFinder> Create(const Module& module, const Chain& chain,
                                              const Parallelism& given);
+
+  // Where a link runs, in a module whose state an earlier plan has placed.
+  struct LinkHome {
+    int mesh = 0;
+    bool gathers_weights = false;  // As a mesh does that shards its state.
+  };
+  // By link.
+  void SetHomes(std::vector<LinkHome> homes) { homes_ = std::move(homes); }
 
   // Along the given axes of the mesh; the others have size 1. There may be none.
   std::vector<Option> OptionsOf(int link, int axes) const;
@@ -50,11 +59,15 @@ class OptionFinder {
   // The given sharding for a value or for the weight that it shows, if there is one.
   const ValueSharding* GivenFor(int value) const;
   bool Obeys(int value, const MeshLayout& layout) const;
+  // Where the weight that a link's operand shows has been placed. Null if it has not.
+  const proto::Location* HomeOf(int link, int value) const;
+  bool MovesWeights(int link, const Option& option) const;
 
   const Module& module_;
   const Chain& chain_;
   std::array<std::optional<Sharding>, kMeshAxes> sharding_;
   std::map<int, ValueSharding> given_values_;
+  std::vector<LinkHome> homes_;
   std::vector<bool> from_weights_;
   std::vector<FactorRule> rules_;  // By link.
   std::vector<std::vector<FactorRule::Part>> parts_;

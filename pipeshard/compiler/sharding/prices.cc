@@ -70,11 +70,11 @@ void Price::Add(const Price& other, double times) {
 }
 
 std::vector<PathStep> CostlySteps(const std::vector<ReshardStep>& path) {
-  std::vector<PathStep> outline;
-  outline.reserve(path.size());
+  std::vector<PathStep> steps;
+  steps.reserve(path.size());
   for (const auto& [change, after] : path)
-    outline.push_back({change.kind, change.axes, SplitAxes(after) & ~change.axes});
-  return outline;
+    steps.push_back({change.kind, change.axes, SplitAxes(after) & ~change.axes});
+  return steps;
 }
 
 double Pricer::Bytes(int value, const MeshLayout& layout) const {

@@ -26,7 +26,7 @@ struct MeshSetting {
   int64_t microbatch_rows = 1;
   StateSharding state = StateSharding::kNone;
   // The share of the ideal time that it is worth to save the ideal amount of memory.
-  double thrift = 0;
+  double memory_price = 0;
   DeviceSpec device;
   std::array<Link, 4> links;  // By MeshAxes, as one group gets them while all groups talk.
 

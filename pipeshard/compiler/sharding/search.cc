@@ -181,11 +181,11 @@ class ShardingSearch::Problem {
     };
     double least_seconds = 0;
     double least_bytes = 1;
-    for (int kind : setting.thrift > 0 ? kind_of_ : std::vector<int>()) {
+    for (int kind : setting.memory_price > 0 ? kind_of_ : std::vector<int>()) {
       least_seconds += std::ranges::min(prices.options[kind], {}, &Price::seconds).seconds();
       least_bytes += bytes_of(std::ranges::min(prices.options[kind], {}, bytes_of));
     }
-    const double byte_seconds = setting.thrift * least_seconds / least_bytes;
+    const double byte_seconds = setting.memory_price * least_seconds / least_bytes;
     const auto microbatches =
         static_cast<double>(CeilDiv(search_.step_.batch, setting.microbatch_rows));
     for (size_t kind = 0; kind < link_kinds_.size(); ++kind) {

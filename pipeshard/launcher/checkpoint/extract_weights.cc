@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <filesystem>
 
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/checkpoint/folder.h"
+#include "pipeshard/launcher/checkpoint/settings.h"
 #include "pipeshard/launcher/job.h"
 #include "pipeshard/launcher/tensors/model_folder.h"
 #include "pipeshard/launcher/tensors/model_state.h"
@@ -17,10 +19,12 @@ absl::Status Extract(const std::string& checkpoint, const std::string& path, Sav
   ASSIGN_OR_RETURN(const proto::Manifest manifest, ReadManifest(checkpoint));
   CheckpointReader reader(checkpoint, manifest);
   RETURN_IF_ERROR(reader.CheckFiles());
+  const bool has_given_weights = std::ranges::count(manifest.settings().given(), kGivenWeightsKey,
+                                                    &proto::Manifest::Fact::name) > 0;
   std::map<std::string, TensorType> types;
   for (const proto::Manifest::Tensor& tensor : manifest.tensors()) {
     if (const std::optional<DType> dtype = DTypeFromCode(tensor.saved_type())) {
-      types[tensor.name()] = {TypeToSave(*dtype, tensor.kind(), type),
+      types[tensor.name()] = {TypeToSave(*dtype, tensor.kind(), type, has_given_weights),
                               TypeInCheckpoint(tensor).shape};
     }
   }

@@ -45,6 +45,10 @@ LaunchOptions WithCheckpointSettings(LaunchOptions options) {
     if (!option->has_value() && absl::SimpleAtod(stored.values[name], &number)) *option = number;
     if (option->has_value()) checkpoints.settings.emplace(name, FormatExactly(**option));
   }
+  if (!options.weights.empty() || !options.weights_file.empty() ||
+      stored.values.contains(kGivenWeightsKey)) {
+    checkpoints.settings[kGivenWeightsKey] = "true";
+  }
   return options;
 }
 

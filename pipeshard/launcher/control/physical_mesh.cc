@@ -15,7 +15,6 @@
 #include "pipeshard/plan/query/programs.h"
 
 namespace pipeshard {
-namespace {
 
 // A host's rows for one step travel in one message.
 absl::Status CheckFeedSizes(const proto::Plan& plan) {
@@ -35,8 +34,6 @@ absl::Status CheckFeedSizes(const proto::Plan& plan) {
   return absl::OkStatus();
 }
 
-}  // namespace
-
 PhysicalMesh::PhysicalMesh(const proto::Plan& plan, int index,
                            const std::vector<DevicePlace>& places)
     : plan_(plan), index_(index) {
@@ -52,16 +49,17 @@ std::string PhysicalMesh::DescribePart(int host) const {
                       absl::StrJoin(devices, ", "), ")");
 }
 
-void PhysicalMesh::AddFeeds(const proto::Program& program, const InputValues& values,
+void PhysicalMesh::AddFeeds(const proto::Plan& plan, const proto::Program& program,
+                            const InputValues& values,
                             std::map<int, proto::RunProgramRequest>& requests) const {
   for (int position = 0; position < std::ssize(hosts_); ++position) {
     proto::RunProgramRequest::DeviceFeeds& feeds = *requests[hosts_[position]].add_feeds();
     feeds.set_device(plan_.meshes(index_).devices(position));
     for (const proto::Feed& feed : program.meshes(index_).feeds()) {
       const int64_t start =
-          FeedRows(plan_, feed, position).begin * RowBytes(plan_.inputs(feed.input()));
+          FeedRows(plan, feed, position).begin * RowBytes(plan.inputs(feed.input()));
       const auto rows =
-          values[feed.input()].bytes().subspan(start, FeedBytes(plan_, feed, position));
+          values[feed.input()].bytes().subspan(start, FeedBytes(plan, feed, position));
       absl::StrAppend(feeds.mutable_data(), AsText(rows));
     }
   }
@@ -170,20 +168,56 @@ absl::Status PhysicalMeshGroup::Connect(const proto::ConnectRequest& request) {
   return series.Wait();
 }
 
-ProgramRun PhysicalMeshGroup::StartProgram(const proto::Program& program, const InputValues& values,
+ProgramRun PhysicalMeshGroup::StartProgram(const ProgramCall& call, const InputValues& values,
                                            std::string series_name,
                                            std::map<int, proto::RunProgramRequest> requests) {
-  for (const PhysicalMesh& mesh : meshes_) mesh.AddFeeds(program, values, requests);
+  for (const PhysicalMesh& mesh : meshes_) mesh.AddFeeds(call.plan, call.program, values, requests);
   ProgramRun run;
   run.series_ = NewSeries(std::move(series_name));
   for (auto& [host, request] : requests) {
-    request.set_program(program.name());
+    request.set_program(call.program.name());
+    request.set_number(call.number);
+    request.set_continues_step(call.continues_step);
     request.set_sequence(next_sequence_);
     request.set_awaits_late_calls(true);
     run.responses_[host] = &run.series_->Send(host, work_by_host_[host], kRunProgram, request);
   }
   ++next_sequence_;
   return run;
+}
+
+absl::StatusOr<std::string> PhysicalMeshGroup::ResizeWorkspace(const std::vector<int64_t>& bytes) {
+  proto::ResizeWorkspaceRequest request;
+  request.mutable_bytes()->Assign(bytes.begin(), bytes.end());
+  TaskSeries series(client_, "reserving memory for another shape", limits_);
+  std::vector<const proto::ResizeWorkspaceResponse*> responses;
+  for (const auto& [host, work] : work_by_host_) {
+    responses.push_back(&series.Send(host, work, kResizeWorkspace, request));
+  }
+  RETURN_IF_ERROR(series.Wait());
+  for (const proto::ResizeWorkspaceResponse* response : responses) {
+    if (!response->refusal().empty()) return response->refusal();
+  }
+  return "";
+}
+
+absl::Status PhysicalMeshGroup::LoadPrograms(const proto::LoadProgramsRequest& request) {
+  TaskSeries loading(client_, "loading the programs for another shape", limits_);
+  std::vector<const proto::LoadPlanResponse*> responses;
+  for (const auto& [host, work] : work_by_host_) {
+    responses.push_back(&loading.Send(host, work, kLoadPrograms, request));
+  }
+  RETURN_IF_ERROR(loading.Wait());
+  proto::ConnectProgramsRequest meeting;
+  for (const proto::LoadPlanResponse* response : responses) {
+    const auto& keys = response->communicator_keys();
+    meeting.mutable_communicator_keys()->insert(keys.begin(), keys.end());
+  }
+  TaskSeries connecting(client_, "connecting the programs for another shape", limits_);
+  for (const auto& [host, work] : work_by_host_) {
+    connecting.Send(host, work, kConnectPrograms, meeting);
+  }
+  return connecting.Wait();
 }
 
 absl::StatusOr<Trace> PhysicalMeshGroup::BeginTrace() {

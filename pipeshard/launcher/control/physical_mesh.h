@@ -27,7 +27,7 @@ class PhysicalMesh {
   std::string DescribePart(int host) const;
 
   // Adds each device's rows to the request of its host.
-  void AddFeeds(const proto::Program& program, const InputValues& values,
+  void AddFeeds(const proto::Plan& plan, const proto::Program& program, const InputValues& values,
                 std::map<int, proto::RunProgramRequest>& requests) const;
 
  private:
@@ -61,6 +61,17 @@ struct WorkerSettings {
   Attempt attempt = {};
 };
 
+// One of the programs that the workers have loaded.
+struct ProgramCall {
+  const proto::Plan& plan;
+  const proto::Program& program;
+  int number = 0;  // These two are as in RunProgramRequest.
+  bool continues_step = false;
+};
+
+// Refuses a plan whose batches are too large for the calls to its workers.
+absl::Status CheckFeedSizes(const proto::Plan& plan);
+
 // All meshes of a plan, with the workers that they share. It must outlive its series and runs.
 class PhysicalMeshGroup {
  public:
@@ -80,9 +91,14 @@ class PhysicalMeshGroup {
 
   std::unique_ptr<TaskSeries> NewSeries(std::string name);
   // Workers run programs in the order of these calls. `requests` has the hosts' reads, if any.
-  ProgramRun StartProgram(const proto::Program& program, const InputValues& values,
+  ProgramRun StartProgram(const ProgramCall& call, const InputValues& values,
                           std::string series_name,
                           std::map<int, proto::RunProgramRequest> requests = {});
+
+  // These two are as the worker's calls of their names, and need every run to have ended. The
+  // first returns a worker's refusal, which is empty if all have room.
+  absl::StatusOr<std::string> ResizeWorkspace(const std::vector<int64_t>& bytes);
+  absl::Status LoadPrograms(const proto::LoadProgramsRequest& request);
 
   // Compares the workers' clocks with this one's, for an empty trace.
   absl::StatusOr<Trace> BeginTrace();

@@ -18,6 +18,12 @@ struct Method {
 
 inline constexpr Method<proto::LoadPlanRequest, proto::LoadPlanResponse> kLoadPlan = {"LoadPlan"};
 inline constexpr Method<proto::ConnectRequest, proto::Done> kConnect = {"Connect"};
+inline constexpr Method<proto::ResizeWorkspaceRequest, proto::ResizeWorkspaceResponse>
+    kResizeWorkspace = {"ResizeWorkspace"};
+inline constexpr Method<proto::LoadProgramsRequest, proto::LoadPlanResponse> kLoadPrograms = {
+    "LoadPrograms"};
+inline constexpr Method<proto::ConnectProgramsRequest, proto::Done> kConnectPrograms = {
+    "ConnectPrograms"};
 inline constexpr Method<proto::RunProgramRequest, proto::RunProgramResponse> kRunProgram = {
     "RunProgram"};
 inline constexpr Method<proto::StatePieces, proto::Done> kWriteState = {"WriteState"};

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "pipeshard/base/file.h"
-#include "pipeshard/launcher/providers/worker_provider.h"
+#include "pipeshard/launcher/process/waits.h"
 
 namespace pipeshard {
 

@@ -1,13 +1,13 @@
 // Where workers come from. A provider hides how they are started or found.
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "pipeshard/launcher/process/waits.h"
 #include "pipeshard/rpc/caller.h"
 
 namespace pipeshard {
@@ -15,23 +15,9 @@ namespace proto {
 class Plan;
 }
 
-// What ends a wait early.
-struct WaitLimits {
-  double timeout_seconds = 0;  // Without progress.
-  const std::atomic<bool>* cancel = nullptr;
-
-  bool cancelled() const { return cancel != nullptr && cancel->load(); }
-};
-
 struct Endpoint {
   std::string address;
   Secrets secrets;
-};
-
-// Something wrong with a worker's process.
-struct WorkerFault {
-  bool has_ended = false;   // Otherwise it is suspended, and may yet go on.
-  std::string description;  // "exited with status 3".
 };
 
 // A worker for each host of a plan, held for as long as this object lives. Thread-safe.

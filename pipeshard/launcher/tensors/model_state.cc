@@ -121,17 +121,21 @@ absl::StatusOr<Tensor> Join(const proto::State& state, Interval elements,
 
 }  // namespace
 
-DType TypeToSave(DType stored, proto::State::Kind kind, SavedType choice) {
-  const bool widens = kind == proto::State::TRAINED_WEIGHT && choice == SavedType::kFloat32;
+DType TypeToSave(DType stored, proto::State::Kind kind, SavedType choice, bool has_given_weights) {
+  const bool may_be_finer =
+      kind == proto::State::TRAINED_WEIGHT || (has_given_weights && IsFloat(stored));
+  const bool widens = may_be_finer && choice == SavedType::kFloat32;
   return widens && stored != DType::kFloat64 ? DType::kFloat32 : stored;
 }
 
-std::map<std::string, TensorType> SavedTypes(const proto::Plan& plan, SavedType choice) {
+std::map<std::string, TensorType> SavedTypes(const proto::Plan& plan, SavedType choice,
+                                             bool has_given_weights) {
   std::map<std::string, TensorType> types;
   for (const proto::State& state : plan.state()) {
     if (!state.saved()) continue;
-    types[state.name()] = {TypeToSave(StoredType(state).dtype, state.kind(), choice),
-                           ShapeOf(state)};
+    types[state.name()] = {
+        TypeToSave(StoredType(state).dtype, state.kind(), choice, has_given_weights),
+        ShapeOf(state)};
   }
   return types;
 }

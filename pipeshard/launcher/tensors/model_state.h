@@ -18,10 +18,12 @@ namespace pipeshard {
 
 class PhysicalMeshGroup;
 
-DType TypeToSave(DType stored, proto::State::Kind kind, SavedType choice);
+// With `has_given_weights`, even what does not train may hold more than the model's type can.
+DType TypeToSave(DType stored, proto::State::Kind kind, SavedType choice, bool has_given_weights);
 // The tensors of a weights file.
 std::map<std::string, TensorType> SavedTypes(const proto::Plan& plan,
-                                             SavedType choice = SavedType::kFloat32);
+                                             SavedType choice = SavedType::kFloat32,
+                                             bool has_given_weights = false);
 
 // The files that hold the model at `model_path` and its weights.
 std::vector<std::string> ModelFiles(const proto::Plan& plan, const std::string& model_path);

@@ -27,6 +27,22 @@ inline constexpr const char* kStepSetting = "@step";  // From 1; skipped steps c
 inline constexpr const char* kTrainingSetting =
     "@training";  // 1 in a training step, and otherwise 0.
 
+// The betas are given by what they lack of 1, which float32 holds far better.
+inline constexpr const char* kBeta1GapSetting = "@1-beta1";
+inline constexpr const char* kBeta2GapSetting = "@1-beta2";
+inline constexpr const char* kEpsilonSetting = "@epsilon";
+inline constexpr const char* kMomentumSetting = "@momentum";
+// For a step over several batches: 1 if a batch has one before it, 1 if it is the last, and its
+// weight in the step's mean unless its labels are counted.
+inline constexpr const char* kFollowsBatchSetting = "@follows_batch";
+inline constexpr const char* kEndsStepSetting = "@ends_step";
+inline constexpr const char* kBatchWeightSetting = "@batch_weight";
+
+// The name of an optimizer's setting or constant for a group of parameters.
+inline std::string ForGroup(const char* name, int group) {
+  return group == 0 ? name : name + (" of group " + std::to_string(group));
+}
+
 inline constexpr const char* kLabelsInput = "labels";
 inline constexpr int64_t kIgnoredLabel = -100;
 
@@ -58,7 +74,7 @@ bool IsDense(absl::Span<const int64_t> shape, absl::Span<const int64_t> strides)
 // From the first byte that a view touches to just past its last.
 Interval ByteRange(const proto::View& view);
 
-// The bytes of a mesh's buffers, after which its scratch lies, and of both.
+// The bytes of a mesh's buffers, and of those and its scratch.
 int64_t BufferBytes(const proto::Mesh& mesh);
 int64_t ArenaBytes(const proto::Mesh& mesh);
 // All that each of its devices must have free.

@@ -3,9 +3,6 @@
 #include <set>
 
 #include "absl/container/flat_hash_set.h"
-#include "pipeshard/plan/kernels/cuda_scratch.h"
-#include "pipeshard/plan/kernels/scratch.h"
-#include "pipeshard/plan/query/planned_cluster.h"
 #include "pipeshard/plan/query/programs.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/plan/verify/route_access.h"
@@ -20,8 +17,6 @@ struct TaskReach {
   void Extend(int slot, int64_t end) { ends[slot] = std::max(ends[slot], end); }
 
   std::map<int, int64_t> ends;  // By slot.
-  int64_t cpu_scratch_bytes = 0;
-  int64_t gpu_scratch_bytes = 0;
 };
 
 // How far a tiling, or one side of a route, reaches on any device.
@@ -29,11 +24,6 @@ struct Reach {
   int last_position = -1;
   int64_t end = 0;
   int64_t most_rows = 0;  // Of a tiling.
-};
-
-struct MeshKinds {
-  bool has_cpus = false;
-  bool has_gpus = false;
 };
 
 struct RouteReach {
@@ -44,8 +34,6 @@ struct RouteReach {
 TaskReach ReachOf(const proto::Task& task) {
   TaskReach reach;
   for (const proto::Kernel& kernel : task.kernels()) {
-    reach.cpu_scratch_bytes = std::max(reach.cpu_scratch_bytes, CpuScratchBytes(kernel));
-    reach.gpu_scratch_bytes = std::max(reach.gpu_scratch_bytes, ReservedCudaScratchBytes(kernel));
     for (const proto::View& view : kernel.inputs()) reach.Extend(view.slot(), ByteRange(view).end);
     for (const proto::View& view : kernel.outputs()) reach.Extend(view.slot(), ByteRange(view).end);
   }
@@ -55,8 +43,6 @@ TaskReach ReachOf(const proto::Task& task) {
 TaskReach ReachOf(const proto::TaskSet& set, const std::vector<TaskReach>& tasks) {
   TaskReach reach;
   for (const int task : std::set(set.tasks().begin(), set.tasks().end())) {
-    reach.cpu_scratch_bytes = std::max(reach.cpu_scratch_bytes, tasks[task].cpu_scratch_bytes);
-    reach.gpu_scratch_bytes = std::max(reach.gpu_scratch_bytes, tasks[task].gpu_scratch_bytes);
     for (const auto& [slot, end] : tasks[task].ends) reach.Extend(slot, end);
   }
   return reach;
@@ -80,13 +66,7 @@ Reach ReachOf(const proto::Tiling& tiling) {
 // Measures each entry of the tables once, so that an instruction costs the same on any mesh.
 class ReferenceChecker {
  public:
-  explicit ReferenceChecker(const proto::Plan& plan) : plan_(plan), kinds_(plan.meshes_size()) {
-    const std::vector<bool> gpu_hosts = GpuHosts(plan);
-    for (const DevicePlace& place : DevicePlaces(plan)) {
-      if (place.mesh < 0) continue;
-      (gpu_hosts[place.host] ? kinds_[place.mesh].has_gpus : kinds_[place.mesh].has_cpus) = true;
-    }
-  }
+  explicit ReferenceChecker(const proto::Plan& plan) : plan_(plan) {}
 
   absl::Status MeasureTables() {
     std::vector<TaskReach> tasks;
@@ -178,7 +158,7 @@ class ReferenceChecker {
     }
     switch (instruction.kind_case()) {
       case proto::Instruction::kRun:
-        return CheckRun(instruction.run(), instruction.stream(), mesh);
+        return CheckRun(instruction.run(), mesh);
       case proto::Instruction::kSend:
         return CheckTransfer(instruction.send(), mesh, /*sending=*/true);
       case proto::Instruction::kReceive:
@@ -198,7 +178,7 @@ class ReferenceChecker {
     return InvalidArgument("the instruction is of an unknown kind");
   }
 
-  absl::Status CheckRun(const proto::RunTask& run, int stream, int mesh_index) const {
+  absl::Status CheckRun(const proto::RunTask& run, int mesh_index) const {
     if (!HasIndex(plan_.task_sets(), run.task_set())) return InvalidArgument("no such task set");
     const proto::Mesh& mesh = plan_.meshes(mesh_index);
     const proto::TaskSet& set = plan_.task_sets(run.task_set());
@@ -208,16 +188,7 @@ class ReferenceChecker {
     if (set.has_stage() && plan_.stages(set.stage()).mesh() != mesh_index) {
       return InvalidArgument("stage ", set.stage(), " is on another mesh");
     }
-    const TaskReach& reach = task_sets_[run.task_set()];
-    const int64_t cpu_scratch = kinds_[mesh_index].has_cpus ? reach.cpu_scratch_bytes : 0;
-    const int64_t gpu_scratch = kinds_[mesh_index].has_gpus ? reach.gpu_scratch_bytes : 0;
-    if (std::max(cpu_scratch, gpu_scratch) > mesh.scratch_bytes()) {
-      return InvalidArgument("too little scratch");
-    }
-    if (gpu_scratch > 0 && stream != 0) {
-      return InvalidArgument("only stream 0 of a GPU may use its scratch");
-    }
-    for (const auto& [slot, end] : reach.ends) {
+    for (const auto& [slot, end] : task_sets_[run.task_set()].ends) {
       if (!HasIndex(run.buffers(), slot) || !FitsBuffer(mesh, run.buffers(slot), 0, end)) {
         return InvalidArgument("slot ", slot, " of ", Describe(set), " reaches outside its buffer");
       }
@@ -303,7 +274,6 @@ class ReferenceChecker {
   }
 
   const proto::Plan& plan_;
-  std::vector<MeshKinds> kinds_;
   std::vector<TaskReach> task_sets_;
   std::vector<RouteReach> routes_;
   std::vector<Reach> tilings_;

@@ -36,6 +36,12 @@ class CpuDevice final : public Device {
 
   std::byte* arena() const override { return arena_.get(); }
 
+  absl::StatusOr<std::byte*> ReplaceWorkspace(int64_t bytes) override {
+    workspace_.reset();
+    ASSIGN_OR_RETURN(workspace_, ReserveArena(bytes));
+    return workspace_.get();
+  }
+
   absl::Status CopyIn(absl::Span<const std::byte> host, std::byte* target) override {
     std::copy(host.begin(), host.end(), target);
     return absl::OkStatus();
@@ -59,6 +65,8 @@ class CpuDevice final : public Device {
   std::unique_ptr<Operation> PrepareTask(KernelRun kernels, TaskArguments arguments) override {
     return host_.tasks.Prepare(kernels, std::move(arguments));
   }
+
+  void ForgetUnusedTasks() override { host_.tasks.ForgetUnused(); }
 
   absl::Status FinishLoading() override { return absl::OkStatus(); }
   absl::Status Connect(const CommunicatorKeys& /*keys*/) override { return absl::OkStatus(); }
@@ -140,6 +148,7 @@ class CpuDevice final : public Device {
 
   Host& host_;
   Arena arena_;
+  Arena workspace_;
   Doorbell doorbell_;
   std::deque<CpuStream> streams_;
   int64_t next_ticket_ = 0;

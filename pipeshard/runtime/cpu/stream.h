@@ -35,6 +35,7 @@ class CpuStream final : public Stream {
   // The streams of a device share `next_ticket`.
   CpuStream(int capacity, int64_t& next_ticket);
 
+  void Reserve(int capacity) override { entries_.reserve(capacity); }
   void Enqueue(Operation& operation, const std::string& name) override;
   void Record(Event& event) override;
   void Wait(Event& event) override;

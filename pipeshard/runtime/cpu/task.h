@@ -20,15 +20,15 @@ class TaskCache {
   TaskCache();
   ~TaskCache();
 
-  // The result must not outlive the cache.
   std::unique_ptr<CpuOperation> Prepare(KernelRun kernels, TaskArguments arguments);
+  void ForgetUnused();
 
  private:
   struct Entry;
 
   std::mutex mutex_;
   // By where a run begins, and by the MeshPlace if it has tiles.
-  std::map<std::tuple<const proto::Kernel* const*, int, int, int>, std::unique_ptr<Entry>> entries_;
+  std::map<std::tuple<const proto::Kernel* const*, int, int, int>, std::shared_ptr<Entry>> entries_;
 };
 
 }  // namespace pipeshard

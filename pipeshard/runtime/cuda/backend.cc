@@ -37,6 +37,7 @@ class CudaDevice final : public Device, private CommunicatorContext {
  public:
   CudaDevice(Host& host, int gpu, GpuTraits traits)
       : host_(host),
+        gpu_(gpu),
         holdings_(std::make_unique<Holdings>(gpu, traits)),
         doorbell_(host.options().cores_are_shared ? std::chrono::microseconds(0) : kDoorbellSpin),
         streams_(holdings_->resources),
@@ -59,6 +60,20 @@ class CudaDevice final : public Device, private CommunicatorContext {
   }
 
   std::byte* arena() const override { return arena_; }
+
+  absl::StatusOr<std::byte*> ReplaceWorkspace(int64_t bytes) override {
+    RETURN_IF_ERROR(copier_->Flush());
+    if (workspace_ != nullptr)
+      RETURN_IF_ERROR(resources().Free(std::exchange(workspace_, nullptr)));
+    const absl::StatusOr<std::byte*> memory = resources().AllocateOnDevice(bytes);
+    if (!memory.ok()) {
+      cudaGetLastError();  // Or the check of the next launch would find it.
+      return ExplainShortage(memory.status(), gpu_, bytes);
+    }
+    workspace_ = *memory;
+    RETURN_IF_ERROR(copier_->Clear(workspace_, bytes));
+    return workspace_;
+  }
 
   absl::Status CopyIn(absl::Span<const std::byte> host, std::byte* target) override {
     return copier_->In(host, target);
@@ -86,8 +101,14 @@ class CudaDevice final : public Device, private CommunicatorContext {
       if (task.ok()) return *std::move(task);
       error_ = task.status();
     }
-    return std::make_unique<TaskOperation>(no_kernels_, std::vector<TaskOperation::Piece>(),
+    return std::make_unique<TaskOperation>(std::make_shared<Kernels>(),
+                                           std::vector<TaskOperation::Piece>(),
                                            /*first_reporter=*/0);
+  }
+
+  void ForgetUnusedTasks() override {
+    error_.Update(resources().MakeCurrent());
+    holdings_->tasks.ForgetUnused();
   }
 
   absl::Status FinishLoading() override {
@@ -169,15 +190,16 @@ class CudaDevice final : public Device, private CommunicatorContext {
   }
 
   Host& host_;
+  const int gpu_;
   std::unique_ptr<Holdings> holdings_;
   std::byte* arena_ = nullptr;
+  std::byte* workspace_ = nullptr;
   std::byte* fault_ = nullptr;
   std::unique_ptr<Copier> copier_;
   Doorbell doorbell_;
   StreamSet streams_;
   NcclRanks nccl_;
   bool uses_nccl_ = false;
-  const Kernels no_kernels_;
   absl::Status error_;
   std::atomic<bool> aborted_ = false;
 };

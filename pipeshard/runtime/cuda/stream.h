@@ -54,6 +54,7 @@ class CudaStream final : public Stream {
   CudaStream(int capacity, int64_t& next_ticket);
   absl::Status Open(Resources& resources, bool urgent);
 
+  void Reserve(int capacity) override { entries_.reserve(capacity); }
   void Enqueue(Operation& operation, const std::string& name) override;
   void Record(Event& event) override;
   void Wait(Event& event) override;

@@ -94,14 +94,15 @@ absl::StatusOr<CudaOperation::Step> TaskOperation::Advance(cudaStream_t stream) 
 
 absl::Status TaskOperation::DescribeFault(const Fault& fault) const {
   const int index = fault.reporter - first_reporter_;
-  if (index < 0 || index >= std::ssize(kernels_)) return absl::OkStatus();
-  return kernels_[index]->DescribeFault(fault);
+  if (index < 0 || index >= std::ssize(*kernels_)) return absl::OkStatus();
+  return (*kernels_)[index]->DescribeFault(fault);
 }
 
 absl::StatusOr<std::unique_ptr<TaskOperation>> TaskCache::Prepare(KernelRun kernels,
                                                                   const TaskArguments& arguments,
                                                                   Fault* fault) {
-  ASSIGN_OR_RETURN(const Kernels* prepared, KernelsOf(kernels, arguments.place));
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Kernels> prepared,
+                   KernelsOf(kernels, arguments.place));
   const int first_reporter = next_reporter_;
   ScratchRing scratch(kernels, arguments.scratch);
   std::vector<BoundKernel> bound;
@@ -121,20 +122,29 @@ absl::StatusOr<std::unique_ptr<TaskOperation>> TaskCache::Prepare(KernelRun kern
                                                 ? GraphOf(kernels.subspan(first, size), some)
                                                 : PlainPiece(some, arguments.slots));
   }
-  return std::make_unique<TaskOperation>(*prepared, std::move(pieces), first_reporter);
+  return std::make_unique<TaskOperation>(prepared, std::move(pieces), first_reporter);
 }
 
-absl::StatusOr<const Kernels*> TaskCache::KernelsOf(KernelRun kernels, const MeshPlace& given) {
+// A graph is known by the address of its first kernel, so it must not outlast that.
+void TaskCache::ForgetUnused() {
+  const auto is_unused = [](const auto& entry) { return entry.second.use_count() == 1; };
+  std::erase_if(graphs_, is_unused);
+  std::erase_if(prepared_, is_unused);
+}
+
+absl::StatusOr<std::shared_ptr<const Kernels>> TaskCache::KernelsOf(KernelRun kernels,
+                                                                    const MeshPlace& given) {
   const bool has_tiles = std::ranges::any_of(
       kernels, [](const proto::Kernel* kernel) { return TilesOf(*kernel) != nullptr; });
   const MeshPlace place = has_tiles ? given : MeshPlace();
-  Kernels& prepared =
+  std::shared_ptr<Kernels>& prepared =
       prepared_[{kernels.data(), kernels.size(), place.devices, place.columns, place.position}];
-  while (prepared.size() < kernels.size()) {
-    ASSIGN_OR_RETURN(auto kernel, PrepareCudaKernel(*kernels[prepared.size()], place, context_));
-    prepared.push_back(std::move(kernel));
+  if (prepared == nullptr) prepared = std::make_shared<Kernels>();
+  while (prepared->size() < kernels.size()) {
+    ASSIGN_OR_RETURN(auto kernel, PrepareCudaKernel(*kernels[prepared->size()], place, context_));
+    prepared->push_back(std::move(kernel));
   }
-  return &prepared;
+  return prepared;
 }
 
 absl::StatusOr<TaskOperation::Piece> TaskCache::GraphOf(KernelRun kernels,
@@ -146,9 +156,9 @@ absl::StatusOr<TaskOperation::Piece> TaskCache::GraphOf(KernelRun kernels,
       ASSIGN_OR_RETURN(capturing_stream_, resources_.CreateStream(/*urgent=*/false));
     }
     ASSIGN_OR_RETURN(KernelGraph graph, KernelGraph::Capture(bound, capturing_stream_));
-    found = graphs_.emplace(std::move(key), std::move(graph)).first;
+    found = graphs_.emplace(std::move(key), std::make_shared<KernelGraph>(std::move(graph))).first;
   }
-  return [&graph = found->second](cudaStream_t stream) { return graph.Launch(stream); };
+  return [graph = found->second](cudaStream_t stream) { return graph->Launch(stream); };
 }
 
 }  // namespace pipeshard::cuda

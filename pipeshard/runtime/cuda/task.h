@@ -22,8 +22,9 @@ class TaskOperation final : public CudaOperation {
   using Piece = std::function<absl::Status(cudaStream_t)>;
 
   // Its kernels report faults under the numbers from `first_reporter` on.
-  TaskOperation(const Kernels& kernels, std::vector<Piece> pieces, int first_reporter)
-      : kernels_(kernels), pieces_(std::move(pieces)), first_reporter_(first_reporter) {}
+  TaskOperation(std::shared_ptr<const Kernels> kernels, std::vector<Piece> pieces,
+                int first_reporter)
+      : kernels_(std::move(kernels)), pieces_(std::move(pieces)), first_reporter_(first_reporter) {}
 
   Kind kind() const override { return Kind::kKernels; }
   absl::StatusOr<Step> Advance(cudaStream_t stream) override;
@@ -33,7 +34,7 @@ class TaskOperation final : public CudaOperation {
   absl::Status DescribeFault(const Fault& fault) const;
 
  private:
-  const Kernels& kernels_;
+  const std::shared_ptr<const Kernels> kernels_;
   const std::vector<Piece> pieces_;
   const int first_reporter_;
   size_t next_ = 0;
@@ -50,10 +51,12 @@ class TaskCache {
   absl::StatusOr<std::unique_ptr<TaskOperation>> Prepare(KernelRun kernels,
                                                          const TaskArguments& arguments,
                                                          Fault* fault);
+  void ForgetUnused();
   std::vector<std::string> notes() const { return context_.notes(); }
 
  private:
-  absl::StatusOr<const Kernels*> KernelsOf(KernelRun kernels, const MeshPlace& given);
+  absl::StatusOr<std::shared_ptr<const Kernels>> KernelsOf(KernelRun kernels,
+                                                           const MeshPlace& given);
   absl::StatusOr<TaskOperation::Piece> GraphOf(KernelRun kernels,
                                                absl::Span<const BoundKernel> bound);
 
@@ -61,9 +64,11 @@ class TaskCache {
   KernelContext context_;
   cudaStream_t capturing_stream_ = nullptr;
   // By the run, and by the MeshPlace if it has tiles.
-  std::map<std::tuple<const proto::Kernel* const*, size_t, int, int, int>, Kernels> prepared_;
+  std::map<std::tuple<const proto::Kernel* const*, size_t, int, int, int>, std::shared_ptr<Kernels>>
+      prepared_;
   // By the first kernel, and all that the kernels use of their arguments.
-  std::map<std::pair<const CudaKernel*, std::vector<int64_t>>, KernelGraph> graphs_;
+  std::map<std::pair<const CudaKernel*, std::vector<int64_t>>, std::shared_ptr<KernelGraph>>
+      graphs_;
   int next_reporter_ = 1;
 };
 

@@ -8,11 +8,12 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/system/cores.h"
 #include "pipeshard/base/units.h"
+#include "pipeshard/plan/query/memory_regions.h"
 #include "pipeshard/plan/query/plan_access.h"
 #include "pipeshard/plan/query/planned_cluster.h"
 #include "pipeshard/plan/query/programs.h"
 #include "pipeshard/plan/state/state_tile.h"
-#include "pipeshard/runtime/executor/loaded_device.h"
+#include "pipeshard/runtime/executor/prepared_programs.h"
 #include "pipeshard/runtime/executor/thread_team.h"
 #include "pipeshard/runtime/stall_detector.h"
 
@@ -25,6 +26,18 @@ constexpr std::chrono::milliseconds kStopGrace(500);
 constexpr size_t kMaxDevicesInMessage = 8;
 constexpr int64_t kStepsPerTimedStep = 4;
 constexpr const char* kSilentThread = "its thread does not respond";
+constexpr int kNoPlan = -1;
+
+// As far as it takes for the plan's accesses to stay inside the devices' memory.
+absl::Status CheckSharesState(const proto::Plan& plan, const proto::Plan& first) {
+  const auto shares = [](const proto::Mesh& own, const proto::Mesh& other) {
+    const std::vector<int64_t> shared = StateBufferSizes(other);
+    return std::ranges::equal(own.devices(), other.devices()) && own.columns() == other.columns() &&
+           std::ranges::mismatch(shared, StateBufferSizes(own)).in1 == shared.end();
+  };
+  if (std::ranges::equal(plan.meshes(), first.meshes(), shares)) return absl::OkStatus();
+  return InvalidArgument("the programs are for other meshes or other state than the job's");
+}
 
 }  // namespace
 
@@ -53,7 +66,8 @@ Executor::Executor(Plan plan, ExecutorOptions options)
     : plan_owner_(std::move(plan)),
       plan_(PlanAccess::Message(plan_owner_)),
       options_(std::move(options)),
-      places_(DevicePlaces(plan_)) {
+      places_(DevicePlaces(plan_)),
+      group_ids_(plan_) {
   for (int id = 0; id < std::ssize(places_); ++id) {
     const DevicePlace& place = places_[id];
     if (place.host == options_.host && place.mesh >= 0) slots_.push_back({id, place});
@@ -64,47 +78,124 @@ Executor::Executor(Plan plan, ExecutorOptions options)
 Executor::~Executor() {
   if (threads_ == nullptr) return;
   threads_->Wait();
-  threads_->Start([this](int index) { slots_[index].loaded.reset(); });
+  threads_->Start([this](int index) {
+    Slot& slot = slots_[index];
+    if (slot.own != nullptr) slot.own->CloseCommunicators();
+    slot.programs.clear();
+    slot.own.reset();
+  });
   threads_.reset();
 }
 
 absl::Status Executor::LoadDevices(Backend& backend) {
   ASSIGN_OR_RETURN(threads_, At(absl::StrCat("host ", options_.host),
                                 ThreadTeam::Create(static_cast<int>(slots_.size()))));
-  const int64_t working_devices =
-      std::ranges::count_if(places_, [](const DevicePlace& place) { return place.mesh >= 0; });
-  const int64_t traced_entries = std::max<int64_t>(options_.traced_spans, 0) / working_devices;
   const std::vector<bool> gpu_hosts = GpuHosts(plan_);
   const bool pins = !gpu_hosts[options_.host] && options_.cores.size() == slots_.size();
-  threads_->Start([&](int index) {
-    if (pins) KeepThreadOnCore(options_.cores[index]);
-    Slot& slot = slots_[index];
-    auto loaded = LoadedDevice::Load(plan_, places_, gpu_hosts, slot.id, backend,
-                                     {traced_entries, options_.traces_kernels});
-    slot.outcome = loaded.status();
-    if (loaded.ok()) slot.loaded = *std::move(loaded);
-  });
+  RETURN_IF_ERROR(ChangePrograms([&](Slot& slot) -> absl::Status {
+    if (pins) KeepThreadOnCore(options_.cores[&slot - slots_.data()]);
+    ASSIGN_OR_RETURN(slot.own, JobDevice::Create(plan_, places_, gpu_hosts, slot.id, backend));
+    return absl::OkStatus();
+  }));
+  loaded_.emplace(0, plan_owner_);
+  return Prepare(0, plan_);
+}
+
+absl::Status Executor::ChangePrograms(absl::FunctionRef<absl::Status(Slot&)> work) {
+  const auto set_changing = [this](bool is_changing) {
+    const std::lock_guard lock(mutex_);
+    is_changing_programs_ = is_changing;
+  };
+  std::vector<absl::Status> outcomes(slots_.size());
+  set_changing(true);
+  threads_->Start([&](int index) { outcomes[index] = work(slots_[index]); });
   threads_->Wait();
-  for (const Slot& slot : slots_) RETURN_IF_ERROR(At(PlaceOf(slot), slot.outcome));
+  set_changing(false);
+  for (size_t i = 0; i < slots_.size(); ++i) RETURN_IF_ERROR(At(PlaceOf(slots_[i]), outcomes[i]));
   return absl::OkStatus();
+}
+
+absl::Status Executor::Prepare(int number, const proto::Plan& plan) {
+  const int64_t working_devices =
+      std::ranges::count_if(places_, [](const DevicePlace& place) { return place.mesh >= 0; });
+  const PreparedPrograms::Tracing tracing = {
+      std::max<int64_t>(options_.traced_spans, 0) / working_devices,
+      number == 0 && options_.traces_kernels};
+  const std::vector<int> ids = group_ids_.Of(plan);
+  return ChangePrograms([&](Slot& slot) -> absl::Status {
+    ASSIGN_OR_RETURN(auto programs, PreparedPrograms::Create(plan, ids, *slot.own, tracing));
+    slot.programs[number] = std::move(programs);
+    return absl::OkStatus();
+  });
+}
+
+// The back end forgets a plan's tasks before the plan ends, since it knows them by their addresses.
+absl::Status Executor::Drop(const std::vector<int>& numbers) {
+  RETURN_IF_ERROR(ChangePrograms([&](Slot& slot) {
+    for (const int number : numbers) slot.programs.erase(number);
+    slot.own->device().ForgetUnusedTasks();
+    return absl::OkStatus();
+  }));
+  for (const int number : numbers) loaded_.erase(number);
+  active_ = kNoPlan;
+  return absl::OkStatus();
+}
+
+absl::Status Executor::ResizeWorkspace(absl::Span<const int64_t> bytes) {
+  RETURN_IF_ERROR(error());
+  if (std::ssize(bytes) != plan_.meshes_size()) return InvalidArgument("each mesh needs a size");
+  std::vector<int> all;
+  all.reserve(loaded_.size());
+  for (const auto& [number, plan] : loaded_) all.push_back(number);
+  RETURN_IF_ERROR(Drop(all));
+  return ChangePrograms(
+      [&](Slot& slot) { return slot.own->ResizeWorkspace(bytes[slot.place.mesh]); });
+}
+
+absl::Status Executor::LoadPrograms(int number, const std::optional<Plan>& plan,
+                                    absl::Span<const int> dropped) {
+  const auto load = [&]() -> absl::Status {
+    RETURN_IF_ERROR(error());
+    if (number < 0 || loaded_.contains(number) || plan.has_value() != (number > 0)) {
+      return InvalidArgument("programs cannot be loaded as number ", number);
+    }
+    if (plan) RETURN_IF_ERROR(CheckSharesState(PlanAccess::Message(*plan), plan_));
+    RETURN_IF_ERROR(Drop({dropped.begin(), dropped.end()}));
+    const Plan& kept = loaded_.emplace(number, plan.value_or(plan_owner_)).first->second;
+    return Prepare(number, PlanAccess::Message(kept));
+  };
+  const absl::Status status = load();
+  return status.ok() ? status : Abort(status);
+}
+
+absl::Status Executor::Activate(int number) {
+  if (!loaded_.contains(number)) return InvalidArgument("no programs have number ", number);
+  if (std::exchange(active_, number) == number) return absl::OkStatus();
+  for (const Slot& slot : slots_) RETURN_IF_ERROR(slot.programs.at(number)->WriteConstants());
+  return absl::OkStatus();
+}
+
+const proto::Plan& Executor::active_plan() const {
+  return PlanAccess::Message(loaded_.at(active_));
 }
 
 absl::Status Executor::Connect(CommunicatorKeys keys, absl::FunctionRef<bool()> is_cancelled) {
   RETURN_IF_ERROR(error());
   keys_ = std::move(keys);
   MarkBusy();
-  threads_->Start([this](int index) {
-    Conclude(slots_[index], slots_[index].loaded->device().Connect(keys_));
-  });
+  threads_->Start(
+      [this](int index) { Conclude(slots_[index], slots_[index].own->device().Connect(keys_)); });
   Watch(is_cancelled);
   return error();
 }
 
 absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
                                                         absl::Span<const DeviceFeeds> feeds,
-                                                        absl::FunctionRef<bool()> is_cancelled) {
+                                                        absl::FunctionRef<bool()> is_cancelled,
+                                                        const RunOptions& run) {
   RETURN_IF_ERROR(error());
-  const auto& programs = plan_.programs();
+  if (const absl::Status active = Activate(run.number); !active.ok()) return Abort(active);
+  const auto& programs = active_plan().programs();
   const auto program = std::find_if(programs.begin(), programs.end(),
                                     [&](const auto& each) { return each.name() == name; });
   if (program == programs.end()) {
@@ -112,11 +203,11 @@ absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
   }
   if (const absl::Status fed = CopyFeeds(*program, feeds); !fed.ok()) return Abort(fed);
   is_timed_ = false;
-  if (name == ProgramOfSteps(plan_).name()) BeginStep();
+  if (name == ProgramOfSteps(plan_).name()) BeginStep(run);
   MarkBusy();
   // The closure is small enough for std::function to hold without allocating.
   threads_->Start([this, number = static_cast<int>(program - programs.begin())](int index) {
-    Conclude(slots_[index], slots_[index].loaded->Run(number, is_timed_));
+    Conclude(slots_[index], slots_[index].programs.at(active_)->Run(number, is_timed_));
   });
   Watch(is_cancelled);
   RETURN_IF_ERROR(error());
@@ -147,37 +238,44 @@ absl::Status Executor::CopyFeeds(const proto::Program& program, const Slot& slot
                                  absl::Span<const std::byte> bytes) {
   const auto& feeds = program.meshes(slot.place.mesh).feeds();
   int64_t needed = 0;
-  for (const proto::Feed& feed : feeds) needed += FeedBytes(plan_, feed, slot.place.position);
+  for (const proto::Feed& feed : feeds)
+    needed += FeedBytes(active_plan(), feed, slot.place.position);
   if (needed != std::ssize(bytes)) {
     return InvalidArgument("program ", program.name(), " needs ", needed,
                            " bytes of feeds and got ", bytes.size());
   }
   for (const proto::Feed& feed : feeds) {
-    const int64_t size = FeedBytes(plan_, feed, slot.place.position);
-    RETURN_IF_ERROR(
-        slot.loaded->device().CopyIn(bytes.first(size), slot.loaded->Address(feed.buffer())));
+    const int64_t size = FeedBytes(active_plan(), feed, slot.place.position);
+    RETURN_IF_ERROR(slot.own->device().CopyIn(bytes.first(size),
+                                              slot.programs.at(active_)->Address(feed.buffer())));
     bytes.remove_prefix(size);
   }
   return absl::OkStatus();
 }
 
-void Executor::BeginStep() {
+void Executor::BeginStep(const RunOptions& run) {
   const std::lock_guard lock(mutex_);
-  is_timed_ = ++steps_ % kStepsPerTimedStep == 0;
-  for (const Slot& slot : slots_) slot.loaded->trace().Clear();
+  if (!run.continues_step) ++steps_;
+  is_timed_ = run.number == 0 && steps_ % kStepsPerTimedStep == 0;
+  for (const Slot& slot : slots_) {
+    if (slot.programs.contains(0)) slot.programs.at(0)->trace().Clear();
+  }
 }
 
 std::map<int, double> Executor::ComputeSeconds() const {
   std::map<int, double> seconds;
   if (!is_timed_) return seconds;
-  for (const Slot& slot : slots_) seconds[slot.id] = slot.loaded->ComputeSeconds();
+  for (const Slot& slot : slots_) seconds[slot.id] = slot.programs.at(0)->ComputeSeconds();
   return seconds;
 }
 
 TracedStep Executor::ReadTrace() const {
   const std::lock_guard lock(mutex_);
   TracedStep trace = {.step = steps_};
-  for (const Slot& slot : slots_) slot.loaded->trace().Read(slot.id, trace.spans);
+  if (is_changing_programs_) return trace;
+  for (const Slot& slot : slots_) {
+    if (slot.programs.contains(0)) slot.programs.at(0)->trace().Read(slot.id, trace.spans);
+  }
   return trace;
 }
 
@@ -211,7 +309,7 @@ void Executor::TimeOut() {
       "host ", options_.host, ": nothing moved for ", FormatSeconds(options_.timeout_seconds)));
   std::vector<const std::string*> running;
   running.reserve(slots_.size());
-  for (const Slot& slot : slots_) running.push_back(slot.loaded->device().running());
+  for (const Slot& slot : slots_) running.push_back(slot.own->device().running());
   if (Abort(timeout) != timeout) return;
   threads_->WaitFor(kAbortGrace);
 
@@ -245,8 +343,8 @@ absl::Status Executor::ReadFetches(const proto::Program& program) {
       if (slot.place.mesh != at.mesh() || slot.place.position != 0) continue;
       float& value = fetched_.emplace_back(Fetched{fetch.name()}).value;
       RETURN_IF_ERROR(
-          slot.loaded->device().CopyOut(slot.loaded->Address(at.buffer(), at.offset()),
-                                        {reinterpret_cast<std::byte*>(&value), sizeof(value)}));
+          slot.own->device().CopyOut(slot.programs.at(active_)->Address(at.buffer(), at.offset()),
+                                     {reinterpret_cast<std::byte*>(&value), sizeof(value)}));
     }
   }
   return absl::OkStatus();
@@ -257,28 +355,28 @@ absl::StatusOr<std::string> Executor::ReadYield(int device, int yield) const {
   if (slot == slots_.end() || slot->id != device) {
     return InvalidArgument("host ", options_.host, " has no working device ", device);
   }
-  const auto& yields = ProgramOfSteps(plan_).meshes(slot->place.mesh).yields();
+  const auto& yields = ProgramOfSteps(active_plan()).meshes(slot->place.mesh).yields();
   if (yield < 0 || yield >= yields.size()) {
     return InvalidArgument(PlaceOf(*slot), ": there is no yield ", yield);
   }
-  std::string bytes(YieldBytes(plan_, yields[yield], slot->place.position), '\0');
-  RETURN_IF_ERROR(slot->loaded->device().CopyOut(slot->loaded->Address(yields[yield].buffer()),
-                                                 AsWritableBytes(bytes)));
+  std::string bytes(YieldBytes(active_plan(), yields[yield], slot->place.position), '\0');
+  RETURN_IF_ERROR(slot->own->device().CopyOut(
+      slot->programs.at(active_)->Address(yields[yield].buffer()), AsWritableBytes(bytes)));
   return bytes;
 }
 
-LoadedDevice* Executor::FindHolder(const TileId& tile) const {
+JobDevice* Executor::FindHolder(const TileId& tile) const {
   const auto& locations = plan_.state(tile.state).locations();
   if (tile.location < 0 || tile.location >= locations.size()) return nullptr;
   const auto& devices = plan_.meshes(locations[tile.location].mesh()).devices();
   if (tile.position < 0 || tile.position >= devices.size()) return nullptr;
   const auto slot = std::ranges::lower_bound(slots_, devices[tile.position], {}, &Slot::id);
-  return slot != slots_.end() && slot->id == devices[tile.position] ? slot->loaded.get() : nullptr;
+  return slot != slots_.end() && slot->id == devices[tile.position] ? slot->own.get() : nullptr;
 }
 
 std::byte* Executor::AddressOf(const TileId& tile, int64_t offset) const {
   const proto::Location& at = plan_.state(tile.state).locations(tile.location);
-  return FindHolder(tile)->Address(at.buffer(), at.offset() + offset);
+  return FindHolder(tile)->StateAddress(at) + offset;
 }
 
 absl::Status Executor::CheckStateRange(const TileId& tile, int64_t offset, int64_t bytes) const {
@@ -317,7 +415,7 @@ absl::Status Executor::Abort(const absl::Status& error) {
   const std::lock_guard lock(mutex_);
   if (error_.ok()) {
     error_ = error;
-    for (const Slot& slot : slots_) slot.loaded->device().Abort();
+    for (const Slot& slot : slots_) slot.own->device().Abort();
   }
   return error_;
 }
@@ -330,7 +428,7 @@ std::vector<std::string> Executor::Stop() {
   for (const Slot& slot : slots_) {
     std::string state(slot.outcome.message());
     if (slot.is_busy) {
-      const std::string* running = slot.loaded->device().running();
+      const std::string* running = slot.own->device().running();
       state = running != nullptr ? *running + " is still in a kernel" : kSilentThread;
     }
     if (!state.empty()) lines.push_back(absl::StrCat(PlaceOf(slot), ": ", state));
@@ -341,14 +439,14 @@ std::vector<std::string> Executor::Stop() {
 std::set<std::string> Executor::notes() const {
   std::set<std::string> notes;
   for (const Slot& slot : slots_) {
-    for (std::string& note : slot.loaded->device().notes()) notes.insert(std::move(note));
+    for (std::string& note : slot.own->device().notes()) notes.insert(std::move(note));
   }
   return notes;
 }
 
 int64_t Executor::progress() const {
   int64_t sum = 0;
-  for (const Slot& slot : slots_) sum += slot.loaded->device().progress();
+  for (const Slot& slot : slots_) sum += slot.own->device().progress();
   return sum;
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -12,10 +13,12 @@
 #include "pipeshard/plan/plan.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/executor/device_trace.h"
+#include "pipeshard/runtime/executor/plan_communication.h"
 
 namespace pipeshard {
 
-class LoadedDevice;
+class JobDevice;
+class PreparedPrograms;
 class ThreadTeam;
 
 struct ExecutorOptions {
@@ -57,8 +60,13 @@ struct Fetched {
   float value = 0;
 };
 
-// Runs one host's part of a plan, with a thread for each device that is not idle. Only Abort,
-// Stop, progress, error and ReadTrace may be called during another call.
+struct RunOptions {
+  int number = 0;               // Of the plan, as for Executor::LoadPrograms.
+  bool continues_step = false;  // Whether it is a later batch of the step before it.
+};
+
+// Runs one host's part of a job's plans, with a thread for each device that is not idle. Only
+// Abort, Stop, progress, error and ReadTrace may be called during another call.
 class Executor {
  public:
   // The back end must outlive the executor.
@@ -66,7 +74,16 @@ class Executor {
                                                         ExecutorOptions options);
   ~Executor();
 
-  // Connects the devices' communicators, once and before the first run, under a run's deadline.
+  // Drops all programs, and gives each device a workspace of its mesh's size. After a refusal,
+  // which is not final, only this call can load programs again.
+  absl::Status ResizeWorkspace(absl::Span<const int64_t> bytes);
+  // Prepares the programs of a plan from PlanSource::LowerFor under a new number above 0, or those
+  // of the first plan under 0. Every host must load the same plans in the same order. An error is
+  // final.
+  absl::Status LoadPrograms(int number, const std::optional<Plan>& plan,
+                            absl::Span<const int> dropped);
+
+  // Connects the devices' communicators, between loading and running, under a run's deadline.
   // `keys` has those of all hosts, and the network must be connected. An error is final.
   absl::Status Connect(CommunicatorKeys keys, absl::FunctionRef<bool()> is_cancelled);
 
@@ -75,10 +92,11 @@ class Executor {
   // the hosts are then out of step and state may be half updated. A run allocates nothing.
   absl::StatusOr<absl::Span<const Fetched>> Run(absl::string_view program,
                                                 absl::Span<const DeviceFeeds> feeds,
-                                                absl::FunctionRef<bool()> is_cancelled);
+                                                absl::FunctionRef<bool()> is_cancelled,
+                                                const RunOptions& run = {});
 
   // The seconds for which each device's kernels ran, by device, if the latest run was timed. Every
-  // few steps are, but not the first.
+  // few steps of the first plan are, but not the first step.
   std::map<int, double> ComputeSeconds() const;
 
   // What a device has for one of its mesh's yields, after a run of the infer program.
@@ -89,7 +107,8 @@ class Executor {
   absl::Status WriteState(const TileId& tile, int64_t offset, absl::Span<const std::byte> bytes);
   absl::Status ReadState(const TileId& tile, int64_t offset, absl::Span<std::byte> bytes);
 
-  // The latest step, as far as it has come. It also works after an error.
+  // The latest step, as far as it has come, if it is one of the first plan. It also works after an
+  // error.
   TracedStep ReadTrace() const;
 
   const proto::Plan& plan() const { return plan_; }
@@ -99,7 +118,7 @@ class Executor {
   // Aborts, and returns a line on each device that had not finished: what it was at, and whom it
   // waited for. It takes at most half a second.
   std::vector<std::string> Stop();
-  // Those of its devices, once each. For after Load, before anything runs.
+  // Those of its devices, once each. For after loading, before anything runs.
   std::set<std::string> notes() const;
   // The kernels and transfers that this host's devices have finished.
   int64_t progress() const;
@@ -110,7 +129,8 @@ class Executor {
   struct Slot {
     int id = 0;
     DevicePlace place;
-    std::unique_ptr<LoadedDevice> loaded;
+    std::unique_ptr<JobDevice> own;
+    std::map<int, std::unique_ptr<PreparedPrograms>> programs;  // By number.
     // Both are of the latest run, and under mutex_.
     absl::Status outcome;
     bool is_busy = false;
@@ -119,10 +139,16 @@ class Executor {
   Executor(Plan plan, ExecutorOptions options);
 
   absl::Status LoadDevices(Backend& backend);
+  // Runs `work` on each device's thread, while nothing else may read the slots' programs.
+  absl::Status ChangePrograms(absl::FunctionRef<absl::Status(Slot&)> work);
+  absl::Status Prepare(int number, const proto::Plan& plan);
+  absl::Status Drop(const std::vector<int>& numbers);
+  absl::Status Activate(int number);
+  const proto::Plan& active_plan() const;
   // Null if the tile does not exist, or is on another host.
-  LoadedDevice* FindHolder(const TileId& tile) const;
+  JobDevice* FindHolder(const TileId& tile) const;
   std::byte* AddressOf(const TileId& tile, int64_t offset) const;
-  void BeginStep();
+  void BeginStep(const RunOptions& run);
   absl::Status CopyFeeds(const proto::Program& program, absl::Span<const DeviceFeeds> feeds);
   absl::Status CopyFeeds(const proto::Program& program, const Slot& slot,
                          absl::Span<const std::byte> bytes);
@@ -138,6 +164,9 @@ class Executor {
   const ExecutorOptions options_;
   const std::vector<DevicePlace> places_;
   std::vector<Slot> slots_;  // In the order of their ids.
+  GroupIds group_ids_;
+  std::map<int, Plan> loaded_;  // By number.
+  int active_ = 0;              // The number of the plan that ran last.
   std::vector<Fetched> fetched_;
   CommunicatorKeys keys_;  // A device may still read them after Connect has given up on it.
   bool is_timed_ = false;  // The latest run.
@@ -146,6 +175,7 @@ class Executor {
   mutable std::mutex mutex_;
   absl::Status error_;
   int64_t steps_ = 0;
+  bool is_changing_programs_ = false;
 };
 
 }  // namespace pipeshard

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "pipeshard/plan/group_collective.h"
+
 namespace pipeshard {
 
 int MeshCommunicatorId(const proto::Plan& plan, int first_device, proto::MeshAxes axes,
@@ -13,6 +15,23 @@ int MeshCommunicatorId(const proto::Plan& plan, int first_device, proto::MeshAxe
 int CountCommunicators(const proto::Plan& plan) {
   const int devices = std::reduce(plan.devices_per_host().begin(), plan.devices_per_host().end());
   return MeshCommunicatorId(plan, devices, proto::NO_AXIS, 0);
+}
+
+GroupIds::GroupIds(const proto::Plan& first) {
+  Of(first);
+  next_ = CountCommunicators(first) + kMaxJobCommunicators;
+}
+
+std::vector<int> GroupIds::Of(const proto::Plan& plan) {
+  std::map<std::vector<int>, int> counts;
+  std::vector<int> ids;
+  for (const proto::Group& group : plan.groups()) {
+    const std::vector<int> meshes(group.meshes().begin(), group.meshes().end());
+    const auto [entry, is_new] = ids_.try_emplace({meshes, counts[meshes]++}, next_);
+    if (is_new) ++next_;
+    ids.push_back(entry->second);
+  }
+  return ids;
 }
 
 Collective CollectiveOf(const proto::Kernel& kernel, const MeshPlace& place,

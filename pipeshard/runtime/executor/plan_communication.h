@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <vector>
 
 #include "absl/types/span.h"
@@ -14,8 +15,23 @@ namespace pipeshard {
 // of each group inside a mesh, so that no stream queues behind another. The group is named by its
 // axes and its first device.
 int MeshCommunicatorId(const proto::Plan& plan, int first_device, proto::MeshAxes axes, int stream);
-// Other users of the plan's back end must begin here.
+// The job's own communicators begin here.
 int CountCommunicators(const proto::Plan& plan);
+
+// The groups of a job's later plans share the communicators of equal earlier ones, or else get ids
+// after the job's own. Hosts that are shown the same plans in the same order agree.
+class GroupIds {
+ public:
+  explicit GroupIds(const proto::Plan& first);
+
+  // By group.
+  std::vector<int> Of(const proto::Plan& plan);
+
+ private:
+  // By the meshes, and by how many groups before it in its plan have them too.
+  std::map<std::pair<std::vector<int>, int>, int> ids_;
+  int next_ = 0;
+};
 
 // A collective kernel, for the device at `place`, whose slots begin at those addresses.
 Collective CollectiveOf(const proto::Kernel& kernel, const MeshPlace& place,

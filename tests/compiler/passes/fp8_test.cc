@@ -42,6 +42,8 @@ class OneProduct {
   // Every element of x and of the labels is the given number.
   void Step(double x, double label) {
     inputs_ = {{"x", x}, {kLabelsInput, label}};
+    for (const char* name : {kBeta1GapSetting, kBeta2GapSetting, kEpsilonSetting})
+      inputs_[name] = 1;
     Assign(&StateEntry::updated);
   }
 

@@ -45,7 +45,7 @@ int NamedValue(const Module& module, const std::string& name) {
 }
 
 // Everything about each node that is not a cast, but for its types and its operands' numbers.
-std::vector<std::string> Outline(const Module& module) {
+std::vector<std::string> MeshAssignment(const Module& module) {
   std::vector<std::string> lines;
   for (const Node* node : NodesOf(module)) {
     if (IsWeightCast(module, *node)) continue;
@@ -103,7 +103,7 @@ TEST(PrecisionTest, ProductsReadBFloat16AndSumsStayFloat32) {
   for (const Module& step : {SplitStep(TinyGpt(), CrossEntropy{}), whole}) {
     const Module narrow = SetPrecision(step, Precision::kBFloat16);
     ExpectGptTypes(narrow);
-    EXPECT_EQ(Outline(narrow), Outline(step));
+    EXPECT_EQ(MeshAssignment(narrow), MeshAssignment(step));
   }
 }
 

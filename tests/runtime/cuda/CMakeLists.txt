@@ -26,4 +26,4 @@ pipeshard_add_test(nvrtc FOLDERS nvrtc
 target_sources(nvrtc_test PRIVATE
   "$<FILTER:$<TARGET_OBJECTS:pipeshard_cuda_host>,INCLUDE,/elementwise/(compiler|source|walk)[.]>")
 
-pipeshard_keep_cache_in_build_tree()
+pipeshard_finish_tests()

@@ -204,6 +204,10 @@ absl::StatusOr<Graph> ImportOnnx(const std::string& path, const OnnxOptions& opt
   Graph graph;
   ModuleOf(graph) = Rebuild(module);
   RETURN_IF_ERROR(graph.status());
+  graph.ForOtherShapes(
+      [path = module.tables().model_path](const std::map<std::string, Shape>& shapes) {
+        return ImportOnnx(path, {.batch = shapes.begin()->second[0], .data_shapes = shapes});
+      });
   return graph;
 }
 

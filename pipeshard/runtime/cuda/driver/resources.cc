@@ -48,6 +48,12 @@ absl::StatusOr<cudaStream_t> Resources::CreateStream(bool urgent) {
   return streams_.emplace_back(stream);
 }
 
+absl::Status Resources::Free(std::byte* memory) {
+  RETURN_IF_ERROR(MakeCurrent());
+  std::erase(on_device_, memory);
+  return Check(cudaFree(memory), "cudaFree");
+}
+
 bool Resources::IsBusy() const {
   return MakeCurrent().ok() && std::ranges::any_of(streams_, [](cudaStream_t stream) {
            return cudaStreamQuery(stream) == cudaErrorNotReady;

@@ -10,7 +10,7 @@
 
 namespace pipeshard::cuda {
 
-// Owns what a device takes from the CUDA runtime, and gives nothing back before its end: freeing
+// Owns what a device takes from the CUDA runtime, and gives little back before its end: freeing
 // memory waits for the kernels of other threads, which may be waiting for this one.
 class Resources {
  public:
@@ -28,6 +28,9 @@ class Resources {
   absl::StatusOr<cudaEvent_t> CreateEvent(bool timed = false);
   // It does not wait for the default stream.
   absl::StatusOr<cudaStream_t> CreateStream(bool urgent);
+
+  // For device memory, while no device of the process is running.
+  absl::Status Free(std::byte* memory);
 
   // Whether any of its streams still has work.
   bool IsBusy() const;

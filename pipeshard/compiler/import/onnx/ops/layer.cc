@@ -1,6 +1,8 @@
 // Matrix products, norms and attention.
 #include "pipeshard/compiler/import/onnx/file/mutations.h"
 #include "pipeshard/compiler/import/onnx/ops/node.h"
+#include "pipeshard/compiler/layers/attention.h"
+#include "pipeshard/compiler/layers/norms.h"
 
 namespace pipeshard::onnx {
 namespace {
@@ -25,17 +27,8 @@ Translated Normalize(OnnxNode& node, bool subtract_mean) {
   node.Ignore("stash_type");
   const double epsilon = node.Float("epsilon", 1e-5);
   ASSIGN_OR_RETURN(const int axis, node.Axis(-1));
-  const int64_t width = SizeOfDims(x, axis, x.rank());
-  const auto per_column = [&](int index) {
-    return Reshape(Broadcast(node.Input(index), Dims(x, axis, x.rank())), {width});
-  };
-  Shape shape = Dims(x, 0, axis);
-  shape.push_back(width);
-  const Value rows = Reshape(x, shape);
-  const Value scale = per_column(1);
-  return Reshape(subtract_mean ? LayerNorm(rows, scale, per_column(2), epsilon)
-                               : RmsNorm(rows, scale, epsilon),
-                 x.shape());
+  return subtract_mean ? LayerNormFrom(axis, x, node.Input(1), node.Input(2), epsilon)
+                       : RmsNormFrom(axis, x, node.Input(1), epsilon);
 }
 
 Translated TranslateBatchNormalization(OnnxNode& node) {
@@ -44,18 +37,11 @@ Translated TranslateBatchNormalization(OnnxNode& node) {
   if (node.Int("training_mode", 0) != 0 || node.proto().output_size() > 1) {
     return InvalidArgument(kNoRunningStatistics);
   }
-  Shape shape(std::max(x.rank() - 1, 1), 1);
-  shape[0] = x.dim(1);
-  std::vector<Value> channels;
-  for (int index = 1; index <= 4; ++index) channels.push_back(Reshape(node.Input(index), shape));
-  const Value gain = channels[0] / Sqrt(channels[3] + node.Float("epsilon", 1e-5));
-  return (x - channels[2]) * gain + channels[1];
+  return FixedBatchNorm(x, {node.Input(1), node.Input(2), node.Input(3), node.Input(4)},
+                        node.Float("epsilon", 1e-5));
 }
 
-// [batch, length, heads * width] -> [batch, heads, length, width].
-Value SplitHeads(Value x, int64_t heads) {
-  return x.rank() == 3 ? SwapAxes(Reshape(x, {x.dim(0), x.dim(1), heads, -1}), 1, 2) : x;
-}
+Value InHeads(Value x, int64_t heads) { return x.rank() == 3 ? SplitHeads(x, heads) : x; }
 
 Translated TranslateAttention(OnnxNode& node) {
   node.Ignore("softmax_precision");
@@ -66,35 +52,16 @@ Translated TranslateAttention(OnnxNode& node) {
   }
   AttentionOptions options = {.causal = node.Int("is_causal", 0) != 0, .mask = node.Input(3)};
   if (const AttributeProto* scale = node.Attribute("scale")) options.scale = scale->f();
-  const Value query = SplitHeads(node.Input(0), node.Int("q_num_heads", 0));
-  const Value key = SplitHeads(node.Input(1), node.Int("kv_num_heads", 0));
-  const Value value = SplitHeads(node.Input(2), node.Int("kv_num_heads", 0));
+  const Value query = InHeads(node.Input(0), node.Int("q_num_heads", 0));
+  const Value key = InHeads(node.Input(1), node.Int("kv_num_heads", 0));
+  const Value value = InHeads(node.Input(2), node.Int("kv_num_heads", 0));
   const Value result = Attention(query, key, value, options);
-  if (node.Input(0).rank() == 4) return result;
-  return Reshape(SwapAxes(result, 1, 2), {result.dim(0), result.dim(2), -1});
-}
-
-// Turns pairs of x[..., width] by angles[..., width / 2]. A pair is two neighbours if they are
-// `interleaved`, and else has one element in each half.
-Value Rotate(Value x, Value cosine, Value sine, bool interleaved) {
-  Shape pairs = Dims(x, 0, x.rank() - 1);
-  Shape halves = pairs;
-  halves.push_back(x.dim(-1) / 2);
-  pairs.insert(pairs.end(), {interleaved ? halves.back() : 2, interleaved ? 2 : halves.back()});
-  const int axis = interleaved ? x.rank() : x.rank() - 1;
-  const Value first = Slice(Reshape(x, pairs), axis, 0, 1);
-  const Value second = Slice(Reshape(x, pairs), axis, 1, 2);
-  const Value a = Reshape(first, halves);
-  const Value b = Reshape(second, halves);
-  return Reshape(Concat({Reshape(a * cosine - b * sine, first.shape()),
-                         Reshape(a * sine + b * cosine, first.shape())},
-                        axis),
-                 x.shape());
+  return node.Input(0).rank() == 4 ? result : JoinHeads(result);
 }
 
 Translated TranslateRotaryEmbedding(OnnxNode& node) {
   const Value input = node.Input(0);
-  const Value x = SplitHeads(input, node.Int("num_heads", 0));
+  const Value x = InHeads(input, node.Int("num_heads", 0));
   const int64_t given = node.Int("rotary_embedding_dim", 0);
   const int64_t width = given == 0 ? x.dim(-1) : given;
   if (x.rank() != 4 || width % 2 != 0) {
@@ -107,7 +74,7 @@ Translated TranslateRotaryEmbedding(OnnxNode& node) {
   const Value turned = Rotate(Slice(x, -1, 0, width), per_position(node.Input(1)),
                               per_position(node.Input(2)), node.Int("interleaved", 0) != 0);
   const Value result = Concat({turned, Slice(x, -1, width, x.dim(-1))}, -1);
-  return input.rank() == 4 ? result : Reshape(SwapAxes(result, 1, 2), input.shape());
+  return input.rank() == 4 ? result : JoinHeads(result);
 }
 
 }  // namespace

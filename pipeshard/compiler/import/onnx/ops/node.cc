@@ -119,20 +119,6 @@ absl::StatusOr<std::vector<int>> CheckAxes(const std::vector<int64_t>& axes, int
   return checked;
 }
 
-Shape Dims(Value x, int begin, int end) {
-  Shape shape;
-  for (int axis = begin; axis < end; ++axis) shape.push_back(x.dim(axis));
-  return shape;
-}
-
-int64_t SizeOfDims(Value x, int begin, int end) { return NumElements(Dims(x, begin, end)); }
-
-Value Positions(Module& module, int64_t count, int axis, int rank) {
-  Shape shape(rank, 1);
-  shape[axis] = count;
-  return Reshape(Iota(module, {count}), shape);
-}
-
 bool WrapsIndices(const OnnxNode& node) {
   constexpr std::array kStrict = {"embedding",   "gather",         "index_select", "scatter",
                                   "scatter_add", "scatter_reduce", "one_hot"};

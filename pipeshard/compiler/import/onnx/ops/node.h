@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "pipeshard/compiler/import/onnx/file/aten_call.h"
+#include "pipeshard/compiler/layers/formulas.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/proto/onnx.pb.h"
 
@@ -105,11 +106,6 @@ absl::StatusOr<int> CheckAxis(int64_t axis, int rank);
 // Non-negative and distinct, in the given order.
 absl::StatusOr<std::vector<int>> CheckAxes(const std::vector<int64_t>& axes, int rank);
 
-// The sizes of the axes from `begin` up to `end`, and their product.
-Shape Dims(Value x, int begin, int end);
-int64_t SizeOfDims(Value x, int begin, int end);
-// 0, 1, 2 and so on along `axis`; the other axes have size 1.
-Value Positions(Module& module, int64_t count, int axis, int rank);
 // ONNX counts a negative index from the end. To many of PyTorch's calls it is a mistake.
 bool WrapsIndices(const OnnxNode& node);
 

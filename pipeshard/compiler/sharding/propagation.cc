@@ -1,4 +1,4 @@
-#include "pipeshard/compiler/sharding/mirror.h"
+#include "pipeshard/compiler/sharding/propagation.h"
 
 #include <algorithm>
 
@@ -61,9 +61,9 @@ Strategy StrategyFor(const FactorRule& rule, const FactorRule::Dims& tensor,
   return strategy;
 }
 
-Strategy MirrorStrategy(const Module& module, const Node& node, const FactorRule& rule,
-                        const Strategy* forward,
-                        const std::vector<std::optional<MeshLayout>>& present) {
+Strategy BackwardStrategy(const Module& module, const Node& node, const FactorRule& rule,
+                          const Strategy* forward,
+                          const std::vector<std::optional<MeshLayout>>& present) {
   Strategy strategy;
   for (int axis = 0; axis < kMeshAxes; ++axis) {
     strategy[axis].passes_sums = PassesSums(node, present, axis);

@@ -15,8 +15,8 @@ Strategy StrategyFor(const FactorRule& rule, const FactorRule::Dims& tensor,
 
 // A backward node splits the same factors as its forward node, whose strategy is `forward` if it
 // has one. `present` has the layout of each operand that already exists.
-Strategy MirrorStrategy(const Module& module, const Node& node, const FactorRule& rule,
-                        const Strategy* forward,
-                        const std::vector<std::optional<MeshLayout>>& present);
+Strategy BackwardStrategy(const Module& module, const Node& node, const FactorRule& rule,
+                          const Strategy* forward,
+                          const std::vector<std::optional<MeshLayout>>& present);
 
 }  // namespace pipeshard

@@ -1,4 +1,4 @@
-#include "pipeshard/compiler/search/outlines.h"
+#include "pipeshard/compiler/search/mesh_assignments.h"
 
 #include <algorithm>
 #include <numeric>
@@ -13,14 +13,15 @@ constexpr int kMostChosenMeshes = 128;
 // Up to this many meshes, every count is tried, and not only those that divide the devices.
 constexpr int kFewMeshes = 8;
 
-std::vector<Outline::Scheduling> SchedulingsFor(const Request& request, int meshes, int places) {
+std::vector<MeshAssignment::Scheduling> SchedulingsFor(const Request& request, int meshes,
+                                                       int places) {
   std::vector schedules = {Schedule::k1F1B};
   if (meshes > 1)
     schedules.insert(schedules.end(),
                      {Schedule::kZeroBubbleH1, Schedule::kInterleaved, Schedule::kZeroBubbleV});
   if (meshes == 1 && request.stages > 1) schedules = {Schedule::kInterleaved};
   if (request.given.schedule) schedules = {*request.given.schedule};
-  std::vector<Outline::Scheduling> schedulings;
+  std::vector<MeshAssignment::Scheduling> schedulings;
   for (Schedule schedule : schedules) {
     const int stages = request.stages.value_or(SharesMeshes(schedule) ? 2 * meshes : meshes);
     const bool is_allowed = SharesMeshes(schedule) == (stages > meshes) && stages <= places &&
@@ -124,9 +125,10 @@ std::vector<int> ColumnChoices(const Request& request, const VirtualMesh& device
   return choices;
 }
 
-absl::StatusOr<std::vector<Outline>> OutlinesFor(const Request& request, const VirtualMesh& mesh,
-                                                 int places) {
-  std::vector<Outline> outlines;
+absl::StatusOr<std::vector<MeshAssignment>> MeshAssignmentsFor(const Request& request,
+                                                               const VirtualMesh& mesh,
+                                                               int places) {
+  std::vector<MeshAssignment> assignments;
   absl::Status refusal;
   for (std::vector<Candidate::Mesh>& meshes :
        request.given.meshes.empty() ? ChosenMeshes(request, mesh) : GivenMeshes(request)) {
@@ -135,11 +137,11 @@ absl::StatusOr<std::vector<Outline>> OutlinesFor(const Request& request, const V
       refusal.Update(request.CannotSplit(absl::StrCat("over a stage's ", widest, " devices")));
       continue;
     }
-    std::vector<Outline::Scheduling> schedulings =
+    std::vector<MeshAssignment::Scheduling> schedulings =
         SchedulingsFor(request, static_cast<int>(meshes.size()), places);
-    if (!schedulings.empty()) outlines.push_back({std::move(meshes), std::move(schedulings)});
+    if (!schedulings.empty()) assignments.push_back({std::move(meshes), std::move(schedulings)});
   }
-  if (!outlines.empty()) return outlines;
+  if (!assignments.empty()) return assignments;
   return refusal.ok()
              ? InvalidArgument("the model has too few ops for the stages that these meshes need")
              : refusal;

@@ -1,15 +1,17 @@
-#include "pipeshard/launcher/recovery.h"
+#include "pipeshard/launcher/attempts.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/base/units.h"
 #include "pipeshard/launcher/control/cut_links.h"
 #include "pipeshard/launcher/control/physical_mesh.h"
 #include "pipeshard/launcher/providers/local_workers.h"
 #include "pipeshard/launcher/providers/providers.h"
 #include "pipeshard/plan/query/plan_access.h"
+#include "pipeshard/plan/query/plan_source.h"
 #include "pipeshard/plan/query/planned_cluster.h"
 
 namespace pipeshard {
@@ -50,12 +52,14 @@ absl::Status CheckReplaces(const proto::Plan& next, const proto::Plan& last,
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Attempts>> Attempts::Create(const LaunchOptions& options) {
+  ASSIGN_OR_RETURN(JobSettings settings, JobSettings::Create(options));
   ASSIGN_OR_RETURN(std::unique_ptr<WorkerProvider> provider, CreateProvider(options));
-  return std::unique_ptr<Attempts>(new Attempts(options, std::move(provider)));
+  return std::unique_ptr<Attempts>(new Attempts(options, std::move(settings), std::move(provider)));
 }
 
-Attempts::Attempts(LaunchOptions options, std::unique_ptr<WorkerProvider> provider)
-    : options_(std::move(options)), provider_(std::move(provider)) {
+Attempts::Attempts(LaunchOptions options, JobSettings settings,
+                   std::unique_ptr<WorkerProvider> provider)
+    : options_(std::move(options)), provider_(std::move(provider)), settings_(std::move(settings)) {
   constexpr size_t kNameBytes = 12;
   latest_.job = RandomToken().substr(0, kNameBytes);
 }
@@ -69,6 +73,34 @@ absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> Attempts::FormGroup(const pro
                                   .attempt = latest_});
 }
 
+void Attempts::Tell(Notice kind, const std::string& text) {
+  if (options_.log) return options_.log(kind, text);
+  untold_.push_back(text);
+}
+
+void Attempts::CountRestart(const absl::Status& cause) {
+  Tell(Notice::kWarning, std::string(cause.message()));
+  Tell(Notice::kNote, absl::StrCat("restart ", ++restarts_, " of ", options_.max_restarts));
+}
+
+absl::Status Attempts::WithLimit(const absl::Status& failure) const {
+  if (options_.max_restarts == 0 || has_restarts_left()) return failure;
+  return {failure.code(), absl::StrCat(failure.message(), "\n--max-restarts ",
+                                       options_.max_restarts, " is used up")};
+}
+
+absl::StatusOr<Plan> Attempts::CompileFor(const Plan& last, const Cluster& remaining) {
+  const PlanSource* source = PlanAccess::Source(last);
+  if (source == nullptr) {
+    return absl::UnavailableError(
+        "a saved plan needs all of its hosts; `pipeshard train --resume` can go on with fewer");
+  }
+  Tell(Notice::kNote, "compiling again for the remaining " +
+                          Plural(std::ssize(remaining.devices_per_host), "host"));
+  return source->CompileFor(remaining,
+                            [this](const std::string& text) { Tell(Notice::kWarning, text); });
+}
+
 absl::StatusOr<Plan> Attempts::PlanNext(const Plan& last, const absl::Status& failure,
                                         const Recompiler& recompile) {
   const proto::Plan& message = PlanAccess::Message(last);
@@ -77,10 +109,10 @@ absl::StatusOr<Plan> Attempts::PlanNext(const Plan& last, const absl::Status& fa
   if (std::ssize(hosts) == message.devices_per_host_size()) return last;
   if (hosts.empty()) return absl::UnavailableError("no host remains");
   const std::string gone = DescribeGone(message.devices_per_host_size(), hosts);
-  if (!recompile) return absl::UnavailableError(gone + ", and the plan needs all of its hosts");
   ASSIGN_OR_RETURN(const Cluster whole, PlannedCluster(message));
   const Cluster remaining = KeepHosts(whole, hosts);
-  ASSIGN_OR_RETURN(Plan next, At(gone, recompile(remaining)));
+  ASSIGN_OR_RETURN(Plan next,
+                   At(gone, recompile ? recompile(remaining) : CompileFor(last, remaining)));
   RETURN_IF_ERROR(CheckReplaces(PlanAccess::Message(next), message, remaining));
   return next;
 }

@@ -1,8 +1,10 @@
-#include "pipeshard/runtime/executor/loaded_device.h"
+#include "pipeshard/runtime/executor/prepared_programs.h"
 
 #include <algorithm>
 
+#include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/query/memory_regions.h"
 #include "pipeshard/plan/query/programs.h"
 #include "pipeshard/runtime/executor/instruction_name.h"
 #include "pipeshard/runtime/executor/plan_communication.h"
@@ -26,42 +28,48 @@ std::vector<KernelRun> RunsOf(const proto::Task& task, bool each_kernel) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<LoadedDevice>> LoadedDevice::Load(
-    const proto::Plan& plan, const std::vector<DevicePlace>& places,
-    const std::vector<bool>& gpu_hosts, int id, Backend& backend, Tracing tracing) {
-  const int mesh = places[id].mesh;
-  const auto first = std::ranges::find(places, places[id].host, &DevicePlace::host);
-  const int index = id - static_cast<int>(first - places.begin());
-  ASSIGN_OR_RETURN(auto device, backend.CreateDevice(index, ArenaBytes(plan.meshes(mesh))));
-  std::unique_ptr<LoadedDevice> loaded(
-      new LoadedDevice(plan, places, gpu_hosts, id, std::move(device), tracing));
+absl::StatusOr<std::unique_ptr<PreparedPrograms>> PreparedPrograms::Create(
+    const proto::Plan& plan, std::vector<int> group_ids, JobDevice& device, Tracing tracing) {
+  ASSIGN_OR_RETURN(std::vector<std::byte*> addresses, device.AddressesFor(plan));
+  std::unique_ptr<PreparedPrograms> prepared(
+      new PreparedPrograms(plan, std::move(group_ids), device, tracing, std::move(addresses)));
+  const bool is_first = &plan == &device.first_plan();
   for (const proto::Program& program : plan.programs()) {
-    Code& code = loaded->programs_.emplace_back();
-    for (int next = 0; next < program.meshes(mesh).instructions_size(); ++next) {
-      code.push_back(loaded->Prepare(program.meshes(mesh), next));
+    Code& code = prepared->programs_.emplace_back();
+    if (!is_first && program.name() == kCreateStateProgram) continue;
+    const proto::MeshProgram& own = program.meshes(device.place().mesh);
+    for (int next = 0; next < own.instructions_size(); ++next) {
+      code.push_back(prepared->Prepare(own, next));
     }
-    if (&program == &ProgramOfSteps(plan)) loaded->AddTimings(code, tracing.entries);
+    if (is_first && &program == &ProgramOfSteps(plan)) prepared->AddTimings(code, tracing.entries);
   }
-  loaded->AddStreams();
-  RETURN_IF_ERROR(loaded->device().FinishLoading());
-  return loaded;
+  prepared->FindConstants();
+  prepared->AddStreams();
+  RETURN_IF_ERROR(device.device().FinishLoading());
+  return prepared;
 }
 
-LoadedDevice::LoadedDevice(const proto::Plan& plan, const std::vector<DevicePlace>& places,
-                           std::vector<bool> gpu_hosts, int id, std::unique_ptr<Device> device,
-                           Tracing tracing)
-    : plan_(plan),
-      places_(places),
-      gpu_hosts_(std::move(gpu_hosts)),
-      id_(id),
-      place_(places[id]),
-      tracing_(tracing),
-      device_(std::move(device)) {}
+void PreparedPrograms::FindConstants() {
+  const MemoryRegions regions =
+      RegionsOf(plan_.meshes(place_.mesh), own_.first_plan().meshes(place_.mesh));
+  for (const proto::State& state : plan_.state()) {
+    for (const proto::Location& at : state.locations()) {
+      if (at.mesh() == place_.mesh && state.has_literal() && at.factors().empty() &&
+          regions.buffers[at.buffer()].is_in_workspace) {
+        constants_.emplace_back(&state.literal(), Address(at.buffer(), at.offset()));
+      }
+    }
+  }
+}
 
-// After a failed run, channels may still be reading an operation's list of messages.
-LoadedDevice::~LoadedDevice() { communicators_.clear(); }
+absl::Status PreparedPrograms::WriteConstants() {
+  for (const auto& [bytes, address] : constants_) {
+    RETURN_IF_ERROR(own_.device().CopyIn(AsBytes(*bytes), address));
+  }
+  return absl::OkStatus();
+}
 
-absl::Status LoadedDevice::Run(int program, bool is_timed) {
+absl::Status PreparedPrograms::Run(int program, bool is_timed) {
   if (is_timed) {
     for (Timing& timing : untraced_timings_) timing.begin = timing.end = 0;
   }
@@ -78,20 +86,16 @@ absl::Status LoadedDevice::Run(int program, bool is_timed) {
       if (entry.is_traced || (is_timed && entry.computes)) stream->TimeLast(*entry.timing);
     }
   }
-  return device_->Synchronize();
+  return own_.device().Synchronize();
 }
 
-double LoadedDevice::ComputeSeconds() const {
+double PreparedPrograms::ComputeSeconds() const {
   int64_t nanoseconds = 0;
   for (const Timing* timing : compute_timings_) nanoseconds += timing->end - timing->begin;
   return static_cast<double>(nanoseconds) * 1e-9;
 }
 
-std::byte* LoadedDevice::Address(int buffer, int64_t offset) const {
-  return device_->arena() + plan_.meshes(place_.mesh).buffers(buffer).offset() + offset;
-}
-
-void LoadedDevice::AddStreams() {
+void PreparedPrograms::AddStreams() {
   for (int stream = 0; stream < kMaxStreams; ++stream) {
     int64_t capacity = 0;
     for (const Code& code : programs_) {
@@ -101,11 +105,11 @@ void LoadedDevice::AddStreams() {
       }
       capacity = std::max(capacity, entries);
     }
-    if (capacity > 0) streams_[stream] = &device_->AddStream(static_cast<int>(capacity));
+    if (capacity > 0) streams_[stream] = &own_.StreamOf(stream, static_cast<int>(capacity));
   }
 }
 
-void LoadedDevice::AddTimings(Code& code, int64_t most) {
+void PreparedPrograms::AddTimings(Code& code, int64_t most) {
   int64_t entries = 0;
   for (const Instruction& instruction : code) {
     if (!instruction.records) entries += std::ssize(instruction.entries);
@@ -123,11 +127,13 @@ void LoadedDevice::AddTimings(Code& code, int64_t most) {
   }
 }
 
-LoadedDevice::Instruction LoadedDevice::Prepare(const proto::MeshProgram& program, int index) {
+PreparedPrograms::Instruction PreparedPrograms::Prepare(const proto::MeshProgram& program,
+                                                        int index) {
   const proto::Instruction& instruction = program.instructions(index);
   Instruction prepared = {.stream = instruction.stream(), .records = instruction.has_record()};
   if (instruction.has_record() || instruction.has_wait()) {
-    prepared.event = EventOf(instruction.has_record() ? instruction.record() : instruction.wait());
+    prepared.event =
+        &own_.EventOf(instruction.has_record() ? instruction.record() : instruction.wait());
     prepared.entries.emplace_back();
     return prepared;
   }
@@ -144,22 +150,23 @@ LoadedDevice::Instruction LoadedDevice::Prepare(const proto::MeshProgram& progra
   return prepared;
 }
 
-std::vector<LoadedDevice::Entry> LoadedDevice::PrepareRun(const proto::RunTask& run, int stream) {
+std::vector<PreparedPrograms::Entry> PreparedPrograms::PrepareRun(const proto::RunTask& run,
+                                                                  int stream) {
   const proto::Task& task = plan_.tasks(TaskAt(plan_.task_sets(run.task_set()), place_.position));
   const TaskArguments arguments = ArgumentsOf(run);
   std::vector<Entry> entries;
   for (const KernelRun kernels : RunsOf(task, tracing_.each_kernel)) {
     const bool computes = !kernels[0]->has_collective();
-    entries.push_back({computes ? device_->PrepareTask(kernels, arguments)
+    entries.push_back({computes ? own_.device().PrepareTask(kernels, arguments)
                                 : PrepareBatch(kernels, arguments, stream),
                        static_cast<int>(kernels.data() - task.kernels().data()), computes});
   }
   return entries;
 }
 
-TaskArguments LoadedDevice::ArgumentsOf(const proto::RunTask& run) const {
+TaskArguments PreparedPrograms::ArgumentsOf(const proto::RunTask& run) const {
   const proto::Mesh& mesh = plan_.meshes(place_.mesh);
-  TaskArguments arguments = {.scratch = device_->arena() + BufferBytes(mesh),
+  TaskArguments arguments = {.scratch = addresses_.back(),
                              .first_row = run.first_row(),
                              .place = PlaceIn(mesh, place_.position)};
   for (const int buffer : run.buffers()) {
@@ -170,8 +177,9 @@ TaskArguments LoadedDevice::ArgumentsOf(const proto::RunTask& run) const {
   return arguments;
 }
 
-std::unique_ptr<Operation> LoadedDevice::PrepareBatch(KernelRun kernels,
-                                                      const TaskArguments& arguments, int stream) {
+std::unique_ptr<Operation> PreparedPrograms::PrepareBatch(KernelRun kernels,
+                                                          const TaskArguments& arguments,
+                                                          int stream) {
   std::vector<Collective> batch;
   for (const proto::Kernel* kernel : kernels) {
     batch.push_back(CollectiveOf(*kernel, arguments.place, arguments.slots));
@@ -179,12 +187,13 @@ std::unique_ptr<Operation> LoadedDevice::PrepareBatch(KernelRun kernels,
   const proto::MeshAxes axes = kernels[0]->collective().tiles().axes();
   std::vector<int> devices = arguments.place.GroupPositions(axes);
   for (int& device : devices) device = plan_.meshes(place_.mesh).devices(device);
-  return CommunicatorOf(MeshCommunicatorId(plan_, devices[0], axes, stream), devices)
+  return own_
+      .CommunicatorOf(MeshCommunicatorId(own_.first_plan(), devices[0], axes, stream), devices)
       .Prepare(batch);
 }
 
-std::unique_ptr<Operation> LoadedDevice::PrepareTransfer(const proto::Transfer& transfer,
-                                                         bool sending) {
+std::unique_ptr<Operation> PreparedPrograms::PrepareTransfer(const proto::Transfer& transfer,
+                                                             bool sending) {
   const int senders = plan_.meshes(plan_.groups(transfer.group()).meshes(0)).devices_size();
   std::vector<Collective> messages;
   for (const proto::Transfer::Part& part : transfer.parts()) {
@@ -194,7 +203,7 @@ std::unique_ptr<Operation> LoadedDevice::PrepareTransfer(const proto::Transfer& 
   return CommunicatorOf(transfer.group()).Prepare(messages);
 }
 
-std::unique_ptr<Operation> LoadedDevice::PrepareAllReduce(const proto::AllReduce& all_reduce) {
+std::unique_ptr<Operation> PreparedPrograms::PrepareAllReduce(const proto::AllReduce& all_reduce) {
   std::byte* const values = Address(all_reduce.buffer());
   return CommunicatorOf(all_reduce.group())
       .Prepare({{.kind = Collective::Kind::kAllReduce,
@@ -204,27 +213,8 @@ std::unique_ptr<Operation> LoadedDevice::PrepareAllReduce(const proto::AllReduce
                  .count = all_reduce.count()}});
 }
 
-Communicator& LoadedDevice::CommunicatorOf(int group) {
-  return CommunicatorOf(group, GroupDevices(plan_, group));
-}
-
-Communicator& LoadedDevice::CommunicatorOf(int id, const std::vector<int>& devices) {
-  std::unique_ptr<Communicator>& communicator = communicators_[id];
-  if (communicator != nullptr) return *communicator;
-  CommunicatorSpec spec = {.id = id};
-  for (const int device : devices) {
-    if (device == id_) spec.rank = static_cast<int>(spec.members.size());
-    const int host = places_[device].host;
-    spec.members.push_back({.device = device, .host = host, .is_gpu = gpu_hosts_[host]});
-  }
-  communicator = device_->CreateCommunicator(std::move(spec));
-  return *communicator;
-}
-
-Event* LoadedDevice::EventOf(int number) {
-  std::unique_ptr<Event>& event = events_[number];
-  if (event == nullptr) event = device_->CreateEvent();
-  return event.get();
+Communicator& PreparedPrograms::CommunicatorOf(int group) {
+  return own_.CommunicatorOf(group_ids_[group], GroupDevices(plan_, group));
 }
 
 }  // namespace pipeshard

@@ -2,42 +2,40 @@
 
 #include <array>
 #include <deque>
-#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/executor/device_trace.h"
+#include "pipeshard/runtime/executor/job_device.h"
 
 namespace pipeshard {
 
-// One device with its part of a plan, prepared so that running a program allocates nothing.
-class LoadedDevice {
+// One device's part of a plan, prepared so that running a program allocates nothing.
+class PreparedPrograms {
  public:
   struct Tracing {
     int64_t entries = 0;       // The most that are timed, of the program of steps.
     bool each_kernel = false;  // Whether a kernel is an entry of its own.
   };
 
-  // `places` is DevicePlaces(plan), `gpu_hosts` is GpuHosts(plan), and device `id` must not be
-  // idle. The plan, the places and the back end must outlive the result.
-  static absl::StatusOr<std::unique_ptr<LoadedDevice>> Load(const proto::Plan& plan,
-                                                            const std::vector<DevicePlace>& places,
-                                                            const std::vector<bool>& gpu_hosts,
-                                                            int id, Backend& backend,
-                                                            Tracing tracing);
-  ~LoadedDevice();
+  // `group_ids` has the communicator of each of the plan's groups. The plan and the device must
+  // outlive the result.
+  static absl::StatusOr<std::unique_ptr<PreparedPrograms>> Create(const proto::Plan& plan,
+                                                                  std::vector<int> group_ids,
+                                                                  JobDevice& device,
+                                                                  Tracing tracing);
 
-  // Runs a program, given by its index in the plan, on the thread that called Load. Only the
+  // Those of its constants that lie in the workspace, where other programs overwrite them.
+  absl::Status WriteConstants();
+  // Runs a program, given by its index in the plan, on the thread of its device. Only the
   // program of steps can be timed.
   absl::Status Run(int program, bool is_timed);
   // What the tasks' kernels took in the latest run, which was timed. Waits do not count.
   double ComputeSeconds() const;
 
-  Device& device() const { return *device_; }
   DeviceTrace& trace() { return trace_; }
-  std::byte* Address(int buffer, int64_t offset = 0) const;
+  std::byte* Address(int buffer, int64_t offset = 0) const { return addresses_[buffer] + offset; }
 
  private:
   // What a stream gets: an operation, or else the instruction's record or wait.
@@ -57,10 +55,16 @@ class LoadedDevice {
   };
   using Code = std::vector<Instruction>;
 
-  LoadedDevice(const proto::Plan& plan, const std::vector<DevicePlace>& places,
-               std::vector<bool> gpu_hosts, int id, std::unique_ptr<Device> device,
-               Tracing tracing);
+  PreparedPrograms(const proto::Plan& plan, std::vector<int> group_ids, JobDevice& device,
+                   Tracing tracing, std::vector<std::byte*> addresses)
+      : plan_(plan),
+        group_ids_(std::move(group_ids)),
+        own_(device),
+        place_(device.place()),
+        tracing_(tracing),
+        addresses_(std::move(addresses)) {}
 
+  void FindConstants();
   void AddStreams();
   void AddTimings(Code& code, int64_t most);
   Instruction Prepare(const proto::MeshProgram& program, int index);
@@ -71,22 +75,18 @@ class LoadedDevice {
   std::unique_ptr<Operation> PrepareTransfer(const proto::Transfer& transfer, bool sending);
   std::unique_ptr<Operation> PrepareAllReduce(const proto::AllReduce& all_reduce);
   Communicator& CommunicatorOf(int group);
-  Communicator& CommunicatorOf(int id, const std::vector<int>& devices);
-  Event* EventOf(int number);
 
   const proto::Plan& plan_;
-  const std::vector<DevicePlace>& places_;
-  const std::vector<bool> gpu_hosts_;
-  const int id_;
+  const std::vector<int> group_ids_;
+  JobDevice& own_;
   const DevicePlace place_;
   const Tracing tracing_;
+  const std::vector<std::byte*> addresses_;  // From JobDevice::AddressesFor.
+  std::vector<std::pair<const std::string*, std::byte*>> constants_;
   DeviceTrace trace_;
   std::deque<Timing> untraced_timings_;
   std::vector<const Timing*> compute_timings_;
-  std::unique_ptr<Device> device_;
   std::array<Stream*, kMaxStreams> streams_ = {};
-  std::map<int, std::unique_ptr<Event>> events_;
-  std::map<int, std::unique_ptr<Communicator>> communicators_;  // By id.
   std::vector<Code> programs_;
 };
 

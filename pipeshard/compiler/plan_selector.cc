@@ -1,4 +1,4 @@
-#include "pipeshard/compiler/finalists.h"
+#include "pipeshard/compiler/plan_selector.h"
 
 #include <algorithm>
 #include <cmath>
@@ -32,52 +32,52 @@ double PeakBytes(const proto::Plan& plan) {
   return static_cast<double>(bytes);
 }
 
-std::pair<double, double> RankOf(const Finalist& finalist) {
-  return {std::max(finalist.fullness, 1.0),
-          Score(finalist.plan.predicted_step_seconds(), PeakBytes(finalist.plan))};
+std::pair<double, double> RankOf(const LoweredPlan& lowered) {
+  return {std::max(lowered.fullness, 1.0),
+          Score(lowered.plan.predicted_step_seconds(), PeakBytes(lowered.plan))};
 }
 
 // The candidate again, with each mesh's estimate of memory corrected by what it turned out to need.
-Candidate Corrected(const Finalist& finalist, double margin) {
-  Candidate candidate = finalist.estimate.candidate;
-  for (int mesh = 0; mesh < finalist.plan.meshes_size(); ++mesh) {
-    const auto needed = static_cast<double>(DeviceBytes(finalist.plan.meshes(mesh)));
+Candidate Corrected(const LoweredPlan& lowered, double margin) {
+  Candidate candidate = lowered.estimate.candidate;
+  for (int mesh = 0; mesh < lowered.plan.meshes_size(); ++mesh) {
+    const auto needed = static_cast<double>(DeviceBytes(lowered.plan.meshes(mesh)));
     candidate.meshes[mesh].memory_scale *=
-        margin * needed / std::max(finalist.estimate.pipeline.meshes[mesh].estimated_bytes, 1.0);
+        margin * needed / std::max(lowered.estimate.pipeline.meshes[mesh].estimated_bytes, 1.0);
   }
   return candidate;
 }
 
 }  // namespace
 
-Finalist Finalists::Build(const Estimate& estimate) const {
-  Finalist finalist = {estimate, job_};
+LoweredPlan PlanSelector::Build(const Estimate& estimate) const {
+  LoweredPlan lowered = {estimate, job_};
   const Pipeline& pipeline = estimate.pipeline;
-  DescribePipeline(module_, chain_, pipeline, search_, finalist.plan);
-  Lower(module_, pipeline, Partition(module_, chain_, pipeline, search_), finalist.plan);
-  for (const proto::Mesh& mesh : finalist.plan.meshes()) {
-    finalist.fullness = std::max(finalist.fullness, FullnessOf(mesh));
+  DescribePipeline(module_, chain_, pipeline, search_, lowered.plan);
+  Lower(module_, pipeline, Partition(module_, chain_, pipeline, search_), lowered.plan);
+  for (const proto::Mesh& mesh : lowered.plan.meshes()) {
+    lowered.fullness = std::max(lowered.fullness, FullnessOf(mesh));
   }
-  if (finalist.fullness <= 1)
-    finalist.plan.set_predicted_step_seconds(Simulate(finalist.plan, cluster_).step_seconds);
-  return finalist;
+  if (lowered.fullness <= 1)
+    lowered.plan.set_predicted_step_seconds(Simulate(lowered.plan, cluster_).step_seconds);
+  return lowered;
 }
 
-void Finalists::Enter(Finalist finalist) {
-  const PipelineShape& shape = finalist.estimate.pipeline.shape;
+void PlanSelector::Enter(LoweredPlan lowered) {
+  const PipelineShape& shape = lowered.estimate.pipeline.shape;
   effort_ += module_.node_count() + int64_t{shape.stages} * shape.microbatches;
-  const std::string description = finalist.estimate.pipeline.Describe(chain_);
+  const std::string description = lowered.estimate.pipeline.Describe(chain_);
   built_.insert(description);
-  if (finalist.fullness <= 1) {
+  if (lowered.fullness <= 1) {
     proto::RunnerUp& entry = simulated_.emplace_back();
     entry.set_description(description);
-    entry.set_predicted_step_seconds(finalist.plan.predicted_step_seconds());
+    entry.set_predicted_step_seconds(lowered.plan.predicted_step_seconds());
     entry.set_simulated(true);
   }
-  if (!best_ || RankOf(finalist) < RankOf(*best_)) best_ = std::move(finalist);
+  if (!best_ || RankOf(lowered) < RankOf(*best_)) best_ = std::move(lowered);
 }
 
-bool Finalists::IsWorthBuilding(const Estimate& estimate) const {
+bool PlanSelector::IsWorthBuilding(const Estimate& estimate) const {
   if (!has_fit()) return !best_ || estimate.fullness <= kClose;
   const double devices =
       std::reduce(cluster_.devices_per_host.begin(), cluster_.devices_per_host.end(), 0.0);
@@ -87,19 +87,19 @@ bool Finalists::IsWorthBuilding(const Estimate& estimate) const {
 }
 
 // An estimate that was too low must be corrected to fit. One that was too high may recompute less.
-std::optional<Estimate> Finalists::Refit(const Finalist& finalist, int refits) {
+std::optional<Estimate> PlanSelector::Refit(const LoweredPlan& lowered, int refits) {
   constexpr double kMarginStep = 0.005;
   constexpr double kWorthwhileGain = 0.995;
-  const bool fits = finalist.fullness <= 1;
-  if (refits > kMostRefits || (fits && !finalist.estimate.saves_memory)) return std::nullopt;
+  const bool fits = lowered.fullness <= 1;
+  if (refits > kMostRefits || (fits && !lowered.estimate.saves_memory)) return std::nullopt;
   Estimate next =
-      estimator_.Complete(Corrected(finalist, 1 + kMarginStep * refits * refits)).value();
+      estimator_.Complete(Corrected(lowered, 1 + kMarginStep * refits * refits)).value();
   const bool gains = next.pipeline.estimated_seconds <
-                     kWorthwhileGain * finalist.estimate.pipeline.estimated_seconds;
+                     kWorthwhileGain * lowered.estimate.pipeline.estimated_seconds;
   return next.fits() && (!fits || gains) ? std::optional(std::move(next)) : std::nullopt;
 }
 
-void Finalists::Consider(const std::vector<Estimate>& estimates) {
+void PlanSelector::Consider(const std::vector<Estimate>& estimates) {
   struct Entry {
     Estimate estimate;
     int refits = 0;
@@ -117,14 +117,14 @@ void Finalists::Consider(const std::vector<Estimate>& estimates) {
     const Entry entry = std::move(*next);
     open.erase(next);
     if (!IsWorthBuilding(entry.estimate)) return;
-    Finalist finalist = Build(entry.estimate);
-    if (std::optional<Estimate> again = Refit(finalist, entry.refits + 1))
+    LoweredPlan lowered = Build(entry.estimate);
+    if (std::optional<Estimate> again = Refit(lowered, entry.refits + 1))
       open.push_back({*std::move(again), entry.refits + 1});
-    Enter(std::move(finalist));
+    Enter(std::move(lowered));
   }
 }
 
-void Finalists::AddRunnersUp(const std::vector<Estimate>& estimates) {
+void PlanSelector::AddRunnersUp(const std::vector<Estimate>& estimates) {
   std::vector<proto::RunnerUp> rivals = simulated_;
   std::ranges::stable_sort(rivals, {}, &proto::RunnerUp::predicted_step_seconds);
   std::pair<double, double> last_rank;

@@ -8,7 +8,7 @@
 
 namespace pipeshard {
 
-struct Outline {
+struct MeshAssignment {
   struct Scheduling {
     Schedule schedule = Schedule::k1F1B;
     int stages = 1;
@@ -20,8 +20,8 @@ struct Outline {
 
 // All that obey the request, those with more devices first; or why there is none. `places` is the
 // most stages that the chain can have.
-absl::StatusOr<std::vector<Outline>> OutlinesFor(const Request& request, const VirtualMesh& mesh,
-                                                 int places);
+absl::StatusOr<std::vector<MeshAssignment>> MeshAssignmentsFor(const Request& request,
+                                                               const VirtualMesh& mesh, int places);
 
 // The widths that are worth trying for a logical mesh of these devices.
 std::vector<int> ColumnChoices(const Request& request, const VirtualMesh& devices);

@@ -12,17 +12,17 @@
 
 namespace pipeshard {
 
-struct Finalist {
+struct LoweredPlan {
   Estimate estimate;
   proto::Plan plan;
   double fullness = 0;  // As in Estimate, but exact.
 };
 
-class Finalists {
+class PlanSelector {
  public:
   // `job` has what all plans of the job share. All arguments must outlive it.
-  Finalists(const Module& module, const Chain& chain, const ShardingSearch& search,
-            Estimator& estimator, const Cluster& cluster, const proto::Plan& job)
+  PlanSelector(const Module& module, const Chain& chain, const ShardingSearch& search,
+               Estimator& estimator, const Cluster& cluster, const proto::Plan& job)
       : module_(module),
         chain_(chain),
         search_(search),
@@ -33,16 +33,16 @@ class Finalists {
   // The estimates come best first.
   void Consider(const std::vector<Estimate>& estimates);
   // The fastest that fits, or else the leanest. Consider must have been given an estimate.
-  Finalist& best() { return best_.value(); }
+  LoweredPlan& best() { return best_.value(); }
   // The best's rivals, simulated ones first.
   void AddRunnersUp(const std::vector<Estimate>& estimates);
 
  private:
-  Finalist Build(const Estimate& estimate) const;
-  void Enter(Finalist finalist);
+  LoweredPlan Build(const Estimate& estimate) const;
+  void Enter(LoweredPlan lowered);
   bool has_fit() const { return best_ && best_->fullness <= 1; }
   bool IsWorthBuilding(const Estimate& estimate) const;
-  std::optional<Estimate> Refit(const Finalist& finalist, int refits);
+  std::optional<Estimate> Refit(const LoweredPlan& lowered, int refits);
 
   const Module& module_;
   const Chain& chain_;
@@ -50,7 +50,7 @@ class Finalists {
   Estimator& estimator_;
   const Cluster& cluster_;
   const proto::Plan& job_;
-  std::optional<Finalist> best_;
+  std::optional<LoweredPlan> best_;
   std::vector<proto::RunnerUp> simulated_;
   std::set<std::string> built_;  // Their descriptions.
   int64_t effort_ = 0;

@@ -1,0 +1,30 @@
+#include "pipeshard/compiler/layers/attention.h"
+
+#include "pipeshard/compiler/layers/formulas.h"
+#include "pipeshard/compiler/ops/internal.h"
+
+namespace pipeshard {
+
+Value SplitHeads(Value x, int64_t heads) {
+  return SwapAxes(Reshape(x, {x.dim(0), x.dim(1), heads, -1}), 1, 2);
+}
+
+Value JoinHeads(Value x) { return Reshape(SwapAxes(x, 1, 2), {x.dim(0), x.dim(2), -1}); }
+
+Value Rotate(Value x, Value cosine, Value sine, bool interleaved) {
+  Shape pairs = Dims(x, 0, x.rank() - 1);
+  Shape halves = pairs;
+  halves.push_back(x.dim(-1) / 2);
+  pairs.insert(pairs.end(), {interleaved ? halves.back() : 2, interleaved ? 2 : halves.back()});
+  const int axis = interleaved ? x.rank() : x.rank() - 1;
+  const Value first = Slice(Reshape(x, pairs), axis, 0, 1);
+  const Value second = Slice(Reshape(x, pairs), axis, 1, 2);
+  const Value a = Reshape(first, halves);
+  const Value b = Reshape(second, halves);
+  return Reshape(Concat({Reshape(a * cosine - b * sine, first.shape()),
+                         Reshape(a * sine + b * cosine, first.shape())},
+                        axis),
+                 x.shape());
+}
+
+}  // namespace pipeshard

@@ -1,0 +1,16 @@
+// What surrounds attention, for every front end.
+#pragma once
+
+#include "pipeshard/compiler/graph.h"
+
+namespace pipeshard {
+
+// From [batch, length, heads * width] to [batch, heads, length, width], and back.
+Value SplitHeads(Value x, int64_t heads);
+Value JoinHeads(Value x);
+
+// Turns pairs of x[..., width] by angles[..., width / 2]. A pair is two neighbours if they are
+// `interleaved`, and else has one element in each half.
+Value Rotate(Value x, Value cosine, Value sine, bool interleaved);
+
+}  // namespace pipeshard

@@ -1,0 +1,126 @@
+#include "pipeshard/compiler/step.h"
+
+#include <algorithm>
+
+#include "pipeshard/base/file.h"
+#include "pipeshard/compiler/ir/rewriter.h"
+#include "pipeshard/compiler/lowering/mesh_code.h"
+#include "pipeshard/compiler/passes/inference.h"
+#include "pipeshard/compiler/passes/loss.h"
+#include "pipeshard/compiler/passes/optimizer.h"
+#include "pipeshard/compiler/passes/precision.h"
+#include "pipeshard/compiler/passes/split_batch.h"
+#include "pipeshard/compiler/passes/training.h"
+#include "pipeshard/compiler/size_check.h"
+#include "pipeshard/mesh/cluster_file.h"
+#include "pipeshard/plan/query/queries.h"
+
+namespace pipeshard {
+namespace {
+
+// For a graph that was built in code. Whoever changes what an op of ops.h expands to must raise the
+// number in the name, so that older checkpoints are not refused.
+std::map<std::string, std::string> FactsOfBuiltModel(const Module& model) {
+  if (!model.tables().model_facts.empty()) return model.tables().model_facts;
+  if (!model.tables().model_path.empty()) return {};
+  return {{"the fingerprint (2) of the model's ops",
+           absl::StrCat(absl::Hex(Fingerprint(Prune(model).ToString()), absl::kZeroPad16))}};
+}
+
+proto::Plan DescribeModel(const Graph& graph, Precision precision, const Cluster& cluster) {
+  const ModuleTables& model = ModuleOf(graph).tables();
+  proto::Plan plan;
+  plan.set_model_path(model.model_path);
+  plan.set_model_fingerprint(model.model_fingerprint);
+  for (const auto& [name, value] : FactsOfBuiltModel(ModuleOf(graph))) {
+    proto::Plan::ModelFact& fact = *plan.add_model_facts();
+    fact.set_name(name);
+    fact.set_value(value);
+  }
+  plan.set_precision(NameOf(precision));
+  for (int devices : cluster.devices_per_host) plan.add_devices_per_host(devices);
+  plan.set_cluster(PrintCluster(cluster));
+  return plan;
+}
+
+void AddConstant(const std::string& name, double value, proto::Plan& job) {
+  proto::Plan::OptimizerConstant& constant = *job.add_optimizer_constants();
+  constant.set_name(name);
+  constant.set_value(value);
+}
+
+template <typename Adaptive>
+void AddConstants(const Adaptive& optimizer, int group, proto::Plan& job) {
+  AddConstant(ForGroup("beta1", group), optimizer.beta1, job);
+  AddConstant(ForGroup("beta2", group), optimizer.beta2, job);
+}
+
+void AddConstants(const Sgd& optimizer, int group, proto::Plan& job) {
+  AddConstant(ForGroup("momentum", group), optimizer.momentum, job);
+}
+
+StepFacts FactsOfStep(const Module& step, int64_t batch) {
+  double weights = 0;
+  double moments = 0;
+  for (const StateEntry& state : step.tables().state) {
+    const auto bytes = static_cast<double>(step.value(state.value).type.bytes());
+    const proto::State::Kind kind = state.description.kind();
+    if (kind == proto::State::TRAINED_WEIGHT) weights += bytes;
+    if (kind == proto::State::OPTIMIZER || kind == proto::State::GRADIENT_SUM) moments += bytes;
+  }
+  return {batch, static_cast<int>(moments / std::max(weights, 1.0))};
+}
+
+absl::StatusOr<Module> BuildWholeStep(const Workload& workload, const VirtualMesh& mesh,
+                                      bool accumulates) {
+  const auto* training = std::get_if<Training>(&workload);
+  if (training == nullptr) return BuildInferenceStep(std::get<Inference>(workload));
+  RETURN_IF_ERROR(CheckMightFit(ModuleOf(training->model), mesh.cluster()));
+  const bool fuses_attention =
+      training->precision != Precision::kFloat32 && HasDevices(mesh, /*cpus=*/false);
+  return BuildTrainingStep(*training, fuses_attention, accumulates);
+}
+
+}  // namespace
+
+Graph& ModelOf(Workload& workload) {
+  return std::visit([](auto& kind) -> Graph& { return kind.model; }, workload);
+}
+
+absl::StatusOr<Step> BuildStep(const Workload& workload, const VirtualMesh& mesh,
+                               bool accumulates) {
+  ASSIGN_OR_RETURN(const Module whole, BuildWholeStep(workload, mesh, accumulates));
+  ASSIGN_OR_RETURN(const int64_t batch, BatchOf(whole));
+  RETURN_IF_ERROR(CheckMightFit(whole, mesh.cluster()));
+  const bool trains = std::holds_alternative<Training>(workload);
+  const absl::StatusOr<Module> split = SplitBatch(whole, batch);
+  Step step = {.splittable = split.ok() ? CheckOutputsHaveRows(*split, batch) : split.status()};
+  step.module = SetPrecision(step.splittable.ok() ? *split : KeepBatchWhole(whole),
+                             std::visit([](const auto& kind) { return kind.precision; }, workload));
+  step.chain = ChainOf(step.module);
+  if (step.chain.size() == 0) {
+    return InvalidArgument(trains ? "the loss does not depend" : "no output depends",
+                           " on the data");
+  }
+  step.facts = FactsOfStep(step.module, batch);
+  step.needs_whole_batches =
+      trains ? whole.tables().needs_whole_batches : !split.ok() || SumsOverRows(*split);
+  return step;
+}
+
+proto::Plan DescribeJob(const Workload& workload, const Cluster& cluster) {
+  proto::Plan job = std::visit(
+      [&](const auto& kind) { return DescribeModel(kind.model, kind.precision, cluster); },
+      workload);
+  const auto* training = std::get_if<Training>(&workload);
+  if (training == nullptr) return job;
+  job.set_loss(NameOf(training->loss));
+  int group = 0;
+  for (const Optimizer& optimizer : OptimizersOf(*training)) {
+    absl::StrAppend(job.mutable_optimizer(), group == 0 ? "" : "+", NameOf(optimizer));
+    std::visit([&](const auto& kind) { AddConstants(kind, group++, job); }, optimizer);
+  }
+  return job;
+}
+
+}  // namespace pipeshard
