@@ -48,6 +48,7 @@ add_dependencies(collectives_test collectives_rank)
 if(PIPESHARD_SANITIZER)
   get_target_property(sources pipeshard_runtime SOURCES)
   list(FILTER sources EXCLUDE REGEX "/cpu/kernels/")
+  list(APPEND sources ${PROJECT_SOURCE_DIR}/pipeshard/runtime/cpu/kernels/reduction.cc)
   set_property(TARGET pipeshard_runtime
     PROPERTY SOURCES ${sources} ${CMAKE_CURRENT_SOURCE_DIR}/support/no_kernels.cc)
   pipeshard_finish_tests()

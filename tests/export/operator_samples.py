@@ -92,7 +92,11 @@ def compare(program, model, number, folder):
     flags = f"--loss model --optimizer sgd --lr {RATE} --mesh 1x1 --metrics metrics --save last"
     words = [program, "train", "model.onnx", "--data", "data", "--weights", "first", *flags.split()]
     done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
-    if done.returncode:
+    # At this rate a step may leave the function's domain, and its weights are then in a spare file.
+    spares = list(folder.glob("last.step-1*")) if "has diverged" in done.stderr else []
+    if spares:
+        spares[0].replace(folder / "last")
+    elif done.returncode:
         reason = " ".join(done.stderr.rpartition("error:")[2].split())[:150]
         return f"{'refused' if done.returncode == 2 else 'failed'}: {reason}"
     got = json.loads((folder / "metrics").read_text())["loss"]
@@ -106,14 +110,16 @@ def compare(program, model, number, folder):
     return "right"
 
 
-def check(program, operator, folder):
+def check(program, operator, samples, folder):
     """Returns the outcome of each sample at each place."""
-    model = Samples(operator.op, samples_of(operator)).eval()
+    model = Samples(operator.op, samples).eval()
     options = {"input_names": ["x"], "dynamo": True, "optimize": False, "verbose": False}
     try:
         proto = torch.onnx.export(model, (torch.zeros(1, 1),), **options).model_proto
     except torch.onnx.OnnxExporterError:
-        return ["not exported"]
+        if len(samples) == 1:
+            return ["not exported"]
+        return [each for sample in samples for each in check(program, operator, [sample], folder)]
     first = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     outcomes = []
     for number, output in enumerate(list(proto.graph.output)):
@@ -146,7 +152,7 @@ def main():
             continue
         with tempfile.TemporaryDirectory() as folder:
             save_file({"x": torch.zeros(1, 1)}, Path(folder, "data"))
-            outcomes = check(program, operator, Path(folder))
+            outcomes = check(program, operator, samples_of(operator), Path(folder))
         counts.update(outcome.partition(":")[0] for outcome in outcomes)
         for outcome in sorted(set(outcomes) - QUIET):
             print(f"{operator.name} {operator.variant_test_name}: {outcome}", flush=True)
