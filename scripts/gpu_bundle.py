@@ -14,7 +14,7 @@ MOST_BYTES = 50_000_000
 BUILT = ["bin/pipeshard", "bin/kernel_test", "bin/devices_test", "lib/libpipeshard_cuda.so"]
 SOURCES = {
     "scripts/gpu_check.py": "check",
-    "docs/gpus.md": "README.md",
+    "docs/gpu-testing.md": "README.md",
     "LICENSE": "LICENSE",
     "tests/cases": "cases",
     "benchmarks/gpu_step.py": "benchmarks/gpu_step.py",

@@ -23,6 +23,10 @@ class Id {
     ++value_;
     return *this;
   }
+  constexpr Id& operator--() {
+    --value_;
+    return *this;
+  }
   friend constexpr auto operator<=>(Id, Id) = default;
   friend std::ostream& operator<<(std::ostream& out, Id id) { return out << id.value_; }
   template <typename Hash>
@@ -61,15 +65,18 @@ class IdRange {
   IdType end_;
 };
 
-// A vector that only one kind of id indexes.
-template <typename IdType, typename T>
-class IdVector : public std::vector<T> {
+// A vector, or a deque, that only one kind of id indexes.
+template <typename IdType, typename T, typename List = std::vector<T>>
+class IdVector : public List {
  public:
-  using std::vector<T>::vector;
+  using List::List;
 
-  decltype(auto) operator[](IdType id) { return std::vector<T>::operator[](id.value()); }
-  decltype(auto) operator[](IdType id) const { return std::vector<T>::operator[](id.value()); }
+  decltype(auto) operator[](IdType id) { return List::operator[](id.value()); }
+  decltype(auto) operator[](IdType id) const { return List::operator[](id.value()); }
   IdRange<IdType> ids() const { return IdRange<IdType>(this->size()); }
 };
+
+template <typename T>
+using ByMesh = IdVector<MeshId, T>;
 
 }  // namespace pipeshard

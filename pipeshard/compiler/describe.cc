@@ -115,9 +115,9 @@ void DescribePipeline(const Module& module, const Chain& chain, const Pipeline& 
   plan.set_microbatches(pipeline.shape.microbatches);
   plan.set_schedule(NameOf(pipeline.shape.schedule));
   for (const auto& [links, recomputed_end] : pipeline.stages) {
-    const int mesh = pipeline.shape.MeshOf(plan.stages_size());
+    const MeshId mesh = pipeline.shape.MeshOf(plan.stages_size());
     proto::Stage& stage = *plan.add_stages();
-    stage.set_mesh(mesh);
+    stage.set_mesh(mesh.value());
     stage.set_first_op(module.node(chain.links[links.begin]).origin.name);
     stage.set_last_op(module.node(chain.links[links.end - 1]).origin.name);
     stage.set_first_layer(static_cast<int>(LayersOf(chain, links).begin));

@@ -40,8 +40,8 @@ std::pair<double, double> RankOf(const LoweredPlan& lowered) {
 // The candidate again, with each mesh's estimate of memory corrected by what it turned out to need.
 Candidate Corrected(const LoweredPlan& lowered, double margin) {
   Candidate candidate = lowered.estimate.candidate;
-  for (int mesh = 0; mesh < lowered.plan.meshes_size(); ++mesh) {
-    const auto needed = static_cast<double>(DeviceBytes(lowered.plan.meshes(mesh)));
+  for (const MeshId mesh : candidate.meshes.ids()) {
+    const auto needed = static_cast<double>(DeviceBytes(MeshOf(lowered.plan, mesh)));
     candidate.meshes[mesh].memory_scale *=
         margin * needed / std::max(lowered.estimate.pipeline.meshes[mesh].estimated_bytes, 1.0);
   }

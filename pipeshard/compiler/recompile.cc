@@ -61,7 +61,7 @@ std::vector<OptionFinder::LinkHome> HomesOfLinks(const Chain& chain, const std::
   std::vector<OptionFinder::LinkHome> homes;
   for (int link = 0; link < chain.size(); ++link) {
     const auto stage = static_cast<int>(std::ranges::upper_bound(cuts, link) - cuts.begin());
-    const int mesh = chosen.shape().MeshOf(stage);
+    const MeshId mesh = chosen.shape().MeshOf(stage);
     homes.push_back({mesh, chosen.meshes[mesh].state != StateSharding::kNone});
   }
   return homes;

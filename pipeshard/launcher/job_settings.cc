@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/query/optimizer_numbers.h"
 #include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
@@ -50,12 +51,8 @@ absl::Status CheckAmount(const char* name, double value) {
 absl::StatusOr<double> SettingFor(absl::string_view setting, const char* name, double value) {
   RETURN_IF_ERROR(CheckAmount(name, value));
   const bool is_gap = setting == kBeta1GapSetting || setting == kBeta2GapSetting;
-  if ((is_gap || setting == kMomentumSetting) && value >= 1) {
-    return InvalidArgument(name, " must be less than 1, not ", value);
-  }
-  if (setting == kEpsilonSetting && !std::isnormal(static_cast<float>(value))) {
-    return InvalidArgument(name, " must be a positive float32, not ", value);
-  }
+  if (is_gap || setting == kMomentumSetting) RETURN_IF_ERROR(CheckDecayRate(name, value));
+  if (setting == kEpsilonSetting) RETURN_IF_ERROR(CheckEpsilon(value));
   return is_gap ? 1 - value : value;
 }
 

@@ -5,9 +5,6 @@
 #include "pipeshard/compiler/describe.h"
 #include "pipeshard/compiler/lowering/lower.h"
 #include "pipeshard/compiler/partition/partition.h"
-#include "pipeshard/compiler/passes/precision.h"
-#include "pipeshard/compiler/passes/split_batch.h"
-#include "pipeshard/compiler/passes/training.h"
 #include "pipeshard/compiler/search/mesh_assignments.h"
 #include "pipeshard/mesh/cluster_file.h"
 #include "pipeshard/plan/query/plan_access.h"
@@ -15,23 +12,19 @@
 namespace pipeshard {
 
 Planning::Planning(const Training& training, const VirtualMesh& mesh, const Parallelism& given)
-    : mesh_(mesh) {
-  const Module step = BuildTrainingStep(training).value();
-  facts_.batch = BatchOf(step).value();
-  const absl::StatusOr<Module> split = SplitBatch(step, facts_.batch);
-  module_ = SetPrecision(split.ok() ? *split : KeepBatchWhole(step), training.precision);
-  chain_ = ChainOf(module_);
-  request_ = Request::Check(given, module_, chain_, facts_.batch, split.status(), mesh).value();
-  FindPlaces(module_, given.stages.value_or(1), {}, chain_);
-  finder_.emplace(OptionFinder::Create(module_, chain_, given).value());
-  search_.emplace(module_, chain_, *finder_, facts_);
+    : mesh_(mesh), step_(BuildStep(training, mesh, /*accumulates=*/false).value()) {
+  request_ =
+      Request::Check(given, step_.module, step_.chain, step_.facts.batch, step_.splittable, mesh)
+          .value();
+  FindPlaces(step_.module, given.stages.value_or(1), {}, step_.chain);
+  finder_.emplace(OptionFinder::Create(step_.module, step_.chain, given).value());
+  search_.emplace(step_.module, step_.chain, *finder_, step_.facts);
 }
 
-absl::StatusOr<Plan> Planning::Scrambled(std::mt19937& random) {
+Candidate Planning::PickCandidate(std::mt19937& random) const {
   const auto pick = [&](const auto& choices) { return choices[random() % choices.size()]; };
-  ASSIGN_OR_RETURN(
-      const auto assignments,
-      MeshAssignmentsFor(*request_, mesh_, static_cast<int>(chain_.places.size()) - 1));
+  const auto assignments =
+      MeshAssignmentsFor(*request_, mesh_, static_cast<int>(step_.chain.places.size()) - 1).value();
   const MeshAssignment assignment = pick(assignments);
   const auto [schedule, stages] = pick(assignment.schedulings);
   Candidate candidate = {assignment.meshes, schedule, stages,
@@ -40,8 +33,28 @@ absl::StatusOr<Plan> Planning::Scrambled(std::mt19937& random) {
     mesh.state =
         pick(std::array{StateSharding::kNone, StateSharding::kZero1, StateSharding::kZero3});
   }
+  return candidate;
+}
+
+proto::Plan Planning::EmptyPlan() const {
+  proto::Plan plan;
+  for (int devices : mesh_.cluster().devices_per_host) plan.add_devices_per_host(devices);
+  plan.set_cluster(PrintCluster(mesh_.cluster()));
+  return plan;
+}
+
+LoweredPlan Planning::AnyCandidate(std::mt19937& random) {
+  Estimator estimator(step_.chain, mesh_, *request_, *search_);
+  const proto::Plan job = EmptyPlan();
+  PlanSelector selector(step_.module, step_.chain, *search_, estimator, mesh_.cluster(), job);
+  selector.Consider({estimator.Complete(PickCandidate(random)).value()});
+  return selector.best();
+}
+
+absl::StatusOr<Plan> Planning::Scrambled(std::mt19937& random) {
+  const Candidate candidate = PickCandidate(random);
   Pipeline pipeline =
-      Estimator(chain_, mesh_, *request_, *search_).Complete(candidate).value().pipeline;
+      Estimator(step_.chain, mesh_, *request_, *search_).Complete(candidate).value().pipeline;
   std::deque<ShardedChain> shardings;
   for (MeshChoice& mesh : pipeline.meshes) {
     ShardedChain& sharding = shardings.emplace_back(*mesh.sharding);
@@ -50,11 +63,9 @@ absl::StatusOr<Plan> Planning::Scrambled(std::mt19937& random) {
       sharding.options[link] = static_cast<int>(random() % counts[link]);
     mesh.sharding = &sharding;
   }
-  proto::Plan plan;
-  for (int devices : mesh_.cluster().devices_per_host) plan.add_devices_per_host(devices);
-  plan.set_cluster(PrintCluster(mesh_.cluster()));
-  DescribePipeline(module_, chain_, pipeline, *search_, plan);
-  Lower(module_, pipeline, Partition(module_, chain_, pipeline, *search_), plan);
+  proto::Plan plan = EmptyPlan();
+  DescribePipeline(step_.module, step_.chain, pipeline, *search_, plan);
+  Lower(step_.module, pipeline, Partition(step_.module, step_.chain, pipeline, *search_), plan);
   return PlanAccess::Create(std::move(plan));
 }
 

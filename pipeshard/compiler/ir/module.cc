@@ -35,7 +35,7 @@ const Node& Module::Append(std::shared_ptr<const Op> op, std::vector<int> operan
   Node node = {std::move(op), std::move(operands), {}, origin_};
   for (const TensorType& type : results) {
     node.results.push_back(value_count());
-    values_.push_back({.type = type, .node = node_count()});
+    values_.push_back({.type = type, .node = NodeId(node_count())});
   }
   return nodes_.emplace_back(std::move(node));
 }
@@ -43,7 +43,7 @@ const Node& Module::Append(std::shared_ptr<const Op> op, std::vector<int> operan
 const Node& Module::AppendOnce(std::shared_ptr<const Op> op, std::vector<int> operands,
                                const std::vector<TensorType>& results) {
   std::string key = absl::StrCat(op->ToString(), "|", absl::StrJoin(operands, ","), "|",
-                                 static_cast<int>(origin_.role), "|", origin_.forward_node);
+                                 static_cast<int>(origin_.role), "|", origin_.forward_node.value());
   for (const TensorType& type : results) absl::StrAppend(&key, type.ToString());
   const auto [entry, is_new] = node_by_key_.emplace(std::move(key), node_count());
   return is_new ? Append(std::move(op), std::move(operands), results) : nodes_[entry->second];

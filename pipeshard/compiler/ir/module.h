@@ -9,11 +9,17 @@
 #include <unordered_map>
 #include <vector>
 
+#include "pipeshard/base/ids.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/compiler/ir/op.h"
 #include "pipeshard/proto/plan.pb.h"
 
 namespace pipeshard {
+
+// A node of a module. Its results are values, which are numbered apart.
+using NodeId = Id<struct NodeTag>;
+template <typename T>
+using ByNode = IdVector<NodeId, T>;
 
 enum class Role { kForward, kBackward, kOptimizer };
 
@@ -21,8 +27,8 @@ enum class Role { kForward, kBackward, kOptimizer };
 struct Origin {
   std::string name;
   Role role = Role::kForward;
-  int forward_node = -1;  // For a backward node: the one whose stage it follows.
-  int operand = -1;       // And the operand of that node whose gradient it helps to make.
+  NodeId forward_node = {};  // For a backward node: the one whose stage it follows.
+  int operand = -1;          // And the operand of that node whose gradient it helps to make.
 };
 
 struct Node {
@@ -42,7 +48,7 @@ struct Node {
 struct ValueInfo {
   TensorType type;  // Of the whole value.
   Layout layout;
-  int node = -1;
+  NodeId node = {};
 };
 
 struct InputEntry {
@@ -77,7 +83,7 @@ struct ModuleTables {
   Graph::Builder builder;  // Empty if the shapes are fixed.
   int dropouts = 0;
   // If an earlier plan has placed the state: the size of each mesh's buffer of it, if it has one.
-  std::vector<std::optional<int64_t>> state_buffer_bytes;
+  ByMesh<std::optional<int64_t>> state_buffer_bytes;
 
   bool has_placed_state() const { return !state_buffer_bytes.empty(); }
 };
@@ -92,9 +98,11 @@ class Module {
 
   int node_count() const { return static_cast<int>(nodes_.size()); }
   int value_count() const { return static_cast<int>(values_.size()); }
-  const Node& node(int id) const { return nodes_[id]; }
+  IdRange<NodeId> node_ids() const { return IdRange<NodeId>(nodes_.size()); }
+  NodeId last_node() const { return NodeId(node_count() - 1); }
+  const Node& node(NodeId id) const { return nodes_[id.value()]; }
   const ValueInfo& value(int id) const { return values_[id]; }
-  const Node& producer(int value) const { return nodes_[values_[value].node]; }
+  const Node& producer(int value) const { return node(values_[value].node); }
   OpTypes TypesOf(const Node& node) const;
   // How often each value is an operand, an output or an update.
   std::vector<int> CountUses() const;

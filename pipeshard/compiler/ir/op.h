@@ -16,11 +16,6 @@
 
 namespace pipeshard {
 
-struct Cost {
-  double flops = 0;          // In matrix products.
-  double memory_passes = 1;  // How often the operands and results cross the memory bus.
-};
-
 struct GradientRequest {
   std::vector<Value> operands;
   std::vector<Value> results;
@@ -41,8 +36,6 @@ class Emitter {
   // The tile as [outside the factor, the factor, inside it].
   virtual Shape OperandAround(int index, const DimFactor& factor) const = 0;
   virtual Shape ResultAround(int index, const DimFactor& factor) const = 0;
-  // The same elements, dense and with the given shape; copied only if they have to be.
-  virtual Strided Dense(const Strided& source, const Shape& shape) = 0;
 
   // Dense memory for a result, seen with the given shape.
   virtual Strided Result(int index, const Shape& shape) = 0;
@@ -56,6 +49,13 @@ class Emitter {
 
   const Shape& operand_shape(int index) const { return types().operands[index].shape; }
   const Shape& result_shape(int index) const { return types().results[index].shape; }
+  // The same elements, dense and with the given shape; copied only if they have to be.
+  Strided Dense(const Strided& source, const Shape& shape) {
+    if (source.IsDense()) return source.Reshaped(shape).value();
+    const Strided copy = Allocate({source.dtype, source.shape});
+    Copy(source, copy);
+    return copy.Reshaped(shape).value();
+  }
   Strided DenseOperand(int index, const Shape& shape) { return Dense(Operand(index), shape); }
 };
 
@@ -68,7 +68,6 @@ class Op {
   // The name and every attribute. Ops that print alike are the same op.
   virtual std::string ToString() const = 0;
   virtual FactorRule Factors(const OpTypes& types) const = 0;
-  virtual Cost CostOf(const OpTypes& /*types*/) const { return {}; }
 
   // An existing or cheaper value that equals the op's only result, or an invalid one.
   virtual Value Simplify(const std::vector<Value>& /*operands*/,
@@ -82,7 +81,10 @@ class Op {
   // The slow reference. The results come typed and zeroed.
   virtual absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const = 0;
 
+  // The cost model prices an op by the kernels that this emits.
   virtual void Lower(Emitter& emitter) const = 0;
+  // Whether it multiplies matrices. A stage may end between any two such ops.
+  virtual bool HasProducts() const { return false; }
   // Whether its one kernel can add to its one result in place.
   virtual bool CanAccumulate() const { return false; }
   // Whether its result is its first operand's memory, seen another way.

@@ -20,11 +20,11 @@ void ForEachValue(Tables& tables, const Visit& visit) {
 }  // namespace
 
 Rewriter::Rewriter(const Module& source)
-    : source_(source), values_(source.value_count(), -1), nodes_(source.node_count(), -1) {}
+    : source_(source), values_(source.value_count(), -1), nodes_(source.node_count()) {}
 
 Module Rewriter::Run(const Module& source, const Replace& replace) {
   Rewriter rewriter(source);
-  for (int id = 0; id < source.node_count(); ++id) rewriter.Visit(id, replace);
+  for (const NodeId id : source.node_ids()) rewriter.Visit(id, replace);
   return rewriter.Finish();
 }
 
@@ -56,10 +56,10 @@ bool Rewriter::WasReplacedByOperand(const Node& node) const {
                             node.operands, [&](int operand) { return values_[operand] == result; });
 }
 
-void Rewriter::Visit(int id, const Replace& replace) {
+void Rewriter::Visit(NodeId id, const Replace& replace) {
   const Node& node = source_.node(id);
   Origin origin = node.origin;
-  if (origin.forward_node >= 0) {
+  if (origin.forward_node.valid()) {
     // It then follows the node that made that operand, and helps with the gradient of its result.
     if (WasReplacedByOperand(source_.node(origin.forward_node))) origin.operand = -1;
     origin.forward_node = nodes_[origin.forward_node];
@@ -83,14 +83,14 @@ Module Rewriter::Finish() {
 }
 
 Module Prune(const Module& module) {
-  std::vector<bool> live(module.node_count());
+  ByNode<bool> live(module.node_count());
   const auto keep = [&](int value) { live[module.value(value).node] = true; };
   ForEachValue(module.tables(), keep);
-  for (int id = module.node_count() - 1; id >= 0; --id) {
+  for (NodeId id = module.last_node(); id.valid(); --id) {
     if (live[id]) std::ranges::for_each(module.node(id).operands, keep);
   }
   Rewriter rewriter(module);
-  for (int id = 0; id < module.node_count(); ++id) {
+  for (const NodeId id : module.node_ids()) {
     if (live[id]) rewriter.Visit(id, nullptr);
   }
   return rewriter.Finish();

@@ -28,13 +28,13 @@ class Rewriter {
   explicit Rewriter(const Module& source);
   std::vector<Value> Copy(const Node& node);
   bool WasReplacedByOperand(const Node& node) const;
-  void Visit(int id, const Replace& replace);
+  void Visit(NodeId id, const Replace& replace);
   Module Finish();
 
   const Module& source_;
   Module target_;
   std::vector<int> values_;
-  std::vector<int> nodes_;
+  ByNode<NodeId> nodes_;
 };
 
 // Drops the nodes that no output, first value or update needs. Inputs and state all stay.

@@ -112,6 +112,16 @@ std::optional<Strided> Strided::Following(const Strided& domain, const Strided& 
   return rest == 0 && std::ranges::all_of(axes, is_inside) ? std::optional(result) : std::nullopt;
 }
 
+proto::View Strided::At(SlotId slot, int64_t bytes) const {
+  proto::View view;
+  view.set_slot(slot.value());
+  if (NumElements(shape) > 0) view.set_offset(bytes + offset * SizeOf(dtype));
+  view.set_type(ToProto(dtype));
+  view.mutable_shape()->Assign(shape.begin(), shape.end());
+  view.mutable_strides()->Assign(strides.begin(), strides.end());
+  return view;
+}
+
 std::vector<int64_t> Strided::Positions() const {
   if (NumElements(shape) == 0) return {};  // Its other dimensions may be huge.
   std::vector<int64_t> positions = {offset};

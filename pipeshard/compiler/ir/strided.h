@@ -5,7 +5,9 @@
 #include <optional>
 #include <vector>
 
+#include "pipeshard/base/ids.h"
 #include "pipeshard/base/shape.h"
+#include "pipeshard/proto/kernel.pb.h"
 
 namespace pipeshard {
 
@@ -27,6 +29,9 @@ struct Strided {
   // The result has it for each index of `part`, another view of the domain's storage. Nothing if
   // `part` leaves the domain, or if no strides describe the result.
   std::optional<Strided> Following(const Strided& domain, const Strided& part) const;
+
+  // As a kernel has it, if the storage begins that many bytes into the slot.
+  proto::View At(SlotId slot, int64_t bytes) const;
 
   bool operator==(const Strided&) const = default;
 

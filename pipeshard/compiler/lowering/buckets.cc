@@ -72,7 +72,7 @@ std::vector<Bucket> FillBuckets(const MeshStep& step, const std::vector<Pass>& o
   std::vector<std::tuple<int, int, const Accumulator*>> ready;
   int64_t total = 0;
   for (const Accumulator& accumulator : step.accumulators) {
-    if (accumulator.reduction < 0) continue;
+    if (!accumulator.reduction.valid()) continue;
     const int task = std::ranges::max(accumulator.tasks, {}, [&](int id) { return turns[id]; });
     ready.emplace_back(task, completions[task].at(accumulator.value), &accumulator);
     total += bytes_of(&accumulator);

@@ -25,7 +25,7 @@ std::set<std::vector<AxisLayout>> DistinctSplits(const Module& module) {
 
 }  // namespace
 
-DeviceTile DeviceTile::Of(const Pipeline& pipeline, int mesh, int microbatch, int position) {
+DeviceTile DeviceTile::Of(const Pipeline& pipeline, MeshId mesh, int microbatch, int position) {
   const auto [rows, columns] = pipeline.meshes[mesh].setting().shape();
   return {{pipeline.shape.microbatches, rows, columns},
           {microbatch, position / columns, position % columns}};
@@ -58,7 +58,7 @@ std::optional<proto::Tiles> MeshTilesOf(const Layout& layout, const DimFactor& f
   return tiles;
 }
 
-DeviceClasses ClassifyDevices(const Module& module, const Pipeline& pipeline, int mesh) {
+DeviceClasses ClassifyDevices(const Module& module, const Pipeline& pipeline, MeshId mesh) {
   std::vector<std::pair<Layout, DimFactor>> splits;
   for (const std::vector<AxisLayout>& axes : DistinctSplits(module)) {
     splits.emplace_back(Layout(axes), *Layout(axes).SplitFactors().begin());

@@ -11,7 +11,7 @@
 namespace pipeshard {
 
 struct DeviceTile {
-  static DeviceTile Of(const Pipeline& pipeline, int mesh, int microbatch, int position);
+  static DeviceTile Of(const Pipeline& pipeline, MeshId mesh, int microbatch, int position);
 
   Interval Of(const Layout& layout, const DimFactor& factor) const {
     return layout.Tile(factor, grid, position);
@@ -34,6 +34,6 @@ struct DeviceClasses {
   std::vector<int> class_of;  // By position.
   std::vector<int> examples;  // A position for each class. The first has the largest tiles.
 };
-DeviceClasses ClassifyDevices(const Module& module, const Pipeline& pipeline, int mesh);
+DeviceClasses ClassifyDevices(const Module& module, const Pipeline& pipeline, MeshId mesh);
 
 }  // namespace pipeshard

@@ -15,8 +15,7 @@ class ProgramWriter {
  public:
   ProgramWriter(const PlacedStep& step, proto::Plan& plan)
       : step_(step), pipeline_(step.pipeline), rounds_(step.partition.rounds), tables_(plan) {
-    for (int mesh = 0; mesh < pipeline_.shape.meshes; ++mesh)
-      meshes_.emplace_back(step, mesh, tables_);
+    for (const MeshId mesh : pipeline_.shape.mesh_ids()) meshes_.emplace_back(step, mesh, tables_);
     for (const Crossing& crossing : step.partition.crossings) {
       if (!crossing.passes) continue;
       leaving_[crossing.passes->first].push_back(&crossing);
@@ -74,9 +73,9 @@ class ProgramWriter {
   }
 
   void SumNorm() {
-    if (meshes_.size() == 1 && pipeline_.meshes[0].devices.size() == 1) return;
-    std::vector<int> all(meshes_.size());
-    std::iota(all.begin(), all.end(), 0);
+    if (meshes_.size() == 1 && pipeline_.meshes.front().devices.size() == 1) return;
+    std::vector<MeshId> all(meshes_.size());
+    std::iota(all.begin(), all.end(), MeshId(0));
     for (MeshWriter& mesh : meshes_) mesh.SumNorm(tables_.AddSumGroup(all), next_order_);
     ++next_order_;
   }
@@ -109,7 +108,7 @@ class ProgramWriter {
   const MeshWriter::Transfer& TransferOf(const Crossing& crossing, int microbatch) {
     const std::pair key(&crossing, RowsOf(pipeline_, microbatch).size());
     if (const auto known = transfers_.find(key); known != transfers_.end()) return known->second;
-    const auto end_of = [&](int mesh, int value) {
+    const auto end_of = [&](MeshId mesh, int value) {
       return RouteEnd{mesh, step_.partition.meshes[mesh].module.value(value),
                       meshes_[mesh].AddressOf(value).offset};
     };
@@ -127,7 +126,7 @@ class ProgramWriter {
   const Pipeline& pipeline_;
   Rounds rounds_;
   PlanTables tables_;
-  std::deque<MeshWriter> meshes_;
+  IdVector<MeshId, MeshWriter, std::deque<MeshWriter>> meshes_;
   std::map<RowTaskId, std::vector<const Crossing*>> leaving_;
   std::map<RowTaskId, std::vector<const Crossing*>> arriving_;
   std::map<std::pair<const Crossing*, int64_t>, MeshWriter::Transfer>
@@ -155,11 +154,12 @@ void Lower(const Module& module, const Pipeline& pipeline, const PartitionedStep
   const PassOrders orders = OrderPasses(pipeline.shape);
   const PlacedStep step = {module, pipeline, partition, orders};
   ProgramWriter(step, plan).Run();
-  for (int mesh = 0; mesh < plan.meshes_size(); ++mesh) {
+  for (const MeshId mesh : pipeline.meshes.ids()) {
     const VirtualMesh& devices = pipeline.meshes[mesh].devices;
     if (!HasDevices(devices, /*cpus=*/false)) continue;
-    plan.mutable_meshes(mesh)->set_communicator_bytes(CommunicatorsOfMesh(plan, mesh) *
-                                                      NcclCommunicatorBytes(devices.cluster()));
+    plan.mutable_meshes(mesh.value())
+        ->set_communicator_bytes(CommunicatorsOfMesh(plan, mesh) *
+                                 NcclCommunicatorBytes(devices.cluster()));
   }
 }
 

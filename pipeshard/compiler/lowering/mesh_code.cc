@@ -15,7 +15,7 @@ namespace {
 // Adds one class's variant of every task.
 class ClassLowering {
  public:
-  ClassLowering(const PlacedStep& placed, int mesh, int position, SharedLayout& layout,
+  ClassLowering(const PlacedStep& placed, MeshId mesh, int position, SharedLayout& layout,
                 MeshCode& code, PlanTables& tables)
       : placed_(placed),
         step_(placed.partition.meshes[mesh]),
@@ -49,7 +49,7 @@ class ClassLowering {
     MergeKernels(
         drafts_, storages_,
         {.for_gpus = !has_cpus_, .has_one_microbatch = placed_.pipeline.shape.microbatches == 1});
-    std::map<int, Slot> filled = {{kStepSlot, {.bytes = layout_.step_bytes()}}};
+    std::map<SlotId, Slot> filled = {{kStepSlot, {.bytes = layout_.step_bytes()}}};
     for (const DraftTask* task : once) PlaceLasting(*task, filled, [](int) { return kStepSlot; });
     for (size_t round = 0; round < once.size(); ++round)
       code_.once[round].push_back(tables_.Add(Finish(*once[round])));
@@ -65,10 +65,10 @@ class ClassLowering {
   }
 
   // `slot_for` is given the last task that reads a storage.
-  void PlaceLasting(const DraftTask& task, std::map<int, Slot>& filled,
-                    const std::function<int(int)>& slot_for) {
+  void PlaceLasting(const DraftTask& task, std::map<SlotId, Slot>& filled,
+                    const std::function<SlotId(int)>& slot_for) {
     storages_.PlaceLasting(task, [&](const Storage& storage) {
-      const int slot = slot_for(storage.last_task);
+      const SlotId slot = slot_for(storage.last_task);
       const int64_t offset = filled[slot].Extend(storage.bytes);
       code_.slots[slot].bytes = std::max(code_.slots[slot].bytes, filled[slot].bytes);
       return Address{slot, offset};
@@ -95,10 +95,10 @@ class ClassLowering {
     for (const HeldState& state : step_.state) {
       if (state.*next < 0) continue;
       const TensorType type = writer.TypeOf(state.value);
-      const int weight =
+      const NodeId weight =
           placed_.module.producer(placed_.module.tables().state[state.entry].*in_step)
               .origin.forward_node;
-      kernels[{weight < 0 ? ~state.entry : weight, type.shape}].emplace_back(
+      kernels[{weight.valid() ? weight.value() : ~state.entry, type.shape}].emplace_back(
           state.*next, environment_.locate(state.value, type));
     }
     for (const auto& [key, targets] : kernels) writer.Store(targets);
@@ -150,7 +150,7 @@ class ClassLowering {
 
   void FinishForRows(const std::vector<const DraftTask*>& drafts, std::vector<RowTaskCode>& codes) {
     codes.resize(drafts.size());
-    std::map<int, Slot> filled;
+    std::map<SlotId, Slot> filled;
     for (int index = 0; index < std::ssize(drafts); ++index) {
       PlaceLasting(*drafts[index], filled,
                    [&](int reader) { return layout_.SavedSlot(index, reader - drafts[0]->id); });
@@ -210,7 +210,7 @@ class ClassLowering {
 
   const PlacedStep& placed_;
   const MeshStep& step_;
-  int mesh_;
+  MeshId mesh_;
   int position_;
   SharedLayout& layout_;
   MeshCode& code_;
@@ -232,7 +232,7 @@ bool HasDevices(const VirtualMesh& mesh, bool cpus) {
   return false;
 }
 
-MeshCode LowerMesh(const PlacedStep& step, int mesh, PlanTables& tables) {
+MeshCode LowerMesh(const PlacedStep& step, MeshId mesh, PlanTables& tables) {
   const MeshStep& contents = step.partition.meshes[mesh];
   MeshCode code = {ClassifyDevices(contents.module, step.pipeline, mesh)};
   code.once.resize(contents.once.size());

@@ -37,13 +37,13 @@ struct BucketCode {
 
 struct MeshCode {
   DeviceClasses classes;
-  std::vector<Slot> slots;
+  IdVector<SlotId, Slot> slots;
   // By value: where inputs, state, accumulators and what is sent or received lie, on every device.
   std::map<int, Address> addresses;
-  std::map<int, int> input_of_slot;  // The value.
-  std::map<int, Address> constants;  // By entry of the plan's state.
-  std::vector<int> leading_slots;    // Whose buffers must be the mesh's first, in this order.
-  int norm_slot = 0;
+  std::map<SlotId, int> input_of_slot;  // The value.
+  std::map<int, Address> constants;     // By entry of the plan's state.
+  std::vector<SlotId> leading_slots;    // Whose buffers must be the mesh's first, in this order.
+  SlotId norm_slot = {};
   int64_t scratch_bytes = 0;
 
   TaskVariants create_state;
@@ -53,7 +53,7 @@ struct MeshCode {
   std::vector<std::vector<BucketCode>> buckets;  // By row task.
 };
 
-MeshCode LowerMesh(const PlacedStep& step, int mesh, PlanTables& tables);
+MeshCode LowerMesh(const PlacedStep& step, MeshId mesh, PlanTables& tables);
 
 // Whether any of its devices is a CPU; or else, whether any is a GPU.
 bool HasDevices(const VirtualMesh& mesh, bool cpus);

@@ -21,13 +21,13 @@ int TransferStream(const Crossing& crossing, bool sending) {
 
 }  // namespace
 
-MeshWriter::MeshWriter(const PlacedStep& step, int mesh, PlanTables& tables)
+MeshWriter::MeshWriter(const PlacedStep& step, MeshId mesh, PlanTables& tables)
     : step_(step),
       mesh_(mesh),
       contents_(step.partition.meshes[mesh]),
       tables_(tables),
       code_(LowerMesh(step, mesh, tables)) {
-  for (int slot : code_.leading_slots) Bind(slot, std::nullopt);
+  for (SlotId slot : code_.leading_slots) Bind(slot, std::nullopt);
   for (const RowTask& task : contents_.row_tasks) task_of_.emplace(task.id, task_of_.size());
   for (const auto& [rows, tasks] : code_.for_rows) {
     for (size_t task = 0; task < tasks.size(); ++task) {
@@ -41,7 +41,7 @@ void MeshWriter::Begin(bool runs_backward) {
     return runs_backward || id.direction == Direction::kForward;
   };
   for (const auto& [rows, tasks] : row_tasks_) {
-    std::map<int, int>& holders = holders_[rows] = {};
+    std::map<SlotId, int>& holders = holders_[rows] = {};
     for (size_t task = 0; task < tasks.size(); ++task) {
       if (!runs(contents_.row_tasks[task].id)) continue;
       for (const auto& [slot, writes] : tasks[task].uses) ++holders[slot];
@@ -135,12 +135,12 @@ void MeshWriter::Run(const Runnable& runnable, const Occasion& occasion) {
     instruction.set_microbatch(*microbatch);
     run.set_first_row(RowsOf(step_.pipeline, *microbatch).begin);
   }
-  run.mutable_buffers()->Resize(runnable.uses.rbegin()->first + 1, -1);
+  run.mutable_buffers()->Resize(runnable.uses.rbegin()->first.value() + 1, -1);
   std::vector<BufferUse> buffers;
   buffers.reserve(runnable.uses.size());
   for (const auto& [slot, writes] : runnable.uses) {
     const int buffer = Bind(slot, microbatch);
-    run.set_buffers(slot, buffer);
+    run.set_buffers(slot.value(), buffer);
     buffers.push_back({buffer, writes});
     if (code_.slots[slot].kind == Buffer::INPUT) {
       Feed(code_.input_of_slot.at(slot), buffer, IsForMicrobatch(slot) ? microbatch : std::nullopt);
@@ -181,7 +181,7 @@ void MeshWriter::Communicate(const Transfer& transfer, std::optional<int> microb
   instructions_.Add(std::move(instruction), buffers);
 }
 
-bool MeshWriter::IsForMicrobatch(int slot) const {
+bool MeshWriter::IsForMicrobatch(SlotId slot) const {
   if (code_.slots[slot].kind == Buffer::OUTPUT) return true;
   if (code_.slots[slot].kind != Buffer::INPUT) return code_.slots[slot].kind == Buffer::ACTIVATION;
   const int input =
@@ -189,7 +189,7 @@ bool MeshWriter::IsForMicrobatch(int slot) const {
   return !tables_.plan().inputs(input).is_setting();
 }
 
-int MeshWriter::Bind(int slot, std::optional<int> microbatch) {
+int MeshWriter::Bind(SlotId slot, std::optional<int> microbatch) {
   if (!IsForMicrobatch(slot)) microbatch.reset();
   const auto [entry, is_new] = bindings_.try_emplace({slot, microbatch});
   if (!is_new) return entry->second.buffer;
@@ -245,7 +245,7 @@ void MeshWriter::AddYields(const StepYield& yield, proto::MeshProgram& program) 
   }
 }
 
-void MeshWriter::Release(int slot, int microbatch) {
+void MeshWriter::Release(SlotId slot, int microbatch) {
   if (code_.slots[slot].kind != Buffer::ACTIVATION) return;
   const auto binding = bindings_.find({slot, microbatch});
   if (--binding->second.holders > 0) return;
@@ -278,7 +278,7 @@ void MeshWriter::End(int last_round, proto::Program& program) {
 }
 
 void MeshWriter::Locate(Address address, proto::Location& location) {
-  location.set_mesh(mesh_);
+  location.set_mesh(mesh_.value());
   location.set_buffer(Bind(address.slot, std::nullopt));
   location.set_offset(address.offset);
 }
@@ -299,7 +299,7 @@ void MeshWriter::Finish(proto::Mesh& mesh) {
     Locate(address, *tables_.plan().mutable_state(entry)->add_locations());
   }
   Slot arena;
-  for (int slot : slot_of_buffer_) {
+  for (SlotId slot : slot_of_buffer_) {
     Buffer& buffer = *mesh.add_buffers();
     buffer.set_kind(code_.slots[slot].kind);
     buffer.set_bytes(code_.slots[slot].bytes);

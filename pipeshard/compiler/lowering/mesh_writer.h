@@ -21,7 +21,7 @@ class MeshWriter {
     std::vector<int> routes;  // By item.
   };
 
-  MeshWriter(const PlacedStep& step, int mesh, PlanTables& tables);
+  MeshWriter(const PlacedStep& step, MeshId mesh, PlanTables& tables);
 
   const Address& AddressOf(int value) const { return code_.addresses.at(value); }
   // An index into the mesh's row tasks, or nothing if it lacks this one.
@@ -47,7 +47,7 @@ class MeshWriter {
   void Finish(proto::Mesh& mesh);
 
  private:
-  using SlotUses = std::map<int, bool>;  // With whether the slot is written.
+  using SlotUses = std::map<SlotId, bool>;  // With whether the slot is written.
 
   // A task set, ready to be run many times. Without uses, it does nothing.
   struct Runnable {
@@ -69,27 +69,27 @@ class MeshWriter {
   Runnable Prepare(const TaskVariants& variants, const RowTaskId& id);
   void RunInParts(int task, int microbatch);
   void Run(const Runnable& runnable, const Occasion& occasion);
-  bool IsForMicrobatch(int slot) const;
-  int Bind(int slot, std::optional<int> microbatch);
+  bool IsForMicrobatch(SlotId slot) const;
+  int Bind(SlotId slot, std::optional<int> microbatch);
   void Feed(int value, int buffer, std::optional<int> microbatch);
   int TilingOf(int value, int microbatch);
   void AddYields(const StepYield& yield, proto::MeshProgram& program);
-  void Release(int slot, int microbatch);
+  void Release(SlotId slot, int microbatch);
   void Locate(Address address, proto::Location& location);
 
   const PlacedStep& step_;
-  int mesh_;
+  MeshId mesh_;
   const MeshStep& contents_;
   PlanTables& tables_;
   MeshCode code_;
   std::map<RowTaskId, int> task_of_;
   std::map<int64_t, std::vector<Runnable>> row_tasks_;  // As MeshCode::for_rows.
   // By the rows of a microbatch, and by slot: its tasks and sends that use the slot.
-  std::map<int64_t, std::map<int, int>> holders_;
+  std::map<int64_t, std::map<SlotId, int>> holders_;
 
-  std::vector<int> slot_of_buffer_;
-  std::map<std::pair<int, std::optional<int>>, Binding> bindings_;  // By slot and microbatch.
-  std::map<int, std::vector<int>> free_buffers_;                    // By slot.
+  std::vector<SlotId> slot_of_buffer_;
+  std::map<std::pair<SlotId, std::optional<int>>, Binding> bindings_;  // By slot and microbatch.
+  std::map<SlotId, std::vector<int>> free_buffers_;                    // By slot.
   InstructionList instructions_;
   std::map<int, proto::Feed> feeds_;                // By buffer.
   std::map<std::pair<int, int64_t>, int> tilings_;  // By value and rows.

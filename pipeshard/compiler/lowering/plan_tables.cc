@@ -6,9 +6,9 @@
 
 namespace pipeshard {
 
-int PlanTables::AddGroup(const char* table, const std::vector<int>& meshes) {
+int PlanTables::AddGroup(const char* table, const std::vector<MeshId>& meshes) {
   proto::Group group;
-  group.mutable_meshes()->Assign(meshes.begin(), meshes.end());
+  for (const MeshId mesh : meshes) group.add_meshes(mesh.value());
   return Intern(table, std::move(group), *plan_.mutable_groups());
 }
 

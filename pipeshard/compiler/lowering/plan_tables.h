@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "pipeshard/base/ids.h"
 #include "pipeshard/compiler/ir/array.h"
 #include "pipeshard/proto/plan.pb.h"
 
@@ -22,13 +23,15 @@ class PlanTables {
     return Intern("tiling", std::move(tiling), *plan_.mutable_tilings());
   }
   // Groups for transfers and for sums stay apart, since they use different streams.
-  int AddTransferGroup(int source, int target) { return AddGroup("transfer", {source, target}); }
-  int AddSumGroup(const std::vector<int>& meshes) { return AddGroup("sum", meshes); }
+  int AddTransferGroup(MeshId source, MeshId target) {
+    return AddGroup("transfer", {source, target});
+  }
+  int AddSumGroup(const std::vector<MeshId>& meshes) { return AddGroup("sum", meshes); }
   // A state entry that holds the array.
   int AddConstant(const Array& array);
 
  private:
-  int AddGroup(const char* table, const std::vector<int>& meshes);
+  int AddGroup(const char* table, const std::vector<MeshId>& meshes);
 
   template <typename Message>
   int Intern(const char* table, Message message,

@@ -8,7 +8,7 @@ namespace pipeshard {
 
 // A value as one mesh holds it.
 struct RouteEnd {
-  int mesh = 0;
+  MeshId mesh;
   const ValueInfo& value;
   int64_t offset = 0;  // In its buffer.
 };

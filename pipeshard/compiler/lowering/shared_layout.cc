@@ -9,7 +9,7 @@ namespace pipeshard {
 
 using proto::Buffer;
 
-SharedLayout::SharedLayout(const PlacedStep& placed, int mesh, MeshCode& code)
+SharedLayout::SharedLayout(const PlacedStep& placed, MeshId mesh, MeshCode& code)
     : step_(placed.partition.meshes[mesh]),
       code_(code),
       fullest_(DeviceTile::Of(placed.pipeline, mesh, 0, 0)),
@@ -43,12 +43,12 @@ SharedLayout::SharedLayout(const PlacedStep& placed, int mesh, MeshCode& code)
 }
 
 // The order of the buffers is what PlanSource::LowerFor promises.
-void SharedLayout::KeepPlacedState(const Module& module, int mesh) {
+void SharedLayout::KeepPlacedState(const Module& module, MeshId mesh) {
   if (const std::optional<int64_t> bytes = module.tables().state_buffer_bytes[mesh]) {
     code_.slots[kStateSlot].bytes = *bytes;
     code_.leading_slots.push_back(kStateSlot);
   }
-  const int sum_slot = code_.leading_slots.emplace_back(AddSlot(Buffer::STATE));
+  const SlotId sum_slot = code_.leading_slots.emplace_back(AddSlot(Buffer::STATE));
   constant_slot_ = AddSlot(Buffer::STATE);
   for (const HeldState& held : step_.state) {
     const proto::State& state = module.tables().state[held.entry].description;
@@ -61,7 +61,7 @@ void SharedLayout::KeepPlacedState(const Module& module, int mesh) {
   }
 }
 
-void SharedLayout::PlaceCrossings(const PartitionedStep& partition, int mesh, bool in_passes) {
+void SharedLayout::PlaceCrossings(const PartitionedStep& partition, MeshId mesh, bool in_passes) {
   for (const Crossing& crossing : partition.crossings) {
     if (crossing.passes.has_value() != in_passes) continue;
     const Buffer::Kind kind = crossing.passes ? Buffer::ACTIVATION : Buffer::STEP;
@@ -89,18 +89,18 @@ Address SharedLayout::AddressOf(int value, PlanTables& tables) {
   return address;
 }
 
-int SharedLayout::SavedSlot(int maker, int last_reader) {
+SlotId SharedLayout::SavedSlot(int maker, int last_reader) {
   const auto [entry, is_new] = saved_slots_.try_emplace({maker, last_reader});
   if (is_new) entry->second = AddSlot(Buffer::ACTIVATION);
   return entry->second;
 }
 
-int SharedLayout::AddSlot(Buffer::Kind kind) {
+SlotId SharedLayout::AddSlot(Buffer::Kind kind) {
   code_.slots.push_back({kind});
-  return static_cast<int>(code_.slots.size()) - 1;
+  return SlotId(static_cast<int>(code_.slots.size()) - 1);
 }
 
-Address SharedLayout::Place(int value, int slot) {
+Address SharedLayout::Place(int value, SlotId slot) {
   const int64_t bytes = fullest_.TypeOf(step_.module.value(value)).bytes();
   return code_.addresses[value] = {slot, code_.slots[slot].Extend(bytes)};
 }
@@ -108,7 +108,7 @@ Address SharedLayout::Place(int value, int slot) {
 // A bucket has a slot of its own, since streams are ordered by whole buffers.
 void SharedLayout::PlaceAccumulators(const Rounds& rounds) {
   for (const Bucket& bucket : buckets_) {
-    const int slot = AddSlot(Buffer::STEP);
+    const SlotId slot = AddSlot(Buffer::STEP);
     for (const Accumulator* accumulator : bucket.accumulators) {
       if (bucket.has_amax) {  // Without gaps, so that they are one vector.
         code_.addresses[accumulator->value] = {slot, code_.slots[slot].bytes};
@@ -124,7 +124,7 @@ void SharedLayout::PlaceAccumulators(const Rounds& rounds) {
       }
     }
   }
-  const int others = AddSlot(Buffer::STEP);
+  const SlotId others = AddSlot(Buffer::STEP);
   code_.norm_slot = AddSlot(Buffer::STEP);
   for (const Accumulator& accumulator : step_.accumulators) {
     if (code_.addresses.contains(accumulator.value)) continue;

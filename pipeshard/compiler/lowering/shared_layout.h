@@ -12,7 +12,7 @@ namespace pipeshard {
 
 class SharedLayout {
  public:
-  SharedLayout(const PlacedStep& placed, int mesh, MeshCode& code);
+  SharedLayout(const PlacedStep& placed, MeshId mesh, MeshCode& code);
 
   const std::vector<Bucket>& buckets() const { return buckets_; }
   // What the step slot holds before any class adds its own values.
@@ -21,13 +21,13 @@ class SharedLayout {
   // Inputs and constants get their places when a kernel first needs them.
   Address AddressOf(int value, PlanTables& tables);
   // For what one row task leaves for its microbatch until another has run.
-  int SavedSlot(int maker, int last_reader);
+  SlotId SavedSlot(int maker, int last_reader);
 
  private:
-  int AddSlot(proto::Buffer::Kind kind);
-  Address Place(int value, int slot);
-  void KeepPlacedState(const Module& module, int mesh);
-  void PlaceCrossings(const PartitionedStep& partition, int mesh, bool in_passes);
+  SlotId AddSlot(proto::Buffer::Kind kind);
+  Address Place(int value, SlotId slot);
+  void KeepPlacedState(const Module& module, MeshId mesh);
+  void PlaceCrossings(const PartitionedStep& partition, MeshId mesh, bool in_passes);
   void PlaceAccumulators(const Rounds& rounds);
 
   const MeshStep& step_;
@@ -35,8 +35,8 @@ class SharedLayout {
   DeviceTile fullest_;
   std::vector<Bucket> buckets_;
   int64_t step_bytes_ = 0;
-  int constant_slot_ = kStateSlot;
-  std::map<std::pair<int, int>, int> saved_slots_;
+  SlotId constant_slot_ = kStateSlot;
+  std::map<std::pair<int, int>, SlotId> saved_slots_;
 };
 
 }  // namespace pipeshard

@@ -49,7 +49,7 @@ void TaskWriter::JoinBatch(const Node& collective) {
 
 void TaskWriter::Write(const TaskContents& contents) {
   std::multimap<int, int> terms = contents.terms;
-  for (int id : contents.nodes) {
+  for (const NodeId id : contents.nodes) {
     const Node& node = environment_.module.node(id);
     WriteNode(node, contents, terms);
     for (int result : node.results) {
@@ -165,13 +165,6 @@ std::optional<proto::Tiles> TaskWriter::TilesOf(int value, int dim) const {
 Shape TaskWriter::Around(int value, const DimFactor& factor) const {
   const ValueInfo& info = environment_.module.value(value);
   return info.layout.TileAround(info.type.shape, factor, tile_.grid, tile_.position);
-}
-
-Strided TaskWriter::Dense(const Strided& source, const Shape& shape) {
-  if (source.IsDense()) return WithShape(source, shape);
-  const Strided copy = Allocate({source.dtype, source.shape});
-  Copy(source, copy);
-  return WithShape(copy, shape);
 }
 
 Strided TaskWriter::Result(int index, const Shape& shape) {

@@ -77,7 +77,6 @@ class TaskWriter final : private Emitter {
   Shape ResultAround(int index, const DimFactor& factor) const override {
     return Around(node_->results[index], factor);
   }
-  Strided Dense(const Strided& source, const Shape& shape) override;
   Strided Result(int index, const Shape& shape) override;
   Strided Allocate(const TensorType& type) override;
   void SetResult(int index, const Strided& view) override;

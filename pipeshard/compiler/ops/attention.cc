@@ -40,14 +40,6 @@ FactorRule HeadFactors(const OpTypes& types, int64_t heads, int64_t key_heads) {
   return rule;
 }
 
-Cost AttentionCost(const Shape& query, const Shape& value, bool causal, double products) {
-  const double scores =
-      static_cast<double>(AsRows(query)[0]) * static_cast<double>(value[2]) * (causal ? 0.6 : 1);
-  constexpr double kFlopsPerExponential = 40;
-  return {.flops = scores *
-                   (products * static_cast<double>(query[3] + value[3]) + kFlopsPerExponential)};
-}
-
 // One query of the reference: where its rows begin, and how it weighs the keys.
 struct Query {
   Query(const Attending& attending, absl::Span<const Array* const> operands, int64_t row) {
@@ -117,9 +109,7 @@ class AttentionGradientOp : public GradientOp<Attending> {
   FactorRule Factors(const OpTypes& types) const override {
     return HeadFactors(types, types.operands[1].shape[1], types.operands[2].shape[1]);
   }
-  Cost CostOf(const OpTypes& types) const override {
-    return AttentionCost(types.operands[1].shape, types.operands[3].shape, attributes().causal, 5);
-  }
+  bool HasProducts() const override { return true; }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
     for (int64_t row = 0; row < AsRows(operands[1]->type.shape)[0]; ++row) {
@@ -176,9 +166,7 @@ class AttentionOp : public OpWith<Attending> {
   FactorRule Factors(const OpTypes& types) const override {
     return HeadFactors(types, types.operands[0].shape[1], types.operands[1].shape[1]);
   }
-  Cost CostOf(const OpTypes& types) const override {
-    return AttentionCost(types.operands[0].shape, types.operands[2].shape, attributes().causal, 2);
-  }
+  bool HasProducts() const override { return true; }
 
   // Every operand asks for the same node, and Emit makes it once.
   Value Gradient(const GradientRequest& request, int operand) const override {

@@ -64,13 +64,7 @@ class ConvolutionOp : public OpWith<Convolving> {
                                     {kPatterns[side()]});
   }
 
-  Cost CostOf(const OpTypes& types) const override {
-    const auto shapes =
-        BySide(side(), types.operands[0].shape, types.operands[1].shape, types.results[0].shape);
-    const int64_t depth = NumElements(absl::MakeConstSpan(shapes[kWeights]).subspan(2));
-    return {.flops =
-                2 * static_cast<double>(depth) * static_cast<double>(NumElements(shapes[kOutput]))};
-  }
+  bool HasProducts() const override { return true; }
 
   Value Gradient(const GradientRequest& request, int operand) const override {
     const auto values = BySide(side(), request.operands[0], request.operands[1], request.gradient);

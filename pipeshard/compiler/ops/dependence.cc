@@ -9,7 +9,7 @@ namespace pipeshard {
 std::vector<bool> Descendants(const Module& module,
                               const std::function<bool(const Node&)>& is_root) {
   std::vector<bool> reached(module.value_count());
-  for (int id = 0; id < module.node_count(); ++id) {
+  for (const NodeId id : module.node_ids()) {
     const Node& node = module.node(id);
     if (is_root(node) || std::ranges::any_of(node.operands, [&](int v) { return reached[v]; })) {
       for (int result : node.results) reached[result] = true;

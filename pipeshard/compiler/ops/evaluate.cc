@@ -12,8 +12,8 @@ namespace {
 
 // The nodes that `value` needs, in an order in which they can run. `visit` sees each value once;
 // where it returns false, the search goes no further back.
-std::set<int> Ancestors(const Module& module, int value, const std::function<bool(int)>& visit) {
-  std::set<int> nodes;
+std::set<NodeId> Ancestors(const Module& module, int value, const std::function<bool(int)>& visit) {
+  std::set<NodeId> nodes;
   std::vector<int> open = {value};
   while (!open.empty()) {
     const int next = open.back();
@@ -46,7 +46,8 @@ void RoundToType(Array& array) {
 }
 
 absl::StatusOr<Array> Evaluator::Evaluate(int value) {
-  for (int node : Ancestors(module_, value, [&](int id) { return !known_.contains(id); })) {
+  for (const NodeId node :
+       Ancestors(module_, value, [&](int id) { return !known_.contains(id); })) {
     RETURN_IF_ERROR(EvaluateNode(module_.node(node)));
   }
   return known_.at(value);

@@ -50,10 +50,6 @@ class ScatterAddOp : public GradientOp<Scattering> {
   }
 
   // It touches only as much of the table as it has rows.
-  Cost CostOf(const OpTypes& types) const override {
-    const auto rows = static_cast<double>(types.operands[0].bytes());
-    return {.memory_passes = 2 * rows / (rows + static_cast<double>(types.results[0].bytes()) + 1)};
-  }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
     const Array& rows = *operands[0];
@@ -86,12 +82,6 @@ class GatherOp : public OpWith<Gathering> {
     FactorRule rule = FactorRule::FromPatterns(types, {"gnc", "gi"}, {"gic"});
     rule.NeedsPosition(rule.operands[0][1]);
     return rule;
-  }
-
-  Cost CostOf(const OpTypes& types) const override {
-    const auto rows = static_cast<double>(types.results[0].bytes());
-    return {.memory_passes =
-                2 * rows / (rows + static_cast<double>(types.operands[0].bytes()) + 1)};
   }
 
   Value Gradient(const GradientRequest& request, int /*operand*/) const override {

@@ -38,11 +38,7 @@ class MatMulOp : public OpWith<Product> {
         {batch + "mn"});
   }
 
-  Cost CostOf(const OpTypes& types) const override {
-    const Shape& a = types.operands[0].shape;
-    const auto depth = static_cast<double>(a[a.size() - (transposed(0) ? 2 : 1)]);
-    return {.flops = 2 * depth * static_cast<double>(NumElements(types.results[0].shape))};
-  }
+  bool HasProducts() const override { return true; }
 
   // Absorbing a transpose gives a weight's gradient the weight's own layout.
   Value Simplify(const std::vector<Value>& operands, const TensorType& /*result*/) const override {

@@ -171,7 +171,6 @@ class PointwiseOp : public OpWith<PointwiseFunction> {
   }
 
   // Most operands and results stay in registers.
-  Cost CostOf(const OpTypes& /*types*/) const override { return {.memory_passes = 0.15}; }
 
   Value Simplify(const std::vector<Value>& operands, const TensorType& result) const override {
     std::vector<Value> small(operands.size());

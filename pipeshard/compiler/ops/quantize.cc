@@ -32,7 +32,6 @@ class Quantize : public GradientOp<Quantizing> {
   }
 
   // It reads x twice.
-  Cost CostOf(const OpTypes& /*types*/) const override { return {.memory_passes = 1.6}; }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
     const Array& x = *operands[0];

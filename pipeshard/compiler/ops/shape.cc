@@ -15,7 +15,6 @@ class ViewOp : public OpWith<Attributes> {
  public:
   using OpWith<Attributes>::OpWith;
 
-  Cost CostOf(const OpTypes& /*types*/) const final { return {.memory_passes = 0}; }
   bool IsView() const final { return true; }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const final {

@@ -178,7 +178,6 @@ class CrossEntropyOp : public OpWith<RowStatistic> {
   std::string ToString() const override { return "cross_entropy"; }
   FactorRule Factors(const OpTypes& types) const override { return LabelFactors(types, 0); }
   // It reads one logit of each row.
-  Cost CostOf(const OpTypes& /*types*/) const override { return {.memory_passes = 0}; }
 
   Value Gradient(const GradientRequest& request, int operand) const override {
     if (operand != 0) return {};

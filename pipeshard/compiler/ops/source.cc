@@ -25,7 +25,6 @@ class SourceOp : public OpWith<Attributes> {
     rule.results.emplace_back(types.results[0].shape.size());
     return rule;
   }
-  Cost CostOf(const OpTypes& /*types*/) const override { return {.memory_passes = 0}; }
   Value Gradient(const GradientRequest& /*request*/, int /*operand*/) const override { return {}; }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {

@@ -5,6 +5,7 @@
 #include "pipeshard/compiler/ops/quantize.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/sharding/propagation.h"
+#include "pipeshard/plan/cost/link_cost.h"
 
 namespace pipeshard {
 namespace {
@@ -24,7 +25,7 @@ int Effort(const MeshLayout& from, const MeshLayout& to) {
 
 }  // namespace
 
-MeshPartitioner::MeshPartitioner(Shared& shared, int mesh)
+MeshPartitioner::MeshPartitioner(Shared& shared, MeshId mesh)
     : shared_(shared),
       index_(shared.index),
       module_(index_.module),
@@ -46,7 +47,7 @@ int MeshPartitioner::AddRowTask(const RowTaskId& id) {
   return index;
 }
 
-void MeshPartitioner::WritePass(const RowTaskId& pass, const std::vector<int>& nodes) {
+void MeshPartitioner::WritePass(const RowTaskId& pass, const std::vector<NodeId>& nodes) {
   const int task = AddRowTask(pass);
   // A weight-gradient pass may run at any later time, so no other pass may read what it makes.
   Versions own_copy = pass.direction == Direction::kWeightGradient ? saved_ : Versions();
@@ -55,7 +56,7 @@ void MeshPartitioner::WritePass(const RowTaskId& pass, const std::vector<int>& n
                     {pass.round, task,
                      pass.direction == Direction::kWeightGradient ? &own_copy : &saved_, &passing},
                     {&step_.row_tasks[task].contents});
-  for (int id : nodes) {
+  for (const NodeId id : nodes) {
     RunAnchored(id);
     for (int result : module_.node(id).results) {
       const auto [first, last] = index_.sums_of_term.equal_range(result);
@@ -90,12 +91,12 @@ void MeshPartitioner::Yield(int value) {
   }
 }
 
-void MeshPartitioner::RunAnchored(int id) {
+void MeshPartitioner::RunAnchored(NodeId id) {
   const Node& node = module_.node(id);
   const FactorRule rule = node.op->Factors(module_.TypesOf(node));
   const ShardedChain& sharding = *index_.pipeline.meshes[mesh_].sharding;
-  const auto strategy_of = [&](int forward) -> const Strategy* {
-    const int link = forward < 0 ? Chain::kUnanchored : index_.chain.link_of[forward];
+  const auto strategy_of = [&](NodeId forward) -> const Strategy* {
+    const int link = forward.valid() ? index_.chain.link_of[forward] : Chain::kUnanchored;
     const bool is_link = link != Chain::kUnanchored && index_.chain.links[link] == forward;
     return is_link ? &shared_.search.OptionOf(sharding, link).strategy : nullptr;
   };
@@ -247,13 +248,15 @@ int MeshPartitioner::MakeSource(int value, const MeshLayout& layout) {
 // Between hosts, each byte crosses once, and the mesh then gathers the copies that it needs.
 int MeshPartitioner::Receive(int value, const MeshLayout& wanted) {
   if (const auto known = sources_.find(value); known != sources_.end()) return known->second;
-  const int source = index_.MeshOf(value);
+  const MeshId source = index_.MeshOf(value);
   const VirtualMesh& devices = index_.pipeline.meshes[mesh_].devices;
   const Link across = devices.LinkTo(index_.pipeline.meshes[source].devices);
-  const Link inside = setting_.links[setting_.columns > 1 ? proto::COLUMN_AXIS : proto::ROW_AXIS];
+  const proto::MeshAxes axes = setting_.columns > 1 ? proto::COLUMN_AXIS : proto::ROW_AXIS;
   const double bytes = Pricer(module_, {}, setting_).Bytes(value, Completed(wanted));
+  const double spared = bytes * (1 - 1.0 / GroupSize(setting_.shape(), axes));
   const bool gathers =
-      bytes / across.bytes_per_second > bytes / inside.bytes_per_second + inside.latency_seconds;
+      spared / across.bytes_per_second >
+      CollectiveSeconds(setting_.links[axes], proto::Collective::ALL_GATHER, bytes);
   const MeshLayout layout =
       gathers ? Spread(module_.value(value), wanted, setting_.shape()) : wanted;
   return sources_[value] = Receive(
@@ -261,7 +264,7 @@ int MeshPartitioner::Receive(int value, const MeshLayout& wanted) {
              {.passes = std::pair(index_.PassOf(value), step_.row_tasks[context_.row_task].id)});
 }
 
-int MeshPartitioner::Receive(int source, int sent, MeshLayout layout, const Crossing& way) {
+int MeshPartitioner::Receive(MeshId source, int sent, MeshLayout layout, const Crossing& way) {
   const ValueInfo& theirs = shared_.result.meshes[source].module.value(sent);
   if (!AreCoherent({layout[0], layout[1], theirs.layout.axis(1), theirs.layout.axis(2)}))
     layout = {};

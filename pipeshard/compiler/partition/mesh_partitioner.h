@@ -21,14 +21,14 @@ class MeshPartitioner {
     const StepIndex& index;
     const ShardingSearch& search;
     PartitionedStep& result;
-    std::deque<MeshPartitioner> meshes = {};
+    IdVector<MeshId, MeshPartitioner, std::deque<MeshPartitioner>> meshes = {};
     std::set<int> counted_weights = {};  // In the norm.
   };
 
-  MeshPartitioner(Shared& shared, int mesh);
+  MeshPartitioner(Shared& shared, MeshId mesh);
 
   // Each phase must be over for all meshes before the next begins. Passes go in the index's order.
-  void WritePass(const RowTaskId& pass, const std::vector<int>& nodes);
+  void WritePass(const RowTaskId& pass, const std::vector<NodeId>& nodes);
   void WriteReport();  // On one mesh.
   void WriteNorm();
   void WriteUpdates();
@@ -64,10 +64,10 @@ class MeshPartitioner {
   int Remember(int value, int made);
   int MakeUnanchored(int value, const MeshLayout& layout);
   int MakeSource(int value, const MeshLayout& layout);
-  void RunAnchored(int id);
+  void RunAnchored(NodeId id);
   std::vector<int> Run(const Node& node, const FactorRule& rule, const Strategy& strategy);
   int Receive(int value, const MeshLayout& wanted);
-  int Receive(int source, int sent, MeshLayout layout, const Crossing& way);
+  int Receive(MeshId source, int sent, MeshLayout layout, const Crossing& way);
   void Yield(int value);
   int AddRowTask(const RowTaskId& id);
 
@@ -86,7 +86,7 @@ class MeshPartitioner {
   Shared& shared_;
   const StepIndex& index_;
   const Module& module_;
-  int mesh_;
+  MeshId mesh_;
   const MeshSetting& setting_;
   MeshStep& step_;
   TileBuilder builder_;

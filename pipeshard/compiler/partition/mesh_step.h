@@ -42,7 +42,7 @@ struct RowTaskId {
 };
 
 struct TaskContents {
-  std::vector<int> nodes;         // No sources.
+  std::vector<NodeId> nodes;      // No sources.
   std::multimap<int, int> terms;  // Values that it adds to accumulators, with those.
   std::set<int> kept;             // Of a task that runs once: values that later tasks read.
   std::set<int> sent;
@@ -56,8 +56,8 @@ struct RowTask {
 struct Accumulator {
   int value = 0;
   int round = 0;
-  std::set<int> tasks;  // The row tasks that add to it.
-  int reduction = -1;   // The node, in no task, that sums it over devices; if one can as it lies.
+  std::set<int> tasks;    // The row tasks that add to it.
+  NodeId reduction = {};  // The node, in no task, that sums it over devices; if one can as it lies.
   // Whether it is a scalar that keeps the largest of its terms, and has that of all devices in the
   // rounds after its own.
   bool is_amax = false;
@@ -101,8 +101,8 @@ struct Crossing {
     int received = 0;
   };
 
-  int source = 0;
-  int target = 0;
+  MeshId source;
+  MeshId target;
   // The passes that make them and that first need them; or else the round after which they go.
   std::optional<std::pair<RowTaskId, RowTaskId>> passes;
   int round = 0;
@@ -112,7 +112,7 @@ struct Crossing {
 struct PartitionedStep {
   Rounds rounds;
   bool trains = true;
-  std::deque<MeshStep> meshes;
+  IdVector<MeshId, MeshStep, std::deque<MeshStep>> meshes;
   std::vector<Crossing> crossings;
 };
 

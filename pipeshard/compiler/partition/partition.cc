@@ -9,7 +9,7 @@ PartitionedStep Partition(const Module& module, const Chain& chain, const Pipeli
   const StepIndex index(module, chain, pipeline);
   PartitionedStep result = {index.rounds, index.trains()};
   MeshPartitioner::Shared shared = {index, search, result};
-  for (int mesh = 0; mesh < pipeline.shape.meshes; ++mesh) shared.meshes.emplace_back(shared, mesh);
+  for (const MeshId mesh : pipeline.shape.mesh_ids()) shared.meshes.emplace_back(shared, mesh);
 
   for (const auto& [pass, nodes] : index.passes) {
     shared.meshes[pipeline.shape.MeshOf(pass.stage)].WritePass(pass, nodes);

@@ -22,9 +22,9 @@ StepIndex::StepIndex(const Module& step, const Chain& links, const Pipeline& cho
 }
 
 void StepIndex::FindRounds() {
-  std::vector<int> rounds_before(module.node_count());
+  ByNode<int> rounds_before(module.node_count());
   std::vector<const Node*> late_sums;
-  for (int id = 0; id < module.node_count(); ++id) {
+  for (const NodeId id : module.node_ids()) {
     const Node& node = module.node(id);
     for (int operand : node.operands) {
       rounds_before[id] = std::max(rounds_before[id], rounds_before[module.value(operand).node]);
@@ -59,7 +59,7 @@ bool StepIndex::IsForwardSum(int sum) const {
 }
 
 void StepIndex::FindTensorNorms() {
-  for (int id = 0; id < module.node_count(); ++id) {
+  for (const NodeId id : module.node_ids()) {
     const Node& node = module.node(id);
     const auto* reduction = node.As<Reduction>();
     if (reduction == nullptr || reduction->kind != proto::Reduce::SUM_OF_SQUARES ||
@@ -72,9 +72,9 @@ void StepIndex::FindTensorNorms() {
 
 void StepIndex::FindPasses() {
   const bool splits = SplitsBackward(pipeline.shape.schedule);
-  const std::vector<bool> can_wait = WeightGradientNodes(module, chain);
-  std::map<RowTaskId, std::vector<int>> nodes;
-  for (int id = 0; id < module.node_count(); ++id) {
+  const ByNode<bool> can_wait = WeightGradientNodes(module, chain);
+  std::map<RowTaskId, std::vector<NodeId>> nodes;
+  for (const NodeId id : module.node_ids()) {
     if (chain.link_of[id] == Chain::kUnanchored) continue;
     const auto stage =
         std::ranges::upper_bound(pipeline.stages, chain.link_of[id], {},
@@ -102,11 +102,11 @@ void StepIndex::FindLastingValues() {
       for (int result : module.node(chain.links[link]).results) is_dropped[result] = true;
     }
   }
-  const auto layer_of = [&](int node) {
+  const auto layer_of = [&](NodeId node) {
     return LayersOf(chain, {chain.link_of[node], chain.link_of[node]}).begin;
   };
   for (const auto& [pass, nodes] : passes) {
-    for (int id : nodes) {
+    for (const NodeId id : nodes) {
       for (int operand : module.node(id).operands) {
         if (!IsAnchored(operand)) continue;
         if (MeshOf(operand) != pipeline.shape.MeshOf(pass.stage)) leaving.insert(operand);

@@ -18,7 +18,7 @@ struct StepIndex {
   }
   // For an anchored value.
   const RowTaskId& PassOf(int value) const { return pass_of[module.value(value).node]; }
-  int MeshOf(int value) const { return pipeline.shape.MeshOf(PassOf(value).stage); }
+  MeshId MeshOf(int value) const { return pipeline.shape.MeshOf(PassOf(value).stage); }
 
   bool trains() const { return !norm_term.empty(); }
   // For one of the pipeline's accumulations: whether forward passes make it, and not backward ones.
@@ -30,9 +30,9 @@ struct StepIndex {
 
   Rounds rounds;
   std::vector<bool> from_weights;
-  std::vector<RowTaskId> pass_of;  // By node.
+  ByNode<RowTaskId> pass_of;
   // The passes in an order in which one microbatch can take them, each with its anchored nodes.
-  std::vector<std::pair<RowTaskId, std::vector<int>>> passes;
+  std::vector<std::pair<RowTaskId, std::vector<NodeId>>> passes;
   // By value: whether the forward pass drops it, because its layer is recomputed.
   std::vector<bool> is_dropped;
   std::set<int> leaving;                 // Values that another mesh reads.

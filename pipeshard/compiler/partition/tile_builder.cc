@@ -11,7 +11,7 @@ std::vector<int> TileBuilder::Append(std::shared_ptr<const Op> op, std::vector<i
   for (const ValueInfo& result : results) types.push_back(result.type);
   const Node& node = module_.Append(std::move(op), std::move(operands), types);
   const bool is_in_task = target_.task != nullptr && !IsSource(node);
-  if (is_in_task) target_.task->nodes.push_back(module_.node_count() - 1);
+  if (is_in_task) target_.task->nodes.push_back(module_.last_node());
   for (size_t i = 0; i < results.size(); ++i) {
     module_.SetLayout(node.results[i], results[i].layout);
     if (is_in_task && target_.runs_once) once_task_of_[node.results[i]] = target_.task;

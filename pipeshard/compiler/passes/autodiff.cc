@@ -56,7 +56,7 @@ class Differentiator {
         is_reached_(module.value_count()),
         gradients_(module.value_count()) {
     for (Value variable : variables) wanted_[Module::IdOf(variable)] = true;
-    for (int id = 0; id < module.node_count(); ++id) {
+    for (const NodeId id : module.node_ids()) {
       const Node& node = module.node(id);
       if (node.As<Detaching>() != nullptr ||
           std::ranges::none_of(node.operands, [&](int value) { return wanted_[value]; })) {
@@ -69,11 +69,11 @@ class Differentiator {
   }
 
   void Run(Value loss) {
-    const int last = module_.value(Module::IdOf(loss)).node;
+    const NodeId last = module_.value(Module::IdOf(loss)).node;
     Follow(last);
     is_reached_[Module::IdOf(loss)] = true;
     gradients_[Module::IdOf(loss)] = Broadcast(ScalarLike(loss, 1), loss.shape());
-    for (int id = last; id >= 0; --id) Visit(id);
+    for (NodeId id = last; id.valid(); --id) Visit(id);
   }
 
   Value GradientOf(Value variable) {
@@ -84,11 +84,11 @@ class Differentiator {
   }
 
  private:
-  void Follow(int node, int operand = -1) {
+  void Follow(NodeId node, int operand = -1) {
     module_.set_origin({module_.node(node).origin.name, Role::kBackward, node, operand});
   }
 
-  void Visit(int id) {
+  void Visit(NodeId id) {
     const Node& node = module_.node(id);
     if (node.As<Detaching>() != nullptr) return;
     for (int operand : node.operands) {

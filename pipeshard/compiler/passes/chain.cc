@@ -14,10 +14,10 @@ namespace {
 // Never after the link of a gradient that it reads, since gradients only travel backwards.
 int BackwardLink(const Module& module, const Chain& chain, const Node& node) {
   int link = chain.size() - 1;
-  const auto stay_at_or_before = [&](int other) {
+  const auto stay_at_or_before = [&](NodeId other) {
     if (chain.link_of[other] != Chain::kUnanchored) link = std::min(link, chain.link_of[other]);
   };
-  if (node.origin.forward_node >= 0) stay_at_or_before(node.origin.forward_node);
+  if (node.origin.forward_node.valid()) stay_at_or_before(node.origin.forward_node);
   for (int operand : node.operands) {
     if (module.producer(operand).origin.role != Role::kForward) {
       stay_at_or_before(module.value(operand).node);
@@ -60,8 +60,7 @@ std::vector<int> NarrowPlaces(const Module& module, const Chain& chain,
   for (int link = 0; link < chain.size(); ++link) {
     const bool is_narrowest = narrowest < 0 || widths[link] <= widths[narrowest];
     if (link > 0 && is_narrowest && CanCutBefore(module, chain, link)) narrowest = link;
-    const Node& node = module.node(chain.links[link]);
-    if (node.op->CostOf(module.TypesOf(node)).flops == 0) continue;
+    if (!module.node(chain.links[link]).op->HasProducts()) continue;
     if (narrowest > 0) places.push_back(narrowest);
     narrowest = -1;
   }
@@ -90,15 +89,15 @@ std::vector<int> Layers(const std::vector<int>& narrow, const std::vector<int64_
 
 // By node: whether the mesh holds all state that the node reads, by itself or through nodes that
 // are not anchored.
-std::vector<bool> RunsOnMesh(const Module& module, const Chain& chain, int mesh) {
-  std::vector<bool> runs(module.node_count(), true);
+ByNode<bool> RunsOnMesh(const Module& module, const Chain& chain, MeshId mesh) {
+  ByNode<bool> runs(module.node_count(), true);
   for (const StateEntry& state : module.tables().state) {
     runs[module.value(state.value).node] =
-        std::ranges::count(state.description.locations(), mesh, &proto::Location::mesh) > 0;
+        std::ranges::count(state.description.locations(), mesh.value(), &proto::Location::mesh) > 0;
   }
-  for (int id = 0; id < module.node_count(); ++id) {
+  for (const NodeId id : module.node_ids()) {
     for (int operand : module.node(id).operands) {
-      const int maker = module.value(operand).node;
+      const NodeId maker = module.value(operand).node;
       if (chain.link_of[maker] == Chain::kUnanchored && !runs[maker]) runs[id] = false;
     }
   }
@@ -117,7 +116,7 @@ std::optional<std::vector<int>> CutsThatKeepState(const Module& module, const Ch
   std::vector costs(stages, std::vector<double>(chain.size(), INFINITY));
   std::vector begins_here(stages, std::vector<bool>(chain.size()));
   for (int stage = 0; stage < stages; ++stage) {
-    const std::vector<bool> runs = RunsOnMesh(module, chain, earlier.stages(stage).mesh());
+    const ByNode<bool> runs = RunsOnMesh(module, chain, MeshId(earlier.stages(stage).mesh()));
     if (stage == 0 && runs[chain.links[0]]) costs[0][0] = 0;
     for (int link = 1; link < chain.size(); ++link) {
       if (!runs[chain.links[link]]) continue;
@@ -157,8 +156,8 @@ void FindPlaces(const Module& module, int stages, const std::vector<int>& given,
 Chain ChainOf(const Module& module) {
   const std::vector<bool> from_weights = DependsOnWeights(module);
   const std::vector<bool> from_data = DependsOnData(module);
-  Chain chain = {.link_of = std::vector(module.node_count(), Chain::kUnanchored)};
-  for (int id = 0; id < module.node_count(); ++id) {
+  Chain chain = {.link_of = ByNode<int>(module.node_count(), Chain::kUnanchored)};
+  for (const NodeId id : module.node_ids()) {
     const Node& node = module.node(id);
     const int result = node.results[0];
     const bool is_output =

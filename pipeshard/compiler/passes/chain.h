@@ -15,9 +15,9 @@ struct Chain {
 
   int size() const { return static_cast<int>(links.size()); }
 
-  std::vector<int> links;  // The anchored forward nodes, in order. A stage takes a run of them.
+  std::vector<NodeId> links;  // The anchored forward nodes, in order. A stage takes a run of them.
   // By node: the link that it goes with. A backward node goes with its forward node.
-  std::vector<int> link_of;
+  ByNode<int> link_of;
   // The links before which a stage may begin, and then the end.
   std::vector<int> places;
   // The same for layers, which are what is recomputed. Each of these is also a place.

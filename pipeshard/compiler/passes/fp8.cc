@@ -97,7 +97,7 @@ class Quantizer {
     const int result = node.results[0];
     if (node.As<Product>() == nullptr || !from_weights_[result] || !from_data_[result]) return {};
     if (node.origin.role == Role::kForward) NoteIfItHasWeight(node);
-    const int forward =
+    const NodeId forward =
         node.origin.role == Role::kForward ? step_.value(result).node : node.origin.forward_node;
     const auto product = products_.find(forward);
     if (product == products_.end()) return {};
@@ -205,7 +205,7 @@ class Quantizer {
   const std::vector<bool> from_weights_;
   const std::vector<bool> from_data_;
   std::set<std::string> taken_names_;
-  std::map<int, WeightProduct> products_;  // By forward node of the step.
+  std::map<NodeId, WeightProduct> products_;  // By forward node of the step.
   std::vector<StateEntry> scales_;
 };
 

@@ -4,6 +4,7 @@
 #include <set>
 #include <vector>
 
+#include "pipeshard/compiler/layers/losses.h"
 #include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/rebuild/patterns.h"
@@ -46,9 +47,9 @@ LossValues AddCrossEntropy(Value logits, bool shifted) {
   description.mutable_range()->set_allows_ignored_label(true);
 
   if (shifted) labels = ShiftLeft(labels);
-  const Value counted = Not(Equal(labels, ScalarLike(labels, kIgnoredLabel)));
-  const Value count = SumAll(Cast(counted, DType::kFloat32));
-  return {SumAll(CrossEntropyLosses(logits, labels)) / Maximum(count, ScalarLike(count, 1)), count,
+  const Value counted =
+      Cast(Not(Equal(labels, ScalarLike(labels, kIgnoredLabel))), DType::kFloat32);
+  return {WeightedMean({CrossEntropyLosses(logits, labels), counted}), SumAll(counted),
           std::vector{logits}};
 }
 

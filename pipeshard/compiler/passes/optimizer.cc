@@ -7,6 +7,7 @@
 
 #include "pipeshard/compiler/layers/formulas.h"
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/plan/query/optimizer_numbers.h"
 #include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
@@ -29,10 +30,7 @@ Value FloatSetting(Module& module, const std::string& name, double default_value
   return setting;
 }
 
-Value Flag(Module& module, const char* name) {
-  const Value setting = FloatSetting(module, name, 0);
-  return Less(ScalarLike(setting, 0), setting);
-}
+Value Flag(Module& module, const char* name) { return IsPositive(FloatSetting(module, name, 0)); }
 
 Value ZeroState(Module& module, const std::string& name, proto::State::Kind kind,
                 const Shape& shape) {
@@ -93,8 +91,7 @@ class Updater {
   Updater(Module& module, double clip_norm, const UpdateValues& values)
       : module_(module), applied_(values.applied), one_(Scalar(module, DType::kFloat32, 1)) {
     const Value limit = FloatSetting(module, kClipNormSetting, clip_norm);
-    clip_ = Select(Less(ScalarLike(one_, 0), limit),
-                   Minimum(one_, limit / (values.norm + kClipEpsilon)), one_);
+    clip_ = Select(IsPositive(limit), Minimum(one_, limit / (values.norm + kClipEpsilon)), one_);
   }
 
   template <typename Kind>
@@ -191,7 +188,7 @@ class Updater {
   Value TrustRatio(Value weight, Value change) const {
     const Value above = SumOfSquares(weight);
     const Value below = SumOfSquares(CopyOf(change));
-    const Value applies = Less(ScalarLike(one_, 0), Minimum(Minimum(above, below), decay_));
+    const Value applies = IsPositive(Minimum(Minimum(above, below), decay_));
     return Select(applies, Sqrt(above) / Sqrt(below), one_);
   }
 
@@ -229,7 +226,7 @@ UpdateValues AddUpdate(const Training& training, const std::vector<WeightGradien
   const auto require = [&](Value condition) {
     applied = Select(condition, applied, ScalarLike(applied, 0));
   };
-  if (label_count.valid()) require(Less(ScalarLike(norm, 0), means.count));
+  if (label_count.valid()) require(IsPositive(means.count));
   if (accumulates) require(Flag(module, kEndsStepSetting));
   const UpdateValues values = {norm, applied};
   Updater updater(module, training.clip_norm, values);
@@ -249,22 +246,14 @@ std::vector<Optimizer> OptimizersOf(const Training& training) {
 }
 
 absl::Status CheckOptimizer(const Optimizer& optimizer) {
-  const auto check_fraction = [](const char* name, double value) {
-    return value >= 0 && value < 1
-               ? absl::OkStatus()
-               : InvalidArgument(name, " is ", value, "; it must be at least 0 and less than 1");
-  };
   return std::visit(
-      [&]<typename Kind>(const Kind& settings) -> absl::Status {
+      []<typename Kind>(const Kind& settings) -> absl::Status {
         if constexpr (std::is_same_v<Kind, Sgd>) {
-          return check_fraction("momentum", settings.momentum);
+          return CheckDecayRate("momentum", settings.momentum);
         } else {
-          RETURN_IF_ERROR(check_fraction("beta1", settings.beta1));
-          RETURN_IF_ERROR(check_fraction("beta2", settings.beta2));
-          if (std::isnormal(static_cast<float>(settings.epsilon)) && settings.epsilon > 0)
-            return absl::OkStatus();
-          return InvalidArgument("epsilon is ", settings.epsilon,
-                                 "; it must be a positive float32");
+          RETURN_IF_ERROR(CheckDecayRate("beta1", settings.beta1));
+          RETURN_IF_ERROR(CheckDecayRate("beta2", settings.beta2));
+          return CheckEpsilon(settings.epsilon);
         }
       },
       optimizer);

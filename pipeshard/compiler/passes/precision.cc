@@ -50,10 +50,10 @@ class Choices {
         has_cast_(step.value_count()),
         has_other_use_(step.value_count()) {
     for (const OutputEntry& output : step.tables().outputs) is_term_[output.value] = true;
-    for (int id = step.node_count() - 1; id >= 0; --id) NoteNeeds(step.node(id));
-    for (int id = 0; id < step.node_count(); ++id) ChooseTypes(step.node(id));
+    for (NodeId id = step.last_node(); id.valid(); --id) NoteNeeds(step.node(id));
+    for (const NodeId id : step.node_ids()) ChooseTypes(step.node(id));
     for (const OutputEntry& output : step.tables().outputs) has_other_use_[output.value] = true;
-    for (int id = step.node_count() - 1; id >= 0; --id) NoteCasts(step.node(id));
+    for (NodeId id = step.last_node(); id.valid(); --id) NoteCasts(step.node(id));
   }
 
   bool IsNarrow(int value) const { return is_narrow_[value]; }
@@ -68,7 +68,7 @@ class Choices {
     const bool multiplies = node.As<Product>() != nullptr || IsConvolution(node);
     if (!multiplies || !IsPerMicrobatch(step_, node.results[0])) return false;
     const Node& forward =
-        node.origin.forward_node < 0 ? node : step_.node(node.origin.forward_node);
+        !node.origin.forward_node.valid() ? node : step_.node(node.origin.forward_node);
     return from_weights_[operand] && !IsPerMicrobatch(step_, operand) &&
            !is_sensitive_[forward.results[0]];
   }
@@ -81,7 +81,7 @@ class Choices {
 
   // Whether the node helps to make the gradient of something that is the same for all microbatches.
   bool MakesWeightGradient(const Node& node) const {
-    if (node.origin.role != Role::kBackward || node.origin.forward_node < 0) return false;
+    if (node.origin.role != Role::kBackward || !node.origin.forward_node.valid()) return false;
     const Node& forward = step_.node(node.origin.forward_node);
     const int operand = node.origin.operand;
     return !IsPerMicrobatch(step_, operand < 0 ? forward.results[0] : forward.operands[operand]);

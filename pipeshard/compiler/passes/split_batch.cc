@@ -184,7 +184,7 @@ class BatchSplitter {
 absl::Status CheckNoRowWaitsForAllRows(const Module& module) {
   const std::vector<bool> from_weights = DependsOnWeights(module);
   std::vector<const Node*> late_sum(module.value_count());
-  for (int id = 0; id < module.node_count(); ++id) {
+  for (const NodeId id : module.node_ids()) {
     const Node& node = module.node(id);
     const Node* late = nullptr;
     for (int operand : node.operands) {

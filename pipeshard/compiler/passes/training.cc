@@ -144,7 +144,7 @@ std::vector<WeightGradient> AddGradients(Value loss, const std::set<std::string>
 }  // namespace
 
 void NoteIndexRanges(Module& module) {
-  for (int id = 0; id < module.node_count(); ++id) {
+  for (const NodeId id : module.node_ids()) {
     const Node& node = module.node(id);
     const auto* gathering = node.As<Gathering>();
     if (gathering == nullptr) continue;

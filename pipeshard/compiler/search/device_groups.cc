@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <set>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/cost/link_cost.h"
 
 namespace pipeshard {
 namespace {
@@ -58,21 +58,6 @@ Division DivideAt(Level level, const VirtualMesh& mesh, Interval devices, int pa
     std::ranges::copy(DivideAt(finer, mesh, runs[run], shares[run]), std::back_inserter(division));
   }
   return division;
-}
-
-Link LinkOfGroup(const VirtualMesh& mesh, int first, int stride, int ranks) {
-  const Cluster& cluster = mesh.cluster();
-  std::set<int> hosts;
-  for (int rank = 0; rank < ranks; ++rank) hosts.insert(mesh.host(first + rank * stride));
-  if (hosts.size() == 1) return cluster.inside_host;
-  // Each byte crosses once for each host, over a link that the host's groups share.
-  const auto host_count = static_cast<double>(hosts.size());
-  const double ranks_per_host = ranks / host_count;
-  const double groups = std::max(std::ranges::max(mesh.devices_per_host()) / ranks_per_host, 1.0);
-  const double crossing = (1 - 1 / host_count) / (1 - 1.0 / ranks);
-  const double byte_seconds = groups * crossing / cluster.between_hosts.bytes_per_second +
-                              (ranks_per_host > 1 ? 1 / cluster.inside_host.bytes_per_second : 0);
-  return {1 / byte_seconds, cluster.between_hosts.latency_seconds};
 }
 
 }  // namespace
@@ -129,15 +114,13 @@ DeviceSpec WeakestDevice(const VirtualMesh& mesh) {
 }
 
 std::array<Link, 4> GroupLinks(const VirtualMesh& mesh, int columns) {
-  const int rows = mesh.size() / columns;
-  // A row that straddles two hosts holds up all the others.
-  int slowest_row = 0;
-  for (int row = 0; row < rows; ++row) {
-    if (mesh.host(row * columns) != mesh.host((row + 1) * columns - 1)) slowest_row = row;
+  std::vector<int> hosts(mesh.size());
+  for (int position = 0; position < mesh.size(); ++position) hosts[position] = mesh.host(position);
+  std::array<Link, 4> links;
+  for (int axes = 0; axes < std::ssize(links); ++axes) {
+    links[axes] = CollectiveTraffic(GroupsAlong(hosts, columns, axes), mesh.cluster()).link;
   }
-  return {mesh.cluster().inside_host, LinkOfGroup(mesh, 0, columns, rows),
-          LinkOfGroup(mesh, slowest_row * columns, 1, columns),
-          LinkOfGroup(mesh, 0, 1, mesh.size())};
+  return links;
 }
 
 }  // namespace pipeshard

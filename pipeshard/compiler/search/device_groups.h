@@ -24,7 +24,7 @@ VirtualMesh PartOf(const VirtualMesh& mesh, Interval devices);
 // The slowest and the smallest that any of its devices is.
 DeviceSpec WeakestDevice(const VirtualMesh& mesh);
 
-// By proto::MeshAxes: what one group of a logical mesh gets, while all of its groups talk.
+// By proto::MeshAxes: the CollectiveTraffic::link of a logical mesh's groups.
 std::array<Link, 4> GroupLinks(const VirtualMesh& mesh, int columns);
 
 }  // namespace pipeshard

@@ -1,12 +1,12 @@
 #include "pipeshard/compiler/search/estimator.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/search/device_groups.h"
 #include "pipeshard/compiler/search/stage_cuts.h"
+#include "pipeshard/plan/cost/link_cost.h"
 
 namespace pipeshard {
 namespace {
@@ -17,7 +17,7 @@ constexpr int kSettledRounds = 3;
 // For cutting, the stages of a mesh share its memory equally, as if each held their mean.
 std::vector<StageSlot> Averaged(std::vector<StageSlot> slots, const PipelineShape& shape) {
   const double share = static_cast<double>(shape.meshes) / shape.stages;
-  std::vector<Holding> means(shape.meshes, {0, 0, 0});
+  ByMesh<Holding> means(shape.meshes, {0, 0, 0});
   for (int stage = 0; stage < shape.stages; ++stage) {
     Holding& mean = means[shape.MeshOf(stage)];
     mean.forward_to_backward += share * slots[stage].holding.forward_to_backward;
@@ -61,23 +61,19 @@ double FitMesh(const StageCosts& costs, const std::vector<StageSlot>& slots,
 }
 
 CutLink LinkBetween(const VirtualMesh& a, const VirtualMesh& b) {
-  const Cluster& cluster = a.cluster();
-  const double inside = 1 / cluster.inside_host.bytes_per_second;
-  if (a.host(0) == b.host(b.size() - 1) && a.host(a.size() - 1) == b.host(0))
-    return {cluster.inside_host.latency_seconds, inside, 0};
-  const auto hosts =
-      static_cast<double>(std::min(a.devices_per_host().size(), b.devices_per_host().size()));
-  return {cluster.between_hosts.latency_seconds, inside,
-          1 / (hosts * cluster.between_hosts.bytes_per_second)};
+  if (a.host(0) == b.host(b.size() - 1) && a.host(a.size() - 1) == b.host(0)) return {&a.cluster()};
+  return {&a.cluster(),
+          static_cast<int>(std::min(a.devices_per_host().size(), b.devices_per_host().size()))};
 }
 
 // One number is summed over all devices.
 double NormSeconds(const Pipeline& pipeline) {
-  unsigned devices = 0;
-  for (const MeshChoice& mesh : pipeline.meshes) devices += mesh.devices.size();
-  return std::bit_width(devices - 1) *
-         LinkBetween(pipeline.meshes.front().devices, pipeline.meshes.back().devices)
-             .latency_seconds;
+  std::vector<int> hosts;
+  for (const MeshChoice& mesh : pipeline.meshes) {
+    for (int i = 0; i < mesh.devices.size(); ++i) hosts.push_back(mesh.devices.host(i));
+  }
+  const CollectiveTraffic traffic({hosts}, pipeline.meshes.front().devices.cluster());
+  return CollectiveSeconds(traffic.link, proto::Collective::ALL_REDUCE, sizeof(float));
 }
 
 }  // namespace
@@ -122,6 +118,9 @@ const Estimator::Sample& Estimator::SampleOf(PipelineShape shape, int rounds) {
 std::optional<MeshChoice> Estimator::Shard(const Candidate::Mesh& mesh, int microbatches) {
   VirtualMesh devices = PartOf(mesh_, mesh.devices);
   const bool is_alone = devices.size() == 1;
+  const auto [links, is_new] =
+      links_.try_emplace({mesh.devices.begin, mesh.devices.end, mesh.columns});
+  if (is_new) links->second = GroupLinks(devices, mesh.columns);
   const ShardedChain* sharding =
       search_.Solve({.rows = devices.size() / mesh.columns,
                      .columns = mesh.columns,
@@ -129,7 +128,7 @@ std::optional<MeshChoice> Estimator::Shard(const Candidate::Mesh& mesh, int micr
                      .state = is_alone ? StateSharding::kNone : mesh.state,
                      .memory_price = is_alone ? 0 : mesh.memory_price,
                      .device = WeakestDevice(devices),
-                     .links = GroupLinks(devices, mesh.columns)});
+                     .links = links->second});
   if (sharding == nullptr) return std::nullopt;
   return MeshChoice{std::move(devices), sharding};
 }
@@ -139,7 +138,7 @@ std::vector<StageSlot> Estimator::SlotsOf(const Candidate& candidate, const Pipe
   const Sample& sample = SampleOf(shape, kSettledRounds);
   std::vector<StageSlot> slots;
   for (int stage = 0; stage < shape.stages; ++stage) {
-    const int mesh = shape.MeshOf(stage);
+    const MeshId mesh = shape.MeshOf(stage);
     const MeshChoice& choice = pipeline.meshes[mesh];
     const double limit = static_cast<double>(choice.setting().device.memory_bytes) /
                          candidate.meshes[mesh].memory_scale;
@@ -162,11 +161,11 @@ double Estimator::PassSeconds(const Pipeline& pipeline) {
   const Sample& shorter = SampleOf(pipeline.shape, kSettledRounds - 1);
   double pace = (seconds - PipelineSeconds(shorter.shape, shorter.orders, pipeline.times)) /
                 pipeline.shape.meshes;
-  std::vector<double> work(pipeline.shape.meshes);
-  std::vector<double> traffic(pipeline.shape.meshes);
+  ByMesh<double> work(pipeline.shape.meshes);
+  ByMesh<double> traffic(pipeline.shape.meshes);
   for (int stage = 0; stage < pipeline.shape.stages; ++stage) {
     const StageTimes& times = pipeline.times[stage];
-    const int mesh = pipeline.shape.MeshOf(stage);
+    const MeshId mesh = pipeline.shape.MeshOf(stage);
     pace = std::max(
         {pace, work[mesh] += times.forward + times.backward, traffic[mesh] += times.transfer});
   }
@@ -180,15 +179,15 @@ double Estimator::PlaceStages(Estimate& estimate) {
   const std::vector<StageSlot> slots = SlotsOf(estimate.candidate, pipeline);
   const std::vector<int> cuts =
       given_cuts_.empty() ? CutStages(costs_, Averaged(slots, shape)) : given_cuts_;
-  std::vector<std::vector<int>> stages_of(shape.meshes);
+  ByMesh<std::vector<int>> stages_of(shape.meshes);
   for (int stage = 0; stage < shape.stages; ++stage)
     stages_of[shape.MeshOf(stage)].push_back(stage);
   std::vector<StageFit> fits(shape.stages);
-  for (int mesh = 0; mesh < shape.meshes; ++mesh) {
+  for (const MeshId mesh : shape.mesh_ids()) {
     pipeline.meshes[mesh].estimated_bytes = estimate.candidate.meshes[mesh].memory_scale *
                                             FitMesh(costs_, slots, cuts, stages_of[mesh], fits);
   }
-  std::vector<double> once(shape.meshes);
+  ByMesh<double> once(shape.meshes);
   for (int stage = 0; stage < shape.stages; ++stage) {
     const Price& price = fits[stage].price;
     pipeline.stages.push_back({{chain_.places[cuts[stage]], chain_.places[cuts[stage + 1]]},

@@ -26,7 +26,7 @@ struct Candidate {
     return {schedule, static_cast<int>(meshes.size()), stages, microbatches};
   }
 
-  std::vector<Mesh> meshes;
+  ByMesh<Mesh> meshes;
   Schedule schedule = Schedule::k1F1B;
   int stages = 1;
   int microbatches = 1;
@@ -77,6 +77,8 @@ class Estimator {
   StageCosts costs_;
   std::vector<int> given_cuts_;
   std::map<PipelineShape, Sample> samples_;
+  // By a mesh's first device, its end and its columns.
+  std::map<std::array<int64_t, 3>, std::array<Link, 4>> links_;
 };
 
 }  // namespace pipeshard

@@ -49,12 +49,10 @@ Explorer::Explorer(const VirtualMesh& mesh, const Request& request, const Shardi
 bool Explorer::CouldWin(const Candidate& candidate) const {
   double rate = 0;
   for (const Candidate::Mesh& mesh : candidate.meshes) {
-    const DeviceSpec device = WeakestDevice(PartOf(mesh_, mesh.devices));
-    rate +=
-        static_cast<double>(mesh.devices.size()) *
-        std::max(device.flops_per_second, search_.is_narrow() ? device.bf16_flops_per_second : 0);
+    rate += static_cast<double>(mesh.devices.size()) /
+            search_.ProductSeconds(WeakestDevice(PartOf(mesh_, mesh.devices)));
   }
-  return search_.total_work().flops / rate < kHopeless * fastest_;
+  return 1 / rate < kHopeless * fastest_;
 }
 
 bool Explorer::Try(const Candidate& candidate, Best& best) {
@@ -133,7 +131,7 @@ Explorer::Best Explorer::Screen(Candidate candidate) {
 }
 
 // The candidates in which one mesh has another setting, or has joined the next.
-std::vector<Candidate> Explorer::Neighbours(const Candidate& candidate, size_t index) const {
+std::vector<Candidate> Explorer::Neighbours(const Candidate& candidate, MeshId index) const {
   std::vector<Candidate> neighbours;
   const Candidate::Mesh& mesh = candidate.meshes[index];
   const auto vary = [&]() -> Candidate::Mesh& {
@@ -147,15 +145,16 @@ std::vector<Candidate> Explorer::Neighbours(const Candidate& candidate, size_t i
   for (int columns : ColumnChoices(request_, PartOf(mesh_, mesh.devices))) {
     if (columns != mesh.columns) vary().columns = columns;
   }
-  if (request_.uses_every_device() || index + 1 == candidate.meshes.size() ||
+  const MeshId next(index.value() + 1);
+  if (request_.uses_every_device() || next.value() == std::ssize(candidate.meshes) ||
       candidate.meshes.size() <= 2)
     return neighbours;
-  if (const Interval both = {mesh.devices.begin, candidate.meshes[index + 1].devices.end};
+  if (const Interval both = {mesh.devices.begin, candidate.meshes[next].devices.end};
       both.size() % mesh.columns == 0) {
     vary().devices = both;
     Candidate& joined = neighbours.back();
     joined.stages -= joined.stages / static_cast<int>(joined.meshes.size());
-    joined.meshes.erase(joined.meshes.begin() + static_cast<int>(index) + 1);
+    joined.meshes.erase(joined.meshes.begin() + next.value());
   }
   return neighbours;
 }
@@ -163,7 +162,8 @@ std::vector<Candidate> Explorer::Neighbours(const Candidate& candidate, size_t i
 void Explorer::Refine(Best& best) {
   for (size_t mesh = 0; mesh < best->candidate.meshes.size(); ++mesh) {
     if (mesh >= kRefinedEnds && mesh + kRefinedEnds < best->candidate.meshes.size()) continue;
-    for (const Candidate& neighbour : Neighbours(best->candidate, mesh)) Try(neighbour, best);
+    for (const Candidate& neighbour : Neighbours(best->candidate, MeshId(static_cast<int>(mesh))))
+      Try(neighbour, best);
   }
   ScanMicrobatches(best->candidate, best);
 }
@@ -172,7 +172,7 @@ void Explorer::Refine(Best& best) {
 void Explorer::AddVariants(const Candidate& candidate, std::vector<Estimate>& estimates) {
   std::vector<Candidate> variants;
   for (StateSharding state : request_.states)
-    variants.push_back(With(candidate, state, candidate.meshes[0].memory_price));
+    variants.push_back(With(candidate, state, candidate.meshes.front().memory_price));
   const std::vector<int> counts = MicrobatchChoices(candidate);
   const auto own = std::ranges::lower_bound(counts, candidate.microbatches) - counts.begin();
   for (const auto other : {own - 1, own + 1}) {

@@ -28,7 +28,7 @@ class Explorer {
   std::vector<int> MicrobatchChoices(const Candidate& candidate) const;
   bool ScanMicrobatches(Candidate candidate, Best& best);
   Best Screen(Candidate candidate);
-  std::vector<Candidate> Neighbours(const Candidate& candidate, size_t mesh) const;
+  std::vector<Candidate> Neighbours(const Candidate& candidate, MeshId mesh) const;
   void Refine(Best& best);
   void AddVariants(const Candidate& candidate, std::vector<Estimate>& estimates);
 

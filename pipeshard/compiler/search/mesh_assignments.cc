@@ -49,8 +49,8 @@ std::vector<int> MeshCounts(const Request& request, int devices) {
   return counts;
 }
 
-std::vector<std::vector<Candidate::Mesh>> GivenMeshes(const Request& request) {
-  std::vector<Candidate::Mesh> meshes;
+std::vector<ByMesh<Candidate::Mesh>> GivenMeshes(const Request& request) {
+  ByMesh<Candidate::Mesh> meshes;
   int64_t next = 0;
   for (const auto& [rows, columns] : request.given.meshes) {
     meshes.push_back({{next, next + int64_t{rows} * columns}, columns});
@@ -61,10 +61,10 @@ std::vector<std::vector<Candidate::Mesh>> GivenMeshes(const Request& request) {
 
 // All meshes of a division get the same width, as far as their sizes allow.
 void AddLogicalMeshes(const Request& request, const VirtualMesh& mesh, const Division& division,
-                      std::vector<std::vector<Candidate::Mesh>>& all) {
+                      std::vector<ByMesh<Candidate::Mesh>>& all) {
   for (int columns :
        ColumnChoices(request, PartOf(mesh, std::ranges::max(division, {}, &Interval::size)))) {
-    std::vector<Candidate::Mesh>& meshes = all.emplace_back();
+    ByMesh<Candidate::Mesh>& meshes = all.emplace_back();
     for (const Interval& devices : division) {
       const auto width = static_cast<int>(std::gcd(devices.size(), columns));
       // A single row is the same as a single column, unless the axes were told apart.
@@ -75,9 +75,8 @@ void AddLogicalMeshes(const Request& request, const VirtualMesh& mesh, const Div
   }
 }
 
-std::vector<std::vector<Candidate::Mesh>> ChosenMeshes(const Request& request,
-                                                       const VirtualMesh& mesh) {
-  std::vector<std::vector<Candidate::Mesh>> all;
+std::vector<ByMesh<Candidate::Mesh>> ChosenMeshes(const Request& request, const VirtualMesh& mesh) {
+  std::vector<ByMesh<Candidate::Mesh>> all;
   for (const Interval& run :
        request.uses_every_device() ? std::vector{Interval{0, mesh.size()}} : UsefulRuns(mesh)) {
     std::set<int> counts;
@@ -94,7 +93,7 @@ std::vector<std::vector<Candidate::Mesh>> ChosenMeshes(const Request& request,
 }
 
 // The most devices of a mesh over which only the batch may be split.
-int64_t WidestBatchSplit(const Request& request, const std::vector<Candidate::Mesh>& meshes) {
+int64_t WidestBatchSplit(const Request& request, const ByMesh<Candidate::Mesh>& meshes) {
   int64_t widest = 1;
   for (const Candidate::Mesh& mesh : meshes) {
     widest = std::max(widest, (request.SplitsOnlyRows(0) ? mesh.devices.size() / mesh.columns : 1) *
@@ -130,7 +129,7 @@ absl::StatusOr<std::vector<MeshAssignment>> MeshAssignmentsFor(const Request& re
                                                                int places) {
   std::vector<MeshAssignment> assignments;
   absl::Status refusal;
-  for (std::vector<Candidate::Mesh>& meshes :
+  for (ByMesh<Candidate::Mesh>& meshes :
        request.given.meshes.empty() ? ChosenMeshes(request, mesh) : GivenMeshes(request)) {
     if (const int64_t widest = WidestBatchSplit(request, meshes);
         widest > request.most_microbatches()) {

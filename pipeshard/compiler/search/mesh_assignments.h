@@ -14,7 +14,7 @@ struct MeshAssignment {
     int stages = 1;
   };
 
-  std::vector<Candidate::Mesh> meshes;
+  ByMesh<Candidate::Mesh> meshes;
   std::vector<Scheduling> schedulings;
 };
 

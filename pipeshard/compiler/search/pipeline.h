@@ -29,7 +29,7 @@ struct Pipeline {
 
   int64_t batch = 1;
   PipelineShape shape;
-  std::vector<MeshChoice> meshes;
+  ByMesh<MeshChoice> meshes;
   std::vector<StageChoice> stages;
   std::vector<StageTimes> times;
   double estimated_seconds = 0;

@@ -37,7 +37,8 @@ std::vector<Pass> Alternate(const std::vector<Pass>& forward, const std::vector<
 
 // A mesh takes a group of microbatches through each of its stages in turn. Groups are no smaller
 // than the number of meshes, or the first mesh would wait for its group to come round.
-std::vector<Pass> AlternatingOrder(const PipelineShape& shape, int mesh) {
+std::vector<Pass> AlternatingOrder(const PipelineShape& shape, MeshId id) {
+  const int mesh = id.value();
   const int rounds = shape.stages / shape.meshes;
   const std::vector<Interval> groups = SplitEvenly(
       shape.microbatches, rounds == 1 ? 1 : std::max(1, shape.microbatches / shape.meshes));
@@ -79,16 +80,16 @@ class ZigzagOrders {
     // Meshes outside these have nothing to do until a neighbour has run.
     for (int first = 0, last = 0; first <= last; running.clear()) {
       for (int mesh = first; mesh <= last; ++mesh) {
-        if (const std::optional<Pass> pass = Choose(mesh)) running.push_back(*pass);
+        if (const std::optional<Pass> pass = Choose(MeshId(mesh))) running.push_back(*pass);
       }
       first = shape_.meshes;
       last = -1;
       for (const Pass& pass : running) {
-        const int mesh = shape_.MeshOf(pass.stage);
+        const MeshId mesh = shape_.MeshOf(pass.stage);
         orders[mesh].push_back(pass);
         ++done_[static_cast<int>(pass.direction)][pass.stage];
-        first = std::min(first, std::max(mesh - 1, 0));
-        last = std::max(last, std::min(mesh + 1, shape_.meshes - 1));
+        first = std::min(first, std::max(mesh.value() - 1, 0));
+        last = std::max(last, std::min(mesh.value() + 1, shape_.meshes - 1));
       }
     }
     return orders;
@@ -116,7 +117,7 @@ class ZigzagOrders {
 
   // The pass that a steady pipeline would have run first. A weight gradient only fills a gap,
   // unless a forward pass needs its memory.
-  std::optional<Pass> Choose(int mesh) const {
+  std::optional<Pass> Choose(MeshId mesh) const {
     std::optional<Pass> best;
     std::tuple<bool, int64_t> best_rank;
     const auto offer = [&](Direction direction, int stage, bool can_wait) {
@@ -144,9 +145,9 @@ class ZigzagOrders {
   }
 
   const PipelineShape& shape_;
-  std::vector<std::vector<int>> stages_of_;  // By mesh.
-  std::vector<int> room_;                    // By stage, in microbatches.
-  std::array<std::vector<int>, 3> done_;     // By direction and stage.
+  ByMesh<std::vector<int>> stages_of_;
+  std::vector<int> room_;                 // By stage, in microbatches.
+  std::array<std::vector<int>, 3> done_;  // By direction and stage.
 };
 
 // Times the passes, and visits each after all that it waits for.
@@ -161,9 +162,9 @@ class Player {
   // Calls `visit(pass, start, end)`.
   template <typename Visit>
   void Play(const Visit& visit) {
-    std::vector<int> open = {0};
+    std::vector<MeshId> open = {MeshId(0)};
     while (!open.empty()) {
-      const int index = open.back();
+      const MeshId index = open.back();
       open.pop_back();
       Mesh& mesh = meshes_[index];
       for (; mesh.next < orders_[index].size(); ++mesh.next) {
@@ -177,7 +178,7 @@ class Player {
         Publish(pass, mesh.free_at, open);
       }
     }
-    for (int index = 0; index < shape_.meshes; ++index) {
+    for (const MeshId index : shape_.mesh_ids()) {
       PIPESHARD_CHECK(meshes_[index].next == orders_[index].size());
     }
   }
@@ -213,7 +214,7 @@ class Player {
     return std::max(0.0, times.backward - (splits_backward_ ? times.weight_gradient : 0));
   }
 
-  void Publish(const Pass& pass, double end, std::vector<int>& open) {
+  void Publish(const Pass& pass, double end, std::vector<MeshId>& open) {
     if (pass.direction == kWeightGradient) return;
     EndOf(pass, pass.stage) = end;
     const int target = pass.stage + (pass.direction == kForward ? 1 : -1);
@@ -226,16 +227,16 @@ class Player {
   const PassOrders& orders_;
   const std::vector<StageTimes>& times_;
   const bool splits_backward_ = SplitsBackward(shape_.schedule);
-  std::vector<Mesh> meshes_;
-  std::vector<int> mesh_of_;
+  ByMesh<Mesh> meshes_;
+  std::vector<MeshId> mesh_of_;
   std::vector<double> ends_;  // By stage, direction and microbatch.
 };
 
 }  // namespace
 
-int PipelineShape::MeshOf(int stage) const {
+MeshId PipelineShape::MeshOf(int stage) const {
   const bool goes_back = schedule == Schedule::kZeroBubbleV && stage / meshes % 2 == 1;
-  return goes_back ? meshes - 1 - stage % meshes : stage % meshes;
+  return MeshId(goes_back ? meshes - 1 - stage % meshes : stage % meshes);
 }
 
 bool SharesMeshes(Schedule schedule) {
@@ -256,7 +257,7 @@ PassOrders OrderPasses(const PipelineShape& shape) {
                   (SharesMeshes(shape.schedule) && shape.stages % shape.meshes == 0));
   if (shape.schedule == Schedule::kZeroBubbleV) return ZigzagOrders(shape).Make();
   PassOrders orders(shape.meshes);
-  for (int mesh = 0; mesh < shape.meshes; ++mesh) orders[mesh] = AlternatingOrder(shape, mesh);
+  for (const MeshId mesh : shape.mesh_ids()) orders[mesh] = AlternatingOrder(shape, mesh);
   return orders;
 }
 
@@ -281,7 +282,7 @@ std::vector<Holding> HoldingsOf(const PipelineShape& shape, const PassOrders& or
 std::vector<PassEvent> PlayPasses(const PipelineShape& shape, const PassOrders& orders,
                                   const std::vector<StageTimes>& times) {
   std::vector<PassEvent> events;
-  events.reserve(2 * orders.size() * orders[0].size());
+  events.reserve(2 * orders.size() * orders.front().size());
   Player(shape, orders, times).Play([&](const Pass& pass, double start, double end) {
     events.push_back({start, true, pass});
     events.push_back({end, false, pass});

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "pipeshard/base/ids.h"
 #include "pipeshard/compiler/compile.h"
 
 namespace pipeshard {
@@ -22,7 +23,8 @@ struct PipelineShape {
   int stages = 1;  // As many as meshes; or, if the schedule shares meshes, a larger multiple.
   int microbatches = 1;
 
-  int MeshOf(int stage) const;
+  MeshId MeshOf(int stage) const;
+  IdRange<MeshId> mesh_ids() const { return IdRange<MeshId>(meshes); }
   auto operator<=>(const PipelineShape&) const = default;
 };
 
@@ -33,7 +35,7 @@ bool SplitsBackward(Schedule schedule);
 // As on the command line.
 const char* NameOf(Schedule schedule);
 
-using PassOrders = std::vector<std::vector<Pass>>;  // By mesh.
+using PassOrders = ByMesh<std::vector<Pass>>;
 
 // Each stage takes its microbatches in order. Any number of them will do.
 PassOrders OrderPasses(const PipelineShape& shape);

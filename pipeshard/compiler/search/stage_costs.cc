@@ -1,5 +1,7 @@
 #include "pipeshard/compiler/search/stage_costs.h"
 
+#include "pipeshard/plan/cost/link_cost.h"
+
 #include <algorithm>
 
 namespace pipeshard {
@@ -64,8 +66,11 @@ StageFit StageCosts::Fit(const StageSlot& slot, int begin, int end) const {
 double StageCosts::TransferSeconds(const StageSlot& slot, int place) {
   const ShardedChain::Totals& cut = slot.sharding->places[place];
   const CutLink& link = slot.from_before;
-  return link.latency_seconds + std::max(cut.crossing_bytes * link.seconds_per_device_byte,
-                                         cut.crossing_volume * link.seconds_per_byte);
+  if (link.cluster == nullptr) return 0;
+  return pipeshard::TransferSeconds(
+      *link.cluster, {.inside_bytes = cut.crossing_bytes,
+                      .between_bytes = link.hosts > 0 ? cut.crossing_volume / link.hosts : 0,
+                      .leaves_hosts = link.hosts > 0});
 }
 
 }  // namespace pipeshard

@@ -9,11 +9,10 @@
 
 namespace pipeshard {
 
-// What a stage's neighbours cost it.
+// How a stage's values come from the mesh before it.
 struct CutLink {
-  double latency_seconds = 0;
-  double seconds_per_device_byte = 0;
-  double seconds_per_byte = 0;  // Of the whole value, over the links that hosts share.
+  const Cluster* cluster = nullptr;  // Null if the stage before is on the same mesh.
+  int hosts = 0;                     // That share the traffic between hosts, if there is any.
 };
 
 struct StageSlot {

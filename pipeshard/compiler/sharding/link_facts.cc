@@ -5,34 +5,36 @@
 
 #include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/ops/kernels_of.h"
 #include "pipeshard/compiler/passes/split_batch.h"
-#include "pipeshard/plan/cost/kernel_cost.h"
 
 namespace pipeshard {
 namespace {
 
 bool IsPointwise(const Node& node) { return node.As<PointwiseFunction>() != nullptr; }
 
-void AddWork(const Module& module, const Node& node, Work& work) {
-  const OpTypes types = module.TypesOf(node);
-  const Cost cost = node.op->CostOf(types);
-  work.flops += cost.flops;
-  double elements = 0;
+// Which program a pointwise op joins is not known before lowering, so these are its usual shares.
+void AddPointwise(proto::Function function, const OpTypes& types, PassOps& pass) {
+  constexpr double kShareOfBytes = 0.15;
+  constexpr double kShareOfALaunch = 0.25;
   for (const auto* tensors : {&types.operands, &types.results}) {
     for (const TensorType& type : *tensors) {
-      if (node.As<Product>() != nullptr) continue;
-      work.bytes += cost.memory_passes * static_cast<double>(type.bytes());
-      elements += static_cast<double>(NumElements(type.shape));
+      pass.pointwise.bytes += kShareOfBytes * static_cast<double>(type.bytes());
     }
   }
-  // Norms, softmax and their like do about this much for each element that they read or write.
-  constexpr double kOperationsPerElement = 2;
-  work.operations += IsPointwise(node)
-                         ? OperationsOf(node.As<PointwiseFunction>()->function) *
-                               static_cast<double>(NumElements(types.results[0].shape))
-                         : kOperationsPerElement * cost.memory_passes * elements;
-  constexpr double kFusedShare = 0.25;
-  if (!node.op->IsView()) work.kernels += IsPointwise(node) ? kFusedShare : 1;
+  pass.pointwise.operations +=
+      OperationsOf(function) * static_cast<double>(NumElements(types.results[0].shape));
+  pass.launches += kShareOfALaunch;
+}
+
+void AddOp(const Module& module, const Node& node, bool accumulates, PassOps& pass) {
+  if (node.op->IsView() || IsSource(node)) return;
+  const OpTypes types = module.TypesOf(node);
+  if (IsPointwise(node)) return AddPointwise(node.As<PointwiseFunction>()->function, types, pass);
+  for (proto::Kernel& kernel : KernelsOf(*node.op, types, accumulates)) {
+    pass.kernels.push_back(std::move(kernel));
+    ++pass.launches;
+  }
 }
 
 // Follows lowering: a view has no memory, and a pointwise value has some only if another kind of op
@@ -41,7 +43,7 @@ class SavedValues {
  public:
   SavedValues(const Module& module, const Chain& chain, std::vector<LinkFacts>& facts)
       : module_(module), chain_(chain), facts_(facts), is_stored_(module.value_count()) {
-    for (int id : chain.links) {
+    for (const NodeId id : chain.links) {
       const Node& node = module.node(id);
       if (IsPointwise(node)) continue;
       for (int operand : node.operands) is_stored_[operand] = true;
@@ -102,9 +104,9 @@ std::string KeyOf(const Module& module, const Node& node, const LinkFacts& facts
                       module.value(value).layout.ToString());
     }
   }
-  for (const Work& work : {facts.backward, facts.weight_gradient}) {
-    absl::StrAppend(&key, "|", work.flops, ",", work.operations, ",", work.bytes, ",",
-                    work.kernels);
+  for (const PassOps* pass : {&facts.backward, &facts.weight_gradient}) {
+    absl::StrAppend(&key, "|", pass->pointwise.operations, ",", pass->pointwise.bytes);
+    for (const proto::Kernel& kernel : pass->kernels) kernel.AppendToString(&key);
   }
   for (size_t i = 0; i < facts.is_saved.size(); ++i) {
     absl::StrAppend(&key, facts.has_gradient[i] ? "g" : "-", facts.is_saved[i] ? "s" : "-");
@@ -114,9 +116,9 @@ std::string KeyOf(const Module& module, const Node& node, const LinkFacts& facts
 
 }  // namespace
 
-std::vector<bool> WeightGradientNodes(const Module& module, const Chain& chain) {
-  std::vector<bool> can_wait(module.node_count());
-  for (int id = 0; id < module.node_count(); ++id) {
+ByNode<bool> WeightGradientNodes(const Module& module, const Chain& chain) {
+  ByNode<bool> can_wait(module.node_count());
+  for (const NodeId id : module.node_ids()) {
     const Node& node = module.node(id);
     can_wait[id] = chain.link_of[id] != Chain::kUnanchored && node.origin.role == Role::kBackward;
     if (node.As<Accumulation>() != nullptr) continue;
@@ -134,7 +136,7 @@ std::vector<LinkFacts> FactsOf(const Module& module, const Chain& chain) {
   std::vector<LinkFacts> facts(chain.size());
   for (int link = 0; link < chain.size(); ++link) {
     const Node& node = module.node(chain.links[link]);
-    AddWork(module, node, facts[link].forward);
+    AddOp(module, node, /*accumulates=*/false, facts[link].forward);
     for (const auto* values : {&node.operands, &node.results}) {
       for (int value : *values) {
         facts[link].has_gradient.push_back(trains[value] &&
@@ -143,13 +145,14 @@ std::vector<LinkFacts> FactsOf(const Module& module, const Chain& chain) {
     }
     facts[link].is_saved.resize(facts[link].has_gradient.size());
   }
-  const std::vector<bool> can_wait = WeightGradientNodes(module, chain);
+  const ByNode<bool> can_wait = WeightGradientNodes(module, chain);
   SavedValues saved(module, chain, facts);
-  for (int id = 0; id < module.node_count(); ++id) {
+  for (const NodeId id : module.node_ids()) {
     const Node& node = module.node(id);
     const int link = chain.link_of[id];
     if (link == Chain::kUnanchored || node.origin.role == Role::kForward) continue;
-    AddWork(module, node, can_wait[id] ? facts[link].weight_gradient : facts[link].backward);
+    AddOp(module, node, can_wait[id],
+          can_wait[id] ? facts[link].weight_gradient : facts[link].backward);
     for (int operand : node.operands) saved.Save(operand, link);
   }
   for (int link = 0; link < chain.size(); ++link) {

@@ -2,27 +2,30 @@
 // that it reads, and the activations that they keep alive.
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
 #include "pipeshard/compiler/passes/chain.h"
+#include "pipeshard/plan/cost/kernel_cost.h"
 
 namespace pipeshard {
 
-// For the whole batch on one device.
-struct Work {
-  double flops = 0;
-  double operations = 0;  // Pointwise ones.
-  double bytes = 0;       // That are read or written, but for those of matrix products.
-  double kernels = 0;
+// A link's ops in one pass, for the whole batch on one device.
+struct PassOps {
+  std::vector<proto::Kernel> kernels;  // Of all but the pointwise ones.
+  KernelWork pointwise;                // What those add to the programs that they are fused into.
+  double launches = 0;
 };
 
 struct LinkFacts {
+  std::array<const PassOps*, 3> passes() const { return {&forward, &backward, &weight_gradient}; }
+
   // Links with equal keys cost the same.
   std::string key;
-  Work forward;
-  Work backward;  // Without the next.
-  Work weight_gradient;
+  PassOps forward;
+  PassOps backward;  // Without the next.
+  PassOps weight_gradient;
   // By operand, and then by result.
   std::vector<bool> has_gradient;
   std::vector<bool> is_saved;  // For the backward pass. Each saved value counts at one link.
@@ -30,7 +33,7 @@ struct LinkFacts {
 
 std::vector<LinkFacts> FactsOf(const Module& module, const Chain& chain);
 
-// By node: whether all that it does is to make terms of sums, so that it can run at any later time.
-std::vector<bool> WeightGradientNodes(const Module& module, const Chain& chain);
+// Whether all that it does is to make terms of sums, so that it can run at any later time.
+ByNode<bool> WeightGradientNodes(const Module& module, const Chain& chain);
 
 }  // namespace pipeshard

@@ -116,8 +116,8 @@ MeshLayout MeshLayoutOf(const proto::Location& location) {
   return layout;
 }
 
-const proto::Location* LocationOn(const proto::State& state, int mesh) {
-  const auto found = std::ranges::find(state.locations(), mesh, &proto::Location::mesh);
+const proto::Location* LocationOn(const proto::State& state, MeshId mesh) {
+  const auto found = std::ranges::find(state.locations(), mesh.value(), &proto::Location::mesh);
   return found == state.locations().end() ? nullptr : &*found;
 }
 

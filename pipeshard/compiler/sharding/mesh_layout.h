@@ -33,7 +33,7 @@ inline Layout WithMesh(const Layout& layout, const MeshLayout& mesh) {
 
 MeshLayout MeshLayoutOf(const proto::Location& location);
 // Null unless an earlier plan has put the state on that mesh.
-const proto::Location* LocationOn(const proto::State& state, int mesh);
+const proto::Location* LocationOn(const proto::State& state, MeshId mesh);
 
 // Whether any two splits are of the same factor, or of factors that do not overlap.
 bool AreCoherent(absl::Span<const AxisLayout> layouts);

@@ -94,7 +94,7 @@ OptionFinder::OptionFinder(const Module& module, const Chain& chain, const Paral
       chain_(chain),
       sharding_{given.sharding, given.column_sharding ? given.column_sharding : given.sharding},
       from_weights_(DependsOnWeights(module)) {
-  for (int id : chain.links)
+  for (const NodeId id : chain.links)
     rules_.push_back(module.node(id).op->Factors(module.TypesOf(module.node(id))));
   FindParts();
 }
@@ -277,7 +277,8 @@ std::string OptionFinder::KeyOf(int link) const {
   for (int value : node.operands) {
     const proto::Location* home = HomeOf(link, value);
     if (home == nullptr) continue;
-    absl::StrAppend(&key, "on ", homes_[link].mesh, WithMesh({}, MeshLayoutOf(*home)).ToString());
+    absl::StrAppend(&key, "on ", homes_[link].mesh.value(),
+                    WithMesh({}, MeshLayoutOf(*home)).ToString());
     for (; const Node* view = Disguise(module_, value); value = view->operands[0]) {
       absl::StrAppend(&key, view->op->ToString());
     }

@@ -10,7 +10,8 @@
 
 namespace pipeshard {
 
-// A link's backward ops mirror it, so its option fixes the layouts of its gradients too.
+// A link's backward ops split the same factors, so its option fixes the layouts of its gradients
+// too.
 struct Option {
   MeshLayout OperandGradient(int operand) const;
   MeshLayout ResultGradient() const;
@@ -34,7 +35,7 @@ class OptionFinder {
 
   // Where a link runs, in a module whose state an earlier plan has placed.
   struct LinkHome {
-    int mesh = 0;
+    MeshId mesh;
     bool gathers_weights = false;  // As a mesh does that shards its state.
   };
   // By link.

@@ -1,11 +1,10 @@
 #include "pipeshard/compiler/sharding/prices.h"
 
-#include <bit>
 #include <cmath>
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/ops/internal.h"
-#include "pipeshard/plan/cost/kernel_cost.h"
+#include "pipeshard/plan/cost/link_cost.h"
 #include "pipeshard/plan/kernels/float_views.h"
 
 namespace pipeshard {
@@ -86,18 +85,16 @@ double Pricer::Bytes(int value, const MeshLayout& layout) const {
 
 // `bytes` is what the group has together.
 double Pricer::StepSeconds(Kind kind, int axes, double bytes) const {
-  const auto ranks = static_cast<unsigned>(GroupSize(setting_.shape(), axes));
+  const int ranks = GroupSize(setting_.shape(), axes);
   if (ranks == 1) return 0;
-  const DeviceSpec& device = setting_.device;
-  if (kind == Kind::kTakeTile)
-    return device.kernel_seconds + 2 * bytes / ranks / device.memory_bytes_per_second;
+  const double launch = setting_.device.kernel_seconds;
+  if (kind == Kind::kTakeTile) return launch + MemorySeconds(2 * bytes / ranks);
   const Link& link = setting_.links[axes];
-  const double one_way = link.latency_seconds * std::bit_width(ranks - 1) +
-                         bytes * (ranks - 1) / ranks / link.bytes_per_second;
+  if (kind == Kind::kAllReduce)
+    return CollectiveSeconds(link, proto::Collective::ALL_REDUCE, bytes);
   // Gathering and scattering often need a copy, to make each rank's part contiguous.
-  return device.kernel_seconds + (kind == Kind::kAllReduce
-                                      ? 2 * one_way
-                                      : one_way + bytes / device.memory_bytes_per_second);
+  return CollectiveSeconds(link, proto::Collective::ALL_GATHER, bytes) + launch +
+         MemorySeconds(bytes);
 }
 
 double Pricer::Seconds(const std::vector<PathStep>& path, double bytes) const {
@@ -134,7 +131,11 @@ double Pricer::WarmShare(double bytes) const { return CachedShare(setting_.devic
 
 // A product and its two gradients have the same three tensors, and each writes another of them.
 Price Pricer::ProductPrice(const Node& node, const LinkFacts& facts, const Option& option,
-                           const OptionFinder& finder, double flops) const {
+                           const OptionFinder& finder, double share) const {
+  const Shape& a = module_.value(node.operands[0]).type.shape;
+  const auto depth = static_cast<double>(a.rbegin()[node.As<Product>()->transpose_a ? 1 : 0]);
+  const double flops = 2 * share * depth *
+                       static_cast<double>(NumElements(module_.value(node.results[0]).type.shape));
   const std::array values = {node.operands[0], node.operands[1], node.results[0]};
   const std::array layouts = {&option.operands[0], &option.operands[1], &option.results[0]};
   std::array<double, 3> bytes;
@@ -185,15 +186,14 @@ Price Pricer::WeightPrice(int value, const Option& option, int operand, bool tra
   const double gather = StepSeconds(Kind::kAllGather, copy_axes, used);
   const Kind reduction = copy_axes == 0 ? Kind::kAllReduce : Kind::kReduceScatter;
   const double reduce = StepSeconds(reduction, partial_axes, master);
-  const double memory_rate = setting_.device.memory_bytes_per_second;
 
   Price price = {.state_bytes = own};
   if (state == StateSharding::kZero3 && copy_axes != 0) {
     price.forward = price.backward = gather;
-    price.weight_gradient = trains ? reduce + 3 * own / memory_rate : 0;
+    price.weight_gradient = trains ? reduce + MemorySeconds(3 * own) : 0;
     price.state_bytes += (used < master ? own * used / master : 0) + (trains ? own : 0);
   } else {
-    const double clear = (setting_.device.is_cpu() ? 2 : 1) * master / memory_rate;
+    const double clear = MemorySeconds((setting_.device.is_cpu() ? 2 : 1) * master);
     price.once = gather + (trains ? clear : 0);
     // Gradients travel in buckets, which share their latency. A CPU cannot compute meanwhile.
     const double latency = StepSeconds(reduction, partial_axes, 0);
@@ -203,13 +203,34 @@ Price Pricer::WeightPrice(int value, const Option& option, int operand, bool tra
   }
   if (trains) {
     price.state_bytes += step_.moments * own;
-    price.once += (4 + 2 * step_.moments) * own / memory_rate;
+    price.once += MemorySeconds((4 + 2 * step_.moments) * own);
   }
   return price;
 }
 
-Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const Option& option,
-                      const OptionFinder& finder,
+std::vector<Price> Pricer::PricesOf(const Node& node, const LinkFacts& facts,
+                                    const std::vector<Option>& options, const OptionFinder& finder,
+                                    const std::optional<FactorRule::Part>& batch) const {
+  PassWork work;
+  for (size_t pass = 0; pass < work.size(); ++pass) {
+    const PassOps& ops = *facts.passes()[pass];
+    if (ops.pointwise.bytes > 0) work[pass].push_back(ops.pointwise);
+    for (const proto::Kernel& kernel : ops.kernels) {
+      // The rate of a product depends on the shape of its tile, so ProductPrice has those.
+      if (kernel.has_matmul() && node.As<Product>() != nullptr) continue;
+      work[pass].push_back(WorkOf(kernel, setting_.device));
+    }
+  }
+  std::vector<Price> prices;
+  prices.reserve(options.size());
+  for (const Option& option : options) {
+    prices.push_back(PriceOf(node, facts, work, option, finder, batch));
+  }
+  return prices;
+}
+
+Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const PassWork& work,
+                      const Option& option, const OptionFinder& finder,
                       const std::optional<FactorRule::Part>& batch) const {
   Price price;
   double whole_bytes = 0;
@@ -222,7 +243,7 @@ Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const Option& op
     const bool is_weight = finder.IsWeightLike(value);
     if (is_weight) price.Add(WeightPrice(value, option, i, facts.has_gradient[i]));
     if (facts.is_saved[i]) price.saved_bytes += bytes;
-    if (facts.weight_gradient.kernels >= 1 && node.As<PointwiseFunction>() == nullptr) {
+    if (!facts.weight_gradient.kernels.empty() && node.As<PointwiseFunction>() == nullptr) {
       if (facts.is_saved[i]) price.late_saved_bytes += bytes;
       if (i == operands) price.late_gradient_bytes += bytes;
     }
@@ -233,24 +254,19 @@ Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const Option& op
   const double flop_share = Share<FactorRule::Part>(
       {OrNull(option.strategy[0].part), OrNull(option.strategy[1].part)}, OrNull(batch), setting_);
   const double byte_share = whole_bytes > 0 ? local_bytes / whole_bytes : 0;
-  const bool is_narrow = module_.value(node.results[0]).type.dtype == DType::kBFloat16;
-  const bool is_product = node.As<Product>() != nullptr;
-  if (is_product) {
-    price.Add(ProductPrice(node, facts, option, finder, facts.forward.flops * flop_share));
+  if (node.As<Product>() != nullptr)
+    price.Add(ProductPrice(node, facts, option, finder, flop_share));
+  const std::array seconds = {&price.forward, &price.backward, &price.weight_gradient};
+  for (size_t pass = 0; pass < work.size(); ++pass) {
+    *seconds[pass] += facts.passes()[pass]->launches * setting_.device.kernel_seconds;
+    for (KernelWork tile : work[pass]) {
+      tile.operations *= tile.flops > 0 ? flop_share : byte_share;
+      tile.flops *= flop_share;
+      tile.bytes *= byte_share;
+      tile.cached_bytes = tile.bytes * WarmShare(local_bytes);
+      *seconds[pass] += SecondsOf(tile, setting_.device);
+    }
   }
-  const DeviceSpec& device = setting_.device;
-  const auto seconds_of = [&](const Work& work) {
-    return work.kernels * device.kernel_seconds +
-           SecondsOf({.flops = is_product ? 0 : work.flops * flop_share / device.attention_share,
-                      .is_narrow = is_narrow,
-                      .operations = work.operations * byte_share,
-                      .bytes = work.bytes * byte_share,
-                      .cached_bytes = work.bytes * byte_share * WarmShare(local_bytes)},
-                     device);
-  };
-  price.forward += seconds_of(facts.forward);
-  price.backward += seconds_of(facts.backward);
-  price.weight_gradient += seconds_of(facts.weight_gradient);
   return price;
 }
 

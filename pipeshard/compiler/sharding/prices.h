@@ -1,5 +1,5 @@
-// What options and changes of layout cost on one kind of mesh. These are estimates for the search;
-// the simulator has the last word.
+// What options and changes of layout cost on one kind of mesh, by the model of plan/cost/. What is
+// fused, cached or overlapped is not known before lowering, and is estimated here.
 #pragma once
 
 #include <array>
@@ -28,7 +28,7 @@ struct MeshSetting {
   // The share of the ideal time that it is worth to save the ideal amount of memory.
   double memory_price = 0;
   DeviceSpec device;
-  std::array<Link, 4> links;  // By MeshAxes, as one group gets them while all groups talk.
+  std::array<Link, 4> links;  // As GroupLinks gives them.
 
   auto operator<=>(const MeshSetting&) const = default;
 };
@@ -65,8 +65,6 @@ struct StepFacts {
   int moments = 0;  // The optimizer's tensors for each weight.
 };
 
-struct ProductShape;
-
 class Pricer {
  public:
   Pricer(const Module& module, const StepFacts& step, const MeshSetting& setting)
@@ -78,15 +76,22 @@ class Pricer {
   double Seconds(const std::vector<PathStep>& path, double bytes) const;
   // False if some device would be left without a tile of something other than rows.
   bool Allows(const Option& option, const std::optional<FactorRule::Part>& batch) const;
-  Price PriceOf(const Node& node, const LinkFacts& facts, const Option& option,
-                const OptionFinder& finder, const std::optional<FactorRule::Part>& batch) const;
+  std::vector<Price> PricesOf(const Node& node, const LinkFacts& facts,
+                              const std::vector<Option>& options, const OptionFinder& finder,
+                              const std::optional<FactorRule::Part>& batch) const;
 
  private:
+  using PassWork = std::array<std::vector<KernelWork>, 3>;  // As LinkFacts::passes.
+
+  Price PriceOf(const Node& node, const LinkFacts& facts, const PassWork& work,
+                const Option& option, const OptionFinder& finder,
+                const std::optional<FactorRule::Part>& batch) const;
+  double MemorySeconds(double bytes) const { return SecondsOf({.bytes = bytes}, setting_.device); }
   double StepSeconds(Resharding::Kind kind, int axes, double bytes) const;
   ProductShape TileOf(int value, const MeshLayout& layout) const;
   double WarmShare(double bytes) const;
   Price ProductPrice(const Node& node, const LinkFacts& facts, const Option& option,
-                     const OptionFinder& finder, double flops) const;
+                     const OptionFinder& finder, double share) const;
   Price WeightPrice(int value, const Option& option, int operand, bool trains) const;
 
   const Module& module_;

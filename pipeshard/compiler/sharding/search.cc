@@ -91,11 +91,8 @@ class ShardingSearch::Problem {
     const Pricer pricer(search_.module_, search_.step_, setting);
     Prices prices;
     for (const LinkKind& kind : link_kinds_) {
-      std::vector<Price>& row = prices.options.emplace_back();
-      for (const Option& option : kind.options) {
-        row.push_back(pricer.PriceOf(NodeOf(kind.link), search_.facts_[kind.link], option,
-                                     search_.finder_, kind.batch));
-      }
+      prices.options.push_back(pricer.PricesOf(NodeOf(kind.link), search_.facts_[kind.link],
+                                               kind.options, search_.finder_, kind.batch));
     }
     AddLinkTables(pricer, setting, prices);
     for (const EdgeKind& kind : edge_kinds_) {
@@ -153,7 +150,7 @@ class ShardingSearch::Problem {
     // A statistic of a value passes no gradient back, though it depends on weights.
     const LinkFacts& facts = search_.facts_[to];
     const bool is_statistic =
-        NodeOf(to).As<RowStatistic>() != nullptr && (operand > 0 || facts.backward.kernels == 0);
+        NodeOf(to).As<RowStatistic>() != nullptr && (operand > 0 || facts.backward.launches == 0);
     const bool has_gradient = result == 0 && facts.has_gradient[operand] && !is_statistic;
     std::vector<std::pair<int, int>> paths;
     for (const Option& maker : OptionsOf(from)) {
@@ -250,14 +247,11 @@ class ShardingSearch::Problem {
 
 ShardingSearch::ShardingSearch(const Module& module, const Chain& chain, const OptionFinder& finder,
                                const StepFacts& step)
-    : module_(module), chain_(chain), finder_(finder), step_(step), facts_(FactsOf(module, chain)) {
-  for (const LinkFacts& facts : facts_) {
-    total_work_.flops += facts.forward.flops + facts.backward.flops + facts.weight_gradient.flops;
-  }
-  is_narrow_ = std::ranges::any_of(chain.links, [&](int id) {
-    return module.value(module.node(id).results[0]).type.dtype == DType::kBFloat16;
-  });
-}
+    : module_(module),
+      chain_(chain),
+      finder_(finder),
+      step_(step),
+      facts_(FactsOf(module, chain)) {}
 
 ShardingSearch::~ShardingSearch() = default;
 
@@ -275,6 +269,20 @@ const ShardedChain* ShardingSearch::Solve(const MeshSetting& setting) {
 
 const Option& ShardingSearch::OptionOf(const ShardedChain& solution, int link) const {
   return problems_.at(solution.setting.axes())->OptionsOf(link)[solution.options[link]];
+}
+
+double ShardingSearch::ProductSeconds(const DeviceSpec& device) const {
+  const auto [entry, is_new] = product_seconds_.try_emplace(device);
+  if (!is_new) return entry->second;
+  for (const LinkFacts& link : facts_) {
+    for (const PassOps* pass : link.passes()) {
+      for (const proto::Kernel& kernel : pass->kernels) {
+        const KernelWork work = WorkOf(kernel, device);
+        entry->second += SecondsOf({.flops = work.flops, .is_narrow = work.is_narrow}, device);
+      }
+    }
+  }
+  return entry->second;
 }
 
 bool ShardingSearch::exact() const {

@@ -41,11 +41,8 @@ class ShardingSearch {
 
   // Whether every result so far is the best that there is.
   bool exact() const;
-  // The whole step's work on one device.
-  const Work& total_work() const { return total_work_; }
-
-  // Whether its products are in 16 bits.
-  bool is_narrow() const { return is_narrow_; }
+  // What one such device would take for the whole step's matrix products alone.
+  double ProductSeconds(const DeviceSpec& device) const;
 
   // For tests: the sum that Solve minimizes, and the number of options of each link.
   std::function<double(const std::vector<int>&)> CostFunction(const MeshSetting& setting);
@@ -60,8 +57,7 @@ class ShardingSearch {
   const OptionFinder& finder_;
   const StepFacts& step_;
   std::vector<LinkFacts> facts_;
-  Work total_work_;
-  bool is_narrow_ = false;
+  mutable std::map<DeviceSpec, double> product_seconds_;
   std::map<int, std::unique_ptr<Problem>> problems_;  // By the axes that have several devices.
   std::map<MeshSetting, std::optional<ShardedChain>> solutions_;
 };

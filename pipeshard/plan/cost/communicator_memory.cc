@@ -17,18 +17,18 @@ int64_t NcclCommunicatorBytes(const Cluster& cluster) {
   return std::llround(channels) * kChannelBytes;
 }
 
-int CommunicatorsOfMesh(const proto::Plan& plan, int mesh) {
+int CommunicatorsOfMesh(const proto::Plan& plan, MeshId mesh) {
   std::set<int> groups;
   std::set<std::pair<int, int>> task_sets;  // With the stream.
   for (const proto::Program& program : plan.programs()) {
-    for (const proto::Instruction& step : program.meshes(mesh).instructions()) {
+    for (const proto::Instruction& step : MeshOf(program, mesh).instructions()) {
       if (step.has_run()) task_sets.emplace(step.run().task_set(), step.stream());
       if (step.has_send()) groups.insert(step.send().group());
       if (step.has_receive()) groups.insert(step.receive().group());
       if (step.has_all_reduce()) groups.insert(step.all_reduce().group());
     }
   }
-  const MeshPlace place = PlaceIn(plan.meshes(mesh), 0);
+  const MeshPlace place = PlaceIn(MeshOf(plan, mesh), 0);
   std::set<std::pair<proto::MeshAxes, int>> own_groups;
   for (const auto& [set, stream] : task_sets) {
     for (const proto::Kernel& kernel : plan.tasks(TaskAt(plan.task_sets(set), 0)).kernels()) {

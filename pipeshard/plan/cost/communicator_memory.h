@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "pipeshard/base/ids.h"
 #include "pipeshard/mesh/cluster.h"
 #include "pipeshard/proto/plan.pb.h"
 
@@ -14,6 +15,6 @@ int64_t NcclCommunicatorBytes(const Cluster& cluster);
 
 // The communicators with more than one rank that each device of the mesh belongs to: one for each
 // group of meshes that it talks in, and one for each stream of each of its own groups.
-int CommunicatorsOfMesh(const proto::Plan& plan, int mesh);
+int CommunicatorsOfMesh(const proto::Plan& plan, MeshId mesh);
 
 }  // namespace pipeshard

@@ -1,10 +1,10 @@
 #include "pipeshard/plan/cost/instruction_cost.h"
 
 #include <algorithm>
-#include <bit>
 #include <set>
 
 #include "pipeshard/plan/cost/kernel_cost.h"
+#include "pipeshard/plan/cost/link_cost.h"
 #include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
@@ -16,9 +16,6 @@ constexpr double kCoreBytesPerSecond = 1e9;
 enum Way { kOut, kIn };
 enum MeshResource { kLinksOut = kOut, kLinksIn = kIn, kDevices, kMeshResources };
 
-// Of the exchanges that reach all of `ranks`.
-int Rounds(size_t ranks) { return static_cast<int>(std::bit_width(ranks - 1)); }
-
 template <typename Key>
 double Largest(const std::map<Key, double>& amounts) {
   double largest = 0;
@@ -28,37 +25,33 @@ double Largest(const std::map<Key, double>& amounts) {
 
 }  // namespace
 
-// What one all-gather or reduce-scatter in each of some groups sends, for each byte of the whole
-// tensor. A group exchanges inside its hosts, and sends each byte to another host only once.
-struct InstructionCosts::Spread {
-  double inside = 0;               // From the busiest device.
-  std::map<int, double> of_hosts;  // From each host, for all of its groups.
-  double latency_seconds = 0;
-};
-
 // Adds up an instruction's parts, which follow each other.
 class InstructionCosts::Demand {
  public:
   explicit Demand(const InstructionCosts& costs) : costs_(costs), cluster_(costs.cluster_) {}
 
-  void AddCompute(int mesh, double seconds) {
-    busy_[mesh * kMeshResources + kDevices] += seconds;
+  void AddCompute(MeshId mesh, double seconds) {
+    busy_[mesh.value() * kMeshResources + kDevices] += seconds;
     seconds_ += seconds;
   }
 
   // `bytes` counts the whole tensor once for each gathering and each scattering.
-  void AddCollectives(absl::Span<const int> meshes, const Spread& spread, double bytes,
-                      double latencies) {
-    const double between = bytes * Largest(spread.of_hosts);
+  void AddCollectives(absl::Span<const MeshId> meshes, const CollectiveTraffic& traffic,
+                      double bytes, int phases) {
     for (Way way : {kOut, kIn}) {
-      for (const auto& [host, share] : spread.of_hosts) UseHost(host, way, bytes * share);
-      for (int mesh : meshes) UseMesh(mesh, way, bytes * spread.inside, between);
+      for (const auto& [host, share] : traffic.of_hosts) UseHost(host, way, bytes * share);
+      for (MeshId mesh : meshes) {
+        UseMesh(mesh, way, bytes * traffic.inside, bytes * traffic.FromBusiestHost());
+      }
     }
-    const double seconds = latencies * spread.latency_seconds +
-                           bytes * spread.inside / cluster_.inside_host.bytes_per_second +
-                           between / cluster_.between_hosts.bytes_per_second;
+    const double seconds =
+        phases * CollectiveSeconds(traffic.link, proto::Collective::ALL_GATHER, bytes / phases);
     seconds_ += seconds;
     collective_seconds_ += seconds;
+  }
+
+  void AddTransfer(const TransferTraffic& traffic) {
+    seconds_ += TransferSeconds(cluster_, traffic);
   }
 
   void UseHost(int host, Way way, double bytes) {
@@ -67,20 +60,20 @@ class InstructionCosts::Demand {
   }
 
   // A link's rate holds for both ways at once, so each way takes half of a CPU's core.
-  void UseMesh(int mesh, Way way, double inside_bytes, double between_bytes) {
+  void UseMesh(MeshId mesh, Way way, double inside_bytes, double between_bytes) {
     const double inside_rate = cluster_.inside_host.bytes_per_second;
-    busy_[mesh * kMeshResources + way] += inside_bytes / inside_rate;
+    busy_[mesh.value() * kMeshResources + way] += inside_bytes / inside_rate;
     if (!costs_.DeviceAt(mesh, 0).is_cpu()) return;
     const double between_rate = cluster_.between_hosts.bytes_per_second;
-    busy_[mesh * kMeshResources + kDevices] +=
+    busy_[mesh.value() * kMeshResources + kDevices] +=
         (inside_bytes / std::max(inside_rate, kCoreBytesPerSecond) +
          between_bytes / std::max(between_rate, kCoreBytesPerSecond)) /
         2;
   }
 
-  // It also takes as long as its busiest resource, and then `latency_seconds`.
-  InstructionCost Finish(double latency_seconds = 0) const {
-    InstructionCost cost = {.seconds = std::max(seconds_, Largest(busy_)) + latency_seconds};
+  // It also takes as long as its busiest resource.
+  InstructionCost Finish() const {
+    InstructionCost cost = {.seconds = std::max(seconds_, Largest(busy_))};
     if (cost.seconds == 0) return cost;
     cost.collective_share = collective_seconds_ / cost.seconds;
     for (const auto& [resource, seconds] : busy_) {
@@ -108,12 +101,12 @@ int InstructionCosts::resources() const {
   return plan_.meshes_size() * kMeshResources + 2 * plan_.devices_per_host_size();
 }
 
-const InstructionCost& InstructionCosts::Of(int mesh, const proto::Instruction& instruction) {
+const InstructionCost& InstructionCosts::Of(MeshId mesh, const proto::Instruction& instruction) {
   const proto::Transfer& transfer =
       instruction.has_send() ? instruction.send() : instruction.receive();
   const proto::AllReduce& sum = instruction.all_reduce();
   if (instruction.has_run()) {
-    key_ = {proto::Instruction::kRun, mesh, instruction.run().task_set()};
+    key_ = {proto::Instruction::kRun, mesh.value(), instruction.run().task_set()};
   } else if (instruction.has_all_reduce()) {
     key_ = {proto::Instruction::kAllReduce, sum.group(), sum.count()};
   } else {
@@ -129,7 +122,7 @@ const InstructionCost& InstructionCosts::Of(int mesh, const proto::Instruction& 
 }
 
 // Inputs travel a step ahead, which only a device that is not a core can hide.
-double InstructionCosts::FeedSeconds(int mesh, const proto::MeshProgram& program) const {
+double InstructionCosts::FeedSeconds(MeshId mesh, const proto::MeshProgram& program) const {
   const DeviceSpec& device = DeviceAt(mesh, 0);
   double bytes = 0;
   for (const proto::Feed& feed : program.feeds()) {
@@ -138,66 +131,39 @@ double InstructionCosts::FeedSeconds(int mesh, const proto::MeshProgram& program
   return bytes / (device.is_cpu() ? kCoreBytesPerSecond : device.memory_bytes_per_second);
 }
 
-int InstructionCosts::HostAt(int mesh, int position) const {
-  return host_of_[plan_.meshes(mesh).devices(position)];
+int InstructionCosts::HostAt(MeshId mesh, int position) const {
+  return host_of_[MeshOf(plan_, mesh).devices(position)];
 }
 
-const DeviceSpec& InstructionCosts::DeviceAt(int mesh, int position) const {
+const DeviceSpec& InstructionCosts::DeviceAt(MeshId mesh, int position) const {
   return cluster_.DeviceOf(HostAt(mesh, position));
 }
 
-InstructionCosts::Spread InstructionCosts::SpreadOf(
-    const std::vector<std::vector<int>>& groups) const {
-  Spread spread;
-  for (const std::vector<int>& group : groups) {
-    std::map<int, double> members;  // By host.
-    for (int device : group) ++members[host_of_[device]];
-    const double neighbours = Largest(members);
-    spread.inside = std::max(spread.inside, 1 - 1 / neighbours);
-    for (const auto& [host, count] : members) {
-      spread.of_hosts[host] += 1 - 1 / static_cast<double>(members.size());
-    }
-    spread.latency_seconds =
-        std::max(spread.latency_seconds,
-                 Rounds(static_cast<size_t>(neighbours)) * cluster_.inside_host.latency_seconds +
-                     Rounds(members.size()) * cluster_.between_hosts.latency_seconds);
-  }
-  return spread;
+std::vector<int> InstructionCosts::HostsOf(absl::Span<const int> devices) const {
+  std::vector<int> hosts;
+  hosts.reserve(devices.size());
+  for (const int device : devices) hosts.push_back(host_of_[device]);
+  return hosts;
 }
 
-InstructionCosts::Spread InstructionCosts::SpreadAlong(int mesh, int axes) const {
-  const auto& devices = plan_.meshes(mesh).devices();
-  const int columns = std::max(1, plan_.meshes(mesh).columns());
-  std::map<int, std::vector<int>> by_first;
-  for (int position = 0; position < devices.size(); ++position) {
-    const int row = (axes & proto::ROW_AXIS) != 0 ? 0 : position / columns;
-    const int column = (axes & proto::COLUMN_AXIS) != 0 ? 0 : position % columns;
-    by_first[row * columns + column].push_back(devices[position]);
-  }
-  std::vector<std::vector<int>> groups;
-  groups.reserve(by_first.size());
-  for (auto& [first, group] : by_first) groups.push_back(std::move(group));
-  return SpreadOf(groups);
-}
-
-InstructionCost InstructionCosts::TaskCost(int mesh, const proto::TaskSet& set) const {
+InstructionCost InstructionCosts::TaskCost(MeshId mesh, const proto::TaskSet& set) const {
   std::set<std::pair<int, DeviceSpec>> versions;
-  for (int position = 0; position < plan_.meshes(mesh).devices_size(); ++position) {
+  for (int position = 0; position < MeshOf(plan_, mesh).devices_size(); ++position) {
     versions.emplace(TaskAt(set, position), DeviceAt(mesh, position));
   }
   // By axes. The devices have the same collectives, but on tiles that may differ.
   std::map<int, double> bytes;
-  std::map<int, double> latencies;
+  std::map<int, int> latencies;
   double compute_seconds = 0;
   for (const auto& [task, device] : versions) {
-    compute_seconds = std::max(
-        compute_seconds, ComputeSeconds(plan_.tasks(task), device, ArenaBytes(plan_.meshes(mesh))));
+    compute_seconds = std::max(compute_seconds, ComputeSeconds(plan_.tasks(task), device,
+                                                               ArenaBytes(MeshOf(plan_, mesh))));
     std::map<int, double> own_bytes;
     latencies.clear();
     for (const proto::Kernel& kernel : plan_.tasks(task).kernels()) {
       if (!kernel.has_collective()) continue;
       const int axes = kernel.collective().tiles().axes();
-      const int phases = kernel.collective().kind() == proto::Collective::ALL_REDUCE ? 2 : 1;
+      const int phases = PhasesOf(kernel.collective().kind());
       own_bytes[axes] += phases * std::max(BytesOf(kernel.inputs(0)), BytesOf(kernel.outputs(0)));
       bytes[axes] = std::max(bytes[axes], own_bytes[axes]);
       if (!kernel.collective().joins_previous()) latencies[axes] += phases;
@@ -206,18 +172,21 @@ InstructionCost InstructionCosts::TaskCost(int mesh, const proto::TaskSet& set) 
   Demand demand(*this);
   demand.AddCompute(mesh, compute_seconds);
   for (const auto& [axes, amount] : bytes) {
-    demand.AddCollectives({mesh}, SpreadAlong(mesh, axes), amount, latencies[axes]);
+    const proto::Mesh& devices = MeshOf(plan_, mesh);
+    const DeviceGroups groups = GroupsAlong(HostsOf(devices.devices()), devices.columns(), axes);
+    demand.AddCollectives({mesh}, {groups, cluster_}, amount, std::max(latencies[axes], 1));
   }
   return demand.Finish();
 }
 
 InstructionCost InstructionCosts::TransferCost(const proto::Transfer& transfer) const {
-  const auto& meshes = plan_.groups(transfer.group()).meshes();
+  const std::vector<MeshId> meshes = GroupMeshes(plan_, transfer.group());
   Demand demand(*this);
-  double latency_seconds = 0;
+  TransferTraffic traffic;
   for (Way way : {kOut, kIn}) {
     std::map<int, double> inside;  // By position.
     std::map<int, double> between;
+    std::map<int, double> of_hosts;
     for (const proto::Transfer::Part& part : transfer.parts()) {
       for (const proto::Route::Piece& piece : plan_.routes(part.route()).pieces()) {
         const int position = way == kOut ? piece.source_device() : piece.target_device();
@@ -225,21 +194,23 @@ InstructionCost InstructionCosts::TransferCost(const proto::Transfer& transfer) 
         const bool stays = HostAt(meshes[kOut], piece.source_device()) ==
                            HostAt(meshes[kIn], piece.target_device());
         (stays ? inside : between)[position] += bytes;
-        if (!stays) demand.UseHost(HostAt(meshes[way], position), way, bytes);
-        const Link& link = stays ? cluster_.inside_host : cluster_.between_hosts;
-        latency_seconds = std::max(latency_seconds, link.latency_seconds);
+        if (!stays) of_hosts[HostAt(meshes[way], position)] += bytes;
       }
     }
+    for (const auto& [host, bytes] : of_hosts) demand.UseHost(host, way, bytes);
     demand.UseMesh(meshes[way], way, Largest(inside), Largest(between));
+    traffic = {std::max(traffic.inside_bytes, Largest(inside)),
+               std::max(traffic.between_bytes, Largest(of_hosts)), !of_hosts.empty()};
   }
-  return demand.Finish(latency_seconds);
+  demand.AddTransfer(traffic);
+  return demand.Finish();
 }
 
 InstructionCost InstructionCosts::SumCost(const proto::AllReduce& sum) const {
   Demand demand(*this);
-  demand.AddCollectives(plan_.groups(sum.group()).meshes(),
-                        SpreadOf({GroupDevices(plan_, sum.group())}),
-                        2 * static_cast<double>(AllReduceBytes(sum)), /*latencies=*/2);
+  demand.AddCollectives(GroupMeshes(plan_, sum.group()),
+                        {{HostsOf(GroupDevices(plan_, sum.group()))}, cluster_},
+                        2 * static_cast<double>(AllReduceBytes(sum)), /*phases=*/2);
   return demand.Finish();
 }
 

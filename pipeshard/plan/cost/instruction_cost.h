@@ -4,6 +4,8 @@
 #include <map>
 #include <vector>
 
+#include "absl/types/span.h"
+#include "pipeshard/base/ids.h"
 #include "pipeshard/mesh/cluster.h"
 #include "pipeshard/proto/plan.pb.h"
 
@@ -28,19 +30,17 @@ class InstructionCosts {
 
   int resources() const;
   // Of a task, a transfer or a sum. The result lives as long as this object.
-  const InstructionCost& Of(int mesh, const proto::Instruction& instruction);
+  const InstructionCost& Of(MeshId mesh, const proto::Instruction& instruction);
   // What a mesh takes to receive its inputs, before its first instruction.
-  double FeedSeconds(int mesh, const proto::MeshProgram& program) const;
+  double FeedSeconds(MeshId mesh, const proto::MeshProgram& program) const;
 
  private:
   class Demand;
-  struct Spread;
 
-  const DeviceSpec& DeviceAt(int mesh, int position) const;
-  int HostAt(int mesh, int position) const;
-  Spread SpreadOf(const std::vector<std::vector<int>>& groups) const;
-  Spread SpreadAlong(int mesh, int axes) const;
-  InstructionCost TaskCost(int mesh, const proto::TaskSet& set) const;
+  const DeviceSpec& DeviceAt(MeshId mesh, int position) const;
+  int HostAt(MeshId mesh, int position) const;
+  std::vector<int> HostsOf(absl::Span<const int> devices) const;
+  InstructionCost TaskCost(MeshId mesh, const proto::TaskSet& set) const;
   InstructionCost TransferCost(const proto::Transfer& transfer) const;
   InstructionCost SumCost(const proto::AllReduce& sum) const;
 

@@ -175,6 +175,31 @@ KernelWork ArithmeticOf(const Kernel& kernel, const DeviceSpec& device) {
   }
 }
 
+using Place = std::pair<int, int64_t>;  // A slot and an offset.
+struct Access {
+  double read = 0;
+  double written = 0;
+};
+
+std::map<Place, Access> AccessesOf(const Kernel& kernel, const DeviceSpec& device) {
+  // These touch only the rows, or the classes, that their indices name.
+  const double picked =
+      kernel.has_gather() || kernel.has_cross_entropy() ? BytesOf(kernel.outputs(0)) : INFINITY;
+  std::map<Place, Access> accesses;
+  for (const proto::View& input : kernel.inputs()) {
+    accesses[{input.slot(), input.offset()}].read = std::min(picked, BytesOf(input));
+  }
+  for (int i = 0; i < kernel.outputs_size(); ++i) {
+    const proto::View& output = kernel.outputs(i);
+    const bool adds_rows = kernel.has_scatter_add() && kernel.accumulate();
+    Access& access = accesses[{output.slot(), output.offset()}];
+    access.written = BytesOf(adds_rows ? kernel.inputs(0) : output);
+    // A CPU fetches each line that it is going to write.
+    if (AddsToOutput(kernel, i) || device.is_cpu()) access.read = access.written;
+  }
+  return accesses;
+}
+
 // Adds up the bytes of a task's kernels, and remembers how long ago each view was touched.
 class CacheModel {
  public:
@@ -182,21 +207,7 @@ class CacheModel {
       : device_(device), arena_bytes_(static_cast<double>(arena_bytes)) {}
 
   void AddBytes(const Kernel& kernel, KernelWork& work) {
-    // These touch only the rows, or the classes, that their indices name.
-    const double picked =
-        kernel.has_gather() || kernel.has_cross_entropy() ? BytesOf(kernel.outputs(0)) : INFINITY;
-    std::map<Place, Use> uses;
-    for (const proto::View& input : kernel.inputs()) {
-      uses[{input.slot(), input.offset()}].read = std::min(picked, BytesOf(input));
-    }
-    for (int i = 0; i < kernel.outputs_size(); ++i) {
-      const proto::View& output = kernel.outputs(i);
-      const bool adds_rows = kernel.has_scatter_add() && kernel.accumulate();
-      Use& use = uses[{output.slot(), output.offset()}];
-      use.written = BytesOf(adds_rows ? kernel.inputs(0) : output);
-      // A CPU fetches each line that it is going to write.
-      if (AddsToOutput(kernel, i) || device_.is_cpu()) use.read = use.written;
-    }
+    const std::map<Place, Access> uses = AccessesOf(kernel, device_);
     for (const auto& [place, use] : uses) touched_bytes_ += std::max(use.read, use.written);
     for (const auto& [place, use] : uses) {
       work.bytes += use.read + use.written;
@@ -206,12 +217,6 @@ class CacheModel {
   }
 
  private:
-  using Place = std::pair<int, int64_t>;  // A slot and an offset.
-  struct Use {
-    double read = 0;
-    double written = 0;
-  };
-
   double DistanceTo(const Place& place) const {
     const auto last = last_touch_.find(place);
     return last == last_touch_.end() ? arena_bytes_
@@ -261,6 +266,14 @@ double OperationsOf(proto::Function function) {
     default:
       return 1;
   }
+}
+
+KernelWork WorkOf(const Kernel& kernel, const DeviceSpec& device) {
+  KernelWork work = ArithmeticOf(kernel, device);
+  for (const auto& [place, access] : AccessesOf(kernel, device)) {
+    work.bytes += access.read + access.written;
+  }
+  return work;
 }
 
 double SecondsOf(const KernelWork& work, const DeviceSpec& device) {

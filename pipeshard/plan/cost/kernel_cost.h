@@ -1,4 +1,5 @@
-// How long kernels take on a described device. Collectives are priced in instruction_cost.h.
+// How long kernels take on a described device. The search and the simulator both ask here.
+// Collectives are priced in link_cost.h.
 #pragma once
 
 #include <cstdint>
@@ -30,6 +31,9 @@ struct KernelWork {
   double bytes = 0;         // Read or written,
   double cached_bytes = 0;  // of which these are in the cache.
 };
+
+// With nothing in the cache.
+KernelWork WorkOf(const proto::Kernel& kernel, const DeviceSpec& device);
 
 // Without the time to start the kernel.
 double SecondsOf(const KernelWork& work, const DeviceSpec& device);

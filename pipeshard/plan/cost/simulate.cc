@@ -75,7 +75,7 @@ class Simulator {
     std::vector<std::pair<double, int>> starts;
     for (int mesh = 0; mesh < plan_.meshes_size(); ++mesh) {
       Load(mesh, program.meshes(mesh));
-      starts.emplace_back(now_ + costs_.FeedSeconds(mesh, program.meshes(mesh)), mesh);
+      starts.emplace_back(now_ + costs_.FeedSeconds(MeshId(mesh), program.meshes(mesh)), mesh);
     }
     std::ranges::sort(starts);
     for (const auto& [time, mesh] : starts) {
@@ -108,7 +108,7 @@ class Simulator {
       } else if (instruction.has_wait()) {
         entry.awaited = records.at(instruction.wait());
       } else {
-        entry.cost = &costs_.Of(mesh, instruction);
+        entry.cost = &costs_.Of(MeshId(mesh), instruction);
         entry.is_transfer = instruction.has_send() || instruction.has_receive();
         if (instruction.has_send()) entry.group = instruction.send().group();
         if (instruction.has_receive()) entry.group = instruction.receive().group();

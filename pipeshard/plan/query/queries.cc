@@ -22,13 +22,11 @@ Interval ByteRange(const proto::View& view) {
   return {view.offset(), view.offset() + (last + 1) * SizeOf(ToDType(view.type()))};
 }
 
-int64_t BufferBytes(const proto::Mesh& mesh) {
-  if (mesh.buffers().empty()) return 0;
+int64_t ArenaBytes(const proto::Mesh& mesh) {
+  if (mesh.buffers().empty()) return mesh.scratch_bytes();
   const proto::Buffer& last = *mesh.buffers().rbegin();
-  return RoundUp(last.offset() + last.bytes(), kBufferAlignment);
+  return RoundUp(last.offset() + last.bytes(), kBufferAlignment) + mesh.scratch_bytes();
 }
-
-int64_t ArenaBytes(const proto::Mesh& mesh) { return BufferBytes(mesh) + mesh.scratch_bytes(); }
 
 int TaskAt(const proto::TaskSet& set, int position) {
   return set.tasks(set.tasks_size() == 1 ? 0 : position);
@@ -72,6 +70,11 @@ std::vector<DevicePlace> DevicePlaces(const proto::Plan& plan) {
     }
   }
   return places;
+}
+
+std::vector<MeshId> GroupMeshes(const proto::Plan& plan, int group) {
+  const auto& meshes = plan.groups(group).meshes();
+  return std::vector<MeshId>(meshes.begin(), meshes.end());
 }
 
 std::vector<int> GroupDevices(const proto::Plan& plan, int group) {

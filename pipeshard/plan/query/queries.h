@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "pipeshard/base/ids.h"
 #include "pipeshard/base/shape.h"
 #include "pipeshard/mesh/layout.h"
 #include "pipeshard/plan/query/mesh_place.h"
@@ -74,8 +75,17 @@ bool IsDense(absl::Span<const int64_t> shape, absl::Span<const int64_t> strides)
 // From the first byte that a view touches to just past its last.
 Interval ByteRange(const proto::View& view);
 
-// The bytes of a mesh's buffers, and of those and its scratch.
-int64_t BufferBytes(const proto::Mesh& mesh);
+inline IdRange<MeshId> MeshIds(const proto::Plan& plan) {
+  return IdRange<MeshId>(plan.meshes_size());
+}
+inline const proto::Mesh& MeshOf(const proto::Plan& plan, MeshId mesh) {
+  return plan.meshes(mesh.value());
+}
+inline const proto::MeshProgram& MeshOf(const proto::Program& program, MeshId mesh) {
+  return program.meshes(mesh.value());
+}
+
+// The bytes of a mesh's buffers and its scratch.
 int64_t ArenaBytes(const proto::Mesh& mesh);
 // All that each of its devices must have free.
 inline int64_t DeviceBytes(const proto::Mesh& mesh) {
@@ -115,6 +125,7 @@ struct DevicePlace {
 // Indexed by device.
 std::vector<DevicePlace> DevicePlaces(const proto::Plan& plan);
 
+std::vector<MeshId> GroupMeshes(const proto::Plan& plan, int group);
 // The devices of a group, by rank.
 std::vector<int> GroupDevices(const proto::Plan& plan, int group);
 

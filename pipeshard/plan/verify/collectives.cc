@@ -43,13 +43,13 @@ absl::Status CheckBatches(const proto::Task& task) {
     }
     const proto::View& input = kernel.inputs(0);
     const proto::View& output = kernel.outputs(0);
-    if (batch[input.slot()].writes.Overlaps(ByteRange(input)) ||
-        batch[output.slot()].writes.Overlaps(ByteRange(output)) ||
-        batch[output.slot()].needs.Overlaps(ByteRange(output))) {
+    if (batch[SlotId(input.slot())].writes.Overlaps(ByteRange(input)) ||
+        batch[SlotId(output.slot())].writes.Overlaps(ByteRange(output)) ||
+        batch[SlotId(output.slot())].needs.Overlaps(ByteRange(output))) {
       return InvalidArgument("two collectives in one batch overlap");
     }
-    batch[input.slot()].needs.Add(ByteRange(input));
-    batch[output.slot()].writes.Add(ByteRange(output));
+    batch[SlotId(input.slot())].needs.Add(ByteRange(input));
+    batch[SlotId(output.slot())].writes.Add(ByteRange(output));
   }
   return absl::OkStatus();
 }

@@ -165,7 +165,7 @@ class MeshChecker {
       if (set.has_stage()) now.stage = set.stage();
       now.continues = run.continues();
       for (const auto& [slot, access] : access_.OfTaskSet(run.task_set())) {
-        RETURN_IF_ERROR(Use(now, run.buffers(slot), access));
+        RETURN_IF_ERROR(Use(now, run.buffers(slot.value()), access));
       }
     } else if (instruction.has_all_reduce()) {
       const proto::AllReduce& all_reduce = instruction.all_reduce();

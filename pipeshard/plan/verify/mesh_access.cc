@@ -11,18 +11,20 @@
 namespace pipeshard {
 namespace {
 
+using AccessByBuffer = std::map<int, SlotAccess>;
 using HeldState = std::vector<std::pair<const proto::State*, const proto::Location*>>;
 
 // Gives each position the access of its kind. Keys are slots or buffers.
-std::map<int, BufferAccess> Spread(const std::map<int, const TaskAccess*>& kinds,
+template <typename Key>
+std::map<Key, BufferAccess> Spread(const std::map<int, const std::map<Key, SlotAccess>*>& kinds,
                                    absl::Span<const int> kind_by_position, Footprints& footprints) {
-  std::map<int, std::map<int, std::pair<ByteSet, ByteSet>>> sets;  // By key, then by kind.
+  std::map<Key, std::map<int, std::pair<ByteSet, ByteSet>>> sets;  // By key, then by kind.
   for (const auto& [kind, accesses] : kinds) {
     for (const auto& [key, access] : *accesses) {
       sets[key][kind] = {footprints.Add(access.needs), footprints.Add(access.writes)};
     }
   }
-  std::map<int, BufferAccess> result;
+  std::map<Key, BufferAccess> result;
   for (auto& [key, by_kind] : sets) {
     std::vector<ByteSet> needs;
     std::vector<ByteSet> writes;
@@ -55,8 +57,8 @@ std::vector<int> FirstAlike(const proto::Mesh& mesh, const HeldState& held) {
   return firsts;
 }
 
-TaskAccess StateAt(const MeshPlace& place, const HeldState& held) {
-  TaskAccess access;
+AccessByBuffer StateAt(const MeshPlace& place, const HeldState& held) {
+  AccessByBuffer access;
   for (const auto& [state, location] : held) {
     const Interval bytes = TileRange(*state, *location, place);
     access[location->buffer()].needs.Add(bytes);
@@ -74,7 +76,7 @@ const MeshAccess::BySlot& MeshAccess::OfTaskSet(int task_set) {
 MeshAccess::BySlot MeshAccess::FindTaskSet(const proto::TaskSet& set) {
   std::map<int, const TaskAccess*> kinds;
   for (const int task : set.tasks()) kinds[task] = &tasks_[task];
-  const std::map<int, BufferAccess> slots = Spread(kinds, set.tasks(), footprints_);
+  const std::map<SlotId, BufferAccess> slots = Spread(kinds, set.tasks(), footprints_);
   return {slots.begin(), slots.end()};
 }
 
@@ -123,8 +125,8 @@ std::map<int, BufferAccess> MeshAccess::OfState() {
   }
   const proto::Mesh& mesh = plan_.meshes(mesh_);
   const std::vector<int> firsts = FirstAlike(mesh, held);
-  std::map<int, TaskAccess> accesses;
-  std::map<int, const TaskAccess*> kinds;
+  std::map<int, AccessByBuffer> accesses;
+  std::map<int, const AccessByBuffer*> kinds;
   for (const int position : std::set(firsts.begin(), firsts.end())) {
     accesses[position] = StateAt(PlaceIn(mesh, position), held);
     kinds[position] = &accesses[position];

@@ -19,7 +19,7 @@ struct BufferAccess {
 
 class MeshAccess {
  public:
-  using BySlot = std::vector<std::pair<int, BufferAccess>>;
+  using BySlot = std::vector<std::pair<SlotId, BufferAccess>>;
 
   // `tasks` has AccessOf each task. It and the plan must outlive the result.
   MeshAccess(const proto::Plan& plan, const std::vector<TaskAccess>& tasks, int mesh)

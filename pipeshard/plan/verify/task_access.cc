@@ -61,7 +61,7 @@ std::vector<Interval> IntervalSet::Missing(Interval interval) const {
 TaskAccess AccessOf(const proto::Task& task) {
   TaskAccess access;
   const auto read = [&](const proto::View& view) {
-    SlotAccess& slot = access[view.slot()];
+    SlotAccess& slot = access[SlotId(view.slot())];
     for (const Interval& gap : slot.writes.Missing(ByteRange(view))) slot.needs.Add(gap);
   };
   for (const proto::Kernel& kernel : task.kernels()) {
@@ -69,7 +69,7 @@ TaskAccess AccessOf(const proto::Task& task) {
     for (int i = 0; i < kernel.outputs_size(); ++i) {
       const proto::View& view = kernel.outputs(i);
       if (AddsToOutput(kernel, i)) read(view);
-      access[view.slot()].writes.Add(ByteRange(view));
+      access[SlotId(view.slot())].writes.Add(ByteRange(view));
     }
   }
   return access;

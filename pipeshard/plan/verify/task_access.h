@@ -6,6 +6,7 @@
 #include <map>
 #include <vector>
 
+#include "pipeshard/base/ids.h"
 #include "pipeshard/mesh/layout.h"
 #include "pipeshard/proto/plan.pb.h"
 
@@ -35,8 +36,8 @@ struct SlotAccess {
   IntervalSet writes;
 };
 
-// By slot. The kernels must have passed CheckKernel.
-using TaskAccess = std::map<int, SlotAccess>;
+// The kernels must have passed CheckKernel.
+using TaskAccess = std::map<SlotId, SlotAccess>;
 TaskAccess AccessOf(const proto::Task& task);
 
 }  // namespace pipeshard

@@ -126,7 +126,7 @@ TEST_P(OpTest, GradientsMatchFiniteDifferences) {
 
 TEST_P(OpTest, EachFactorSplitsAsItsRuleSays) {
   int splits = 0;
-  for (int id = 0; id < module_.node_count(); ++id) {
+  for (const NodeId id : module_.node_ids()) {
     const Node& node = module_.node(id);
     const OpTypes types = module_.TypesOf(node);
     // The reference is not told its tile. Tests of kernels and of training cover the factors that

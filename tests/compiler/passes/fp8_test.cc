@@ -142,7 +142,7 @@ TEST(Fp8Test, SmallGradientsSurviveTheFirstStep) {
 TEST(Fp8Test, AProductSharesThreeTensorsWithItsGradients) {
   const Module step = Float8Step(GptTraining());
   std::map<DType, std::map<int, int>> uses;
-  for (int id = 0; id < step.node_count(); ++id) {
+  for (const NodeId id : step.node_ids()) {
     const Node& node = step.node(id);
     if (node.As<Product>() == nullptr) continue;
     for (int i : {0, 1}) ++uses[step.value(node.operands[i]).type.dtype][node.operands[i]];

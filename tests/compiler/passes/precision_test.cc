@@ -31,7 +31,7 @@ bool IsWeightCast(const Module& module, const Node& node) {
 
 std::vector<const Node*> NodesOf(const Module& module) {
   std::vector<const Node*> nodes(module.node_count());
-  for (int id = 0; id < module.node_count(); ++id) nodes[id] = &module.node(id);
+  for (const NodeId id : module.node_ids()) nodes[id.value()] = &module.node(id);
   return nodes;
 }
 
@@ -52,7 +52,7 @@ std::vector<std::string> MeshAssignment(const Module& module) {
     const auto& [name, role, forward, operand] = node->origin;
     std::string line =
         absl::StrCat(node->op->ToString(), " ", name, " ", static_cast<int>(role), " ", operand);
-    if (forward >= 0) absl::StrAppend(&line, " after ", module.node(forward).op->ToString());
+    if (forward.valid()) absl::StrAppend(&line, " after ", module.node(forward).op->ToString());
     for (const std::vector<int>* values : {&node->operands, &node->results}) {
       for (int value : *values) {
         const ValueInfo& info = module.value(value);

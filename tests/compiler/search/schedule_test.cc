@@ -54,7 +54,7 @@ double MostHeld(const PipelineShape& shape) {
   const std::vector<Holding> held = HoldingsOf(shape, OrderPasses(shape));
   std::vector<double> of_mesh(shape.meshes);
   for (int stage = 0; stage < shape.stages; ++stage)
-    of_mesh[shape.MeshOf(stage)] += held[stage].forward_to_last;
+    of_mesh[shape.MeshOf(stage).value()] += held[stage].forward_to_last;
   return std::ranges::max(of_mesh) * shape.meshes / shape.stages;
 }
 
@@ -72,18 +72,18 @@ double MostHeldAtOnce(const PipelineShape& shape) {
 }
 
 TEST(Schedule, SimpleOrdersAreThePublishedOnes) {
-  EXPECT_EQ(Text(OrderPasses({kGPipe, 2, 2, 3})[1]), "F0F1F2B0B1B2");
+  EXPECT_EQ(Text(OrderPasses({kGPipe, 2, 2, 3})[MeshId(1)]), "F0F1F2B0B1B2");
   const PassOrders orders = OrderPasses({k1F1B, 3, 3, 4});
-  EXPECT_EQ(Text(orders[0]), "F0F1F2B0F3B1B2B3");
-  EXPECT_EQ(Text(orders[1]), "F0F1B0F2B1F3B2B3");
-  EXPECT_EQ(Text(orders[2]), "F0B0F1B1F2B2F3B3");
-  EXPECT_EQ(Text(OrderPasses({kZeroBubbleH1, 2, 2, 3})[1]), "F0B0F1B1W0F2B2W1W2");
+  EXPECT_EQ(Text(orders[MeshId(0)]), "F0F1F2B0F3B1B2B3");
+  EXPECT_EQ(Text(orders[MeshId(1)]), "F0F1B0F2B1F3B2B3");
+  EXPECT_EQ(Text(orders[MeshId(2)]), "F0B0F1B1F2B2F3B3");
+  EXPECT_EQ(Text(OrderPasses({kZeroBubbleH1, 2, 2, 3})[MeshId(1)]), "F0B0F1B1W0F2B2W1W2");
 }
 
 TEST(Schedule, StagesGoRoundOrZigzag) {
   const auto meshes_of = [](const PipelineShape& shape) {
     std::vector<int> meshes(shape.stages);
-    for (int stage = 0; stage < shape.stages; ++stage) meshes[stage] = shape.MeshOf(stage);
+    for (int stage = 0; stage < shape.stages; ++stage) meshes[stage] = shape.MeshOf(stage).value();
     return meshes;
   };
   EXPECT_THAT(meshes_of({kInterleaved, 3, 6}), ElementsAre(0, 1, 2, 0, 1, 2));
@@ -138,7 +138,7 @@ TEST(Schedule, EachStageTakesEveryMicrobatchInOrder) {
     std::map<std::pair<Direction, int>, int> next;
     for (int mesh = 0; mesh < shape.meshes; ++mesh) {
       for (const Pass& pass : orders.at(mesh)) {
-        ASSERT_EQ(shape.MeshOf(pass.stage), mesh);
+        ASSERT_EQ(shape.MeshOf(pass.stage), MeshId(mesh));
         ASSERT_EQ(pass.microbatch, (next[{pass.direction, pass.stage}]++));
       }
     }
@@ -160,14 +160,14 @@ TEST(Schedule, APassStartsAfterWhatItNeedsHasEnded) {
     }
     const PassOrders orders = OrderPasses(shape);
     const std::vector<PassEvent> events = PlayPasses(shape, orders, times);
-    ASSERT_EQ(events.size(), 2 * orders.size() * orders[0].size());
+    ASSERT_EQ(events.size(), 2 * orders.size() * orders[MeshId(0)].size());
     ASSERT_TRUE(std::ranges::is_sorted(events, {}, &PassEvent::time));
     EXPECT_EQ(events.back().time, PipelineSeconds(shape, orders, times));
     std::set<std::tuple<Direction, int, int>> ended;
     std::vector<int> is_busy(shape.meshes);
     for (const auto& [time, is_start, pass] : events) {
       const auto [direction, stage, microbatch] = pass;
-      ASSERT_NE(std::exchange(is_busy[shape.MeshOf(stage)], is_start), is_start);
+      ASSERT_NE(std::exchange(is_busy[shape.MeshOf(stage).value()], is_start), is_start);
       const auto has_ended = [&, index = microbatch](Direction other, int of) {
         return of < 0 || of == shape.stages || ended.contains({other, of, index});
       };

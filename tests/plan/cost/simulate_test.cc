@@ -148,12 +148,12 @@ Simulation PlaySchedule(Schedule schedule) {
   };
   for (const auto& [time, is_start, pass] : PlayPasses(shape, OrderPasses(shape), times)) {
     if (!is_start) continue;
-    const int mesh = shape.MeshOf(pass.stage);
+    const int mesh = shape.MeshOf(pass.stage).value();
     const auto mesh_at = [&, own = pass](int offset) {
       const int stage = own.stage + (own.direction == Direction::kForward ? offset : -offset);
       const bool is_local =
           own.direction == Direction::kWeightGradient || stage < 0 || stage == shape.stages;
-      return is_local ? mesh : shape.MeshOf(stage);
+      return is_local ? mesh : shape.MeshOf(stage).value();
     };
     if (const int source = mesh_at(-1); source != mesh) {
       sketch.Transfer(source, mesh, false, stream_for(mesh, source, false), 0);

@@ -48,7 +48,7 @@ PlanBuilder::PlanBuilder(const std::vector<int>& devices_per_host,
 }
 
 int PlanBuilder::AddBuffer(int mesh, proto::Buffer::Kind kind) {
-  const int64_t offset = BufferBytes(plan_.meshes(mesh));
+  const int64_t offset = ArenaBytes(plan_.meshes(mesh)) - plan_.meshes(mesh).scratch_bytes();
   proto::Buffer& buffer = *plan_.mutable_meshes(mesh)->add_buffers();
   buffer.set_kind(kind);
   buffer.set_offset(offset);

@@ -11,7 +11,7 @@ namespace {
 // The sums of a norm follow its input's gradient within this many kernels.
 constexpr int kMostNormDistance = 4;
 
-using AddressKey = std::pair<int, int64_t>;
+using AddressKey = std::pair<SlotId, int64_t>;
 
 std::optional<AddressKey> AddressKeyOf(const Strided& view, const Storages& storages) {
   const std::optional<Address>& address = storages[view.storage].address;

@@ -104,25 +104,17 @@ void Storages::PlaceTemporaries(const DraftTask& task, Slot& temporary) {
 }
 
 proto::Task Storages::Finish(const DraftTask& task) const {
-  const auto fill = [&](const Strided& view, proto::View& message) {
-    if (NumElements(view.shape) == 0) {
-      // A bucket runs beside the passes, so it must not even name their temporary slot.
-      const std::optional<Address>& address = storages_[view.storage].address;
-      message.set_slot(task.is_bucket ? address.value().slot : kTemporarySlot);
-    } else {
-      const Address address = storages_[view.storage].address.value();
-      message.set_slot(address.slot);
-      message.set_offset(address.offset + view.offset * SizeOf(view.dtype));
-    }
-    message.set_type(ToProto(view.dtype));
-    message.mutable_shape()->Assign(view.shape.begin(), view.shape.end());
-    message.mutable_strides()->Assign(view.strides.begin(), view.strides.end());
+  const auto placed = [&](const Strided& view) {
+    // A bucket runs beside the passes, so it must not even name their temporary slot.
+    if (NumElements(view.shape) == 0 && !task.is_bucket) return view.At(kTemporarySlot, 0);
+    const Address address = storages_[view.storage].address.value();
+    return view.At(address.slot, address.offset);
   };
   proto::Task message;
   for (const DraftKernel& draft : task.kernels) {
     proto::Kernel& kernel = *message.add_kernels() = draft.kernel;
-    for (const Strided& view : draft.inputs) fill(view, *kernel.add_inputs());
-    for (const Strided& view : draft.outputs) fill(view, *kernel.add_outputs());
+    for (const Strided& view : draft.inputs) *kernel.add_inputs() = placed(view);
+    for (const Strided& view : draft.outputs) *kernel.add_outputs() = placed(view);
   }
   return message;
 }

@@ -13,7 +13,9 @@
 namespace pipeshard {
 
 // The slots that every mesh has. Those of its inputs, sums, and crossing and saved values follow.
-enum FixedSlot : int { kStateSlot, kStepSlot, kTemporarySlot };
+inline constexpr SlotId kStateSlot(0);
+inline constexpr SlotId kStepSlot(1);
+inline constexpr SlotId kTemporarySlot(2);
 
 struct Slot {
   // Room for `size` bytes after what the slot holds.
@@ -24,7 +26,7 @@ struct Slot {
 };
 
 struct Address {
-  int slot = 0;
+  SlotId slot;
   int64_t offset = 0;
 
   bool operator==(const Address&) const = default;

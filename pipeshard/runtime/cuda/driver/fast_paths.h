@@ -9,7 +9,8 @@
 
 namespace pipeshard::cuda {
 
-// False if $PIPESHARD_CUDA_WITHOUT, a list with commas, names the path. docs/gpus.md has the names.
+// False if $PIPESHARD_CUDA_WITHOUT, a list with commas, names the path. docs/gpu-testing.md has the
+// names.
 inline bool UsesFastPath(absl::string_view name) {
   const char* const list = std::getenv("PIPESHARD_CUDA_WITHOUT");
   const std::vector<absl::string_view> names = absl::StrSplit(list == nullptr ? "" : list, ',');

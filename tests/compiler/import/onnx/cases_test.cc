@@ -108,7 +108,7 @@ TEST(Cases, NodesGoByTheirModules) {
   ASSERT_OK_AND_ASSIGN(const Graph graph, ImportOnnx(CasePath("llama/model.onnx"), {.batch = 8}));
   const Module& module = ModuleOf(graph);
   std::vector<std::string> names;
-  for (int id = 0; id < module.node_count(); ++id) names.push_back(module.node(id).origin.name);
+  for (const NodeId id : module.node_ids()) names.push_back(module.node(id).origin.name);
   EXPECT_THAT(names, testing::Contains("model.model.layers.0.mlp.up_proj/linear_5"));
 }
 

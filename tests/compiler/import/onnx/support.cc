@@ -77,7 +77,7 @@ absl::StatusOr<Array> Forward(const Module& module, const NamedTensors& inputs, 
 
 int CountOps(const Module& module, const std::string& prefix) {
   int count = 0;
-  for (int id = 0; id < module.node_count(); ++id) {
+  for (const NodeId id : module.node_ids()) {
     count += absl::StartsWith(module.node(id).op->ToString(), prefix) ? 1 : 0;
   }
   return count;
@@ -88,7 +88,7 @@ testing::AssertionResult RowsAreIndependent(const Module& module) {
   for (const InputEntry& input : module.tables().inputs) {
     rows[input.value] = {.dim = 0, .size = input.description.shape(0)};
   }
-  for (int id = 0; id < module.node_count(); ++id) {
+  for (const NodeId id : module.node_ids()) {
     const Node& node = module.node(id);
     for (size_t i = 0; i < node.operands.size(); ++i) {
       if (!rows.contains(node.operands[i])) continue;
