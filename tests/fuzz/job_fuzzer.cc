@@ -1,7 +1,7 @@
 // Reads the input as the message of a plan. One that passes the verifier is loaded as a worker
 // loads it, and if it has one host, each of its programs runs. None may crash or stand still.
 #include "pipeshard/base/status.h"
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/plan/query/plan_access.h"
 #include "pipeshard/plan/query/programs.h"
 #include "pipeshard/worker/host_job.h"

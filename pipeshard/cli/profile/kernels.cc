@@ -8,9 +8,9 @@
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/cli/profile/bench.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
+#include "pipeshard/plan/backends/cuda_scratch.h"
 #include "pipeshard/plan/cost/kernel_cost.h"
-#include "pipeshard/plan/kernels/cuda_scratch.h"
-#include "pipeshard/plan/kernels/scratch.h"
 #include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::cli {

@@ -6,8 +6,8 @@
 #include "pipeshard/compiler/lowering/merging/merge.h"
 #include "pipeshard/compiler/lowering/shared_layout.h"
 #include "pipeshard/compiler/lowering/task_writer.h"
-#include "pipeshard/plan/kernels/cuda_scratch.h"
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
+#include "pipeshard/plan/backends/cuda_scratch.h"
 
 namespace pipeshard {
 namespace {

@@ -5,9 +5,9 @@
 #include <map>
 #include <vector>
 
-#include "pipeshard/plan/kernels/cuda_paths.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
+#include "pipeshard/plan/backends/cuda_paths.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
-#include "pipeshard/plan/kernels/scratch.h"
 #include "pipeshard/plan/kernels/window.h"
 #include "pipeshard/plan/query/queries.h"
 

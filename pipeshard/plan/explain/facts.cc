@@ -5,7 +5,7 @@
 #include <optional>
 #include <set>
 
-#include "pipeshard/plan/kernels/cuda_paths.h"
+#include "pipeshard/plan/backends/cuda_paths.h"
 #include "pipeshard/plan/query/planned_cluster.h"
 #include "pipeshard/plan/query/programs.h"
 #include "pipeshard/plan/query/queries.h"

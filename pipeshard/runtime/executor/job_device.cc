@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "pipeshard/base/status.h"
-#include "pipeshard/plan/kernels/cuda_scratch.h"
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
+#include "pipeshard/plan/backends/cuda_scratch.h"
 #include "pipeshard/plan/query/memory_regions.h"
 
 namespace pipeshard {

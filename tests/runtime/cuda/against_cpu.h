@@ -7,8 +7,8 @@
 #include <random>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
-#include "pipeshard/plan/kernels/scratch.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cpu/kernels/common/kernel.h"
 #include "pipeshard/runtime/cuda/driver/resources.h"

@@ -1,7 +1,7 @@
 // Which calls of cuBLASLt a product or attention makes. The kernel suites check their results.
 #include <gtest/gtest.h>
 
-#include "pipeshard/plan/kernels/cuda_scratch.h"
+#include "pipeshard/plan/backends/cuda_scratch.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/driver/resources.h"

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <future>
 
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "tests/runtime/executor/executor_fixture.h"
 
 namespace {

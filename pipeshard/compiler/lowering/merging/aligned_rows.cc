@@ -3,7 +3,7 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/lowering/merging/merge.h"
-#include "pipeshard/plan/kernels/cuda_product_scratch.h"
+#include "pipeshard/plan/backends/cuda_product_scratch.h"
 
 namespace pipeshard {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/shape.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/plan/kernels/attention_views.h"
-#include "pipeshard/plan/kernels/scratch.h"
 #include "pipeshard/runtime/cpu/kernels/common/families.h"
 #include "pipeshard/runtime/cpu/kernels/common/staging.h"
 #include "pipeshard/runtime/cpu/kernels/common/targets.h"

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cpu/kernels/common/families.h"
 #include "pipeshard/runtime/cpu/kernels/common/matrix.h"

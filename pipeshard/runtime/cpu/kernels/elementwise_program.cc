@@ -5,8 +5,8 @@
 #include <map>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
-#include "pipeshard/plan/kernels/scratch.h"
 #include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::cpu {

@@ -1,8 +1,8 @@
 // Matrix products: chooses a routine for each by its sizes and types.
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
-#include "pipeshard/plan/kernels/scratch.h"
 #include "pipeshard/runtime/cpu/kernels/blocked_product.h"
 #include "pipeshard/runtime/cpu/kernels/common/families.h"
 #include "pipeshard/runtime/cpu/kernels/common/staging.h"

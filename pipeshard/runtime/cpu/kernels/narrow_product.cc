@@ -4,7 +4,7 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/runtime/cpu/kernels/blocked_product.h"
 
 namespace pipeshard::cpu {

@@ -7,7 +7,7 @@
 #endif
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/runtime/cpu/kernels/lookahead.h"
 #include "pipeshard/runtime/cpu/kernels/product-inl.h"
 

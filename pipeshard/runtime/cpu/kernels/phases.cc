@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/runtime/cpu/kernels/common/matrix.h"
 
 namespace pipeshard::cpu {

@@ -1,5 +1,5 @@
 // Windows that slide over one plane at a time: depthwise convolutions and poolings.
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/runtime/cpu/kernels/common/families.h"
 #include "pipeshard/runtime/cpu/kernels/common/targets.h"
 #include "pipeshard/runtime/cpu/kernels/phases.h"

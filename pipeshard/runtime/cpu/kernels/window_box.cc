@@ -1,6 +1,6 @@
 #include "pipeshard/runtime/cpu/kernels/window_box.h"
 
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/runtime/cpu/kernels/common/matrix.h"
 #include "pipeshard/runtime/cpu/kernels/phases.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "pipeshard/plan/kernels/cuda_product_scratch.h"
+#include "pipeshard/plan/backends/cuda_product_scratch.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/kernels/launch_steps.h"
 

@@ -1,7 +1,7 @@
 // Matrix products: what cuBLASLt does not take as it lies is copied into the scratch first.
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/kernels/cuda_paths.h"
-#include "pipeshard/plan/kernels/cuda_product_scratch.h"
+#include "pipeshard/plan/backends/cuda_paths.h"
+#include "pipeshard/plan/backends/cuda_product_scratch.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/kernels/families.h"

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <limits>
 
-#include "pipeshard/plan/kernels/cuda_product_scratch.h"
+#include "pipeshard/plan/backends/cuda_product_scratch.h"
 #include "tests/runtime/cpu/kernels/harness.h"
 
 namespace pipeshard {

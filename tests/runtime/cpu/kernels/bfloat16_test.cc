@@ -4,8 +4,8 @@
 
 #include "pipeshard/compiler/image_ops.h"
 #include "pipeshard/compiler/ops/evaluate.h"
-#include "pipeshard/plan/kernels/cuda_product_scratch.h"
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
+#include "pipeshard/plan/backends/cuda_product_scratch.h"
 #include "pipeshard/plan/query/queries.h"
 #include "tests/runtime/cpu/kernels/harness.h"
 #include "tests/runtime/cpu/kernels/rounded_weights.h"

@@ -3,7 +3,7 @@
 
 #include "pipeshard/compiler/ops/evaluate.h"
 #include "pipeshard/compiler/ops/quantize.h"
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "tests/runtime/cpu/kernels/harness.h"
 
 namespace pipeshard {

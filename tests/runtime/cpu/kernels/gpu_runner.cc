@@ -6,8 +6,8 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/backends/cuda_scratch.h"
 #include "pipeshard/plan/kernels/attention_views.h"
-#include "pipeshard/plan/kernels/cuda_scratch.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/loader/cuda_module.h"
 

@@ -6,8 +6,8 @@
 
 #include "pipeshard/base/check.h"
 #include "pipeshard/compiler/ops/evaluate.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
-#include "pipeshard/plan/kernels/scratch.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cpu/kernels/common/kernel.h"
 #include "pipeshard/runtime/cpu/kernels/common/targets.h"

@@ -1,7 +1,7 @@
 // The kernels that work along rows: reductions, norms, softmax, cross-entropy and lookups.
 #include <cmath>
 
-#include "pipeshard/plan/kernels/cuda_row_scratch.h"
+#include "pipeshard/plan/backends/cuda_row_scratch.h"
 #include "pipeshard/plan/query/queries.h"
 #include "tests/runtime/cpu/kernels/harness.h"
 

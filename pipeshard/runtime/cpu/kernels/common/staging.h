@@ -1,7 +1,7 @@
 // Kernels compute in float32. This is how they see operands that may be stored as bfloat16.
 #pragma once
 
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/runtime/cpu/kernels/common/families.h"
 #include "pipeshard/runtime/cpu/kernels/common/matrix.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 
 namespace pipeshard::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/kernels/cuda_product_scratch.h"
+#include "pipeshard/plan/backends/cuda_product_scratch.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/kernels/attention/blocked_rows.h"
 #include "pipeshard/runtime/cuda/kernels/attention/paths.h"

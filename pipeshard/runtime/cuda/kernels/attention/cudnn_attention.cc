@@ -4,8 +4,8 @@
 #include <map>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/kernels/cuda_paths.h"
-#include "pipeshard/plan/kernels/cuda_scratch.h"
+#include "pipeshard/plan/backends/cuda_paths.h"
+#include "pipeshard/plan/backends/cuda_scratch.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/kernels/attention/paths.h"
 #include "pipeshard/runtime/cuda/kernels/cudnn/graph.h"

@@ -1,7 +1,7 @@
 // Turns a kernel's views into the operands of flash.h.
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/kernels/cuda_paths.h"
-#include "pipeshard/plan/kernels/cuda_scratch.h"
+#include "pipeshard/plan/backends/cuda_paths.h"
+#include "pipeshard/plan/backends/cuda_scratch.h"
 #include "pipeshard/runtime/cuda/kernels/attention/flash.h"
 #include "pipeshard/runtime/cuda/kernels/attention/paths.h"
 

@@ -1,5 +1,5 @@
 // Chooses a path for attention, and says why where it is not the usual one.
-#include "pipeshard/plan/kernels/cuda_paths.h"
+#include "pipeshard/plan/backends/cuda_paths.h"
 #include "pipeshard/runtime/cuda/driver/fast_paths.h"
 #include "pipeshard/runtime/cuda/kernels/attention/paths.h"
 #include "pipeshard/runtime/cuda/kernels/families.h"

@@ -2,7 +2,7 @@
 
 #include <cub/device/device_radix_sort.cuh>
 
-#include "pipeshard/plan/kernels/cuda_row_scratch.h"
+#include "pipeshard/plan/backends/cuda_row_scratch.h"
 #include "pipeshard/runtime/cuda/kernels/rows/grids.cuh"
 
 namespace pipeshard::cuda {

@@ -2,7 +2,7 @@
 // its columns, so it can sum their gradients over all of its rows in registers.
 #include "pipeshard/runtime/cuda/kernels/rows/norm_gradients.h"
 
-#include "pipeshard/plan/kernels/cuda_row_scratch.h"
+#include "pipeshard/plan/backends/cuda_row_scratch.h"
 #include "pipeshard/runtime/cuda/kernels/block_reduce.cuh"
 #include "pipeshard/runtime/cuda/kernels/rows/grids.cuh"
 

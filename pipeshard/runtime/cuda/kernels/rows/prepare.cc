@@ -1,7 +1,7 @@
 // The families that work along rows. Each turns a kernel's views into its launcher's operands.
 #include <algorithm>
 
-#include "pipeshard/plan/kernels/cuda_row_scratch.h"
+#include "pipeshard/plan/backends/cuda_row_scratch.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/driver/fast_paths.h"

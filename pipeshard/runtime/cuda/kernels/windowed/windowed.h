@@ -1,7 +1,7 @@
 // What convolutions and poolings share, and the choices that their Prepare functions make.
 #pragma once
 
-#include "pipeshard/plan/kernels/cuda_windowed_scratch.h"
+#include "pipeshard/plan/backends/cuda_windowed_scratch.h"
 #include "pipeshard/runtime/cuda/kernels/kernel.h"
 #include "pipeshard/runtime/cuda/kernels/windowed/sliding.h"
 

@@ -1,10 +1,10 @@
-#include "pipeshard/plan/kernels/cuda_row_scratch.h"
+#include "pipeshard/plan/backends/cuda_row_scratch.h"
 
 #include <algorithm>
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/shape.h"
-#include "pipeshard/plan/kernels/cuda_scratch.h"
+#include "pipeshard/plan/backends/cuda_scratch.h"
 #include "pipeshard/plan/kernels/float_views.h"
 
 namespace pipeshard {

@@ -1,9 +1,9 @@
-#include "pipeshard/plan/kernels/cuda_paths.h"
+#include "pipeshard/plan/backends/cuda_paths.h"
 
 #include <algorithm>
 #include <vector>
 
-#include "pipeshard/plan/kernels/cuda_product_scratch.h"
+#include "pipeshard/plan/backends/cuda_product_scratch.h"
 #include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {

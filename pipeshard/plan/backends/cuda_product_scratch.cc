@@ -1,10 +1,10 @@
-#include "pipeshard/plan/kernels/cuda_product_scratch.h"
+#include "pipeshard/plan/backends/cuda_product_scratch.h"
 
 #include <algorithm>
 #include <initializer_list>
 
 #include "pipeshard/base/numeric.h"
-#include "pipeshard/plan/kernels/cuda_scratch.h"
+#include "pipeshard/plan/backends/cuda_scratch.h"
 #include "pipeshard/plan/kernels/float_views.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
 #include "pipeshard/plan/query/queries.h"

@@ -1,4 +1,4 @@
-#include "pipeshard/plan/kernels/cuda_scratch.h"
+#include "pipeshard/plan/backends/cuda_scratch.h"
 
 #include "pipeshard/plan/kernels/window.h"
 

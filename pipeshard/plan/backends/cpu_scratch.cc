@@ -1,4 +1,4 @@
-#include "pipeshard/plan/kernels/scratch.h"
+#include "pipeshard/plan/backends/cpu_scratch.h"
 
 #include <algorithm>
 
