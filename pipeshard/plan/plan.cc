@@ -9,15 +9,13 @@
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/query/plan_access.h"
+#include "pipeshard/plan/upgrade.h"
 #include "pipeshard/plan/verify/verify.h"
 
 namespace pipeshard {
 namespace {
 
 constexpr absl::string_view kMagic = "PSHDPLAN";
-constexpr uint64_t kFormatVersion = 4;
-// Later formats only add fields and optional operands, so one from this on is read as it is.
-constexpr uint64_t kOldestFormatVersion = 3;
 
 struct Header {
   std::array<char, kMagic.size()> magic;
@@ -31,10 +29,10 @@ absl::StatusOr<proto::Plan> ParseMessage(absl::string_view bytes) {
   }
   Header header = {};
   std::memcpy(&header, bytes.data(), sizeof(header));
-  if (header.version < kOldestFormatVersion || header.version > kFormatVersion) {
+  if (header.version < kOldestPlanFormat || header.version > kPlanFormat) {
     return InvalidArgument("the plan has format version ", header.version,
-                           ", and this release reads ", kOldestFormatVersion, " to ",
-                           kFormatVersion, "; upgrade Pipeshard or compile the plan again");
+                           ", and this release reads ", kOldestPlanFormat, " to ", kPlanFormat,
+                           "; upgrade Pipeshard or compile the plan again");
   }
   bytes.remove_prefix(sizeof(header));
   proto::Plan message;
@@ -42,6 +40,7 @@ absl::StatusOr<proto::Plan> ParseMessage(absl::string_view bytes) {
       !message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
     return InvalidArgument("the plan is truncated or damaged; compile it again");
   }
+  UpgradePlan(header.version, message);
   return message;
 }
 
@@ -58,7 +57,7 @@ absl::StatusOr<Plan> PlanAccess::Create(proto::Plan message) {
 
 std::string PlanAccess::Serialize(const proto::Plan& message) {
   const std::string body = message.SerializeAsString();
-  Header header = {.magic = {}, .version = kFormatVersion, .fingerprint = Fingerprint(body)};
+  Header header = {.magic = {}, .version = kPlanFormat, .fingerprint = Fingerprint(body)};
   kMagic.copy(header.magic.data(), kMagic.size());
   return std::string(reinterpret_cast<const char*>(&header), sizeof(header)) + body;
 }

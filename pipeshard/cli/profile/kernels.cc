@@ -8,8 +8,7 @@
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/cli/profile/bench.h"
-#include "pipeshard/plan/backends/cpu_scratch.h"
-#include "pipeshard/plan/backends/cuda_scratch.h"
+#include "pipeshard/plan/backends/scratch.h"
 #include "pipeshard/plan/cost/kernel_cost.h"
 #include "pipeshard/plan/query/queries.h"
 
@@ -190,8 +189,7 @@ absl::StatusOr<std::unique_ptr<DeviceBench>> OpenBench(absl::Span<const Probe> p
   for (const Probe& probe : probes) {
     tensor_bytes = std::max(tensor_bytes, probe.bytes());
     for (const proto::Kernel& kernel : probe.task().kernels()) {
-      scratch_bytes = std::max(scratch_bytes,
-                               on_gpu ? ReservedCudaScratchBytes(kernel) : CpuScratchBytes(kernel));
+      scratch_bytes = std::max(scratch_bytes, ScratchBytes(kernel, on_gpu));
     }
   }
   const auto prepare = [&](BenchDevice& own) {

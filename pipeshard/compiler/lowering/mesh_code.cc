@@ -6,8 +6,7 @@
 #include "pipeshard/compiler/lowering/merging/merge.h"
 #include "pipeshard/compiler/lowering/shared_layout.h"
 #include "pipeshard/compiler/lowering/task_writer.h"
-#include "pipeshard/plan/backends/cpu_scratch.h"
-#include "pipeshard/plan/backends/cuda_scratch.h"
+#include "pipeshard/plan/backends/scratch.h"
 
 namespace pipeshard {
 namespace {
@@ -75,16 +74,16 @@ class ClassLowering {
     });
   }
 
-  int64_t ScratchBytes(const proto::Kernel& kernel) const {
-    return std::max(has_cpus_ ? CpuScratchBytes(kernel) : 0,
-                    has_gpus_ ? ReservedCudaScratchBytes(kernel) : 0);
+  int64_t ScratchOnAnyDevice(const proto::Kernel& kernel) const {
+    return std::max(has_cpus_ ? ScratchBytes(kernel, /*on_gpu=*/false) : 0,
+                    has_gpus_ ? ScratchBytes(kernel, /*on_gpu=*/true) : 0);
   }
 
   proto::Task Finish(const DraftTask& draft) {
     storages_.PlaceTemporaries(draft, code_.slots[kTemporarySlot]);
     proto::Task task = storages_.Finish(draft);
     for (const proto::Kernel& kernel : task.kernels()) {
-      code_.scratch_bytes = std::max(code_.scratch_bytes, ScratchBytes(kernel));
+      code_.scratch_bytes = std::max(code_.scratch_bytes, ScratchOnAnyDevice(kernel));
     }
     return task;
   }

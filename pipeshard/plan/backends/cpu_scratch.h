@@ -1,5 +1,4 @@
-// How much working memory a plan reserves for each kernel on a CPU device. Plans store the result,
-// so a back end may come to need less than this, but never more.
+// The block sizes of the CPU kernels, and the working memory that follows from them.
 #pragma once
 
 #include <cstdint>

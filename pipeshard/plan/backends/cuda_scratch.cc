@@ -14,9 +14,4 @@ int64_t CudaScratchBytes(const proto::Kernel& kernel) {
                                      : CudaRowScratchBytes(kernel);
 }
 
-int64_t ReservedCudaScratchBytes(const proto::Kernel& kernel) {
-  const int64_t bytes = CudaScratchBytes(kernel);
-  return bytes == 0 ? 0 : bytes + kCudaScratchAlignment;
-}
-
 }  // namespace pipeshard

@@ -1,5 +1,4 @@
-// How much working memory a plan reserves for each kernel on a GPU. Plans store the result, so a
-// back end may come to need less than this, but never more.
+// How much working memory each kernel needs on a GPU.
 #pragma once
 
 #include <cstdint>
@@ -8,14 +7,11 @@
 
 namespace pipeshard {
 
-// The device rounds the scratch's address up to this, so a plan reserves this much more.
+// The device rounds the scratch's address up to this, so it takes this much more.
 inline constexpr int64_t kCudaScratchAlignment = 256;
 
 // The kernel must have passed CheckKernel. Elementwise programs, tiles and collectives need none.
 int64_t CudaScratchBytes(const proto::Kernel& kernel);
-
-// With the room to align it. All of a GPU's kernels share it, so those that use it are on stream 0.
-int64_t ReservedCudaScratchBytes(const proto::Kernel& kernel);
 
 // The parts of CudaScratchBytes.
 int64_t CudaProductScratchBytes(const proto::Kernel& kernel);

@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/base/status.h"
-#include "pipeshard/plan/backends/cpu_scratch.h"
-#include "pipeshard/plan/backends/cuda_scratch.h"
+#include "pipeshard/plan/backends/scratch.h"
 #include "pipeshard/plan/query/memory_regions.h"
 
 namespace pipeshard {
@@ -39,8 +38,7 @@ absl::StatusOr<int64_t> JobDevice::WorkspaceFor(const proto::Plan& plan) const {
       const auto [need, is_new] = by_task.try_emplace(task);
       for (int i = 0; is_new && i < plan.tasks(task).kernels_size(); ++i) {
         const proto::Kernel& kernel = plan.tasks(task).kernels(i);
-        need->second = std::max(
-            need->second, is_gpu ? ReservedCudaScratchBytes(kernel) : CpuScratchBytes(kernel));
+        need->second = std::max(need->second, ScratchBytes(kernel, is_gpu));
       }
       if (is_gpu && need->second > 0 && instruction.stream() != 0) {
         return InvalidArgument("only stream 0 of a GPU may use its scratch");
