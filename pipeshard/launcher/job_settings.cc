@@ -117,7 +117,6 @@ InputValues JobSettings::ForStep(const proto::Plan& plan, const BatchOfStep& bat
   settings[kStepSetting] = static_cast<double>(batch.step);
   settings[kTrainingSetting] = 1;
   settings[kFollowsBatchSetting] = batch.index > 0 ? 1 : 0;
-  settings[kEndsStepSetting] = batch.is_last ? 1 : 0;
   settings[kBatchWeightSetting] = WeightOfBatch(plan);
   return SettingValues(plan, settings);
 }

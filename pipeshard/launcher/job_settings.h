@@ -10,7 +10,6 @@ namespace pipeshard {
 struct BatchOfStep {
   int64_t step = 1;  // From 1.
   int index = 0;
-  bool is_last = true;
 };
 
 class JobSettings {

@@ -27,6 +27,7 @@ class ProgramWriter {
     for (MeshWriter& mesh : meshes_) mesh.RunCreateState();
     AddProgram(kCreateStateProgram, /*last_round=*/-1);
     if (step_.partition.trains) WriteProgram(kTrainProgram, rounds_.update());
+    if (rounds_.accumulates) WriteProgram(kAccumulateProgram, rounds_.accumulation());
     WriteProgram(step_.partition.trains ? kEvaluateProgram : kInferProgram, rounds_.report());
     for (MeshWriter& mesh : meshes_) mesh.Finish(*tables_.plan().add_meshes());
   }
@@ -39,7 +40,7 @@ class ProgramWriter {
   }
 
   void WriteProgram(const char* name, int last_round) {
-    runs_backward_ = last_round == rounds_.update();
+    runs_backward_ = last_round > rounds_.report();
     for (MeshWriter& mesh : meshes_) mesh.Begin(runs_backward_);
     for (int round = 0; round <= last_round; ++round) WriteRound(round);
     AddProgram(name, last_round);

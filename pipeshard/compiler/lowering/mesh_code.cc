@@ -89,10 +89,11 @@ class ClassLowering {
   }
 
   // One kernel for the state that belongs to one weight, so that each is read and written once.
-  void StoreState(TaskWriter& writer, int HeldState::*next, int StateEntry::*in_step) {
+  void StoreState(TaskWriter& writer, int HeldState::*next, int StateEntry::*in_step,
+                  std::optional<int> round = std::nullopt) {
     std::map<std::pair<int, Shape>, std::vector<std::pair<int, Strided>>> kernels;
     for (const HeldState& state : step_.state) {
-      if (state.*next < 0) continue;
+      if (state.*next < 0 || (round && state.round != *round)) continue;
       const TensorType type = writer.TypeOf(state.value);
       const NodeId weight =
           placed_.module.producer(placed_.module.tables().state[state.entry].*in_step)
@@ -124,8 +125,7 @@ class ClassLowering {
       if (accumulator.round == round) writer.Zero(accumulator.value);
     }
     Write(writer, step_.once[round]);
-    if (round == placed_.partition.rounds.update())
-      StoreState(writer, &HeldState::updated, &StateEntry::updated);
+    StoreState(writer, &HeldState::updated, &StateEntry::updated, round);
     for (const StepFetch& fetch : step_.fetches) {
       if (fetch.round == round) writer.Export(fetch.value, code_.addresses.at(fetch.value));
     }

@@ -94,6 +94,7 @@ void MeshWriter::RunOnce(int round) {
   const char* name = "prepare";
   if (round == rounds.collection() || round == rounds.report()) name = "report";
   if (round == rounds.exchange()) name = "collect gradients";
+  if (round == rounds.accumulation()) name = "accumulate";
   if (round == rounds.norm()) name = "gradient norm";
   if (round == rounds.update()) name = "update";
   Run(Prepare(code_.once[round], name), {kComputeStream});

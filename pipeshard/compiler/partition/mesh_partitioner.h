@@ -30,6 +30,7 @@ class MeshPartitioner {
   // Each phase must be over for all meshes before the next begins. Passes go in the index's order.
   void WritePass(const RowTaskId& pass, const std::vector<NodeId>& nodes);
   void WriteReport();  // On one mesh.
+  void WriteAccumulation();
   void WriteNorm();
   void WriteUpdates();
   void WriteOutcome();  // On the same mesh, last of all.
@@ -81,6 +82,7 @@ class MeshPartitioner {
   int Total(int sum, const MeshLayout& wanted);
   int SumOfSquares(int value, const MeshLayout& layout);
   void WriteTensorNorms();
+  void Update(size_t held);
   int Reduce(Accumulator& accumulator, const MeshLayout& home);
 
   Shared& shared_;

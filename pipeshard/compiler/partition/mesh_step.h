@@ -8,6 +8,7 @@
 //   - the collection, after which meshes send their parts of the loss to the last one;
 //   - the report of the loss, with which evaluation and inference end;
 //   - the exchange, after which meshes that share a weight send each other its gradient;
+//   - in a step of several batches, the accumulation, with which all but the last batch end;
 //   - the gradient norm, which is summed over all meshes;
 //   - the update.
 #pragma once
@@ -26,10 +27,12 @@ struct Rounds {
   int collection() const { return pipeline + 1; }
   int report() const { return pipeline + 2; }
   int exchange() const { return pipeline + 3; }
-  int norm() const { return pipeline + 4; }
-  int update() const { return pipeline + 5; }
+  int accumulation() const { return accumulates ? exchange() + 1 : -1; }
+  int norm() const { return exchange() + (accumulates ? 2 : 1); }
+  int update() const { return norm() + 1; }
 
   int pipeline = 0;
+  bool accumulates = false;
 };
 
 // Names a task that runs for every microbatch.
@@ -68,6 +71,7 @@ struct HeldState {
   int value = 0;
   int initial = -1;
   int updated = -1;
+  int round = -1;  // In which `updated` is stored.
 };
 
 struct StepFetch {

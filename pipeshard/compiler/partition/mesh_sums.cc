@@ -161,6 +161,22 @@ void MeshPartitioner::WriteReport() {
   }
 }
 
+void MeshPartitioner::Update(size_t held) {
+  const int updated = module_.tables().state[step_.state[held].entry].updated;
+  if (updated < 0) return;
+  const int value = Get(updated, builder_.LayoutOf(step_.state[held].value));
+  step_.state[held].updated = value;
+  step_.state[held].round = context_.round;
+}
+
+void MeshPartitioner::WriteAccumulation() {
+  const Enter enter(*this, index_.rounds.accumulation());
+  for (size_t i = 0; i < step_.state.size(); ++i) {
+    const proto::State& state = module_.tables().state[step_.state[i].entry].description;
+    if (state.kind() == proto::State::GRADIENT_SUM) Update(i);
+  }
+}
+
 // The mesh's part of it, split as its operand is.
 int MeshPartitioner::SumOfSquares(int value, const MeshLayout& layout) {
   const Node& square = module_.producer(value);
@@ -219,9 +235,7 @@ void MeshPartitioner::WriteUpdates() {
   const Enter enter(*this, index_.rounds.update());
   WriteTensorNorms();
   for (size_t i = 0; i < step_.state.size(); ++i) {  // It grows.
-    const int updated = module_.tables().state[step_.state[i].entry].updated;
-    const int value = updated < 0 ? -1 : Get(updated, builder_.LayoutOf(step_.state[i].value));
-    step_.state[i].updated = value;
+    if (step_.state[i].updated < 0) Update(i);
   }
 }
 

@@ -16,6 +16,9 @@ PartitionedStep Partition(const Module& module, const Chain& chain, const Pipeli
   }
   MeshPartitioner& last = shared.meshes[pipeline.shape.MeshOf(pipeline.shape.stages - 1)];
   last.WriteReport();
+  if (index.rounds.accumulates) {
+    for (MeshPartitioner& mesh : shared.meshes) mesh.WriteAccumulation();
+  }
   if (index.trains()) {
     for (MeshPartitioner& mesh : shared.meshes) mesh.WriteNorm();
     for (MeshPartitioner& mesh : shared.meshes) mesh.WriteUpdates();

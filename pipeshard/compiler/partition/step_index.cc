@@ -22,6 +22,9 @@ StepIndex::StepIndex(const Module& step, const Chain& links, const Pipeline& cho
 }
 
 void StepIndex::FindRounds() {
+  rounds.accumulates = std::ranges::any_of(module.tables().state, [](const StateEntry& state) {
+    return state.description.kind() == proto::State::GRADIENT_SUM;
+  });
   ByNode<int> rounds_before(module.node_count());
   std::vector<const Node*> late_sums;
   for (const NodeId id : module.node_ids()) {
@@ -76,13 +79,10 @@ void StepIndex::FindPasses() {
   std::map<RowTaskId, std::vector<NodeId>> nodes;
   for (const NodeId id : module.node_ids()) {
     if (chain.link_of[id] == Chain::kUnanchored) continue;
-    const auto stage =
-        std::ranges::upper_bound(pipeline.stages, chain.link_of[id], {},
-                                 [](const StageChoice& choice) { return choice.links.end; });
     Direction direction =
         splits && can_wait[id] ? Direction::kWeightGradient : Direction::kBackward;
     if (module.node(id).origin.role == Role::kForward) direction = Direction::kForward;
-    pass_of[id] = {rounds.pipeline, static_cast<int>(stage - pipeline.stages.begin()), direction};
+    pass_of[id] = {rounds.pipeline, pipeline.StageOf(chain.link_of[id]), direction};
     nodes[pass_of[id]].push_back(id);
   }
   const auto add = [&](int stage, Direction direction) {

@@ -1,9 +1,11 @@
 // State is updated in place. That is safe because an old value is read only by the ops that make
-// its own new value: every other op reads the new one.
+// its own new value: every other op reads the new one. The means of gradients are stored in a round
+// before the update, so there the state itself has the new value.
 #include "pipeshard/compiler/passes/optimizer.h"
 
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "pipeshard/compiler/layers/formulas.h"
 #include "pipeshard/compiler/ops/internal.h"
@@ -30,8 +32,6 @@ Value FloatSetting(Module& module, const std::string& name, double default_value
   return setting;
 }
 
-Value Flag(Module& module, const char* name) { return IsPositive(FloatSetting(module, name, 0)); }
-
 Value ZeroState(Module& module, const std::string& name, proto::State::Kind kind,
                 const Shape& shape) {
   const Value state = AddState(module, name, kind, {DType::kFloat32, shape});
@@ -49,11 +49,9 @@ Value GlobalNorm(Module& module, const std::vector<WeightGradient>& gradients) {
   return Sqrt(Accumulate(squares, {}));
 }
 
-// Means over the batches of a step so far. The norm and the update each compute them, from numbers
-// that differ only in name, so that they are not stored in between.
+// State that has the means over the batches of a step so far, and their count of labels.
 struct RunningMeans {
-  std::vector<WeightGradient> for_norm;
-  std::vector<WeightGradient> for_update;
+  std::vector<WeightGradient> gradients;
   Value count;
 };
 
@@ -61,27 +59,21 @@ struct RunningMeans {
 RunningMeans AddRunningMeans(Module& module, const std::vector<WeightGradient>& gradients,
                              Value label_count) {
   FollowNoWeight(module);
-  const Value follows = Flag(module, kFollowsBatchSetting);
+  const Value follows = IsPositive(FloatSetting(module, kFollowsBatchSetting, 0));
   const Value own =
       label_count.valid() ? label_count : FloatSetting(module, kBatchWeightSetting, 1);
   const Value earlier = ZeroState(module, kCountSoFar, proto::State::GRADIENT_SUM, {});
   const Value count = Select(follows, earlier + own, own);
   EntryOf(earlier).updated = Module::IdOf(count);
   const Value share = own / Maximum(count, ScalarLike(count, 1));
-  const Value same_share = CopyOf(share);
-  RunningMeans means = {gradients, gradients, count};
-  for (size_t i = 0; i < gradients.size(); ++i) {
-    const Value weight = gradients[i].weight;
-    const Value gradient = gradients[i].gradient;
-    Follow(weight);
-    const Value mean = ZeroState(module, EntryOf(weight).description.name() + kGradientSoFar,
-                                 proto::State::GRADIENT_SUM, weight.shape());
-    const auto with_share = [&](Value part) {
-      return Select(follows, mean - mean * part + gradient * part, gradient);
-    };
-    means.for_norm[i].gradient = with_share(share);
-    means.for_update[i].gradient = with_share(same_share);
-    EntryOf(mean).updated = Module::IdOf(means.for_update[i].gradient);
+  RunningMeans means = {gradients, earlier};
+  for (WeightGradient& each : means.gradients) {
+    Follow(each.weight);
+    const Value mean = ZeroState(module, EntryOf(each.weight).description.name() + kGradientSoFar,
+                                 proto::State::GRADIENT_SUM, each.weight.shape());
+    const Value own_mean = std::exchange(each.gradient, mean);
+    const Value next = Select(follows, mean - mean * share + own_mean * share, own_mean);
+    EntryOf(mean).updated = Module::IdOf(next);
   }
   return means;
 }
@@ -220,19 +212,16 @@ UpdateValues AddUpdate(const Training& training, const std::vector<WeightGradien
                        Value label_count, bool accumulates) {
   Module& module = Module::Of(gradients.front().weight);
   const RunningMeans means = accumulates ? AddRunningMeans(module, gradients, label_count)
-                                         : RunningMeans{gradients, gradients, label_count};
-  const Value norm = GlobalNorm(module, means.for_norm);
+                                         : RunningMeans{gradients, label_count};
+  const Value norm = GlobalNorm(module, means.gradients);
   Value applied = Less(norm, ScalarLike(norm, INFINITY));
-  const auto require = [&](Value condition) {
-    applied = Select(condition, applied, ScalarLike(applied, 0));
-  };
-  if (label_count.valid()) require(IsPositive(means.count));
-  if (accumulates) require(Flag(module, kEndsStepSetting));
+  if (label_count.valid())
+    applied = Select(IsPositive(means.count), applied, ScalarLike(applied, 0));
   const UpdateValues values = {norm, applied};
   Updater updater(module, training.clip_norm, values);
   int group = 0;
   for (const Optimizer& optimizer : OptimizersOf(training)) {
-    std::visit([&](const auto& kind) { updater.UpdateGroup(group++, kind, means.for_update); },
+    std::visit([&](const auto& kind) { updater.UpdateGroup(group++, kind, means.gradients); },
                optimizer);
   }
   FollowNoWeight(module);

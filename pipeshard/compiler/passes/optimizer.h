@@ -25,8 +25,8 @@ struct UpdateValues {
 };
 
 // Adds the norm, clipping, the optimizer's state and every update. A step is skipped if the norm is
-// not finite, or if `label_count` is valid and 0. If it `accumulates`, the gradients are means over
-// a step's batches so far, and only the last batch updates.
+// not finite, or if `label_count` is valid and 0. If it `accumulates`, the gradients join the
+// means over a step's batches, and the update reads only those.
 UpdateValues AddUpdate(const Training& training, const std::vector<WeightGradient>& gradients,
                        Value label_count, bool accumulates);
 

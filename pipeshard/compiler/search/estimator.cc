@@ -172,6 +172,31 @@ double Estimator::PassSeconds(const Pipeline& pipeline) {
   return seconds + left * pace;
 }
 
+// Meshes that share a weight send each other its gradient, and each device gets all of its tile.
+double Estimator::TiedSeconds(const Pipeline& pipeline) const {
+  ByMesh<double> seconds(pipeline.shape.meshes);
+  for (const TiedWeight& weight : search_.tied_weights()) {
+    std::map<MeshId, TiedWeight::Use> holders;
+    for (const TiedWeight::Use& use : weight.uses) {
+      holders.emplace(pipeline.shape.MeshOf(pipeline.StageOf(use.link)), use);
+    }
+    for (const auto& [mesh, use] : holders) {
+      const MeshChoice& own = pipeline.meshes[mesh];
+      const int axes =
+          own.setting().state == StateSharding::kNone
+              ? SplitAxes(search_.OptionOf(*own.sharding, use.link).operands[use.operand])
+              : own.setting().axes();
+      const double tile = weight.gradient_bytes / GroupSize(own.setting().shape(), axes);
+      for (const auto& [other, their_use] : holders) {
+        if (other == mesh) continue;
+        seconds[mesh] += LinkBetween(pipeline.meshes[other].devices, own.devices)
+                             .Seconds(tile, tile * own.devices.size());
+      }
+    }
+  }
+  return std::ranges::max(seconds);
+}
+
 // Returns the longest time that a mesh spends once in a step.
 double Estimator::PlaceStages(Estimate& estimate) {
   Pipeline& pipeline = estimate.pipeline;
@@ -223,7 +248,8 @@ std::optional<Estimate> Estimator::Complete(const Candidate& candidate) {
       static_cast<double>(request_.batch) /
       static_cast<double>(CeilDiv(request_.batch, candidate.microbatches) * candidate.microbatches);
   pipeline.estimated_seconds = PassSeconds(pipeline) * (1 + filled) / 2 + once +
-                               NormSeconds(pipeline) + mesh_.cluster().step_overhead_seconds;
+                               TiedSeconds(pipeline) + NormSeconds(pipeline) +
+                               mesh_.cluster().step_overhead_seconds;
   return estimate;
 }
 

@@ -68,6 +68,7 @@ class Estimator {
   std::optional<MeshChoice> Shard(const Candidate::Mesh& mesh, int microbatches);
   std::vector<StageSlot> SlotsOf(const Candidate& candidate, const Pipeline& pipeline);
   double PlaceStages(Estimate& estimate);
+  double TiedSeconds(const Pipeline& pipeline) const;
   double PassSeconds(const Pipeline& pipeline);
 
   const Chain& chain_;

@@ -19,6 +19,11 @@ const char* NameOf(StateSharding state) {
   return std::array{"none", "zero1", "zero3"}[static_cast<int>(state)];
 }
 
+int Pipeline::StageOf(int link) const {
+  const auto end_of = [](const StageChoice& stage) { return stage.links.end; };
+  return static_cast<int>(std::ranges::upper_bound(stages, link, {}, end_of) - stages.begin());
+}
+
 std::string Pipeline::Describe(const Chain& chain) const {
   std::vector<std::pair<std::string, int>> runs;
   for (const MeshChoice& mesh : meshes) {

@@ -26,6 +26,7 @@ struct StageChoice {
 struct Pipeline {
   // "2 stages on 2x4, 2x4; 64 microbatches; 1f1b; zero1; 3 of 48 layers recomputed".
   std::string Describe(const Chain& chain) const;
+  int StageOf(int link) const;
 
   int64_t batch = 1;
   PipelineShape shape;

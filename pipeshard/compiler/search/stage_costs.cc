@@ -65,12 +65,14 @@ StageFit StageCosts::Fit(const StageSlot& slot, int begin, int end) const {
 
 double StageCosts::TransferSeconds(const StageSlot& slot, int place) {
   const ShardedChain::Totals& cut = slot.sharding->places[place];
-  const CutLink& link = slot.from_before;
-  if (link.cluster == nullptr) return 0;
-  return pipeshard::TransferSeconds(
-      *link.cluster, {.inside_bytes = cut.crossing_bytes,
-                      .between_bytes = link.hosts > 0 ? cut.crossing_volume / link.hosts : 0,
-                      .leaves_hosts = link.hosts > 0});
+  return slot.from_before.Seconds(cut.crossing_bytes, cut.crossing_volume);
+}
+
+double CutLink::Seconds(double device_bytes, double all_bytes) const {
+  if (cluster == nullptr) return 0;
+  return TransferSeconds(*cluster, {.inside_bytes = device_bytes,
+                                    .between_bytes = hosts > 0 ? all_bytes / hosts : 0,
+                                    .leaves_hosts = hosts > 0});
 }
 
 }  // namespace pipeshard

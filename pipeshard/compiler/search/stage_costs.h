@@ -9,9 +9,12 @@
 
 namespace pipeshard {
 
-// How a stage's values come from the mesh before it.
+// How values come from one mesh to another.
 struct CutLink {
-  const Cluster* cluster = nullptr;  // Null if the stage before is on the same mesh.
+  // `device_bytes` is what one device gets, and `all_bytes` what crosses.
+  double Seconds(double device_bytes, double all_bytes) const;
+
+  const Cluster* cluster = nullptr;  // Null if the two are the same.
   int hosts = 0;                     // That share the traffic between hosts, if there is any.
 };
 

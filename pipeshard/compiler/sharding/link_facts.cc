@@ -1,6 +1,7 @@
 #include "pipeshard/compiler/sharding/link_facts.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "pipeshard/compiler/ops/dependence.h"
@@ -114,7 +115,38 @@ std::string KeyOf(const Module& module, const Node& node, const LinkFacts& facts
   return key;
 }
 
+bool IsTrained(const Module& module, const Node& node) {
+  const auto* state = node.As<StateSource>();
+  return state != nullptr && IsWeight(module, node) &&
+         module.tables().state[state->index].updated >= 0;
+}
+
 }  // namespace
+
+std::vector<TiedWeight> TiedWeightsOf(const Module& module, const Chain& chain) {
+  ByNode<std::set<int>> weights_in(module.node_count());  // For nodes that are not anchored.
+  std::map<int, std::vector<TiedWeight::Use>> uses;
+  for (const NodeId id : module.node_ids()) {
+    const Node& node = module.node(id);
+    if (node.origin.role != Role::kForward) continue;
+    if (IsTrained(module, node)) weights_in[id] = {node.results[0]};
+    for (int operand = 0; operand < std::ssize(node.operands); ++operand) {
+      for (const int weight : weights_in[module.value(node.operands[operand]).node]) {
+        if (chain.link_of[id] == Chain::kUnanchored) {
+          weights_in[id].insert(weight);
+        } else {
+          uses[weight].push_back({chain.link_of[id], operand});
+        }
+      }
+    }
+  }
+  std::vector<TiedWeight> tied;
+  for (auto& [weight, own] : uses) {
+    if (own.size() < 2) continue;
+    tied.push_back({static_cast<double>(module.value(weight).type.bytes()), std::move(own)});
+  }
+  return tied;
+}
 
 ByNode<bool> WeightGradientNodes(const Module& module, const Chain& chain) {
   ByNode<bool> can_wait(module.node_count());
@@ -128,11 +160,8 @@ ByNode<bool> WeightGradientNodes(const Module& module, const Chain& chain) {
 }
 
 std::vector<LinkFacts> FactsOf(const Module& module, const Chain& chain) {
-  const std::vector<bool> trains = Descendants(module, [&](const Node& node) {
-    const auto* state = node.As<StateSource>();
-    return state != nullptr && IsWeight(module, node) &&
-           module.tables().state[state->index].updated >= 0;
-  });
+  const std::vector<bool> trains =
+      Descendants(module, [&](const Node& node) { return IsTrained(module, node); });
   std::vector<LinkFacts> facts(chain.size());
   for (int link = 0; link < chain.size(); ++link) {
     const Node& node = module.node(chain.links[link]);

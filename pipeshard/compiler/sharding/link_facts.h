@@ -33,6 +33,18 @@ struct LinkFacts {
 
 std::vector<LinkFacts> FactsOf(const Module& module, const Chain& chain);
 
+// A trained weight that several links read.
+struct TiedWeight {
+  struct Use {
+    int link = 0;
+    int operand = 0;  // The weight, or something that is made of it.
+  };
+  double gradient_bytes = 0;
+  std::vector<Use> uses;
+};
+
+std::vector<TiedWeight> TiedWeightsOf(const Module& module, const Chain& chain);
+
 // Whether all that it does is to make terms of sums, so that it can run at any later time.
 ByNode<bool> WeightGradientNodes(const Module& module, const Chain& chain);
 

@@ -25,6 +25,13 @@ int GroupSize(const MeshShape& shape, int axes);
 const DimFactor* FactorOf(const AxisLayout& layout);
 inline bool IsPartial(const AxisLayout& layout) { return std::holds_alternative<Partial>(layout); }
 
+inline int AxesWhere(const MeshLayout& layout, bool (*holds)(const AxisLayout&)) {
+  return (holds(layout[0]) ? proto::ROW_AXIS : 0) | (holds(layout[1]) ? proto::COLUMN_AXIS : 0);
+}
+inline int SplitAxes(const MeshLayout& layout) {
+  return AxesWhere(layout, [](const AxisLayout& axis) { return FactorOf(axis) != nullptr; });
+}
+
 // The mesh's axes follow time in a value's layout.
 MeshLayout MeshLayoutOf(const Layout& layout);
 inline Layout WithMesh(const Layout& layout, const MeshLayout& mesh) {

@@ -46,14 +46,6 @@ const FactorRule::Part* OrNull(const std::optional<FactorRule::Part>& part) {
   return part ? &*part : nullptr;
 }
 
-int AxesWhere(const MeshLayout& layout, bool (*holds)(const AxisLayout&)) {
-  return (holds(layout[0]) ? proto::ROW_AXIS : 0) | (holds(layout[1]) ? proto::COLUMN_AXIS : 0);
-}
-
-int SplitAxes(const MeshLayout& layout) {
-  return AxesWhere(layout, [](const AxisLayout& axis) { return FactorOf(axis) != nullptr; });
-}
-
 }  // namespace
 
 void Price::Add(const Price& other, double times) {

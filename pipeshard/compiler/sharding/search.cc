@@ -251,7 +251,8 @@ ShardingSearch::ShardingSearch(const Module& module, const Chain& chain, const O
       chain_(chain),
       finder_(finder),
       step_(step),
-      facts_(FactsOf(module, chain)) {}
+      facts_(FactsOf(module, chain)),
+      tied_weights_(TiedWeightsOf(module, chain)) {}
 
 ShardingSearch::~ShardingSearch() = default;
 

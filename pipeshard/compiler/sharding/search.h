@@ -44,6 +44,8 @@ class ShardingSearch {
   // What one such device would take for the whole step's matrix products alone.
   double ProductSeconds(const DeviceSpec& device) const;
 
+  const std::vector<TiedWeight>& tied_weights() const { return tied_weights_; }
+
   // For tests: the sum that Solve minimizes, and the number of options of each link.
   std::function<double(const std::vector<int>&)> CostFunction(const MeshSetting& setting);
   std::vector<int> OptionCounts(const MeshSetting& setting);
@@ -57,6 +59,7 @@ class ShardingSearch {
   const OptionFinder& finder_;
   const StepFacts& step_;
   std::vector<LinkFacts> facts_;
+  std::vector<TiedWeight> tied_weights_;
   mutable std::map<DeviceSpec, double> product_seconds_;
   std::map<int, std::unique_ptr<Problem>> problems_;  // By the axes that have several devices.
   std::map<MeshSetting, std::optional<ShardedChain>> solutions_;

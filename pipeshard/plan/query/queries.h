@@ -16,6 +16,8 @@ namespace pipeshard {
 
 inline constexpr const char* kCreateStateProgram = "create_state";
 inline constexpr const char* kTrainProgram = "train";
+// For each batch but the last of a step over several: "train" without the norm and the update.
+inline constexpr const char* kAccumulateProgram = "accumulate";
 inline constexpr const char* kEvaluateProgram = "evaluate";
 inline constexpr const char* kInferProgram = "infer";
 
@@ -33,10 +35,9 @@ inline constexpr const char* kBeta1GapSetting = "@1-beta1";
 inline constexpr const char* kBeta2GapSetting = "@1-beta2";
 inline constexpr const char* kEpsilonSetting = "@epsilon";
 inline constexpr const char* kMomentumSetting = "@momentum";
-// For a step over several batches: 1 if a batch has one before it, 1 if it is the last, and its
-// weight in the step's mean unless its labels are counted.
+// For a step over several batches: 1 if a batch has one before it, and its weight
+// in the step's mean unless its labels are counted.
 inline constexpr const char* kFollowsBatchSetting = "@follows_batch";
-inline constexpr const char* kEndsStepSetting = "@ends_step";
 inline constexpr const char* kBatchWeightSetting = "@batch_weight";
 
 // The name of an optimizer's setting or constant for a group of parameters.
