@@ -16,7 +16,7 @@ namespace {
 
 TensorTypes TypesToSave(const RunningJob& job, SavedType type) {
   return SavedTypes(PlanAccess::Message(job.plan()), type,
-                    job.attempts().options().checkpoints.settings.contains(kGivenWeightsKey));
+                    HasGivenWeights(job.attempts().options()));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import shutil
 import signal
 
@@ -21,7 +22,7 @@ from support import (
     write_pairs,
     write_tensors,
 )
-from tiny_onnx import floats, write_external_model, write_scaling_model
+from tiny_onnx import floats, write_external_model, write_mixed_model, write_scaling_model
 
 FOREVER = ["--steps", 10**9]
 
@@ -278,6 +279,38 @@ class SameRunTest(KeepingTest):
         first, last = read_tensors(self.folder / "first"), read_tensors(self.weights)
         self.assertEqual(sorted(name for name in first if first[name] != last[name]), names)
         self.assert_refused([*self.train, "--train-only", "nothing"], "matches no weight")
+
+
+class GivenFrozenWeightsTest(ProgramTest):
+    """Only a float32 weight trains. --weights gives a float16 one more digits than it can hold."""
+
+    def setUp(self):
+        super().setUp()
+        data = write_pairs(self.folder / "data.safetensors", [1, 2])
+        self.train = ["train", write_mixed_model(self.folder), "--data", data, "--batch", 2]
+        self.train += ["--loss", "mse", "--mesh", "1x1", "--freeze", "narrow"]
+        self.train += ["--save", self.weights]
+        finer = write_tensors(self.folder / "finer", {"narrow": ("F32", [1], [1.0001])})
+        self.given = ["--weights", finer]
+
+    def test_rounding_them_is_warned_of(self):
+        narrow = [*self.train, "--save-dtype", "model"]
+        warning = "rounds the given weights"
+        self.assertNotIn("rounds", self.call(*narrow).stderr)
+        self.assertNotIn("rounds", self.call(*self.train, *self.given).stderr)
+        self.assertIn(warning, self.call(*narrow, *self.given, "--checkpoint", "saved").stderr)
+        self.assertEqual(read_tensors(self.weights)["narrow"], ("F16", [1], [1]))
+        self.assertIn(warning, self.call(*narrow, "--checkpoint", "saved", "--resume").stderr)
+
+    def test_a_resumed_run_reserves_room_for_their_wider_type(self):
+        self.call(*self.train, *self.given, "--checkpoint", "saved")
+        size = self.weights.stat().st_size
+
+        def limit():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size - 1, size - 1))
+
+        resume = [*self.train, "--checkpoint", "saved", "--resume"]
+        self.assert_refused(resume, f"{size} bytes to {self.weights}", preexec_fn=limit)
 
 
 class SavedTypeTest(ProgramTest):

@@ -2,7 +2,7 @@
 
 import struct
 
-FLOAT, INT64 = 1, 7
+FLOAT, INT64, FLOAT16 = 1, 7, 10
 
 
 def varint(value):
@@ -59,6 +59,18 @@ def write_scaling_model(folder):
     """y = x * w, for rows of one number. w starts at 1."""
     nodes = [node("scale", "Mul", ["x", "w"], "y")]
     return write_model(folder / "scale.onnx", nodes, [weight("w", [1], [1])], ["batch", 1])
+
+
+def write_mixed_model(folder):
+    """y = x * w * narrow, where w is float32 and `narrow` is float16. Both start at 1."""
+    narrow = field(1, 1) + field(2, FLOAT16) + field(8, "narrow") + field(9, struct.pack("<e", 1))
+    to_float = field(5, field(1, "to") + field(3, FLOAT) + field(20, 2))
+    nodes = [
+        node("widen", "Cast", ["narrow"], "wide") + to_float,
+        node("scale", "Mul", ["x", "w"], "scaled"),
+        node("again", "Mul", ["scaled", "wide"], "y"),
+    ]
+    return write_model(folder / "mixed.onnx", nodes, [weight("w", [1], [1]), narrow], ["batch", 1])
 
 
 def write_external_model(folder):

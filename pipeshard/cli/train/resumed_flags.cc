@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "pipeshard/cli/common/storage_watchdog.h"
+#include "pipeshard/launcher/checkpoint/settings.h"
 
 namespace pipeshard::cli {
 namespace {
@@ -90,6 +91,7 @@ void CarryFlagsOver(CLI::App& command, RunFlags& flags) {
   if (!stored) return;
   NoteDifferences(checkpoints.settings, *stored, flags.resume_notes);
   TakeLeftOut(command, stored->values, checkpoints.settings, flags.resume_notes);
+  InheritSettings(*stored, flags.launch);
 }
 
 }  // namespace pipeshard::cli

@@ -10,6 +10,7 @@
 #include "pipeshard/cli/train/earlier_outputs.h"
 #include "pipeshard/cli/train/evaluation.h"
 #include "pipeshard/cli/train/training_report.h"
+#include "pipeshard/launcher/checkpoint/settings.h"
 #include "pipeshard/launcher/tensors/model_state.h"
 #include "pipeshard/plan/query/plan_access.h"
 #include "pipeshard/plan/query/queries.h"
@@ -91,10 +92,14 @@ void WarnOfPlainLamb(const proto::Plan& plan, const LaunchOptions& options) {
 }
 
 void WarnOfRounding(const proto::Plan& plan, const RunFlags& flags) {
-  if (flags.save.empty() || SavedTypes(plan, flags.saved_type) == SavedTypes(plan)) return;
-  PrintWarning(
-      "--save-dtype model rounds the trained weights to 16 bits, so the saved model will not give "
-      "the losses that are printed");
+  const auto rounds = [&](bool has_given_weights) {
+    return SavedTypes(plan, flags.saved_type, has_given_weights) !=
+           SavedTypes(plan, SavedType::kFloat32, has_given_weights);
+  };
+  if (flags.save.empty() || !rounds(HasGivenWeights(flags.launch))) return;
+  PrintWarning(absl::StrCat(
+      "--save-dtype model rounds the ", rounds(/*has_given_weights=*/false) ? "trained" : "given",
+      " weights to 16 bits, so the saved model will not give the losses that are printed"));
 }
 
 absl::Status Announce(const Job& job, const proto::Plan& plan, const RunFlags& flags) {

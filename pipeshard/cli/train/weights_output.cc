@@ -9,6 +9,7 @@
 #include "pipeshard/base/file_call.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/cli/train/earlier_outputs.h"
+#include "pipeshard/launcher/checkpoint/settings.h"
 #include "pipeshard/launcher/tensors/model_state.h"
 
 namespace pipeshard::cli {
@@ -27,7 +28,7 @@ absl::Status WeightsOutput::Reserve(const proto::Plan& plan) {
   if (flags_.save.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(reservation_, SafetensorsWriter::Create(
                                      flags_.save, SavedTypes(plan, flags_.saved_type,
-                                                             !flags_.launch.weights_file.empty())));
+                                                             HasGivenWeights(flags_.launch))));
   return absl::OkStatus();
 }
 

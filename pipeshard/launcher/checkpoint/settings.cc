@@ -9,6 +9,13 @@
 namespace pipeshard {
 namespace {
 
+// By the names under which checkpoints store them.
+std::map<std::string, std::optional<double>*> InheritedNumbers(LaunchOptions& options) {
+  return {{"lr", &options.lr},
+          {"weight-decay", &options.weight_decay},
+          {"clip-norm", &options.clip_norm}};
+}
+
 CheckpointSettings SettingsIn(const proto::Manifest& manifest) {
   CheckpointSettings settings = {.values = {{"batch", absl::StrCat(manifest.batch())},
                                             {"seed", absl::StrCat(manifest.seed())},
@@ -34,22 +41,33 @@ std::optional<CheckpointSettings> ReadCheckpointSettings(const std::string& fold
   return std::nullopt;
 }
 
+void InheritSettings(const CheckpointSettings& stored, LaunchOptions& options) {
+  for (const auto& [name, option] : InheritedNumbers(options)) {
+    if (option->has_value() || !stored.values.contains(name)) continue;
+    if (double number = 0; absl::SimpleAtod(stored.values.at(name), &number)) *option = number;
+  }
+  if (stored.values.contains(kGivenWeightsKey)) {
+    options.checkpoints.settings[kGivenWeightsKey] = "true";
+  }
+}
+
 LaunchOptions WithCheckpointSettings(LaunchOptions options) {
   CheckpointOptions& checkpoints = options.checkpoints;
-  CheckpointSettings stored;
-  if (checkpoints.resume) stored = ReadCheckpointSettings(checkpoints.folder).value_or(stored);
-  for (const auto& [name, option] :
-       {std::pair("lr", &options.lr), std::pair("weight-decay", &options.weight_decay),
-        std::pair("clip-norm", &options.clip_norm)}) {
-    double number = 0;
-    if (!option->has_value() && absl::SimpleAtod(stored.values[name], &number)) *option = number;
+  if (checkpoints.resume) {
+    if (const auto stored = ReadCheckpointSettings(checkpoints.folder)) {
+      InheritSettings(*stored, options);
+    }
+  }
+  for (const auto& [name, option] : InheritedNumbers(options)) {
     if (option->has_value()) checkpoints.settings.emplace(name, FormatExactly(**option));
   }
-  if (!options.weights.empty() || !options.weights_file.empty() ||
-      stored.values.contains(kGivenWeightsKey)) {
-    checkpoints.settings[kGivenWeightsKey] = "true";
-  }
+  if (HasGivenWeights(options)) checkpoints.settings[kGivenWeightsKey] = "true";
   return options;
+}
+
+bool HasGivenWeights(const LaunchOptions& options) {
+  return !options.weights.empty() || !options.weights_file.empty() ||
+         options.checkpoints.settings.contains(kGivenWeightsKey);
 }
 
 }  // namespace pipeshard
