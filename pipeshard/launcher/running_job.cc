@@ -5,7 +5,7 @@
 
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/launcher/control/stop_report.h"
+#include "pipeshard/launcher/control/failure_report.h"
 
 namespace pipeshard {
 namespace {

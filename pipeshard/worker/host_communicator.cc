@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "pipeshard/base/file.h"
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/runtime/executor/thread_team.h"
-#include "pipeshard/runtime/stall_detector.h"
 
 namespace pipeshard {
 namespace {

@@ -6,6 +6,7 @@
 
 #include "pipeshard/base/clock.h"
 #include "pipeshard/base/file.h"
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/system/free_memory.h"
 #include "pipeshard/base/units.h"
@@ -16,7 +17,6 @@
 #include "pipeshard/runtime/cpu/backend.h"
 #include "pipeshard/runtime/executor/plan_communication.h"
 #include "pipeshard/runtime/loader/cuda_module.h"
-#include "pipeshard/runtime/stall_detector.h"
 #include "pipeshard/worker/checkpoint_calls.h"
 #include "pipeshard/worker/host_limits.h"
 

@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "pipeshard/base/file_call.h"
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/cli/common/console.h"
-#include "pipeshard/runtime/stall_detector.h"
 
 namespace pipeshard::cli {
 namespace {

@@ -4,10 +4,10 @@
 #include <mutex>
 #include <numeric>
 
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/stopwatch.h"
 #include "pipeshard/runtime/loader/cuda_module.h"
-#include "pipeshard/runtime/stall_detector.h"
 
 namespace pipeshard::cli {
 namespace {

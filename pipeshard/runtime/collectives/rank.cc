@@ -4,9 +4,9 @@
 #include <chrono>
 #include <cmath>
 
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
-#include "pipeshard/runtime/stall_detector.h"
 
 namespace pipeshard::collectives::internal {
 namespace {

@@ -8,10 +8,10 @@
 #include <thread>
 
 #include "absl/strings/str_join.h"
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/proto/rendezvous.grpc.pb.h"
-#include "pipeshard/runtime/stall_detector.h"
 #include "pipeshard/runtime/transport/grpc_server.h"
 #include "pipeshard/runtime/transport/grpc_support.h"
 

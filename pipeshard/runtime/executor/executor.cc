@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/file.h"
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/system/cores.h"
 #include "pipeshard/base/units.h"
@@ -15,7 +16,6 @@
 #include "pipeshard/plan/state/state_tile.h"
 #include "pipeshard/runtime/executor/prepared_programs.h"
 #include "pipeshard/runtime/executor/thread_team.h"
-#include "pipeshard/runtime/stall_detector.h"
 
 namespace pipeshard {
 namespace {

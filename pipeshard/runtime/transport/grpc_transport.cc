@@ -7,9 +7,9 @@
 #include <map>
 #include <optional>
 
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/proto/worker.pb.h"
-#include "pipeshard/runtime/stall_detector.h"
 #include "pipeshard/runtime/transport/address.h"
 #include "pipeshard/runtime/transport/chunk_codec.h"
 #include "pipeshard/runtime/transport/grpc_support.h"

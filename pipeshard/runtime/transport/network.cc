@@ -1,8 +1,8 @@
 #include "pipeshard/runtime/transport/network.h"
 
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
-#include "pipeshard/runtime/stall_detector.h"
 #include "pipeshard/runtime/transport/grpc_transport.h"
 #include "pipeshard/runtime/transport/ucx_transport.h"
 

@@ -4,8 +4,8 @@
 #include <map>
 #include <set>
 
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/runtime/stall_detector.h"
 #include "pipeshard/runtime/transport/ucx_channel.h"
 #include "pipeshard/runtime/transport/ucx_driver.h"
 

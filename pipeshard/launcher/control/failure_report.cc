@@ -1,4 +1,4 @@
-#include "pipeshard/launcher/control/stop_report.h"
+#include "pipeshard/launcher/control/failure_report.h"
 
 #include <algorithm>
 #include <chrono>

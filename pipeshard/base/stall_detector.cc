@@ -1,4 +1,4 @@
-#include "pipeshard/runtime/stall_detector.h"
+#include "pipeshard/base/stall_detector.h"
 
 #include <utility>
 
