@@ -6,7 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
-#include "pipeshard/launcher/control/cut_links.h"
+#include "pipeshard/launcher/control/failure_report.h"
 #include "pipeshard/launcher/control/physical_mesh.h"
 #include "pipeshard/launcher/providers/local_workers.h"
 #include "pipeshard/launcher/providers/providers.h"

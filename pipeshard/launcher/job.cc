@@ -6,7 +6,7 @@
 #include "pipeshard/base/safetensors.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/checkpoint/settings.h"
-#include "pipeshard/launcher/control/cut_links.h"
+#include "pipeshard/launcher/control/failure_report.h"
 #include "pipeshard/launcher/running_job.h"
 #include "pipeshard/launcher/tensors/model_folder.h"
 #include "pipeshard/launcher/trainer.h"

@@ -189,7 +189,9 @@ void RunningJob::EndWorkers() {
   group_.reset();
 }
 
+// The one way in which an attempt fails. Only the job's own thread comes here.
 void RunningJob::Fail(const absl::Status& status) {
+  if (!failure_.ok()) return;
   failure_ = group_ != nullptr ? StopAndReport(*group_, status) : status;
   EndWorkers();
 }

@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/base/file.h"
-#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
-#include "pipeshard/runtime/executor/thread_team.h"
 
 namespace pipeshard {
 namespace {
@@ -113,7 +111,8 @@ struct HostCommunicator::Rank {
 
   absl::Status Run() {
     if (operation == nullptr) return absl::OkStatus();
-    stream->Enqueue(*operation, name);
+    static const std::string kBatchName = "the batch of collectives";
+    stream->Enqueue(*operation, kBatchName);
     RETURN_IF_ERROR(device->Synchronize());
     operation.reset();
     return absl::OkStatus();
@@ -122,7 +121,7 @@ struct HostCommunicator::Rank {
   int number = 0;
   DevicePlace place;
   std::string name;
-  absl::Status outcome;
+  absl::Status outcome;  // Of Open.
   std::unique_ptr<Device> device;
   Stream* stream = nullptr;
   std::vector<Buffer> inputs;  // Both by collective.
@@ -135,16 +134,19 @@ HostCommunicator::HostCommunicator(std::vector<GroupRank> ranks) : ranks_(std::m
 
 HostCommunicator::~HostCommunicator() {
   if (threads_ == nullptr) return;
+  threads_->Wait();
+  watchdog_.reset();
   threads_->Start([this](int index) { local_[index].reset(); });
   threads_.reset();
 }
 
 absl::StatusOr<std::unique_ptr<HostCommunicator>> HostCommunicator::Open(
-    int id, std::vector<GroupRank> ranks, int host, Backend& backend) {
+    int id, std::vector<GroupRank> ranks, Backend& backend, FirstError& error,
+    const Watchdog::Options& options) {
   std::unique_ptr<HostCommunicator> self(new HostCommunicator(std::move(ranks)));
   std::vector<Member> members;
   for (const GroupRank& member : self->ranks_) {
-    if (member.place.host == host) {
+    if (member.place.host == options.host) {
       Rank& rank = *self->local_.emplace_back(std::make_unique<Rank>());
       rank.number = static_cast<int>(members.size());
       rank.place = member.place;
@@ -159,7 +161,17 @@ absl::StatusOr<std::unique_ptr<HostCommunicator>> HostCommunicator::Open(
   });
   self->threads_->Wait();
   for (const auto& rank : self->local_) RETURN_IF_ERROR(At(rank->name, rank->outcome));
+  self->StartWatchdog(error, options);
   return self;
+}
+
+void HostCommunicator::StartWatchdog(FirstError& error, const Watchdog::Options& options) {
+  std::vector<Watchdog::Watched> watched;
+  watched.reserve(local_.size());
+  for (const auto& rank : local_) {
+    watched.push_back({rank->device.get(), absl::StrCat("host ", options.host, ", ", rank->name)});
+  }
+  watchdog_.emplace(*threads_, std::move(watched), error, options);
 }
 
 bool HostCommunicator::HasRanks(absl::Span<const GroupRank> ranks) const {
@@ -183,15 +195,9 @@ absl::Status HostCommunicator::Prepare(const proto::PrepareCollectivesRequest& r
   return absl::OkStatus();
 }
 
-absl::Status HostCommunicator::Run(absl::FunctionRef<absl::Status(int64_t)> watch,
-                                   proto::RunCollectivesResponse& response) {
+absl::Status HostCommunicator::Run(Detector detect, proto::RunCollectivesResponse& response) {
   is_prepared_ = false;
-  threads_->Start([this](int index) {
-    Rank& rank = *local_[index];
-    rank.outcome = rank.Run();
-    if (!rank.outcome.ok()) AbortDevices();
-  });
-  RETURN_IF_ERROR(Watch(watch));
+  RETURN_IF_ERROR(watchdog_->Run([this](int index) { return local_[index]->Run(); }, detect));
   for (const auto& rank : local_) {
     std::string& outputs = *response.add_outputs();
     for (const Buffer& output : rank->outputs) absl::StrAppend(&outputs, AsText(output));
@@ -199,32 +205,6 @@ absl::Status HostCommunicator::Run(absl::FunctionRef<absl::Status(int64_t)> watc
     rank->outputs.clear();
   }
   return absl::OkStatus();
-}
-
-// The cause of a failure comes first, and then what each aborted rank was waiting for.
-absl::Status HostCommunicator::Watch(absl::FunctionRef<absl::Status(int64_t)> watch) {
-  absl::Status cause;
-  while (!threads_->WaitFor(kWatchInterval)) {
-    int64_t progress = 0;
-    for (const auto& rank : local_) progress += rank->device->progress();
-    if (cause.ok()) cause = watch(progress);
-    if (!cause.ok()) AbortDevices();
-  }
-  std::string waits;
-  for (const auto& rank : local_) {
-    if (absl::IsAborted(rank->outcome)) {
-      absl::StrAppend(&waits, "\n  ", rank->outcome.message());
-    } else {
-      cause.Update(rank->outcome);
-    }
-  }
-  if (waits.empty()) return cause;
-  cause.Update(absl::AbortedError("the collectives were aborted"));
-  return {cause.code(), absl::StrCat(cause.message(), waits)};
-}
-
-void HostCommunicator::AbortDevices() {
-  for (const auto& rank : local_) rank->device->Abort();
 }
 
 }  // namespace pipeshard

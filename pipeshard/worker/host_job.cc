@@ -26,6 +26,8 @@ namespace {
 // Keeps a response well under protobuf's limit of 2 GiB.
 constexpr int64_t kMaxReadBytes = int64_t{1} << 30;
 
+absl::Status RunCancelled() { return absl::CancelledError("the run was cancelled"); }
+
 TileId TileOf(const proto::StatePieces::Piece& piece, int position) {
   return {piece.state(), piece.location(), position};
 }
@@ -60,8 +62,8 @@ absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOption
       DevicePlaces(PlanAccess::Message(plan)),
       [&](const DevicePlace& place) { return place.host == options.host && place.mesh >= 0; });
   options.progress_elsewhere = [&self = *job] { return self.ProgressElsewhere(); };
-  ASSIGN_OR_RETURN(job->executor_,
-                   Executor::Load(std::move(plan), job->backend(), std::move(options)));
+  ASSIGN_OR_RETURN(job->executor_, Executor::Load(std::move(plan), job->backend(), job->error_,
+                                                  std::move(options)));
   return job;
 }
 
@@ -95,9 +97,8 @@ absl::Status HostJob::FindSilentPeers(const proto::ConnectRequest& request,
                                       proto::Hosts& response) const {
   RETURN_IF_ERROR(CheckAddressCounts(request));
   const std::vector<std::string> addresses(request.addresses().begin(), request.addresses().end());
-  PeerProgress peers(addresses, host_, caller_);
-  peers.Ask(/*awaited_runs=*/0);
-  for (const int host : peers.SilentHosts()) response.add_hosts(host);
+  for (const int host : PeerWatch(addresses, host_, caller_).FindSilentHosts())
+    response.add_hosts(host);
   return absl::OkStatus();
 }
 
@@ -108,8 +109,7 @@ absl::Status HostJob::Connect(const proto::ConnectRequest& request, IsCancelled 
   if (peers_ != nullptr) return absl::FailedPreconditionError("the job is connected already");
   const std::vector<std::string> addresses(request.addresses().begin(), request.addresses().end());
   network_addresses_.assign(request.network_addresses().begin(), request.network_addresses().end());
-  peers_ = std::make_unique<PeerProgress>(addresses, host_, caller_);
-  peer_watch_ = std::make_unique<PeerWatch>(addresses, host_, caller_);
+  peers_ = std::make_unique<PeerWatch>(addresses, host_, caller_);
   return ConnectDevices(request.communicator_keys(), is_cancelled);
 }
 
@@ -147,16 +147,16 @@ absl::Status HostJob::ConnectPrograms(const proto::ConnectProgramsRequest& reque
 
 absl::Status HostJob::ConnectDevices(const google::protobuf::Map<int, std::string>& keys,
                                      IsCancelled is_cancelled) {
-  const std::function<bool()> watch = WatchingPeers(is_cancelled);
-  const absl::Status status = ConnectNetwork(watch);
-  if (!status.ok()) return Abort(At(absl::StrCat("host ", host_), status));
-  return executor_->Connect({keys.begin(), keys.end()}, watch);
+  const std::function<absl::Status()> detect = BeginWait(is_cancelled);
+  RETURN_IF_ERROR(ConnectNetwork(detect));
+  return executor_->Connect({keys.begin(), keys.end()}, detect);
 }
 
-absl::Status HostJob::ConnectNetwork(IsCancelled is_cancelled) {
+absl::Status HostJob::ConnectNetwork(Detector detect) {
   if (network_ == nullptr) return absl::OkStatus();
-  return network_->Connect(network_addresses_, timeout_seconds_,
-                           [&] { return is_cancelled() || !executor_->error().ok(); });
+  const absl::Status status = network_->Connect(network_addresses_, timeout_seconds_,
+                                                [&] { return !error_.Conclude(detect()).ok(); });
+  return error_.Conclude(At(absl::StrCat("host ", host_), status));
 }
 
 absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled is_cancelled,
@@ -167,7 +167,7 @@ absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled i
     feeds.push_back({given.device(), AsBytes(given.data())});
   RETURN_IF_ERROR(WaitForTurn(request.sequence(), is_cancelled));
   awaited_runs_ = request.awaits_late_calls() ? request.sequence() + 1 : 0;
-  const auto fetches = executor_->Run(request.program(), feeds, WatchingPeers(is_cancelled),
+  const auto fetches = executor_->Run(request.program(), feeds, BeginWait(is_cancelled),
                                       {request.number(), request.continues_step()});
   for (const Fetched& fetched : fetches.value_or(absl::Span<const Fetched>())) {
     (*response.mutable_fetches())[std::string(fetched.name)] = fetched.value;
@@ -211,12 +211,12 @@ absl::Status HostJob::WaitForTurn(int64_t sequence, IsCancelled is_cancelled) {
       return InvalidArgument("host ", host_, " is past run ", sequence, "; the next is ",
                              runs_begun());
     }
-    if (is_cancelled()) return Abort(absl::CancelledError("the run was cancelled"));
+    if (is_cancelled()) return error_.Conclude(RunCancelled());
     if (!running_ && sequence == next_sequence_) break;
     // The run in progress has a watchdog of its own.
     if (turn_changed_.wait_for(lock, kWatchInterval) == std::cv_status::timeout && !running_ &&
         detector.HasStalled(next_sequence_)) {
-      return Abort(absl::DeadlineExceededError(
+      return error_.Conclude(absl::DeadlineExceededError(
           absl::StrCat("host ", host_, ": run ", sequence, " waited ",
                        FormatSeconds(timeout_seconds_), " for the call of run ", runs_begun())));
     }
@@ -308,8 +308,10 @@ absl::Status HostJob::PrepareCollectives(const proto::PrepareCollectivesRequest&
   RETURN_IF_ERROR(CheckIdle());
   if (peers_ == nullptr) return absl::FailedPreconditionError("the job is not connected");
   if (!communicators_.contains(number)) {
+    const Watchdog::Options watch = {host_, timeout_seconds_,
+                                     [this] { return ProgressElsewhere(); }};
     ASSIGN_OR_RETURN(auto opened, HostCommunicator::Open(CountCommunicators(plan) + number, ranks,
-                                                         host_, *cpus_));
+                                                         *cpus_, error_, watch));
     communicators_[number] = std::move(opened);
   }
   HostCommunicator& communicator = *communicators_[number];
@@ -328,18 +330,14 @@ absl::Status HostJob::RunCollectives(const proto::RunCollectivesRequest& request
   if (found == communicators_.end() || !found->second->is_prepared()) {
     return InvalidArgument("communicator ", request.communicator(), " has no batch prepared");
   }
-  const std::function<int64_t()> elsewhere = [this] { return ProgressElsewhere(); };
-  StallDetector detector(timeout_seconds_, /*progress=*/0, &elsewhere);
-  const std::function<bool()> should_end = WatchingPeers(is_cancelled);
-  const auto watch = [&](int64_t progress) {
-    collective_progress_ = progress;
-    if (should_end()) return absl::CancelledError("the collectives were cancelled");
-    if (!detector.HasStalled(progress)) return executor_->error();
-    return absl::DeadlineExceededError("nothing moved for " + FormatSeconds(timeout_seconds_));
+  HostCommunicator& communicator = *found->second;
+  const std::function<absl::Status()> detect = BeginWait(is_cancelled);
+  RETURN_IF_ERROR(ConnectNetwork(detect));
+  const auto publish_and_detect = [&] {
+    collective_progress_ = communicator.progress();
+    return detect();
   };
-  absl::Status status = ConnectNetwork(should_end);
-  if (status.ok()) status = found->second->Run(watch, response);
-  return status.ok() ? status : Abort(At(absl::StrCat("host ", host_), status));
+  return communicator.Run(publish_and_detect, response);
 }
 
 proto::StepTrace HostJob::ReadTrace() const {
@@ -364,24 +362,22 @@ int64_t HostJob::progress() const {
   return executor_->progress() + network_progress() + collective_progress_ + checkpoint_pieces_;
 }
 
-std::function<bool()> HostJob::WatchingPeers(IsCancelled is_cancelled) {
-  if (peer_watch_ == nullptr) return is_cancelled;
-  peer_watch_->BeginWait();
+std::function<absl::Status()> HostJob::BeginWait(IsCancelled is_cancelled) {
+  if (peers_ != nullptr) peers_->BeginWait();
   return [this, is_cancelled] {
-    if (const absl::Status reach = peer_watch_->Check(); !reach.ok()) Abort(reach).IgnoreError();
-    return is_cancelled();
+    if (peers_ != nullptr) RETURN_IF_ERROR(peers_->Check());
+    return is_cancelled() ? RunCancelled() : absl::OkStatus();
   };
 }
 
 int64_t HostJob::ProgressElsewhere() {
-  return network_progress() + (peers_ == nullptr ? 0 : peers_->Ask(awaited_runs_));
+  return network_progress() + (peers_ == nullptr ? 0 : peers_->AskProgress(awaited_runs_));
 }
 
-absl::Status HostJob::Abort(const absl::Status& error) { return executor_->Abort(error); }
-
 proto::Waits HostJob::Stop() {
+  Abort(absl::AbortedError("the launcher has stopped the job"));
   proto::Waits waits;
-  for (std::string& line : executor_->Stop()) waits.add_waits(std::move(line));
+  for (std::string& line : executor_->DescribeUnfinished()) waits.add_waits(std::move(line));
   return waits;
 }
 

@@ -8,12 +8,12 @@
 #include <mutex>
 
 #include "absl/functional/function_ref.h"
+#include "pipeshard/base/first_error.h"
 #include "pipeshard/proto/worker.pb.h"
 #include "pipeshard/runtime/executor/executor.h"
 #include "pipeshard/runtime/transport/grpc_server.h"
 #include "pipeshard/runtime/transport/network.h"
 #include "pipeshard/worker/host_communicator.h"
-#include "pipeshard/worker/peer_progress.h"
 #include "pipeshard/worker/peer_watch.h"
 
 namespace pipeshard {
@@ -63,9 +63,9 @@ class HostJob {
   // Whether the plan uses none of its devices, so that it is never called to run.
   bool is_spare() const { return is_spare_; }
 
-  // Ends the calls in progress and all later ones with `error`, unless the job has failed already.
-  // Returns the job's first error.
-  absl::Status Abort(const absl::Status& error);
+  // Reports `error`, which ends the calls in progress and all later ones, unless the job has failed
+  // already.
+  void Abort(const absl::Status& error) { error_.Report(error); }
   // Aborts, and says what the devices were waiting for. It waits for no other call.
   proto::Waits Stop();
   // It also works after a failure.
@@ -76,7 +76,7 @@ class HostJob {
 
   Backend& backend() const { return gpus_ != nullptr ? *gpus_ : *cpus_; }
   absl::Status CheckAddressCounts(const proto::ConnectRequest& request) const;
-  absl::Status ConnectNetwork(IsCancelled is_cancelled);
+  absl::Status ConnectNetwork(Detector detect);
   absl::Status ConnectDevices(const google::protobuf::Map<int, std::string>& keys,
                               IsCancelled is_cancelled);
   absl::Status WaitForTurn(int64_t sequence, IsCancelled is_cancelled);
@@ -84,9 +84,8 @@ class HostJob {
   absl::Status ReadYields(const proto::RunProgramRequest& request,
                           proto::RunProgramResponse& response) const;
   absl::Status CountPiece(IsCancelled is_cancelled);
-  // For a call that waits on other hosts: like `is_cancelled`, and it aborts if one is out of
-  // reach.
-  std::function<bool()> WatchingPeers(IsCancelled is_cancelled);
+  // Begins a wait on other hosts. The result detects one that is out of reach, and a cancellation.
+  std::function<absl::Status()> BeginWait(IsCancelled is_cancelled);
   int64_t ProgressElsewhere();
   int64_t network_progress() const { return network_ == nullptr ? 0 : network_->progress(); }
 
@@ -96,6 +95,7 @@ class HostJob {
   const bool is_traced_;
   const bool traces_kernels_;
   const Caller caller_;
+  FirstError error_;                  // Of the executor, the communicators and the calls alike.
   std::unique_ptr<Network> network_;  // Null if the plan has one host.
   std::unique_ptr<Backend> cpus_;     // A job's communicators use it on every host.
   std::unique_ptr<Backend> gpus_;     // Null on a host of CPUs.
@@ -107,10 +107,9 @@ class HostJob {
   // Calls other than runs hold it throughout.
   std::mutex mutex_;
   std::condition_variable turn_changed_;
-  std::unique_ptr<PeerProgress> peers_;    // Set by Connect,
-  std::unique_ptr<PeerWatch> peer_watch_;  // as this is.
+  std::unique_ptr<PeerWatch> peers_;  // Set by Connect.
   std::atomic<int64_t> next_sequence_ = 0;
-  std::atomic<int64_t> awaited_runs_ = 0;  // As for PeerProgress::Ask.
+  std::atomic<int64_t> awaited_runs_ = 0;  // As for PeerWatch::AskProgress.
   bool running_ = false;
   std::vector<std::string> network_addresses_;  // By host; set by Connect.
   std::map<int, std::unique_ptr<HostCommunicator>> communicators_;

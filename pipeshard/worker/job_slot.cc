@@ -95,7 +95,7 @@ void JobSlot::EndJob(const absl::Status& reason) {
   std::unique_lock lock(mutex_);
   const std::unique_ptr<HostJob> job = std::move(job_);
   if (job == nullptr) return;
-  job->Abort(reason).IgnoreError();
+  job->Abort(reason);
   unused_.wait(lock, [&] { return users_ == 0; });
   lock.unlock();  // Freeing the job takes a while, and calls should be answered meanwhile.
 }

@@ -10,6 +10,7 @@
 #include "pipeshard/proto/worker.grpc.pb.h"
 #include "pipeshard/rpc/channel.h"
 #include "pipeshard/rpc/version.h"
+#include "pipeshard/rpc/worker_methods.h"
 #include "pipeshard/runtime/transport/grpc_server.h"
 #include "pipeshard/worker/describe_host.h"
 #include "pipeshard/worker/device_lease.h"
@@ -56,7 +57,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
 
   grpc::Status Describe(ServerContext* context, const proto::Done* /*request*/,
                         proto::WorkerStatus* response) override {
-    return Admit(*context, "Describe", [&](const Attempt& attempt) {
+    return Admit(*context, kDescribe, [&](const Attempt& attempt) {
       if (context->client_metadata().count(kListGpusKey) > 0) {
         gpus_.Describe(/*may_be_busy=*/lease_.IsHeldByOtherThan(attempt), *response);
       }
@@ -70,7 +71,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
 
   grpc::Status HoldLease(ServerContext* context, const proto::LeaseRequest* request,
                          grpc::ServerWriter<proto::LeaseEvent>* writer) override {
-    return Admit(*context, "HoldLease", [&](const Attempt& attempt) {
+    return Admit(*context, kHoldLease, [&](const Attempt& attempt) {
       return lease_.Hold(
           attempt, request->description(), [&] { return context->IsCancelled(); },
           [&](const proto::LeaseEvent& event) { writer->Write(event); });
@@ -79,7 +80,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
 
   grpc::Status LoadPlan(ServerContext* context, const proto::LoadPlanRequest* request,
                         proto::LoadPlanResponse* response) override {
-    return Serve(*context, "LoadPlan", [&](const Attempt& attempt) {
+    return Serve(*context, kLoadPlan, [&](const Attempt& attempt) {
       Caller caller = {secrets_, attempt};
       if (!secrets_.token_digest.empty()) caller.secrets.token = std::string(TokenOf(*context));
       return slot_.Load(*request, caller, *server_.get(), *response);
@@ -88,26 +89,26 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
 
   grpc::Status Connect(ServerContext* context, const proto::ConnectRequest* request,
                        proto::Done* /*response*/) override {
-    return ServeJob(*context, "Connect", [&](HostJob& job) {
+    return ServeJob(*context, kConnect, [&](HostJob& job) {
       return job.Connect(*request, [&] { return context->IsCancelled(); });
     });
   }
 
   grpc::Status ResizeWorkspace(ServerContext* context, const proto::ResizeWorkspaceRequest* request,
                                proto::ResizeWorkspaceResponse* response) override {
-    return ServeJob(*context, "ResizeWorkspace",
+    return ServeJob(*context, kResizeWorkspace,
                     [&](HostJob& job) { return job.ResizeWorkspace(*request, *response); });
   }
 
   grpc::Status LoadPrograms(ServerContext* context, const proto::LoadProgramsRequest* request,
                             proto::LoadPlanResponse* response) override {
-    return ServeJob(*context, "LoadPrograms",
+    return ServeJob(*context, kLoadPrograms,
                     [&](HostJob& job) { return job.LoadPrograms(*request, *response); });
   }
 
   grpc::Status ConnectPrograms(ServerContext* context, const proto::ConnectProgramsRequest* request,
                                proto::Done* /*response*/) override {
-    return ServeJob(*context, "ConnectPrograms", [&](HostJob& job) {
+    return ServeJob(*context, kConnectPrograms, [&](HostJob& job) {
       return job.ConnectPrograms(*request, [&] { return context->IsCancelled(); });
     });
   }
@@ -115,24 +116,24 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
   grpc::Status RunProgram(ServerContext* context, const proto::RunProgramRequest* request,
                           proto::RunProgramResponse* response) override {
     const auto is_cancelled = [&] { return context->IsCancelled(); };
-    return ServeJob(*context, "RunProgram",
+    return ServeJob(*context, kRunProgram,
                     [&](HostJob& job) { return job.Run(*request, is_cancelled, *response); });
   }
 
   grpc::Status WriteState(ServerContext* context, const proto::StatePieces* request,
                           proto::Done* /*response*/) override {
-    return ServeJob(*context, "WriteState", [&](HostJob& job) { return job.WriteState(*request); });
+    return ServeJob(*context, kWriteState, [&](HostJob& job) { return job.WriteState(*request); });
   }
 
   grpc::Status ReadState(ServerContext* context, const proto::StatePieces* request,
                          proto::StatePieces* response) override {
-    return ServeJob(*context, "ReadState",
+    return ServeJob(*context, kReadState,
                     [&](HostJob& job) { return job.ReadState(*request, *response); });
   }
 
   grpc::Status CheckFolder(ServerContext* context, const proto::CheckFolderRequest* request,
                            proto::CheckFolderResponse* response) override {
-    return Serve(*context, "CheckFolder", [&](const Attempt& /*attempt*/) {
+    return Serve(*context, kCheckFolder, [&](const Attempt& /*attempt*/) {
       response->set_objection(folders_.ObjectionToSharing(request->folder(), request->marker()));
       return absl::OkStatus();
     });
@@ -141,7 +142,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
   grpc::Status SaveTiles(ServerContext* context, const proto::SaveTilesRequest* request,
                          proto::SaveTilesResponse* response) override {
     const auto is_cancelled = [&] { return context->IsCancelled(); };
-    return ServeJob(*context, "SaveTiles", [&](HostJob& job) {
+    return ServeJob(*context, kSaveTiles, [&](HostJob& job) {
       response->set_failure(folders_.ObjectionTo(request->path()));
       if (!response->failure().empty()) return absl::OkStatus();
       const FileFence fence = folders_.Fence();
@@ -152,7 +153,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
   grpc::Status RestoreState(ServerContext* context, const proto::RestoreStateRequest* request,
                             proto::RestoreStateResponse* response) override {
     const auto is_cancelled = [&] { return context->IsCancelled(); };
-    return ServeJob(*context, "RestoreState", [&](HostJob& job) {
+    return ServeJob(*context, kRestoreState, [&](HostJob& job) {
       response->set_damage(folders_.ObjectionToReading(request->checkpoint()));
       if (!response->damage().empty()) return absl::OkStatus();
       const FileFence fence = folders_.Fence();
@@ -163,14 +164,14 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
   grpc::Status PrepareCollectives(ServerContext* context,
                                   const proto::PrepareCollectivesRequest* request,
                                   proto::Done* /*response*/) override {
-    return ServeJob(*context, "PrepareCollectives",
+    return ServeJob(*context, kPrepareCollectives,
                     [&](HostJob& job) { return job.PrepareCollectives(*request); });
   }
 
   grpc::Status RunCollectives(ServerContext* context, const proto::RunCollectivesRequest* request,
                               proto::RunCollectivesResponse* response) override {
     const auto is_cancelled = [&] { return context->IsCancelled(); };
-    return ServeJob(*context, "RunCollectives", [&](HostJob& job) {
+    return ServeJob(*context, kRunCollectives, [&](HostJob& job) {
       return job.RunCollectives(*request, is_cancelled, *response);
     });
   }
@@ -182,7 +183,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
       if (!job.is_spare()) response->set_runs_begun(job.runs_begun());
       return absl::OkStatus();
     };
-    return Serve(*context, "GetProgress", [&](const Attempt& attempt) {
+    return Serve(*context, kGetProgress, [&](const Attempt& attempt) {
       slot_.With(attempt, read).IgnoreError();  // For an attempt without a job it has done nothing.
       if (const auto call = FileCall::Oldest()) response->set_file_call(call->description);
       response->set_clock(ClockNanoseconds());
@@ -192,7 +193,7 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
 
   grpc::Status StopJob(ServerContext* context, const proto::Done* /*request*/,
                        proto::Waits* response) override {
-    return ServeJob(*context, "StopJob", [&](HostJob& job) {
+    return ServeJob(*context, kStopJob, [&](HostJob& job) {
       *response = job.Stop();
       return absl::OkStatus();
     });
@@ -200,13 +201,13 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
 
   grpc::Status FindSilentPeers(ServerContext* context, const proto::ConnectRequest* request,
                                proto::Hosts* response) override {
-    return ServeJob(*context, "FindSilentPeers",
+    return ServeJob(*context, kFindSilentPeers,
                     [&](HostJob& job) { return job.FindSilentPeers(*request, *response); });
   }
 
   grpc::Status GetTrace(ServerContext* context, const proto::Done* /*request*/,
                         proto::StepTrace* response) override {
-    return ServeJob(*context, "GetTrace", [&](HostJob& job) {
+    return ServeJob(*context, kGetTrace, [&](HostJob& job) {
       *response = job.ReadTrace();
       return absl::OkStatus();
     });
@@ -214,25 +215,29 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
 
  private:
   // For any caller with the credentials.
-  grpc::Status Admit(const ServerContext& context, const char* method,
+  template <typename Request, typename Response>
+  grpc::Status Admit(const ServerContext& context, Method<Request, Response> method,
                      absl::FunctionRef<absl::Status(const Attempt&)> call) {
     const absl::StatusOr<Attempt> attempt = AuthenticateCall(context, secrets_);
     if (attempt.ok()) return ToGrpc(call(*attempt));
     const std::string peer = context.peer();
-    lease_.LogRefusal(absl::StrCat("refused ", method, " from ", peer.substr(0, peer.rfind(':')),
-                                   ": ", attempt.status().message()));
+    lease_.LogRefusal(absl::StrCat("refused ", method.name, " from ",
+                                   peer.substr(0, peer.rfind(':')), ": ",
+                                   attempt.status().message()));
     return ToGrpc(attempt.status());
   }
 
   // For the holder of the lease.
-  grpc::Status Serve(const ServerContext& context, const char* method,
+  template <typename Request, typename Response>
+  grpc::Status Serve(const ServerContext& context, Method<Request, Response> method,
                      absl::FunctionRef<absl::Status(const Attempt&)> call) {
     return Admit(context, method, [&](const Attempt& attempt) {
-      return lease_.Serve({attempt, SeriesOf(context), method}, [&] { return call(attempt); });
+      return lease_.Serve({attempt, SeriesOf(context), method.name}, [&] { return call(attempt); });
     });
   }
 
-  grpc::Status ServeJob(const ServerContext& context, const char* method,
+  template <typename Request, typename Response>
+  grpc::Status ServeJob(const ServerContext& context, Method<Request, Response> method,
                         absl::FunctionRef<absl::Status(HostJob&)> call) {
     return Serve(context, method,
                  [&](const Attempt& attempt) { return slot_.With(attempt, call); });

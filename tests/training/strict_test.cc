@@ -22,8 +22,9 @@ absl::StatusOr<Fetches> Train(const Plan& plan, int host, const InputValues& val
                               Transport& network) {
   const proto::Plan& message = PlanAccess::Message(plan);
   const auto backend = CreateCpuBackend({.network = &network, .cores_are_shared = true});
+  FirstError error;
   ASSIGN_OR_RETURN(const auto executor,
-                   Executor::Load(plan, *backend, {.host = host, .timeout_seconds = 20}));
+                   Executor::Load(plan, *backend, error, {.host = host, .timeout_seconds = 20}));
   Fetches fetches;
   for (const absl::string_view name : {kCreateStateProgram, kTrainProgram, kTrainProgram}) {
     std::map<int, proto::RunProgramRequest> requests;
@@ -35,7 +36,8 @@ absl::StatusOr<Fetches> Train(const Plan& plan, int host, const InputValues& val
     for (const auto& each : requests[host].feeds()) {
       feeds.push_back({each.device(), AsBytes(each.data())});
     }
-    ASSIGN_OR_RETURN(const auto fetched, executor->Run(name, feeds, [] { return false; }));
+    ASSIGN_OR_RETURN(const auto fetched,
+                     executor->Run(name, feeds, [] { return absl::OkStatus(); }));
     for (const Fetched& each : fetched) fetches[std::string(each.name)] = each.value;
   }
   return fetches;

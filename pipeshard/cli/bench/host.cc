@@ -4,13 +4,13 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <mutex>
 #include <optional>
 #include <thread>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "pipeshard/base/first_error.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/cli/bench/rank.h"
 #include "pipeshard/cli/common/console.h"
@@ -70,15 +70,10 @@ class BenchHost {
 
   // Returns the error that came first.
   absl::Status OnEachDevice(absl::FunctionRef<absl::Status(int device)> work) {
-    std::mutex mutex;
-    absl::Status first;
-    threads_->Start([&](int device) {
-      const absl::Status status = work(device);
-      const std::lock_guard lock(mutex);
-      first.Update(status);
-    });
+    FirstError error;
+    threads_->Start([&](int device) { error.Report(work(device)); });
     threads_->Wait();
-    return first;
+    return error.status();
   }
 
   const BenchFlags& flags_;

@@ -153,7 +153,7 @@ absl::Status Checkpointer::LoadNewest(PhysicalMeshGroup& group, const std::vecto
   std::map<int, const proto::RestoreStateResponse*> responses;
   for (int host = 0; host < plan_->devices_per_host_size(); ++host) {
     if (relayed_hosts_.contains(host)) continue;
-    responses[host] = &series->Send(host, "tiles", kRestoreState, request);
+    responses[host] = &series->Send(host, kRestoreState, request);
   }
   RETURN_IF_ERROR(series->Wait());
   // A checkpoint that one host cannot read may yet be whole, so the launcher has the last word.

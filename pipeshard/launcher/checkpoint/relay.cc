@@ -13,8 +13,6 @@ namespace {
 
 using StatePiece = proto::StatePieces::Piece;
 
-constexpr Method<proto::CheckFolderRequest, proto::CheckFolderResponse> kAskAboutFolder = {
-    "CheckFolder"};
 constexpr const char* kMarkerFile = "marker";
 
 absl::StatusOr<Tensor> FetchPiece(PhysicalMeshGroup& group, int host,
@@ -53,7 +51,7 @@ class PieceSender {
 
   absl::Status Flush() {
     const std::unique_ptr<TaskSeries> series = group_.NewSeries(name_);
-    for (const auto& [host, request] : requests_) series->Send(host, "tiles", kWriteState, request);
+    for (const auto& [host, request] : requests_) series->Send(host, kWriteState, request);
     requests_.clear();
     bytes_ = 0;
     return series->Wait();
@@ -109,7 +107,7 @@ absl::StatusOr<std::map<int, std::string>> FindHostsApart(PhysicalMeshGroup& gro
   const std::unique_ptr<TaskSeries> series = group.NewSeries("checking " + folder.path());
   std::vector<const proto::CheckFolderResponse*> responses(group.plan().devices_per_host_size());
   for (int host = 0; host < std::ssize(responses); ++host) {
-    responses[host] = &series->Send(host, "folder", kAskAboutFolder, request);
+    responses[host] = &series->Send(host, kCheckFolder, request);
   }
   RETURN_IF_ERROR(series->Wait());
   std::map<int, std::string> apart;

@@ -93,7 +93,7 @@ absl::StatusOr<std::vector<RankResults>> CollectiveCall::Run(PhysicalMeshGroup& 
   if (batch_.empty()) return std::vector<RankResults>();
   const std::unique_ptr<TaskSeries> preparing = group.NewSeries("preparing the collectives");
   for (const auto& [host, request] : requests_) {
-    preparing->Send(host, "prepare", kPrepareCollectives, request);
+    preparing->Send(host, kPrepareCollectives, request);
   }
   RETURN_IF_ERROR(preparing->Wait());
 
@@ -102,7 +102,7 @@ absl::StatusOr<std::vector<RankResults>> CollectiveCall::Run(PhysicalMeshGroup& 
   const std::unique_ptr<TaskSeries> running = group.NewSeries("running the collectives");
   std::map<int, const proto::RunCollectivesResponse*> responses;
   for (const auto& [host, request] : requests_) {
-    responses[host] = &running->Send(host, "collectives", kRunCollectives, run);
+    responses[host] = &running->Send(host, kRunCollectives, run);
   }
   RETURN_IF_ERROR(running->Wait());
 

@@ -12,6 +12,7 @@
 #include <thread>
 #include <utility>
 
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/providers/worker_status.h"
 #include "pipeshard/plan/query/planned_cluster.h"
@@ -72,17 +73,14 @@ class HeldWorkers::Calls {
 
   // Returns when each lease is granted or refused, or the time is up.
   void AwaitGrants(const WaitLimits& limits) {
-    constexpr int kLooksPerSecond = 20;
     const auto all_have_answered = [this] {
       return std::ranges::all_of(streams_, [](const Stream& stream) {
         return stream.state.is_granted || !stream.state.end.ok();
       });
     };
     std::unique_lock lock(mutex_);
-    // Counting the looks leaves out any time for which this process is suspended.
-    for (int look = 0; look < kGrantSeconds * kLooksPerSecond && !limits.cancelled(); ++look) {
-      const std::chrono::milliseconds pause(1000 / kLooksPerSecond);
-      if (changed_.wait_for(lock, pause, all_have_answered)) return;
+    for (StallDetector stall(kGrantSeconds); !limits.cancelled() && !stall.HasStalled();) {
+      if (changed_.wait_for(lock, kWatchInterval, all_have_answered)) return;
     }
   }
 

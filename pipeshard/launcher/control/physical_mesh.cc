@@ -8,7 +8,7 @@
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
-#include "pipeshard/launcher/control/cut_links.h"
+#include "pipeshard/launcher/control/failure_report.h"
 #include "pipeshard/launcher/control/held_workers.h"
 #include "pipeshard/launcher/providers/local_workers.h"
 #include "pipeshard/plan/query/plan_access.h"
@@ -91,8 +91,8 @@ absl::StatusOr<std::unique_ptr<PhysicalMeshGroup>> PhysicalMeshGroup::Form(
   ASSIGN_OR_RETURN(lease, HeldWorkers::Take(std::move(lease), plan, attempt, limits));
   std::unique_ptr<PhysicalMeshGroup> group(
       new PhysicalMeshGroup(plan, std::move(lease), limits, attempt));
-  ASSIGN_OR_RETURN(const proto::ConnectRequest meeting, group->LoadPlan(settings));
-  RETURN_IF_ERROR(ReportCutLinks(*group, meeting, group->Connect(meeting)));
+  ASSIGN_OR_RETURN(const proto::ConnectRequest rendezvous, group->LoadPlan(settings));
+  RETURN_IF_ERROR(ReportCutLinks(*group, rendezvous, group->Connect(rendezvous)));
   return group;
 }
 
@@ -140,18 +140,18 @@ absl::StatusOr<proto::ConnectRequest> PhysicalMeshGroup::LoadPlan(const WorkerSe
     request.mutable_cores()->Assign(cores.begin(), cores.end());
     const std::vector<int> gpus = client_.lease().gpus(host);
     request.mutable_gpus()->Assign(gpus.begin(), gpus.end());
-    responses.push_back(&series.Send(host, "load", kLoadPlan, request));
+    responses.push_back(&series.Send(host, kLoadPlan, request));
   }
   RETURN_IF_ERROR(series.Wait());
-  proto::ConnectRequest meeting;
+  proto::ConnectRequest rendezvous;
   for (int host = 0; host < client_.hosts(); ++host) {
-    meeting.add_addresses(endpoints[host].address);
-    meeting.add_network_addresses(responses[host]->network_address());
+    rendezvous.add_addresses(endpoints[host].address);
+    rendezvous.add_network_addresses(responses[host]->network_address());
     const auto& keys = responses[host]->communicator_keys();
-    meeting.mutable_communicator_keys()->insert(keys.begin(), keys.end());
+    rendezvous.mutable_communicator_keys()->insert(keys.begin(), keys.end());
     device_notes_.insert(responses[host]->notes().begin(), responses[host]->notes().end());
   }
-  return meeting;
+  return rendezvous;
 }
 
 std::vector<std::string> PhysicalMeshGroup::notes() const {
@@ -163,7 +163,7 @@ std::vector<std::string> PhysicalMeshGroup::notes() const {
 absl::Status PhysicalMeshGroup::Connect(const proto::ConnectRequest& request) {
   TaskSeries series(client_, "connecting the workers", limits_);
   for (int host = 0; host < client_.hosts(); ++host) {
-    series.Send(host, "connect", kConnect, request);
+    series.Send(host, kConnect, request);
   }
   return series.Wait();
 }
@@ -208,14 +208,14 @@ absl::Status PhysicalMeshGroup::LoadPrograms(const proto::LoadProgramsRequest& r
     responses.push_back(&loading.Send(host, work, kLoadPrograms, request));
   }
   RETURN_IF_ERROR(loading.Wait());
-  proto::ConnectProgramsRequest meeting;
+  proto::ConnectProgramsRequest rendezvous;
   for (const proto::LoadPlanResponse* response : responses) {
     const auto& keys = response->communicator_keys();
-    meeting.mutable_communicator_keys()->insert(keys.begin(), keys.end());
+    rendezvous.mutable_communicator_keys()->insert(keys.begin(), keys.end());
   }
   TaskSeries connecting(client_, "connecting the programs for another shape", limits_);
   for (const auto& [host, work] : work_by_host_) {
-    connecting.Send(host, work, kConnectPrograms, meeting);
+    connecting.Send(host, work, kConnectPrograms, rendezvous);
   }
   return connecting.Wait();
 }
@@ -227,7 +227,7 @@ absl::StatusOr<Trace> PhysicalMeshGroup::BeginTrace() {
     for (int reading = 0; reading < kReadings; ++reading) {
       TaskSeries series(client_, "comparing the clocks", limits_);
       const int64_t asked = ClockNanoseconds();
-      const proto::Progress& answer = series.Send(host, "clock", kGetProgress, proto::Done());
+      const proto::Progress& answer = series.Send(host, kGetProgress, proto::Done());
       RETURN_IF_ERROR(series.Wait());
       offsets[host].AddReading(asked, answer.clock(), ClockNanoseconds());
     }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "pipeshard/base/error_lines.h"
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/stopwatch.h"
 #include "pipeshard/base/units.h"
@@ -10,10 +12,9 @@
 namespace pipeshard {
 namespace {
 
-constexpr std::chrono::milliseconds kTick(50);
 // A worker's own watchdog has the same timeout and can name the device, so it goes first.
 constexpr double kWatchdogHeadStartSeconds = 1;
-constexpr double kLongestLapSeconds = 2;
+
 // How long after an error its cause may still come to light.
 constexpr double kRootCauseSeconds = 0.25;
 
@@ -32,19 +33,16 @@ TaskSeries::~TaskSeries() {
   CancelAll(lock);
 }
 
-void TaskSeries::Start(Record& record, const char* method, const WorkerClient::Message& request) {
+WorkerClient::OnEnd TaskSeries::Open(Record& record) {
   const bool is_task = &record != &probes_[record.host].record;
   record.open = true;
-  record.cancel = client_.Start(
-      record.host, method, request, record.response.get(),
-      [this, &record, is_task](absl::Status status) {
-        const Lock lock(mutex_);
-        record.open = false;
-        record.status = std::move(status);
-        if (is_task && !record.status.ok()) failures_.push_back(&record);
-        call_ended_.notify_all();
-      },
-      is_task ? name_ : "");
+  return [this, &record, is_task](absl::Status status) {
+    const Lock lock(mutex_);
+    record.open = false;
+    record.status = std::move(status);
+    if (is_task && !record.status.ok()) failures_.push_back(&record);
+    call_ended_.notify_all();
+  };
 }
 
 absl::Status TaskSeries::Wait() {
@@ -52,8 +50,7 @@ absl::Status TaskSeries::Wait() {
   absl::Status status = Watch(lock);
   if (status.ok()) return status;
   if (!limits_.cancelled()) {
-    status = absl::Status(status.code(),
-                          absl::StrCat(name_, " failed: ", status.message(), DescribeTasks()));
+    status = WithLine(At(name_ + " failed", status), DescribeTasks());
   }
   CancelAll(lock);
   return status;
@@ -73,25 +70,21 @@ std::vector<int> TaskSeries::EndWithin(std::chrono::milliseconds time) {
 
 absl::Status TaskSeries::Watch(Lock& lock) {
   const double probe_seconds = std::min(1.0, limits_.timeout_seconds / 4);
-  double idle_seconds = 0;
-  Stopwatch since_probe;
-  int64_t open_before = OpenTasks();
-  while (!limits_.cancelled()) {
-    if (!failures_.empty()) return FindRootCause(lock);
-    const int64_t open = OpenTasks();
-    if (open == 0) return absl::OkStatus();
-    if (std::exchange(open_before, open) != open) idle_seconds = 0;
-    if (since_probe.seconds() > probe_seconds) {
-      // Time for which this process was suspended is not held against the workers.
-      idle_seconds += std::min(since_probe.Restart(), kLongestLapSeconds);
-      if (DevicesHaveMoved()) idle_seconds = 0;
-      if (idle_seconds > limits_.timeout_seconds + kWatchdogHeadStartSeconds) {
-        RETURN_IF_ERROR(WorkerError(/*only_if_ended=*/false));
-        return TimeoutError();
-      }
+  const auto is_decided = [&] { return !failures_.empty() || OpenTasks() == 0; };
+  StallDetector stall(limits_.timeout_seconds + kWatchdogHeadStartSeconds);
+  for (Stopwatch since_probe; !limits_.cancelled();) {
+    if (call_ended_.wait_for(lock, kWatchInterval, is_decided)) {
+      if (limits_.cancelled()) break;
+      return failures_.empty() ? absl::OkStatus() : FindRootCause(lock);
     }
-    if (call_ended_.wait_for(lock, kTick) == std::cv_status::timeout && OpenTasks() > 0) {
-      RETURN_IF_ERROR(WorkerError(/*only_if_ended=*/true));
+    RETURN_IF_ERROR(WorkerError(/*only_if_ended=*/true));
+    if (since_probe.seconds() > probe_seconds) {
+      since_probe.Restart();
+      RenewProbes();
+    }
+    if (stall.HasStalled(progress())) {
+      RETURN_IF_ERROR(WorkerError(/*only_if_ended=*/false));
+      return TimeoutError();
     }
   }
   return absl::CancelledError(absl::StrCat("interrupted during ", name_));
@@ -111,20 +104,24 @@ absl::Status TaskSeries::TimeoutError() const {
 
 // Reads the answers to the last probes, and sends the next. Every host counts, since an open task
 // may be waiting for a host whose own task belongs to an earlier series.
-bool TaskSeries::DevicesHaveMoved() {
-  bool moved = false;
+void TaskSeries::RenewProbes() {
   for (int host = 0; host < client_.hosts(); ++host) {
     Probe& probe = probes_[host];
     if (probe.record.open) continue;
     if (probe.record.response != nullptr && probe.record.status.ok()) {
       const auto& answer = static_cast<proto::Progress&>(*probe.record.response);
-      moved |= std::exchange(probe.operations, answer.operations()) != answer.operations();
+      probe.operations = answer.operations();
       probe.file_call = answer.file_call();
     }
-    probe.record = {.host = host, .response = std::make_unique<proto::Progress>()};
-    Start(probe.record, kGetProgress.name, proto::Done());
+    probe.record = {.host = host};
+    Start(probe.record, kGetProgress, proto::Done(), /*series=*/"");
   }
-  return moved;
+}
+
+int64_t TaskSeries::progress() const {
+  int64_t sum = std::ssize(tasks_) - OpenTasks();
+  for (const Probe& probe : probes_) sum += probe.operations;
+  return sum;
 }
 
 // When one worker dies or refuses its input, its peers fail too, and their word may come first.
@@ -136,7 +133,7 @@ absl::Status TaskSeries::FindRootCause(Lock& lock) {
       if (absl::IsInvalidArgument(failure->status)) return TaskError(*failure);
     }
     if (waiting.seconds() > kRootCauseSeconds) return TaskError(*failures_.front());
-    call_ended_.wait_for(lock, kTick);
+    call_ended_.wait_for(lock, kWatchInterval);
   }
 }
 
@@ -164,7 +161,7 @@ std::string TaskSeries::DescribeTasks() const {
     std::vector<std::string>& list = task.open ? open : task.status.ok() ? finished : failed;
     list.push_back(absl::StrCat(task.name, " on host ", task.host));
   }
-  return absl::StrCat("\n  finished tasks: ", ListTasks(finished),
+  return absl::StrCat("  finished tasks: ", ListTasks(finished),
                       "\n  failed tasks:   ", ListTasks(failed),
                       "\n  open tasks:     ", ListTasks(open));
 }

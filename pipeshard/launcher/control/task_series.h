@@ -28,11 +28,12 @@ class TaskSeries {
   template <typename Request, typename Response>
   const Response& Send(int host, std::string task, Method<Request, Response> method,
                        const Request& request) {
-    auto response = std::make_unique<Response>();
-    const Response& result = *response;
-    Record& record = tasks_.emplace_back(Record{host, std::move(task), std::move(response)});
-    Start(record, method.name, request);
-    return result;
+    return Start(tasks_.emplace_back(Record{host, std::move(task)}), method, request, name_);
+  }
+  // The same, for a task that needs no other name in a report than its method's.
+  template <typename Request, typename Response>
+  const Response& Send(int host, Method<Request, Response> method, const Request& request) {
+    return Send(host, method.name, method, request);
   }
 
   // Waits for all tasks, for as long as one ends or a device moves within each timeout. The first
@@ -60,11 +61,22 @@ class TaskSeries {
   };
   using Lock = std::unique_lock<std::mutex>;
 
-  void Start(Record& record, const char* method, const WorkerClient::Message& request);
+  template <typename Request, typename Response>
+  const Response& Start(Record& record, Method<Request, Response> method, const Request& request,
+                        const std::string& series) {
+    auto owned = std::make_unique<Response>();
+    Response& response = *owned;
+    record.response = std::move(owned);
+    record.cancel = client_.Start(record.host, method, request, response, Open(record), series);
+    return response;
+  }
+  // Marks the record as open, and returns what closes it.
+  WorkerClient::OnEnd Open(Record& record);
 
   // These need the mutex.
   absl::Status Watch(Lock& lock);
-  bool DevicesHaveMoved();
+  void RenewProbes();
+  int64_t progress() const;  // Of the tasks and the devices.
   absl::Status TimeoutError() const;
   absl::Status FindRootCause(Lock& lock);
   absl::Status TaskError(const Record& record) const;

@@ -20,7 +20,7 @@ struct Call {
   grpc::ClientContext context;
   std::unique_ptr<grpc::ClientAsyncResponseReader<Message>> reader;
   grpc::Status status;
-  std::function<void(absl::Status)> on_end;
+  WorkerClient::OnEnd on_end;
   std::shared_ptr<Call> self;  // The completion queue's share.
 };
 
@@ -58,19 +58,18 @@ WorkerClient::~WorkerClient() {
   channels_->poller.join();
 }
 
-WorkerClient::Canceller WorkerClient::Start(int host, const char* method, const Message& request,
-                                            Message* response,
-                                            std::function<void(absl::Status)> on_end,
-                                            const std::string& series) {
+WorkerClient::Canceller WorkerClient::StartCall(int host, const std::string& path,
+                                                const Message& request, Message& response,
+                                                OnEnd on_end, const std::string& series) {
   const auto call = std::make_shared<Call>();
   call->self = call;
   call->on_end = std::move(on_end);
   StampCall(call->context, {endpoints_[host].secrets, attempt_});
   if (!series.empty()) call->context.AddMetadata(kSeriesKey, series);
-  call->reader = channels_->stubs[host].PrepareUnaryCall(
-      &call->context, absl::StrCat("/pipeshard.proto.Worker/", method), request, &channels_->queue);
+  call->reader =
+      channels_->stubs[host].PrepareUnaryCall(&call->context, path, request, &channels_->queue);
   call->reader->StartCall();
-  call->reader->Finish(response, &call->status, call.get());
+  call->reader->Finish(&response, &call->status, call.get());
   return [weak = std::weak_ptr(call)] {
     if (const std::shared_ptr<Call> open = weak.lock()) open->context.TryCancel();
   };

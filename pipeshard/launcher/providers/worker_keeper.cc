@@ -13,6 +13,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/process/child_process.h"
 #include "pipeshard/launcher/process/watched_process.h"
@@ -24,20 +25,19 @@ namespace {
 
 constexpr const char* kOrdersVersion = "pipeshard-orders-2";
 constexpr int kSilenceSeconds = 15;
-constexpr int kTicksPerSecond = 10;
 
-// Standard input. Silence is counted in waits, so time in suspension, as by Slurm, does not count.
+// Standard input. Time in suspension, as by Slurm, does not count as silence.
 class LauncherInput {
  public:
   // Waits a moment for a byte. It is kCancelled at the end of the input.
   absl::StatusOr<std::optional<char>> Next() {
     pollfd watched = {.fd = STDIN_FILENO, .events = POLLIN};
-    if (poll(&watched, 1, 1000 / kTicksPerSecond) <= 0) {
-      if (++silent_ticks_ < kSilenceSeconds * kTicksPerSecond) return std::optional<char>();
+    if (poll(&watched, 1, static_cast<int>(kWatchInterval.count())) <= 0) {
+      if (!silence_.HasStalled(bytes_read_)) return std::optional<char>();
       return absl::DeadlineExceededError(
           absl::StrCat("its launcher was silent for ", kSilenceSeconds, " s"));
     }
-    silent_ticks_ = 0;
+    ++bytes_read_;
     char next = 0;
     if (read(STDIN_FILENO, &next, 1) == 1) return std::optional(next);
     return absl::CancelledError("the input has ended");
@@ -54,7 +54,8 @@ class LauncherInput {
   }
 
  private:
-  int silent_ticks_ = 0;
+  StallDetector silence_{kSilenceSeconds};
+  int64_t bytes_read_ = 0;
 };
 
 void Report(const char* key, absl::string_view value) {

@@ -36,7 +36,7 @@ const Prepared* Group::running() const {
 }
 
 std::shared_ptr<Prepared> Group::Prepare(absl::Span<const Collective> batch) {
-  if (aborted_) Listen();
+  if (abort_.is_set()) Listen();
   if (communicator_ == nullptr) return nullptr;
   for (const std::shared_ptr<Prepared>& prepared : recent_) {
     if (std::ranges::equal(prepared->batch, batch)) return prepared;
@@ -47,7 +47,7 @@ std::shared_ptr<Prepared> Group::Prepare(absl::Span<const Collective> batch) {
 }
 
 bool Group::Advance() {
-  if (aborted_ || !closed_.ok()) {
+  if (abort_.is_set() || !closed_.ok()) {
     Listen();
     return communicator_ == nullptr;
   }
@@ -66,7 +66,7 @@ bool Group::Advance() {
 }
 
 void Group::Listen() {
-  if (aborted_) Fail(absl::AbortedError(absl::StrCat("aborted: ", abort_reason_)));
+  if (abort_.is_set()) Fail(abort_.status());
   FailWith(monitor_.Poll(communicator_ == nullptr ? nullptr : &communicator_->peers()));
 }
 
@@ -104,8 +104,7 @@ void Group::FailWith(const absl::Status& error) {
 }
 
 void Group::Abort(absl::string_view reason) {
-  std::call_once(abort_once_, [&] { abort_reason_ = std::string(reason); });
-  aborted_ = true;
+  abort_.Report(absl::AbortedError(absl::StrCat("aborted: ", reason)));
   rank_.Wake();
 }
 

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <atomic>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "pipeshard/base/first_error.h"
 #include "pipeshard/runtime/collectives/monitor.h"
 #include "pipeshard/runtime/collectives/queue.h"
 #include "pipeshard/runtime/cpu/communicator.h"
@@ -74,9 +73,7 @@ class Group {
   absl::Status closed_;
   int intervals_since_trouble_ = 0;
 
-  std::atomic<bool> aborted_ = false;
-  std::once_flag abort_once_;
-  std::string abort_reason_;
+  FirstError abort_;  // Other threads report to it, and the rank then fails with it.
 };
 
 }  // namespace pipeshard::collectives::internal

@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "absl/strings/str_join.h"
 #include "pipeshard/base/file.h"
-#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/system/cores.h"
 #include "pipeshard/base/units.h"
@@ -15,17 +13,11 @@
 #include "pipeshard/plan/query/programs.h"
 #include "pipeshard/plan/state/state_tile.h"
 #include "pipeshard/runtime/executor/prepared_programs.h"
-#include "pipeshard/runtime/executor/thread_team.h"
 
 namespace pipeshard {
 namespace {
 
-// How long a failed run waits for devices to leave their kernels before it returns without them.
-constexpr std::chrono::seconds kAbortGrace(1);
-constexpr std::chrono::milliseconds kStopGrace(500);
-constexpr size_t kMaxDevicesInMessage = 8;
 constexpr int64_t kStepsPerTimedStep = 4;
-constexpr const char* kSilentThread = "its thread does not respond";
 constexpr int kNoPlan = -1;
 
 // As far as it takes for the plan's accesses to stay inside the devices' memory.
@@ -55,16 +47,18 @@ absl::Status CheckExecutorOptions(const Plan& plan, const ExecutorOptions& optio
 }
 
 absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(Plan plan, Backend& backend,
+                                                         FirstError& error,
                                                          ExecutorOptions options) {
   RETURN_IF_ERROR(CheckExecutorOptions(plan, options));
-  std::unique_ptr<Executor> executor(new Executor(std::move(plan), std::move(options)));
+  std::unique_ptr<Executor> executor(new Executor(std::move(plan), error, std::move(options)));
   RETURN_IF_ERROR(executor->LoadDevices(backend));
   return executor;
 }
 
-Executor::Executor(Plan plan, ExecutorOptions options)
+Executor::Executor(Plan plan, FirstError& error, ExecutorOptions options)
     : plan_owner_(std::move(plan)),
       plan_(PlanAccess::Message(plan_owner_)),
+      error_(error),
       options_(std::move(options)),
       places_(DevicePlaces(plan_)),
       group_ids_(plan_) {
@@ -78,6 +72,7 @@ Executor::Executor(Plan plan, ExecutorOptions options)
 Executor::~Executor() {
   if (threads_ == nullptr) return;
   threads_->Wait();
+  watchdog_.reset();
   threads_->Start([this](int index) {
     Slot& slot = slots_[index];
     if (slot.own != nullptr) slot.own->CloseCommunicators();
@@ -97,8 +92,18 @@ absl::Status Executor::LoadDevices(Backend& backend) {
     ASSIGN_OR_RETURN(slot.own, JobDevice::Create(plan_, places_, gpu_hosts, slot.id, backend));
     return absl::OkStatus();
   }));
+  StartWatchdog();
   loaded_.emplace(0, plan_owner_);
   return Prepare(0, plan_);
+}
+
+void Executor::StartWatchdog() {
+  std::vector<Watchdog::Watched> watched;
+  watched.reserve(slots_.size());
+  for (const Slot& slot : slots_) watched.push_back({&slot.own->device(), PlaceOf(slot)});
+  watchdog_.emplace(
+      *threads_, std::move(watched), error_,
+      Watchdog::Options{options_.host, options_.timeout_seconds, options_.progress_elsewhere});
 }
 
 absl::Status Executor::ChangePrograms(absl::FunctionRef<absl::Status(Slot&)> work) {
@@ -164,8 +169,7 @@ absl::Status Executor::LoadPrograms(int number, const std::optional<Plan>& plan,
     const Plan& kept = loaded_.emplace(number, plan.value_or(plan_owner_)).first->second;
     return Prepare(number, PlanAccess::Message(kept));
   };
-  const absl::Status status = load();
-  return status.ok() ? status : Abort(status);
+  return error_.Conclude(load());
 }
 
 absl::Status Executor::Activate(int number) {
@@ -179,39 +183,33 @@ const proto::Plan& Executor::active_plan() const {
   return PlanAccess::Message(loaded_.at(active_));
 }
 
-absl::Status Executor::Connect(CommunicatorKeys keys, absl::FunctionRef<bool()> is_cancelled) {
+absl::Status Executor::Connect(CommunicatorKeys keys, Detector detect) {
   RETURN_IF_ERROR(error());
   keys_ = std::move(keys);
-  MarkBusy();
-  threads_->Start(
-      [this](int index) { Conclude(slots_[index], slots_[index].own->device().Connect(keys_)); });
-  Watch(is_cancelled);
-  return error();
+  return watchdog_->Run([this](int index) { return slots_[index].own->device().Connect(keys_); },
+                        detect);
 }
 
 absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
                                                         absl::Span<const DeviceFeeds> feeds,
-                                                        absl::FunctionRef<bool()> is_cancelled,
-                                                        const RunOptions& run) {
+                                                        Detector detect, const RunOptions& run) {
   RETURN_IF_ERROR(error());
-  if (const absl::Status active = Activate(run.number); !active.ok()) return Abort(active);
+  RETURN_IF_ERROR(error_.Conclude(Activate(run.number)));
   const auto& programs = active_plan().programs();
   const auto program = std::find_if(programs.begin(), programs.end(),
                                     [&](const auto& each) { return each.name() == name; });
   if (program == programs.end()) {
-    return Abort(InvalidArgument("the plan has no program '", name, "'"));
+    return error_.Conclude(InvalidArgument("the plan has no program '", name, "'"));
   }
-  if (const absl::Status fed = CopyFeeds(*program, feeds); !fed.ok()) return Abort(fed);
+  RETURN_IF_ERROR(error_.Conclude(CopyFeeds(*program, feeds)));
   is_timed_ = false;
   if (name == ProgramOfSteps(plan_).name()) BeginStep(run);
-  MarkBusy();
   // The closure is small enough for std::function to hold without allocating.
-  threads_->Start([this, number = static_cast<int>(program - programs.begin())](int index) {
-    Conclude(slots_[index], slots_[index].programs.at(active_)->Run(number, is_timed_));
-  });
-  Watch(is_cancelled);
-  RETURN_IF_ERROR(error());
-  if (const absl::Status read = ReadFetches(*program); !read.ok()) return Abort(read);
+  const auto work = [this, number = static_cast<int>(program - programs.begin())](int index) {
+    return slots_[index].programs.at(active_)->Run(number, is_timed_);
+  };
+  RETURN_IF_ERROR(watchdog_->Run(work, detect));
+  RETURN_IF_ERROR(error_.Conclude(ReadFetches(*program)));
   return absl::MakeConstSpan(fetched_);
 }
 
@@ -277,62 +275,6 @@ TracedStep Executor::ReadTrace() const {
     if (slot.programs.contains(0)) slot.programs.at(0)->trace().Read(slot.id, trace.spans);
   }
   return trace;
-}
-
-void Executor::MarkBusy() {
-  const std::lock_guard lock(mutex_);
-  for (Slot& slot : slots_) slot.is_busy = true;
-}
-
-void Executor::Conclude(Slot& slot, const absl::Status& outcome) {
-  if (!outcome.ok()) Abort(At(PlaceOf(slot), outcome)).IgnoreError();
-  const std::lock_guard lock(mutex_);
-  slot.outcome = outcome;
-  slot.is_busy = false;
-}
-
-void Executor::Watch(absl::FunctionRef<bool()> is_cancelled) {
-  StallDetector detector(options_.timeout_seconds, progress(), &options_.progress_elsewhere);
-  while (!threads_->WaitFor(kWatchInterval)) {
-    if (is_cancelled()) Abort(absl::CancelledError("the run was cancelled")).IgnoreError();
-    if (!error().ok()) {
-      threads_->WaitFor(kAbortGrace);
-      return;
-    }
-    if (detector.HasStalled(progress())) return TimeOut();
-  }
-}
-
-// A device says what it waited for as it stops, so the error is completed afterwards.
-void Executor::TimeOut() {
-  const absl::Status timeout = absl::DeadlineExceededError(absl::StrCat(
-      "host ", options_.host, ": nothing moved for ", FormatSeconds(options_.timeout_seconds)));
-  std::vector<const std::string*> running;
-  running.reserve(slots_.size());
-  for (const Slot& slot : slots_) running.push_back(slot.own->device().running());
-  if (Abort(timeout) != timeout) return;
-  threads_->WaitFor(kAbortGrace);
-
-  const std::lock_guard lock(mutex_);
-  std::vector<std::string> reports;
-  for (size_t i = 0; i < slots_.size(); ++i) {
-    const Slot& slot = slots_[i];
-    const std::string device = absl::StrCat("device ", slot.id, ", mesh ", slot.place.mesh, ": ");
-    if (running[i] != nullptr) {
-      reports.insert(reports.begin(), absl::StrCat(device, *running[i], " is stuck in a kernel"));
-    } else if (slot.is_busy) {
-      reports.insert(reports.begin(), absl::StrCat(device, kSilentThread));
-    } else if (!slot.outcome.ok()) {
-      reports.push_back(absl::StrCat(device, slot.outcome.message()));
-    }
-  }
-  if (reports.size() > kMaxDevicesInMessage) {
-    const auto others = static_cast<int64_t>(reports.size() - kMaxDevicesInMessage);
-    reports.resize(kMaxDevicesInMessage);
-    reports.push_back(absl::StrCat("and ", Plural(others, "more device")));
-  }
-  reports.insert(reports.begin(), std::string(timeout.message()));
-  error_ = absl::DeadlineExceededError(absl::StrJoin(reports, "\n  "));
 }
 
 absl::Status Executor::ReadFetches(const proto::Program& program) {
@@ -411,48 +353,12 @@ absl::Status Executor::ReadState(const TileId& tile, int64_t offset, absl::Span<
   return FindHolder(tile)->device().CopyOut(AddressOf(tile, offset), bytes);
 }
 
-absl::Status Executor::Abort(const absl::Status& error) {
-  const std::lock_guard lock(mutex_);
-  if (error_.ok()) {
-    error_ = error;
-    for (const Slot& slot : slots_) slot.own->device().Abort();
-  }
-  return error_;
-}
-
-std::vector<std::string> Executor::Stop() {
-  Abort(absl::AbortedError("the launcher has stopped the job")).IgnoreError();
-  threads_->WaitFor(kStopGrace);
-  const std::lock_guard lock(mutex_);
-  std::vector<std::string> lines;
-  for (const Slot& slot : slots_) {
-    std::string state(slot.outcome.message());
-    if (slot.is_busy) {
-      const std::string* running = slot.own->device().running();
-      state = running != nullptr ? *running + " is still in a kernel" : kSilentThread;
-    }
-    if (!state.empty()) lines.push_back(absl::StrCat(PlaceOf(slot), ": ", state));
-  }
-  return lines;
-}
-
 std::set<std::string> Executor::notes() const {
   std::set<std::string> notes;
   for (const Slot& slot : slots_) {
     for (std::string& note : slot.own->device().notes()) notes.insert(std::move(note));
   }
   return notes;
-}
-
-int64_t Executor::progress() const {
-  int64_t sum = 0;
-  for (const Slot& slot : slots_) sum += slot.own->device().progress();
-  return sum;
-}
-
-absl::Status Executor::error() const {
-  const std::lock_guard lock(mutex_);
-  return error_;
 }
 
 std::string Executor::PlaceOf(const Slot& slot) const {

@@ -10,16 +10,17 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "pipeshard/base/first_error.h"
 #include "pipeshard/plan/plan.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/executor/device_trace.h"
 #include "pipeshard/runtime/executor/plan_communication.h"
+#include "pipeshard/runtime/executor/watchdog.h"
 
 namespace pipeshard {
 
 class JobDevice;
 class PreparedPrograms;
-class ThreadTeam;
 
 struct ExecutorOptions {
   int host = 0;
@@ -66,12 +67,13 @@ struct RunOptions {
 };
 
 // Runs one host's part of a job's plans, with a thread for each device that is not idle. Only
-// Abort, Stop, progress, error and ReadTrace may be called during another call.
+// DescribeUnfinished, progress, error and ReadTrace may be called during another call.
 class Executor {
  public:
-  // The back end must outlive the executor.
+  // The executor reports its failures to `error`, and stops once anything has been reported there.
+  // That and the back end must outlive it.
   static absl::StatusOr<std::unique_ptr<Executor>> Load(Plan plan, Backend& backend,
-                                                        ExecutorOptions options);
+                                                        FirstError& error, ExecutorOptions options);
   ~Executor();
 
   // Drops all programs, and gives each device a workspace of its mesh's size. After a refusal,
@@ -85,15 +87,14 @@ class Executor {
 
   // Connects the devices' communicators, between loading and running, under a run's deadline.
   // `keys` has those of all hosts, and the network must be connected. An error is final.
-  absl::Status Connect(CommunicatorKeys keys, absl::FunctionRef<bool()> is_cancelled);
+  absl::Status Connect(CommunicatorKeys keys, Detector detect);
 
   // Returns the fetches that lie on this host, which last until the next run. The calling thread is
   // the watchdog. The first error aborts every device, and all later calls return it too, because
   // the hosts are then out of step and state may be half updated. A run allocates nothing.
   absl::StatusOr<absl::Span<const Fetched>> Run(absl::string_view program,
                                                 absl::Span<const DeviceFeeds> feeds,
-                                                absl::FunctionRef<bool()> is_cancelled,
-                                                const RunOptions& run = {});
+                                                Detector detect, const RunOptions& run = {});
 
   // The seconds for which each device's kernels ran, by device, if the latest run was timed. Every
   // few steps of the first plan are, but not the first step.
@@ -113,17 +114,13 @@ class Executor {
 
   const proto::Plan& plan() const { return plan_; }
 
-  // Makes `error` the first error, unless there is one already. Returns the first error.
-  absl::Status Abort(const absl::Status& error);
-  // Aborts, and returns a line on each device that had not finished: what it was at, and whom it
-  // waited for. It takes at most half a second.
-  std::vector<std::string> Stop();
   // Those of its devices, once each. For after loading, before anything runs.
   std::set<std::string> notes() const;
-  // The kernels and transfers that this host's devices have finished.
-  int64_t progress() const;
-  // The first error, if there has been one.
-  absl::Status error() const;
+
+  // These three are as the watchdog's.
+  absl::Status error() const { return watchdog_->error(); }
+  int64_t progress() const { return watchdog_->progress(); }
+  std::vector<std::string> DescribeUnfinished() const { return watchdog_->DescribeUnfinished(); }
 
  private:
   struct Slot {
@@ -131,12 +128,9 @@ class Executor {
     DevicePlace place;
     std::unique_ptr<JobDevice> own;
     std::map<int, std::unique_ptr<PreparedPrograms>> programs;  // By number.
-    // Both are of the latest run, and under mutex_.
-    absl::Status outcome;
-    bool is_busy = false;
   };
 
-  Executor(Plan plan, ExecutorOptions options);
+  Executor(Plan plan, FirstError& error, ExecutorOptions options);
 
   absl::Status LoadDevices(Backend& backend);
   // Runs `work` on each device's thread, while nothing else may read the slots' programs.
@@ -152,15 +146,13 @@ class Executor {
   absl::Status CopyFeeds(const proto::Program& program, absl::Span<const DeviceFeeds> feeds);
   absl::Status CopyFeeds(const proto::Program& program, const Slot& slot,
                          absl::Span<const std::byte> bytes);
-  void Conclude(Slot& slot, const absl::Status& outcome);
-  void Watch(absl::FunctionRef<bool()> is_cancelled);
-  void TimeOut();
-  void MarkBusy();
+  void StartWatchdog();
   absl::Status ReadFetches(const proto::Program& program);
   std::string PlaceOf(const Slot& slot) const;
 
   const Plan plan_owner_;
   const proto::Plan& plan_;
+  FirstError& error_;
   const ExecutorOptions options_;
   const std::vector<DevicePlace> places_;
   std::vector<Slot> slots_;  // In the order of their ids.
@@ -171,9 +163,9 @@ class Executor {
   CommunicatorKeys keys_;  // A device may still read them after Connect has given up on it.
   bool is_timed_ = false;  // The latest run.
   std::unique_ptr<ThreadTeam> threads_;
+  std::optional<Watchdog> watchdog_;  // Once the devices exist.
 
   mutable std::mutex mutex_;
-  absl::Status error_;
   int64_t steps_ = 0;
   bool is_changing_programs_ = false;
 };

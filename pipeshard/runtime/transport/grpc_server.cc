@@ -134,7 +134,7 @@ class GrpcServer::State : public std::enable_shared_from_this<State> {
   void Admit(const Stream& stream) {
     const absl::StatusOr<Attempt> attempt = AuthenticateCall(stream->context, secrets_);
     if (!attempt.ok()) return Refuse(stream, attempt.status());
-    if (stream->context.method() != kDeliverMethod) {
+    if (stream->context.method() != kDeliver.path()) {
       return Refuse(stream, absl::UnimplementedError("this worker has no such method"));
     }
     stream->reader.Read(&stream->chunk,

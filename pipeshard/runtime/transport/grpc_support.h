@@ -8,10 +8,10 @@
 #include <utility>
 
 #include "pipeshard/rpc/channel.h"
+#include "pipeshard/rpc/worker_methods.h"
 
 namespace pipeshard {
 
-inline constexpr const char* kDeliverMethod = "/pipeshard.proto.Worker/Deliver";
 // The key in a Deliver call's initial metadata that tells the sender to go ahead.
 inline constexpr const char* kAcceptedKey = "pipeshard-accepted";
 

@@ -134,7 +134,7 @@ class GrpcTransport::Outbox final : public Pipe {
     GrpcServer& server = transport_.server_;
     StampCall(context_, transport_.caller_);
     context_.set_initial_metadata_corked(true);
-    writer_ = grpc::GenericStub(channel).PrepareCall(&context_, kDeliverMethod, &server.queue());
+    writer_ = grpc::GenericStub(channel).PrepareCall(&context_, kDeliver.path(), &server.queue());
     writer_->StartCall(nullptr);  // Corked, so it completes with the first write.
     proto::Chunk first;
     first.set_communicator(id_.communicator);

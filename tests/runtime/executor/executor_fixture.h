@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <future>
 #include <map>
 #include <memory>
@@ -22,7 +23,7 @@ absl::Span<std::byte> BytesOf(std::vector<T>& values) {
   return {reinterpret_cast<std::byte*>(values.data()), values.size() * sizeof(T)};
 }
 
-inline bool Never() { return false; }
+inline absl::Status Never() { return absl::OkStatus(); }
 
 inline absl::StatusOr<Fetches> Step(Executor& executor, absl::Span<const DeviceFeeds> feeds = {}) {
   ASSIGN_OR_RETURN(const auto fetched, executor.Run(kTrainProgram, feeds, Never));
@@ -46,7 +47,8 @@ class InProcessHosts {
         CreateCpuBackend({.network = &network_,
                           .cores_are_shared = true,
                           .collectives = {.chunk_bytes = 16, .small_bytes = 64}}));
-    return *executors_.emplace_back(Executor::Load(plan.Build(), backend, options).value());
+    return *executors_.emplace_back(
+        Executor::Load(plan.Build(), backend, errors_.emplace_back(), options).value());
   }
 
   // The next three are for a job that has each host loaded once, in order.
@@ -57,6 +59,7 @@ class InProcessHosts {
   }
 
   Executor& Host(int host) { return *executors_[host]; }
+  FirstError& ErrorOf(int host) { return errors_[host]; }
 
   absl::Status StepAll() {
     std::vector<std::future<absl::Status>> runs;
@@ -72,6 +75,7 @@ class InProcessHosts {
  private:
   LocalTransport local_;
   StrictTransport network_{local_};
+  std::deque<FirstError> errors_;
   std::vector<std::unique_ptr<Backend>> backends_;
   std::vector<std::unique_ptr<Executor>> executors_;
 };

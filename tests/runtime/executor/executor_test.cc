@@ -163,7 +163,8 @@ TEST_F(ExecutorTest, RefusesBadCalls) {
 TEST_F(ExecutorTest, NamesTheDeviceThatLacksMemory) {
   const auto backend = CreateCpuBackend({});
   const Plan plan = PlanBuilder({2}, {{1}}, int64_t{1} << 42).Build();
-  EXPECT_TRUE(Fails(Executor::Load(plan, *backend, {}), StatusCode::kResourceExhausted,
+  FirstError error;
+  EXPECT_TRUE(Fails(Executor::Load(plan, *backend, error, {}), StatusCode::kResourceExhausted,
                     {"host 0, device 1, mesh 0: cannot reserve"}));
 }
 
@@ -187,8 +188,32 @@ TEST_F(ExecutorTest, WaitsAsLongAsOtherHostsMove) {
 }
 
 TEST_F(ExecutorTest, CancellingEndsAWait) {
-  EXPECT_TRUE(Fails(Load(TwoHosts()).Run(kTrainProgram, {}, [] { return true; }),
-                    StatusCode::kCancelled, {"cancelled"}));
+  const auto cancel = [] { return absl::CancelledError("cancelled"); };
+  EXPECT_EQ(Load(TwoHosts()).Run(kTrainProgram, {}, cancel).status(), cancel());
+}
+
+TEST_F(ExecutorTest, RacingReportsEndAWaitWithOneCause) {
+  Executor& executor = Load(TwoHosts());
+  std::promise<void> waits;
+  const std::future<void> is_waiting = waits.get_future();
+  std::once_flag once;
+  const auto announce = [&] {
+    std::call_once(once, [&] { waits.set_value(); });
+    return absl::OkStatus();
+  };
+  auto run = std::async(std::launch::async,
+                        [&] { return executor.Run(kTrainProgram, {}, announce).status(); });
+  is_waiting.wait();
+  auto other = std::async(std::launch::async, [&] {
+    return ErrorOf(0).Conclude(absl::UnavailableError("a lost peer"));
+  });
+  const absl::Status cause = ErrorOf(0).Conclude(absl::CancelledError("a lost launcher"));
+  EXPECT_THAT(std::string(cause.message()), testing::StartsWith("a lost "));
+  EXPECT_EQ(other.get(), cause);
+  EXPECT_EQ(run.get(), cause);
+  EXPECT_EQ(Step(executor).status(), cause);
+  EXPECT_THAT(executor.DescribeUnfinished(),
+              ElementsAre(testing::HasSubstr("waits for rank 0 (device 1 on host 1)")));
 }
 
 TEST_F(ExecutorTest, ATimeoutNamesAKernelThatDoesNotReturn) {
