@@ -161,9 +161,11 @@ absl::StatusOr<StepResult> RunningJob::EndStep() {
 // Devices that share cores slow each other down as the scheduler pleases.
 void RunningJob::WatchPace(const ProgramRun& run, double seconds) {
   if (group_->lease().cores_are_shared()) return;
-  std::map<int, double> compute_seconds;
+  std::map<DeviceId, double> compute_seconds;
   for (const auto& [host, response] : run.responses()) {
-    compute_seconds.insert(response->compute_seconds().begin(), response->compute_seconds().end());
+    for (const auto& [device, taken] : response->compute_seconds()) {
+      compute_seconds[DeviceId(device)] = taken;
+    }
   }
   slow_hosts_.AddStep(seconds, compute_seconds);
 }

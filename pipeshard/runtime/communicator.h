@@ -12,14 +12,15 @@
 
 #include "absl/types/span.h"
 #include "pipeshard/base/dtype.h"
+#include "pipeshard/base/ids.h"
 #include "pipeshard/base/reduce_op.h"
 #include "pipeshard/runtime/operation.h"
 
 namespace pipeshard {
 
-// Where a rank runs. Devices are numbered across the whole job.
+// Where a rank runs.
 struct Member {
-  int device = 0;
+  DeviceId device;
   int host = 0;
   // Collectives move as few bytes as they can between islands. Without a label, it is the host.
   std::optional<int> island;

@@ -152,7 +152,7 @@ absl::StatusOr<std::unique_ptr<HostCommunicator>> HostCommunicator::Open(
       rank.place = member.place;
       rank.name = absl::StrCat("rank ", rank.number, " (device ", member.device, ")");
     }
-    members.push_back({.device = member.device, .host = member.place.host});
+    members.push_back({.device = DeviceId(member.device), .host = member.place.host});
   }
   ASSIGN_OR_RETURN(self->threads_, ThreadTeam::Create(static_cast<int>(self->local_.size())));
   self->threads_->Start([&](int index) {

@@ -164,7 +164,7 @@ absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled i
   std::vector<DeviceFeeds> feeds;
   feeds.reserve(request.feeds_size());
   for (const auto& given : request.feeds())
-    feeds.push_back({given.device(), AsBytes(given.data())});
+    feeds.push_back({DeviceId(given.device()), AsBytes(given.data())});
   RETURN_IF_ERROR(WaitForTurn(request.sequence(), is_cancelled));
   awaited_runs_ = request.awaits_late_calls() ? request.sequence() + 1 : 0;
   const auto fetches = executor_->Run(request.program(), feeds, BeginWait(is_cancelled),
@@ -174,8 +174,9 @@ absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled i
   }
   absl::Status status = fetches.ok() ? ReadYields(request, response) : fetches.status();
   if (status.ok()) {
-    const std::map<int, double> seconds = executor_->ComputeSeconds();
-    response.mutable_compute_seconds()->insert(seconds.begin(), seconds.end());
+    for (const auto& [device, seconds] : executor_->ComputeSeconds()) {
+      (*response.mutable_compute_seconds())[device.value()] = seconds;
+    }
   }
   if (is_traced_ && request.program() == ProgramOfSteps(executor_->plan()).name()) {
     *response.mutable_trace() = ReadTrace();
@@ -192,7 +193,8 @@ absl::Status HostJob::ReadYields(const proto::RunProgramRequest& request,
                                  proto::RunProgramResponse& response) const {
   int64_t total = 0;
   for (const proto::RunProgramRequest::YieldRead& read : request.reads()) {
-    ASSIGN_OR_RETURN(std::string bytes, executor_->ReadYield(read.device(), read.yield()));
+    ASSIGN_OR_RETURN(std::string bytes,
+                     executor_->ReadYield(DeviceId(read.device()), read.yield()));
     total += std::ssize(bytes);
     if (total > kMaxCallBytes) {
       return InvalidArgument("one call reads at most ", FormatBytes(kMaxCallBytes), " of outputs");
@@ -348,7 +350,7 @@ proto::StepTrace HostJob::ReadTrace() const {
   trace.set_has_each_kernel(traces_kernels_);
   for (const TracedSpan& each : traced.spans) {
     proto::StepTrace::Span& span = *trace.add_spans();
-    span.set_device(each.device);
+    span.set_device(each.device.value());
     span.set_instruction(each.instruction);
     span.set_first_kernel(each.first_kernel);
     span.set_begin(each.begin);

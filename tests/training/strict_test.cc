@@ -29,12 +29,12 @@ absl::StatusOr<Fetches> Train(const Plan& plan, int host, const InputValues& val
   for (const absl::string_view name : {kCreateStateProgram, kTrainProgram, kTrainProgram}) {
     std::map<int, proto::RunProgramRequest> requests;
     for (int stage = 0; stage < message.meshes_size(); ++stage) {
-      PhysicalMesh(message, stage, DevicePlaces(message))
+      PhysicalMesh(message, MeshId(stage), DevicePlaces(message))
           .AddFeeds(message, *FindProgram(message, name), values, requests);
     }
     std::vector<DeviceFeeds> feeds;
     for (const auto& each : requests[host].feeds()) {
-      feeds.push_back({each.device(), AsBytes(each.data())});
+      feeds.push_back({DeviceId(each.device()), AsBytes(each.data())});
     }
     ASSIGN_OR_RETURN(const auto fetched,
                      executor->Run(name, feeds, [] { return absl::OkStatus(); }));

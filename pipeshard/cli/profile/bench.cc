@@ -127,7 +127,7 @@ absl::StatusOr<AllReduceTimes> TimeGpuAllReduce(int devices, const WaitLimits& l
   constexpr int64_t kLargeBytes = 32 << 20;
   CommunicatorSpec spec;
   for (int device = 0; device < devices; ++device) {
-    spec.members.push_back({.device = device, .is_gpu = true});
+    spec.members.push_back({.device = DeviceId(device), .is_gpu = true});
   }
   const auto prepare = [&](BenchDevice& own) {
     own.communicator = own.device->CreateCommunicator({spec.id, spec.members, own.index});

@@ -73,7 +73,7 @@ std::map<TileRanges, TileHolders> TilesOn(const std::set<int>& hosts,
   const proto::Mesh& mesh = group.plan().meshes(at.mesh());
   std::map<TileRanges, TileHolders> tiles;
   for (int position = 0; position < mesh.devices_size(); ++position) {
-    const int host = group.mesh(at.mesh()).hosts()[position];
+    const int host = group.mesh(MeshId(at.mesh())).hosts()[position];
     if (!hosts.contains(host)) continue;
     StatePiece& piece = tiles[RangesOf(at, PlaceIn(mesh, position))][host];
     piece.set_state(state);

@@ -34,18 +34,21 @@ absl::Status CheckFeedSizes(const proto::Plan& plan) {
   return absl::OkStatus();
 }
 
-PhysicalMesh::PhysicalMesh(const proto::Plan& plan, int index,
+PhysicalMesh::PhysicalMesh(const proto::Plan& plan, MeshId id,
                            const std::vector<DevicePlace>& places)
-    : plan_(plan), index_(index) {
-  for (int device : plan.meshes(index).devices()) hosts_.push_back(places[device].host);
+    : id_(id) {
+  for (const int device : plan.meshes(id.value()).devices()) {
+    devices_.emplace_back(device);
+    hosts_.push_back(places[device].host);
+  }
 }
 
 std::string PhysicalMesh::DescribePart(int host) const {
   std::vector<int> devices;
   for (int position = 0; position < std::ssize(hosts_); ++position) {
-    if (hosts_[position] == host) devices.push_back(plan_.meshes(index_).devices(position));
+    if (hosts_[position] == host) devices.push_back(devices_[position].value());
   }
-  return absl::StrCat("mesh ", index_, devices.size() == 1 ? " (device " : " (devices ",
+  return absl::StrCat("mesh ", id_.value(), devices.size() == 1 ? " (device " : " (devices ",
                       absl::StrJoin(devices, ", "), ")");
 }
 
@@ -54,8 +57,8 @@ void PhysicalMesh::AddFeeds(const proto::Plan& plan, const proto::Program& progr
                             std::map<int, proto::RunProgramRequest>& requests) const {
   for (int position = 0; position < std::ssize(hosts_); ++position) {
     proto::RunProgramRequest::DeviceFeeds& feeds = *requests[hosts_[position]].add_feeds();
-    feeds.set_device(plan_.meshes(index_).devices(position));
-    for (const proto::Feed& feed : program.meshes(index_).feeds()) {
+    feeds.set_device(devices_[position].value());
+    for (const proto::Feed& feed : program.meshes(id_.value()).feeds()) {
       const int64_t start =
           FeedRows(plan, feed, position).begin * RowBytes(plan.inputs(feed.input()));
       const auto rows =
@@ -100,8 +103,8 @@ PhysicalMeshGroup::PhysicalMeshGroup(const proto::Plan& plan, std::unique_ptr<Wo
                                      const WaitLimits& limits, const Attempt& attempt)
     : plan_(plan), limits_(limits), client_(std::move(lease), attempt) {
   const std::vector<DevicePlace> places = DevicePlaces(plan);
-  for (int index = 0; index < plan.meshes_size(); ++index) {
-    const PhysicalMesh& mesh = meshes_.emplace_back(plan, index, places);
+  for (const MeshId id : IdRange<MeshId>(plan.meshes_size())) {
+    const PhysicalMesh& mesh = meshes_.emplace_back(plan, id, places);
     for (int host : std::set(mesh.hosts().begin(), mesh.hosts().end())) {
       std::string& work = work_by_host_[host];
       absl::StrAppend(&work, work.empty() ? "" : " and ", mesh.DescribePart(host));

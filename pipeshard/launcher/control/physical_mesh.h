@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "pipeshard/base/ids.h"
 #include "pipeshard/base/transport_kind.h"
 #include "pipeshard/launcher/control/task_series.h"
 #include "pipeshard/launcher/control/trace.h"
@@ -18,8 +19,7 @@ namespace pipeshard {
 // The devices of one mesh, and the hosts that they are on.
 class PhysicalMesh {
  public:
-  // `plan` must outlive the mesh.
-  PhysicalMesh(const proto::Plan& plan, int index, const std::vector<DevicePlace>& places);
+  PhysicalMesh(const proto::Plan& plan, MeshId id, const std::vector<DevicePlace>& places);
 
   // The host of each device, in order.
   const std::vector<int>& hosts() const { return hosts_; }
@@ -31,8 +31,8 @@ class PhysicalMesh {
                 std::map<int, proto::RunProgramRequest>& requests) const;
 
  private:
-  const proto::Plan& plan_;
-  int index_;
+  MeshId id_;
+  std::vector<DeviceId> devices_;  // Both by position.
   std::vector<int> hosts_;
 };
 
@@ -84,7 +84,7 @@ class PhysicalMeshGroup {
 
   const proto::Plan& plan() const { return plan_; }
   const WorkerLease& lease() const { return client_.lease(); }
-  const PhysicalMesh& mesh(int index) const { return meshes_[index]; }
+  const PhysicalMesh& mesh(MeshId id) const { return meshes_[id]; }
   std::vector<std::string> notes() const;
   // Those whose workers have asked the job to save and leave.
   std::vector<int> DrainingHosts() const;
@@ -115,7 +115,7 @@ class PhysicalMeshGroup {
   const proto::Plan& plan_;
   WaitLimits limits_;
   WorkerClient client_;
-  std::vector<PhysicalMesh> meshes_;
+  IdVector<MeshId, PhysicalMesh> meshes_;
   std::map<int, std::string> work_by_host_;  // What a host's task is called in a report.
   std::set<std::string> device_notes_;
   int64_t next_sequence_ = 0;

@@ -21,11 +21,11 @@ constexpr double kShareOfStep = 0.1;  // That a device must lose, to matter.
 
 }  // namespace
 
-std::map<int, PlannedDevice> PlannedComputeSeconds(const proto::Plan& plan) {
+std::map<DeviceId, PlannedDevice> PlannedComputeSeconds(const proto::Plan& plan) {
   const Cluster cluster = *PlannedCluster(plan);
   const std::vector<DevicePlace> places = DevicePlaces(plan);
   std::map<std::pair<int, DeviceSpec>, std::map<int, double>> known;  // By mesh, then by task.
-  std::map<int, PlannedDevice> planned;
+  std::map<DeviceId, PlannedDevice> planned;
   for (int device = 0; device < std::ssize(places); ++device) {
     const auto [host, mesh, position] = places[device];
     if (mesh < 0) continue;
@@ -40,12 +40,12 @@ std::map<int, PlannedDevice> PlannedComputeSeconds(const proto::Plan& plan) {
       }
       seconds += of_task[task];
     }
-    if (seconds > 0) planned[device] = {host, seconds};
+    if (seconds > 0) planned[DeviceId(device)] = {host, seconds};
   }
   return planned;
 }
 
-void SlowHosts::AddStep(double step_seconds, const std::map<int, double>& compute_seconds) {
+void SlowHosts::AddStep(double step_seconds, const std::map<DeviceId, double>& compute_seconds) {
   window_.seconds += step_seconds;
   for (const auto& [device, seconds] : compute_seconds) {
     if (planned_.contains(device)) window_.compute_seconds[device] += seconds;
@@ -88,7 +88,7 @@ void SlowHosts::JudgeWindow() {
         "%s is slower than planned: device %d computes for %s of a step, %.1f times the "
         "plan's %s, while a typical host takes %.1f times its own; look for other work on it, or "
         "give its real figures in the cluster file",
-        names_[host], device, FormatSeconds(taken), taken / planned, FormatSeconds(planned),
+        names_[host], device.value(), FormatSeconds(taken), taken / planned, FormatSeconds(planned),
         typical));
   }
 }

@@ -248,7 +248,7 @@ absl::Status ModelState::UploadRound(PhysicalMeshGroup& group, const Round& roun
         std::string& data = *share.piece.mutable_data();
         data.resize(share.piece.bytes());
         share.tile.Cut(slice.elements, values.bytes(), AsWritableBytes(data));
-        AddWrites(share, group.mesh(state.locations(location).mesh()).hosts(), requests);
+        AddWrites(share, group.mesh(MeshId(state.locations(location).mesh())).hosts(), requests);
       }
     }
   }
@@ -275,8 +275,8 @@ absl::Status ModelState::DownloadRound(PhysicalMeshGroup& group, const Round& ro
     const auto& locations = plan_->state(slice.state).locations();
     if (locations.empty()) continue;
     for (Share& share : SharesOf(*plan_, slice.state, 0, slice.elements)) {
-      own.push_back(
-          AskFirstHolder(std::move(share), group.mesh(locations[0].mesh()).hosts(), requests));
+      own.push_back(AskFirstHolder(std::move(share),
+                                   group.mesh(MeshId(locations[0].mesh())).hosts(), requests));
     }
   }
   const std::unique_ptr<TaskSeries> series = group.NewSeries("collecting the weights");

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "pipeshard/base/file.h"
+#include "pipeshard/base/ids.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/query/programs.h"
@@ -13,7 +14,7 @@ namespace {
 
 struct Holder {
   int host = 0;
-  int device = 0;
+  DeviceId device;
   int yield = 0;
 };
 
@@ -29,7 +30,7 @@ std::map<std::pair<int, Interval>, std::vector<Holder>> FindHolders(const proto:
     for (int index = 0; index < yields.size(); ++index) {
       const Interval rows = YieldRows(plan, yields[index], place.position);
       if (rows.size() == 0) continue;
-      holders[{yields[index].output(), rows}].push_back({place.host, device, index});
+      holders[{yields[index].output(), rows}].push_back({place.host, DeviceId(device), index});
     }
   }
   return holders;
@@ -53,7 +54,7 @@ absl::StatusOr<OutputReads> OutputReads::Create(const proto::Plan& plan) {
     proto::RunProgramRequest& request = result.requests_[holder.host];
     result.reads_.push_back({output, rows, holder.host, request.reads_size()});
     proto::RunProgramRequest::YieldRead& read = *request.add_reads();
-    read.set_device(holder.device);
+    read.set_device(holder.device.value());
     read.set_yield(holder.yield);
   }
   return result;

@@ -50,7 +50,8 @@ CommunicatorSpec SpecOf(const std::vector<Card>& cards, int rank) {
   for (const Card& card : cards) {
     const int number = static_cast<int>(spec.members.size());
     const auto label = std::pair(card.island, card.island ? "" : card.host);
-    spec.members.push_back({number, number, islands.emplace(label, number).first->second});
+    spec.members.push_back(
+        {DeviceId(number), number, islands.emplace(label, number).first->second});
   }
   return spec;
 }

@@ -33,7 +33,7 @@ absl::StatusOr<std::vector<Communicator>> Communicator::ForThreads(int size,
   CommunicatorSpec spec;
   for (int rank = 0; rank < size; ++rank) {
     spec.members.push_back(
-        {.device = rank, .island = options.islands.empty() ? 0 : options.islands[rank]});
+        {.device = DeviceId(rank), .island = options.islands.empty() ? 0 : options.islands[rank]});
   }
   std::vector<Communicator> ranks;
   for (; spec.rank < size; ++spec.rank) {

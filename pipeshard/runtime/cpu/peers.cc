@@ -44,7 +44,8 @@ std::string Peers::Names(absl::Span<const int> peers) const {
 
 std::string Peers::Name(int peer) const {
   const Member& member = spec_.members[peer];
-  return absl::StrCat("rank ", peer, " (device ", member.device, " on host ", member.host, ")");
+  return absl::StrCat("rank ", peer, " (device ", member.device.value(), " on host ", member.host,
+                      ")");
 }
 
 Transport& Peers::TransportTo(int peer) const {

@@ -204,8 +204,8 @@ std::string NcclCommunicator::PeersOf(absl::Span<const NcclCall> calls) const {
     };
     if (peer == spec_.rank || (!calls.empty() && std::ranges::none_of(calls, involves))) continue;
     const Member& member = spec_.members[peer];
-    names.push_back(
-        absl::StrCat("rank ", peer, " (device ", member.device, " on host ", member.host, ")"));
+    names.push_back(absl::StrCat("rank ", peer, " (device ", member.device.value(), " on host ",
+                                 member.host, ")"));
   }
   if (names.size() > kMostRanksInMessage) {
     const size_t others = names.size() - (kMostRanksInMessage - 1);

@@ -18,7 +18,7 @@ void DeviceTrace::Clear() {
 }
 
 // From the last to the first, so that what follows an unfinished entry is never seen to have begun.
-void DeviceTrace::Read(int device, std::vector<TracedSpan>& spans) const {
+void DeviceTrace::Read(DeviceId device, std::vector<TracedSpan>& spans) const {
   const auto first = std::ssize(spans);
   for (size_t i = entries_.size(); i-- > 0;) {
     const int64_t end = timings_[i].end;

@@ -4,13 +4,14 @@
 #include <cstdint>
 #include <vector>
 
+#include "pipeshard/base/ids.h"
 #include "pipeshard/runtime/device.h"
 
 namespace pipeshard {
 
 // When a device ran an instruction, or one of the runs of kernels that a task is cut into.
 struct TracedSpan {
-  int device = 0;
+  DeviceId device;
   int instruction = 0;
   int first_kernel = 0;
   int64_t begin = 0;  // On ClockNanoseconds.
@@ -29,7 +30,7 @@ class DeviceTrace {
   // The streams must be empty.
   void Clear();
   // Adds the entries that have begun, in the order of Add. Any thread may call it during a run.
-  void Read(int device, std::vector<TracedSpan>& spans) const;
+  void Read(DeviceId device, std::vector<TracedSpan>& spans) const;
 
  private:
   struct Entry {

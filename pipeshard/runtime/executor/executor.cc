@@ -64,7 +64,7 @@ Executor::Executor(Plan plan, FirstError& error, ExecutorOptions options)
       group_ids_(plan_) {
   for (int id = 0; id < std::ssize(places_); ++id) {
     const DevicePlace& place = places_[id];
-    if (place.host == options_.host && place.mesh >= 0) slots_.push_back({id, place});
+    if (place.host == options_.host && place.mesh >= 0) locals_.push_back({DeviceId(id), place});
   }
   for (const proto::Program& program : plan_.programs()) fetched_.reserve(program.fetches_size());
 }
@@ -74,22 +74,23 @@ Executor::~Executor() {
   threads_->Wait();
   watchdog_.reset();
   threads_->Start([this](int index) {
-    Slot& slot = slots_[index];
-    if (slot.own != nullptr) slot.own->CloseCommunicators();
-    slot.programs.clear();
-    slot.own.reset();
+    LocalDevice& local = locals_[index];
+    if (local.own != nullptr) local.own->CloseCommunicators();
+    local.programs.clear();
+    local.own.reset();
   });
   threads_.reset();
 }
 
 absl::Status Executor::LoadDevices(Backend& backend) {
   ASSIGN_OR_RETURN(threads_, At(absl::StrCat("host ", options_.host),
-                                ThreadTeam::Create(static_cast<int>(slots_.size()))));
+                                ThreadTeam::Create(static_cast<int>(locals_.size()))));
   const std::vector<bool> gpu_hosts = GpuHosts(plan_);
-  const bool pins = !gpu_hosts[options_.host] && options_.cores.size() == slots_.size();
-  RETURN_IF_ERROR(ChangePrograms([&](Slot& slot) -> absl::Status {
-    if (pins) KeepThreadOnCore(options_.cores[&slot - slots_.data()]);
-    ASSIGN_OR_RETURN(slot.own, JobDevice::Create(plan_, places_, gpu_hosts, slot.id, backend));
+  const bool pins = !gpu_hosts[options_.host] && options_.cores.size() == locals_.size();
+  RETURN_IF_ERROR(ChangePrograms([&](LocalDevice& local) -> absl::Status {
+    if (pins) KeepThreadOnCore(options_.cores[&local - locals_.data()]);
+    ASSIGN_OR_RETURN(local.own,
+                     JobDevice::Create(plan_, places_, gpu_hosts, local.id.value(), backend));
     return absl::OkStatus();
   }));
   StartWatchdog();
@@ -99,24 +100,25 @@ absl::Status Executor::LoadDevices(Backend& backend) {
 
 void Executor::StartWatchdog() {
   std::vector<Watchdog::Watched> watched;
-  watched.reserve(slots_.size());
-  for (const Slot& slot : slots_) watched.push_back({&slot.own->device(), PlaceOf(slot)});
+  watched.reserve(locals_.size());
+  for (const LocalDevice& local : locals_)
+    watched.push_back({&local.own->device(), PlaceOf(local)});
   watchdog_.emplace(
       *threads_, std::move(watched), error_,
       Watchdog::Options{options_.host, options_.timeout_seconds, options_.progress_elsewhere});
 }
 
-absl::Status Executor::ChangePrograms(absl::FunctionRef<absl::Status(Slot&)> work) {
+absl::Status Executor::ChangePrograms(absl::FunctionRef<absl::Status(LocalDevice&)> work) {
   const auto set_changing = [this](bool is_changing) {
     const std::lock_guard lock(mutex_);
     is_changing_programs_ = is_changing;
   };
-  std::vector<absl::Status> outcomes(slots_.size());
+  std::vector<absl::Status> outcomes(locals_.size());
   set_changing(true);
-  threads_->Start([&](int index) { outcomes[index] = work(slots_[index]); });
+  threads_->Start([&](int index) { outcomes[index] = work(locals_[index]); });
   threads_->Wait();
   set_changing(false);
-  for (size_t i = 0; i < slots_.size(); ++i) RETURN_IF_ERROR(At(PlaceOf(slots_[i]), outcomes[i]));
+  for (size_t i = 0; i < locals_.size(); ++i) RETURN_IF_ERROR(At(PlaceOf(locals_[i]), outcomes[i]));
   return absl::OkStatus();
 }
 
@@ -127,18 +129,18 @@ absl::Status Executor::Prepare(int number, const proto::Plan& plan) {
       std::max<int64_t>(options_.traced_spans, 0) / working_devices,
       number == 0 && options_.traces_kernels};
   const std::vector<int> ids = group_ids_.Of(plan);
-  return ChangePrograms([&](Slot& slot) -> absl::Status {
-    ASSIGN_OR_RETURN(auto programs, PreparedPrograms::Create(plan, ids, *slot.own, tracing));
-    slot.programs[number] = std::move(programs);
+  return ChangePrograms([&](LocalDevice& local) -> absl::Status {
+    ASSIGN_OR_RETURN(auto programs, PreparedPrograms::Create(plan, ids, *local.own, tracing));
+    local.programs[number] = std::move(programs);
     return absl::OkStatus();
   });
 }
 
 // The back end forgets a plan's tasks before the plan ends, since it knows them by their addresses.
 absl::Status Executor::Drop(const std::vector<int>& numbers) {
-  RETURN_IF_ERROR(ChangePrograms([&](Slot& slot) {
-    for (const int number : numbers) slot.programs.erase(number);
-    slot.own->device().ForgetUnusedTasks();
+  RETURN_IF_ERROR(ChangePrograms([&](LocalDevice& local) {
+    for (const int number : numbers) local.programs.erase(number);
+    local.own->device().ForgetUnusedTasks();
     return absl::OkStatus();
   }));
   for (const int number : numbers) loaded_.erase(number);
@@ -154,7 +156,7 @@ absl::Status Executor::ResizeWorkspace(absl::Span<const int64_t> bytes) {
   for (const auto& [number, plan] : loaded_) all.push_back(number);
   RETURN_IF_ERROR(Drop(all));
   return ChangePrograms(
-      [&](Slot& slot) { return slot.own->ResizeWorkspace(bytes[slot.place.mesh]); });
+      [&](LocalDevice& local) { return local.own->ResizeWorkspace(bytes[local.place.mesh]); });
 }
 
 absl::Status Executor::LoadPrograms(int number, const std::optional<Plan>& plan,
@@ -175,7 +177,8 @@ absl::Status Executor::LoadPrograms(int number, const std::optional<Plan>& plan,
 absl::Status Executor::Activate(int number) {
   if (!loaded_.contains(number)) return InvalidArgument("no programs have number ", number);
   if (std::exchange(active_, number) == number) return absl::OkStatus();
-  for (const Slot& slot : slots_) RETURN_IF_ERROR(slot.programs.at(number)->WriteConstants());
+  for (const LocalDevice& local : locals_)
+    RETURN_IF_ERROR(local.programs.at(number)->WriteConstants());
   return absl::OkStatus();
 }
 
@@ -186,7 +189,7 @@ const proto::Plan& Executor::active_plan() const {
 absl::Status Executor::Connect(CommunicatorKeys keys, Detector detect) {
   RETURN_IF_ERROR(error());
   keys_ = std::move(keys);
-  return watchdog_->Run([this](int index) { return slots_[index].own->device().Connect(keys_); },
+  return watchdog_->Run([this](int index) { return locals_[index].own->device().Connect(keys_); },
                         detect);
 }
 
@@ -206,7 +209,7 @@ absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
   if (name == ProgramOfSteps(plan_).name()) BeginStep(run);
   // The closure is small enough for std::function to hold without allocating.
   const auto work = [this, number = static_cast<int>(program - programs.begin())](int index) {
-    return slots_[index].programs.at(active_)->Run(number, is_timed_);
+    return locals_[index].programs.at(active_)->Run(number, is_timed_);
   };
   RETURN_IF_ERROR(watchdog_->Run(work, detect));
   RETURN_IF_ERROR(error_.Conclude(ReadFetches(*program)));
@@ -216,36 +219,36 @@ absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
 absl::Status Executor::CopyFeeds(const proto::Program& program,
                                  absl::Span<const DeviceFeeds> feeds) {
   for (const DeviceFeeds& given : feeds) {
-    if (given.device < 0 || given.device >= std::ssize(places_) ||
-        places_[given.device].host != options_.host) {
-      return InvalidArgument("host ", options_.host, " got feeds for device ", given.device,
+    const int device = given.device.value();
+    if (device < 0 || device >= std::ssize(places_) || places_[device].host != options_.host) {
+      return InvalidArgument("host ", options_.host, " got feeds for device ", device,
                              ", which it does not have");
     }
   }
-  for (const Slot& slot : slots_) {
+  for (const LocalDevice& local : locals_) {
     const auto given = std::find_if(feeds.begin(), feeds.end(),
-                                    [&](const auto& each) { return each.device == slot.id; });
+                                    [&](const auto& each) { return each.device == local.id; });
     const absl::Status status =
-        CopyFeeds(program, slot, given == feeds.end() ? absl::Span<std::byte>() : given->bytes);
-    if (!status.ok()) return At(PlaceOf(slot), status);
+        CopyFeeds(program, local, given == feeds.end() ? absl::Span<std::byte>() : given->bytes);
+    if (!status.ok()) return At(PlaceOf(local), status);
   }
   return absl::OkStatus();
 }
 
-absl::Status Executor::CopyFeeds(const proto::Program& program, const Slot& slot,
+absl::Status Executor::CopyFeeds(const proto::Program& program, const LocalDevice& local,
                                  absl::Span<const std::byte> bytes) {
-  const auto& feeds = program.meshes(slot.place.mesh).feeds();
+  const auto& feeds = program.meshes(local.place.mesh).feeds();
   int64_t needed = 0;
   for (const proto::Feed& feed : feeds)
-    needed += FeedBytes(active_plan(), feed, slot.place.position);
+    needed += FeedBytes(active_plan(), feed, local.place.position);
   if (needed != std::ssize(bytes)) {
     return InvalidArgument("program ", program.name(), " needs ", needed,
                            " bytes of feeds and got ", bytes.size());
   }
   for (const proto::Feed& feed : feeds) {
-    const int64_t size = FeedBytes(active_plan(), feed, slot.place.position);
-    RETURN_IF_ERROR(slot.own->device().CopyIn(bytes.first(size),
-                                              slot.programs.at(active_)->Address(feed.buffer())));
+    const int64_t size = FeedBytes(active_plan(), feed, local.place.position);
+    RETURN_IF_ERROR(local.own->device().CopyIn(bytes.first(size),
+                                               local.programs.at(active_)->Address(feed.buffer())));
     bytes.remove_prefix(size);
   }
   return absl::OkStatus();
@@ -255,15 +258,16 @@ void Executor::BeginStep(const RunOptions& run) {
   const std::lock_guard lock(mutex_);
   if (!run.continues_step) ++steps_;
   is_timed_ = run.number == 0 && steps_ % kStepsPerTimedStep == 0;
-  for (const Slot& slot : slots_) {
-    if (slot.programs.contains(0)) slot.programs.at(0)->trace().Clear();
+  for (const LocalDevice& local : locals_) {
+    if (local.programs.contains(0)) local.programs.at(0)->trace().Clear();
   }
 }
 
-std::map<int, double> Executor::ComputeSeconds() const {
-  std::map<int, double> seconds;
+std::map<DeviceId, double> Executor::ComputeSeconds() const {
+  std::map<DeviceId, double> seconds;
   if (!is_timed_) return seconds;
-  for (const Slot& slot : slots_) seconds[slot.id] = slot.programs.at(0)->ComputeSeconds();
+  for (const LocalDevice& local : locals_)
+    seconds[local.id] = local.programs.at(0)->ComputeSeconds();
   return seconds;
 }
 
@@ -271,8 +275,8 @@ TracedStep Executor::ReadTrace() const {
   const std::lock_guard lock(mutex_);
   TracedStep trace = {.step = steps_};
   if (is_changing_programs_) return trace;
-  for (const Slot& slot : slots_) {
-    if (slot.programs.contains(0)) slot.programs.at(0)->trace().Read(slot.id, trace.spans);
+  for (const LocalDevice& local : locals_) {
+    if (local.programs.contains(0)) local.programs.at(0)->trace().Read(local.id, trace.spans);
   }
   return trace;
 }
@@ -281,30 +285,35 @@ absl::Status Executor::ReadFetches(const proto::Program& program) {
   fetched_.clear();
   for (const proto::Fetch& fetch : program.fetches()) {
     const proto::Location& at = fetch.location();
-    for (const Slot& slot : slots_) {
-      if (slot.place.mesh != at.mesh() || slot.place.position != 0) continue;
+    for (const LocalDevice& local : locals_) {
+      if (local.place.mesh != at.mesh() || local.place.position != 0) continue;
       float& value = fetched_.emplace_back(Fetched{fetch.name()}).value;
       RETURN_IF_ERROR(
-          slot.own->device().CopyOut(slot.programs.at(active_)->Address(at.buffer(), at.offset()),
-                                     {reinterpret_cast<std::byte*>(&value), sizeof(value)}));
+          local.own->device().CopyOut(local.programs.at(active_)->Address(at.buffer(), at.offset()),
+                                      {reinterpret_cast<std::byte*>(&value), sizeof(value)}));
     }
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> Executor::ReadYield(int device, int yield) const {
-  const auto slot = std::ranges::lower_bound(slots_, device, {}, &Slot::id);
-  if (slot == slots_.end() || slot->id != device) {
-    return InvalidArgument("host ", options_.host, " has no working device ", device);
+absl::StatusOr<std::string> Executor::ReadYield(DeviceId device, int yield) const {
+  const LocalDevice* local = Find(device);
+  if (local == nullptr) {
+    return InvalidArgument("host ", options_.host, " has no working device ", device.value());
   }
-  const auto& yields = ProgramOfSteps(active_plan()).meshes(slot->place.mesh).yields();
+  const auto& yields = ProgramOfSteps(active_plan()).meshes(local->place.mesh).yields();
   if (yield < 0 || yield >= yields.size()) {
-    return InvalidArgument(PlaceOf(*slot), ": there is no yield ", yield);
+    return InvalidArgument(PlaceOf(*local), ": there is no yield ", yield);
   }
-  std::string bytes(YieldBytes(active_plan(), yields[yield], slot->place.position), '\0');
-  RETURN_IF_ERROR(slot->own->device().CopyOut(
-      slot->programs.at(active_)->Address(yields[yield].buffer()), AsWritableBytes(bytes)));
+  std::string bytes(YieldBytes(active_plan(), yields[yield], local->place.position), '\0');
+  RETURN_IF_ERROR(local->own->device().CopyOut(
+      local->programs.at(active_)->Address(yields[yield].buffer()), AsWritableBytes(bytes)));
   return bytes;
+}
+
+const Executor::LocalDevice* Executor::Find(DeviceId id) const {
+  const auto found = std::ranges::lower_bound(locals_, id, {}, &LocalDevice::id);
+  return found != locals_.end() && found->id == id ? &*found : nullptr;
 }
 
 JobDevice* Executor::FindHolder(const TileId& tile) const {
@@ -312,8 +321,8 @@ JobDevice* Executor::FindHolder(const TileId& tile) const {
   if (tile.location < 0 || tile.location >= locations.size()) return nullptr;
   const auto& devices = plan_.meshes(locations[tile.location].mesh()).devices();
   if (tile.position < 0 || tile.position >= devices.size()) return nullptr;
-  const auto slot = std::ranges::lower_bound(slots_, devices[tile.position], {}, &Slot::id);
-  return slot != slots_.end() && slot->id == devices[tile.position] ? slot->own.get() : nullptr;
+  const LocalDevice* local = Find(DeviceId(devices[tile.position]));
+  return local != nullptr ? local->own.get() : nullptr;
 }
 
 std::byte* Executor::AddressOf(const TileId& tile, int64_t offset) const {
@@ -355,14 +364,15 @@ absl::Status Executor::ReadState(const TileId& tile, int64_t offset, absl::Span<
 
 std::set<std::string> Executor::notes() const {
   std::set<std::string> notes;
-  for (const Slot& slot : slots_) {
-    for (std::string& note : slot.own->device().notes()) notes.insert(std::move(note));
+  for (const LocalDevice& local : locals_) {
+    for (std::string& note : local.own->device().notes()) notes.insert(std::move(note));
   }
   return notes;
 }
 
-std::string Executor::PlaceOf(const Slot& slot) const {
-  return absl::StrCat("host ", options_.host, ", device ", slot.id, ", mesh ", slot.place.mesh);
+std::string Executor::PlaceOf(const LocalDevice& local) const {
+  return absl::StrCat("host ", options_.host, ", device ", local.id.value(), ", mesh ",
+                      local.place.mesh);
 }
 
 }  // namespace pipeshard

@@ -11,6 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "pipeshard/base/first_error.h"
+#include "pipeshard/base/ids.h"
 #include "pipeshard/plan/plan.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/executor/device_trace.h"
@@ -52,7 +53,7 @@ struct TracedStep {
 
 // A device's part of each of its mesh's feeds, one after another.
 struct DeviceFeeds {
-  int device = 0;
+  DeviceId device;
   absl::Span<const std::byte> bytes;
 };
 
@@ -96,12 +97,12 @@ class Executor {
                                                 absl::Span<const DeviceFeeds> feeds,
                                                 Detector detect, const RunOptions& run = {});
 
-  // The seconds for which each device's kernels ran, by device, if the latest run was timed. Every
+  // The seconds for which each device's kernels ran, if the latest run was timed. Every
   // few steps of the first plan are, but not the first step.
-  std::map<int, double> ComputeSeconds() const;
+  std::map<DeviceId, double> ComputeSeconds() const;
 
   // What a device has for one of its mesh's yields, after a run of the infer program.
-  absl::StatusOr<std::string> ReadYield(int device, int yield) const;
+  absl::StatusOr<std::string> ReadYield(DeviceId device, int yield) const;
 
   // Whether this host holds that tile, and it has those bytes.
   absl::Status CheckStateRange(const TileId& tile, int64_t offset, int64_t bytes) const;
@@ -123,8 +124,9 @@ class Executor {
   std::vector<std::string> DescribeUnfinished() const { return watchdog_->DescribeUnfinished(); }
 
  private:
-  struct Slot {
-    int id = 0;
+  // One of this host's devices that is not idle.
+  struct LocalDevice {
+    DeviceId id;
     DevicePlace place;
     std::unique_ptr<JobDevice> own;
     std::map<int, std::unique_ptr<PreparedPrograms>> programs;  // By number.
@@ -133,29 +135,31 @@ class Executor {
   Executor(Plan plan, FirstError& error, ExecutorOptions options);
 
   absl::Status LoadDevices(Backend& backend);
-  // Runs `work` on each device's thread, while nothing else may read the slots' programs.
-  absl::Status ChangePrograms(absl::FunctionRef<absl::Status(Slot&)> work);
+  // Runs `work` on each device's thread, while nothing else may read the devices' programs.
+  absl::Status ChangePrograms(absl::FunctionRef<absl::Status(LocalDevice&)> work);
   absl::Status Prepare(int number, const proto::Plan& plan);
   absl::Status Drop(const std::vector<int>& numbers);
   absl::Status Activate(int number);
   const proto::Plan& active_plan() const;
+  // Null for a device that is idle, or of another host.
+  const LocalDevice* Find(DeviceId id) const;
   // Null if the tile does not exist, or is on another host.
   JobDevice* FindHolder(const TileId& tile) const;
   std::byte* AddressOf(const TileId& tile, int64_t offset) const;
   void BeginStep(const RunOptions& run);
   absl::Status CopyFeeds(const proto::Program& program, absl::Span<const DeviceFeeds> feeds);
-  absl::Status CopyFeeds(const proto::Program& program, const Slot& slot,
+  absl::Status CopyFeeds(const proto::Program& program, const LocalDevice& local,
                          absl::Span<const std::byte> bytes);
   void StartWatchdog();
   absl::Status ReadFetches(const proto::Program& program);
-  std::string PlaceOf(const Slot& slot) const;
+  std::string PlaceOf(const LocalDevice& local) const;
 
   const Plan plan_owner_;
   const proto::Plan& plan_;
   FirstError& error_;
   const ExecutorOptions options_;
   const std::vector<DevicePlace> places_;
-  std::vector<Slot> slots_;  // In the order of their ids.
+  std::vector<LocalDevice> locals_;  // In the order of their ids.
   GroupIds group_ids_;
   std::map<int, Plan> loaded_;  // By number.
   int active_ = 0;              // The number of the plan that ran last.

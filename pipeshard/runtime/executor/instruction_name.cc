@@ -33,17 +33,17 @@ std::optional<int> StageOfTransfer(const proto::Plan& plan, const proto::MeshPro
   return std::nullopt;
 }
 
-std::vector<int> StagesOfMesh(const proto::Plan& plan, int mesh) {
+std::vector<int> StagesOfMesh(const proto::Plan& plan, MeshId mesh) {
   std::vector<int> stages;
   for (int stage = 0; stage < plan.stages_size(); ++stage) {
-    if (plan.stages(stage).mesh() == mesh) stages.push_back(stage);
+    if (MeshId(plan.stages(stage).mesh()) == mesh) stages.push_back(stage);
   }
   return stages;
 }
 
 }  // namespace
 
-std::string NameInstruction(const proto::Plan& plan, int mesh, const proto::MeshProgram& program,
+std::string NameInstruction(const proto::Plan& plan, MeshId mesh, const proto::MeshProgram& program,
                             int index) {
   const proto::Instruction& instruction = program.instructions(index);
   std::string name = Describe(plan, instruction);

@@ -96,7 +96,7 @@ Communicator& JobDevice::CommunicatorOf(int id, const std::vector<int>& devices)
   for (const int device : devices) {
     if (device == id_) spec.rank = static_cast<int>(spec.members.size());
     const int host = places_[device].host;
-    spec.members.push_back({.device = device, .host = host, .is_gpu = gpu_hosts_[host]});
+    spec.members.push_back({.device = DeviceId(device), .host = host, .is_gpu = gpu_hosts_[host]});
   }
   communicator = device_->CreateCommunicator(std::move(spec));
   return *communicator;

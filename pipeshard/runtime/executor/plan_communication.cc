@@ -6,15 +6,15 @@
 
 namespace pipeshard {
 
-int MeshCommunicatorId(const proto::Plan& plan, int first_device, proto::MeshAxes axes,
+int MeshCommunicatorId(const proto::Plan& plan, DeviceId first_device, proto::MeshAxes axes,
                        int stream) {
-  return plan.groups_size() + (first_device * proto::MeshAxes_ARRAYSIZE + axes) * kMaxStreams +
-         stream;
+  return plan.groups_size() +
+         (first_device.value() * proto::MeshAxes_ARRAYSIZE + axes) * kMaxStreams + stream;
 }
 
 int CountCommunicators(const proto::Plan& plan) {
   const int devices = std::reduce(plan.devices_per_host().begin(), plan.devices_per_host().end());
-  return MeshCommunicatorId(plan, devices, proto::NO_AXIS, 0);
+  return MeshCommunicatorId(plan, DeviceId(devices), proto::NO_AXIS, 0);
 }
 
 GroupIds::GroupIds(const proto::Plan& first) {

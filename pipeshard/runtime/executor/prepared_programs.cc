@@ -137,7 +137,7 @@ PreparedPrograms::Instruction PreparedPrograms::Prepare(const proto::MeshProgram
     prepared.entries.emplace_back();
     return prepared;
   }
-  prepared.name = NameInstruction(plan_, place_.mesh, program, index);
+  prepared.name = NameInstruction(plan_, MeshId(place_.mesh), program, index);
   if (instruction.has_run()) {
     prepared.entries = PrepareRun(instruction.run(), instruction.stream());
   } else if (instruction.has_send()) {
@@ -188,7 +188,8 @@ std::unique_ptr<Operation> PreparedPrograms::PrepareBatch(KernelRun kernels,
   std::vector<int> devices = arguments.place.GroupPositions(axes);
   for (int& device : devices) device = plan_.meshes(place_.mesh).devices(device);
   return own_
-      .CommunicatorOf(MeshCommunicatorId(own_.first_plan(), devices[0], axes, stream), devices)
+      .CommunicatorOf(MeshCommunicatorId(own_.first_plan(), DeviceId(devices[0]), axes, stream),
+                      devices)
       .Prepare(batch);
 }
 

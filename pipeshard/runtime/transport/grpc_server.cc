@@ -103,9 +103,9 @@ class GrpcServer::State : public std::enable_shared_from_this<State> {
     const std::lock_guard lock(mutex_);
     const auto found = expected_.find(id);
     if (found == expected_.end()) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("it expects nothing from device ", id.source_device, " for device ",
-                       id.target_device, "; it has not loaded this plan, or is another host"));
+      return absl::FailedPreconditionError(absl::StrCat(
+          "it expects nothing from device ", id.source_device.value(), " for device ",
+          id.target_device.value(), "; it has not loaded this plan, or is another host"));
     }
     RETURN_IF_ERROR(CheckAttempt(attempt, found->second.attempt));
     return std::move(expected_.extract(found).mapped().handler);
@@ -147,8 +147,9 @@ class GrpcServer::State : public std::enable_shared_from_this<State> {
         !grpc::SerializationTraits<proto::Chunk>::Deserialize(&stream->chunk, &first).ok()) {
       return Refuse(stream, InvalidArgument("a stream must begin by naming its channel"));
     }
-    const absl::StatusOr<StreamHandler> handler =
-        Take({first.communicator(), first.source_device(), first.target_device()}, attempt);
+    const absl::StatusOr<StreamHandler> handler = Take(
+        {first.communicator(), DeviceId(first.source_device()), DeviceId(first.target_device())},
+        attempt);
     if (!handler.ok()) return Refuse(stream, handler.status());
     stream->context.AddInitialMetadata(kAcceptedKey, "1");
     stream->reader.SendInitialMetadata(Then([stream](bool) {}));

@@ -138,8 +138,8 @@ class GrpcTransport::Outbox final : public Pipe {
     writer_->StartCall(nullptr);  // Corked, so it completes with the first write.
     proto::Chunk first;
     first.set_communicator(id_.communicator);
-    first.set_source_device(id_.source_device);
-    first.set_target_device(id_.target_device);
+    first.set_source_device(id_.source_device.value());
+    first.set_target_device(id_.target_device.value());
     Write(grpc::Slice(first.SerializeAsString()));
     writer_->ReadInitialMetadata(Next([this](bool) { return OnAnswer(); }));
   }

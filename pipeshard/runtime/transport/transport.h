@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "pipeshard/base/ids.h"
 #include "pipeshard/runtime/transport/batch.h"
 #include "pipeshard/runtime/transport/doorbell.h"
 
@@ -15,8 +16,8 @@ namespace pipeshard {
 // A channel carries untagged messages one way, in order. A full channel never holds up another.
 struct ChannelId {
   int communicator = 0;
-  int source_device = 0;
-  int target_device = 0;
+  DeviceId source_device;
+  DeviceId target_device;
 
   auto operator<=>(const ChannelId&) const = default;
 };

@@ -15,13 +15,16 @@ class SlowHostsTest : public ::testing::Test {
   // Every fourth step is timed.
   std::vector<std::string> Train(double seconds, const std::map<int, double>& compute_seconds,
                                  double step_seconds = 0.5) {
+    std::map<DeviceId, double> timed;
+    for (const auto& [device, taken] : compute_seconds) timed[DeviceId(device)] = taken;
     for (int step = 1; step <= seconds / step_seconds; ++step) {
-      hosts_.AddStep(step_seconds, step % 4 == 0 ? compute_seconds : std::map<int, double>());
+      hosts_.AddStep(step_seconds, step % 4 == 0 ? timed : std::map<DeviceId, double>());
     }
     return hosts_.TakeWarnings();
   }
 
-  SlowHosts hosts_{{{0, {0, 0.1}}, {1, {1, 0.1}}, {2, {2, 0.1}}}, {"first", "second", "third"}};
+  SlowHosts hosts_{{{DeviceId(0), {0, 0.1}}, {DeviceId(1), {1, 0.1}}, {DeviceId(2), {2, 0.1}}},
+                   {"first", "second", "third"}};
 };
 
 TEST_F(SlowHostsTest, NamesASlowHostOnceAfterTenSeconds) {
@@ -51,7 +54,7 @@ TEST_F(SlowHostsTest, SlownessThatCostsTheStepLittleIsNotNamed) {
 }
 
 TEST_F(SlowHostsTest, AHostWithMoreWorkIsNotSlow) {
-  hosts_ = SlowHosts({{0, {0, 0.3}}, {1, {1, 0.1}}}, {"first", "second"});
+  hosts_ = SlowHosts({{DeviceId(0), {0, 0.3}}, {DeviceId(1), {1, 0.1}}}, {"first", "second"});
   EXPECT_THAT(Train(100, {{0, 0.45}, {1, 0.15}}), IsEmpty());
 }
 

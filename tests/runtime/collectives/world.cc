@@ -107,7 +107,7 @@ void RunWorld(const WorldOptions& options, const std::function<void(Communicator
   World world(options, use);
   CommunicatorSpec spec;
   for (const int host : options.hosts) {
-    spec.members.push_back({static_cast<int>(spec.members.size()), host});
+    spec.members.push_back({DeviceId(static_cast<int>(spec.members.size())), host});
   }
   std::vector<Links> links;
   std::vector<Communicator> ranks;

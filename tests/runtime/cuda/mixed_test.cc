@@ -23,7 +23,7 @@ class WatchedNetwork final : public Transport {
  public:
   std::unique_ptr<ChannelEnd> OpenSender(ChannelId id, int host, Doorbell& doorbell) override {
     return std::make_unique<Sender>(inner_.OpenSender(id, host, doorbell),
-                                    sent_bytes.at(id.source_device));
+                                    sent_bytes.at(id.source_device.value()));
   }
   std::unique_ptr<ChannelEnd> OpenReceiver(ChannelId id, int host, Doorbell& doorbell) override {
     return inner_.OpenReceiver(id, host, doorbell);
@@ -86,7 +86,7 @@ class World {
     for (const char host : hosts) {
       const bool is_gpu = with_gpus && std::isupper(host) != 0;
       members_.push_back(
-          {.device = static_cast<int>(members_.size()), .host = host, .is_gpu = is_gpu});
+          {.device = DeviceId(static_cast<int>(members_.size())), .host = host, .is_gpu = is_gpu});
       if (is_gpu) gpus[host].push_back(next_gpu++);
       backends_[host] = CreateCpuBackend(cpu);
     }

@@ -106,8 +106,8 @@ using Script = std::vector<Entry>;
 void RunRank(Backend& backend, int rank, const Script& script, std::barrier<>& both,
              Outcome& outcome) {
   const std::unique_ptr<Device> device = backend.CreateDevice(rank, 3 * kBytes).value();
-  const std::vector<Member> members = {{.device = 0, .is_gpu = true},
-                                       {.device = 1, .is_gpu = true}};
+  const std::vector<Member> members = {{.device = DeviceId(0), .is_gpu = true},
+                                       {.device = DeviceId(1), .is_gpu = true}};
   const std::array streams = {&device->AddStream(2), &device->AddStream(2)};
   const std::array communicators = {device->CreateCommunicator({0, members, rank}),
                                     device->CreateCommunicator({1, members, rank})};

@@ -113,7 +113,7 @@ Communicator& RankTest::AddCommunicator(const std::vector<int>& ranks) {
   CommunicatorSpec spec = {.id = number * kMostRanks + *std::ranges::min_element(ranks)};
   for (const int rank : ranks) {
     if (rank == rank_) spec.rank = static_cast<int>(spec.members.size());
-    spec.members.push_back({.device = rank, .host = rank, .is_gpu = is_gpu_});
+    spec.members.push_back({.device = DeviceId(rank), .host = rank, .is_gpu = is_gpu_});
   }
   return *communicators_.emplace_back(device_->CreateCommunicator(spec));
 }

@@ -125,7 +125,8 @@ TEST_F(ExecutorTest, NotEvenTheFirstStepAllocates) {
     const int64_t before = allocations;
     float fetched = 0;
     for (int step = 0; step < 20; ++step) {
-      fetched = executor.Run(kTrainProgram, {{3, BytesOf(index)}}, Never).value()[0].value;
+      fetched =
+          executor.Run(kTrainProgram, {{DeviceId(3), BytesOf(index)}}, Never).value()[0].value;
     }
     EXPECT_EQ(allocations - before, 0);
     EXPECT_GT(before, 0);
@@ -140,11 +141,12 @@ TEST_F(ExecutorTest, BadDataNamesItsPlaceAndEndsEveryDevice) {
   Executor& executor = Load(plan);
   std::vector<int64_t> good = {3};
   std::vector<int64_t> bad = {4};
-  const auto result = Step(executor, {{1, BytesOf(good)}, {2, BytesOf(bad)}});
+  const auto result = Step(executor, {{DeviceId(1), BytesOf(good)}, {DeviceId(2), BytesOf(bad)}});
   EXPECT_TRUE(IsRefused(
       result,
       "host 0, device 2, mesh 1: look up, microbatch 2 (stage 1, instruction 0): 'embedding'"));
-  EXPECT_EQ(Step(executor, {{1, BytesOf(good)}, {2, BytesOf(good)}}).status(), result.status());
+  EXPECT_EQ(Step(executor, {{DeviceId(1), BytesOf(good)}, {DeviceId(2), BytesOf(good)}}).status(),
+            result.status());
   EXPECT_EQ(executor.ReadState({}, 0, BytesOf(good)), result.status());
 }
 
@@ -153,8 +155,8 @@ TEST_F(ExecutorTest, RefusesBadCalls) {
   plan.LookUp(0, kFirst);
   std::vector<int32_t> half = {0};
   EXPECT_TRUE(IsRefused(Step(Load(plan)), "needs 8 bytes of feeds and got 0"));
-  EXPECT_TRUE(IsRefused(Step(Load(plan), {{0, BytesOf(half)}}), "and got 4"));
-  EXPECT_TRUE(IsRefused(Step(Load(plan), {{1, BytesOf(half)}}), "feeds for device 1"));
+  EXPECT_TRUE(IsRefused(Step(Load(plan), {{DeviceId(0), BytesOf(half)}}), "and got 4"));
+  EXPECT_TRUE(IsRefused(Step(Load(plan), {{DeviceId(1), BytesOf(half)}}), "feeds for device 1"));
   EXPECT_TRUE(IsRefused(Load(plan).Run("infer", {}, Never), "no program 'infer'"));
   EXPECT_TRUE(IsRefused(CheckExecutorOptions(plan.Build(), {.host = 2}), "no host 2"));
   EXPECT_TRUE(IsRefused(CheckExecutorOptions(plan.Build(), {.timeout_seconds = 0}), "timeout"));

@@ -222,7 +222,7 @@ TEST_F(ExecutorTest, TimesEachDevicesShareOfTheLatestStep) {
   ASSERT_EQ(second.spans.size(), 6);
   for (int i = 0; i < 6; ++i) {
     const TracedSpan& span = second.spans[i];
-    EXPECT_EQ(std::pair(span.device, span.instruction), std::pair(i / 3, i % 3));
+    EXPECT_EQ(std::pair(span.device.value(), span.instruction), std::pair(i / 3, i % 3));
     EXPECT_GE(span.begin, i % 3 == 0 ? first.spans.back().end : second.spans[i - 1].end);
     EXPECT_GE(span.end, span.begin);
   }

@@ -100,7 +100,7 @@ class Hosts {
     return channel;
   }
 
-  std::unique_ptr<Channel> Open(ChannelId id = {0, 0, 1}, int from = 0) {
+  std::unique_ptr<Channel> Open(ChannelId id = {0, DeviceId(0), DeviceId(1)}, int from = 0) {
     auto channel = OpenUnconnected(id, from);
     EXPECT_OK(Connect());
     return channel;

@@ -70,9 +70,9 @@ TEST_P(TransportTest, AFullChannelStopsItsSenderAndNoOther) {
   const Messages large_target({kMoreThanAWindow}, 2);
   const Messages small({100'000}, 3);
   const Messages small_target({100'000}, 4);
-  const auto full = hosts_.OpenUnconnected({0, 0, 1});
-  const auto also_full = hosts_.OpenUnconnected({0, 2, 1});
-  const auto other = hosts_.Open({1, 0, 1});
+  const auto full = hosts_.OpenUnconnected({0, DeviceId(0), DeviceId(1)});
+  const auto also_full = hosts_.OpenUnconnected({0, DeviceId(2), DeviceId(1)});
+  const auto other = hosts_.Open({1, DeviceId(0), DeviceId(1)});
   full->sender.end->Start(large.batch);
   also_full->sender.end->Start(large.batch);
   for (int i = 0; i < 10; ++i) {
@@ -169,7 +169,8 @@ TEST_P(TransportTest, ManyThreadsSendBothWaysAtOnce) {
   constexpr int kChannels = 4;
   std::vector<std::unique_ptr<Channel>> channels;
   channels.reserve(kChannels);
-  for (int i = 0; i < kChannels; ++i) channels.push_back(hosts_.Open({i, 0, 1}, i % 2));
+  for (int i = 0; i < kChannels; ++i)
+    channels.push_back(hosts_.Open({i, DeviceId(0), DeviceId(1)}, i % 2));
   const auto run = [](Endpoint& endpoint, int seed, bool receives) {
     std::mt19937 random(seed);
     for (int round = 0; round < 150; ++round) {
@@ -214,7 +215,7 @@ TEST_P(TransportTest, AFinishedSendOutlivesItsEnd) {
 TEST_P(TransportTest, BothEndsMayStartBeforeTheyAreConnected) {
   const Messages sent({8}, 1);
   const Messages received({8}, 2);
-  const auto channel = hosts_.OpenUnconnected({0, 0, 1});
+  const auto channel = hosts_.OpenUnconnected({0, DeviceId(0), DeviceId(1)});
   channel->sender.end->Start(sent.batch);
   channel->receiver.end->Start(received.batch);
   ASSERT_OK(hosts_.Connect());
@@ -243,14 +244,14 @@ TEST(GrpcTransportTest, ABatchOfSmallMessagesIsOneChunk) {
 TEST(GrpcTransportTest, AStreamNeedsTheToken) {
   for (const char* token : {"", "secreT", "secret2"}) {
     Hosts hosts(kGrpc, false, token);
-    const auto channel = hosts.OpenUnconnected({0, 0, 1});
+    const auto channel = hosts.OpenUnconnected({0, DeviceId(0), DeviceId(1)});
     EXPECT_TRUE(Fails(hosts.Connect(), StatusCode::kUnauthenticated, {"host 1 at 127.0.0.1:"}));
   }
 }
 
 TEST(GrpcTransportTest, AStreamThatNobodyExpectsIsRefused) {
   Hosts hosts(kGrpc);
-  const auto channel = hosts.OpenUnconnected({0, 3, 5});
+  const auto channel = hosts.OpenUnconnected({0, DeviceId(3), DeviceId(5)});
   channel->receiver.end.reset();
   EXPECT_TRUE(Fails(hosts.Connect(), StatusCode::kFailedPrecondition,
                     {"expects nothing from device 3 for device 5"}));

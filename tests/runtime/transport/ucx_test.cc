@@ -21,8 +21,9 @@ struct Host {
   Host(TransportKind kind, int host, int socket)
       : network(CreateNetwork({.kind = kind, .host = host}).value()), addresses(2) {
     const int peer = 1 - host;
-    sender.end = network->OpenSender({0, host, peer}, peer, sender.doorbell);
-    receiver.end = network->OpenReceiver({0, peer, host}, peer, receiver.doorbell);
+    sender.end = network->OpenSender({0, DeviceId(host), DeviceId(peer)}, peer, sender.doorbell);
+    receiver.end =
+        network->OpenReceiver({0, DeviceId(peer), DeviceId(host)}, peer, receiver.doorbell);
     addresses[host] = network->address();
     PIPESHARD_CHECK(write(socket, addresses[host].data(), addresses[host].size()) > 0);
     std::array<char, 4096> bytes = {};
