@@ -5,6 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "pipeshard/base/error_lines.h"
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
@@ -91,10 +92,8 @@ absl::StatusOr<Plan> CompileForThisMachine(const ModelFlags& flags, const Compil
   if (plan.ok() || !share || !absl::StartsWith(plan.status().message(), "no plan fits in memory")) {
     return plan;
   }
-  return absl::Status(
-      plan.status().code(),
-      absl::StrCat(plan.status().message(), "\nThe limit of ", FormatBytes(*share),
-                   " is a device's share of this machine's memory; --device-memory sets another."));
+  return WithLine(plan.status(), "The limit of ", FormatBytes(*share),
+                  " is a device's share of this machine's memory; --device-memory sets another.");
 }
 
 void NoteAssumedGpus(const HardwareFlags& flags) {
@@ -154,7 +153,7 @@ absl::Status RunCommand(const std::string& plan_path, const RunFlags& flags) {
                            " is a plan of inference; give its model to `pipeshard infer`");
   }
   ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenDataFiles(flags.data));
-  return RunTraining(plan, {"the plan", plan_path}, std::move(data), flags);
+  return RunTraining(plan, plan_path, std::move(data), flags);
 }
 
 absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run_flags) {
@@ -164,8 +163,7 @@ absl::Status TrainCommand(const CompileFlags& compile_flags, const RunFlags& run
   ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenDataFiles(run_flags.data));
   ASSIGN_OR_RETURN(const Plan plan,
                    CompileToLaunch(model, compile, data.front().Shapes(), run_flags.launch));
-  return RunTraining(plan, {"the cluster file", model.hardware.cluster}, std::move(data),
-                     run_flags);
+  return RunTraining(plan, /*plan_path=*/"", std::move(data), run_flags);
 }
 
 absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags) {
@@ -177,8 +175,7 @@ absl::Status InferCommand(const ModelFlags& model_flags, const InferFlags& flags
   ASSIGN_OR_RETURN(std::vector<DataFile> data, OpenDataFiles(flags.data));
   ASSIGN_OR_RETURN(const Plan plan,
                    CompileToLaunch(model_flags, compile, data.front().Shapes(), flags.launch));
-  return RunInference(plan, {"the cluster file", model_flags.hardware.cluster}, std::move(data),
-                      flags);
+  return RunInference(plan, std::move(data), flags);
 }
 
 absl::Status WeightsCommand(const std::string& checkpoint, const std::string& path,

@@ -24,4 +24,15 @@ void AddCredentialFlags(CLI::App& command, Credentials& credentials) {
           "For mutual TLS: that certificate's key");
 }
 
+std::vector<NamedPath> CredentialFiles(const CLI::App& command) {
+  std::vector<NamedPath> files;
+  for (const std::string name : {"--token-file", "--tls-ca", "--tls-cert", "--tls-key"}) {
+    const CLI::Option* flag = command.get_option_no_throw(name);
+    if (flag != nullptr && flag->count() > 0) {
+      files.push_back({"the file of " + name, flag->results().back()});
+    }
+  }
+  return files;
+}
+
 }  // namespace pipeshard::cli

@@ -112,10 +112,6 @@ absl::Status Run(Arguments& given) {
   const HardwareFlags& hardware = given.compile.model.hardware;
   ASSIGN_OR_RETURN(given.run.launch.workers,
                    ChooseWorkers(given.workers, hardware, /*has_plan=*/true));
-  RETURN_IF_ERROR(CheckOutputsAreDistinct({{"--save", given.run.save, FileKind::kTensors},
-                                           {"--metrics", given.run.metrics},
-                                           {"--trace", given.run.launch.trace_file}},
-                                          {{"the cluster file", hardware.cluster}}, {}));
   return RunCommand(given.plan, given.run);
 }
 
@@ -206,23 +202,10 @@ absl::Status CheckNoCarriageReturn(const std::vector<std::string>& words) {
   return absl::OkStatus();
 }
 
-// The commands do not learn from which files their secrets came.
-absl::Status CheckSecretsAreKept(CLI::App& command) {
-  const auto paths_of = [&](std::initializer_list<const char*> names) {
-    std::vector<NamedPath> paths;
-    for (const char* name : names) {
-      const CLI::Option* flag = command.get_option_no_throw(name);
-      if (flag != nullptr && flag->count() > 0) paths.push_back({name, flag->results().back()});
-    }
-    return paths;
-  };
-  for (const NamedPath& secret :
-       paths_of({"--token-file", "--tls-ca", "--tls-cert", "--tls-key"})) {
-    for (const NamedPath& output : paths_of({"--save", "--metrics", "--trace"})) {
-      RETURN_IF_ERROR(CheckIsNotInput(output, {"the file of " + secret.role, secret.path}));
-    }
-  }
-  return absl::OkStatus();
+void ListOtherInputs(const CLI::App& command, Arguments& given) {
+  std::vector<NamedPath> files = CredentialFiles(command);
+  files.push_back({"the cluster file", given.compile.model.hardware.cluster});
+  given.run.other_inputs = given.infer.other_inputs = files;
 }
 
 absl::Status ParseAndRun(int argc, char** argv) {
@@ -239,7 +222,7 @@ absl::Status ParseAndRun(int argc, char** argv) {
   try {
     app.parse(argc, argv);
     for (CLI::App* command : app.get_subcommands()) {
-      RETURN_IF_ERROR(CheckSecretsAreKept(*command));
+      ListOtherInputs(*command, given);
       CarryFlagsOver(*command, given.run);
     }
   } catch (const CLI::CallForHelp&) {

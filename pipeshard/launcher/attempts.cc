@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "pipeshard/base/error_lines.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/launcher/control/failure_report.h"
@@ -85,8 +86,7 @@ void Attempts::CountRestart(const absl::Status& cause) {
 
 absl::Status Attempts::WithLimit(const absl::Status& failure) const {
   if (options_.max_restarts == 0 || has_restarts_left()) return failure;
-  return {failure.code(), absl::StrCat(failure.message(), "\n--max-restarts ",
-                                       options_.max_restarts, " is used up")};
+  return WithLine(failure, "--max-restarts ", options_.max_restarts, " is used up");
 }
 
 absl::StatusOr<Plan> Attempts::CompileFor(const Plan& last, const Cluster& remaining) {

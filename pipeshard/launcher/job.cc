@@ -74,6 +74,11 @@ absl::StatusOr<std::string> Job::SaveCheckpoint() { return running_->SaveCheckpo
 
 std::optional<SavedCheckpoint> Job::checkpoint() const { return running_->attempts().checkpoint(); }
 
+bool Job::IsSaved() const {
+  const std::optional<SavedCheckpoint> newest = checkpoint();
+  return newest && newest->step == steps();
+}
+
 absl::StatusOr<NamedTensors> Job::Weights(SavedType type) {
   NamedTensors weights;
   for (const auto& [name, saved] : TypesToSave(*running_, type)) weights[name] = Tensor(saved);

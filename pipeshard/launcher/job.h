@@ -222,6 +222,8 @@ class Job {
   absl::StatusOr<std::string> SaveCheckpoint();
   // The newest one that it has written or gone on from.
   std::optional<SavedCheckpoint> checkpoint() const;
+  // Whether that one is of its present step.
+  bool IsSaved() const;
 
   // What has ended the workers, if anything has.
   absl::Status failure() const;

@@ -3,11 +3,18 @@
 #include <algorithm>
 #include <deque>
 
+#include "pipeshard/base/error_lines.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/data/prefetcher.h"
 #include "pipeshard/launcher/running_job.h"
 
 namespace pipeshard {
+
+absl::Status CheckNotPast(const Job& job, int64_t last_step) {
+  if (job.steps() <= last_step) return absl::OkStatus();
+  return InvalidArgument("the job is at step ", job.steps(), ", past the last step, ", last_step,
+                         "; steps count from the start of training, also in a run that resumes");
+}
 
 Trainer::Trainer(Job& job, const TrainingLoop& loop)
     : job_(job),
@@ -18,10 +25,7 @@ Trainer::Trainer(Job& job, const TrainingLoop& loop)
 absl::Status Trainer::Run() {
   if (!loop_.read) return InvalidArgument("the loop has no function that reads batches");
   if (job_.failure().ok()) RETURN_IF_ERROR(job_.running_->CheckIdle());
-  if (job_.steps() > loop_.last_step) {
-    return InvalidArgument("the job is at step ", job_.steps(), ", past the last step, ",
-                           loop_.last_step);
-  }
+  RETURN_IF_ERROR(CheckNotPast(job_, loop_.last_step));
   while (true) {
     absl::Status status = RunAttempt();
     if (absl::IsUnavailable(status) && job_.MayRestart() && !ShouldStop()) {
@@ -45,7 +49,7 @@ absl::Status Trainer::RunAttempt() {
   RETURN_IF_ERROR(stop_);
   has_finished_ = true;
   if (loop_.finish) return loop_.finish();
-  return HasFolder() && !IsSaved() ? job_.SaveCheckpoint().status() : absl::OkStatus();
+  return HasFolder() && !job_.IsSaved() ? job_.SaveCheckpoint().status() : absl::OkStatus();
 }
 
 void Trainer::TakeSteps() {
@@ -110,13 +114,8 @@ bool Trainer::IsTimedSaveDue() const {
          since_save_.seconds() >= std::max(checkpoints_.every_seconds, 20 * save_seconds_);
 }
 
-bool Trainer::IsSaved() const {
-  const std::optional<SavedCheckpoint> newest = job_.checkpoint();
-  return newest && newest->step == job_.steps();
-}
-
 absl::Status Trainer::SaveUnlessRuined() {
-  if (!CanSave() || IsSaved()) return absl::OkStatus();
+  if (!CanSave() || job_.IsSaved()) return absl::OkStatus();
   if (absl::IsAborted(divergence_.CheckWeights(job_, /*is_strict=*/true))) {
     return absl::AbortedError("its loss has exploded, so it must not replace what is saved");
   }
@@ -155,8 +154,7 @@ absl::Status Trainer::Stop(const absl::Status& cause) {
   const absl::Status saved = saves ? SaveUnlessRuined() : absl::OkStatus();
   absl::Status told = job_.CanRecover() ? attempts_.WithLimit(cause) : cause;
   if (saved.ok()) return told;
-  return {told.code(), absl::StrCat(told.message(), "\nstep ", job_.steps(),
-                                    " was not saved: ", saved.message())};
+  return WithLine(told, "step ", job_.steps(), " was not saved: ", saved.message());
 }
 
 }  // namespace pipeshard

@@ -6,6 +6,9 @@
 
 namespace pipeshard {
 
+// Refuses a last step that the job has gone beyond.
+absl::Status CheckNotPast(const Job& job, int64_t last_step);
+
 // One call of Job::Train. The arguments must outlive it.
 class Trainer {
  public:
@@ -26,7 +29,6 @@ class Trainer {
   bool CanSave() const { return HasFolder() || loop_.save_progress; }
   bool SavesAfter(int64_t step) const;
   bool IsTimedSaveDue() const;
-  bool IsSaved() const;
   absl::Status SaveUnlessRuined();
   void SaveOrWarn();
 

@@ -1,5 +1,5 @@
-// The methods of proto/worker.proto. A caller and a worker name a method only by its description
-// here, so neither can give it the messages of another.
+// The methods of proto/worker.proto. Calls and logs name a method only by its description here,
+// which ties it to the types of its messages.
 #pragma once
 
 #include <string>

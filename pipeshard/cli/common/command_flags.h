@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "pipeshard/cli/common/hardware.h"
+#include "pipeshard/cli/common/outputs.h"
 #include "pipeshard/compiler/compile.h"
 #include "pipeshard/launcher/job.h"
 
@@ -55,12 +56,14 @@ struct RunFlags {
   std::string save;
   SavedType saved_type = SavedType::kFloat32;
   std::vector<std::string> resume_notes;  // On the flags that come from a checkpoint.
+  std::vector<NamedPath> other_inputs;    // The cluster file and the files of secrets.
   LaunchOptions launch;
 };
 
 struct InferFlags {
   std::vector<std::string> data;
   std::string save;
+  std::vector<NamedPath> other_inputs;  // As in RunFlags.
   LaunchOptions launch;
 };
 

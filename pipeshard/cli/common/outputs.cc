@@ -3,7 +3,9 @@
 #include <array>
 #include <filesystem>
 
+#include "absl/strings/match.h"
 #include "pipeshard/base/file.h"
+#include "pipeshard/base/file_magic.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/checkpoint/folder.h"
 
@@ -23,17 +25,15 @@ FileKind KindOfFile(const std::string& path) {
   const absl::StatusOr<InputFile> file = InputFile::Open(path);
   if (!file.ok() || file->size() < kHeadBytes) return FileKind::kOther;
   const std::string head = file->Read(0, kHeadBytes).value_or("");
-  if (head.starts_with("PSHDPLAN")) return FileKind::kPlan;
+  if (absl::StartsWith(head, kPlanMagic)) return FileKind::kPlan;
   // In safetensors, the high bytes of the header's length come before its JSON.
   const bool is_safetensors = head.ends_with(std::string_view("\0\0\0\0{\"", 6));
-  return is_safetensors || head.starts_with("\x93NUMPY") ? FileKind::kTensors : FileKind::kOther;
+  return is_safetensors || absl::StartsWith(head, kNpyMagic) ? FileKind::kTensors
+                                                             : FileKind::kOther;
 }
 
 absl::Status CheckDestroysNothing(const NamedPath& output) {
-  if (IsCheckpoint(std::filesystem::path(ResolvePath(output.path)).parent_path())) {
-    return InvalidArgument(output.role, " ", output.path, " lies inside a checkpoint, and could ",
-                           "overwrite or be deleted with it; choose another place");
-  }
+  RETURN_IF_ERROR(At(output.role, CheckOutsideCheckpoints(output.path)));
   const FileKind kind = KindOfFile(output.path);
   if (kind == FileKind::kOther || kind == output.kind) return absl::OkStatus();
   return InvalidArgument(output.role, " ", output.path, " would overwrite ",
@@ -41,13 +41,13 @@ absl::Status CheckDestroysNothing(const NamedPath& output) {
                          " with a file of another kind; choose another name");
 }
 
-}  // namespace
-
 absl::Status CheckIsNotInput(const NamedPath& output, const NamedPath& input) {
   if (input.path.empty() || !AreSameFile(output.path, input.path)) return absl::OkStatus();
   return InvalidArgument(output.role, " ", output.path, " would overwrite ", input.role,
                          "; choose another name");
 }
+
+}  // namespace
 
 absl::Status CheckOutputsAreDistinct(const std::vector<NamedPath>& outputs,
                                      std::vector<NamedPath> inputs,

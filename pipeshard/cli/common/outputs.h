@@ -16,8 +16,6 @@ struct NamedPath {
   FileKind kind = FileKind::kOther;  // Of an output.
 };
 
-absl::Status CheckIsNotInput(const NamedPath& output, const NamedPath& input);
-
 // Refuses an output that is one of the inputs or another output, under any name or link. Also one
 // that lies in a checkpoint, or that would replace a costly file with one of another kind.
 absl::Status CheckOutputsAreDistinct(const std::vector<NamedPath>& outputs,

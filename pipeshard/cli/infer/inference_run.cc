@@ -7,6 +7,7 @@
 #include "pipeshard/base/units.h"
 #include "pipeshard/cli/common/console.h"
 #include "pipeshard/cli/common/launch.h"
+#include "pipeshard/cli/common/outputs.h"
 #include "pipeshard/cli/common/progress.h"
 #include "pipeshard/cli/common/weight_notes.h"
 #include "pipeshard/launcher/data/dataset.h"
@@ -19,9 +20,9 @@
 namespace pipeshard::cli {
 namespace {
 
-absl::Status CheckOutput(const proto::Plan& plan, const NamedPath& source,
-                         const InferFlags& flags) {
-  std::vector<NamedPath> inputs = {source, {"the weights", flags.launch.weights_file}};
+absl::Status CheckOutput(const proto::Plan& plan, const InferFlags& flags) {
+  std::vector<NamedPath> inputs = flags.other_inputs;
+  inputs.push_back({"the weights", flags.launch.weights_file});
   for (const std::string& path : flags.data) inputs.push_back({"the data", path});
   return CheckOutputsAreDistinct({{"--save", flags.save, FileKind::kTensors}}, std::move(inputs),
                                  ModelFiles(plan, plan.model_path()));
@@ -84,10 +85,9 @@ absl::Status InferAll(Job& job, const proto::Plan& plan, const Dataset& dataset,
 
 }  // namespace
 
-absl::Status RunInference(const Plan& plan, const NamedPath& source, std::vector<DataFile> data,
-                          const InferFlags& flags) {
+absl::Status RunInference(const Plan& plan, std::vector<DataFile> data, const InferFlags& flags) {
   const proto::Plan& message = PlanAccess::Message(plan);
-  RETURN_IF_ERROR(CheckOutput(message, source, flags));
+  RETURN_IF_ERROR(CheckOutput(message, flags));
   ASSIGN_OR_RETURN(const Dataset dataset, Dataset::Create(std::move(data), message));
   RETURN_IF_ERROR(dataset.CheckFirstRows(dataset.batches()));
   ASSIGN_OR_RETURN(const TensorTypes types, SavedOutputs(message, dataset));

@@ -4,19 +4,13 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "pipeshard/base/error_lines.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/cli/common/console.h"
 #include "pipeshard/cli/common/interrupt.h"
 #include "pipeshard/cli/train/evaluation.h"
 
 namespace pipeshard::cli {
-namespace {
-
-absl::Status WithLine(const absl::Status& status, absl::string_view line) {
-  return {status.code(), absl::StrCat(status.message(), "\n", line)};
-}
-
-}  // namespace
 
 TrainingReport::TrainingReport(Job& job, const TrainingData& data, const RunFlags& flags,
                                WeightsOutput& weights, std::optional<MetricsFile> metrics)
@@ -90,7 +84,7 @@ absl::StatusOr<std::optional<double>> TrainingReport::Evaluate() {
 absl::Status TrainingReport::SaveResults() {
   tally_.FlushWarnings();
   absl::Status status;
-  if (HasCheckpoints() && !IsInCheckpoint()) status = job_.SaveCheckpoint().status();
+  if (HasCheckpoints() && !job_.IsSaved()) status = job_.SaveCheckpoint().status();
   std::string outcome = Outcome();
   const auto record = [&](const absl::Status& saved, const char* phrase, const std::string& path) {
     if (saved.ok()) absl::StrAppend(&outcome, phrase, path, "\n");
@@ -116,21 +110,20 @@ absl::Status TrainingReport::SaveResults() {
 
 // Unless the job's step has a checkpoint, its weights go to a spare file.
 absl::Status TrainingReport::KeepWeights(const absl::Status& cause) {
-  if (!HasOutput() || !has_updated_ || IsInCheckpoint() || !job_.failure().ok()) {
+  if (!HasOutput() || !has_updated_ || job_.IsSaved() || !job_.failure().ok()) {
     return WithWhereabouts(cause);
   }
   weights_.Release();
   const absl::Status saved = weights_.SaveSpare(job_);
   if (saved.ok()) return WithWhereabouts(cause);
-  return WithWhereabouts(
-      WithLine(cause, absl::StrCat("the weights were not saved: ", saved.message())));
+  return WithWhereabouts(WithLine(cause, "the weights were not saved: ", saved.message()));
 }
 
 absl::Status TrainingReport::WithWhereabouts(const absl::Status& cause) const {
   absl::Status told = cause;
   if (job_.checkpoint()) {
-    told = WithLine(told, absl::StrCat("step ", job_.checkpoint()->step, " is saved in ",
-                                       flags_.launch.checkpoints.folder, "; go on with --resume"));
+    told = WithLine(told, "step ", job_.checkpoint()->step, " is saved in ",
+                    flags_.launch.checkpoints.folder, "; go on with --resume");
   }
   return weights_.spare_step() ? WithLine(told, weights_.DescribeSpare()) : told;
 }
@@ -138,7 +131,7 @@ absl::Status TrainingReport::WithWhereabouts(const absl::Status& cause) const {
 std::string TrainingReport::Outcome() const {
   std::string text = tally_.ToString();
   if (held_out_loss_) absl::StrAppendFormat(&text, "Held-out loss %#.5g\n", *held_out_loss_);
-  if (IsInCheckpoint() && !job_.checkpoint()->path.empty()) {
+  if (job_.IsSaved() && !job_.checkpoint()->path.empty()) {
     absl::StrAppend(&text, "Saved the checkpoint ", job_.checkpoint()->path, "\n");
   }
   return text;

@@ -40,9 +40,6 @@ class TrainingReport {
   bool EvaluatesAfter(int64_t step) const;
   bool HasCheckpoints() const { return !flags_.launch.checkpoints.folder.empty(); }
   bool HasOutput() const { return HasCheckpoints() || !flags_.save.empty(); }
-  bool IsInCheckpoint() const {
-    return job_.checkpoint() && job_.checkpoint()->step == job_.steps();
-  }
 
   Job& job_;
   const TrainingData& data_;

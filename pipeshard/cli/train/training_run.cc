@@ -6,23 +6,27 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/cli/common/console.h"
 #include "pipeshard/cli/common/launch.h"
+#include "pipeshard/cli/common/outputs.h"
 #include "pipeshard/cli/common/weight_notes.h"
 #include "pipeshard/cli/train/earlier_outputs.h"
 #include "pipeshard/cli/train/evaluation.h"
 #include "pipeshard/cli/train/training_report.h"
 #include "pipeshard/launcher/checkpoint/settings.h"
 #include "pipeshard/launcher/tensors/model_state.h"
+#include "pipeshard/launcher/trainer.h"
 #include "pipeshard/plan/query/plan_access.h"
 #include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::cli {
 namespace {
 
-absl::Status CheckOutputs(const proto::Plan& plan, const NamedPath& source, const RunFlags& flags) {
+absl::Status CheckOutputs(const proto::Plan& plan, const std::string& plan_path,
+                          const RunFlags& flags) {
   const std::string& moved = flags.launch.model_path;
-  std::vector<NamedPath> inputs = {source,
-                                   {"the plan's model", plan.model_path()},
-                                   {"the file of --weights", flags.launch.weights_file}};
+  std::vector<NamedPath> inputs = flags.other_inputs;
+  inputs.push_back({"the plan", plan_path});
+  inputs.push_back({"the plan's model", plan.model_path()});
+  inputs.push_back({"the file of --weights", flags.launch.weights_file});
   for (const std::string& path : flags.data) inputs.push_back({"the data", path});
   for (const std::string& path : flags.eval_data) inputs.push_back({"the held-out data", path});
   RETURN_IF_ERROR(CheckOutputsAreDistinct(
@@ -75,12 +79,6 @@ absl::StatusOr<Job> LaunchFor(const Plan& plan, const Dataset& dataset, int64_t 
     ASSIGN_OR_RETURN(options.checkpoints.identity, dataset.Identity());
   }
   return LaunchAndAnnounce(plan, std::move(options));
-}
-
-absl::Status CheckNotPast(const Job& job, int64_t steps) {
-  if (job.steps() <= steps) return absl::OkStatus();
-  return InvalidArgument("the checkpoint is of step ", job.steps(), ", past the last step, ", steps,
-                         "; --steps counts from the start of training");
 }
 
 void WarnOfPlainLamb(const proto::Plan& plan, const LaunchOptions& options) {
@@ -137,10 +135,10 @@ absl::Status TrainAndSave(Job& job, const proto::Plan& plan, const TrainingData&
 
 }  // namespace
 
-absl::Status RunTraining(const Plan& plan, const NamedPath& source, std::vector<DataFile> files,
-                         const RunFlags& flags) {
+absl::Status RunTraining(const Plan& plan, const std::string& plan_path,
+                         std::vector<DataFile> files, const RunFlags& flags) {
   const proto::Plan& message = PlanAccess::Message(plan);
-  RETURN_IF_ERROR(CheckOutputs(message, source, flags));
+  RETURN_IF_ERROR(CheckOutputs(message, plan_path, flags));
   ASSIGN_OR_RETURN(const TrainingData data, MatchData(message, std::move(files), flags));
   if (data.held_out) {
     RETURN_IF_ERROR(CheckCanEvaluate(plan, *data.held_out,

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <filesystem>
 
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
@@ -45,10 +44,7 @@ absl::Status Extract(const std::string& checkpoint, const std::string& path, Sav
 
 absl::StatusOr<std::vector<std::string>> ExtractWeights(const std::string& checkpoint,
                                                         const std::string& path, SavedType type) {
-  if (IsCheckpoint(std::filesystem::path(ResolvePath(path)).parent_path())) {
-    return InvalidArgument(path, " lies inside a checkpoint, and could overwrite or be deleted ",
-                           "with it; choose another place");
-  }
+  RETURN_IF_ERROR(CheckOutsideCheckpoints(path));
   std::map<int64_t, std::string> candidates = {{0, checkpoint}};
   if (!IsCheckpoint(checkpoint)) {
     ASSIGN_OR_RETURN(candidates, ListCheckpoints(checkpoint));

@@ -126,6 +126,12 @@ absl::StatusOr<std::map<int64_t, std::string>> ListCheckpoints(const std::string
 
 bool IsCheckpoint(const std::string& folder) { return Exists(fs::path(folder) / kManifestFile); }
 
+absl::Status CheckOutsideCheckpoints(const std::string& path) {
+  if (!IsCheckpoint(fs::path(ResolvePath(path)).parent_path())) return absl::OkStatus();
+  return InvalidArgument(path, " lies inside a checkpoint, and could overwrite or be deleted ",
+                         "with it; choose another place");
+}
+
 absl::StatusOr<CheckpointFolder> CheckpointFolder::Hold(const std::string& path,
                                                         bool must_be_empty) {
   if (IsCheckpoint(path)) {

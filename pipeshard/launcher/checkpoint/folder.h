@@ -17,6 +17,8 @@ absl::StatusOr<std::map<int64_t, std::string>> ListCheckpoints(const std::string
 
 // Whether the folder is one checkpoint, and not a folder of them.
 bool IsCheckpoint(const std::string& folder);
+// Refuses to write a file into a checkpoint.
+absl::Status CheckOutsideCheckpoints(const std::string& path);
 
 class CheckpointFolder {
  public:

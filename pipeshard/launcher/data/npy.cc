@@ -11,13 +11,13 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "pipeshard/base/file_magic.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 
 namespace pipeshard {
 namespace {
 
-constexpr absl::string_view kMagic = "\x93NUMPY";
 constexpr int64_t kLengthOffset = 8;  // After the magic and two bytes of version.
 constexpr int64_t kLongestPrefix = 12;
 constexpr int64_t kMaxHeaderBytes = 64 << 10;
@@ -83,10 +83,10 @@ absl::StatusOr<StoredArray> ParseHeader(absl::string_view head, int64_t file_siz
   if (std::ssize(head) >= kLongestPrefix && absl::StartsWith(head, "PK")) {
     return InvalidArgument("it is an .npz archive; save the array alone, with numpy.save");
   }
-  if (std::ssize(head) < kLongestPrefix || !absl::StartsWith(head, kMagic)) {
+  if (std::ssize(head) < kLongestPrefix || !absl::StartsWith(head, kNpyMagic)) {
     return InvalidArgument("it is not a .npy file, or is truncated; write one with numpy.save");
   }
-  const int version = static_cast<unsigned char>(head[kMagic.size()]);
+  const int version = static_cast<unsigned char>(head[kNpyMagic.size()]);
   if (version < 1 || version > 3) {
     return InvalidArgument("it has version ", version, " of .npy, and this release reads 1 to 3");
   }

@@ -16,7 +16,7 @@
 namespace pipeshard::collectives {
 namespace {
 
-using internal::Card;
+using internal::RankInfo;
 
 struct Transports {
   LocalTransport local;
@@ -44,22 +44,22 @@ absl::Status Check(const ProcessOptions& options, const Secrets& secrets,
   return CheckListenAddress(own_address, secrets, "communicator");
 }
 
-CommunicatorSpec SpecOf(const std::vector<Card>& cards, int rank) {
+CommunicatorSpec SpecOf(const std::vector<RankInfo>& ranks, int rank) {
   CommunicatorSpec spec = {.rank = rank};
   std::map<std::pair<std::optional<int>, std::string>, int> islands;
-  for (const Card& card : cards) {
+  for (const RankInfo& info : ranks) {
     const int number = static_cast<int>(spec.members.size());
-    const auto label = std::pair(card.island, card.island ? "" : card.host);
+    const auto label = std::pair(info.island, info.island ? "" : info.host);
     spec.members.push_back(
         {DeviceId(number), number, islands.emplace(label, number).first->second});
   }
   return spec;
 }
 
-Links LinksOf(const std::shared_ptr<Transports>& transports, const std::vector<Card>& cards,
+Links LinksOf(const std::shared_ptr<Transports>& transports, const std::vector<RankInfo>& ranks,
               const ProcessOptions& options) {
-  std::vector<std::string> addresses(cards.size());
-  std::ranges::transform(cards, addresses.begin(), &Card::network_address);
+  std::vector<std::string> addresses(ranks.size());
+  std::ranges::transform(ranks, addresses.begin(), &RankInfo::network_address);
   Network* const network = transports->network.get();
   return {.local = &transports->local,
           .network = network,
@@ -70,7 +70,7 @@ Links LinksOf(const std::shared_ptr<Transports>& transports, const std::vector<C
           .owner = transports,
           .timeout_seconds = options.timeout_seconds,
           .cores_are_shared =
-              std::ranges::count(cards, cards[options.rank].host, &Card::host) > UsableCores()};
+              std::ranges::count(ranks, ranks[options.rank].host, &RankInfo::host) > UsableCores()};
 }
 
 }  // namespace
@@ -86,10 +86,10 @@ absl::StatusOr<Communicator> Communicator::Connect(const ProcessOptions& options
                                                        .host = options.rank,
                                                        .address = own_address,
                                                        .caller = {secrets}}));
-  ASSIGN_OR_RETURN(const std::vector<Card> cards,
+  ASSIGN_OR_RETURN(const std::vector<RankInfo> ranks,
                    rendezvous->Meet({host, options.island, transports->network->address()}));
-  const Links links = LinksOf(transports, cards, options);
-  Communicator communicator = Join(SpecOf(cards, options.rank), links);
+  const Links links = LinksOf(transports, ranks, options);
+  Communicator communicator = Join(SpecOf(ranks, options.rank), links);
   // After the second meeting all receivers are open, and after the barrier rank 0 may stop serving.
   absl::Status status = rendezvous->Meet({}).status();
   if (status.ok()) status = links.connect();

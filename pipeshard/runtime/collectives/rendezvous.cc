@@ -108,7 +108,7 @@ class GrpcRendezvous final : public Rendezvous {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::vector<Card>> Meet(const Card& own) override {
+  absl::StatusOr<std::vector<RankInfo>> Meet(const RankInfo& own) override {
     proto::Arrival arrival = ArrivalOf(own);
     proto::Meeting meeting;
     const absl::Status status =
@@ -119,25 +119,25 @@ class GrpcRendezvous final : public Rendezvous {
       return absl::InternalError(absl::StrCat(options_.address, " did not list every rank"));
     }
     ++round_;
-    std::vector<Card> cards;
+    std::vector<RankInfo> ranks;
     for (const proto::Arrival& each : meeting.arrivals()) {
-      cards.push_back({each.host(), each.has_island() ? std::optional(each.island()) : std::nullopt,
+      ranks.push_back({each.host(), each.has_island() ? std::optional(each.island()) : std::nullopt,
                        each.network_address()});
     }
-    return cards;
+    return ranks;
   }
 
  private:
-  proto::Arrival ArrivalOf(const Card& card) const {
+  proto::Arrival ArrivalOf(const RankInfo& info) const {
     proto::Arrival arrival;
     arrival.set_round(round_);
     arrival.set_rank(options_.rank);
     arrival.set_size(options_.size);
     arrival.set_seconds(options_.timeout_seconds);
     arrival.set_transport(static_cast<int>(options_.transport));
-    arrival.set_host(card.host);
-    if (card.island) arrival.set_island(*card.island);
-    arrival.set_network_address(card.network_address);
+    arrival.set_host(info.host);
+    if (info.island) arrival.set_island(*info.island);
+    arrival.set_network_address(info.network_address);
     return arrival;
   }
 

@@ -11,7 +11,7 @@
 namespace pipeshard::collectives::internal {
 
 // What a process tells the others about itself.
-struct Card {
+struct RankInfo {
   std::string host;
   std::optional<int> island;
   std::string network_address;
@@ -24,8 +24,8 @@ class Rendezvous {
                                                           const Secrets& secrets);
   virtual ~Rendezvous() = default;
 
-  // Returns every rank's card once all have called it as often, or names those that have not.
-  virtual absl::StatusOr<std::vector<Card>> Meet(const Card& own) = 0;
+  // Returns every rank's info once all have called it as often, or names those that have not.
+  virtual absl::StatusOr<std::vector<RankInfo>> Meet(const RankInfo& own) = 0;
 };
 
 }  // namespace pipeshard::collectives::internal
