@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "pipeshard/base/error_lines.h"
+#include "pipeshard/base/failure/error_lines.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/launcher/control/failure_report.h"

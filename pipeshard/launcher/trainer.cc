@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "pipeshard/base/error_lines.h"
+#include "pipeshard/base/failure/error_lines.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/data/prefetcher.h"
 #include "pipeshard/launcher/running_job.h"

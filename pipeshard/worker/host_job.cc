@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "pipeshard/base/clock.h"
+#include "pipeshard/base/failure/stall_detector.h"
 #include "pipeshard/base/file.h"
-#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/system/free_memory.h"
 #include "pipeshard/base/units.h"

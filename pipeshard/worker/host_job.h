@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "absl/functional/function_ref.h"
-#include "pipeshard/base/first_error.h"
+#include "pipeshard/base/failure/first_error.h"
 #include "pipeshard/proto/worker.pb.h"
 #include "pipeshard/runtime/executor/executor.h"
 #include "pipeshard/runtime/transport/grpc_server.h"

@@ -10,7 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "pipeshard/base/first_error.h"
+#include "pipeshard/base/failure/first_error.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/cli/bench/rank.h"
 #include "pipeshard/cli/common/console.h"

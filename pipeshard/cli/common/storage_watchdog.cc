@@ -6,8 +6,8 @@
 #include <mutex>
 
 #include "absl/strings/str_cat.h"
+#include "pipeshard/base/failure/stall_detector.h"
 #include "pipeshard/base/file_call.h"
-#include "pipeshard/base/stall_detector.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/cli/common/console.h"
 

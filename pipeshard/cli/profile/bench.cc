@@ -4,7 +4,7 @@
 #include <mutex>
 #include <numeric>
 
-#include "pipeshard/base/stall_detector.h"
+#include "pipeshard/base/failure/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/stopwatch.h"
 #include "pipeshard/runtime/loader/cuda_module.h"

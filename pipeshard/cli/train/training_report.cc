@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "pipeshard/base/error_lines.h"
+#include "pipeshard/base/failure/error_lines.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/cli/common/console.h"
 #include "pipeshard/cli/common/interrupt.h"

@@ -12,7 +12,7 @@
 #include <thread>
 #include <utility>
 
-#include "pipeshard/base/stall_detector.h"
+#include "pipeshard/base/failure/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/providers/worker_status.h"
 #include "pipeshard/plan/query/planned_cluster.h"

@@ -13,7 +13,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "pipeshard/base/stall_detector.h"
+#include "pipeshard/base/failure/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/process/child_process.h"
 #include "pipeshard/launcher/process/watched_process.h"

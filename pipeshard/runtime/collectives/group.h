@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "pipeshard/base/first_error.h"
+#include "pipeshard/base/failure/first_error.h"
 #include "pipeshard/runtime/collectives/monitor.h"
 #include "pipeshard/runtime/collectives/queue.h"
 #include "pipeshard/runtime/cpu/communicator.h"

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <cmath>
 
-#include "pipeshard/base/stall_detector.h"
+#include "pipeshard/base/failure/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 

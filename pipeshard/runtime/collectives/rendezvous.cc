@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "absl/strings/str_join.h"
-#include "pipeshard/base/stall_detector.h"
+#include "pipeshard/base/failure/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/proto/rendezvous.grpc.pb.h"

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "pipeshard/base/first_error.h"
+#include "pipeshard/base/failure/first_error.h"
 #include "pipeshard/base/ids.h"
 #include "pipeshard/plan/plan.h"
 #include "pipeshard/plan/query/queries.h"

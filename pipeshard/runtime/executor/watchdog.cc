@@ -3,8 +3,8 @@
 #include <chrono>
 #include <utility>
 
-#include "pipeshard/base/error_lines.h"
-#include "pipeshard/base/stall_detector.h"
+#include "pipeshard/base/failure/error_lines.h"
+#include "pipeshard/base/failure/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "pipeshard/base/first_error.h"
+#include "pipeshard/base/failure/first_error.h"
 #include "pipeshard/runtime/device.h"
 #include "pipeshard/runtime/executor/thread_team.h"
 

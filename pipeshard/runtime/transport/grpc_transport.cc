@@ -7,7 +7,7 @@
 #include <map>
 #include <optional>
 
-#include "pipeshard/base/stall_detector.h"
+#include "pipeshard/base/failure/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/proto/worker.pb.h"
 #include "pipeshard/runtime/transport/address.h"

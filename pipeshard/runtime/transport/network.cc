@@ -1,6 +1,6 @@
 #include "pipeshard/runtime/transport/network.h"
 
-#include "pipeshard/base/stall_detector.h"
+#include "pipeshard/base/failure/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/runtime/transport/grpc_transport.h"

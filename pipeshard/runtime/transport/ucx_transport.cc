@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "pipeshard/base/stall_detector.h"
+#include "pipeshard/base/failure/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/runtime/transport/ucx_channel.h"
 #include "pipeshard/runtime/transport/ucx_driver.h"

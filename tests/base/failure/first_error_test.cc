@@ -1,4 +1,4 @@
-#include "pipeshard/base/first_error.h"
+#include "pipeshard/base/failure/first_error.h"
 
 #include <gtest/gtest.h>
 

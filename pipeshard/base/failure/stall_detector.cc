@@ -1,4 +1,4 @@
-#include "pipeshard/base/stall_detector.h"
+#include "pipeshard/base/failure/stall_detector.h"
 
 #include <utility>
 
