@@ -17,7 +17,7 @@ namespace {
 
 constexpr double kAskEverySeconds = 0.5;
 constexpr double kQuietStartSeconds = 0.5;
-constexpr int kAnswerMilliseconds = 1000;
+constexpr int kPeerAnswerMilliseconds = 1000;
 // No less than the launcher needs to notice a frozen worker, which it can name better.
 constexpr double kSilenceSeconds = 7;
 // Time for which this process was suspended is not held against the others.
@@ -63,7 +63,7 @@ PeerWatch::~PeerWatch() {
   for (const Peer& peer : calls_->peers) {
     if (peer.open != nullptr) peer.open->context.TryCancel();
   }
-  while (calls_->open > 0) TakeAnswers(kAnswerMilliseconds);
+  while (calls_->open > 0) TakeAnswers(kPeerAnswerMilliseconds);
   calls_->queue.Shutdown();
 }
 
@@ -133,7 +133,7 @@ void PeerWatch::Ask(Peer& peer) {
 void PeerWatch::AskAll() {
   TakeAnswers(/*wait_milliseconds=*/0);  // Those to earlier questions are out of date.
   for (Peer& peer : calls_->peers) Ask(peer);
-  TakeAnswers(kAnswerMilliseconds);
+  TakeAnswers(kPeerAnswerMilliseconds);
 }
 
 // Returns early once no question is open. A refusal is a sign of life too.
