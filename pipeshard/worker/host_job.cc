@@ -97,8 +97,9 @@ absl::Status HostJob::FindSilentPeers(const proto::ConnectRequest& request,
                                       proto::Hosts& response) const {
   RETURN_IF_ERROR(CheckAddressCounts(request));
   const std::vector<std::string> addresses(request.addresses().begin(), request.addresses().end());
-  for (const int host : PeerWatch(addresses, host_, caller_).FindSilentHosts())
+  for (const int host : PeerWatch(addresses, host_, caller_).FindSilentHosts()) {
     response.add_hosts(host);
+  }
   return absl::OkStatus();
 }
 

@@ -363,6 +363,38 @@ TEST_P(WorkerTest, AWaitLastsAsLongAsAnotherHostWorks) {
   }
 }
 
+TEST_P(WorkerTest, CollectivesThatTimeOutNameTheMissingRankAndEndTheJob) {
+  ASSERT_OK(first_.Load(Pipeline().Serialize(), 0, 0.4));
+  ASSERT_OK(second_.Load(Pipeline().Serialize(), 1));
+  for (Host* host : {&first_, &second_}) ASSERT_OK(host->Connect({&first_, &second_}));
+  proto::PrepareCollectivesRequest request;
+  request.add_inputs("ab");
+  proto::GroupCollective& sum = *request.add_batch();
+  sum.set_kind(proto::GroupCollective::ALL_REDUCE);
+  sum.set_type("U8");
+  for (const int stage : {0, 1}) {
+    request.add_stages(stage);
+    sum.add_input_counts(2);
+  }
+  for (Host* host : {&first_, &second_}) ASSERT_OK(host->Call(&Stub::PrepareCollectives, request));
+  EXPECT_TRUE(Fails(first_.Call(&Stub::RunCollectives), StatusCode::kDeadlineExceeded,
+                    {"host 0: nothing moved", "waits for rank 1 (device 1 on host 1)"}));
+  EXPECT_TRUE(Fails(first_.Run(0).get(), StatusCode::kDeadlineExceeded, {"host 0: nothing moved"}));
+}
+
+TEST_P(WorkerTest, FindsThePeersThatDoNotAnswer) {
+  Launch(Pipeline());
+  proto::ConnectRequest request;
+  for (const Host* host : {&first_, &second_}) {
+    request.add_addresses(host->address);
+    request.add_network_addresses(host->network_address);
+  }
+  EXPECT_THAT(first_.Call(&Stub::FindSilentPeers, request).value().hosts(), testing::IsEmpty());
+  second_.worker.reset();
+  EXPECT_THAT(first_.Call(&Stub::FindSilentPeers, request).value().hosts(),
+              testing::ElementsAre(1));
+}
+
 TEST_P(WorkerTest, TwoWorkersCannotShareAPort) {
   EXPECT_TRUE(Fails(Worker::Start({first_.address, {kToken}}), StatusCode::kUnavailable,
                     {"cannot listen on " + first_.address}));
