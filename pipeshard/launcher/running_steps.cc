@@ -26,8 +26,8 @@ absl::StatusOr<Evaluation> LossIn(const std::map<std::string, float>& fetches, d
   return Evaluation{fetches.at(kLossFetch), labels != fetches.end() ? labels->second : otherwise};
 }
 
-ProgramCall CallOf(const Programs& programs, const char* name, bool continues_step = false) {
-  return {programs.plan(), *FindProgram(programs.plan(), name), programs.number, continues_step};
+ProgramCall CallOf(const Programs& programs, const char* name) {
+  return {programs.plan(), *FindProgram(programs.plan(), name), programs.number};
 }
 
 }  // namespace
@@ -111,8 +111,8 @@ absl::Status RunningJob::Submit(absl::Span<const NamedTensors> batches) {
           "fp8 trains on one batch of the plan's shape in a step, since its scales ",
           "would clip the larger gradients of a smaller batch; use bf16");
     }
-    InputValues values = attempts_->settings().ForStep(
-        programs->plan(), {step, static_cast<int>(parts.size()), &batch == &batches.back()});
+    InputValues values =
+        attempts_->settings().ForStep(programs->plan(), {step, static_cast<int>(parts.size())});
     RETURN_IF_ERROR(At("the batch", AddBatch(programs->plan(), batch, values)));
     parts.emplace_back(std::move(programs), std::move(values));
   }
@@ -124,8 +124,9 @@ absl::Status RunningJob::Submit(absl::Span<const NamedTensors> batches) {
     // A call that waits for its turn holds a thread of its worker.
     constexpr size_t kMostOpenRuns = 8;
     if (runs.size() % kMostOpenRuns == kMostOpenRuns - 1) RETURN_IF_ERROR(AwaitAllRuns());
-    runs.push_back({programs, group_->StartProgram(CallOf(*programs, kTrainProgram, !runs.empty()),
-                                                   values, absl::StrCat("step ", step))});
+    const char* program = runs.size() + 1 < parts.size() ? kAccumulateProgram : kTrainProgram;
+    runs.push_back({programs, group_->StartProgram(CallOf(*programs, program), values,
+                                                   absl::StrCat("step ", step))});
   }
   return absl::OkStatus();
 }

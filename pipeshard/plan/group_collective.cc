@@ -115,14 +115,15 @@ absl::Status CheckState(const proto::Plan& plan, absl::Span<const GroupRank> ran
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     if (!UsesInput(collective, rank)) continue;
     const DevicePlace& place = ranks[rank].place;
-    const auto location = std::ranges::find(state.locations(), place.mesh, &proto::Location::mesh);
+    const auto location =
+        std::ranges::find(state.locations(), place.mesh.value(), &proto::Location::mesh);
     if (location == state.locations().end()) {
-      return InvalidArgument("mesh ", place.mesh, " has no copy of '", state.name(), "'");
+      return InvalidArgument("mesh ", place.mesh.value(), " has no copy of '", state.name(), "'");
     }
-    const StateTile tile(state, *location, PlaceIn(plan.meshes(place.mesh), place.position));
+    const StateTile tile(state, *location, PlaceIn(MeshOf(plan, place.mesh), place.position));
     if (tile.bytes() != TypeOf(state).bytes()) {
       return InvalidArgument("rank ", rank, " holds only a tile of '", state.name(),
-                             "', which mesh ", place.mesh, " shards");
+                             "', which mesh ", place.mesh.value(), " shards");
     }
     if (InputBytes(collective, rank) != TypeOf(state).bytes()) {
       return InvalidArgument("rank ", rank, " must take all of '", state.name(), "'");

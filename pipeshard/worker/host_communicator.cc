@@ -64,7 +64,7 @@ void AddPart(const GroupCollective& whole, int rank, const Buffer& input, Buffer
 // CheckBatch has proved that the device holds all of that state.
 TileId CopyOf(const proto::Plan& plan, int state, const DevicePlace& place) {
   const auto& locations = plan.state(state).locations();
-  const auto location = std::ranges::find(locations, place.mesh, &proto::Location::mesh);
+  const auto location = std::ranges::find(locations, place.mesh.value(), &proto::Location::mesh);
   return {state, static_cast<int>(location - locations.begin()), place.position};
 }
 

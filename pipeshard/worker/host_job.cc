@@ -60,7 +60,7 @@ absl::StatusOr<std::unique_ptr<HostJob>> HostJob::Load(Plan plan, ExecutorOption
   }
   job->is_spare_ = std::ranges::none_of(
       DevicePlaces(PlanAccess::Message(plan)),
-      [&](const DevicePlace& place) { return place.host == options.host && place.mesh >= 0; });
+      [&](const DevicePlace& place) { return place.host == options.host && place.mesh.valid(); });
   options.progress_elsewhere = [&self = *job] { return self.ProgressElsewhere(); };
   ASSIGN_OR_RETURN(job->executor_, Executor::Load(std::move(plan), job->backend(), job->error_,
                                                   std::move(options)));
@@ -168,8 +168,8 @@ absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled i
     feeds.push_back({DeviceId(given.device()), AsBytes(given.data())});
   RETURN_IF_ERROR(WaitForTurn(request.sequence(), is_cancelled));
   awaited_runs_ = request.awaits_late_calls() ? request.sequence() + 1 : 0;
-  const auto fetches = executor_->Run(request.program(), feeds, BeginWait(is_cancelled),
-                                      {request.number(), request.continues_step()});
+  const auto fetches =
+      executor_->Run(request.program(), feeds, BeginWait(is_cancelled), request.number());
   for (const Fetched& fetched : fetches.value_or(absl::Span<const Fetched>())) {
     (*response.mutable_fetches())[std::string(fetched.name)] = fetched.value;
   }

@@ -48,11 +48,11 @@ class PreparedSize {
   }
 
   // For one device of the mesh.
-  double BytesOn(int mesh) const {
+  double BytesOn(MeshId mesh) const {
     double bytes = 0;
     for (const proto::Program& program : plan_.programs()) {
-      for (const proto::Instruction& instruction : program.meshes(mesh).instructions()) {
-        bytes += kEntryBytes + BytesOf(instruction, plan_.meshes(mesh).devices_size());
+      for (const proto::Instruction& instruction : MeshOf(program, mesh).instructions()) {
+        bytes += kEntryBytes + BytesOf(instruction, MeshOf(plan_, mesh).devices_size());
       }
     }
     return bytes;
@@ -81,9 +81,9 @@ class PreparedSize {
 
 absl::Status CheckHostLimits(const proto::Plan& plan, int host, int64_t free_bytes) {
   int devices = 0;
-  std::map<int, int> devices_by_mesh;
+  std::map<MeshId, int> devices_by_mesh;
   for (const DevicePlace& place : DevicePlaces(plan)) {
-    if (place.host != host || place.mesh < 0) continue;
+    if (place.host != host || !place.mesh.valid()) continue;
     ++devices;
     ++devices_by_mesh[place.mesh];
   }

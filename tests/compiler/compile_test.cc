@@ -156,7 +156,7 @@ TEST(Compile, APlanForAThousandDevicesStaysSmall) {
 
 TEST(Compile, WithoutFlagsDevicesThatCannotHelpStayIdle) {
   const proto::Plan plan = MessageOf(Compile(LinearModel(Unchanged, 2), Mesh(1, 64)));
-  EXPECT_GT(std::ranges::count(DevicePlaces(plan), -1, &DevicePlace::mesh), 0);
+  EXPECT_GT(std::ranges::count(DevicePlaces(plan), MeshId(), &DevicePlace::mesh), 0);
   EXPECT_THAT(plan.notes(), testing::Contains(testing::HasSubstr("idle")));
 }
 

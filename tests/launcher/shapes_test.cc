@@ -9,6 +9,7 @@
 #include "pipeshard/launcher/job.h"
 #include "pipeshard/plan/query/plan_access.h"
 #include "pipeshard/plan/query/plan_source.h"
+#include "pipeshard/plan/query/queries.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
 
@@ -184,6 +185,40 @@ TEST(ShapesTest, ARefusedShapeLeavesTheJobAsItWas) {
   Job gpt = LaunchGpt(2, Sgd{}, VirtualMesh::Local({}).value(), {});
   std::mt19937 random(1);
   EXPECT_TRUE(IsRefused(gpt.Step(RandomTokens(2, 9, random)), "at most seq=8"));
+}
+
+// The memory of this one grows with the square of the width.
+Graph OverPairs(const Shape& shape) {
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, shape}) * graph.Weight("w", {}, {.mean = 1});
+  const Value pairs = Reshape(x, {shape[0], shape[1], 1}) * Reshape(x, {shape[0], 1, shape[1]});
+  graph.Output("y", Reshape(Sum(pairs, {2}), shape));
+  graph.ForOtherShapes(
+      [](const std::map<std::string, Shape>& shapes) { return OverPairs(shapes.at("x")); });
+  return graph;
+}
+
+TEST(ShapesTest, ABatchThatTheMachineCannotHoldLeavesTheJobAsItWas) {
+  ASSERT_OK_AND_ASSIGN(Job job, Launch(CompileScaling(OverPairs({2, 2}))));
+  EXPECT_EQ(job.Step(Filled(2, 2, 1))->loss, 4);
+  EXPECT_TRUE(IsRefused(job.Step(Filled(1, 1 << 22, 1)), "the batch is too large"));
+  EXPECT_EQ(job.Step(Filled(1, 3, 1))->loss, 9);
+  EXPECT_EQ(job.Step(Filled(2, 2, 1))->loss, 4);
+}
+
+TEST(ShapesTest, OnlyTheLastBatchOfAStepTouchesTheOptimizer) {
+  const Training training = {BuildGpt(kShapesGpt, 4).value(), NextToken{}, AdamW{}};
+  ASSERT_OK_AND_ASSIGN(const Plan first, Compile(training, VirtualMesh::Local({}).value()));
+  const BatchForm form = {{{"input_ids", {3, 5}}}, /*accumulates=*/true};
+  ASSERT_OK_AND_ASSIGN(const Plan other,
+                       PlanAccess::Source(first)->LowerFor(PlanAccess::Message(first), form));
+  const proto::Plan& plan = PlanAccess::Message(other);
+  const auto last_task_of = [&](const char* program) {
+    const proto::Instruction& last = *FindProgram(plan, program)->meshes(0).instructions().rbegin();
+    return plan.task_sets(last.run().task_set()).name();
+  };
+  EXPECT_EQ(last_task_of(kAccumulateProgram), "accumulate");
+  EXPECT_EQ(last_task_of(kTrainProgram), "update");
 }
 
 TEST(ShapesTest, AnotherShapeMustHaveTheSameWeights) {

@@ -50,7 +50,7 @@ class Emitter {
   const Shape& operand_shape(int index) const { return types().operands[index].shape; }
   const Shape& result_shape(int index) const { return types().results[index].shape; }
   // The same elements, dense and with the given shape; copied only if they have to be.
-  Strided Dense(const Strided& source, const Shape& shape) {
+  virtual Strided Dense(const Strided& source, const Shape& shape) {
     if (source.IsDense()) return source.Reshaped(shape).value();
     const Strided copy = Allocate({source.dtype, source.shape});
     Copy(source, copy);

@@ -21,8 +21,8 @@ absl::Status CheckFeedSizes(const proto::Plan& plan) {
   const proto::Program& program = ProgramOfSteps(plan);
   std::vector<int64_t> bytes_by_host(plan.devices_per_host_size());
   for (const DevicePlace& place : DevicePlaces(plan)) {
-    if (place.mesh < 0) continue;
-    for (const proto::Feed& feed : program.meshes(place.mesh).feeds()) {
+    if (!place.mesh.valid()) continue;
+    for (const proto::Feed& feed : MeshOf(program, place.mesh).feeds()) {
       bytes_by_host[place.host] += FeedBytes(plan, feed, place.position);
       if (bytes_by_host[place.host] > kMaxCallBytes) {
         return InvalidArgument("host ", place.host, " would get more than ",
@@ -180,7 +180,6 @@ ProgramRun PhysicalMeshGroup::StartProgram(const ProgramCall& call, const InputV
   for (auto& [host, request] : requests) {
     request.set_program(call.program.name());
     request.set_number(call.number);
-    request.set_continues_step(call.continues_step);
     request.set_sequence(next_sequence_);
     request.set_awaits_late_calls(true);
     run.responses_[host] = &run.series_->Send(host, work_by_host_[host], kRunProgram, request);

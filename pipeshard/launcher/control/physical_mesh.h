@@ -66,7 +66,6 @@ struct ProgramCall {
   const proto::Plan& plan;
   const proto::Program& program;
   int number = 0;  // These two are as in RunProgramRequest.
-  bool continues_step = false;
 };
 
 // Refuses a plan whose batches are too large for the calls to its workers.

@@ -24,19 +24,20 @@ constexpr double kShareOfStep = 0.1;  // That a device must lose, to matter.
 std::map<DeviceId, PlannedDevice> PlannedComputeSeconds(const proto::Plan& plan) {
   const Cluster cluster = *PlannedCluster(plan);
   const std::vector<DevicePlace> places = DevicePlaces(plan);
-  std::map<std::pair<int, DeviceSpec>, std::map<int, double>> known;  // By mesh, then by task.
+  std::map<std::pair<MeshId, DeviceSpec>, std::map<int, double>> known;  // By mesh, then by task.
   std::map<DeviceId, PlannedDevice> planned;
   for (int device = 0; device < std::ssize(places); ++device) {
     const auto [host, mesh, position] = places[device];
-    if (mesh < 0) continue;
+    if (!mesh.valid()) continue;
     const DeviceSpec& spec = cluster.DeviceOf(host);
     std::map<int, double>& of_task = known[{mesh, spec}];
     double seconds = 0;
-    for (const proto::Instruction& instruction : ProgramOfSteps(plan).meshes(mesh).instructions()) {
+    for (const proto::Instruction& instruction :
+         MeshOf(ProgramOfSteps(plan), mesh).instructions()) {
       if (!instruction.has_run()) continue;
       const int task = TaskAt(plan.task_sets(instruction.run().task_set()), position);
       if (!of_task.contains(task)) {
-        of_task[task] = ComputeSeconds(plan.tasks(task), spec, ArenaBytes(plan.meshes(mesh)));
+        of_task[task] = ComputeSeconds(plan.tasks(task), spec, ArenaBytes(MeshOf(plan, mesh)));
       }
       seconds += of_task[task];
     }

@@ -14,9 +14,9 @@ namespace {
 bool IsInPlan(const proto::Plan& plan, const std::vector<DevicePlace>& places,
               const proto::StepTrace::Span& span) {
   if (span.device() < 0 || span.device() >= std::ssize(places)) return false;
-  const int mesh = places[span.device()].mesh;
-  return mesh >= 0 && span.instruction() >= 0 && span.first_kernel() >= 0 &&
-         span.instruction() < ProgramOfSteps(plan).meshes(mesh).instructions_size();
+  const MeshId mesh = places[span.device()].mesh;
+  return mesh.valid() && span.instruction() >= 0 && span.first_kernel() >= 0 &&
+         span.instruction() < MeshOf(ProgramOfSteps(plan), mesh).instructions_size();
 }
 
 }  // namespace

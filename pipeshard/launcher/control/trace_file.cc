@@ -120,7 +120,7 @@ class TraceWriter {
 
  private:
   const Instruction& InstructionOf(const Span& span) const {
-    return program_.meshes(places_[span.device()].mesh).instructions(span.instruction());
+    return MeshOf(program_, places_[span.device()].mesh).instructions(span.instruction());
   }
 
   // Perfetto takes 0 for the system's idle process, and wants each thread's number to be unique.
@@ -175,8 +175,8 @@ class TraceWriter {
   void NameTracks() {
     for (const auto& [device, streams] : tracks_) {
       const DevicePlace& place = places_[device];
-      const std::string name =
-          absl::StrCat("device ", device, " (mesh ", place.mesh, ", host ", place.host, ")");
+      const std::string name = absl::StrCat("device ", device, " (mesh ", place.mesh.value(),
+                                            ", host ", place.host, ")");
       Json event = {{"ph", "M"}, {"name", "process_name"}, {"pid", ProcessOf(device)}};
       event["args"]["name"] = name;
       Append(event);
@@ -206,8 +206,8 @@ class TraceWriter {
   const std::vector<DevicePlace> places_;
   AtomicFile& file_;
   const int64_t origin_;
-  std::vector<std::vector<std::string>> names_;  // By mesh and instruction.
-  std::map<int, std::set<int>> tracks_;          // The streams of each device.
+  ByMesh<std::vector<std::string>> names_;  // By mesh and instruction.
+  std::map<int, std::set<int>> tracks_;     // The streams of each device.
   std::string text_ = R"({"traceEvents":[)";
   const char* separator_ = "\n";
   int64_t written_ = 0;

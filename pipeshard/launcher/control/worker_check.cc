@@ -28,8 +28,8 @@ std::vector<HostNeeds> NeedsByHost(const proto::Plan& plan) {
   for (const DevicePlace& place : DevicePlaces(plan)) {
     HostNeeds& host = hosts[place.host];
     host.has_gpus = gpu_hosts[place.host];
-    host.device_bytes.push_back(place.mesh < 0 ? 0 : DeviceBytes(plan.meshes(place.mesh)));
-    if (place.mesh >= 0) ++host.busy_devices;
+    host.device_bytes.push_back(!place.mesh.valid() ? 0 : DeviceBytes(MeshOf(plan, place.mesh)));
+    if (place.mesh.valid()) ++host.busy_devices;
     if (!host.has_gpus) host.memory_bytes += static_cast<double>(host.device_bytes.back());
   }
   return hosts;

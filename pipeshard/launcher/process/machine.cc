@@ -34,9 +34,9 @@ MachineNeeds NeedsOf(const proto::Plan& plan) {
   auto bytes = static_cast<double>(needs.hosts * kWorkerBytes);  // The sum may overflow an integer.
   const std::vector<bool> gpu_hosts = GpuHosts(plan);
   for (const DevicePlace& place : DevicePlaces(plan)) {
-    if (place.mesh < 0) continue;
+    if (!place.mesh.valid()) continue;
     ++needs.devices;
-    if (!gpu_hosts[place.host]) bytes += static_cast<double>(ArenaBytes(plan.meshes(place.mesh)));
+    if (!gpu_hosts[place.host]) bytes += static_cast<double>(ArenaBytes(MeshOf(plan, place.mesh)));
   }
   needs.memory_bytes = static_cast<int64_t>(std::min(bytes, kMostBytes));
   return needs;

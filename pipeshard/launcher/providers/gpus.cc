@@ -79,7 +79,7 @@ absl::Status CheckFitsGpus(const proto::Plan& plan, const GpuAssignment& assignm
     const std::vector<int>& own = assignment.by_host[place.host];
     if (own.empty()) continue;
     const int gpu = own[seen[place.host]++];
-    if (place.mesh >= 0) used[gpu] += DeviceBytes(plan.meshes(place.mesh));
+    if (place.mesh.valid()) used[gpu] += DeviceBytes(MeshOf(plan, place.mesh));
     if (used[gpu] <= gpus[gpu].free_bytes) continue;
     return InvalidArgument("the plan needs at least ", FormatBytes(used[gpu]), " on GPU ", gpu,
                            " (", gpus[gpu].name, "), which has ", FormatBytes(gpus[gpu].free_bytes),

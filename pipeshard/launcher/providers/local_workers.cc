@@ -32,7 +32,7 @@ CoresByHost DivideCores(const proto::Plan& plan) {
   if (NeedsOf(plan).devices != AllowedCores()) return cores;
   int next = 0;
   for (const DevicePlace& place : DevicePlaces(plan)) {
-    if (place.mesh >= 0) cores[place.host].push_back(next++);
+    if (place.mesh.valid()) cores[place.host].push_back(next++);
   }
   return cores;
 }

@@ -30,8 +30,8 @@ NodeNeeds NeedsOfFullestNode(const proto::Plan& plan) {
   const std::vector<bool> gpu_hosts = GpuHosts(plan);
   std::vector<double> mebibytes(gpu_hosts.size(), kWorkerMebibytes);
   for (const DevicePlace& place : DevicePlaces(plan)) {
-    if (place.mesh < 0) continue;
-    const double arenas = static_cast<double>(ArenaBytes(plan.meshes(place.mesh))) / (1 << 20);
+    if (!place.mesh.valid()) continue;
+    const double arenas = static_cast<double>(ArenaBytes(MeshOf(plan, place.mesh))) / (1 << 20);
     mebibytes[place.host] += gpu_hosts[place.host] ? kMebibytesPerGpu : kArenaMargin * arenas;
   }
   NodeNeeds needs = {.mebibytes = std::llround(std::ceil(std::ranges::max(mebibytes)))};

@@ -25,8 +25,8 @@ std::map<std::pair<int, Interval>, std::vector<Holder>> FindHolders(const proto:
   std::map<std::pair<int, Interval>, std::vector<Holder>> holders;
   for (int device = 0; device < std::ssize(places); ++device) {
     const DevicePlace& place = places[device];
-    if (place.mesh < 0) continue;
-    const auto& yields = program.meshes(place.mesh).yields();
+    if (!place.mesh.valid()) continue;
+    const auto& yields = MeshOf(program, place.mesh).yields();
     for (int index = 0; index < yields.size(); ++index) {
       const Interval rows = YieldRows(plan, yields[index], place.position);
       if (rows.size() == 0) continue;

@@ -139,10 +139,11 @@ const DeviceSpec& InstructionCosts::DeviceAt(MeshId mesh, int position) const {
   return cluster_.DeviceOf(HostAt(mesh, position));
 }
 
-std::vector<int> InstructionCosts::HostsOf(absl::Span<const int> devices) const {
+std::vector<int> InstructionCosts::HostsOf(absl::Span<const MeshId> meshes) const {
   std::vector<int> hosts;
-  hosts.reserve(devices.size());
-  for (const int device : devices) hosts.push_back(host_of_[device]);
+  for (const MeshId mesh : meshes) {
+    for (const int device : MeshOf(plan_, mesh).devices()) hosts.push_back(host_of_[device]);
+  }
   return hosts;
 }
 
@@ -172,8 +173,7 @@ InstructionCost InstructionCosts::TaskCost(MeshId mesh, const proto::TaskSet& se
   Demand demand(*this);
   demand.AddCompute(mesh, compute_seconds);
   for (const auto& [axes, amount] : bytes) {
-    const proto::Mesh& devices = MeshOf(plan_, mesh);
-    const DeviceGroups groups = GroupsAlong(HostsOf(devices.devices()), devices.columns(), axes);
+    const DeviceGroups groups = GroupsAlong(HostsOf({mesh}), MeshOf(plan_, mesh).columns(), axes);
     demand.AddCollectives({mesh}, {groups, cluster_}, amount, std::max(latencies[axes], 1));
   }
   return demand.Finish();
@@ -208,8 +208,8 @@ InstructionCost InstructionCosts::TransferCost(const proto::Transfer& transfer) 
 
 InstructionCost InstructionCosts::SumCost(const proto::AllReduce& sum) const {
   Demand demand(*this);
-  demand.AddCollectives(GroupMeshes(plan_, sum.group()),
-                        {{HostsOf(GroupDevices(plan_, sum.group()))}, cluster_},
+  const std::vector<MeshId> meshes = GroupMeshes(plan_, sum.group());
+  demand.AddCollectives(meshes, {{HostsOf(meshes)}, cluster_},
                         2 * static_cast<double>(AllReduceBytes(sum)), /*phases=*/2);
   return demand.Finish();
 }

@@ -39,7 +39,7 @@ class InstructionCosts {
 
   const DeviceSpec& DeviceAt(MeshId mesh, int position) const;
   int HostAt(MeshId mesh, int position) const;
-  std::vector<int> HostsOf(absl::Span<const int> devices) const;
+  std::vector<int> HostsOf(absl::Span<const MeshId> meshes) const;  // By rank.
   InstructionCost TaskCost(MeshId mesh, const proto::TaskSet& set) const;
   InstructionCost TransferCost(const proto::Transfer& transfer) const;
   InstructionCost SumCost(const proto::AllReduce& sum) const;

@@ -20,13 +20,14 @@ constexpr int kMostLegendEntries = 16;
 std::string MeshStyle(int mesh) { return absl::StrCat("mesh", mesh % kMeshColours); }
 
 std::string DeviceHtml(const Facts& facts, int device, const DevicePlace& place) {
-  if (place.mesh < 0) {
+  if (!place.mesh.valid()) {
     return absl::StrFormat("<b class=\"idle\" title=\"device %d: idle\">-</b>", device);
   }
-  const int columns = facts.plan.meshes(place.mesh).columns();
+  const int mesh = place.mesh.value();
+  const int columns = MeshOf(facts.plan, place.mesh).columns();
   return absl::StrFormat("<b class=\"%s\" title=\"device %d: mesh %d, row %d, column %d\">%d</b>",
-                         MeshStyle(place.mesh), device, place.mesh, place.position / columns,
-                         place.position % columns, place.mesh);
+                         MeshStyle(mesh), device, mesh, place.position / columns,
+                         place.position % columns, mesh);
 }
 
 std::string MeshLegend(const Facts& facts) {

@@ -98,12 +98,12 @@ int CountDevices(const proto::Plan& plan) {
 
 std::map<std::string, int64_t> CountGpuKernels(const proto::Plan& plan) {
   const std::vector<bool> gpu_hosts = GpuHosts(plan);
-  std::set<int> counted_meshes;
+  std::set<MeshId> counted_meshes;
   std::map<int, int64_t> runs;  // By task.
   for (const DevicePlace& place : DevicePlaces(plan)) {
-    if (place.mesh < 0 || !gpu_hosts[place.host] || !counted_meshes.insert(place.mesh).second)
+    if (!place.mesh.valid() || !gpu_hosts[place.host] || !counted_meshes.insert(place.mesh).second)
       continue;
-    for (const proto::Instruction& step : ProgramOfSteps(plan).meshes(place.mesh).instructions()) {
+    for (const proto::Instruction& step : MeshOf(ProgramOfSteps(plan), place.mesh).instructions()) {
       if (step.has_run()) ++runs[TaskAt(plan.task_sets(step.run().task_set()), place.position)];
     }
   }
@@ -120,7 +120,7 @@ std::vector<int> IdleDevices(const proto::Plan& plan) {
   const std::vector<DevicePlace> places = DevicePlaces(plan);
   std::vector<int> idle;
   for (int device = 0; device < std::ssize(places); ++device) {
-    if (places[device].mesh < 0) idle.push_back(device);
+    if (!places[device].mesh.valid()) idle.push_back(device);
   }
   return idle;
 }

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "pipeshard/plan/cost/link_cost.h"
 #include "pipeshard/plan/query/mesh_place.h"
 #include "pipeshard/plan/query/programs.h"
 #include "pipeshard/plan/query/queries.h"
@@ -58,9 +59,9 @@ class TrafficCounter {
   }
 
   // A gathering or a scattering of `bytes` in all. An all-reduce is one of each.
-  void AddExchange(Traffic::Kind kind, const std::vector<int>& devices, double bytes) {
+  void AddExchange(Traffic::Kind kind, const std::vector<DeviceId>& devices, double bytes) {
     std::set<int> hosts;
-    for (int device : devices) hosts.insert(places_[device].host);
+    for (const DeviceId device : devices) hosts.insert(places_[device.value()].host);
     Traffic::Bytes& total = traffic_.by_kind[kind];
     total.inside_hosts += bytes * static_cast<double>(devices.size() - hosts.size());
     total.between_hosts += bytes * static_cast<double>(hosts.size() - 1);
@@ -74,12 +75,10 @@ class TrafficCounter {
         const proto::Collective& collective = kernel.collective();
         const proto::MeshAxes axes = collective.tiles().axes();
         if (!kernel.has_collective() || place.Rank(axes) != 0) continue;
-        std::vector<int> group = place.GroupPositions(axes);
-        for (int& member : group) member = mesh.devices(member);
         const bool gathers = collective.kind() == proto::Collective::ALL_GATHER;
         const int64_t bytes = TypeOf(gathers ? kernel.outputs(0) : kernel.inputs(0)).bytes();
-        const double phases = collective.kind() == proto::Collective::ALL_REDUCE ? 2 : 1;
-        AddExchange(KindOf(collective, for_microbatch), group,
+        const double phases = PhasesOf(collective.kind());
+        AddExchange(KindOf(collective, for_microbatch), DevicesAlong(mesh, position, axes),
                     times * phases * static_cast<double>(bytes));
       }
     }

@@ -62,9 +62,9 @@ std::vector<DevicePlace> DevicePlaces(const proto::Plan& plan) {
   for (int host = 0; host < plan.devices_per_host_size(); ++host) {
     places.insert(places.end(), plan.devices_per_host(host), DevicePlace{.host = host});
   }
-  for (int mesh = 0; mesh < plan.meshes_size(); ++mesh) {
+  for (const MeshId mesh : MeshIds(plan)) {
     int position = 0;
-    for (int device : plan.meshes(mesh).devices()) {
+    for (int device : MeshOf(plan, mesh).devices()) {
       places[device].mesh = mesh;
       places[device].position = position++;
     }
@@ -77,11 +77,18 @@ std::vector<MeshId> GroupMeshes(const proto::Plan& plan, int group) {
   return std::vector<MeshId>(meshes.begin(), meshes.end());
 }
 
-std::vector<int> GroupDevices(const proto::Plan& plan, int group) {
-  std::vector<int> devices;
-  for (int mesh : plan.groups(group).meshes()) {
-    const auto& members = plan.meshes(mesh).devices();
-    devices.insert(devices.end(), members.begin(), members.end());
+std::vector<DeviceId> GroupDevices(const proto::Plan& plan, int group) {
+  std::vector<DeviceId> devices;
+  for (const MeshId mesh : GroupMeshes(plan, group)) {
+    for (const int device : MeshOf(plan, mesh).devices()) devices.emplace_back(device);
+  }
+  return devices;
+}
+
+std::vector<DeviceId> DevicesAlong(const proto::Mesh& mesh, int position, proto::MeshAxes axes) {
+  std::vector<DeviceId> devices;
+  for (const int member : PlaceIn(mesh, position).GroupPositions(axes)) {
+    devices.emplace_back(mesh.devices(member));
   }
   return devices;
 }

@@ -119,7 +119,7 @@ const proto::Program* FindProgram(const proto::Plan& plan, absl::string_view nam
 
 struct DevicePlace {
   int host = 0;
-  int mesh = -1;  // -1 for an idle device.
+  MeshId mesh = {};  // None for an idle device.
   int position = 0;
 };
 
@@ -128,7 +128,9 @@ std::vector<DevicePlace> DevicePlaces(const proto::Plan& plan);
 
 std::vector<MeshId> GroupMeshes(const proto::Plan& plan, int group);
 // The devices of a group, by rank.
-std::vector<int> GroupDevices(const proto::Plan& plan, int group);
+std::vector<DeviceId> GroupDevices(const proto::Plan& plan, int group);
+// The same for the devices of a mesh that differ from one only along `axes`.
+std::vector<DeviceId> DevicesAlong(const proto::Mesh& mesh, int position, proto::MeshAxes axes);
 
 // "update", or "forward of stage 2".
 std::string Describe(const proto::TaskSet& set);

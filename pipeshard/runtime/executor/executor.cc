@@ -64,7 +64,7 @@ Executor::Executor(Plan plan, FirstError& error, ExecutorOptions options)
       group_ids_(plan_) {
   for (int id = 0; id < std::ssize(places_); ++id) {
     const DevicePlace& place = places_[id];
-    if (place.host == options_.host && place.mesh >= 0) locals_.push_back({DeviceId(id), place});
+    if (place.host == options_.host && place.mesh.valid()) locals_.push_back({DeviceId(id), place});
   }
   for (const proto::Program& program : plan_.programs()) fetched_.reserve(program.fetches_size());
 }
@@ -89,8 +89,7 @@ absl::Status Executor::LoadDevices(Backend& backend) {
   const bool pins = !gpu_hosts[options_.host] && options_.cores.size() == locals_.size();
   RETURN_IF_ERROR(ChangePrograms([&](LocalDevice& local) -> absl::Status {
     if (pins) KeepThreadOnCore(options_.cores[&local - locals_.data()]);
-    ASSIGN_OR_RETURN(local.own,
-                     JobDevice::Create(plan_, places_, gpu_hosts, local.id.value(), backend));
+    ASSIGN_OR_RETURN(local.own, JobDevice::Create(plan_, places_, gpu_hosts, local.id, backend));
     return absl::OkStatus();
   }));
   StartWatchdog();
@@ -124,7 +123,7 @@ absl::Status Executor::ChangePrograms(absl::FunctionRef<absl::Status(LocalDevice
 
 absl::Status Executor::Prepare(int number, const proto::Plan& plan) {
   const int64_t working_devices =
-      std::ranges::count_if(places_, [](const DevicePlace& place) { return place.mesh >= 0; });
+      std::ranges::count_if(places_, [](const DevicePlace& place) { return place.mesh.valid(); });
   const PreparedPrograms::Tracing tracing = {
       std::max<int64_t>(options_.traced_spans, 0) / working_devices,
       number == 0 && options_.traces_kernels};
@@ -155,8 +154,9 @@ absl::Status Executor::ResizeWorkspace(absl::Span<const int64_t> bytes) {
   all.reserve(loaded_.size());
   for (const auto& [number, plan] : loaded_) all.push_back(number);
   RETURN_IF_ERROR(Drop(all));
-  return ChangePrograms(
-      [&](LocalDevice& local) { return local.own->ResizeWorkspace(bytes[local.place.mesh]); });
+  return ChangePrograms([&](LocalDevice& local) {
+    return local.own->ResizeWorkspace(bytes[local.place.mesh.value()]);
+  });
 }
 
 absl::Status Executor::LoadPrograms(int number, const std::optional<Plan>& plan,
@@ -195,9 +195,9 @@ absl::Status Executor::Connect(CommunicatorKeys keys, Detector detect) {
 
 absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
                                                         absl::Span<const DeviceFeeds> feeds,
-                                                        Detector detect, const RunOptions& run) {
+                                                        Detector detect, int number) {
   RETURN_IF_ERROR(error());
-  RETURN_IF_ERROR(error_.Conclude(Activate(run.number)));
+  RETURN_IF_ERROR(error_.Conclude(Activate(number)));
   const auto& programs = active_plan().programs();
   const auto program = std::find_if(programs.begin(), programs.end(),
                                     [&](const auto& each) { return each.name() == name; });
@@ -206,10 +206,10 @@ absl::StatusOr<absl::Span<const Fetched>> Executor::Run(absl::string_view name,
   }
   RETURN_IF_ERROR(error_.Conclude(CopyFeeds(*program, feeds)));
   is_timed_ = false;
-  if (name == ProgramOfSteps(plan_).name()) BeginStep(run);
+  if (name == ProgramOfSteps(plan_).name()) BeginStep(number);
   // The closure is small enough for std::function to hold without allocating.
-  const auto work = [this, number = static_cast<int>(program - programs.begin())](int index) {
-    return locals_[index].programs.at(active_)->Run(number, is_timed_);
+  const auto work = [this, place = static_cast<int>(program - programs.begin())](int index) {
+    return locals_[index].programs.at(active_)->Run(place, is_timed_);
   };
   RETURN_IF_ERROR(watchdog_->Run(work, detect));
   RETURN_IF_ERROR(error_.Conclude(ReadFetches(*program)));
@@ -237,7 +237,7 @@ absl::Status Executor::CopyFeeds(const proto::Program& program,
 
 absl::Status Executor::CopyFeeds(const proto::Program& program, const LocalDevice& local,
                                  absl::Span<const std::byte> bytes) {
-  const auto& feeds = program.meshes(local.place.mesh).feeds();
+  const auto& feeds = MeshOf(program, local.place.mesh).feeds();
   int64_t needed = 0;
   for (const proto::Feed& feed : feeds)
     needed += FeedBytes(active_plan(), feed, local.place.position);
@@ -254,10 +254,10 @@ absl::Status Executor::CopyFeeds(const proto::Program& program, const LocalDevic
   return absl::OkStatus();
 }
 
-void Executor::BeginStep(const RunOptions& run) {
+void Executor::BeginStep(int number) {
   const std::lock_guard lock(mutex_);
-  if (!run.continues_step) ++steps_;
-  is_timed_ = run.number == 0 && steps_ % kStepsPerTimedStep == 0;
+  ++steps_;
+  is_timed_ = number == 0 && steps_ % kStepsPerTimedStep == 0;
   for (const LocalDevice& local : locals_) {
     if (local.programs.contains(0)) local.programs.at(0)->trace().Clear();
   }
@@ -286,7 +286,7 @@ absl::Status Executor::ReadFetches(const proto::Program& program) {
   for (const proto::Fetch& fetch : program.fetches()) {
     const proto::Location& at = fetch.location();
     for (const LocalDevice& local : locals_) {
-      if (local.place.mesh != at.mesh() || local.place.position != 0) continue;
+      if (local.place.mesh != MeshId(at.mesh()) || local.place.position != 0) continue;
       float& value = fetched_.emplace_back(Fetched{fetch.name()}).value;
       RETURN_IF_ERROR(
           local.own->device().CopyOut(local.programs.at(active_)->Address(at.buffer(), at.offset()),
@@ -301,7 +301,7 @@ absl::StatusOr<std::string> Executor::ReadYield(DeviceId device, int yield) cons
   if (local == nullptr) {
     return InvalidArgument("host ", options_.host, " has no working device ", device.value());
   }
-  const auto& yields = ProgramOfSteps(active_plan()).meshes(local->place.mesh).yields();
+  const auto& yields = MeshOf(ProgramOfSteps(active_plan()), local->place.mesh).yields();
   if (yield < 0 || yield >= yields.size()) {
     return InvalidArgument(PlaceOf(*local), ": there is no yield ", yield);
   }
@@ -372,7 +372,7 @@ std::set<std::string> Executor::notes() const {
 
 std::string Executor::PlaceOf(const LocalDevice& local) const {
   return absl::StrCat("host ", options_.host, ", device ", local.id.value(), ", mesh ",
-                      local.place.mesh);
+                      local.place.mesh.value());
 }
 
 }  // namespace pipeshard

@@ -62,11 +62,6 @@ struct Fetched {
   float value = 0;
 };
 
-struct RunOptions {
-  int number = 0;               // Of the plan, as for Executor::LoadPrograms.
-  bool continues_step = false;  // Whether it is a later batch of the step before it.
-};
-
 // Runs one host's part of a job's plans, with a thread for each device that is not idle. Only
 // DescribeUnfinished, progress, error and ReadTrace may be called during another call.
 class Executor {
@@ -92,10 +87,11 @@ class Executor {
 
   // Returns the fetches that lie on this host, which last until the next run. The calling thread is
   // the watchdog. The first error aborts every device, and all later calls return it too, because
-  // the hosts are then out of step and state may be half updated. A run allocates nothing.
+  // the hosts are then out of step and state may be half updated. A run allocates nothing. `number`
+  // is that of the plan, as for LoadPrograms.
   absl::StatusOr<absl::Span<const Fetched>> Run(absl::string_view program,
                                                 absl::Span<const DeviceFeeds> feeds,
-                                                Detector detect, const RunOptions& run = {});
+                                                Detector detect, int number = 0);
 
   // The seconds for which each device's kernels ran, if the latest run was timed. Every
   // few steps of the first plan are, but not the first step.
@@ -146,7 +142,7 @@ class Executor {
   // Null if the tile does not exist, or is on another host.
   JobDevice* FindHolder(const TileId& tile) const;
   std::byte* AddressOf(const TileId& tile, int64_t offset) const;
-  void BeginStep(const RunOptions& run);
+  void BeginStep(int number);
   absl::Status CopyFeeds(const proto::Program& program, absl::Span<const DeviceFeeds> feeds);
   absl::Status CopyFeeds(const proto::Program& program, const LocalDevice& local,
                          absl::Span<const std::byte> bytes);

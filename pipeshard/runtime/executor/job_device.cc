@@ -11,16 +11,16 @@ namespace pipeshard {
 absl::StatusOr<std::unique_ptr<JobDevice>> JobDevice::Create(const proto::Plan& first,
                                                              const std::vector<DevicePlace>& places,
                                                              const std::vector<bool>& gpu_hosts,
-                                                             int id, Backend& backend) {
+                                                             DeviceId id, Backend& backend) {
   std::unique_ptr<JobDevice> own(new JobDevice(first, places, gpu_hosts, id));
-  const proto::Mesh& mesh = first.meshes(places[id].mesh);
+  const proto::Mesh& mesh = MeshOf(first, own->place().mesh);
   const MemoryRegions regions = RegionsOf(mesh, mesh);
   for (const MemoryRegions::Place& buffer : regions.buffers) {
     own->state_offsets_.push_back(buffer.offset);
   }
   ASSIGN_OR_RETURN(own->least_workspace_bytes_, own->WorkspaceFor(first));
-  const auto first_of_host = std::ranges::find(places, places[id].host, &DevicePlace::host);
-  const int index = id - static_cast<int>(first_of_host - places.begin());
+  const auto first_of_host = std::ranges::find(places, own->place().host, &DevicePlace::host);
+  const int index = id.value() - static_cast<int>(first_of_host - places.begin());
   ASSIGN_OR_RETURN(own->device_, backend.CreateDevice(index, regions.state_bytes));
   RETURN_IF_ERROR(own->ResizeWorkspace(WorkspaceBytes(mesh, mesh)));
   return own;
@@ -32,7 +32,7 @@ absl::StatusOr<int64_t> JobDevice::WorkspaceFor(const proto::Plan& plan) const {
   std::map<int, int64_t> by_task;
   int64_t scratch = 0;
   for (const proto::Program& program : plan.programs()) {
-    for (const proto::Instruction& instruction : program.meshes(place().mesh).instructions()) {
+    for (const proto::Instruction& instruction : MeshOf(program, place().mesh).instructions()) {
       if (!instruction.has_run()) continue;
       const int task = TaskAt(plan.task_sets(instruction.run().task_set()), place().position);
       const auto [need, is_new] = by_task.try_emplace(task);
@@ -46,7 +46,8 @@ absl::StatusOr<int64_t> JobDevice::WorkspaceFor(const proto::Plan& plan) const {
       scratch = std::max(scratch, need->second);
     }
   }
-  return RegionsOf(plan.meshes(place().mesh), first_.meshes(place().mesh)).scratch_offset + scratch;
+  return RegionsOf(MeshOf(plan, place().mesh), MeshOf(first_, place().mesh)).scratch_offset +
+         scratch;
 }
 
 absl::Status JobDevice::ResizeWorkspace(int64_t bytes) {
@@ -63,7 +64,7 @@ absl::StatusOr<std::vector<std::byte*>> JobDevice::AddressesFor(const proto::Pla
   if (workspace_ == nullptr || needed > workspace_bytes_) {
     return InvalidArgument("the programs need a workspace of ", needed, " bytes");
   }
-  const MemoryRegions regions = RegionsOf(plan.meshes(place().mesh), first_.meshes(place().mesh));
+  const MemoryRegions regions = RegionsOf(MeshOf(plan, place().mesh), MeshOf(first_, place().mesh));
   std::vector<std::byte*> addresses;
   addresses.reserve(regions.buffers.size() + 1);
   for (const auto& [is_in_workspace, offset] : regions.buffers) {
@@ -89,14 +90,14 @@ Event& JobDevice::EventOf(int number) {
   return *event;
 }
 
-Communicator& JobDevice::CommunicatorOf(int id, const std::vector<int>& devices) {
+Communicator& JobDevice::CommunicatorOf(int id, const std::vector<DeviceId>& devices) {
   std::unique_ptr<Communicator>& communicator = communicators_[id];
   if (communicator != nullptr) return *communicator;
   CommunicatorSpec spec = {.id = id};
-  for (const int device : devices) {
+  for (const DeviceId device : devices) {
     if (device == id_) spec.rank = static_cast<int>(spec.members.size());
-    const int host = places_[device].host;
-    spec.members.push_back({.device = DeviceId(device), .host = host, .is_gpu = gpu_hosts_[host]});
+    const int host = places_[device.value()].host;
+    spec.members.push_back({.device = device, .host = host, .is_gpu = gpu_hosts_[host]});
   }
   communicator = device_->CreateCommunicator(std::move(spec));
   return *communicator;

@@ -19,10 +19,10 @@ class JobDevice {
   static absl::StatusOr<std::unique_ptr<JobDevice>> Create(const proto::Plan& first,
                                                            const std::vector<DevicePlace>& places,
                                                            const std::vector<bool>& gpu_hosts,
-                                                           int id, Backend& backend);
+                                                           DeviceId id, Backend& backend);
 
   Device& device() const { return *device_; }
-  const DevicePlace& place() const { return places_[id_]; }
+  const DevicePlace& place() const { return places_[id_.value()]; }
   const proto::Plan& first_plan() const { return first_; }
 
   // To at least what the first plan needs. Whatever was prepared for the old one must be gone.
@@ -35,14 +35,14 @@ class JobDevice {
 
   Stream& StreamOf(int number, int capacity);
   Event& EventOf(int number);
-  Communicator& CommunicatorOf(int id, const std::vector<int>& devices);
+  Communicator& CommunicatorOf(int id, const std::vector<DeviceId>& devices);
   // After a failed run, channels may still be reading an operation's list of messages. So this
   // comes before the end of the operations.
   void CloseCommunicators() { communicators_.clear(); }
 
  private:
   JobDevice(const proto::Plan& first, const std::vector<DevicePlace>& places,
-            std::vector<bool> gpu_hosts, int id)
+            std::vector<bool> gpu_hosts, DeviceId id)
       : first_(first), places_(places), gpu_hosts_(std::move(gpu_hosts)), id_(id) {}
 
   absl::StatusOr<int64_t> WorkspaceFor(const proto::Plan& plan) const;
@@ -50,7 +50,7 @@ class JobDevice {
   const proto::Plan& first_;
   const std::vector<DevicePlace>& places_;
   const std::vector<bool> gpu_hosts_;
-  const int id_;
+  const DeviceId id_;
   std::unique_ptr<Device> device_;
   std::vector<int64_t> state_offsets_;  // By buffer of the first plan.
   int64_t least_workspace_bytes_ = 0;

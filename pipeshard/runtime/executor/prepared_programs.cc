@@ -37,7 +37,7 @@ absl::StatusOr<std::unique_ptr<PreparedPrograms>> PreparedPrograms::Create(
   for (const proto::Program& program : plan.programs()) {
     Code& code = prepared->programs_.emplace_back();
     if (!is_first && program.name() == kCreateStateProgram) continue;
-    const proto::MeshProgram& own = program.meshes(device.place().mesh);
+    const proto::MeshProgram& own = MeshOf(program, device.place().mesh);
     for (int next = 0; next < own.instructions_size(); ++next) {
       code.push_back(prepared->Prepare(own, next));
     }
@@ -51,10 +51,10 @@ absl::StatusOr<std::unique_ptr<PreparedPrograms>> PreparedPrograms::Create(
 
 void PreparedPrograms::FindConstants() {
   const MemoryRegions regions =
-      RegionsOf(plan_.meshes(place_.mesh), own_.first_plan().meshes(place_.mesh));
+      RegionsOf(MeshOf(plan_, place_.mesh), MeshOf(own_.first_plan(), place_.mesh));
   for (const proto::State& state : plan_.state()) {
     for (const proto::Location& at : state.locations()) {
-      if (at.mesh() == place_.mesh && state.has_literal() && at.factors().empty() &&
+      if (MeshId(at.mesh()) == place_.mesh && state.has_literal() && at.factors().empty() &&
           regions.buffers[at.buffer()].is_in_workspace) {
         constants_.emplace_back(&state.literal(), Address(at.buffer(), at.offset()));
       }
@@ -137,7 +137,7 @@ PreparedPrograms::Instruction PreparedPrograms::Prepare(const proto::MeshProgram
     prepared.entries.emplace_back();
     return prepared;
   }
-  prepared.name = NameInstruction(plan_, MeshId(place_.mesh), program, index);
+  prepared.name = NameInstruction(plan_, place_.mesh, program, index);
   if (instruction.has_run()) {
     prepared.entries = PrepareRun(instruction.run(), instruction.stream());
   } else if (instruction.has_send()) {
@@ -165,7 +165,7 @@ std::vector<PreparedPrograms::Entry> PreparedPrograms::PrepareRun(const proto::R
 }
 
 TaskArguments PreparedPrograms::ArgumentsOf(const proto::RunTask& run) const {
-  const proto::Mesh& mesh = plan_.meshes(place_.mesh);
+  const proto::Mesh& mesh = MeshOf(plan_, place_.mesh);
   TaskArguments arguments = {.scratch = addresses_.back(),
                              .first_row = run.first_row(),
                              .place = PlaceIn(mesh, place_.position)};
@@ -185,11 +185,10 @@ std::unique_ptr<Operation> PreparedPrograms::PrepareBatch(KernelRun kernels,
     batch.push_back(CollectiveOf(*kernel, arguments.place, arguments.slots));
   }
   const proto::MeshAxes axes = kernels[0]->collective().tiles().axes();
-  std::vector<int> devices = arguments.place.GroupPositions(axes);
-  for (int& device : devices) device = plan_.meshes(place_.mesh).devices(device);
+  const std::vector<DeviceId> devices =
+      DevicesAlong(MeshOf(plan_, place_.mesh), place_.position, axes);
   return own_
-      .CommunicatorOf(MeshCommunicatorId(own_.first_plan(), DeviceId(devices[0]), axes, stream),
-                      devices)
+      .CommunicatorOf(MeshCommunicatorId(own_.first_plan(), devices[0], axes, stream), devices)
       .Prepare(batch);
 }
 
