@@ -34,13 +34,11 @@ TEST(Estimator, IsCloseToTheSimulatorForAnyCandidate) {
     const LoweredPlan lowered = planning.AnyCandidate(random);
     const double ratio =
         lowered.estimate.pipeline.estimated_seconds / lowered.plan.predicted_step_seconds();
-    printf("%d %.3f %s\n", trial, ratio,
-           lowered.estimate.pipeline.Describe(planning.chain()).c_str());
-    EXPECT_NEAR(ratio, 1, 0.2) << trial << ": "
+    EXPECT_NEAR(ratio, 1, 0.1) << trial << ": "
                                << lowered.estimate.pipeline.Describe(planning.chain());
     total_error += std::abs(ratio - 1);
   }
-  EXPECT_LT(total_error / kTrials, 0.08);
+  EXPECT_LT(total_error / kTrials, 0.04);
 }
 
 }  // namespace
