@@ -2,6 +2,7 @@
 // are issued at the same point of that walk, which gives the plan its one issue order.
 #include "pipeshard/compiler/lowering/lower.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "pipeshard/compiler/lowering/mesh_writer.h"
@@ -26,13 +27,22 @@ class ProgramWriter {
   void Run() {
     for (MeshWriter& mesh : meshes_) mesh.RunCreateState();
     AddProgram(kCreateStateProgram, /*last_round=*/-1);
-    if (step_.partition.trains) WriteProgram(kTrainProgram, rounds_.update());
-    if (rounds_.accumulates) WriteProgram(kAccumulateProgram, rounds_.accumulation());
-    WriteProgram(step_.partition.trains ? kEvaluateProgram : kInferProgram, rounds_.report());
+    if (step_.partition.trains) {
+      WriteTrainingPrograms();
+    } else {
+      WriteProgram(kInferProgram, rounds_.report());
+    }
     for (MeshWriter& mesh : meshes_) mesh.Finish(*tables_.plan().add_meshes());
   }
 
  private:
+  void WriteTrainingPrograms() {
+    WriteProgram(kTrainProgram, rounds_.update());
+    if (std::ranges::any_of(meshes_, &MeshWriter::ExceedsMemory)) return;
+    if (rounds_.accumulates) WriteProgram(kAccumulateProgram, rounds_.accumulation());
+    WriteProgram(kEvaluateProgram, rounds_.report());
+  }
+
   void AddProgram(const char* name, int last_round) {
     proto::Program& program = *tables_.plan().add_programs();
     program.set_name(name);

@@ -284,6 +284,13 @@ void MeshWriter::Locate(Address address, proto::Location& location) {
   location.set_offset(address.offset);
 }
 
+bool MeshWriter::ExceedsMemory() const {
+  int64_t bytes = code_.scratch_bytes;
+  for (const SlotId slot : slot_of_buffer_) bytes += code_.slots[slot].bytes;
+  const int64_t limit = step_.pipeline.meshes[mesh_].setting().device.memory_bytes;
+  return limit > 0 && bytes > limit;
+}
+
 void MeshWriter::Finish(proto::Mesh& mesh) {
   for (const HeldState& state : contents_.state) {
     proto::Location& location = *tables_.plan().mutable_state(state.entry)->add_locations();

@@ -43,6 +43,8 @@ class MeshWriter {
 
   // Ends the program, whose last round is given, and adds this mesh's part and fetches to it.
   void End(int last_round, proto::Program& program);
+  // Whether the buffers of the programs so far are already too much for a device.
+  bool ExceedsMemory() const;
   // Adds the mesh, and the locations of its state.
   void Finish(proto::Mesh& mesh);
 

@@ -64,6 +64,7 @@ class Cutter {
     int place = 0;
     double penalty = INFINITY;
     size_t previous = 0;
+    double burden = 0;  // Of the stage that ends here.
   };
 
   int count() const { return static_cast<int>(stages_.size()); }
@@ -97,6 +98,13 @@ class Cutter {
     return cuts.back() == costs_.end() ? cuts : std::vector<int>();
   }
 
+  // A high power ranks by the slowest stage, and still balances the others.
+  double Penalty(double seconds) const {
+    double power = std::min(seconds / scale_, 1e8);
+    for (int squarings = 0; squarings < 5; ++squarings) power *= power;
+    return power;
+  }
+
   Choice BestEndingAt(int stage, int place, const std::vector<Choice>& earlier) const {
     Choice choice = {place};
     const double out =
@@ -104,12 +112,12 @@ class Cutter {
     for (size_t i = 0; i < earlier.size() && earlier[i].place < place; ++i) {
       const double in =
           stage > 0 ? StageCosts::TransferSeconds(stages_[stage], earlier[i].place) : 0;
-      // A high power ranks by the slowest stage, and still balances the others.
-      double power = std::min(
-          (Burden(stage, earlier[i].place, place) + kExposedTraffic * (in + out)) / scale_, 1e8);
-      for (int squarings = 0; squarings < 5; ++squarings) power *= power;
-      if (earlier[i].penalty + power < choice.penalty)
-        choice = {place, earlier[i].penalty + power, i};
+      const double burden = Burden(stage, earlier[i].place, place);
+      // Two neighbours have two microbatches between them, which must also go there and back.
+      const double pace_of_pair = (earlier[i].burden + burden) / 2 + in;
+      const double penalty = earlier[i].penalty + Penalty(burden + kExposedTraffic * (in + out)) +
+                             Penalty(pace_of_pair);
+      if (penalty < choice.penalty) choice = {place, penalty, i, burden};
     }
     return choice;
   }

@@ -90,8 +90,8 @@ struct Line {
     }
   }
 
-  void AddTo(std::vector<double>& sums) const {
-    for (int64_t i = 0; i < std::ssize(sums); ++i) sums[i] += first[i * stride];
+  void AddTo(std::vector<double>& sums, int64_t offset = 0) const {
+    for (int64_t i = 0; i < std::ssize(sums); ++i) sums[i] += first[offset + i * stride];
   }
 
   const double* first;
@@ -158,17 +158,37 @@ Term Elimination::Combine(int variable, std::vector<Term> terms) {
   return {entry->second, std::move(scope)};
 }
 
+// Works on a row of the result at a time, along the last variable that stays. What does not change
+// along the row is added once, and if that is infinite the row is not looked at.
 Elimination::Table Elimination::Run(const Step& step, const std::vector<Table>& tables) {
-  const int last = static_cast<int>(step.sizes.size()) - 1;
+  const int removed = static_cast<int>(step.sizes.size()) - 1;
+  const int along = removed - 1;
+  const int64_t width = along < 0 ? 1 : step.sizes[along];
   Table result;
   std::vector<int> values(step.sizes.size());
-  std::vector<double> sums(step.sizes[last]);
+  std::vector<double> fixed(step.sizes[removed]);
+  std::vector<double> row(width);
+  std::vector<std::pair<Line, int64_t>> varying;  // Along the row, and the stride of the removed.
   for (int carry = 0; carry >= 0;) {
-    std::ranges::fill(sums, 0);
-    for (const Term& term : step.terms)
-      Line(term, tables[term.table], last, step.sizes, values).AddTo(sums);
-    result.push_back(std::ranges::min(sums));
-    for (carry = last - 1; carry >= 0 && ++values[carry] == step.sizes[carry]; --carry)
+    std::ranges::fill(fixed, 0);
+    varying.clear();
+    for (const Term& term : step.terms) {
+      const Line across(term, tables[term.table], removed, step.sizes, values);
+      const Line line(term, tables[term.table], along, step.sizes, values);
+      if (line.stride == 0) {
+        across.AddTo(fixed);
+      } else {
+        varying.emplace_back(line, across.stride);
+      }
+    }
+    const auto least = result.insert(result.end(), width, INFINITY);
+    for (int64_t choice = 0; choice < std::ssize(fixed); ++choice) {
+      if (std::isinf(fixed[choice])) continue;
+      std::ranges::fill(row, fixed[choice]);
+      for (const auto& [line, stride] : varying) line.AddTo(row, choice * stride);
+      for (int64_t i = 0; i < width; ++i) least[i] = std::min(least[i], row[i]);
+    }
+    for (carry = along - 1; carry >= 0 && ++values[carry] == step.sizes[carry]; --carry)
       values[carry] = 0;
   }
   return result;
