@@ -6,6 +6,7 @@ import re
 import resource
 import shutil
 import signal
+import socket
 
 from support import (
     CASES,
@@ -190,16 +191,25 @@ class DivergenceTest(ProgramTest):
 
 
 class MistypedOutputTest(KeepingTest):
+    def test_no_output_replaces_a_secret_or_the_cluster_file(self):
+        port = self.enterContext(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+        (self.folder / "lab").write_text(f'hosts {{ address: "127.0.0.1:{port}"  devices: 1 }}')
+        (self.folder / "token").write_text("a-token-of-ample-length")
+        self.call("compile", TINY_GPT, "--cluster", "lab", "-o", "plan")
+        daemons = ["--data", self.book, "--cluster", "lab", "--token-file", "token"]
+        for command in (["train", TINY_GPT], ["run", "plan"], ["infer", TINY_GPT]):
+            for name, role in (("token", "the file of --token-file"), ("lab", "the cluster file")):
+                with self.subTest(command[0], output=name):
+                    self.assert_refused([*command, *daemons, "--save", name], f"overwrite {role}")
+
     def test_no_output_destroys_a_file_of_another_kind(self):
         self.call(*self.train, "--steps", 1, "--save", "good", "--checkpoint", "saved")
-        (self.folder / "token").write_text("a-token-of-ample-length")
         (self.folder / "other.onnx").write_text("a model")
         files = {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}
         for flags, words in [
             (["--metrics", "good"], "would overwrite tensors"),
             (["--trace", "good"], "would overwrite tensors"),
             (["--save", "other.onnx"], "would overwrite a model"),
-            (["--token-file", "token", "--save", "token"], "the file of --token-file"),
             (["--save", "saved/step-00000001/host-0.safetensors"], "inside a checkpoint"),
             (["--checkpoint", "--resume"], "looks like a flag"),
         ]:
