@@ -33,7 +33,7 @@ class WorkerClient {
   // live until then. `series` is for `pipeshard status`, and may be empty.
   template <typename Request, typename Response>
   Canceller Start(int host, Method<Request, Response> method, const Request& request,
-                  Response& response, OnEnd on_end, const std::string& series) {
+                  Response& response, OnEnd&& on_end, const std::string& series) {
     return StartCall(host, method.path(), request, response, std::move(on_end), series);
   }
 
