@@ -34,13 +34,16 @@ double CountElements(const Shapes& shapes) {
 absl::StatusOr<Graph> ModelFor(const Graph& model, const Shapes& shapes) {
   if (shapes == InputShapesOf(model)) return model;
   const ModuleTables& tables = ModuleOf(model).tables();
-  if (!tables.builder) return InvalidArgument("for other shapes, see Graph::ForOtherShapes");
+  if (!tables.builder)
+    return InvalidArgument("the model takes one shape; for others, see Graph::ForOtherShapes");
   ASSIGN_OR_RETURN(const Graph other, tables.builder(shapes));
   RETURN_IF_ERROR(other.status());
   if (ModuleOf(other).tables().model_fingerprint != tables.model_fingerprint) {
     return InvalidArgument(tables.model_path, " has changed since the plan was compiled");
   }
-  if (InputShapesOf(other) != shapes) return InvalidArgument("the model has no such shape");
+  if (InputShapesOf(other) != shapes)
+    return InvalidArgument(
+        "the model, built again for this batch, has other inputs than the batch");
   return other;
 }
 

@@ -112,6 +112,7 @@ using Recompiler = std::function<absl::StatusOr<Plan>(const Cluster& remaining)>
 struct Evaluation {
   double loss = 0;
   // Its weight in a mean over batches: the labels that were not ignored, or else the rows.
+  // Under MeanSquaredError, a row that is twice as long as the plan's counts twice.
   double count = 0;
 };
 
@@ -127,7 +128,7 @@ struct StepResult {
 };
 
 // What Job::Train does. Steps count from 1, and a restart repeats those since the last checkpoint.
-// An error from one of the functions ends the loop.
+// An error from one of the functions ends the loop, once `after_step` has heard of the open steps.
 struct TrainingLoop {
   int64_t last_step = 0;
   // The batches of a step. It runs on a thread of its own, a few steps ahead.
@@ -182,7 +183,7 @@ class Job {
   absl::StatusOr<StepResult> Step(const NamedTensors& batch);
 
   // One update from the gradients of all the batches. The loss is their mean, in which each counts
-  // by its labels, or without any by its rows. It takes one more copy of the gradients.
+  // as Evaluation::count says. It takes one more copy of the gradients.
   absl::StatusOr<StepResult> StepOver(absl::Span<const NamedTensors> batches);
 
   // Step in two halves, so that the next batch travels while this one runs. Submit copies the
@@ -191,7 +192,8 @@ class Job {
   absl::Status SubmitOver(absl::Span<const NamedTensors> batches);
   absl::StatusOr<StepResult> Wait();
 
-  // For the steps that are submitted from now on. Checkpoints do not store them.
+  // For the steps that are submitted from now on. Checkpoints store them, and recovering or
+  // resuming takes them back to that step's.
   absl::Status SetNumbers(int group, const OptimizerNumbers& numbers);
 
   // Takes the steps from steps() on, one sent ahead, with checkpoints and restarts. If it has to

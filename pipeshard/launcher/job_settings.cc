@@ -83,7 +83,7 @@ absl::Status JobSettings::SetNumbers(const proto::Plan& plan, int group,
   if (!known.contains(ForGroup(kLearningRateSetting, group))) {
     return InvalidArgument("the plan has no group ", group, " of parameters");
   }
-  Settings changed = given_;
+  Settings changed = numbers_;
   for (const auto& [setting, name, value] :
        {std::tuple(kLearningRateSetting, "lr", numbers.lr),
         std::tuple(kWeightDecaySetting, "weight_decay", numbers.weight_decay),
@@ -97,16 +97,27 @@ absl::Status JobSettings::SetNumbers(const proto::Plan& plan, int group,
     }
     ASSIGN_OR_RETURN(changed[ForGroup(setting, group)], SettingFor(setting, name, *value));
   }
-  given_ = std::move(changed);
+  numbers_ = std::move(changed);
   return absl::OkStatus();
 }
 
+void JobSettings::Rewind(int64_t steps, Settings stored) {
+  const bool is_known = first_step_ && first_step_->first == steps;
+  numbers_ = is_known ? first_step_->second : std::move(stored);
+}
+
+Settings JobSettings::Complete(const proto::Plan& plan) const {
+  Settings settings = numbers_;
+  settings.insert(given_.begin(), given_.end());
+  return CompleteSettings(plan, std::move(settings));
+}
+
 double JobSettings::RateOf(const proto::Plan& plan, int64_t step) const {
-  return CompleteSettings(plan, given_)[kLearningRateSetting] * ShareOfRate(schedule_, step - 1);
+  return Complete(plan)[kLearningRateSetting] * ShareOfRate(schedule_, step - 1);
 }
 
 InputValues JobSettings::ForStep(const proto::Plan& plan, const BatchOfStep& batch) const {
-  Settings settings = CompleteSettings(plan, given_);
+  Settings settings = Complete(plan);
   for (int group = 0; settings.contains(ForGroup(kLearningRateSetting, group)); ++group) {
     settings[ForGroup(kLearningRateSetting, group)] *= ShareOfRate(schedule_, batch.step - 1);
   }
@@ -122,7 +133,7 @@ InputValues JobSettings::ForStep(const proto::Plan& plan, const BatchOfStep& bat
 }
 
 InputValues JobSettings::WithoutTraining(const proto::Plan& plan, int64_t steps) const {
-  Settings settings = CompleteSettings(plan, given_);
+  Settings settings = Complete(plan);
   settings[kStepSetting] = static_cast<double>(steps);
   settings[kTrainingSetting] = 0;
   return SettingValues(plan, settings);

@@ -18,6 +18,13 @@ class JobSettings {
 
   // A refusal changes nothing.
   absl::Status SetNumbers(const proto::Plan& plan, int group, const OptimizerNumbers& numbers);
+  // All that were set so, for a checkpoint.
+  const Settings& numbers() const { return numbers_; }
+  // For the first step from a checkpoint, or from the start, after `steps` others. Its numbers may
+  // have been set since the checkpoint was written.
+  void NoteFirstStep(int64_t steps) { first_step_ = {steps, numbers_}; }
+  // Goes back to the numbers that the step after `steps` had. `stored` are the checkpoint's.
+  void Rewind(int64_t steps, Settings stored);
 
   double RateOf(const proto::Plan& plan, int64_t step) const;  // Of group 0.
   InputValues ForStep(const proto::Plan& plan, const BatchOfStep& batch) const;
@@ -28,8 +35,12 @@ class JobSettings {
   JobSettings(Settings given, RateSchedule schedule)
       : given_(std::move(given)), schedule_(schedule) {}
 
-  Settings given_;
+  Settings Complete(const proto::Plan& plan) const;
+
+  Settings given_;  // At the launch.
   RateSchedule schedule_;
+  Settings numbers_;
+  std::optional<std::pair<int64_t, Settings>> first_step_;
 };
 
 // What a batch of the plan counts for in a mean over batches, if its labels are not counted.

@@ -79,15 +79,17 @@ absl::Status RunningJob::StartWorkers() {
     trace_.emplace(std::move(trace));
   }
   RETURN_IF_ERROR(CreateState());
-  if (!checkpointer_) return state_.Upload(*group_, /*restored=*/{});
-  ASSIGN_OR_RETURN(const Checkpointer::Restored restored,
-                   checkpointer_->Restore(*group_, [this] { return CreateState(); }));
+  Checkpointer::Restored restored;
+  if (checkpointer_) {
+    ASSIGN_OR_RETURN(restored, checkpointer_->Restore(*group_, [this] { return CreateState(); }));
+    for (const std::string& note : checkpointer_->notes()) notes_.push_back(note);
+  }
   position_ = restored.position;
+  attempts_->settings().Rewind(position_.steps, std::move(restored.numbers));
   std::optional<SavedCheckpoint>& newest = attempts_->checkpoint();
   if (!newest || newest->step != position_.steps) newest = SavedCheckpoint{position_.steps};
   if (position_.steps == 0) newest.reset();
   if (trace_) trace_->StartAfter(position_.steps);
-  for (const std::string& note : checkpointer_->notes()) notes_.push_back(note);
   return state_.Upload(*group_, restored.states);
 }
 
@@ -124,13 +126,15 @@ absl::StatusOr<std::shared_ptr<RunningJob>> RunningJob::CreateNext(const Recompi
 absl::Status RunningJob::CheckIdle() const {
   RETURN_IF_ERROR(failure_);
   if (pending_.empty()) return absl::OkStatus();
-  return absl::FailedPreconditionError("a step is still open; call Wait for each Submit first");
+  return absl::FailedPreconditionError(
+      "a step is still open; call Wait for each Submit first, or under Train use pauses_after");
 }
 
 absl::StatusOr<std::string> RunningJob::SaveCheckpoint() {
   RETURN_IF_ERROR(CheckIdle());
   if (!checkpointer_) return InvalidArgument("the job was launched without a checkpoint folder");
-  absl::StatusOr<std::string> path = checkpointer_->Save(*group_, state_, position_);
+  absl::StatusOr<std::string> path =
+      checkpointer_->Save(*group_, state_, position_, attempts_->settings().numbers());
   if (path.ok()) attempts_->checkpoint() = {position_.steps, *path};
   return absl::IsDataLoss(path.status()) ? path : FailUnlessOk(path);
 }

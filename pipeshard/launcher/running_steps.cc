@@ -45,7 +45,7 @@ absl::Status RunningJob::CheckPending(const char* program) const {
   return absl::OkStatus();
 }
 
-// A refusal says first how the batch differs from the plan's, and then why that matters.
+// A refusal gives its cause, and then how the batch differs from the plan's.
 absl::StatusOr<SharedPrograms> RunningJob::ProgramsFor(const NamedTensors& batch,
                                                        bool accumulates) {
   BatchForm form = FormOf(plan_, batch);
@@ -54,8 +54,9 @@ absl::StatusOr<SharedPrograms> RunningJob::ProgramsFor(const NamedTensors& batch
   if (!absl::IsInvalidArgument(programs.status())) return programs;
   InputValues ignored(plan_.inputs_size());
   const absl::Status mismatch = AddBatch(plan_, batch, ignored);
-  return InvalidArgument("the batch: ", mismatch.message(), mismatch.ok() ? "" : "; ",
-                         programs.status().message());
+  if (mismatch.ok()) return programs.status();
+  return InvalidArgument(programs.status().message(), "; for the plan's own shape, ",
+                         mismatch.message());
 }
 
 bool RunningJob::LacksOnlyRows(const NamedTensors& batch) const {
@@ -105,7 +106,10 @@ absl::Status RunningJob::Submit(absl::Span<const NamedTensors> batches) {
   const int64_t step = NextStep();
   std::vector<std::pair<SharedPrograms, InputValues>> parts;
   for (const NamedTensors& batch : batches) {
-    ASSIGN_OR_RETURN(SharedPrograms programs, ProgramsFor(batch, batches.size() > 1));
+    const std::string name = batches.size() == 1
+                                 ? "the batch"
+                                 : absl::StrCat("batch ", parts.size() + 1, " of ", batches.size());
+    ASSIGN_OR_RETURN(SharedPrograms programs, At(name, ProgramsFor(batch, batches.size() > 1)));
     if (programs->number != 0 && plan_.precision() == "fp8") {
       return InvalidArgument(
           "fp8 trains on one batch of the plan's shape in a step, since its scales ",
@@ -113,10 +117,12 @@ absl::Status RunningJob::Submit(absl::Span<const NamedTensors> batches) {
     }
     InputValues values =
         attempts_->settings().ForStep(programs->plan(), {step, static_cast<int>(parts.size())});
-    RETURN_IF_ERROR(At("the batch", AddBatch(programs->plan(), batch, values)));
+    RETURN_IF_ERROR(At(name, AddBatch(programs->plan(), batch, values)));
     parts.emplace_back(std::move(programs), std::move(values));
   }
   for (const auto& [programs, values] : parts) RETURN_IF_ERROR(MakeRoomFor(*programs));
+  const std::optional<SavedCheckpoint>& newest = attempts_->checkpoint();
+  if (step - 1 == (newest ? newest->step : 0)) attempts_->settings().NoteFirstStep(step - 1);
   pending_.push_back({.lr = attempts_->settings().RateOf(plan_, step)});
   for (const auto& [programs, values] : parts) {
     RETURN_IF_ERROR(Load(*programs));
@@ -188,7 +194,8 @@ absl::Status RunningJob::CountNonFinite(const StepResult& result) {
 absl::StatusOr<Evaluation> RunningJob::Evaluate(const NamedTensors& batch) {
   RETURN_IF_ERROR(CheckCan(kEvaluateProgram));
   RETURN_IF_ERROR(CheckIdle());
-  const absl::StatusOr<SharedPrograms> programs = ProgramsFor(batch, /*accumulates=*/false);
+  const absl::StatusOr<SharedPrograms> programs =
+      At("the batch", ProgramsFor(batch, /*accumulates=*/false));
   if (programs.ok()) return EvaluateWith(**programs, batch);
   if (!LacksOnlyRows(batch) || plan_.needs_whole_batches()) return programs.status();
   return EvaluateByFilling(plan_, batch, [this](const NamedTensors& filled) {
@@ -204,12 +211,13 @@ absl::StatusOr<Evaluation> RunningJob::EvaluateWith(const Programs& programs,
   absl::StatusOr<Fetches> answer =
       group_->StartProgram(CallOf(programs, kEvaluateProgram), values, "evaluation").Wait();
   ASSIGN_OR_RETURN(const Fetches fetches, FailUnlessOk(std::move(answer)));
-  return FailUnlessOk(LossIn(fetches, static_cast<double>(programs.plan().batch())));
+  const double weight_of_a_row = WeightOfBatch(plan_) / static_cast<double>(plan_.batch());
+  return FailUnlessOk(LossIn(fetches, WeightOfBatch(programs.plan()) / weight_of_a_row));
 }
 
 absl::Status RunningJob::SubmitInference(const NamedTensors& batch) {
   RETURN_IF_ERROR(CheckCan(kInferProgram));
-  absl::StatusOr<SharedPrograms> found = ProgramsFor(batch, /*accumulates=*/false);
+  absl::StatusOr<SharedPrograms> found = At("the batch", ProgramsFor(batch, /*accumulates=*/false));
   if (!found.ok() && LacksOnlyRows(batch)) found = programs_.first();
   ASSIGN_OR_RETURN(const SharedPrograms programs, std::move(found));
   InputValues values = attempts_->settings().WithoutTraining(programs->plan(), /*steps=*/0);

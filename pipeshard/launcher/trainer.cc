@@ -60,7 +60,10 @@ void Trainer::TakeSteps() {
   const auto submit = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(std::vector<NamedTensors> batches, prefetcher.Next());
     if (loop_.before_step) RETURN_IF_ERROR(loop_.before_step(submitted() + 1));
-    RETURN_IF_ERROR(job_.SubmitOver(batches));
+    const absl::Status status = job_.SubmitOver(batches);
+    if (absl::IsInvalidArgument(status) && job_.failure().ok())
+      return At(absl::StrCat("step ", submitted() + 1), status);
+    RETURN_IF_ERROR(status);
     open.push_back(std::move(batches));
     return absl::OkStatus();
   };
@@ -88,7 +91,7 @@ bool Trainer::MaySubmit(int64_t submitted) {
 // The caller hears of a step before its checkpoint is written, so that a resumed run misses none.
 void Trainer::EndStep(StepResult result, std::vector<NamedTensors> batches, int64_t submitted) {
   result.seconds = since_step_.Restart();
-  if (timed_save_step_ < result.step && IsTimedSaveDue()) timed_save_step_ = submitted;
+  if (extra_save_step_ < result.step && IsTimedSaveDue()) extra_save_step_ = submitted;
   divergence_.Add(result, std::move(batches));
   if (attempts_.options().log) {
     for (const std::string& text : job_.TakeWarnings()) attempts_.Tell(Notice::kWarning, text);
@@ -99,13 +102,19 @@ void Trainer::EndStep(StepResult result, std::vector<NamedTensors> batches, int6
   if (result.step == loop_.last_step && (CanSave() || job_.non_finite_steps() > 0)) {
     stop_ = divergence_.CheckWeights(job_, /*is_strict=*/false);
   }
-  if (SavesAfter(result.step) && job_.non_finite_steps() == 0) SaveOrWarn();
+  if (!SavesAfter(result.step)) return;
+  // Whether the rows or the weights were at fault shows only in a later step.
+  if (job_.non_finite_steps() > 0) {
+    extra_save_step_ = result.step + 1;
+  } else {
+    SaveOrWarn();
+  }
 }
 
 bool Trainer::SavesAfter(int64_t step) const {
   const std::optional<int64_t>& period = checkpoints_.every_steps;
   return CanSave() && step != loop_.last_step &&
-         (step == timed_save_step_ || (period && step % *period == 0));
+         (step == extra_save_step_ || (period && step % *period == 0));
 }
 
 // Slow storage stretches the period, so that saving takes at most a twentieth of the run.

@@ -41,8 +41,8 @@ class Trainer {
   bool has_finished_ = false;  // Whether the loop's last words have been said.
   Stopwatch since_step_;
   Stopwatch since_save_;
-  double save_seconds_ = 0;  // What the last one took.
-  int64_t timed_save_step_ = 0;
+  double save_seconds_ = 0;      // What the last one took.
+  int64_t extra_save_step_ = 0;  // For a save that the clock has asked for, or that was put off.
 };
 
 }  // namespace pipeshard

@@ -7,6 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "pipeshard/base/file.h"
+#include "pipeshard/base/file_magic.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/query/plan_access.h"
 #include "pipeshard/plan/upgrade.h"
@@ -15,16 +16,14 @@
 namespace pipeshard {
 namespace {
 
-constexpr absl::string_view kMagic = "PSHDPLAN";
-
 struct Header {
-  std::array<char, kMagic.size()> magic;
+  std::array<char, kPlanMagic.size()> magic;
   uint64_t version;
   uint64_t fingerprint;
 };
 
 absl::StatusOr<proto::Plan> ParseMessage(absl::string_view bytes) {
-  if (bytes.size() < sizeof(Header) || !absl::StartsWith(bytes, kMagic)) {
+  if (bytes.size() < sizeof(Header) || !absl::StartsWith(bytes, kPlanMagic)) {
     return InvalidArgument("not a plan; `pipeshard compile` makes one from a model");
   }
   Header header = {};
@@ -58,7 +57,7 @@ absl::StatusOr<Plan> PlanAccess::Create(proto::Plan message) {
 std::string PlanAccess::Serialize(const proto::Plan& message) {
   const std::string body = message.SerializeAsString();
   Header header = {.magic = {}, .version = kPlanFormat, .fingerprint = Fingerprint(body)};
-  kMagic.copy(header.magic.data(), kMagic.size());
+  kPlanMagic.copy(header.magic.data(), kPlanMagic.size());
   return std::string(reinterpret_cast<const char*>(&header), sizeof(header)) + body;
 }
 

@@ -173,6 +173,25 @@ TEST(ShapesTest, AStepMayHaveMoreShapesThanAreKept) {
   }
 }
 
+TEST(ShapesTest, EvaluationWeighsBatchesAsAStepDoes) {
+  ASSERT_OK_AND_ASSIGN(Job job, Launch(CompileScaling(Scaling({2, 2}))));
+  EXPECT_EQ(job.Evaluate(Filled(3, 2, 1))->count, 3);
+  ASSERT_OK_AND_ASSIGN(const Evaluation a, job.Evaluate(Filled(2, 1, 3)));
+  ASSERT_OK_AND_ASSIGN(const Evaluation b, job.Evaluate(Filled(2, 9, 1)));
+  EXPECT_NEAR(job.StepOver({Filled(2, 1, 3), Filled(2, 9, 1)})->loss,
+              (a.count * a.loss + b.count * b.loss) / (a.count + b.count), 1e-6);
+}
+
+TEST(ShapesTest, TheTokensDoNotStandInForMisnamedLabels) {
+  Job job = LaunchGpt(2, Sgd{}, VirtualMesh::Local({}).value(), {});
+  std::mt19937 random(1);
+  NamedTensors batch = RandomTokens(2, 8, random);
+  batch["label"] = Tensor::Integers({2}, {0, 1});
+  ASSERT_OK(job.Step(batch));
+  batch["label"] = batch["input_ids"];
+  EXPECT_TRUE(IsRefused(job.Step(batch), "'label' would not be used; name it 'labels'"));
+}
+
 TEST(ShapesTest, ARefusedShapeLeavesTheJobAsItWas) {
   ASSERT_OK_AND_ASSIGN(Job job, Launch(CompileScaling(Scaling({2, 2}), /*memory_bytes=*/1 << 20)));
   EXPECT_TRUE(IsRefused(job.Step(Filled(1, 1 << 18, 1)), "no plan fits in memory"));

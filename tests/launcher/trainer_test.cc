@@ -1,5 +1,6 @@
 // Job::Train, and the numbers that it may set at each step.
 #include <cmath>
+#include <csignal>
 #include <filesystem>
 #include <set>
 
@@ -100,6 +101,72 @@ TEST(TrainerTest, SavesPeriodicallyWhenItStopsAndAtTheEnd) {
   EXPECT_THAT(names, testing::ElementsAre("step-00000004", "step-00000006", "step-00000008",
                                           "step-00000010"));
   EXPECT_TRUE(IsRefused(job.Train(LoopUpTo(9)), "past the last step"));
+}
+
+TEST(TrainerTest, ASaveThatFallsOnABadBatchFollowsTheNextGoodOne) {
+  const ScratchFolder folder;
+  ASSERT_OK_AND_ASSIGN(
+      Job job, LaunchOnOneDevice(
+                   ThreeWeights(Sgd{}),
+                   {.checkpoints = {.folder = folder.Path("saved"), .keep = 9, .every_steps = 4}}));
+  const auto read = [](int64_t step) {
+    NamedTensors batch = OneAndZero();
+    if (step == 4 || step == 5) batch["x"] = Tensor::Floats({1, 1}, {NAN});
+    return std::vector{batch};
+  };
+  ASSERT_OK(job.Train({7, read}));
+  EXPECT_FALSE(std::filesystem::exists(folder.Path("saved/step-00000005")));
+  EXPECT_TRUE(std::filesystem::exists(folder.Path("saved/step-00000006")));
+}
+
+TEST(TrainerTest, NamesTheStepAndTheBatchThatAreRefused) {
+  ASSERT_OK_AND_ASSIGN(Job job, LaunchOnOneDevice(ThreeWeights(Sgd{})));
+  const auto read = [](int64_t step) {
+    std::vector batches(3, OneAndZero());
+    if (step == 5) batches[1].erase("labels");
+    return batches;
+  };
+  EXPECT_TRUE(IsRefused(job.Train({7, read}), "step 5: batch 2 of 3: tensor 'labels' is missing"));
+}
+
+// Our only children are the job's workers.
+void KillWorkers() {
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::ifstream children(thread.path() / "children");
+    for (pid_t child = 0; children >> child;) kill(child, SIGKILL);
+  }
+}
+
+TEST(TrainerTest, NumbersGoBackWithARestartAndOnWithAResume) {
+  const ScratchFolder folder;
+  const LaunchOptions options = {
+      .checkpoints = {.folder = folder.Path("saved"), .resume = true, .every_steps = 4},
+      .max_restarts = 2};
+  {
+    ASSERT_OK_AND_ASSIGN(Job job, LaunchOnOneDevice(ThreeWeights(Sgd{.lr = 0.5}), options));
+    ASSERT_OK(job.SetNumbers(0, {.lr = 0.001}));
+    std::set<int64_t> kills = {3, 7};
+    std::vector<std::pair<int64_t, double>> rates;
+    TrainingLoop loop = LoopUpTo(8);
+    loop.before_step = [&](int64_t step) {
+      const bool is_milestone = step == 2 || step == 6;
+      return is_milestone ? job.SetNumbers(0, {.lr = 0.001 * static_cast<double>(step)})
+                          : absl::OkStatus();
+    };
+    loop.pauses_after = [](int64_t) { return true; };
+    loop.after_step = [&](const StepResult& result) {
+      rates.emplace_back(result.step, result.lr);
+      if (kills.erase(result.step) > 0) KillWorkers();
+      return absl::OkStatus();
+    };
+    ASSERT_OK(job.Train(loop));
+    EXPECT_GE(rates.size(), 8 + 3 + 3);
+    for (const auto& [step, rate] : rates) {
+      EXPECT_DOUBLE_EQ(rate, step < 2 ? 0.001 : (step < 6 ? 0.002 : 0.006)) << "step " << step;
+    }
+  }
+  ASSERT_OK_AND_ASSIGN(Job job, LaunchOnOneDevice(ThreeWeights(Sgd{.lr = 0.5}), options));
+  EXPECT_DOUBLE_EQ(job.Step(OneAndZero())->lr, 0.006);
 }
 
 TEST(TrainerTest, WeightsWhoseLossHasExplodedReplaceNoCheckpoint) {

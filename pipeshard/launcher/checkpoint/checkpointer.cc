@@ -122,6 +122,7 @@ absl::StatusOr<Checkpointer::Restored> Checkpointer::Restore(
     const absl::Status status = LoadNewest(group, states);
     if (status.ok()) {
       restored = {{stored_.step(), stored_.non_finite_steps()}, {states.begin(), states.end()}};
+      for (const auto& number : stored_.numbers()) restored.numbers[number.name()] = number.value();
       saved_step_ = stored_.step();
       break;
     }
@@ -172,7 +173,8 @@ absl::Status Checkpointer::LoadNewest(PhysicalMeshGroup& group, const std::vecto
 }
 
 absl::StatusOr<std::string> Checkpointer::Save(PhysicalMeshGroup& group, ModelState& state,
-                                               const JobPosition& position) {
+                                               const JobPosition& position,
+                                               const Settings& numbers) {
   // Only a step changes state.
   const std::string path = folder_.PathOf(position.steps);
   if (saved_step_ == position.steps && IsCheckpoint(path)) return path;
@@ -180,6 +182,12 @@ absl::StatusOr<std::string> Checkpointer::Save(PhysicalMeshGroup& group, ModelSt
   if (!draft.ok()) return StorageFailure(draft.status());
   contents_.manifest.set_step(position.steps);
   contents_.manifest.set_non_finite_steps(position.non_finite_steps);
+  contents_.manifest.clear_numbers();
+  for (const auto& [name, value] : numbers) {
+    proto::Manifest::Number& number = *contents_.manifest.add_numbers();
+    number.set_name(name);
+    number.set_value(value);
+  }
   absl::Status status = WriteFiles(*draft, group, state);
   if (status.ok()) status = StorageFailure(WriteManifest(*draft, contents_.manifest));
   if (status.ok()) status = StorageFailure(folder_.Commit(position.steps));

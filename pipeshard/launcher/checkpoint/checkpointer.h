@@ -10,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "pipeshard/launcher/checkpoint/contents.h"
 #include "pipeshard/launcher/checkpoint/folder.h"
+#include "pipeshard/launcher/data/inputs.h"
 #include "pipeshard/launcher/job.h"
 
 namespace pipeshard {
@@ -28,6 +29,7 @@ class Checkpointer {
   struct Restored {
     JobPosition position;
     std::set<int> states;
+    Settings numbers;
   };
 
   // Takes hold of the folder, and checks all that needs no worker. `plan` must outlive the result.
@@ -44,7 +46,7 @@ class Checkpointer {
   // Returns the checkpoint's path. kDataLoss is a failure of the storage, and any other error one
   // of the workers.
   absl::StatusOr<std::string> Save(PhysicalMeshGroup& group, ModelState& state,
-                                   const JobPosition& position);
+                                   const JobPosition& position, const Settings& numbers);
 
   const std::vector<std::string>& notes() const { return notes_; }
 

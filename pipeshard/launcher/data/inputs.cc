@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
@@ -39,6 +40,19 @@ absl::Status CheckRowCounts(const std::vector<MatchedInput>& sources, const Tens
       return InvalidArgument("tensor '", source.tensor, "' has ", Plural(rows, "row"), " and '",
                              sources[0].tensor, "' has ", first_rows, "; they must have as many");
     }
+  }
+  return absl::OkStatus();
+}
+
+// Without "labels" the tokens stand in, which would hide a slip in that name.
+absl::Status CheckNoStrayLabels(const proto::Plan& plan, const TensorTypes& offered,
+                                const Shape& shape) {
+  for (const auto& [name, type] : offered) {
+    if (type.shape != shape || !absl::StartsWithIgnoreCase(name, "label") ||
+        std::ranges::count(plan.inputs(), name, &proto::Input::name) > 0)
+      continue;
+    return InvalidArgument("tensor '", name, "' would not be used; name it '", kLabelsInput,
+                           "', or leave it out");
   }
   return absl::OkStatus();
 }
@@ -103,6 +117,8 @@ absl::StatusOr<std::vector<MatchedInput>> MatchInputs(const proto::Plan& plan,
     const std::optional<std::string> problem =
         offered.contains(name) ? FindMismatch(input, offered.at(name), rows) : "is missing";
     sources.push_back({i, name});
+    if (!problem && stands_in)
+      RETURN_IF_ERROR(CheckNoStrayLabels(plan, offered, offered.at(name).shape));
     if (!problem) continue;
     std::string text = absl::StrCat("tensor '", name, "' ", *problem, " (",
                                     name == kLabelsInput ? plan.loss() : "the model", " needs ",
