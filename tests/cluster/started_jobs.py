@@ -47,7 +47,9 @@ class StartedJobTest(ProgramTest):
         self.servers = self.enterContext(ExitStack())
         self.addCleanup(self.kill_processes)
         self.log = self.private / "launcher.log"
-        self.model = [TINY_GPT, "--data", self.book]
+        # These jobs take any number of steps, and AdamW would let rounding grow without bound.
+        optimizer = ["--optimizer", "sgd", "--momentum", 0.5, "--lr", 0.01]
+        self.model = [TINY_GPT, "--data", self.book, *optimizer]
         self.saved = self.folder / "saved"
 
     def processes(self):
@@ -117,4 +119,4 @@ class StartedJobTest(ProgramTest):
         count = min(len(steps), limit)
         expected = self.losses("train", *self.model, "--mesh", "1x1", "--steps", count)
         for step, loss in zip(steps, expected, strict=False):
-            self.assertAlmostEqual(step["loss"], loss, delta=1e-3 * loss, msg=step["step"])
+            self.assertAlmostEqual(step["loss"], loss, delta=1e-4 * loss, msg=step["step"])
