@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_join.h"
 #include "pipeshard/base/file.h"
 #include "pipeshard/compiler/ir/rewriter.h"
 #include "pipeshard/compiler/lowering/mesh_code.h"
@@ -18,13 +19,32 @@
 namespace pipeshard {
 namespace {
 
+// It ignores the order in which the nodes were added, since C++ leaves that of a call's arguments
+// to its compiler.
+uint64_t FingerprintOfOps(const Module& module) {
+  std::vector<uint64_t> hashes;  // For each value, of all that makes it.
+  for (int value = 0; value < module.value_count(); ++value) {
+    const Node& node = module.producer(value);
+    std::string text = absl::StrCat(node.op->ToString(), " ", value - node.results[0], " ",
+                                    module.value(value).type.ToString());
+    for (const int operand : node.operands) absl::StrAppend(&text, " ", hashes[operand]);
+    hashes.push_back(Fingerprint(text));
+  }
+  std::string text;
+  for (const OutputEntry& output : module.tables().outputs) {
+    absl::StrAppend(&text, output.name, " ", hashes[output.value], "\n");
+  }
+  std::ranges::sort(hashes);
+  return Fingerprint(text + absl::StrJoin(hashes, " "));
+}
+
 // For a graph that was built in code. Whoever changes what an op of ops.h expands to must raise the
 // number in the name, so that older checkpoints are not refused.
 std::map<std::string, std::string> FactsOfBuiltModel(const Module& model) {
   if (!model.tables().model_facts.empty()) return model.tables().model_facts;
   if (!model.tables().model_path.empty()) return {};
-  return {{"the fingerprint (2) of the model's ops",
-           absl::StrCat(absl::Hex(Fingerprint(Prune(model).ToString()), absl::kZeroPad16))}};
+  return {{"the fingerprint (3) of the model's ops",
+           absl::StrCat(absl::Hex(FingerprintOfOps(Prune(model)), absl::kZeroPad16))}};
 }
 
 proto::Plan DescribeModel(const Graph& graph, Precision precision, const Cluster& cluster) {

@@ -35,7 +35,7 @@ std::vector<double> ComputeSeconds(const proto::Plan& plan, const VirtualMesh& m
   return seconds;
 }
 
-// Checkpoints hold it. If it has to change, so must its name in compile.cc.
+// Checkpoints hold it. If it has to change, so must its name in step.cc.
 TEST(Compile, ABuiltModelKeepsItsFingerprint) {
   const auto fact_of = [](Value (*last)(Value)) {
     const proto::Plan plan = MessageOf(Compile(LinearModel(last), Mesh(1, 1)));
@@ -46,8 +46,19 @@ TEST(Compile, ABuiltModelKeepsItsFingerprint) {
     const Value x = Reshape(RmsNorm(LayerNorm(y, scale), scale), {4, 1, 2, 1});
     return Softmax(Mean(Dropout(GeluTanh(Gelu(Silu(Relu(Attention(x, x, x))))), 0.5), {1}));
   };
-  EXPECT_EQ(fact_of(every_layer), "the fingerprint (2) of the model's ops: 00b1bae0ffe473fa");
+  EXPECT_EQ(fact_of(every_layer), "the fingerprint (3) of the model's ops: 43aa3064a8f8f577");
   EXPECT_NE(fact_of(Tanh), fact_of(Sigmoid));
+
+  const auto tanh_first = [](Value y) {
+    const Value tanh = Tanh(y);
+    return tanh / Sigmoid(y);
+  };
+  const auto sigmoid_first = [](Value y) {
+    const Value sigmoid = Sigmoid(y);
+    return Tanh(y) / sigmoid;
+  };
+  EXPECT_EQ(fact_of(tanh_first), fact_of(sigmoid_first));
+  EXPECT_NE(fact_of(tanh_first), fact_of([](Value y) { return Sigmoid(y) / Tanh(y); }));
 }
 
 TEST(Compile, TheSameInputsGiveTheSameBytes) {
