@@ -101,6 +101,8 @@ def run(part: Part, log: Path) -> tuple[str, str]:
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+    if status == 0 and "[  PASSED  ] 0 tests" in log.read_text(errors="replace"):
+        return "FAILED", f"no test ran; see {log}"
     if status == 0:
         return "passed", "\n" * (part.shown_lines > 1) + end_of(log, part.shown_lines)
     return "FAILED", f"exit status {status}; see {log}"
