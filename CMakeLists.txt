@@ -4,15 +4,14 @@ project(pipeshard VERSION 0.1.0 LANGUAGES C CXX)
 option(PIPESHARD_BUILD_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(PIPESHARD_INSTALL "Add the rules for installing and packaging" ${PROJECT_IS_TOP_LEVEL})
 option(PIPESHARD_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
-set(PIPESHARD_SANITIZER "" CACHE STRING "Build only the tests of collectives, with -fsanitize=THIS")
+set(PIPESHARD_SANITIZER "" CACHE STRING "Build only tests, under a sanitizer: address or thread")
 
 include(cmake/Dependencies.cmake)
+include(cmake/Sanitizers.cmake)
 include(cmake/Targets.cmake)
 include(cmake/Cuda.cmake)
 
 if(PIPESHARD_SANITIZER)
-  add_compile_options(-fsanitize=${PIPESHARD_SANITIZER} -fno-sanitize-recover=all)
-  add_link_options(-fsanitize=${PIPESHARD_SANITIZER})
   set(only_what_tests_need EXCLUDE_FROM_ALL)
 endif()
 

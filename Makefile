@@ -1,6 +1,7 @@
 # A thin front for the presets in CMakePresets.json.
 #   make              builds build/bin/pipeshard, the library, and with a toolkit the CUDA back end
 #   make test         installs missing packages, builds everything and runs the tests
+#   make fuzz         installs missing packages, and runs each fuzzer for FUZZ_SECONDS
 #   make demo         installs missing packages, builds the program and trains a small GPT
 #   make package      packs a .deb and a .tar.gz in build/
 #   make gpu-bundle   packs build/pipeshard-gpu.tar.xz, which checks a machine with a GPU
@@ -8,8 +9,9 @@
 PRESET ?= default
 # nproc would obey these two variables, which are meant for OpenMP programs.
 JOBS ?= $(shell env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
+FUZZ_SECONDS ?= 600
 
-.PHONY: product program test demo package gpu-bundle clean
+.PHONY: product program test fuzz demo package gpu-bundle clean
 .NOTPARALLEL:
 
 product program:
@@ -20,7 +22,13 @@ test:
 	scripts/install_packages.sh build
 	cmake --preset $(PRESET) --log-level=WARNING
 	cmake --build --preset all --parallel $(JOBS)
-	ctest --preset default
+	ctest --preset default --parallel $(JOBS)
+
+fuzz:
+	scripts/install_packages.sh fuzz
+	cmake --preset asan --log-level=WARNING
+	cmake --build --preset asan --parallel $(JOBS) --target fuzzer
+	python3 scripts/fuzz.py --seconds $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 demo:
 	scripts/install_packages.sh build
@@ -39,4 +47,4 @@ gpu-bundle:
 	python3 scripts/gpu_bundle.py build
 
 clean:
-	rm -rf build
+	rm -rf build build-asan build-tsan

@@ -5,13 +5,47 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(PIPESHARD_GENERATED_DIR ${PROJECT_BINARY_DIR}/generated)
 
-# The static libraries also make up the shared one. Nothing replaces its functions, so they inline.
+# The flags in which a precompiled header and its users must agree.
+function(pipeshard_set_language target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  set(flags -pthread -fopenmp-simd -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+  # The static libraries also make up the shared one. Nothing replaces its functions, so they inline.
+  if(NOT PIPESHARD_SANITIZER)
+    list(APPEND flags -fPIC -fno-semantic-interposition)
+  endif()
+  target_compile_options(${target} PRIVATE ${flags})
+endfunction()
+
+# A target that precompiles the libraries' headers which most units include, and MORE.
+function(pipeshard_add_precompiled_headers target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "MORE")
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/${target}.cc)
+  file(CONFIGURE OUTPUT ${source} CONTENT "")
+  add_library(${target} OBJECT ${source})
+  pipeshard_set_language(${target})
+  target_link_libraries(${target} PRIVATE absl::statusor protobuf::libprotobuf)
+  set(headers algorithm array atomic chrono cmath condition_variable deque filesystem functional map
+    memory mutex numeric optional random set string thread vector
+    absl/status/statusor.h absl/strings/str_cat.h absl/strings/str_format.h absl/strings/str_join.h
+    absl/strings/str_split.h absl/types/span.h
+    google/protobuf/extension_set.h google/protobuf/generated_message_reflection.h
+    google/protobuf/message.h google/protobuf/unknown_field_set.h ${arg_MORE})
+  list(TRANSFORM headers REPLACE "(.+)" "<\\1>")
+  target_precompile_headers(${target} PRIVATE ${headers})
+  # Or ccache would keep no result that depends on them.
+  target_compile_options(${target} PRIVATE
+    "$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
+endfunction()
+
+function(pipeshard_use_precompiled_headers target headers)
+  set_property(TARGET ${target} PROPERTY PRECOMPILE_HEADERS_REUSE_FROM ${headers})
+  add_dependencies(${target} ${headers})
+endfunction()
+
 function(pipeshard_add_static_library target)
   add_library(${target} STATIC ${ARGN})
-  if(NOT PIPESHARD_SANITIZER)
-    set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
-    target_compile_options(${target} PRIVATE -fno-semantic-interposition)
-  endif()
+  pipeshard_set_language(${target})
+  pipeshard_use_precompiled_headers(${target} pipeshard_headers)
 endfunction()
 
 # Compiles the sources of each folder as one unit. Most of a file's cost is the headers that it
@@ -29,7 +63,7 @@ function(pipeshard_compile_by_folder target)
     cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE path)
     cmake_path(GET path PARENT_PATH folder)
     if(arg_WHOLE)
-      string(REGEX MATCH "^[^/]+/[^/]+(/support|/import)?" folder ${folder})
+      string(REGEX MATCH "^[^/]+/[^/]+" folder ${folder})
     endif()
     # Highway includes such a file again for each instruction set.
     file(STRINGS ${source} includes_itself REGEX "^#define HWY_TARGET_INCLUDE" LIMIT_COUNT 1)
@@ -42,8 +76,7 @@ endfunction()
 
 function(pipeshard_set_options target)
   pipeshard_compile_by_folder(${target} ${ARGN})
-  target_compile_options(${target} PRIVATE -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
-  target_compile_features(${target} PUBLIC cxx_std_20)
+  pipeshard_set_language(${target})
   # Designated initializers leave fields at their defaults on purpose.
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
   if(PIPESHARD_WARNINGS_AS_ERRORS)
@@ -83,6 +116,7 @@ function(pipeshard_add_library name folder)
   target_include_directories(pipeshard_${name} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(pipeshard_${name} ${ARGN})
   pipeshard_set_options(pipeshard_${name})
+  pipeshard_guide_fuzzers(pipeshard_${name})
 endfunction()
 
 # A library pipeshard_NAME of the code generated from pipeshard/proto/FILE.proto, for each of FILES.
@@ -108,7 +142,7 @@ function(pipeshard_add_proto_library name)
       VERBATIM)
     target_sources(pipeshard_${name} PRIVATE ${outputs})
   endforeach()
-  target_compile_features(pipeshard_${name} PUBLIC cxx_std_20)
+  pipeshard_spare_generated_code(pipeshard_${name})
   target_include_directories(pipeshard_${name} SYSTEM PUBLIC ${PIPESHARD_GENERATED_DIR})
   target_link_libraries(pipeshard_${name} PUBLIC protobuf::libprotobuf)
   if(arg_GRPC)

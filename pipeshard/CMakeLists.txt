@@ -1,5 +1,7 @@
 # One target for each folder. scripts/check_includes.py holds the includes to the same table.
 
+pipeshard_add_precompiled_headers(pipeshard_headers)
+
 pipeshard_add_library(base base
   PUBLIC absl::span absl::status absl::statusor absl::str_format absl::strings
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash)
@@ -23,8 +25,8 @@ pipeshard_add_library(compiler compiler PUBLIC pipeshard_plan PRIVATE PkgConfig:
 
 pipeshard_add_library(runtime runtime
   PUBLIC pipeshard_plan pipeshard_rpc
-  PRIVATE pipeshard_worker_proto DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX PkgConfig::ucx
-    Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE pipeshard_worker_proto DNNL::dnnl hwy::hwy $<LINK_ONLY:OpenMP::OpenMP_CXX>
+    PkgConfig::ucx Threads::Threads ${CMAKE_DL_LIBS})
 if(PIPESHARD_HAS_CUDA)
   add_subdirectory(runtime/cuda)
 endif()
@@ -37,18 +39,25 @@ pipeshard_add_library(launcher launcher
   PUBLIC pipeshard_plan pipeshard_rpc
   PRIVATE pipeshard_worker_proto nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
-file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cc)
+# The flags are parsed once, and CLI11 compiles far faster unoptimized.
+set(flag_sources
+  cli/credential_flags.cc cli/flags.cc cli/main.cc cli/train/resumed_flags.cc cli/usage.cc)
+add_library(pipeshard_flags STATIC ${flag_sources})
+target_link_libraries(pipeshard_flags PUBLIC
+  pipeshard_compiler pipeshard_launcher pipeshard_worker CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_compile_definitions(pipeshard_flags PRIVATE PIPESHARD_VERSION="${PROJECT_VERSION}")
+target_compile_options(pipeshard_flags PRIVATE -O0)
+pipeshard_set_options(pipeshard_flags WHOLE)
+
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} cli/*.cc)
+list(REMOVE_ITEM cli_sources ${flag_sources})
 add_executable(pipeshard_cli ${cli_sources})
 set_target_properties(pipeshard_cli PROPERTIES OUTPUT_NAME pipeshard EXPORT_NAME program)
 add_executable(pipeshard::program ALIAS pipeshard_cli)
-target_link_libraries(pipeshard_cli PRIVATE
-  pipeshard_compiler pipeshard_launcher pipeshard_worker CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(pipeshard_cli PRIVATE pipeshard_flags)
 pipeshard_set_options(pipeshard_cli)
+pipeshard_use_precompiled_headers(pipeshard_cli pipeshard_headers)
 pipeshard_let_load_modules(pipeshard_cli)
-# The flags are parsed once, and CLI11 compiles far faster unoptimized.
-set_source_files_properties(cli/credential_flags.cc cli/flags.cc
-  cli/main.cc cli/train/resumed_flags.cc cli/usage.cc PROPERTIES
-  COMPILE_DEFINITIONS PIPESHARD_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)
 
 # What users link. It is shared so that it knows where it lies, and with that where the program does.
 add_library(pipeshard_library SHARED)

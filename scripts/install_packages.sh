@@ -9,11 +9,14 @@ build="g++ cmake ninja-build ccache pkg-config libgrpc++-dev protobuf-compiler-g
 # The tests of clusters start these servers themselves, on loopback.
 servers="slurmctld slurmd munge openssh-server"
 clusters="$servers slurm-client openssh-client iproute2 util-linux openssl"
+# llvm has the program that names the lines in a sanitizer's report.
+sanitizers="clang libclang-rt-dev libomp-dev lld llvm"
 case "${1:-}" in
   build) packages="$build" ;;
-  lint) packages="$build $clusters make git clang-format clang-tidy libomp-dev python3-venv" ;;
+  fuzz) packages="$build $sanitizers" ;;
+  lint) packages="$build $clusters $sanitizers make git clang-format clang-tidy python3-venv" ;;
   *)
-    echo "usage: $0 build|lint" >&2
+    echo "usage: $0 build|fuzz|lint" >&2
     exit 2
     ;;
 esac

@@ -40,7 +40,8 @@ class Source:
         return [Path(name).resolve() for name in included]
 
     def compiler_and_flags(self) -> list[str]:
-        words = shlex.split(self.command)
+        # Without g++'s precompiled headers, so a unit must also compile with its own includes.
+        words = shlex.split(re.sub(r" -Winvalid-pch -include \S+", "", self.command))
         return words[: words.index("-o")]  # CMake ends with: -o OBJECT -c SOURCE
 
     def key(self, version: bytes) -> str:

@@ -1,7 +1,28 @@
 find_package(GTest CONFIG REQUIRED)
+find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 
-# A program NAME_test of every source file in FOLDERS, and in or below TREES. Linking is slow, so
-# there are few programs.
+pipeshard_add_precompiled_headers(test_headers MORE gmock/gmock.h gtest/gtest.h)
+target_link_libraries(test_headers PRIVATE GTest::gmock)
+target_compile_options(test_headers PRIVATE -O0)
+
+# Tests spend their time in the libraries, and compile far faster unoptimized.
+function(pipeshard_compile_as_test target)
+  target_compile_options(${target} PRIVATE -O0)
+  target_link_libraries(${target} PRIVATE GTest::gmock)
+  pipeshard_use_precompiled_headers(${target} test_headers)
+endfunction()
+
+# A library of SOURCES that several test programs share.
+function(pipeshard_add_test_library target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_library(${target} STATIC EXCLUDE_FROM_ALL ${arg_SOURCES})
+  target_link_libraries(${target} PUBLIC ${arg_LIBRARIES})
+  pipeshard_set_options(${target})
+  pipeshard_compile_as_test(${target})
+endfunction()
+
+# A program NAME_test of every source file in FOLDERS, and in or below TREES, but for any
+# support.cc, which a test library holds. Linking is slow, so there are few programs.
 function(pipeshard_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;TREES;LIBRARIES")
   add_executable(${name}_test)
@@ -11,53 +32,102 @@ function(pipeshard_add_test name)
     else()
       file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
     endif()
+    list(FILTER sources EXCLUDE REGEX "/support[.]cc$")
     target_sources(${name}_test PRIVATE ${sources})
   endforeach()
   target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} GTest::gmock_main)
   target_compile_definitions(${name}_test PRIVATE
     PIPESHARD_CASES_DIR="${PROJECT_SOURCE_DIR}/tests/cases")
   pipeshard_set_options(${name}_test WHOLE)
-  # Tests spend their time in the libraries, and compile far faster unoptimized.
-  target_compile_options(${name}_test PRIVATE -O0)
+  pipeshard_compile_as_test(${name}_test)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+endfunction()
+
+function(pipeshard_add_skipped_test name reason)
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "Skipped: ${reason}")
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION Skipped)
 endfunction()
 
 # For the tests that the current folder has so far. They may compile programs for a GPU, and they
 # fail if their filter matches nothing.
+#
+# A job's devices spin, and many tests set deadlines, so `ctest --parallel` gives a test two cores.
+# Those that are LIGHT compute on one thread, or mostly wait, and get one.
 function(pipeshard_finish_tests)
+  cmake_parse_arguments(PARSE_ARGV 0 arg "" "" LIGHT)
   get_directory_property(tests TESTS)
   set_property(TEST ${tests} APPEND PROPERTY ENVIRONMENT XDG_CACHE_HOME=${PROJECT_BINARY_DIR}/cache)
   set_property(TEST ${tests} PROPERTY FAIL_REGULAR_EXPRESSION
     "PASSED  . 0 tests" "Ran 0 tests" "(^|\n)0 passed")
+  list(REMOVE_ITEM tests ${arg_LIGHT})
+  set_property(TEST ${tests} PROPERTY PROCESSORS 2)
 endfunction()
 
-add_library(strict_transport STATIC support/strict_transport.cc)
+pipeshard_add_static_library(strict_transport support/strict_transport.cc)
 target_link_libraries(strict_transport PUBLIC pipeshard_runtime)
 pipeshard_set_options(strict_transport)
 
 pipeshard_add_test(transport FOLDERS runtime/transport
-  LIBRARIES strict_transport pipeshard_worker_proto hwy::hwy)
+  LIBRARIES strict_transport pipeshard_worker_proto)
 pipeshard_add_test(collectives FOLDERS runtime/collectives LIBRARIES strict_transport)
 add_executable(collectives_rank runtime/collectives/program/rank.cc)
 target_link_libraries(collectives_rank PRIVATE pipeshard_runtime)
 pipeshard_set_options(collectives_rank)
+pipeshard_use_precompiled_headers(collectives_rank pipeshard_headers)
 target_compile_definitions(collectives_test PRIVATE RANK_PROGRAM="$<TARGET_FILE:collectives_rank>")
 add_dependencies(collectives_test collectives_rank)
 
-# A sanitizer gets only the tests above, and not the kernels, which are slow to compile.
-if(PIPESHARD_SANITIZER)
+# ThreadSanitizer gets only the tests above, and not the kernels, which are slow to compile.
+if(PIPESHARD_SANITIZER STREQUAL "thread")
   get_target_property(sources pipeshard_runtime SOURCES)
   list(FILTER sources EXCLUDE REGEX "/cpu/kernels/")
   list(APPEND sources ${PROJECT_SOURCE_DIR}/pipeshard/runtime/cpu/kernels/reduction.cc)
   set_property(TARGET pipeshard_runtime
     PROPERTY SOURCES ${sources} ${CMAKE_CURRENT_SOURCE_DIR}/support/no_kernels.cc)
+  foreach(library IN ITEMS cluster_proto mesh plan proto worker_proto)
+    pipeshard_compile_as_test(pipeshard_${library})
+  endforeach()
   pipeshard_finish_tests()
   return()
 endif()
 
+pipeshard_add_test_library(test_op_cases SOURCES support/op_cases.cc support/planning.cc
+  LIBRARIES pipeshard_compiler)
+pipeshard_add_test_library(test_models SOURCES compiler/import/onnx/support.cc
+  LIBRARIES pipeshard_compiler)
+pipeshard_add_test_library(test_plans
+  SOURCES runtime/support/plan_builder.cc runtime/support/plan_parts.cc LIBRARIES pipeshard_plan)
+
 pipeshard_add_test(base TREES base mesh LIBRARIES pipeshard_mesh)
 pipeshard_add_test(kernel TREES runtime/cpu
   LIBRARIES pipeshard_compiler pipeshard_runtime hwy::hwy)
+pipeshard_add_test(onnx TREES compiler/import compiler/rebuild LIBRARIES test_models)
+set(PIPESHARD_ONNX_TESTDATA /usr/share/libonnx-testdata/data CACHE PATH "ONNX's own operator tests")
+target_compile_definitions(onnx_test PRIVATE
+  ONNX_TESTDATA="${PIPESHARD_ONNX_TESTDATA}" MODELS_PAGE="${PROJECT_SOURCE_DIR}/docs/models.md")
+pipeshard_add_test(compiler
+  FOLDERS compiler
+  TREES compiler/lowering compiler/ops compiler/passes compiler/search compiler/sharding plan
+  LIBRARIES test_models test_op_cases test_plans)
+add_subdirectory(fuzz)
+
+set(launcher_libraries
+  test_plans pipeshard_compiler pipeshard_launcher pipeshard_worker_proto nlohmann_json::nlohmann_json)
+set(light_tests base kernel onnx compiler)
+
+# ASan and UBSan get the tests above, and those of the launcher's files. $PIPESHARD_WORKER names the
+# program for their jobs.
+if(PIPESHARD_SANITIZER)
+  pipeshard_add_test(launcher TREES launcher/checkpoint launcher/data launcher/tensors
+    LIBRARIES ${launcher_libraries})
+  # Their work is little, beside that of compiling them.
+  pipeshard_compile_as_test(pipeshard_launcher)
+  pipeshard_compile_as_test(pipeshard_worker)
+  target_compile_options(pipeshard_worker_proto PRIVATE -O0)
+  pipeshard_finish_tests(LIGHT ${light_tests})
+  return()
+endif()
+
 pipeshard_let_load_modules(kernel_test)
 pipeshard_add_test(devices FOLDERS runtime/devices LIBRARIES pipeshard_runtime)
 pipeshard_let_load_modules(devices_test)
@@ -73,16 +143,10 @@ if(PIPESHARD_HAS_CUDA)
   set_tests_properties(products_on_sm80 PROPERTIES ENVIRONMENT
     "PIPESHARD_CUDA_MODULE=$<TARGET_FILE:cuda_standin>;PIPESHARD_STANDIN_ARCHITECTURE=80")
 endif()
-pipeshard_add_test(onnx TREES compiler/import LIBRARIES pipeshard_compiler)
-set(PIPESHARD_ONNX_TESTDATA /usr/share/libonnx-testdata/data CACHE PATH "ONNX's own operator tests")
-set_source_files_properties(compiler/import/onnx/conformance_test.cc PROPERTIES COMPILE_DEFINITIONS
-  "ONNX_TESTDATA=\"${PIPESHARD_ONNX_TESTDATA}\";MODELS_PAGE=\"${PROJECT_SOURCE_DIR}/docs/models.md\"")
 
-pipeshard_add_test(launcher TREES launcher runtime/support
-  LIBRARIES pipeshard_compiler pipeshard_launcher pipeshard_worker_proto nlohmann_json::nlohmann_json)
+pipeshard_add_test(launcher TREES launcher LIBRARIES ${launcher_libraries})
 add_dependencies(launcher_test pipeshard_cli)
 
-find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 add_test(NAME cli
   COMMAND Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/cli)
 add_library(hung_storage MODULE cli/hung_storage.cc)
@@ -108,6 +172,16 @@ set_tests_properties(example_changing_shapes PROPERTIES
 add_test(NAME scripts
   COMMAND Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/scripts)
 
+set(PIPESHARD_TEST_PYTHON "" CACHE FILEPATH "A Python with the packages of tests/requirements.txt")
+if(PIPESHARD_TEST_PYTHON)
+  add_test(NAME export
+    COMMAND ${PIPESHARD_TEST_PYTHON} -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/export)
+  set_tests_properties(export PROPERTIES
+    ENVIRONMENT "PIPESHARD=$<TARGET_FILE:pipeshard_cli>;HF_HUB_OFFLINE=1;OMP_NUM_THREADS=1")
+else()
+  pipeshard_add_skipped_test(export "PIPESHARD_TEST_PYTHON is not set")
+endif()
+
 if(PIPESHARD_INSTALL)
   add_test(NAME install COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/scripts/check_install.py
     --build ${PROJECT_BINARY_DIR} --only install)
@@ -125,8 +199,7 @@ add_test(NAME cases_frozen COMMAND Python3::Interpreter ${check_cases} --case gp
 # A test of whole jobs on the stand-in for NVIDIA's libraries.
 function(pipeshard_add_standin_test name)
   if(NOT PIPESHARD_HAS_CUDA)
-    add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "Skipped: there is no CUDA back end")
-    set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION Skipped)
+    pipeshard_add_skipped_test(${name} "there is no CUDA back end")
     return()
   endif()
   add_test(NAME ${name} COMMAND ${ARGN})
@@ -143,40 +216,11 @@ pipeshard_add_standin_test(paths_on_standin Python3::Interpreter
 pipeshard_add_standin_test(cases_infer_on_standin Python3::Interpreter ${check_cases} --device cuda
   --suite infer --case bert)
 
-add_library(test_op_cases STATIC support/op_cases.cc support/planning.cc)
-target_link_libraries(test_op_cases PUBLIC pipeshard_compiler)
-pipeshard_set_options(test_op_cases)
-target_compile_options(test_op_cases PRIVATE -O0)
-
-pipeshard_add_test(compiler
-  FOLDERS compiler compiler/lowering compiler/ops compiler/passes compiler/search compiler/sharding
-  TREES plan runtime/support LIBRARIES test_op_cases)
 # It starts no gRPC threads, so it can count allocations.
-pipeshard_add_test(runtime FOLDERS runtime runtime/executor runtime/support LIBRARIES strict_transport)
-pipeshard_add_test(worker FOLDERS worker runtime/support
-  LIBRARIES pipeshard_worker pipeshard_worker_proto)
+pipeshard_add_test(runtime FOLDERS runtime runtime/executor LIBRARIES test_plans strict_transport)
+pipeshard_add_test(worker FOLDERS worker LIBRARIES test_plans pipeshard_worker pipeshard_worker_proto)
 pipeshard_add_test(training FOLDERS training
-  LIBRARIES test_op_cases pipeshard_launcher strict_transport pipeshard_worker_proto)
-target_sources(training_test PRIVATE compiler/import/onnx/support.cc)
+  LIBRARIES test_op_cases test_models pipeshard_launcher strict_transport pipeshard_worker_proto)
 add_dependencies(training_test pipeshard_cli)
 
-# Each fuzz target has libFuzzer's entry point, which is renamed so that one program holds them all.
-file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.cc)
-foreach(source IN LISTS fuzz_sources)
-  if(source MATCHES "/([a-z]+)_fuzzer.cc$")
-    set_source_files_properties(${source} PROPERTIES
-      COMPILE_DEFINITIONS LLVMFuzzerTestOneInput=fuzz_${CMAKE_MATCH_1})
-  endif()
-endforeach()
-add_executable(fuzz_readers ${fuzz_sources})
-target_link_libraries(fuzz_readers PRIVATE
-  pipeshard_compiler pipeshard_launcher pipeshard_worker pipeshard_worker_proto)
-target_compile_definitions(fuzz_readers PRIVATE
-  PIPESHARD_CASES_DIR="${CMAKE_CURRENT_SOURCE_DIR}/cases")
-pipeshard_set_options(fuzz_readers)
-target_compile_options(fuzz_readers PRIVATE -O0)
-add_dependencies(fuzz_readers pipeshard_cli)
-add_test(NAME fuzz COMMAND fuzz_readers all 1 200)
-add_test(NAME fuzz_kernels COMMAND fuzz_readers kernel 2 20000)
-
-pipeshard_finish_tests()
+pipeshard_finish_tests(LIGHT ${light_tests} export install scripts)

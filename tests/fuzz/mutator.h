@@ -15,12 +15,13 @@ class Mutator {
 
   size_t Below(size_t limit) { return random_() % limit; }
 
+  int64_t NearOrExtreme(int64_t value);
+
   void ChangeBytes(std::string& bytes);
   // Of any message inside it. The result still parses, so it reaches the checks behind the parser.
   void ChangeField(google::protobuf::Message& root);
 
  private:
-  int64_t NearOrExtreme(int64_t value);
   void ChangeDigits(std::string& text, size_t from);
   void ChangeList(google::protobuf::Message& message,
                   const google::protobuf::FieldDescriptor* field);

@@ -1,6 +1,7 @@
 #include "tests/fuzz/seeds.h"
 
 #include <cstdio>
+#include <filesystem>
 #include <map>
 #include <set>
 
@@ -10,7 +11,6 @@
 #include "pipeshard/compiler/gpt.h"
 #include "pipeshard/compiler/onnx.h"
 #include "pipeshard/compiler/ops.h"
-#include "pipeshard/launcher/job.h"
 #include "pipeshard/mesh/cluster_file.h"
 #include "pipeshard/plan/kernels/window.h"
 #include "pipeshard/plan/query/mesh_place.h"
@@ -47,14 +47,14 @@ std::string WithWildSlots(proto::Plan plan) {
   return plan.SerializeAsString();
 }
 
-std::string WriteCheckpoint() {
-  const Parallelism split_twice = {.stages = 1,
-                                   .sharding = Sharding::kZero3,
-                                   .meshes = {{2, 2}},
-                                   .column_sharding = Sharding::kTensor};
-  const Plan plan = Compile({.model = TinyModel()}, TwoHosts(), split_twice).value();
-  Job job = Launch(plan, {.checkpoints = {.folder = ScratchPath("checkpoints")}}).value();
-  return job.SaveCheckpoint().value();
+// Two hosts wrote it, and split its tensors.
+constexpr char kCheckpoint[] =
+    PIPESHARD_CASES_DIR "/../released/51032bf/gpt.checkpoint/step-00000003";
+
+std::string CopyCheckpoint() {
+  std::string path = ScratchPath("checkpoint");
+  std::filesystem::copy(kCheckpoint, path);
+  return path;
 }
 
 // In the test cases, each softmax becomes part of an attention.
@@ -87,8 +87,8 @@ Seeds SafetensorsSeeds() {
                              R"("none":{"dtype":"F32","shape":[0,7],"data_offsets":[36,36]}})" +
                              std::string(40, ' ');
   const uint64_t length = header.size();
-  return {std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + header +
-          std::string(36, '\0')};
+  const std::string rest = header + std::string(36, '\0');
+  return {std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + rest, rest};
 }
 
 Seeds NpySeeds() {
@@ -105,15 +105,10 @@ Seeds ClusterSeeds() {
   return {PrintCluster(PresetCluster("a100-80gb", 2, 8).value()),
           "version: 1\r\nhosts { count: 2 devices: 4 }  # Two.\r\n"
           "hosts { devices: 1 kind: \"v100-16gb\" speed: 0.9 memory_gib: 14 }\r\n"
-          "between_hosts { gigabits_per_second: 100 latency_microseconds: 20 }\r\n"};
-}
-
-Seeds OnnxSeeds() {
-  Seeds seeds;
-  for (const std::string name : {"mlp", "tangle", "gpt2", "llama_padded"}) {
-    seeds.push_back(ReadFile(PIPESHARD_CASES_DIR "/" + name + "/model.onnx"));
-  }
-  return seeds;
+          "between_hosts { gigabits_per_second: 100 latency_microseconds: 20 }\r\n",
+          "hosts { address: \"127.0.0.1:7000\" devices: 2 }\n"
+          "hosts { address: \"[::1]:7001\" devices: 2 }\n",
+          ReadFile(PIPESHARD_CASES_DIR "/../../examples/cluster/kubernetes.cluster")};
 }
 
 Seeds PlanSeeds() {
@@ -126,7 +121,13 @@ Seeds PlanSeeds() {
   const Plan inference = CompileInference({.model = model}, mesh, pipeline).value();
   Seeds seeds = {PlanAccess::Serialize(PlanAccess::Message(inference)),
                  WithWildSlots(PlanAccess::Message(piped))};
-  for (const Plan& plan : {piped, sharded, inference}) {
+  // These two are the fastest to check.
+  const VirtualMesh gpus = VirtualMesh::Create(PresetCluster("h100-80gb", 1, 2).value()).value();
+  const Plan small = Compile({.model = SoftmaxModel()}, OneHost(2), flat).value();
+  const Plan on_gpus =
+      Compile({.model = SoftmaxModel(), .precision = Precision::kBFloat16}, gpus, flat).value();
+  seeds.push_back(ReadFile(PIPESHARD_CASES_DIR "/../released/51032bf/gpt.plan"));
+  for (const Plan& plan : {piped, sharded, inference, small, on_gpus}) {
     seeds.push_back(PlanAccess::Message(plan).SerializeAsString());
   }
   return seeds;
@@ -190,13 +191,16 @@ Seeds KernelSeeds() {
 }
 
 const std::string& ScratchCheckpoint() {
-  static const std::string path = WriteCheckpoint();
+  static const std::string path = CopyCheckpoint();
   return path;
 }
 
 Seeds ManifestSeeds() {
-  return {ReadFile(ScratchCheckpoint() + "/" + kManifestFile),
-          ReadManifest(ScratchCheckpoint()).value().SerializeAsString()};
+  const proto::Manifest manifest = ReadManifest(kCheckpoint).value();
+  proto::Manifest few = manifest;
+  few.mutable_tensors()->DeleteSubrange(4, few.tensors_size() - 4);
+  return {ReadFile(absl::StrCat(kCheckpoint, "/", kManifestFile)), manifest.SerializeAsString(),
+          few.SerializeAsString()};
 }
 
 }  // namespace pipeshard::fuzz

@@ -8,6 +8,9 @@ namespace pipeshard::fuzz {
 
 using Seeds = std::vector<std::string>;
 
+// The name of every dynamic dimension of the ONNX seeds.
+inline constexpr char kOpenBatch[] = "open_batch";
+
 Seeds SafetensorsSeeds();
 Seeds NpySeeds();
 Seeds TextSeeds();
@@ -20,7 +23,7 @@ Seeds ManifestSeeds();
 Seeds JobSeeds();
 Seeds KernelSeeds();
 
-// The path of a checkpoint that two workers write at the first call.
+// The path of a copy of the checkpoint that the manifest's seeds belong to.
 const std::string& ScratchCheckpoint();
 
 }  // namespace pipeshard::fuzz

@@ -1,11 +1,11 @@
 # The host's code is apart from the kernels, since the tests link it to a stand-in for the libraries.
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cc)
 add_library(pipeshard_cuda_host OBJECT ${host_sources})
-set_target_properties(pipeshard_cuda_host PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_link_libraries(pipeshard_cuda_host PUBLIC
   pipeshard_cuda_headers absl::statusor absl::str_format protobuf::libprotobuf PkgConfig::xxhash)
 add_dependencies(pipeshard_cuda_host pipeshard_proto)
 pipeshard_set_options(pipeshard_cuda_host)
+pipeshard_use_precompiled_headers(pipeshard_cuda_host pipeshard_headers)
 # A test links these without the rest.
 set_source_files_properties(kernels/elementwise/compiler.cc kernels/elementwise/source.cc
   kernels/elementwise/walk.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -10,6 +10,7 @@
 #include "pipeshard/compiler/gpt.h"
 #include "pipeshard/compiler/ops.h"
 #include "pipeshard/launcher/job.h"
+#include "pipeshard/launcher/process/worker_program.h"
 #include "pipeshard/plan/state/checkpoint_manifest.h"
 #include "pipeshard/plan/state/checkpoint_tiles.h"
 #include "tests/support/scratch_folder.h"
@@ -247,10 +248,9 @@ TEST_F(CheckpointTest, AFailedSaveLeavesTheJobAndTheLastCheckpoint) {
   // These workers can write no byte to a file.
   LaunchOptions options = Resuming();
   options.transport = TransportKind::kGrpc;
-  options.worker_program = scratch_.Write(
-      "worker", absl::StrCat("#!/bin/sh\ntrap '' XFSZ\nulimit -f 0\nexec '",
-                             fs::read_symlink("/proc/self/exe").parent_path().string(),
-                             "/pipeshard' \"$@\"\n"));
+  options.worker_program =
+      scratch_.Write("worker", absl::StrCat("#!/bin/sh\ntrap '' XFSZ\nulimit -f 0\nexec '",
+                                            WorkerProgram(""), "' \"$@\"\n"));
   fs::permissions(options.worker_program, fs::perms::owner_all);
   ASSERT_OK_AND_ASSIGN(Job job, Launch(plan_, options));
   Train(job, 1);

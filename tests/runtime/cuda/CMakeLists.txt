@@ -4,7 +4,6 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
   "-O1;-fsanitize=alignment;-fsanitize-undefined-trap-on-error;-Wno-unknown-pragmas")
 file(GLOB standin_sources CONFIGURE_DEPENDS standin/*.cc emulation/*.cc)
 add_library(cuda_standin_objects OBJECT ${kernels} ${standin_sources})
-set_target_properties(cuda_standin_objects PROPERTIES POSITION_INDEPENDENT_CODE ON)
 # Its files take the place of those with the same path.
 target_include_directories(cuda_standin_objects BEFORE PRIVATE emulation/include)
 target_link_libraries(cuda_standin_objects PUBLIC pipeshard_cuda_headers absl::strings)
@@ -26,4 +25,4 @@ pipeshard_add_test(nvrtc FOLDERS nvrtc
 target_sources(nvrtc_test PRIVATE
   "$<FILTER:$<TARGET_OBJECTS:pipeshard_cuda_host>,INCLUDE,/elementwise/(compiler|source|walk)[.]>")
 
-pipeshard_finish_tests()
+pipeshard_finish_tests(LIGHT nvrtc)

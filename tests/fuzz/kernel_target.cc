@@ -1,5 +1,3 @@
-// Reads the input as one kernel. One that passes the check runs with each operand, and its scratch,
-// against a page that may not be touched: first at their ends, and then at their beginnings.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -9,11 +7,13 @@
 
 #include "pipeshard/base/check.h"
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/base/status.h"
 #include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cpu/kernels/common/kernel.h"
 #include "tests/fuzz/support.h"
+#include "tests/fuzz/targets.h"
 
 namespace pipeshard::fuzz {
 namespace {
@@ -109,12 +109,13 @@ void RunIfSmall(proto::Kernel kernel, int64_t index_limit) {
 }
 
 }  // namespace
-}  // namespace pipeshard::fuzz
 
-extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  pipeshard::proto::Kernel kernel;
-  if (!kernel.ParseFromArray(data, static_cast<int>(size))) return 0;
-  const absl::Status status = pipeshard::CheckKernel(kernel);
-  if (status.ok()) pipeshard::fuzz::RunIfSmall(kernel, 1 + static_cast<int64_t>(size % 16));
-  return pipeshard::fuzz::Judge(status);
+absl::Status FuzzKernel(absl::string_view input) {
+  proto::Kernel kernel;
+  if (!Parse(input, kernel)) return InvalidArgument("no message");
+  RETURN_IF_ERROR(CheckKernel(kernel));
+  RunIfSmall(kernel, 1 + std::ssize(input) % 16);
+  return absl::OkStatus();
 }
+
+}  // namespace pipeshard::fuzz

@@ -1,11 +1,10 @@
-// Reads the input as the message of a plan. One that passes the verifier is loaded as a worker
-// loads it, and if it has one host, each of its programs runs. None may crash or stand still.
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/plan/query/plan_access.h"
 #include "pipeshard/plan/query/programs.h"
 #include "pipeshard/worker/host_job.h"
 #include "tests/fuzz/support.h"
+#include "tests/fuzz/targets.h"
 
 namespace pipeshard::fuzz {
 namespace {
@@ -61,11 +60,12 @@ absl::Status LoadAndRun(const Plan& plan) {
 }
 
 }  // namespace
-}  // namespace pipeshard::fuzz
 
-extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  pipeshard::proto::Plan message;
-  if (!message.ParseFromArray(data, static_cast<int>(size))) return 0;
-  const auto plan = pipeshard::PlanAccess::Create(std::move(message));
-  return pipeshard::fuzz::Judge(plan.ok() ? pipeshard::fuzz::LoadAndRun(*plan) : plan.status());
+absl::Status FuzzJob(absl::string_view input) {
+  proto::Plan message;
+  if (!Parse(input, message)) return InvalidArgument("no message");
+  ASSIGN_OR_RETURN(const Plan plan, PlanAccess::Create(std::move(message)));
+  return LoadAndRun(plan);
 }
+
+}  // namespace pipeshard::fuzz
