@@ -1,4 +1,6 @@
-"""scripts/export_hf.py, from a folder to saved weights. It needs PyTorch, so CI does not run it.
+"""scripts/export_hf.py, from a folder to saved weights.
+
+With the packages of tests/requirements.txt:
 
 PIPESHARD=build/bin/pipeshard python -m unittest discover -s tests/export
 """
