@@ -22,7 +22,8 @@ HWY_BEFORE_NAMESPACE();
 namespace pipeshard::cpu::HWY_NAMESPACE {
 namespace {
 
-// Highway's Log, Expm1 and Tanh hold only for finite arguments within their ranges.
+// Highway's Log, Expm1 and Tanh hold only for finite arguments within their ranges. The last two
+// convert theirs to an integer, which is undefined for NaN.
 HWY_INLINE Vector Logarithm(Vector x) {
   Vector y = hn::IfThenElse(hn::IsFinite(x), hn::Log(Floats(), x), x);
   y = hn::IfThenElse(hn::Eq(x, Splat(0)), Splat(-kInfinity), y);
@@ -35,12 +36,15 @@ HWY_INLINE Vector LogarithmOfOnePlus(Vector x) {
 }
 
 HWY_INLINE Vector ExponentialMinusOne(Vector x) {
-  return hn::IfThenElse(hn::Lt(hn::Abs(x), Splat(1)), hn::Expm1(Floats(), Clamp(x, -1, 1)),
+  const auto is_small = hn::Lt(hn::Abs(x), Splat(1));
+  return hn::IfThenElse(is_small, hn::Expm1(Floats(), hn::IfThenElseZero(is_small, x)),
                         hn::Sub(Exponential(x), Splat(1)));
 }
 
 HWY_INLINE Vector HyperbolicTangent(Vector x) {
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(Floats(), Clamp(x, -20, 20)));
+  const auto is_nan = hn::IsNaN(x);
+  const Vector number = hn::IfThenZeroElse(is_nan, x);
+  return hn::IfThenElse(is_nan, x, hn::Tanh(Floats(), Clamp(number, -20, 20)));
 }
 
 HWY_INLINE Vector Sigmoid(Vector x) {
