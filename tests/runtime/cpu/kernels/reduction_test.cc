@@ -52,7 +52,7 @@ class Elements {
 };
 
 // A 16-bit float format, from its definition.
-struct Narrow {
+struct NarrowFloat {
   double Decode(uint16_t bits) const {
     const int magnitude = bits & 0x7FFF;
     const double value = magnitude < infinity()    ? Magnitude(magnitude)
@@ -131,7 +131,8 @@ TEST_P(ReductionTest, NativeTypesMatchScalarArithmetic) {
 }
 
 TEST_P(ReductionTest, NarrowFloatsRoundToNearestEven) {
-  for (const Narrow& format : {Narrow{DType::kFloat16, 10, 15}, Narrow{DType::kBFloat16, 7, 127}}) {
+  for (const NarrowFloat& format :
+       {NarrowFloat{DType::kFloat16, 10, 15}, NarrowFloat{DType::kBFloat16, 7, 127}}) {
     Check<uint16_t>(
         format.dtype, [&](uint16_t bits) { return format.Decode(bits); },
         [&](double value) { return format.Round(value); });
