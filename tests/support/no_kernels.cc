@@ -1,4 +1,4 @@
-// Stands in for the kernels in ThreadSanitizer's build, whose tests run collectives and nothing else.
+// Stands in for the kernels in ThreadSanitizer's build, whose tests run only collectives.
 #include <cstdlib>
 
 #include "pipeshard/runtime/cpu/kernels/common/kernel.h"
