@@ -66,17 +66,6 @@ absl::StatusOr<StoredTensors> ReadSafetensorsHeader(const InputFile& file) {
   return tensors;
 }
 
-absl::StatusOr<NamedTensors> ReadSafetensors(const std::string& path) {
-  ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
-  ASSIGN_OR_RETURN(const StoredTensors header, ReadSafetensorsHeader(file));
-  NamedTensors tensors;
-  for (const auto& [name, stored] : header) {
-    tensors[name] = Tensor(stored.type);
-    RETURN_IF_ERROR(file.Read(stored.offset, tensors[name].bytes()));
-  }
-  return tensors;
-}
-
 absl::StatusOr<SafetensorsWriter> SafetensorsWriter::Create(
     const std::string& path, const std::map<std::string, TensorType>& types) {
   SafetensorsWriter writer;
@@ -108,14 +97,6 @@ absl::Status SafetensorsWriter::Write(const std::string& name, int64_t first_ele
   const StoredTensor& stored = tensors_.at(name);
   return file_->Write(stored.offset + first_element * SizeOf(stored.type.dtype),
                       piece.As(stored.type.dtype).bytes());
-}
-
-absl::Status WriteSafetensors(const std::string& path, const NamedTensors& tensors) {
-  std::map<std::string, TensorType> types;
-  for (const auto& [name, tensor] : tensors) types[name] = tensor.type();
-  ASSIGN_OR_RETURN(SafetensorsWriter writer, SafetensorsWriter::Create(path, types));
-  for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(writer.Write(name, 0, tensor));
-  return writer.Commit();
 }
 
 }  // namespace pipeshard

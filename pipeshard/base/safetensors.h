@@ -20,8 +20,6 @@ using StoredTensors = std::map<std::string, StoredTensor>;
 // Reads and checks the header. It may be at most 100 MB, as in the format's own library.
 absl::StatusOr<StoredTensors> ReadSafetensorsHeader(const InputFile& file);
 
-absl::StatusOr<NamedTensors> ReadSafetensors(const std::string& path);
-
 // Writes a file piece by piece, so that no tensor has to be in memory whole.
 class SafetensorsWriter {
  public:
@@ -36,7 +34,5 @@ class SafetensorsWriter {
   StoredTensors tensors_;
   std::unique_ptr<AtomicFile> file_;
 };
-
-absl::Status WriteSafetensors(const std::string& path, const NamedTensors& tensors);
 
 }  // namespace pipeshard

@@ -2,6 +2,7 @@
 
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
+#include "tests/support/whole_safetensors.h"
 
 namespace pipeshard {
 namespace {

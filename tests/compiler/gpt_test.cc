@@ -4,6 +4,7 @@
 #include "pipeshard/base/safetensors.h"
 #include "pipeshard/plan/state/state_reader.h"
 #include "tests/compiler/import/onnx/support.h"
+#include "tests/support/whole_safetensors.h"
 
 namespace pipeshard {
 namespace {

@@ -12,6 +12,7 @@
 #include "tests/fuzz/seeds.h"
 #include "tests/fuzz/support.h"
 #include "tests/fuzz/targets.h"
+#include "tests/support/whole_safetensors.h"
 
 namespace pipeshard::fuzz {
 namespace {

@@ -10,6 +10,7 @@
 #include "pipeshard/compiler/ops.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
+#include "tests/support/whole_safetensors.h"
 
 namespace pipeshard {
 namespace {

@@ -7,6 +7,7 @@
 #include "pipeshard/compiler/onnx.h"
 #include "pipeshard/launcher/job.h"
 #include "tests/support/status_matchers.h"
+#include "tests/support/whole_safetensors.h"
 
 namespace pipeshard {
 namespace {

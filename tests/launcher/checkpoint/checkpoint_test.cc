@@ -15,6 +15,7 @@
 #include "pipeshard/plan/state/checkpoint_tiles.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
+#include "tests/support/whole_safetensors.h"
 
 namespace pipeshard {
 namespace {

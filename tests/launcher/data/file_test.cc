@@ -6,6 +6,7 @@
 #include "pipeshard/plan/query/queries.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
+#include "tests/support/whole_safetensors.h"
 
 namespace pipeshard {
 namespace {

@@ -7,6 +7,7 @@
 #include "tests/runtime/support/plan_builder.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
+#include "tests/support/whole_safetensors.h"
 
 namespace pipeshard {
 namespace {

@@ -3,6 +3,7 @@
 
 #include "pipeshard/base/safetensors.h"
 #include "tests/compiler/import/onnx/support.h"
+#include "tests/support/whole_safetensors.h"
 
 namespace pipeshard {
 namespace {
