@@ -2,7 +2,6 @@
 // are issued at the same point of that walk, which gives the plan its one issue order.
 #include "pipeshard/compiler/lowering/lower.h"
 
-#include <algorithm>
 #include <numeric>
 
 #include "pipeshard/compiler/lowering/mesh_writer.h"
@@ -38,7 +37,7 @@ class ProgramWriter {
  private:
   void WriteTrainingPrograms() {
     WriteProgram(kTrainProgram, rounds_.update());
-    if (std::ranges::any_of(meshes_, &MeshWriter::ExceedsMemory)) return;
+    if (exceeds_memory_) return;
     if (rounds_.accumulates) WriteProgram(kAccumulateProgram, rounds_.accumulation());
     WriteProgram(kEvaluateProgram, rounds_.report());
   }
@@ -100,6 +99,9 @@ class ProgramWriter {
     for (const Crossing* crossing : arriving_[IdOf(pass)])
       meshes_[crossing->source].EndSend(*crossing, pass.microbatch);
     MeshOf(pass).RunForMicrobatch(MeshOf(pass).FindTask(IdOf(pass)).value(), pass.microbatch);
+    if (exceeds_memory_ || !MeshOf(pass).ExceedsMemory()) return;
+    exceeds_memory_ = true;
+    for (MeshWriter& mesh : meshes_) mesh.OnlyMeasure();
   }
 
   void End(const Pass& pass) {
@@ -144,6 +146,7 @@ class ProgramWriter {
       transfers_;  // By the microbatch's rows too.
   int64_t next_order_ = 0;
   bool runs_backward_ = true;
+  bool exceeds_memory_ = false;
 };
 
 }  // namespace

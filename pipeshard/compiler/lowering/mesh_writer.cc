@@ -127,6 +127,10 @@ void MeshWriter::RunInParts(int task, int microbatch) {
 void MeshWriter::Run(const Runnable& runnable, const Occasion& occasion) {
   if (runnable.uses.empty()) return;
   const auto& [stream, microbatch, continues] = occasion;
+  if (Skips(microbatch)) {
+    for (const auto& [slot, writes] : runnable.uses) Bind(slot, microbatch);
+    return;
+  }
   proto::Instruction instruction;
   instruction.set_stream(stream);
   proto::RunTask& run = *instruction.mutable_run();
@@ -165,6 +169,11 @@ void MeshWriter::SumNorm(int group, int64_t order) {
 void MeshWriter::Communicate(const Transfer& transfer, std::optional<int> microbatch,
                              int64_t order) {
   const bool sending = transfer.crossing.source == mesh_;
+  if (Skips(microbatch)) {
+    for (const auto& [sent, received] : transfer.crossing.items)
+      Bind(AddressOf(sending ? sent : received).slot, microbatch);
+    return;
+  }
   proto::Instruction instruction;
   instruction.set_stream(TransferStream(transfer.crossing, sending));
   if (microbatch) instruction.set_microbatch(*microbatch);
@@ -180,6 +189,10 @@ void MeshWriter::Communicate(const Transfer& transfer, std::optional<int> microb
     buffers.push_back({part.buffer(), !sending});
   }
   instructions_.Add(std::move(instruction), buffers);
+}
+
+bool MeshWriter::Skips(std::optional<int> microbatch) const {
+  return only_measures_ && microbatch > 0 && microbatch < step_.pipeline.shape.microbatches - 1;
 }
 
 bool MeshWriter::IsForMicrobatch(SlotId slot) const {
@@ -198,6 +211,7 @@ int MeshWriter::Bind(SlotId slot, std::optional<int> microbatch) {
   if (pool.empty()) {
     pool.push_back(static_cast<int>(slot_of_buffer_.size()));
     slot_of_buffer_.push_back(slot);
+    buffer_bytes_ += code_.slots[slot].bytes;
   }
   entry->second = {pool.back(),
                    microbatch ? holders_.at(RowsOf(step_.pipeline, *microbatch).size())[slot] : 0};
@@ -285,10 +299,8 @@ void MeshWriter::Locate(Address address, proto::Location& location) {
 }
 
 bool MeshWriter::ExceedsMemory() const {
-  int64_t bytes = code_.scratch_bytes;
-  for (const SlotId slot : slot_of_buffer_) bytes += code_.slots[slot].bytes;
   const int64_t limit = step_.pipeline.meshes[mesh_].setting().device.memory_bytes;
-  return limit > 0 && bytes > limit;
+  return limit > 0 && buffer_bytes_ + code_.scratch_bytes > limit;
 }
 
 void MeshWriter::Finish(proto::Mesh& mesh) {

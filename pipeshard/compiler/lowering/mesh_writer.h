@@ -45,6 +45,9 @@ class MeshWriter {
   void End(int last_round, proto::Program& program);
   // Whether the buffers of the programs so far are already too much for a device.
   bool ExceedsMemory() const;
+  // For a plan that will not run. From now on, only the first and the last microbatch get
+  // instructions, which show its communicators. All still get their buffers.
+  void OnlyMeasure() { only_measures_ = true; }
   // Adds the mesh, and the locations of its state.
   void Finish(proto::Mesh& mesh);
 
@@ -71,6 +74,7 @@ class MeshWriter {
   Runnable Prepare(const TaskVariants& variants, const RowTaskId& id);
   void RunInParts(int task, int microbatch);
   void Run(const Runnable& runnable, const Occasion& occasion);
+  bool Skips(std::optional<int> microbatch) const;
   bool IsForMicrobatch(SlotId slot) const;
   int Bind(SlotId slot, std::optional<int> microbatch);
   void Feed(int value, int buffer, std::optional<int> microbatch);
@@ -89,6 +93,8 @@ class MeshWriter {
   // By the rows of a microbatch, and by slot: its tasks and sends that use the slot.
   std::map<int64_t, std::map<SlotId, int>> holders_;
 
+  bool only_measures_ = false;
+  int64_t buffer_bytes_ = 0;
   std::vector<SlotId> slot_of_buffer_;
   std::map<std::pair<SlotId, std::optional<int>>, Binding> bindings_;  // By slot and microbatch.
   std::map<SlotId, std::vector<int>> free_buffers_;                    // By slot.
