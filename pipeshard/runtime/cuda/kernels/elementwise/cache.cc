@@ -27,7 +27,9 @@ std::string FirstLine(const std::string& key, const std::string& code) {
 std::optional<std::string> ReadCode(const std::string& path, const std::string& key) {
   const absl::StatusOr<InputFile> file = InputFile::Open(path);
   if (!file.ok() || file->size() > kMaxFileBytes) return std::nullopt;
-  const std::string contents = file->Read(0, file->size()).value_or("");
+  const absl::StatusOr<std::string> read = file->Read(0, file->size());
+  if (!read.ok()) return std::nullopt;
+  const std::string& contents = *read;
   std::string code = contents.substr(contents.find('\n') + 1);
   if (contents != FirstLine(key, code) + code) return std::nullopt;
   return code;
