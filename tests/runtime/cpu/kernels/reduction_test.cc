@@ -1,5 +1,6 @@
 #include "pipeshard/runtime/cpu/kernels/reduction.h"
 
+#include <cfenv>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -85,7 +86,10 @@ class ReductionTest : public testing::TestWithParam<int64_t> {
   static constexpr int kCount = 20'003;
   static constexpr int kDivisor = 3;
 
-  ReductionTest() { hwy::SetSupportedTargetsForTest(GetParam()); }
+  ReductionTest() {
+    hwy::SetSupportedTargetsForTest(GetParam());
+    std::fesetenv(FE_DFL_ENV);  // After a kernel's test, this thread would flush denormals.
+  }
   ~ReductionTest() override { hwy::SetSupportedTargetsForTest(0); }
 
   // `decode` and `round` lead from stored elements to the values that are compared.
