@@ -48,8 +48,9 @@ class StartedJobTest(ProgramTest):
         self.addCleanup(self.kill_processes)
         self.log = self.private / "launcher.log"
         # These jobs take any number of steps, and AdamW would let rounding grow without bound.
-        optimizer = ["--optimizer", "sgd", "--momentum", 0.5, "--lr", 0.01]
-        self.model = [TINY_GPT, "--data", self.book, *optimizer]
+        self.optimizer = ["--optimizer", "sgd", "--momentum", 0.5]
+        self.data = ["--data", self.book, "--lr", 0.01]
+        self.model = [TINY_GPT, *self.optimizer, *self.data]
         self.saved = self.folder / "saved"
 
     def processes(self):

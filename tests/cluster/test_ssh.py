@@ -11,7 +11,7 @@ from daemons import write_cluster
 from network import Network
 from servers import Sshd, free_ports
 from started_jobs import StartedJobTest, variables_of, words_of
-from support import PROGRAM, TINY_GPT, live_processes, read_tensors
+from support import PROGRAM, TINY_GPT, TWO_WORKERS, live_processes, read_tensors
 
 
 class SshCase(StartedJobTest):
@@ -48,11 +48,12 @@ class SshTest(SshCase):
         self.assert_trained_as_one_device()
 
     def test_run_and_infer(self):
-        self.call("compile", TINY_GPT, "--mesh", "2x1", "--stages", 2, "-o", "plan")
-        self.losses("run", "plan", "--data", self.book, *self.ssh, "--steps", 3)
+        self.call("compile", TINY_GPT, *self.optimizer, *TWO_WORKERS, "-o", "plan")
+        self.losses("run", "plan", *self.data, *self.ssh, "--steps", 3)
         self.assert_trained_as_one_device()
-        self.call("infer", *self.model, *self.ssh, "--stages", 2, "--save", "far")
-        self.call("infer", *self.model, "--mesh", "2x1", "--stages", 2, "--save", "near")
+        infer = ["infer", TINY_GPT, "--data", self.book]
+        self.call(*infer, *self.ssh, "--stages", 2, "--save", "far")
+        self.call(*infer, *TWO_WORKERS, "--save", "near")
         self.assertEqual(read_tensors(self.folder / "far"), read_tensors(self.folder / "near"))
         self.assertEqual([h.log.read_text().count("Accepted") for h in self.hosts], [2, 2])
 
