@@ -140,6 +140,7 @@ class ClassLowering {
                                  id.direction != Direction::kWeightGradient;
       Bindings own = leaves_values ? Bindings() : passes;
       DraftTask& task = NewTask();
+      task.is_for_rows = true;
       TaskWriter writer = WriterOf(task, leaves_values ? passes : own, microbatch);
       Write(writer, contents);
       tasks.push_back(&task);

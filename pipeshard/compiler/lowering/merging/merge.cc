@@ -20,7 +20,9 @@ void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeO
     MergeNormGradients(kernels);
     MergeSumsOfSquares(kernels);
   }
-  if (options.for_gpus) AlignRows(tasks, storages);
+  if (!options.for_gpus) return;
+  AlignRows(tasks, storages);
+  OverwriteLogits(tasks, storages);
 }
 
 }  // namespace pipeshard

@@ -37,5 +37,8 @@ void MergeNormGradients(KernelList& kernels);
 void MergeSumsOfSquares(KernelList& kernels);
 // A bfloat16 matrix of a product gets gaps that align its rows, which tensor cores need.
 void AlignRows(std::deque<DraftTask>& tasks, Storages& storages);
+// The gradient of logits that nothing reads later takes their memory, often a step's largest
+// tensor. The logits are then written twice, which the other parts do not expect.
+void OverwriteLogits(std::deque<DraftTask>& tasks, Storages& storages);
 
 }  // namespace pipeshard

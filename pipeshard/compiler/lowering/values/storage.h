@@ -48,6 +48,7 @@ struct DraftKernel {
 struct DraftTask {
   int id = 0;
   bool is_bucket = false;
+  bool is_for_rows = false;  // Whether it runs for each microbatch.
   std::vector<DraftKernel> kernels;
   std::vector<int> kernels_after = {0};  // By the count of its nodes that have been written.
 };

@@ -63,6 +63,15 @@ TEST(MergingTest, AnOddVocabularyHasAlignedRows) {
   EXPECT_EQ(CountKernels(ForGpus(OddGpt()), "forward", is_aligned), 1);
 }
 
+TEST(MergingTest, TheGradientOfTheLogitsTakesTheirPlace) {
+  const auto is_in_place = [](const Kernel& k) {
+    return k.has_cross_entropy_gradient() && k.inputs(1).slot() == k.outputs(0).slot() &&
+           k.inputs(1).offset() == k.outputs(0).offset();
+  };
+  EXPECT_EQ(CountKernels(ForGpus(OddGpt()), "backward", is_in_place), 1);
+  EXPECT_EQ(CountKernels(ForGpus(OddGpt(), 1, {1, 2}), "backward", is_in_place), 1);
+}
+
 TEST(MergingTest, ARotaryEmbeddingIsOneKernel) {
   const Graph model = ImportOnnx(PIPESHARD_CASES_DIR "/llama/model.onnx", {.batch = 2}).value();
   const proto::Plan plan = ForGpus({.model = model, .precision = Precision::kBFloat16});
