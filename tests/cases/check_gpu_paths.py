@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-PATHS = ["graphs", "branches", "cudnn-attention", "flash-attention", "fused-norms"]
+PATHS = ["graphs", "branches", "cudnn-attention", "cudnn-padding", "flash-attention", "fused-norms"]
 # Relative, of bf16 against float32. It rounds each value by up to 2^-8, and a loss is a mean of many.
 TOLERANCES = {"loss": 2**-8, "grad_norm": 2**-5}
 

@@ -47,6 +47,8 @@ const char* ProductPathName(const proto::Kernel& product) {
 
 const char* AttentionPathName(AttentionPath path) {
   if (path == AttentionPath::kCudnn) return "attention: cuDNN, fused";
+  if (path == AttentionPath::kCudnnIfPadded)
+    return "attention: cuDNN if the mask is padding, else our own";
   return path == AttentionPath::kFlash ? "attention: our own, fused" : "attention: not fused";
 }
 
@@ -71,7 +73,9 @@ const char* ObstacleToFusing(const AttentionViews& views) {
 bool SuitsCudnn(const AttentionViews& views) {
   // With fewer, attention is a small part of a step, and cuDNN takes a second to compile a kernel.
   constexpr int64_t kLeastPositions = 128;
-  return views.bias == nullptr && views.options.scale() > 0 &&
+  const bool may_be_padding = views.bias != nullptr && WidthOfHeads(views) <= kMostFlashWidth &&
+                              (views.bias->strides(1) == 0 || views.q.shape(1) == 1);
+  return (views.bias == nullptr || may_be_padding) && views.options.scale() > 0 &&
          !(views.is_gradient() && views.options.deterministic()) &&
          std::min(views.q.shape(2), views.k.shape(2)) >= kLeastPositions &&
          WidthOfHeads(views) <= kMostCudnnWidth;
@@ -80,7 +84,8 @@ bool SuitsCudnn(const AttentionViews& views) {
 AttentionPath AttentionPathOf(const AttentionViews& views) {
   if (!SuitsTensorCores(views) || ObstacleToFusing(views) != nullptr)
     return AttentionPath::kBlocked;
-  if (SuitsCudnn(views)) return AttentionPath::kCudnn;
+  if (SuitsCudnn(views))
+    return views.bias == nullptr ? AttentionPath::kCudnn : AttentionPath::kCudnnIfPadded;
   return WidthOfHeads(views) <= kMostFlashWidth ? AttentionPath::kFlash : AttentionPath::kBlocked;
 }
 

@@ -16,10 +16,10 @@ inline constexpr int64_t kMostCudnnWidth = 256;
 bool SuitsTensorCores(const AttentionViews& views);
 // What keeps such attention from every fused kernel; null if there is nothing.
 const char* ObstacleToFusing(const AttentionViews& views);
-// Whether cuDNN is asked first.
+// Whether cuDNN is asked first. With a bias, it takes the batches in which that is only padding.
 bool SuitsCudnn(const AttentionViews& views);
 
-enum class AttentionPath { kCudnn, kFlash, kBlocked };
+enum class AttentionPath { kCudnn, kCudnnIfPadded, kFlash, kBlocked };
 AttentionPath AttentionPathOf(const AttentionViews& views);
 
 // The rules of cuBLASLt's 8-bit products that no copy of an operand can meet.

@@ -1,4 +1,5 @@
 // Attention in bfloat16 that keeps statistics for its gradient, which a GPU runs in fused kernels.
+#include <array>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -113,6 +114,29 @@ TEST_P(FusedAttentionTest, TakesPaddingOnEitherSide) {
                             return is_token(example, key);
                           }));
   }
+}
+
+// A GPU gives these to cuDNN as lengths, but for the last two, which come close to being padding.
+TEST_P(FusedAttentionTest, TakesPaddingOnTheRight) {
+  constexpr int64_t kLength = 270;
+  constexpr float kLowest = std::numeric_limits<float>::lowest();
+  const HeadSizes sizes = {4, 2, 1, kLength, kLength, 16, 16};
+  const Shape square = {4, 1, kLength, kLength};
+  const auto is_token = [](int64_t example, int64_t /*query*/, int64_t key) {
+    return key < std::array<int64_t, 4>{130, kLength, 1, 64}[example];
+  };
+  const auto is_past_token = [&](int64_t example, int64_t query, int64_t key) {
+    return key <= query && is_token(example, query, key);
+  };
+  ExpectBothPassesMatch(sizes, {1, false}, Mask(square, kLowest, is_past_token));
+  ExpectBothPassesMatch(sizes, {1, true}, Mask({4, 1, 1, kLength}, -INFINITY, is_token));
+  ExpectBothPassesMatch({4, 2, 2, 140, kLength, 16, 16}, {1, false},
+                        Mask({4, 1, 1, kLength}, kLowest, is_token));
+  ExpectBothPassesMatch(sizes, {1, false}, Mask(square, -1, is_past_token));
+  ExpectBothPassesMatch(sizes, {1, false},
+                        Mask(square, kLowest, [&](auto example, auto query, auto key) {
+                          return is_past_token(example, query, key) != (query == 9 && key == 10);
+                        }));
 }
 
 TEST_P(FusedAttentionTest, TakesWindowsPackedDocumentsAndBiases) {

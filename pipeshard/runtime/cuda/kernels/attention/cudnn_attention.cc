@@ -25,13 +25,19 @@ Shape WithLast(Shape shape, int64_t size) {
 
 class AttentionGraph {
  public:
-  explicit AttentionGraph(const proto::Kernel& kernel)
+  AttentionGraph(const proto::Kernel& kernel, const CudnnMask& mask, int64_t taken_bytes)
       : views_(kernel),
+        is_causal_(mask.causal),
         scores_shape_(WithLast(ShapeOf(views_.q), views_.k.shape(2))),
         rows_shape_(WithLast(scores_shape_, 1)),
+        scratch_bytes_(taken_bytes),
         q_(Heads(views_.q)),
         transposed_k_(Heads(views_.k, /*transposed=*/true)),
         scale_(graph_.Scalar(views_.options.scale())) {
+    if (mask.lengths) {
+      queries_ = Lengths(mask.lengths->queries);
+      keys_ = Lengths(mask.lengths->keys);
+    }
     views_.is_gradient() ? Differentiate() : Attend();
   }
 
@@ -43,7 +49,7 @@ class AttentionGraph {
 
  private:
   void Attend() {
-    const CudnnTensor scores = HideFuture(Scores());
+    const CudnnTensor scores = HideFuture(HidePadding(Scores()));
     const CudnnTensor largest =
         graph_.Reduce(CUDNN_REDUCE_TENSOR_MAX, scores, graph_.Virtual(rows_shape_));
     const CudnnTensor terms =
@@ -55,7 +61,7 @@ class AttentionGraph {
     const CudnnTensor weights =
         graph_.Apply(CUDNN_POINTWISE_DIV, {terms, sums}, graph_.Virtual(scores_shape_, kNarrow));
     const CudnnTensor v = Heads(views_.v);
-    graph_.Multiply(weights, v, Heads(*views_.y));
+    graph_.Multiply(weights, v, Heads(*views_.y), {.rows = queries_, .depth = keys_});
   }
 
   void Differentiate() {
@@ -66,32 +72,51 @@ class AttentionGraph {
     const CudnnTensor means =
         graph_.Apply(CUDNN_POINTWISE_MUL, {sums, graph_.Scalar(1)}, InScratch(rows_shape_));
     const CudnnTensor exponents = graph_.Apply(CUDNN_POINTWISE_SUB, {Scores(), Statistics()});
-    const CudnnTensor weights = graph_.Apply(CUDNN_POINTWISE_EXP, {HideFuture(exponents)});
+    const CudnnTensor weights =
+        graph_.Apply(CUDNN_POINTWISE_EXP, {HideFuture(HidePadding(exponents))});
     SumOverQueries(weights, dy, *views_.dv);
 
     const CudnnTensor dweights =
-        graph_.Multiply(dy, Heads(views_.v, /*transposed=*/true), graph_.Virtual(scores_shape_));
+        graph_.Multiply(dy, Heads(views_.v, /*transposed=*/true), graph_.Virtual(scores_shape_),
+                        {.rows = queries_, .columns = keys_});
     const CudnnTensor excess = graph_.Apply(CUDNN_POINTWISE_SUB, {dweights, means});
     const CudnnTensor dscores = graph_.Apply(
         CUDNN_POINTWISE_MUL, {graph_.Apply(CUDNN_POINTWISE_MUL, {excess, weights}), scale_});
     SumOverQueries(dscores, q_, *views_.dk);
 
     const CudnnTensor k = graph_.Transpose(transposed_k_, CUDNN_DATA_FLOAT);
-    const CudnnTensor dq = graph_.Multiply(dscores, k, InScratch(ShapeOf(views_.q)));
+    const CudnnTensor dq = graph_.Multiply(dscores, k, InScratch(ShapeOf(views_.q)),
+                                           {.rows = queries_, .depth = keys_});
     graph_.Apply(CUDNN_POINTWISE_IDENTITY, {dq}, Heads(*views_.dq));
   }
 
   CudnnTensor Scores() {
-    return graph_.Apply(
-        CUDNN_POINTWISE_MUL,
-        {graph_.Multiply(q_, transposed_k_, graph_.Virtual(scores_shape_)), scale_});
+    return graph_.Apply(CUDNN_POINTWISE_MUL,
+                        {graph_.Multiply(q_, transposed_k_, graph_.Virtual(scores_shape_),
+                                         {.rows = queries_, .columns = keys_}),
+                         scale_});
+  }
+
+  CudnnTensor HidePadding(const CudnnTensor& scores) {
+    if (!keys_) return scores;
+    return KeepWhere(Test(CUDNN_POINTWISE_LOGICAL_AND,
+                          {Test(CUDNN_POINTWISE_CMP_LT, {graph_.IndexAlong(2, scores), *queries_}),
+                           Test(CUDNN_POINTWISE_CMP_LT, {graph_.IndexAlong(3, scores), *keys_})}),
+                     scores);
   }
 
   CudnnTensor HideFuture(const CudnnTensor& scores) {
-    if (!views_.options.causal()) return scores;
-    const CudnnTensor is_seen = graph_.Apply(
-        CUDNN_POINTWISE_CMP_GE, {graph_.IndexAlong(2, scores), graph_.IndexAlong(3, scores)},
-        graph_.Virtual(scores_shape_, CUDNN_DATA_BOOLEAN));
+    if (!is_causal_) return scores;
+    return KeepWhere(
+        Test(CUDNN_POINTWISE_CMP_GE, {graph_.IndexAlong(2, scores), graph_.IndexAlong(3, scores)}),
+        scores);
+  }
+
+  CudnnTensor Test(cudnnPointwiseMode_t mode, const std::vector<CudnnTensor>& operands) {
+    return graph_.Apply(mode, operands, graph_.Virtual(scores_shape_, CUDNN_DATA_BOOLEAN));
+  }
+
+  CudnnTensor KeepWhere(const CudnnTensor& is_seen, const CudnnTensor& scores) {
     return graph_.Apply(CUDNN_POINTWISE_BINARY_SELECT, {scores, graph_.Scalar(-INFINITY), is_seen});
   }
 
@@ -99,13 +124,14 @@ class AttentionGraph {
   void SumOverQueries(const CudnnTensor& scores, const CudnnTensor& rows,
                       const proto::View& target) {
     const CudnnTensor transposed = graph_.Transpose(scores, kNarrow);
+    const CudnnProductSizes sizes = {.rows = keys_, .depth = queries_};
     Shape of_each_head = ShapeOf(target);
     if (std::exchange(of_each_head[1], scores_shape_[1]) == scores_shape_[1]) {
-      graph_.Multiply(transposed, rows, Heads(target));
+      graph_.Multiply(transposed, rows, Heads(target), sizes);
       return;
     }
     const CudnnTensor terms =
-        graph_.Multiply(transposed, rows, graph_.Virtual(of_each_head, kNarrow));
+        graph_.Multiply(transposed, rows, graph_.Virtual(of_each_head, kNarrow), sizes);
     graph_.Reduce(CUDNN_REDUCE_TENSOR_ADD, terms, Heads(target));
   }
 
@@ -118,6 +144,12 @@ class AttentionGraph {
     stored_.push_back(view);
     return transposed ? graph_.Stored(Swapped(shape), Swapped(strides), kNarrow)
                       : graph_.Stored(shape, strides, kNarrow);
+  }
+
+  CudnnTensor Lengths(int64_t offset) {
+    const Shape shape = {scores_shape_[0], 1, 1, 1};
+    stored_.push_back(ViewOfScratch(offset, proto::FLOAT32, shape));  // Only its address counts.
+    return graph_.Stored(shape, DenseStrides(shape), CUDNN_DATA_INT32);
   }
 
   CudnnTensor Statistics() {
@@ -137,14 +169,18 @@ class AttentionGraph {
   }
 
   const AttentionViews views_;
+  const bool is_causal_;
   const Shape scores_shape_;
   const Shape rows_shape_;  // One number for each query.
   CudnnGraph graph_;
   std::vector<proto::View> stored_;
-  int64_t scratch_bytes_ = 0;
+  int64_t scratch_bytes_;
   const CudnnTensor q_;
   const CudnnTensor transposed_k_;
   const CudnnTensor scale_;
+  // How many each example has, if it is padded.
+  std::optional<CudnnTensor> queries_;
+  std::optional<CudnnTensor> keys_;
 };
 
 // cuDNN compiles a kernel for each plan, and a model's layers all need the same.
@@ -153,7 +189,8 @@ struct AttentionPlans {
     return std::make_unique<AttentionPlans>();
   }
 
-  std::map<std::string, absl::StatusOr<CudnnPlan>> by_problem;
+  // By the kernel, and whether the mask is causal.
+  std::map<std::pair<std::string, bool>, absl::StatusOr<CudnnPlan>> by_problem;
 };
 
 absl::Status CheckCudnnTakes(const AttentionViews& views, int architecture) {
@@ -171,25 +208,26 @@ absl::Status CheckCudnnTakes(const AttentionViews& views, int architecture) {
 
 }  // namespace
 
-Prepared PrepareCudnnAttention(const proto::Kernel& kernel, KernelContext& context) {
+absl::StatusOr<LaunchStep> CudnnAttentionStep(const proto::Kernel& kernel, const CudnnMask& mask,
+                                              int64_t taken_bytes, KernelContext& context) {
   RETURN_IF_ERROR(CheckCudnnTakes(AttentionViews(kernel), context.architecture()));
   ASSIGN_OR_RETURN(const CudnnHandle* cudnn, context.Shared<CudnnHandle>());
   ASSIGN_OR_RETURN(AttentionPlans * plans, context.Shared<AttentionPlans>());
-  AttentionGraph described(kernel);
-  const auto [entry, is_new] = plans->by_problem.try_emplace(ProblemOf(kernel));
+  AttentionGraph described(kernel, mask, taken_bytes);
+  const auto [entry, is_new] = plans->by_problem.try_emplace({ProblemOf(kernel), mask.causal});
   if (is_new) {
     entry->second =
         std::move(described.graph())
             .Compile(cudnn->get(), CudaScratchBytes(kernel) - described.scratch_bytes());
   }
   if (!entry->second.ok()) return absl::UnimplementedError(entry->second.status().message());
-  return KernelOfSteps({[&plan = *entry->second, stored = described.stored(),
-                         workspace = described.scratch_bytes()](const KernelArguments& arguments) {
+  return LaunchStep([&plan = *entry->second, stored = described.stored(),
+                     workspace = described.scratch_bytes()](const KernelArguments& arguments) {
     std::vector<void*> addresses;
     addresses.reserve(stored.size());
     for (const proto::View& view : stored) addresses.push_back(AddressOfView(view, arguments));
     return plan.Launch(std::move(addresses), arguments.scratch + workspace, arguments.stream);
-  }});
+  });
 }
 
 }  // namespace pipeshard::cuda

@@ -42,6 +42,21 @@ struct ScoreMask {
   int heads = 0;
   float* offsets = nullptr;  // [example,head,query]: its largest bias, or 0 if it sees no key.
   Cell* cells = nullptr;     // [example,head,cell of queries,cell of keys]
+  // Laid out as the offsets: n if the bias only hides a query's keys from the n-th on, or else 0.
+  int* prefixes = nullptr;
+};
+
+// What a mask amounts to for a whole batch. With padding, each example hides its keys from some
+// length on, which is not 0.
+enum MaskKind : int { kAnyMask, kCausalAndPadding, kPadding };
+
+struct PaddingSurvey {
+  ScoreMask mask;  // Its heads are alike.
+  int examples = 0;
+  int* kind = nullptr;  // A MaskKind.
+  // For each example. Those of the queries are whole.
+  int* query_lengths = nullptr;
+  int* key_lengths = nullptr;
 };
 
 // What the gradient of the keys needs of each query.
@@ -73,8 +88,9 @@ __host__ __device__ inline int CellsAlong(int positions) {
   return (positions + kCellSide - 1) / kCellSide;
 }
 
-// Fills the offsets and the cells, if there is a bias. It comes before each of the next two.
+// Fills the offsets, the cells and the prefixes. With a bias, it comes before the other three.
 cudaError_t LaunchMaskSurvey(const ScoreMask& mask, cudaStream_t stream);
+cudaError_t LaunchPaddingSurvey(const PaddingSurvey& survey, cudaStream_t stream);
 cudaError_t LaunchFlashAttention(const FlashAttention& attention, cudaStream_t stream);
 cudaError_t LaunchFlashGradient(const FlashAttention& attention, cudaStream_t stream);
 

@@ -1,5 +1,4 @@
-// Finds the cells that a bias hides or leaves alone. A block takes one cell's queries over all
-// keys.
+// Finds the cells that a bias hides or leaves alone, and whether it is only padding.
 #include "pipeshard/runtime/cuda/kernels/attention/flash.h"
 #include "pipeshard/runtime/cuda/kernels/elements.cuh"
 
@@ -46,6 +45,8 @@ struct SurveyedRow {
       if (values[i] != 0) findings |= kNotZero;
       if (!(values[i] <= kFarBelow)) findings |= kNotFarBelow;
       if (values[i] != -INFINITY) findings |= kNotMinusInfinity;
+      if (values[i] != 0) first_changed = min(first_changed, first + i);
+      if (!(values[i] <= kFarBelow)) last_shown = first + i;
     }
     return findings;
   }
@@ -56,13 +57,24 @@ struct SurveyedRow {
   int seen;  // The keys from here on do not count.
   bool is_wide;
   float largest = -INFINITY;
+  int first_changed = seen;
+  int last_shown = -1;
 };
+
+template <typename T, typename Combine>
+__device__ T CombineQuery(T value, Combine combine) {
+  for (int distance = kThreadsOfAQuery / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(0xffffffff, value, distance));
+  }
+  return value;
+}
 
 struct Survey {
   ScoreMask mask;
   bool is_aligned;
 };
 
+// A block takes one cell's queries over all keys.
 __global__ void __launch_bounds__(kSurveyThreads) SurveyMask(const Survey survey) {
   const ScoreMask& mask = survey.mask;
   const int key_cells = CellsAlong(mask.keys);
@@ -88,13 +100,13 @@ __global__ void __launch_bounds__(kSurveyThreads) SurveyMask(const Survey survey
       cells[first + own] = findings >> own * kFindingBits & ((1 << kFindingBits) - 1);
   }
 
-  float offset = row.largest;
-  for (int distance = kThreadsOfAQuery / 2; distance > 0; distance /= 2) {
-    offset = fmaxf(offset, __shfl_xor_sync(0xffffffff, offset, distance));
-  }
+  float offset = CombineQuery(row.largest, [](float a, float b) { return fmaxf(a, b); });
   if (offset == -INFINITY) offset = 0;
+  const int unchanged = CombineQuery(row.first_changed, [](int a, int b) { return min(a, b); });
+  const int last_shown = CombineQuery(row.last_shown, [](int a, int b) { return max(a, b); });
   if (query < mask.queries && own % kThreadsOfAQuery == 0) {
     mask.offsets[int64_t{head} * mask.queries + query] = offset;
+    mask.prefixes[int64_t{head} * mask.queries + query] = last_shown < unchanged ? unchanged : 0;
   }
   const bool has_offsets = BlockOr(offset != 0 ? 1 : 0) != 0;
   // A query whose every key is masked by a finite number weighs them all.
@@ -106,7 +118,39 @@ __global__ void __launch_bounds__(kSurveyThreads) SurveyMask(const Survey survey
   }
 }
 
+// One block. The last query of an example sees all keys that any does.
+__global__ void __launch_bounds__(kSurveyThreads) SurveyPadding(const PaddingSurvey survey) {
+  const ScoreMask& mask = survey.mask;
+  const auto length_of = [&](int example) {
+    return mask.prefixes[(example + 1) * mask.queries - 1];
+  };
+  uint64_t refuted = 0;  // A bit for each MaskKind.
+#pragma unroll 8
+  for (int row = threadIdx.x; row < mask.examples * mask.queries; row += kSurveyThreads) {
+    const int prefix = mask.prefixes[row];
+    const int length = length_of(row / mask.queries);
+    if (prefix == 0 || prefix != length) refuted |= 1 << kPadding;
+    if (prefix == 0 || prefix != min(row % mask.queries + 1, length)) {
+      refuted |= 1 << kCausalAndPadding;
+    }
+  }
+  refuted = BlockOr(refuted);
+  for (int example = threadIdx.x; example < survey.examples; example += kSurveyThreads) {
+    survey.query_lengths[example] = mask.queries;
+    survey.key_lengths[example] = length_of(mask.examples > 1 ? example : 0);
+  }
+  if (threadIdx.x != 0) return;
+  const auto holds = [&](MaskKind kind) { return (refuted >> kind & 1) == 0; };
+  *survey.kind = holds(kCausalAndPadding) ? kCausalAndPadding
+                 : holds(kPadding)        ? kPadding
+                                          : kAnyMask;
+}
+
 }  // namespace
+
+cudaError_t LaunchPaddingSurvey(const PaddingSurvey& survey, cudaStream_t stream) {
+  return LaunchKernel(SurveyPadding, 1, kSurveyThreads, stream, survey);
+}
 
 cudaError_t LaunchMaskSurvey(const ScoreMask& mask, cudaStream_t stream) {
   return LaunchKernel(SurveyMask, mask.examples * mask.heads * CellsAlong(mask.queries),

@@ -1,18 +1,33 @@
-// The three ways to compute attention and its gradient on a GPU, the fastest first.
+// The ways to compute attention and its gradient on a GPU, the fastest first.
 #pragma once
 
-#include <string>
+#include <optional>
 
 #include "pipeshard/plan/kernels/attention_views.h"
-#include "pipeshard/runtime/cuda/kernels/kernel.h"
+#include "pipeshard/runtime/cuda/kernels/launch_steps.h"
 
 namespace pipeshard::cuda {
 
-// These two need bfloat16 tensors whose rows are dense and aligned to 16 bytes, no empty one, and
-// for a gradient the statistics and no dbias. They give kUnimplemented for what else they refuse.
-// The first takes no bias, and its gradient's sums depend on timing.
-Prepared PrepareCudnnAttention(const proto::Kernel& kernel, KernelContext& context);
-Prepared PrepareFlashAttention(const proto::Kernel& kernel);
+// Where the scratch has an int for each example.
+struct CudnnLengths {
+  int64_t queries = 0;
+  int64_t keys = 0;
+};
+
+struct CudnnMask {
+  bool causal = false;
+  std::optional<CudnnLengths> lengths = {};
+};
+
+// These two and FlashKernel need bfloat16 tensors whose rows are dense and aligned to 16 bytes, no
+// empty one, and for a gradient the statistics and no dbias. They give kUnimplemented for what else
+// they refuse. The sums of cuDNN's gradient depend on timing.
+
+// `mask` stands for the kernel's own. It leaves the first `taken_bytes` of the scratch alone.
+absl::StatusOr<LaunchStep> CudnnAttentionStep(const proto::Kernel& kernel, const CudnnMask& mask,
+                                              int64_t taken_bytes, KernelContext& context);
+// For a bias that all heads share. It can only be launched into a graph.
+Prepared PreparePaddedAttention(const proto::Kernel& kernel, KernelContext& context);
 
 // It takes any, but its scores pass through memory.
 Prepared PrepareBlockedAttention(const proto::Kernel& kernel, KernelContext& context);

@@ -1,17 +1,31 @@
 // Chooses a path for attention, and says why where it is not the usual one.
 #include "pipeshard/plan/backends/cuda_paths.h"
 #include "pipeshard/runtime/cuda/driver/fast_paths.h"
+#include "pipeshard/runtime/cuda/kernels/attention/flash_attention.h"
 #include "pipeshard/runtime/cuda/kernels/attention/paths.h"
 #include "pipeshard/runtime/cuda/kernels/families.h"
 
 namespace pipeshard::cuda {
 namespace {
 
+Prepared PrepareOnCudnn(const proto::Kernel& kernel, KernelContext& context) {
+  const AttentionViews views(kernel);
+  if (views.bias != nullptr) return PreparePaddedAttention(kernel, context);
+  ASSIGN_OR_RETURN(LaunchStep step, CudnnAttentionStep(kernel, {views.options.causal()},
+                                                       /*taken_bytes=*/0, context));
+  return KernelOfSteps({std::move(step)});
+}
+
+bool MayUseCudnn(const AttentionViews& views) {
+  return SuitsCudnn(views) && UsesFastPath("cudnn-attention") &&
+         (views.bias == nullptr || (UsesFastPath("graphs") && UsesFastPath("cudnn-padding")));
+}
+
 Prepared PrepareFused(const proto::Kernel& kernel, KernelContext& context) {
   const AttentionViews views(kernel);
   if (const char* obstacle = ObstacleToFusing(views)) return absl::UnimplementedError(obstacle);
-  if (SuitsCudnn(views) && UsesFastPath("cudnn-attention")) {
-    Prepared prepared = PrepareCudnnAttention(kernel, context);
+  if (MayUseCudnn(views)) {
+    Prepared prepared = PrepareOnCudnn(kernel, context);
     if (!absl::IsUnimplemented(prepared.status())) return prepared;
     context.NoteSlowPath(kernel,
                          absl::StrCat("attention takes a slower kernel than cuDNN's, since ",
@@ -19,7 +33,7 @@ Prepared PrepareFused(const proto::Kernel& kernel, KernelContext& context) {
   }
   if (!UsesFastPath("flash-attention"))
     return absl::UnimplementedError("that path is switched off");
-  return PrepareFlashAttention(kernel);
+  return FlashKernel::Create(kernel);
 }
 
 }  // namespace

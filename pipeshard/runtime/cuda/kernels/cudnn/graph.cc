@@ -65,10 +65,12 @@ std::vector<void*> HandlesOf(const std::vector<CudnnDescriptor>& descriptors) {
 }
 
 Describer PointwiseFunction(cudnnPointwiseMode_t mode) {
+  const bool is_test = mode == CUDNN_POINTWISE_CMP_GE || mode == CUDNN_POINTWISE_CMP_LT ||
+                       mode == CUDNN_POINTWISE_LOGICAL_AND;
   Describer function(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
   return function.Set(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, mode)
       .Set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE,
-           mode == CUDNN_POINTWISE_CMP_GE ? CUDNN_DATA_BOOLEAN : CUDNN_DATA_FLOAT);
+           is_test ? CUDNN_DATA_BOOLEAN : CUDNN_DATA_FLOAT);
 }
 
 // The best first.
@@ -189,17 +191,23 @@ CudnnTensor CudnnGraph::IndexAlong(int64_t axis, const CudnnTensor& x) {
 }
 
 CudnnTensor CudnnGraph::Multiply(const CudnnTensor& a, const CudnnTensor& b,
-                                 const CudnnTensor& result) {
+                                 const CudnnTensor& result, const CudnnProductSizes& sizes) {
   const CudnnDescriptor product =
       Keep(Describer(CUDNN_BACKEND_MATMUL_DESCRIPTOR)
                .Set(CUDNN_ATTR_MATMUL_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
                .Finish());
-  operations_.push_back(Keep(Describer(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR)
-                                 .Set(CUDNN_ATTR_OPERATION_MATMUL_ADESC, a.descriptor)
-                                 .Set(CUDNN_ATTR_OPERATION_MATMUL_BDESC, b.descriptor)
-                                 .Set(CUDNN_ATTR_OPERATION_MATMUL_CDESC, result.descriptor)
-                                 .Set(CUDNN_ATTR_OPERATION_MATMUL_DESC, product)
-                                 .Finish()));
+  Describer operation(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR);
+  operation.Set(CUDNN_ATTR_OPERATION_MATMUL_ADESC, a.descriptor)
+      .Set(CUDNN_ATTR_OPERATION_MATMUL_BDESC, b.descriptor)
+      .Set(CUDNN_ATTR_OPERATION_MATMUL_CDESC, result.descriptor)
+      .Set(CUDNN_ATTR_OPERATION_MATMUL_DESC, product);
+  for (const auto& [name, size] :
+       {std::pair(CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC, sizes.rows),
+        std::pair(CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC, sizes.columns),
+        std::pair(CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC, sizes.depth)}) {
+    if (size) operation.Set(name, size->descriptor);
+  }
+  operations_.push_back(Keep(operation.Finish()));
   return result;
 }
 

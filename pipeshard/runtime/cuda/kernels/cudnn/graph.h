@@ -4,6 +4,7 @@
 #include <cudnn.h>
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "pipeshard/base/shape.h"
@@ -18,6 +19,13 @@ struct CudnnTensor {
   Shape shape;
   Shape strides;
   CudnnDescriptor descriptor;
+};
+
+// Tensors that give each example's matrices smaller sizes than their shapes.
+struct CudnnProductSizes {
+  std::optional<CudnnTensor> rows = {};
+  std::optional<CudnnTensor> columns = {};
+  std::optional<CudnnTensor> depth = {};
 };
 
 // The sizes or strides of a transpose.
@@ -54,7 +62,8 @@ class CudnnGraph {
   CudnnTensor Apply(cudnnPointwiseMode_t mode, const std::vector<CudnnTensor>& operands);
   CudnnTensor Apply(cudnnPointwiseMode_t mode, const std::vector<CudnnTensor>& operands,
                     const CudnnTensor& result);
-  CudnnTensor Multiply(const CudnnTensor& a, const CudnnTensor& b, const CudnnTensor& result);
+  CudnnTensor Multiply(const CudnnTensor& a, const CudnnTensor& b, const CudnnTensor& result,
+                       const CudnnProductSizes& sizes);
   CudnnTensor Reduce(cudnnReduceTensorOp_t kind, const CudnnTensor& x, const CudnnTensor& result);
 
   // Both give a virtual tensor: x with its last two axes swapped, and each element's index.
