@@ -39,22 +39,31 @@ pipeshard_add_library(launcher launcher
   PUBLIC pipeshard_plan pipeshard_rpc
   PRIVATE pipeshard_worker_proto nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
-# The flags are parsed once, and CLI11 compiles far faster unoptimized.
-set(flag_sources
-  cli/credential_flags.cc cli/flags.cc cli/main.cc cli/train/resumed_flags.cc cli/usage.cc)
+# The Python package shares these two with the program.
+pipeshard_add_library(cli_common cli/common PUBLIC pipeshard_compiler pipeshard_launcher)
+set(flag_sources cli/credential_flags.cc cli/flags.cc cli/job_flags.cc)
 add_library(pipeshard_flags STATIC ${flag_sources})
-target_link_libraries(pipeshard_flags PUBLIC
-  pipeshard_compiler pipeshard_launcher pipeshard_worker CLI11::CLI11 nlohmann_json::nlohmann_json)
-target_compile_definitions(pipeshard_flags PRIVATE PIPESHARD_VERSION="${PROJECT_VERSION}")
-target_compile_options(pipeshard_flags PRIVATE -O0)
-pipeshard_set_options(pipeshard_flags WHOLE)
+target_link_libraries(pipeshard_flags PUBLIC pipeshard_cli_common CLI11::CLI11)
+
+set(main_sources cli/main.cc cli/train/resumed_flags.cc cli/usage.cc)
+add_library(pipeshard_main STATIC ${main_sources})
+target_link_libraries(pipeshard_main PUBLIC
+  pipeshard_flags pipeshard_worker nlohmann_json::nlohmann_json)
+target_compile_definitions(pipeshard_main PRIVATE PIPESHARD_VERSION="${PROJECT_VERSION}")
+
+# The flags are parsed once, and CLI11 compiles far faster unoptimized.
+foreach(target pipeshard_flags pipeshard_main)
+  target_compile_options(${target} PRIVATE -O0)
+  pipeshard_set_options(${target} WHOLE)
+endforeach()
 
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} cli/*.cc)
-list(REMOVE_ITEM cli_sources ${flag_sources})
+list(REMOVE_ITEM cli_sources ${flag_sources} ${main_sources})
+list(FILTER cli_sources EXCLUDE REGEX "^cli/common/")
 add_executable(pipeshard_cli ${cli_sources})
 set_target_properties(pipeshard_cli PROPERTIES OUTPUT_NAME pipeshard EXPORT_NAME program)
 add_executable(pipeshard::program ALIAS pipeshard_cli)
-target_link_libraries(pipeshard_cli PRIVATE pipeshard_flags)
+target_link_libraries(pipeshard_cli PRIVATE pipeshard_main)
 pipeshard_set_options(pipeshard_cli)
 pipeshard_use_precompiled_headers(pipeshard_cli pipeshard_headers)
 pipeshard_let_load_modules(pipeshard_cli)

@@ -85,7 +85,9 @@ absl::StatusOr<Plan> CompileModel(const ModelFlags& flags, const Compiler& compi
 
 absl::StatusOr<Plan> CompileForThisMachine(const ModelFlags& flags, const Compiler& compile,
                                            const DataShapes& data, const LaunchOptions& launch) {
-  ASSIGN_OR_RETURN(Cluster cluster, DescribeLocalCluster(flags.hardware, {launch.timeout_seconds}));
+  ASSIGN_OR_RETURN(Cluster cluster,
+                   DescribeLocalCluster(flags.hardware, ResolvePath("/proc/self/exe"),
+                                        {launch.timeout_seconds}));
   const std::optional<int64_t> share = ShareThisMachine(cluster);
   absl::StatusOr<Plan> plan = CompileModel(flags, compile, std::move(cluster), data);
   // A refusal for the limit must say where a number that the user never gave comes from.

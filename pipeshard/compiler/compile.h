@@ -31,6 +31,9 @@ struct Sgd {
   double lr = 1e-3;
   double weight_decay = 0;
   double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+  bool maximize = false;
 };
 struct AdamW {
   double lr = 1e-3;
@@ -38,6 +41,9 @@ struct AdamW {
   double beta1 = 0.9;
   double beta2 = 0.999;
   double epsilon = 1e-8;
+  bool decoupled = true;  // Or else the decay joins the gradient, as in Adam.
+  bool amsgrad = false;
+  bool maximize = false;
 };
 // AdamW's update, scaled for each tensor by the ratio of its norm to the update's. As in Apex, a
 // tensor without decay keeps a ratio of 1.
@@ -54,6 +60,9 @@ using Optimizer = std::variant<Sgd, AdamW, Lamb>;
 struct ParameterGroup {
   std::string pattern;
   Optimizer optimizer = AdamW{};
+  std::vector<std::string> names = {};  // Whole names, beside or in place of the pattern.
+  // How many more steps than group 0 its optimizer's given state has taken.
+  int64_t extra_steps = 0;
 };
 
 // With kBFloat16, activations, their gradients and the operands of products are stored and sent in
@@ -76,6 +85,10 @@ struct Training {
   // Groups 1, 2 and so on, of which a weight may be in one. The others are group 0, and have
   // `optimizer`. Clipping is by the norm of all groups.
   std::vector<ParameterGroup> groups = {};
+  // Whether the model's outputs after the first are single numbers that each step reports.
+  bool reports_metrics = false;
+  // Whether a step over several batches adds their losses, in place of taking their mean.
+  bool adds_batches = false;
 };
 
 // The forward pass alone, without dropout. It gives all of the model's outputs.
@@ -135,5 +148,10 @@ absl::StatusOr<Plan> Compile(const Training& training, const VirtualMesh& mesh,
 // Of the schedules it takes those without weight gradients, and it recomputes nothing.
 absl::StatusOr<Plan> CompileInference(const Inference& inference, const VirtualMesh& mesh,
                                       const Parallelism& parallelism = {});
+
+// The first takes the place of Training::model, and must train the same weights. The second is for
+// Job::Infer, also in a job that trains.
+Variant TrainingVariant(const Graph& model);
+Variant InferenceVariant(const Graph& model);
 
 }  // namespace pipeshard

@@ -20,7 +20,7 @@ bool Changes(const proto::State& state) {
 
 }  // namespace
 
-absl::Status PlaceState(const proto::Plan& first, ModuleTables& step) {
+absl::Status PlaceState(const proto::Plan& first, bool trains, ModuleTables& step) {
   std::map<std::string, const proto::State*> placed;
   for (const proto::State& state : first.state()) placed[state.name()] = &state;
   auto unmatched = placed;
@@ -34,14 +34,14 @@ absl::Status PlaceState(const proto::Plan& first, ModuleTables& step) {
     const std::string name(is_sum ? absl::StripSuffix(state.name(), kGradientSoFar) : state.name());
     const auto known = placed.find(name);
     if (known == placed.end() || TypeOf(*known->second) != TypeOf(state) ||
-        (!is_sum && known->second->kind() != state.kind())) {
+        (trains && !is_sum && known->second->kind() != state.kind())) {
       return OtherState(name);
     }
     *state.mutable_locations() = known->second->locations();
     unmatched.erase(name);
   }
   for (const auto& [name, state] : unmatched) {
-    if (Changes(*state)) return OtherState(name);
+    if (trains && Changes(*state)) return OtherState(name);
   }
   for (const proto::Mesh& mesh : first.meshes()) {
     const std::vector<int64_t> sizes = StateBufferSizes(mesh);

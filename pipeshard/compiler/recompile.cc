@@ -12,14 +12,27 @@
 #include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
+
+struct VariantModel {
+  Graph model;
+  bool trains = false;
+};
+
 namespace {
+
+// One that later changes to `model` do not reach.
+Graph CopyOfGraph(const Graph& model) {
+  Graph copy;
+  ModuleOf(copy) = ModuleOf(model);
+  return copy;
+}
 
 using Shapes = std::map<std::string, Shape>;
 
 Shapes InputShapesOf(const Graph& model) {
   Shapes shapes;
   for (const InputEntry& input : ModuleOf(model).tables().inputs) {
-    if (input.description.is_setting()) continue;
+    if (!IsInBatch(input.description)) continue;
     shapes[input.description.name()] = ShapeOf(input.description);
   }
   return shapes;
@@ -70,25 +83,37 @@ std::vector<OptionFinder::LinkHome> HomesOfLinks(const Chain& chain, const std::
   return homes;
 }
 
+// Scales for fp8 come only from training steps.
+Inference InferenceOf(const Workload& workload) {
+  return std::visit(
+      [](const auto& kind) {
+        return Inference{kind.model, std::min(kind.precision, Precision::kBFloat16)};
+      },
+      workload);
+}
+
 class Source final : public PlanSource {
  public:
   explicit Source(Compilation compilation) : first_(std::move(compilation)) {
-    Graph copy;
-    ModuleOf(copy) = ModuleOf(ModelOf(first_.workload));
-    ModelOf(first_.workload) = copy;
+    ModelOf(first_.workload) = CopyOfGraph(ModelOf(first_.workload));
   }
 
   absl::StatusOr<Plan> LowerFor(const proto::Plan& first, const BatchForm& form) const override {
     Workload workload = first_.workload;
     Graph& model = ModelOf(workload);
     const double growth = CountElements(form.shapes) / CountElements(InputShapesOf(model));
-    ASSIGN_OR_RETURN(model, ModelFor(model, form.shapes));
+    ASSIGN_OR_RETURN(model, ModelFor(form.variant ? form.variant->model : model, form.shapes));
+    if (form.variant && !form.variant->trains) workload = InferenceOf(workload);
+    const bool trains = std::holds_alternative<Training>(workload);
+    if (form.variant && form.variant->trains && !trains) {
+      return InvalidArgument("the plan cannot train: it was compiled for inference");
+    }
     ASSIGN_OR_RETURN(Step step, BuildStep(workload, first_.mesh, form.accumulates));
-    RETURN_IF_ERROR(PlaceState(first, step.module.tables()));
+    RETURN_IF_ERROR(PlaceState(first, trains, step.module.tables()));
     const std::optional<std::vector<int>> cuts = CutsThatKeepState(step.module, step.chain, first);
     if (!cuts) return InvalidArgument("for this shape, no stages suit the weights where they lie");
     FindPlaces(step.module, first.stages_size(), *cuts, step.chain);
-    ASSIGN_OR_RETURN(proto::Plan plan, LowerStep(step, *cuts, growth));
+    ASSIGN_OR_RETURN(proto::Plan plan, LowerStep(step, trains, *cuts, growth));
     RETURN_IF_ERROR(CheckStateStayed(step.module.tables(), plan));
     return PlanAccess::Create(std::move(plan));
   }
@@ -124,12 +149,11 @@ class Source final : public PlanSource {
 
   // The meshes, the stages and the schedule stay. The activations' shardings, the microbatches and
   // the recomputation are chosen again.
-  absl::StatusOr<proto::Plan> LowerStep(const Step& step, const std::vector<int>& cuts,
+  absl::StatusOr<proto::Plan> LowerStep(const Step& step, bool trains, const std::vector<int>& cuts,
                                         double growth) const {
-    const Parallelism given = {
-        .sharding = first_.given.sharding,
-        .recompute = first_.job.loss().empty() ? Recompute::kNone : first_.given.recompute,
-        .column_sharding = first_.given.column_sharding};
+    const Parallelism given = {.sharding = first_.given.sharding,
+                               .recompute = trains ? first_.given.recompute : Recompute::kNone,
+                               .column_sharding = first_.given.column_sharding};
     const Request request = {given, step.facts.batch, step.splittable, first_.chosen.stages, cuts};
     ASSIGN_OR_RETURN(OptionFinder finder, OptionFinder::Create(step.module, step.chain, given));
     finder.SetHomes(HomesOfLinks(step.chain, cuts, first_.chosen));
@@ -143,8 +167,9 @@ class Source final : public PlanSource {
     }
     if (estimates.empty()) return InvalidArgument("the plan's meshes cannot split this shape");
     std::ranges::stable_sort(estimates, {}, &Estimate::rank);
-    PlanSelector selector(step.module, step.chain, search, estimator, first_.mesh.cluster(),
-                          first_.job);
+    proto::Plan job = first_.job;
+    if (!trains) job.clear_loss();
+    PlanSelector selector(step.module, step.chain, search, estimator, first_.mesh.cluster(), job);
     for (const Estimate& estimate : estimates) {
       selector.Consider({estimate});
       if (selector.best().fullness <= 1) return std::move(selector.best().plan);
@@ -157,6 +182,14 @@ class Source final : public PlanSource {
 };
 
 }  // namespace
+
+Variant TrainingVariant(const Graph& model) {
+  return std::make_shared<const VariantModel>(VariantModel{CopyOfGraph(model), /*trains=*/true});
+}
+
+Variant InferenceVariant(const Graph& model) {
+  return std::make_shared<const VariantModel>(VariantModel{CopyOfGraph(model), /*trains=*/false});
+}
 
 std::shared_ptr<const PlanSource> SourceOf(Compilation compilation) {
   return std::make_shared<const Source>(std::move(compilation));

@@ -135,10 +135,15 @@ proto::Plan DescribeJob(const Workload& workload, const Cluster& cluster) {
   const auto* training = std::get_if<Training>(&workload);
   if (training == nullptr) return job;
   job.set_loss(NameOf(training->loss));
+  job.set_adds_batches(training->adds_batches);
   int group = 0;
   for (const Optimizer& optimizer : OptimizersOf(*training)) {
     absl::StrAppend(job.mutable_optimizer(), group == 0 ? "" : "+", NameOf(optimizer));
     std::visit([&](const auto& kind) { AddConstants(kind, group++, job); }, optimizer);
+  }
+  for (group = 1; group <= std::ssize(training->groups); ++group) {
+    const auto steps = static_cast<double>(training->groups[group - 1].extra_steps);
+    AddConstant(ForGroup("extra steps", group), steps, job);
   }
   return job;
 }

@@ -19,6 +19,14 @@ TensorTypes TypesToSave(const RunningJob& job, SavedType type) {
                     HasGivenWeights(job.attempts().options()));
 }
 
+template <typename T>
+std::vector<std::string> NamesOf(const std::map<std::string, T>& tensors) {
+  std::vector<std::string> names;
+  names.reserve(tensors.size());
+  for (const auto& entry : tensors) names.push_back(entry.first);
+  return names;
+}
+
 }  // namespace
 
 Job::Job(std::shared_ptr<RunningJob> running) : running_(std::move(running)) {}
@@ -34,10 +42,24 @@ absl::StatusOr<StepResult> Job::StepOver(absl::Span<const NamedTensors> batches)
   return Wait();
 }
 
+absl::StatusOr<StepResult> Job::StepOverVariants(absl::Span<const VariantBatch> batches) {
+  RETURN_IF_ERROR(running_->CheckIdle());
+  std::vector<RunningJob::Batch> views;
+  for (const VariantBatch& batch : batches) views.push_back({batch.tensors, batch.variant});
+  RETURN_IF_ERROR(running_->Submit(views));
+  return Wait();
+}
+
+absl::StatusOr<double> Job::ReadGradients(const VariantBatch& batch, const StateSink& sink) {
+  return running_->ReadGradients({batch.tensors, batch.variant}, sink);
+}
+
 absl::Status Job::Submit(const NamedTensors& batch) { return SubmitOver({&batch, 1}); }
 
 absl::Status Job::SubmitOver(absl::Span<const NamedTensors> batches) {
-  return running_->Submit(batches);
+  std::vector<RunningJob::Batch> views;
+  for (const NamedTensors& batch : batches) views.push_back({batch});
+  return running_->Submit(views);
 }
 
 absl::Status Job::SetNumbers(int group, const OptimizerNumbers& numbers) {
@@ -52,8 +74,9 @@ absl::StatusOr<Evaluation> Job::Evaluate(const NamedTensors& batch) {
   return running_->Evaluate(batch);
 }
 
-absl::StatusOr<NamedTensors> Job::Infer(const NamedTensors& batch) {
+absl::StatusOr<NamedTensors> Job::Infer(const NamedTensors& batch, const Variant& variant) {
   RETURN_IF_ERROR(running_->CheckIdle());
+  if (variant != nullptr) return running_->InferVariant({batch, variant});
   RETURN_IF_ERROR(SubmitInference(batch));
   return WaitForOutputs();
 }
@@ -70,7 +93,11 @@ int Job::non_finite_steps() const { return running_->position().non_finite_steps
 
 const std::vector<std::string>& Job::notes() const { return running_->notes(); }
 
-absl::StatusOr<std::string> Job::SaveCheckpoint() { return running_->SaveCheckpoint(); }
+absl::StatusOr<std::string> Job::SaveCheckpoint(const std::string& attachment) {
+  return running_->SaveCheckpoint(attachment);
+}
+
+const std::string& Job::attachment() const { return running_->position().attachment; }
 
 std::optional<SavedCheckpoint> Job::checkpoint() const { return running_->attempts().checkpoint(); }
 
@@ -82,8 +109,8 @@ bool Job::IsSaved() const {
 absl::StatusOr<NamedTensors> Job::Weights(SavedType type) {
   NamedTensors weights;
   for (const auto& [name, saved] : TypesToSave(*running_, type)) weights[name] = Tensor(saved);
-  RETURN_IF_ERROR(
-      running_->Download([&](const std::string& name, int64_t first_element, const Tensor& piece) {
+  RETURN_IF_ERROR(running_->Download(
+      NamesOf(weights), [&](const std::string& name, int64_t first_element, const Tensor& piece) {
         Tensor& whole = weights.at(name);
         const Tensor converted = piece.As(whole.dtype());
         std::ranges::copy(converted.bytes(),
@@ -94,14 +121,21 @@ absl::StatusOr<NamedTensors> Job::Weights(SavedType type) {
 }
 
 absl::Status Job::SaveWeights(const std::string& path, SavedType type) {
-  ASSIGN_OR_RETURN(SafetensorsWriter writer,
-                   SafetensorsWriter::Create(path, TypesToSave(*running_, type)));
-  RETURN_IF_ERROR(running_->Download(std::bind_front(&SafetensorsWriter::Write, &writer)));
+  const TensorTypes types = TypesToSave(*running_, type);
+  ASSIGN_OR_RETURN(SafetensorsWriter writer, SafetensorsWriter::Create(path, types));
+  RETURN_IF_ERROR(
+      running_->Download(NamesOf(types), std::bind_front(&SafetensorsWriter::Write, &writer)));
   const std::string& moved = running_->attempts().options().model_path;
   RETURN_IF_ERROR(PrepareModelFolder(
       path, moved.empty() ? PlanAccess::Message(plan()).model_path() : moved, type));
   return writer.Commit();
 }
+
+absl::Status Job::ReadState(const std::vector<std::string>& names, const StateSink& sink) {
+  return running_->Download(names, sink);
+}
+
+absl::Status Job::WriteState(const SuppliedState& state) { return running_->Overwrite(state); }
 
 absl::Status Job::SaveTrace() { return running_->SaveTrace(); }
 

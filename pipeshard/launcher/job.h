@@ -52,6 +52,21 @@ struct CheckpointOptions {
 // What a person should know about a running job. A plan is told by its summary, when it changes.
 enum class Notice { kNote, kWarning, kPlan };
 
+// Gives `count` elements of a state, flat, from `first` on, in any type. It is called on the thread
+// that calls the job.
+using StateSupplier =
+    std::function<absl::StatusOr<Tensor>(const std::string& name, int64_t first, int64_t count)>;
+// Takes some elements of a state, flat, from `first` on.
+using StateSink =
+    std::function<absl::Status(const std::string& name, int64_t first, const Tensor& piece)>;
+
+// Values that are read a few megabytes at a time. An optimizer's state has its weight's name and
+// "@momentum", "@mean", "@square" or "@largest_square", and "@steps" counts its steps.
+struct SuppliedState {
+  std::vector<std::string> names = {};
+  StateSupplier read = {};
+};
+
 struct LaunchOptions {
   // These three override what a plan for training was compiled with, the first two for group 0.
   // A `clip_norm` of 0 turns clipping off.
@@ -94,6 +109,9 @@ struct LaunchOptions {
   int max_restarts = 0;
   // Is told of restarts and failed saves as they happen. Without it, TakeWarnings gives them.
   std::function<void(Notice, const std::string&)> log = {};
+  // First values that take precedence over all others. A restart reads again what no checkpoint
+  // has.
+  SuppliedState supplied = {};
 };
 
 // Numbers of one group's optimizer. One that is left out stays as it is.
@@ -125,6 +143,13 @@ struct StepResult {
   bool skipped = false;
   // Wall time since the step was submitted or the step before it ended, whichever is later.
   double seconds = 0;
+  // See Training::reports_metrics. Those of several batches are joined as their losses are.
+  std::map<std::string, double> metrics = {};
+};
+
+struct VariantBatch {
+  NamedTensors tensors;  // With a variant, exactly its inputs.
+  Variant variant = {};
 };
 
 // What Job::Train does. Steps count from 1, and a restart repeats those since the last checkpoint.
@@ -159,7 +184,7 @@ class RunningJob;
 // A running plan. Its workers end with it. Not thread-safe.
 //
 // Step, Submit, Wait, Evaluate and SaveCheckpoint need a plan for training. Infer, SubmitInference
-// and WaitForOutputs need one for inference. The other calls work with both.
+// and WaitForOutputs need one for inference, or a variant for it. The other calls work with both.
 //
 // A batch may have another shape than the plan's, if its model allows that: see Plan and
 // Graph::ForOtherShapes. The first such batch waits while programs for its shape are lowered and
@@ -191,6 +216,11 @@ class Job {
   absl::Status Submit(const NamedTensors& batch);
   absl::Status SubmitOver(absl::Span<const NamedTensors> batches);
   absl::StatusOr<StepResult> Wait();
+  absl::StatusOr<StepResult> StepOverVariants(absl::Span<const VariantBatch> batches);
+
+  // Passes each trained weight's gradient on one batch to `sink`, without dropout or clipping, and
+  // returns the loss. It changes nothing.
+  absl::StatusOr<double> ReadGradients(const VariantBatch& batch, const StateSink& sink);
 
   // For the steps that are submitted from now on. Checkpoints store them, and recovering or
   // resuming takes them back to that step's.
@@ -207,7 +237,7 @@ class Job {
   // The model's outputs, by name. The batch has no labels. It may have fewer rows than the plan's
   // even if the model's shapes are fixed, unless its rows depend on each other. The two halves work
   // as Submit and Wait do.
-  absl::StatusOr<NamedTensors> Infer(const NamedTensors& batch);
+  absl::StatusOr<NamedTensors> Infer(const NamedTensors& batch, const Variant& variant = {});
   absl::Status SubmitInference(const NamedTensors& batch);
   absl::StatusOr<NamedTensors> WaitForOutputs();
 
@@ -220,8 +250,10 @@ class Job {
   // What a person should know about the launch, such as a damaged checkpoint that was passed over.
   const std::vector<std::string>& notes() const;
   // Writes a checkpoint, and returns its path. A failure to write leaves the job running, and the
-  // earlier checkpoints whole.
-  absl::StatusOr<std::string> SaveCheckpoint();
+  // earlier checkpoints whole. The attachment is stored with it, and has at most 128 MiB.
+  absl::StatusOr<std::string> SaveCheckpoint(const std::string& attachment = "");
+  // That of the checkpoint that it has gone on from.
+  const std::string& attachment() const;
   // The newest one that it has written or gone on from.
   std::optional<SavedCheckpoint> checkpoint() const;
   // Whether that one is of its present step.
@@ -252,6 +284,10 @@ class Job {
   // The same as a safetensors file, which appears whole or not at all. It needs little memory.
   // For a Hugging Face model, one named model.safetensors gets the rest of its folder too.
   absl::Status SaveWeights(const std::string& path, SavedType type = SavedType::kFloat32);
+
+  // Any weights, buffers and optimizer's state, by name. The second skips what no device holds.
+  absl::Status ReadState(const std::vector<std::string>& names, const StateSink& sink);
+  absl::Status WriteState(const SuppliedState& state);
 
   // Writes `trace_file` now, so that an error can be reported. It does nothing without that option,
   // and also works after a failure.
@@ -284,6 +320,9 @@ struct CheckpointSettings {
 
 // Those of the newest checkpoint in a folder whose manifest can be read, if there is one.
 std::optional<CheckpointSettings> ReadCheckpointSettings(const std::string& folder);
+
+// Passes all of one checkpoint's tensors to `sink`. It starts no worker. Returns its attachment.
+absl::StatusOr<std::string> ReadCheckpoint(const std::string& checkpoint, const StateSink& sink);
 
 // Writes the weights of a checkpoint, or of the newest whole one in a folder of them, as
 // Job::SaveWeights would. It starts no worker. Returns notes, as Job::notes does.

@@ -1,6 +1,7 @@
 #include "pipeshard/launcher/program_cache.h"
 
 #include <algorithm>
+#include <set>
 
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/control/physical_mesh.h"
@@ -14,7 +15,7 @@ BatchForm OwnForm(const proto::Plan& plan) {
   const bool loss_adds_labels = !plan.loss().empty() && plan.loss() != "model";
   BatchForm form;
   for (const proto::Input& input : plan.inputs()) {
-    if (input.is_setting() || (loss_adds_labels && input.name() == kLabelsInput)) continue;
+    if (!IsInBatch(input) || (loss_adds_labels && input.name() == kLabelsInput)) continue;
     form.shapes[input.name()] = ShapeOf(input);
   }
   return form;
@@ -28,18 +29,25 @@ absl::StatusOr<SharedPrograms> ProgramsOf(const Plan& plan, int number) {
 
 }  // namespace
 
-BatchForm FormOf(const proto::Plan& plan, const NamedTensors& batch) {
+BatchForm FormOf(const proto::Plan& plan, const NamedTensors& batch, const Variant& variant) {
+  if (variant != nullptr) {
+    BatchForm form = {.variant = variant};
+    for (const auto& [name, tensor] : batch) form.shapes[name] = tensor.shape();
+    return form;
+  }
   BatchForm form = OwnForm(plan);
-  for (auto& [name, shape] : form.shapes) {
-    const auto given = batch.find(name);
-    if (given == batch.end() || given->second.shape().size() != shape.size() ||
+  std::set<int64_t> rows;
+  for (const proto::Input& input : plan.inputs()) {
+    if (!form.shapes.contains(input.name())) continue;
+    const auto given = batch.find(input.name());
+    if (given == batch.end() || std::ssize(given->second.shape()) != input.shape_size() ||
         given->second.bytes().empty()) {
       return OwnForm(plan);
     }
-    shape = given->second.shape();
-    if (shape[0] != form.shapes.begin()->second[0]) return OwnForm(plan);
+    form.shapes[input.name()] = given->second.shape();
+    if (!input.is_setting()) rows.insert(given->second.shape()[0]);
   }
-  return form;
+  return rows.size() > 1 ? OwnForm(plan) : form;
 }
 
 absl::StatusOr<ProgramCache> ProgramCache::Create(const Plan& first) {

@@ -25,8 +25,8 @@ struct Programs {
 using SharedPrograms = std::shared_ptr<const Programs>;
 
 // The shapes of the model's inputs in the batch. Those of the plan, if the batch lacks an input or
-// has one that no shape of the model could take.
-BatchForm FormOf(const proto::Plan& plan, const NamedTensors& batch);
+// has one that no shape of the model could take. A variant's inputs are all of the batch.
+BatchForm FormOf(const proto::Plan& plan, const NamedTensors& batch, const Variant& variant = {});
 
 class ProgramCache {
  public:

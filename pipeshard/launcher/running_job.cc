@@ -44,8 +44,7 @@ absl::StatusOr<std::shared_ptr<RunningJob>> RunningJob::Create(
     RETURN_IF_ERROR(AtomicFile::Create(options.trace_file, 0).status());
   }
   ASSIGN_OR_RETURN(ProgramCache programs, ProgramCache::Create(plan));
-  ASSIGN_OR_RETURN(ModelState state, ModelState::Open(message, options.model_path, options.weights,
-                                                      options.weights_file));
+  ASSIGN_OR_RETURN(ModelState state, ModelState::Open(message, options));
   ASSIGN_OR_RETURN(std::optional<Checkpointer> checkpointer,
                    OpenCheckpoints(message, options, std::move(earlier)));
   return std::shared_ptr<RunningJob>(new RunningJob(std::move(attempts), std::move(programs),
@@ -130,11 +129,16 @@ absl::Status RunningJob::CheckIdle() const {
       "a step is still open; call Wait for each Submit first, or under Train use pauses_after");
 }
 
-absl::StatusOr<std::string> RunningJob::SaveCheckpoint() {
+absl::StatusOr<std::string> RunningJob::SaveCheckpoint(const std::string& attachment) {
   RETURN_IF_ERROR(CheckIdle());
   if (!checkpointer_) return InvalidArgument("the job was launched without a checkpoint folder");
+  constexpr int64_t kMostAttachedBytes = int64_t{128} << 20;
+  if (std::ssize(attachment) > kMostAttachedBytes) {
+    return InvalidArgument("a checkpoint's attachment may take 128 MiB, and this one takes more");
+  }
+  const JobPosition position = {position_.steps, position_.non_finite_steps, attachment};
   absl::StatusOr<std::string> path =
-      checkpointer_->Save(*group_, state_, position_, attempts_->settings().numbers());
+      checkpointer_->Save(*group_, state_, position, attempts_->settings().numbers());
   if (path.ok()) attempts_->checkpoint() = {position_.steps, *path};
   return absl::IsDataLoss(path.status()) ? path : FailUnlessOk(path);
 }
@@ -146,15 +150,30 @@ absl::Status RunningJob::SaveTrace() {
   return trace_error_;
 }
 
-absl::Status RunningJob::Download(const ModelState::Sink& sink) {
-  RETURN_IF_ERROR(CheckIdle());
+absl::Status RunningJob::ReadInto(const StateSink& sink,
+                                  absl::FunctionRef<absl::Status(const StateSink&)> read) {
   absl::Status sink_status;
-  absl::Status status = state_.Download(*group_, [&](const auto&... piece) {
-    sink_status = sink(piece...);
-    return sink_status;
+  absl::Status status = read([&](const std::string& name, int64_t first, const Tensor& piece) {
+    return sink_status = sink(name, first, piece);
   });
-  if (status.ok() || !sink_status.ok()) return status;
-  Fail(status);
+  if (!status.ok() && sink_status.ok()) Fail(status);
+  return failure_.ok() ? status : failure_;
+}
+
+absl::Status RunningJob::Download(const std::vector<std::string>& names, const StateSink& sink) {
+  RETURN_IF_ERROR(CheckIdle());
+  ASSIGN_OR_RETURN(const std::set<int> states, FindStates(plan_, names));
+  return ReadInto(sink,
+                  [&](const StateSink& own) { return state_.Download(*group_, states, own); });
+}
+
+// Once some of it is written, the state is no longer whole.
+absl::Status RunningJob::Overwrite(const SuppliedState& state) {
+  RETURN_IF_ERROR(CheckIdle());
+  ASSIGN_OR_RETURN(const std::set<int> states, FindStates(plan_, state.names));
+  if (const absl::Status status = state_.Overwrite(*group_, states, state.read); !status.ok()) {
+    Fail(status);
+  }
   return failure_;
 }
 

@@ -18,6 +18,11 @@ namespace pipeshard {
 
 class RunningJob {
  public:
+  struct Batch {
+    const NamedTensors& tensors;
+    Variant variant = {};
+  };
+
   // Checks all that needs no worker. `earlier` is the checkpointer of the attempt before.
   static absl::StatusOr<std::shared_ptr<RunningJob>> Create(std::shared_ptr<Attempts> attempts,
                                                             const Plan& plan,
@@ -31,20 +36,22 @@ class RunningJob {
   // Ends this attempt. If there can be no next one, that is the job's last failure.
   absl::StatusOr<std::shared_ptr<RunningJob>> CreateNext(const Recompiler& recompile);
   absl::Status CheckIdle() const;
-  absl::StatusOr<std::string> SaveCheckpoint();
+  absl::StatusOr<std::string> SaveCheckpoint(const std::string& attachment);
   absl::Status SaveTrace();
-  // An error of the sink's own, such as a full disk, leaves the job running.
-  absl::Status Download(const ModelState::Sink& sink);
+  absl::Status Download(const std::vector<std::string>& names, const StateSink& sink);
+  absl::Status Overwrite(const SuppliedState& state);
   absl::StatusOr<const MeshSpan*> SpanOf(const std::vector<int>& stages);
   absl::StatusOr<std::vector<RankResults>> Communicate(const MeshSpan& span,
                                                        absl::Span<const JobCollective> batch);
 
   // In running_steps.cc: runs of programs.
-  absl::Status Submit(absl::Span<const NamedTensors> batches);
+  absl::Status Submit(absl::Span<const Batch> batches);
   absl::StatusOr<StepResult> Wait();
   absl::StatusOr<Evaluation> Evaluate(const NamedTensors& batch);
   absl::Status SubmitInference(const NamedTensors& batch);
   absl::StatusOr<NamedTensors> WaitForOutputs();
+  absl::StatusOr<NamedTensors> InferVariant(const Batch& batch);
+  absl::StatusOr<double> ReadGradients(const Batch& batch, const StateSink& sink);
 
   Attempts& attempts() const { return *attempts_; }
   const Plan& plan() const { return programs_.first()->owner; }
@@ -83,16 +90,23 @@ class RunningJob {
     return failure_;
   }
 
+  // Runs `read` with a sink whose own errors, such as a full disk, leave the job running.
+  absl::Status ReadInto(const StateSink& sink,
+                        absl::FunctionRef<absl::Status(const StateSink&)> read);
+
   absl::Status CheckCan(const char* program) const;
   absl::Status CheckPending(const char* program) const;
   int64_t NextStep() const { return position_.steps + std::ssize(pending_) + 1; }
-  absl::StatusOr<SharedPrograms> ProgramsFor(const NamedTensors& batch, bool accumulates);
+  absl::StatusOr<SharedPrograms> ProgramsFor(const Batch& batch, bool accumulates);
   bool LacksOnlyRows(const NamedTensors& batch) const;
   absl::Status AwaitRuns(Pending& pending);
   absl::Status AwaitAllRuns();
   absl::Status MakeRoomFor(const Programs& programs);
   absl::Status Load(const Programs& programs);
   absl::StatusOr<Evaluation> EvaluateWith(const Programs& programs, const NamedTensors& batch);
+  // It does not wait, and is no step.
+  absl::StatusOr<ProgramRun> StartAside(const Programs& programs, const char* program,
+                                        const NamedTensors& batch);
   absl::StatusOr<StepResult> EndStep();
   void WatchPace(const ProgramRun& run, double seconds);
   absl::Status CountNonFinite(const StepResult& result);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/strings/match.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/launcher/running_job.h"
@@ -26,6 +27,22 @@ absl::StatusOr<Evaluation> LossIn(const std::map<std::string, float>& fetches, d
   return Evaluation{fetches.at(kLossFetch), labels != fetches.end() ? labels->second : otherwise};
 }
 
+// A loss or a metric over the batches of a step.
+class JoinedNumber {
+ public:
+  void Add(const Evaluation& of_batch) {
+    mean_.Add(of_batch);
+    sum_ += of_batch.loss;
+  }
+  double In(const proto::Plan& plan) const {
+    return plan.adds_batches() ? sum_ : mean_.mean().loss;
+  }
+
+ private:
+  MeanOfLosses mean_;
+  double sum_ = 0;
+};
+
 ProgramCall CallOf(const Programs& programs, const char* name) {
   return {programs.plan(), *FindProgram(programs.plan(), name), programs.number};
 }
@@ -46,14 +63,13 @@ absl::Status RunningJob::CheckPending(const char* program) const {
 }
 
 // A refusal gives its cause, and then how the batch differs from the plan's.
-absl::StatusOr<SharedPrograms> RunningJob::ProgramsFor(const NamedTensors& batch,
-                                                       bool accumulates) {
-  BatchForm form = FormOf(plan_, batch);
+absl::StatusOr<SharedPrograms> RunningJob::ProgramsFor(const Batch& batch, bool accumulates) {
+  BatchForm form = FormOf(plan_, batch.tensors, batch.variant);
   form.accumulates = accumulates;
   absl::StatusOr<SharedPrograms> programs = programs_.Find(form);
-  if (!absl::IsInvalidArgument(programs.status())) return programs;
+  if (!absl::IsInvalidArgument(programs.status()) || batch.variant != nullptr) return programs;
   InputValues ignored(plan_.inputs_size());
-  const absl::Status mismatch = AddBatch(plan_, batch, ignored);
+  const absl::Status mismatch = AddBatch(plan_, batch.tensors, ignored);
   if (mismatch.ok()) return programs.status();
   return InvalidArgument(programs.status().message(), "; for the plan's own shape, ",
                          mismatch.message());
@@ -61,7 +77,7 @@ absl::StatusOr<SharedPrograms> RunningJob::ProgramsFor(const NamedTensors& batch
 
 bool RunningJob::LacksOnlyRows(const NamedTensors& batch) const {
   const auto is_shorter = [](const auto& given, const auto& own) {
-    return given.second[0] < own.second[0] &&
+    return !own.second.empty() && given.second[0] < own.second[0] &&
            std::equal(given.second.begin() + 1, given.second.end(), own.second.begin() + 1);
   };
   return std::ranges::equal(FormOf(plan_, batch).shapes, FormOf(plan_, {}).shapes, is_shorter);
@@ -99,17 +115,20 @@ absl::Status RunningJob::Load(const Programs& programs) {
 
 // All that can be refused comes before the first run. That includes growing the workspace, which
 // holds the step's gradients.
-absl::Status RunningJob::Submit(absl::Span<const NamedTensors> batches) {
+absl::Status RunningJob::Submit(absl::Span<const Batch> batches) {
   RETURN_IF_ERROR(CheckCan(kTrainProgram));
   if (batches.empty()) return InvalidArgument("a step needs a batch");
   if (pending_.empty()) step_clock_.Restart();
   const int64_t step = NextStep();
   std::vector<std::pair<SharedPrograms, InputValues>> parts;
-  for (const NamedTensors& batch : batches) {
+  for (const Batch& batch : batches) {
     const std::string name = batches.size() == 1
                                  ? "the batch"
                                  : absl::StrCat("batch ", parts.size() + 1, " of ", batches.size());
     ASSIGN_OR_RETURN(SharedPrograms programs, At(name, ProgramsFor(batch, batches.size() > 1)));
+    if (FindProgram(programs->plan(), kTrainProgram) == nullptr) {
+      return InvalidArgument(name, " has a variant for inference");
+    }
     if (programs->number != 0 && plan_.precision() == "fp8") {
       return InvalidArgument(
           "fp8 trains on one batch of the plan's shape in a step, since its scales ",
@@ -117,7 +136,7 @@ absl::Status RunningJob::Submit(absl::Span<const NamedTensors> batches) {
     }
     InputValues values =
         attempts_->settings().ForStep(programs->plan(), {step, static_cast<int>(parts.size())});
-    RETURN_IF_ERROR(At(name, AddBatch(programs->plan(), batch, values)));
+    RETURN_IF_ERROR(At(name, AddBatch(programs->plan(), batch.tensors, values)));
     parts.emplace_back(std::move(programs), std::move(values));
   }
   for (const auto& [programs, values] : parts) RETURN_IF_ERROR(MakeRoomFor(*programs));
@@ -145,20 +164,26 @@ absl::StatusOr<StepResult> RunningJob::Wait() {
 
 absl::StatusOr<StepResult> RunningJob::EndStep() {
   const Pending& first = pending_.front();
-  MeanOfLosses losses;
+  std::map<std::string, JoinedNumber> numbers;
   for (const BatchRun& each : first.runs) {
     ASSIGN_OR_RETURN(const Evaluation loss,
                      LossIn(*each.fetches, WeightOfBatch(each.programs->plan())));
-    losses.Add(loss);
+    for (const auto& [name, value] : *each.fetches) numbers[name].Add({value, loss.count});
+  }
+  std::map<std::string, double> metrics;
+  for (const auto& [name, number] : numbers) {
+    if (!absl::StartsWith(name, kMetricFetchPrefix)) continue;
+    metrics[name.substr(kMetricFetchPrefix.size())] = number.In(plan_);
   }
   const BatchRun& last = first.runs.back();
   RETURN_IF_ERROR(CheckFetched(*last.fetches, {kGradNormFetch, kUpdatedFetch}));
-  const StepResult result = {.step = ++position_.steps,
-                             .loss = losses.mean().loss,
-                             .grad_norm = last.fetches->at(kGradNormFetch),
-                             .lr = first.lr,
-                             .skipped = last.fetches->at(kUpdatedFetch) == 0,
-                             .seconds = step_clock_.Restart()};
+  StepResult result = {.step = ++position_.steps,
+                       .loss = numbers[kLossFetch].In(plan_),
+                       .grad_norm = last.fetches->at(kGradNormFetch),
+                       .lr = first.lr,
+                       .skipped = last.fetches->at(kUpdatedFetch) == 0,
+                       .seconds = step_clock_.Restart(),
+                       .metrics = std::move(metrics)};
   if (last.programs->number == 0) WatchPace(last.run, result.seconds);
   EndFirstPending();
   RETURN_IF_ERROR(CountNonFinite(result));
@@ -195,7 +220,7 @@ absl::StatusOr<Evaluation> RunningJob::Evaluate(const NamedTensors& batch) {
   RETURN_IF_ERROR(CheckCan(kEvaluateProgram));
   RETURN_IF_ERROR(CheckIdle());
   const absl::StatusOr<SharedPrograms> programs =
-      At("the batch", ProgramsFor(batch, /*accumulates=*/false));
+      At("the batch", ProgramsFor({batch}, /*accumulates=*/false));
   if (programs.ok()) return EvaluateWith(**programs, batch);
   if (!LacksOnlyRows(batch) || plan_.needs_whole_batches()) return programs.status();
   return EvaluateByFilling(plan_, batch, [this](const NamedTensors& filled) {
@@ -203,21 +228,53 @@ absl::StatusOr<Evaluation> RunningJob::Evaluate(const NamedTensors& batch) {
   });
 }
 
-absl::StatusOr<Evaluation> RunningJob::EvaluateWith(const Programs& programs,
-                                                    const NamedTensors& batch) {
+absl::StatusOr<ProgramRun> RunningJob::StartAside(const Programs& programs, const char* program,
+                                                  const NamedTensors& batch) {
+  if (FindProgram(programs.plan(), program) == nullptr) {
+    return InvalidArgument("the batch's variant cannot ", program);
+  }
   InputValues values = attempts_->settings().WithoutTraining(programs.plan(), position_.steps);
   RETURN_IF_ERROR(At("the batch", AddBatch(programs.plan(), batch, values)));
   RETURN_IF_ERROR(Load(programs));
-  absl::StatusOr<Fetches> answer =
-      group_->StartProgram(CallOf(programs, kEvaluateProgram), values, "evaluation").Wait();
-  ASSIGN_OR_RETURN(const Fetches fetches, FailUnlessOk(std::move(answer)));
+  return group_->StartProgram(CallOf(programs, program), values, "evaluation",
+                              programs.outputs.requests());
+}
+
+absl::StatusOr<NamedTensors> RunningJob::InferVariant(const Batch& batch) {
+  ASSIGN_OR_RETURN(const SharedPrograms programs,
+                   At("the batch", ProgramsFor(batch, /*accumulates=*/false)));
+  ASSIGN_OR_RETURN(ProgramRun run, StartAside(*programs, kInferProgram, batch.tensors));
+  RETURN_IF_ERROR(FailUnlessOk(run.Wait()).status());
+  return FailUnlessOk(programs->outputs.Join(run.responses(), programs->plan().batch()));
+}
+
+// As the first of a step's batches, it leaves its gradients in the workspace.
+absl::StatusOr<double> RunningJob::ReadGradients(const Batch& batch, const StateSink& sink) {
+  RETURN_IF_ERROR(CheckCan(kTrainProgram));
+  RETURN_IF_ERROR(CheckIdle());
+  ASSIGN_OR_RETURN(const SharedPrograms programs,
+                   At("the batch", ProgramsFor(batch, /*accumulates=*/true)));
+  ASSIGN_OR_RETURN(ProgramRun run, StartAside(*programs, kAccumulateProgram, batch.tensors));
+  ASSIGN_OR_RETURN(const Fetches fetches, FailUnlessOk(run.Wait()));
+  RETURN_IF_ERROR(ReadInto(sink, [&](const StateSink& own) {
+    return ModelState::DownloadGradients(programs->plan(), *group_, own);
+  }));
+  ASSIGN_OR_RETURN(const Evaluation loss, FailUnlessOk(LossIn(fetches, 1)));
+  return loss.loss;
+}
+
+absl::StatusOr<Evaluation> RunningJob::EvaluateWith(const Programs& programs,
+                                                    const NamedTensors& batch) {
+  ASSIGN_OR_RETURN(ProgramRun run, StartAside(programs, kEvaluateProgram, batch));
+  ASSIGN_OR_RETURN(const Fetches fetches, FailUnlessOk(run.Wait()));
   const double weight_of_a_row = WeightOfBatch(plan_) / static_cast<double>(plan_.batch());
   return FailUnlessOk(LossIn(fetches, WeightOfBatch(programs.plan()) / weight_of_a_row));
 }
 
 absl::Status RunningJob::SubmitInference(const NamedTensors& batch) {
   RETURN_IF_ERROR(CheckCan(kInferProgram));
-  absl::StatusOr<SharedPrograms> found = At("the batch", ProgramsFor(batch, /*accumulates=*/false));
+  absl::StatusOr<SharedPrograms> found =
+      At("the batch", ProgramsFor({batch}, /*accumulates=*/false));
   if (!found.ok() && LacksOnlyRows(batch)) found = programs_.first();
   ASSIGN_OR_RETURN(const SharedPrograms programs, std::move(found));
   InputValues values = attempts_->settings().WithoutTraining(programs->plan(), /*steps=*/0);

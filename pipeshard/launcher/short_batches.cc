@@ -37,7 +37,7 @@ absl::StatusOr<Evaluation> EvaluateByFilling(
   ASSIGN_OR_RETURN(const int64_t rows, At("the batch", AddShortBatch(plan, batch, values)));
   NamedTensors filled;
   for (int i = 0; i < plan.inputs_size(); ++i) {
-    if (!plan.inputs(i).is_setting()) filled[plan.inputs(i).name()] = std::move(values[i]);
+    if (IsInBatch(plan.inputs(i))) filled[plan.inputs(i).name()] = std::move(values[i]);
   }
   if (plan.loss() == "cross-entropy" || plan.loss() == "next-token") {
     const absl::Span<int64_t> labels = filled.at(kLabelsInput).elements<int64_t>();

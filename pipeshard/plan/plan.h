@@ -11,6 +11,11 @@ namespace proto {
 class Plan;
 }
 class PlanSource;
+struct VariantModel;
+
+// Another model over the weights of a plan's own, such as that model in evaluation mode. The
+// compiler makes it, and a job runs it where the weights lie. Null stands for the plan's own.
+using Variant = std::shared_ptr<const VariantModel>;
 
 // A compiled job: what each device runs, in which order and in which memory. It names devices by
 // number and holds no weights. Every Plan has passed the verifier. Copies are cheap and share it.

@@ -29,7 +29,7 @@ constexpr int64_t kMaxReadBytes = int64_t{1} << 30;
 absl::Status RunCancelled() { return absl::CancelledError("the run was cancelled"); }
 
 TileId TileOf(const proto::StatePieces::Piece& piece, int position) {
-  return {piece.state(), piece.location(), position};
+  return {piece.state(), piece.location(), position, piece.is_of_latest_plan()};
 }
 
 absl::StatusOr<std::unique_ptr<Backend>> CreateGpuBackend(int devices, const CudaOptions& options) {

@@ -4,7 +4,6 @@
 #include <bit>
 #include <limits>
 
-#include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/system/cores.h"
 #include "pipeshard/base/system/free_memory.h"
@@ -78,10 +77,11 @@ absl::StatusOr<Cluster> DescribeCluster(const HardwareFlags& flags) {
   return cluster;
 }
 
-absl::StatusOr<Cluster> DescribeLocalCluster(const HardwareFlags& flags, const WaitLimits& limits) {
+absl::StatusOr<Cluster> DescribeLocalCluster(const HardwareFlags& flags, const std::string& program,
+                                             const WaitLimits& limits) {
   ASSIGN_OR_RETURN(Cluster cluster, DescribeCluster(flags));
   if (!HasGpus(cluster)) return cluster;
-  ASSIGN_OR_RETURN(const auto gpus, FindGpus(ResolvePath("/proc/self/exe"), limits));
+  ASSIGN_OR_RETURN(const auto gpus, FindGpus(program, limits));
   if (flags.device == kAnyGpu) {
     ASSIGN_OR_RETURN(cluster, DescribeCluster(NearestPreset(flags, gpus)));
     cluster.device.kind = kAnyGpu;

@@ -26,8 +26,9 @@ struct HardwareFlags {
 absl::StatusOr<Cluster> DescribeCluster(const HardwareFlags& flags);
 
 // The same, to run here: `--device cuda` stands for this machine's GPUs, and unless a flag states a
-// GPU's memory, it is at most the device's share of what is free.
-absl::StatusOr<Cluster> DescribeLocalCluster(const HardwareFlags& flags, const WaitLimits& limits);
+// GPU's memory, it is at most the device's share of what is free. `program` finds the GPUs.
+absl::StatusOr<Cluster> DescribeLocalCluster(const HardwareFlags& flags, const std::string& program,
+                                             const WaitLimits& limits);
 
 int CountCpus(const Cluster& cluster);
 

@@ -39,7 +39,8 @@ absl::StatusOr<Cluster> ClusterToMeasure(HardwareFlags flags) {
   if (!flags.mesh && flags.cluster.empty() && flags.device != kAnyGpu) {
     flags.mesh = {.hosts = 1, .devices_per_host = std::min(UsableCores(), kMaxDevices)};
   }
-  ASSIGN_OR_RETURN(Cluster cluster, DescribeLocalCluster(flags, {kSilentSeconds}));
+  ASSIGN_OR_RETURN(Cluster cluster,
+                   DescribeLocalCluster(flags, ResolvePath("/proc/self/exe"), {kSilentSeconds}));
   if (std::ssize(cluster.devices_per_host) > kMaxLocalHosts ||
       CountDevices(cluster) > kMaxDevices) {
     return InvalidArgument("a profile has at most ", kMaxLocalHosts, " hosts, and ", kMaxDevices,

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "pipeshard/base/ids.h"
@@ -129,6 +130,8 @@ class Module {
     return {};
   }
   const absl::Status& status() const { return status_; }
+  // For an importer that goes on after a mistake.
+  absl::Status TakeStatus() { return std::exchange(status_, absl::OkStatus()); }
 
   // "%2 = matmul %0 %1 : float32[8,4]", a line for each node.
   std::string ToString() const;

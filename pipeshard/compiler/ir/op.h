@@ -21,6 +21,7 @@ struct GradientRequest {
   std::vector<Value> results;
   Value gradient;            // Of the first result; the others are statistics that have none.
   std::vector<bool> wanted;  // Which operands will be asked for.
+  std::vector<Value> gradients = {};  // Of each result, if the op differentiates all of them.
 };
 
 // What an op is lowered through. Shapes here are those of one device's tiles.
@@ -77,6 +78,7 @@ class Op {
 
   // The gradient of one float operand, or an invalid value if it is zero.
   virtual Value Gradient(const GradientRequest& request, int operand) const = 0;
+  virtual bool DifferentiatesAllResults() const { return false; }
 
   // The slow reference. The results come typed and zeroed.
   virtual absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const = 0;

@@ -11,6 +11,12 @@ Value SplitHeads(Value x, int64_t heads) {
 
 Value JoinHeads(Value x) { return Reshape(SwapAxes(x, 1, 2), {x.dim(0), x.dim(2), -1}); }
 
+Value SoftmaxOfSeenKeys(Value scores, Value mask) {
+  const Value zero = ScalarLike(scores, 0);
+  const Value is_blind = Equal(Largest(WithRank(mask, 1), {-1}), ScalarLike(zero, -INFINITY));
+  return Select(is_blind, zero, Softmax(Select(is_blind, zero, scores)));
+}
+
 Value Rotate(Value x, Value cosine, Value sine, bool interleaved) {
   Shape pairs = Dims(x, 0, x.rank() - 1);
   Shape halves = pairs;

@@ -9,6 +9,10 @@ namespace pipeshard {
 Value SplitHeads(Value x, int64_t heads);
 Value JoinHeads(Value x);
 
+// For attention in pieces. `scores` have had `mask` added, and a query that sees no key gives
+// zeros.
+Value SoftmaxOfSeenKeys(Value scores, Value mask);
+
 // Turns pairs of x[..., width] by angles[..., width / 2]. A pair is two neighbours if they are
 // `interleaved`, and else has one element in each half.
 Value Rotate(Value x, Value cosine, Value sine, bool interleaved);

@@ -52,6 +52,61 @@ Value LogAddExp(Value a, Value b) {
   return Maximum(a, b) + Log1p(Exp(-distance));
 }
 
+Value Reciprocal(Value x) { return ScalarLike(x, 1) / x; }
+
+Value Round(Value x) {
+  const Value below = Floor(x);
+  const Value half = ScalarLike(x, 0.5);
+  const Value is_odd = Less(Floor(below * 0.5) * 2, below);
+  const Value goes_up = Select(is_odd, LessEqual(half, x - below), Less(half, x - below));
+  return below + Cast(goes_up, x.dtype());
+}
+
+Value Sinh(Value x) { return (Expm1(x) - Expm1(-x)) * 0.5; }
+Value Atanh(Value x) { return (Log1p(x) - Log1p(-x)) * 0.5; }
+
+Value SixthOfRelu6(Value x) {
+  return Saturate(x + 3, ScalarLike(x, 0), ScalarLike(x, 6)) / ScalarLike(x, 6);
+}
+
+Value Leaky(Value x, Value slope) { return Select(IsPositive(x), x, x * slope); }
+
+Value Elu(Value x, double alpha) {
+  // The side that is not chosen must not overflow, or its zero gradient would turn into NaN.
+  const Value negative = Select(IsPositive(x), ScalarLike(x, 0), x);
+  return Select(IsPositive(x), x, Expm1(negative) * alpha);
+}
+
+Value SafeSqrt(Value x) {
+  return Select(Not(x), ScalarLike(x, 0), Sqrt(Select(Not(x), ScalarLike(x, 1), x)));
+}
+
+Value XLogY(Value x, Value y) {
+  const Value is_void = Minimum(Not(x), LessEqual(y, ScalarLike(y, 0)));
+  return x * Log(Select(is_void, ScalarLike(y, 1), y));
+}
+
+Value IntegerPower(Value base, double exponent) {
+  if (!(exponent >= 0 && exponent < 64) || exponent != std::floor(exponent)) {
+    return Module::Of(base).Fail("an integer's exponent must be a whole number from 0 to 63");
+  }
+  Value power = Broadcast(ScalarLike(base, 1), base.shape());
+  for (int i = 0; i < static_cast<int>(exponent); ++i) power = power * base;
+  return power;
+}
+
+Value WithPaddingRow(Value rows, Value indices, double padding) {
+  Shape shape = indices.shape();
+  shape.push_back(1);
+  return Select(Reshape(Equal(indices, ScalarLike(indices, padding)), shape), Detach(rows), rows);
+}
+
+Value RoundTo(Value x, DType dtype) {
+  if (dtype == DType::kFloat16) return Pointwise(proto::FN_ROUND_TO_FLOAT16, {x}, x.dtype());
+  if (dtype == DType::kBFloat16) return Pointwise(proto::FN_ROUND_TO_BFLOAT16, {x}, x.dtype());
+  return x;
+}
+
 Value Clamp(Value x, Value low, Value high) {
   if (low.valid()) x = Select(Less(x, low), low, x);
   return high.valid() ? Select(Less(high, x), high, x) : x;
@@ -117,6 +172,22 @@ Value Smallest(Value x, const AxisList& axes) {
 }
 
 Value ProductOver(Value x, const AxisList& axes) { return ByHalves(x, axes, pipeshard::operator*); }
+
+Value Length(Value x, const AxisList& axes) { return SafeSqrt(Total(x * x, axes)); }
+
+Value LogSumExp(Value x, const AxisList& axes) {
+  const Value largest = Largest(Detach(x), axes);
+  const Value is_finite = Not(IsNan(largest - largest));
+  const Value shift = Select(is_finite, largest, ScalarLike(x, 0));
+  return Log(Sum(Exp(x - shift), axes)) + shift;
+}
+
+Value FirstExtreme(Value x, Reducer extreme, int axis) {
+  if (!IsFloat(x.dtype())) return extreme(x, {axis});
+  const Value positions = Positions(Module::Of(x), x.dim(axis), axis, x.rank());
+  const Value is_first = Equal(positions, Locate(x, extreme, axis, /*last=*/false));
+  return Sum(Select(is_first, x, ScalarLike(x, 0)), {axis});
+}
 
 Value Locate(Value x, Reducer extreme, int axis, bool last) {
   const Value positions = Positions(Module::Of(x), x.dim(axis), axis, x.rank());

@@ -17,6 +17,18 @@ Value Softplus(Value x);
 Value LogSigmoid(Value x);
 Value LogSoftmax(Value x);  // Along the last axis.
 Value LogAddExp(Value a, Value b);
+Value Reciprocal(Value x);
+Value Round(Value x);  // A tie goes to the even number.
+Value Sinh(Value x);
+Value Atanh(Value x);
+Value SixthOfRelu6(Value x);  // Exactly 0 and 1 at the bounds, which a rounded sixth is not.
+Value Leaky(Value x, Value slope);
+Value Elu(Value x, double alpha);
+Value SafeSqrt(Value x);  // Its gradient at 0 is 0, as that of a norm or a deviation is.
+Value XLogY(Value x, Value y);
+Value IntegerPower(Value base, double exponent);
+// An embedding's `rows` for these indices, of which those of the padding pass back no gradient.
+Value WithPaddingRow(Value rows, Value indices, double padding);
 
 // With `low` or `high` left out, that side is open. At a bound the gradient passes.
 Value Clamp(Value x, Value low, Value high);
@@ -27,7 +39,8 @@ Value Remainder(Value a, Value b);  // With the sign of `a`, as in C.
 Value Modulo(Value a, Value b);     // With the sign of `b`, as in Python.
 Value FloorDivide(Value a, Value b);
 
-// The integers that a narrower type would hold.
+// The floats, and the integers, that a narrower type would hold.
+Value RoundTo(Value x, DType dtype);
 Value WrapTo(Value x, DType dtype);
 
 // The sizes of the axes from `begin` up to `end`, and their product.
@@ -45,6 +58,10 @@ Value Total(Value x, const AxisList& axes);
 Value ProductOver(Value x, const AxisList& axes);
 Value Largest(Value x, const AxisList& axes);
 Value Smallest(Value x, const AxisList& axes);
+Value Length(Value x, const AxisList& axes);
+Value LogSumExp(Value x, const AxisList& axes);
+// Of equal extremes, the first takes all of the gradient.
+Value FirstExtreme(Value x, Reducer extreme, int axis);
 // The position of the first or the last extreme.
 Value Locate(Value x, Reducer extreme, int axis, bool last);
 

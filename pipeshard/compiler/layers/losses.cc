@@ -55,6 +55,13 @@ WeightedLosses OfLabels(LossFunction function, Value scores, Value labels,
 
 }  // namespace
 
+std::vector<int> ClassesLast(int rank) {
+  std::vector<int> permutation = Axes(rank);
+  permutation.erase(permutation.begin() + 1);
+  permutation.push_back(1);
+  return permutation;
+}
+
 WeightedLosses CrossEntropyOfLabels(Value logits, Value labels, const ClassLossOptions& options) {
   return OfLabels(CheckedCrossEntropy, logits, labels, options);
 }

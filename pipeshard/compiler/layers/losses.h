@@ -1,6 +1,8 @@
 // PyTorch's losses over classes, which come last.
 #pragma once
 
+#include <vector>
+
 #include "pipeshard/compiler/graph.h"
 
 namespace pipeshard {
@@ -16,6 +18,9 @@ struct ClassLossOptions {
   double smoothing = 0;  // The share of the label's probability that is spread over all classes.
   int64_t ignored_label = -100;
 };
+
+// The permutation from [rows, classes, ...] to [rows, ..., classes].
+std::vector<int> ClassesLast(int rank);
 
 // Of int64 labels, from logits and from logarithms of probabilities.
 WeightedLosses CrossEntropyOfLabels(Value logits, Value labels, const ClassLossOptions& options);

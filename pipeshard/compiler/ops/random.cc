@@ -29,7 +29,21 @@ Value KeyOf(Module& module, const std::string& name) {
          static_cast<double>(Fingerprint(name) >> 16);
 }
 
+Value Noise(proto::Function function, Module& module, const Shape& shape) {
+  const Value own_key = KeyOf(module, absl::StrCat("dropout ", module.tables().dropouts++));
+  const Value key = own_key + AddSetting(module, kStepSetting, DType::kInt64) * 0x1p32;
+  return Pointwise(function, {key, FlatPositions(module, shape)}, DType::kFloat32);
+}
+
 }  // namespace
+
+Value UniformNoise(Module& module, const Shape& shape) {
+  return Noise(proto::FN_RANDOM_UNIFORM, module, shape);
+}
+
+Value NormalNoise(Module& module, const Shape& shape) {
+  return Noise(proto::FN_RANDOM_NORMAL, module, shape);
+}
 
 Value Draw(Module& module, const std::string& name, const Shape& shape, Initializer initializer) {
   const Value mean = Scalar(module, DType::kFloat32, initializer.mean);
@@ -48,10 +62,7 @@ Value Dropout(Value x, double rate) {
   }
   if (rate == 0) return x;
   Module& module = Module::Of(x);
-  const Value own_key = KeyOf(module, absl::StrCat("dropout ", module.tables().dropouts++));
-  const Value key = own_key + AddSetting(module, kStepSetting, DType::kInt64) * 0x1p32;
-  const Value chance =
-      Pointwise(proto::FN_RANDOM_UNIFORM, {key, FlatPositions(module, x.shape())}, DType::kFloat32);
+  const Value chance = UniformNoise(module, x.shape());
   const Value dropped = AddSetting(module, kTrainingSetting, DType::kFloat32) * rate;
   const Value one = ScalarLike(x, 1);
   return Select(Less(chance, dropped), ScalarLike(x, 0), x * (one / (one - dropped)));

@@ -1,6 +1,7 @@
 // The part of MeshPartitioner that follows the passes: sums, the norm, and the state.
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "pipeshard/compiler/partition/mesh_partitioner.h"
 #include "pipeshard/compiler/sharding/propagation.h"
 #include "pipeshard/plan/query/queries.h"
@@ -17,7 +18,10 @@ bool IsOneCollective(const Resharding& change, const Shape& shape) {
 }
 
 // Whether evaluation gives this result too.
-bool IsReported(const std::string& name) { return name == kLossFetch || name == kLabelCountFetch; }
+bool IsReported(const std::string& name) {
+  return name == kLossFetch || name == kLabelCountFetch ||
+         absl::StartsWith(name, kMetricFetchPrefix);
+}
 
 }  // namespace
 

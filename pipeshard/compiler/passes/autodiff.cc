@@ -4,6 +4,7 @@
 #include <map>
 
 #include "pipeshard/compiler/ir/rewriter.h"
+#include "pipeshard/compiler/ops/custom_gradient.h"
 #include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/internal.h"
 
@@ -91,16 +92,21 @@ class Differentiator {
   void Visit(NodeId id) {
     const Node& node = module_.node(id);
     if (node.As<Detaching>() != nullptr) return;
+    const bool is_reached =
+        std::ranges::any_of(node.results, [&](int value) -> bool { return is_reached_[value]; });
     for (int operand : node.operands) {
-      if (wanted_[operand] && is_reached_[node.results[0]]) is_reached_[operand] = true;
+      if (wanted_[operand] && is_reached) is_reached_[operand] = true;
     }
     GradientRequest request = {module_.Handles(node.operands), module_.Handles(node.results),
                                gradients_[node.results[0]]};
     const auto has_gradient = [&](int result) { return gradients_[result].valid(); };
-    if (std::any_of(node.results.begin() + 1, node.results.end(), has_gradient)) {
+    if (std::ranges::none_of(node.results, has_gradient)) return;
+    if (node.op->DifferentiatesAllResults()) {
+      for (int result : node.results) request.gradients.push_back(gradients_[result]);
+    } else if (std::any_of(node.results.begin() + 1, node.results.end(), has_gradient)) {
       RefuseSecondDerivative(*node.op, request);
+      return;
     }
-    if (!request.gradient.valid()) return;
     for (int operand : node.operands) request.wanted.push_back(wanted_[operand]);
     for (int i = 0; i < std::ssize(node.operands); ++i) {
       if (!request.wanted[i]) continue;
@@ -143,7 +149,9 @@ std::vector<Value> Differentiate(Value loss, const std::vector<Value>& variables
 Module WithoutDetaching(const Module& module) {
   return Rewriter::Run(module, [](Rewriter& rewriter, const Node& node) -> std::vector<Value> {
     const std::vector<Value> operands = rewriter.Operands(node);
-    if (node.As<Detaching>() != nullptr) return operands;
+    if (node.As<Detaching>() != nullptr || node.As<CustomGradient>() != nullptr) {
+      return {operands.begin(), operands.begin() + std::ssize(node.results)};
+    }
     // As in select(condition, detach(x), x), which stops the gradient of some elements.
     const auto* pointwise = node.As<PointwiseFunction>();
     if (pointwise != nullptr && pointwise->function == proto::FN_SELECT &&

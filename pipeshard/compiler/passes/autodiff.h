@@ -12,7 +12,7 @@ namespace pipeshard {
 // second derivative that cannot be taken as a mistake.
 std::vector<Value> Differentiate(Value loss, const std::vector<Value>& variables);
 
-// Drops the ops that only stop gradients, for a module that needs no more gradients.
+// Drops the ops that only stop or replace gradients, for a module that needs no more gradients.
 Module WithoutDetaching(const Module& module);
 
 }  // namespace pipeshard

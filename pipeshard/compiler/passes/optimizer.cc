@@ -55,9 +55,10 @@ struct RunningMeans {
   Value count;
 };
 
-// Before a step's first batch, the state holds whatever another program left there.
+// With `adds`, the gradients' are sums. Before a step's first batch, the state holds whatever
+// another program left there.
 RunningMeans AddRunningMeans(Module& module, const std::vector<WeightGradient>& gradients,
-                             Value label_count) {
+                             Value label_count, bool adds) {
   FollowNoWeight(module);
   const Value follows = IsPositive(FloatSetting(module, kFollowsBatchSetting, 0));
   const Value own =
@@ -72,7 +73,8 @@ RunningMeans AddRunningMeans(Module& module, const std::vector<WeightGradient>& 
     const Value mean = ZeroState(module, EntryOf(each.weight).description.name() + kGradientSoFar,
                                  proto::State::GRADIENT_SUM, each.weight.shape());
     const Value own_mean = std::exchange(each.gradient, mean);
-    const Value next = Select(follows, mean - mean * share + own_mean * share, own_mean);
+    const Value joined = adds ? mean + own_mean : mean - mean * share + own_mean * share;
+    const Value next = Select(follows, joined, own_mean);
     EntryOf(mean).updated = Module::IdOf(next);
   }
   return means;
@@ -87,9 +89,11 @@ class Updater {
   }
 
   template <typename Kind>
-  void UpdateGroup(int group, const Kind& optimizer, std::vector<WeightGradient> gradients) {
+  void UpdateGroup(int group, const Kind& optimizer, int64_t extra_steps,
+                   std::vector<WeightGradient> gradients) {
     FollowNoWeight(module_);
     group_ = group;
+    extra_steps_ = extra_steps;
     rate_ = Number(kLearningRateSetting, optimizer.lr);
     decay_ = Number(kWeightDecaySetting, optimizer.weight_decay);
     std::erase_if(gradients, [&](const WeightGradient& each) { return each.group != group; });
@@ -113,12 +117,18 @@ class Updater {
 
   void Apply(const Sgd& sgd, const std::vector<WeightGradient>& gradients) {
     const Value momentum = sgd.momentum != 0 ? Number(kMomentumSetting, sgd.momentum) : Value();
+    // The first gradient is not dampened.
+    const Value share = momentum.valid() && sgd.dampening != 0
+                            ? Select(Less(one_, Steps()), one_ + -sgd.dampening, one_)
+                            : one_;
     for (const auto& [weight, gradient, decays, group] : gradients) {
       Follow(weight);
-      Value change = decays ? gradient * clip_ + decay_ * weight : gradient * clip_;
+      Value change = Clipped(gradient, sgd.maximize);
+      if (decays) change = change + decay_ * weight;
       if (momentum.valid()) {
-        const Value velocity = StateOf(weight, "@momentum");
-        change = Assign(velocity, velocity * momentum + change);
+        Value velocity = StateOf(weight, "@momentum");
+        velocity = Assign(velocity, velocity * momentum + change * share);
+        change = sgd.nesterov ? change + velocity * momentum : velocity;
       }
       Assign(weight, weight - rate_ * change);
     }
@@ -130,8 +140,10 @@ class Updater {
     const Value kept = one_ - rate_ * decay_;
     for (const auto& [weight, gradient, decays, group] : gradients) {
       Follow(weight);
-      Assign(weight,
-             (decays ? weight * kept : weight) - step_size * Direction(moments, weight, gradient));
+      Value slope = Clipped(gradient, adam.maximize);
+      if (decays && !adam.decoupled) slope = slope + decay_ * weight;
+      const Value start = decays && adam.decoupled ? weight * kept : weight;
+      Assign(weight, start - step_size * Direction(moments, weight, slope, adam.amsgrad));
     }
   }
 
@@ -139,21 +151,32 @@ class Updater {
     const Moments moments = MomentsOf(lamb);
     for (const auto& [weight, gradient, decays, group] : gradients) {
       Follow(weight);
-      const Value adam = Direction(moments, weight, gradient) * moments.mean_scale;
+      const Value adam =
+          Direction(moments, weight, gradient * clip_, /*amsgrad=*/false) * moments.mean_scale;
       const Value change = decays ? adam + decay_ * weight : adam;
       Assign(weight, weight - (decays ? rate_ * TrustRatio(weight, change) : rate_) * change);
     }
   }
 
-  template <typename Adaptive>
-  Moments MomentsOf(const Adaptive& optimizer) {
+  Value Clipped(Value gradient, bool maximize) const {
+    return maximize ? -(gradient * clip_) : gradient * clip_;
+  }
+
+  // Those of the group that were not skipped, with this one.
+  Value Steps() {
     if (!steps_.valid()) {
       const Value old_steps = ZeroState(module_, "@steps", proto::State::OPTIMIZER, {});
       steps_ = Maximum(Assign(old_steps, old_steps + 1), one_);
     }
+    return steps_ + static_cast<double>(extra_steps_);
+  }
+
+  template <typename Adaptive>
+  Moments MomentsOf(const Adaptive& optimizer) {
+    const Value steps = Steps();
     // 1 - beta^steps, without the cancellation that float32 would suffer.
     const auto correction = [&](Value gap) {
-      return Select(Less(gap, one_), -Expm1(steps_ * Log1p(-gap)), one_);
+      return Select(Less(gap, one_), -Expm1(steps * Log1p(-gap)), one_);
     };
     const Value gap1 = Number(kBeta1GapSetting, 1 - optimizer.beta1);
     const Value gap2 = Number(kBeta2GapSetting, 1 - optimizer.beta2);
@@ -166,12 +189,15 @@ class Updater {
   }
 
   // Updates the weight's moments. The result still lacks `mean_scale`.
-  Value Direction(const Moments& moments, Value weight, Value gradient) {
-    const Value clipped = gradient * clip_;
+  Value Direction(const Moments& moments, Value weight, Value clipped, bool amsgrad) {
     Value mean = StateOf(weight, "@mean");
     mean = Assign(mean, mean + (clipped - mean) * moments.gap1);
     Value square = StateOf(weight, "@square");
     square = Assign(square, square * moments.beta2 + clipped * clipped * moments.gap2);
+    if (amsgrad) {
+      const Value largest = StateOf(weight, "@largest_square");
+      square = Assign(largest, Maximum(largest, square));
+    }
     return mean / (Sqrt(square) * moments.root_scale + moments.epsilon);
   }
 
@@ -199,9 +225,10 @@ class Updater {
   Value applied_;
   Value one_;
   Value clip_;
-  Value steps_;  // That were not skipped, with this one.
-  // These three are of the group that is being updated.
+  Value steps_;
+  // These four are of the group that is being updated.
   int group_ = 0;
+  int64_t extra_steps_ = 0;
   Value rate_;
   Value decay_;
 };
@@ -211,8 +238,9 @@ class Updater {
 UpdateValues AddUpdate(const Training& training, const std::vector<WeightGradient>& gradients,
                        Value label_count, bool accumulates) {
   Module& module = Module::Of(gradients.front().weight);
-  const RunningMeans means = accumulates ? AddRunningMeans(module, gradients, label_count)
-                                         : RunningMeans{gradients, label_count};
+  const RunningMeans means =
+      accumulates ? AddRunningMeans(module, gradients, label_count, training.adds_batches)
+                  : RunningMeans{gradients, label_count};
   const Value norm = GlobalNorm(module, means.gradients);
   Value applied = Less(norm, ScalarLike(norm, INFINITY));
   if (label_count.valid())
@@ -221,8 +249,10 @@ UpdateValues AddUpdate(const Training& training, const std::vector<WeightGradien
   Updater updater(module, training.clip_norm, values);
   int group = 0;
   for (const Optimizer& optimizer : OptimizersOf(training)) {
-    std::visit([&](const auto& kind) { updater.UpdateGroup(group++, kind, means.gradients); },
-               optimizer);
+    const int64_t extra_steps = group == 0 ? 0 : training.groups[group - 1].extra_steps;
+    std::visit(
+        [&](const auto& kind) { updater.UpdateGroup(group++, kind, extra_steps, means.gradients); },
+        optimizer);
   }
   FollowNoWeight(module);
   return values;

@@ -10,7 +10,6 @@ namespace pipeshard {
 // The names of the state that carries a step from one batch to the next. The second follows a
 // weight's name.
 inline constexpr const char* kCountSoFar = "@count_so_far";
-inline constexpr const char* kGradientSoFar = "@gradient_so_far";
 
 struct WeightGradient {
   Value weight;

@@ -55,12 +55,20 @@ using GroupsByName = std::map<std::string, int>;
 
 absl::StatusOr<GroupsByName> MatchGroups(const Module& module,
                                          const std::vector<ParameterGroup>& groups) {
+  std::set<std::string> known;
+  for (const StateEntry& state : module.tables().state) known.insert(state.description.name());
   GroupsByName matches;
   for (int group = 1; group <= std::ssize(groups); ++group) {
     const std::string& pattern = groups[group - 1].pattern;
-    if (pattern.empty()) return InvalidArgument("group ", group, " has no pattern");
+    const std::vector<std::string>& given = groups[group - 1].names;
+    if (pattern.empty() && given.empty())
+      return InvalidArgument("group ", group, " has no pattern");
     const std::string purpose = absl::StrCat("of group ", group);
-    ASSIGN_OR_RETURN(const auto names, MatchWeights(module, pattern, purpose.c_str()));
+    ASSIGN_OR_RETURN(auto names, MatchWeights(module, pattern, purpose.c_str()));
+    for (const std::string& name : given) {
+      if (!known.contains(name)) return InvalidArgument("the model has no weight '", name, "'");
+      names.insert(name);
+    }
     for (const std::string& name : names) {
       if (matches.emplace(name, group).second) continue;
       return InvalidArgument("weight '", name, "' is in groups ", matches[name], " and ", group);
@@ -92,6 +100,21 @@ absl::Status Freeze(Module& module, const Training& training) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::vector<OutputEntry>> AddMetrics(Module& module) {
+  std::vector<OutputEntry> metrics;
+  for (const auto& [name, value] : absl::MakeConstSpan(module.tables().outputs).subspan(1)) {
+    const Value metric = module.Handle(value);
+    if (NumElements(metric.shape()) != 1) {
+      return InvalidArgument("the metric '", name, "' is ", metric.type().ToString(),
+                             ", and must be a single number");
+    }
+    module.set_origin({.name = name});
+    metrics.push_back({absl::StrCat(kMetricFetchPrefix, name),
+                       Module::IdOf(CopyOf(Reshape(Cast(metric, DType::kFloat32), {})))});
+  }
+  return metrics;
+}
+
 // Whether each row adds its own share to the loss, whatever the others hold.
 bool AddsUpRows(const Module& module, const LossValues& loss, int64_t batch) {
   if (!loss.summands) return false;
@@ -99,7 +122,7 @@ bool AddsUpRows(const Module& module, const LossValues& loss, int64_t batch) {
   forward.tables().outputs.clear();
   for (Value summand : *loss.summands)
     forward.tables().outputs.push_back({"", Module::IdOf(summand)});
-  const absl::StatusOr<Module> split = SplitBatch(Prune(forward), batch);
+  const absl::StatusOr<Module> split = SplitBatch(Prune(WithoutDetaching(forward)), batch);
   return split.ok() && !SumsOverRows(*split);
 }
 
@@ -151,6 +174,7 @@ void NoteIndexRanges(Module& module) {
     const auto* input = Match<InputSource>(Viewed(module.Handle(node.operands[1]), /*whole=*/true));
     if (input == nullptr) continue;
     proto::Input& description = module.tables().inputs[input->index].description;
+    if (description.is_setting()) continue;
     int64_t limit = module.value(node.operands[0]).type.shape[1];
     int64_t lowest = gathering->wrap_negative ? -limit : 0;
     if (description.has_range()) {
@@ -197,6 +221,8 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_at
   ASSIGN_OR_RETURN(const LossValues loss,
                    AddLoss(module.Handle(module.tables().outputs[0].value), training.loss, batch));
   module.tables().needs_whole_batches = !AddsUpRows(module, loss, batch);
+  ASSIGN_OR_RETURN(const auto metrics,
+                   training.reports_metrics ? AddMetrics(module) : std::vector<OutputEntry>());
   const std::vector<WeightGradient> gradients = AddGradients(loss.mean, undecayed, groups);
   RETURN_IF_ERROR(module.status());
   if (gradients.empty()) {
@@ -210,6 +236,7 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_at
                              {kUpdatedFetch, Module::IdOf(Cast(update.applied, DType::kFloat32))}};
   if (loss.count.valid())
     module.tables().outputs.push_back({kLabelCountFetch, Module::IdOf(CopyOf(loss.count))});
+  std::ranges::copy(metrics, std::back_inserter(module.tables().outputs));
   return Prune(WithoutDetaching(module));
 }
 

@@ -121,7 +121,8 @@ absl::StatusOr<Checkpointer::Restored> Checkpointer::Restore(
     const std::vector<int> states = StatesToRestore(*plan_, stored_);
     const absl::Status status = LoadNewest(group, states);
     if (status.ok()) {
-      restored = {{stored_.step(), stored_.non_finite_steps()}, {states.begin(), states.end()}};
+      restored = {{stored_.step(), stored_.non_finite_steps(), stored_.attachment()},
+                  {states.begin(), states.end()}};
       for (const auto& number : stored_.numbers()) restored.numbers[number.name()] = number.value();
       saved_step_ = stored_.step();
       break;
@@ -182,6 +183,7 @@ absl::StatusOr<std::string> Checkpointer::Save(PhysicalMeshGroup& group, ModelSt
   if (!draft.ok()) return StorageFailure(draft.status());
   contents_.manifest.set_step(position.steps);
   contents_.manifest.set_non_finite_steps(position.non_finite_steps);
+  contents_.manifest.set_attachment(position.attachment);
   contents_.manifest.clear_numbers();
   for (const auto& [name, value] : numbers) {
     proto::Manifest::Number& number = *contents_.manifest.add_numbers();

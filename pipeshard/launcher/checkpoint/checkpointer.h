@@ -21,7 +21,8 @@ class PhysicalMeshGroup;
 // How far a job has come.
 struct JobPosition {
   int64_t steps = 0;
-  int non_finite_steps = 0;  // The latest ones in a row.
+  int non_finite_steps = 0;     // The latest ones in a row.
+  std::string attachment = {};  // Of the checkpoint that it came from, or is to become.
 };
 
 class Checkpointer {

@@ -42,6 +42,16 @@ absl::Status Extract(const std::string& checkpoint, const std::string& path, Sav
 
 }  // namespace
 
+absl::StatusOr<std::string> ReadCheckpoint(const std::string& checkpoint, const StateSink& sink) {
+  ASSIGN_OR_RETURN(const proto::Manifest manifest, ReadManifest(checkpoint));
+  CheckpointReader reader(checkpoint, manifest);
+  RETURN_IF_ERROR(reader.CheckFiles());
+  for (const proto::Manifest::Tensor& tensor : manifest.tensors()) {
+    RETURN_IF_ERROR(reader.Read(tensor, /*ranges=*/{}, std::bind_front(sink, tensor.name())));
+  }
+  return manifest.attachment();
+}
+
 absl::StatusOr<std::vector<std::string>> ExtractWeights(const std::string& checkpoint,
                                                         const std::string& path, SavedType type) {
   RETURN_IF_ERROR(CheckOutsideCheckpoints(path));

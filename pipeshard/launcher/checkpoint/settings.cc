@@ -67,7 +67,7 @@ LaunchOptions WithCheckpointSettings(LaunchOptions options) {
 
 bool HasGivenWeights(const LaunchOptions& options) {
   return !options.weights.empty() || !options.weights_file.empty() ||
-         options.checkpoints.settings.contains(kGivenWeightsKey);
+         !options.supplied.names.empty() || options.checkpoints.settings.contains(kGivenWeightsKey);
 }
 
 }  // namespace pipeshard

@@ -73,6 +73,21 @@ Tensor RepeatLastRow(Tensor given, const proto::Input& input) {
   return full;
 }
 
+absl::Status AddWholeInputs(const proto::Plan& plan, const NamedTensors& batch,
+                            InputValues& values) {
+  for (int index = 0; index < plan.inputs_size(); ++index) {
+    const proto::Input& input = plan.inputs(index);
+    if (!input.is_in_batch()) continue;
+    const auto given = batch.find(input.name());
+    if (given == batch.end() || given->second.shape() != ShapeOf(input)) {
+      return InvalidArgument("the model needs a tensor '", input.name(), "' of ",
+                             TypeOf(input).ToString(), ", which does not count rows");
+    }
+    values[index] = given->second.As(ToDType(input.type()));
+  }
+  return absl::OkStatus();
+}
+
 // Returns the batch's rows, which must be `wanted_rows` if that is given.
 absl::StatusOr<int64_t> AddRows(const proto::Plan& plan, const NamedTensors& batch,
                                 std::optional<int64_t> wanted_rows, InputValues& values) {
@@ -89,6 +104,7 @@ absl::StatusOr<int64_t> AddRows(const proto::Plan& plan, const NamedTensors& bat
     values[index] = RepeatLastRow(std::move(converted), input);
     RETURN_IF_ERROR(CheckRange(input, name, values[index], 0));
   }
+  RETURN_IF_ERROR(AddWholeInputs(plan, batch, values));
   return rows;
 }
 
@@ -172,7 +188,7 @@ absl::Status CheckRange(const proto::Input& input, const std::string& name, cons
 
 Settings CompleteSettings(const proto::Plan& plan, Settings given) {
   for (const proto::Input& input : plan.inputs()) {
-    if (input.is_setting()) given.emplace(input.name(), input.default_setting());
+    if (!IsInBatch(input)) given.emplace(input.name(), input.default_setting());
   }
   return given;
 }
@@ -180,7 +196,7 @@ Settings CompleteSettings(const proto::Plan& plan, Settings given) {
 InputValues SettingValues(const proto::Plan& plan, const Settings& settings) {
   InputValues values(plan.inputs_size());
   for (int i = 0; i < plan.inputs_size(); ++i) {
-    if (!plan.inputs(i).is_setting()) continue;
+    if (IsInBatch(plan.inputs(i))) continue;
     Tensor scalar(TensorType{DType::kFloat64, {}});
     scalar.elements<double>()[0] = settings.at(plan.inputs(i).name());
     values[i] = scalar.As(ToDType(plan.inputs(i).type()));

@@ -1,5 +1,6 @@
 #include "pipeshard/launcher/providers/local_workers.h"
 
+#include <poll.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -119,12 +120,17 @@ std::string RandomToken() {
   return absl::StrFormat("%08x%08x%08x%08x", source(), source(), source(), source());
 }
 
+// A process that the parent has forked holds the input open too, so the parent is also watched.
 void ExitWhenInputEnds() {
-  char ignored = 0;
-  ssize_t count = 0;
-  do {
-    count = read(STDIN_FILENO, &ignored, 1);
-  } while (count > 0 || (count < 0 && errno == EINTR));
+  constexpr int kWatchMilliseconds = 250;
+  const pid_t parent = getppid();
+  pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
+  while (getppid() == parent) {
+    if (poll(&input, 1, kWatchMilliseconds) <= 0) continue;
+    char ignored = 0;
+    const ssize_t count = read(STDIN_FILENO, &ignored, 1);
+    if (count == 0 || (count < 0 && errno != EINTR)) break;
+  }
   _exit(0);
 }
 

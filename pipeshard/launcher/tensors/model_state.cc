@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/launcher/control/physical_mesh.h"
 #include "pipeshard/plan/state/state_tile.h"
@@ -150,9 +152,20 @@ std::vector<std::string> ModelFiles(const proto::Plan& plan, const std::string& 
   return {files.begin(), files.end()};
 }
 
-absl::StatusOr<ModelState> ModelState::Open(const proto::Plan& plan, const std::string& model_path,
-                                            const NamedTensors& replacements,
-                                            const std::string& weights_path) {
+absl::StatusOr<std::set<int>> FindStates(const proto::Plan& plan,
+                                         const std::vector<std::string>& names) {
+  std::map<std::string, int> known;
+  for (int state = 0; state < plan.state_size(); ++state) known[plan.state(state).name()] = state;
+  std::set<int> states;
+  for (const std::string& name : names) {
+    if (!known.contains(name)) return InvalidArgument("the plan has no state '", name, "'");
+    states.insert(known[name]);
+  }
+  return states;
+}
+
+absl::StatusOr<ModelState> ModelState::Open(const proto::Plan& plan, const LaunchOptions& options) {
+  const std::string& model_path = options.model_path;
   if (plan.model_path().empty() && !model_path.empty()) {
     return InvalidArgument("the plan was not compiled from a file, so it cannot use ", model_path);
   }
@@ -161,12 +174,33 @@ absl::StatusOr<ModelState> ModelState::Open(const proto::Plan& plan, const std::
   ModelState result(plan, path);
   for (const proto::State& state : plan.state())
     RETURN_IF_ERROR(CheckSource(result.reader_, state));
-  for (const auto& [name, value] : replacements) {
+  for (const auto& [name, value] : options.weights) {
     ASSIGN_OR_RETURN(const int state, StateToReplace(plan, name, value.type()));
     result.replacements_[state] = value;
   }
-  if (!weights_path.empty()) RETURN_IF_ERROR(result.OpenWeightsFile(weights_path));
+  if (!options.weights_file.empty()) RETURN_IF_ERROR(result.OpenWeightsFile(options.weights_file));
+  ASSIGN_OR_RETURN(result.supplied_, FindStates(plan, options.supplied.names));
+  result.supplier_ = options.supplied.read;
+  RETURN_IF_ERROR(result.CheckAllAreGiven());
   return result;
+}
+
+absl::Status ModelState::CheckAllAreGiven() const {
+  for (int state = 0; state < plan_->state_size(); ++state) {
+    if (plan_->state(state).is_given() && !supplied_.contains(state) &&
+        !replacements_.contains(state) && !in_weights_file_.contains(state)) {
+      return InvalidArgument("the plan has no values for '", plan_->state(state).name(),
+                             "'; give it a file of weights that has them");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Tensor> ModelState::Supply(const StateSupplier& read, const Slice& slice) const {
+  const std::string& name = plan_->state(slice.state).name();
+  ASSIGN_OR_RETURN(Tensor piece, read(name, slice.elements.begin, slice.elements.size()));
+  if (NumElements(piece.shape()) == slice.elements.size()) return piece;
+  return InvalidArgument("'", name, "' has other sizes than the plan was compiled with");
 }
 
 absl::Status ModelState::OpenWeightsFile(const std::string& path) {
@@ -175,7 +209,7 @@ absl::Status ModelState::OpenWeightsFile(const std::string& path) {
   if (header.empty()) return InvalidArgument(path, " holds no weights");
   for (const auto& [name, stored] : header) {
     ASSIGN_OR_RETURN(const int state, At(path, StateToReplace(*plan_, name, stored.type)));
-    if (!plan_->state(state).saved()) {
+    if (!plan_->state(state).saved() && !plan_->state(state).is_given()) {
       return InvalidArgument(path, ": the model has no weight '", name, "'");
     }
     in_weights_file_[state] = stored;
@@ -207,6 +241,7 @@ std::vector<ModelState::Round> ModelState::CutIntoRounds(
 }
 
 absl::StatusOr<Tensor> ModelState::FirstValues(const Slice& slice) {
+  if (supplied_.contains(slice.state)) return Supply(supplier_, slice);
   if (const auto given = replacements_.find(slice.state); given != replacements_.end()) {
     const Tensor& whole = given->second;
     Tensor piece(TensorType{whole.dtype(), {slice.elements.size()}});
@@ -230,18 +265,32 @@ absl::Status ModelState::Upload(PhysicalMeshGroup& group, const std::set<int>& r
   const auto is_sent = [&](int state) {
     return is_held(state) && !restored.contains(state) &&
            (HasSource(plan_->state(state)) || replacements_.contains(state) ||
-            in_weights_file_.contains(state));
+            in_weights_file_.contains(state) || supplied_.contains(state));
   };
-  for (const Round& round : CutIntoRounds(is_sent)) RETURN_IF_ERROR(UploadRound(group, round));
+  for (const Round& round : CutIntoRounds(is_sent)) {
+    RETURN_IF_ERROR(UploadRound(group, round, std::bind_front(&ModelState::FirstValues, this)));
+  }
   std::erase_if(replacements_, [&](const auto& entry) { return is_held(entry.first); });
   return absl::OkStatus();
 }
 
-absl::Status ModelState::UploadRound(PhysicalMeshGroup& group, const Round& round) {
+absl::Status ModelState::Overwrite(PhysicalMeshGroup& group, const std::set<int>& states,
+                                   const StateSupplier& read) {
+  const auto is_sent = [&](int state) {
+    return states.contains(state) && !plan_->state(state).locations().empty();
+  };
+  for (const Round& round : CutIntoRounds(is_sent)) {
+    RETURN_IF_ERROR(UploadRound(group, round, std::bind_front(&ModelState::Supply, this, read)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ModelState::UploadRound(PhysicalMeshGroup& group, const Round& round,
+                                     absl::FunctionRef<absl::StatusOr<Tensor>(const Slice&)> read) {
   std::map<int, proto::StatePieces> requests;
   for (const Slice& slice : round) {
     const proto::State& state = plan_->state(slice.state);
-    ASSIGN_OR_RETURN(const Tensor stored, FirstValues(slice));
+    ASSIGN_OR_RETURN(const Tensor stored, read(slice));
     const Tensor values = stored.As(ToDType(state.type()));
     for (int location = 0; location < state.locations_size(); ++location) {
       for (Share& share : SharesOf(*plan_, slice.state, location, slice.elements)) {
@@ -259,15 +308,30 @@ absl::Status ModelState::UploadRound(PhysicalMeshGroup& group, const Round& roun
   return series->Wait();
 }
 
-absl::Status ModelState::Download(PhysicalMeshGroup& group, const Sink& sink) {
-  for (const Round& round : CutIntoRounds([&](int state) { return plan_->state(state).saved(); })) {
+absl::Status ModelState::Download(PhysicalMeshGroup& group, const std::set<int>& states,
+                                  const StateSink& sink) {
+  for (const Round& round : CutIntoRounds([&](int state) { return states.contains(state); })) {
     RETURN_IF_ERROR(DownloadRound(group, round, sink));
   }
   return absl::OkStatus();
 }
 
+absl::Status ModelState::DownloadGradients(const proto::Plan& plan, PhysicalMeshGroup& group,
+                                           const StateSink& sink) {
+  ModelState latest(plan, /*model_path=*/"");
+  latest.is_of_latest_plan_ = true;
+  std::set<int> sums;
+  for (int state = 0; state < plan.state_size(); ++state) {
+    if (absl::EndsWith(plan.state(state).name(), kGradientSoFar)) sums.insert(state);
+  }
+  return latest.Download(
+      group, sums, [&](const std::string& name, int64_t first, const Tensor& piece) {
+        return sink(std::string(absl::StripSuffix(name, kGradientSoFar)), first, piece);
+      });
+}
+
 absl::Status ModelState::DownloadRound(PhysicalMeshGroup& group, const Round& round,
-                                       const Sink& sink) {
+                                       const StateSink& sink) {
   std::map<int, proto::StatePieces> requests;
   std::vector<std::vector<Asked>> asked;  // By slice.
   for (const Slice& slice : round) {
@@ -275,6 +339,7 @@ absl::Status ModelState::DownloadRound(PhysicalMeshGroup& group, const Round& ro
     const auto& locations = plan_->state(slice.state).locations();
     if (locations.empty()) continue;
     for (Share& share : SharesOf(*plan_, slice.state, 0, slice.elements)) {
+      share.piece.set_is_of_latest_plan(is_of_latest_plan_);
       own.push_back(AskFirstHolder(std::move(share),
                                    group.mesh(MeshId(locations[0].mesh())).hosts(), requests));
     }

@@ -11,7 +11,7 @@
 
 #include "pipeshard/base/safetensors.h"
 #include "pipeshard/base/tensor.h"
-#include "pipeshard/launcher/saved_type.h"
+#include "pipeshard/launcher/job.h"
 #include "pipeshard/plan/state/state_reader.h"
 
 namespace pipeshard {
@@ -28,25 +28,28 @@ std::map<std::string, TensorType> SavedTypes(const proto::Plan& plan,
 // The files that hold the model at `model_path` and its weights.
 std::vector<std::string> ModelFiles(const proto::Plan& plan, const std::string& model_path);
 
+absl::StatusOr<std::set<int>> FindStates(const proto::Plan& plan,
+                                         const std::vector<std::string>& names);
+
 class ModelState {
  public:
   static constexpr int64_t kRoundBytes = int64_t{4} << 20;
-  // Takes some elements of a tensor, flat, from `first_element` on.
-  using Sink = std::function<absl::Status(const std::string& name, int64_t first_element,
-                                          const Tensor& piece)>;
 
-  // Checks that the file at `model_path`, or else the plan's, is the one that was compiled, and
-  // that every first value is there. A value comes from `replacements`, or else from the file at
-  // `weights_path`, if there is one, or else from the model. `plan` must outlive the result.
-  static absl::StatusOr<ModelState> Open(const proto::Plan& plan, const std::string& model_path,
-                                         const NamedTensors& replacements,
-                                         const std::string& weights_path);
+  // Checks that the model's file is the one that was compiled, and that every first value is there.
+  // `plan` must outlive the result.
+  static absl::StatusOr<ModelState> Open(const proto::Plan& plan, const LaunchOptions& options);
 
   // Sends the first values that the devices do not make themselves, but not those of the states
   // that are `restored`. Only once.
   absl::Status Upload(PhysicalMeshGroup& group, const std::set<int>& restored);
-  // Passes every saved tensor to `sink`. One that no device holds has its first value.
-  absl::Status Download(PhysicalMeshGroup& group, const Sink& sink);
+  absl::Status Overwrite(PhysicalMeshGroup& group, const std::set<int>& states,
+                         const StateSupplier& read);
+  // A state that no device holds has its first value.
+  absl::Status Download(PhysicalMeshGroup& group, const std::set<int>& states,
+                        const StateSink& sink);
+  // Those that a plan's program "accumulate" has just left, under their weights' names.
+  static absl::Status DownloadGradients(const proto::Plan& plan, PhysicalMeshGroup& group,
+                                        const StateSink& sink);
 
   struct Slice {
     int state = 0;
@@ -63,11 +66,17 @@ class ModelState {
 
   absl::Status OpenWeightsFile(const std::string& path);
   std::vector<Round> CutIntoRounds(const std::function<bool(int state)>& is_wanted) const;
-  absl::Status UploadRound(PhysicalMeshGroup& group, const Round& round);
-  absl::Status DownloadRound(PhysicalMeshGroup& group, const Round& round, const Sink& sink);
+  absl::Status CheckAllAreGiven() const;
+  absl::StatusOr<Tensor> Supply(const StateSupplier& read, const Slice& slice) const;
+  absl::Status UploadRound(PhysicalMeshGroup& group, const Round& round,
+                           absl::FunctionRef<absl::StatusOr<Tensor>(const Slice&)> read);
+  absl::Status DownloadRound(PhysicalMeshGroup& group, const Round& round, const StateSink& sink);
 
   const proto::Plan* plan_;
   StateReader reader_;
+  bool is_of_latest_plan_ = false;
+  std::set<int> supplied_;
+  StateSupplier supplier_;
   std::map<int, Tensor> replacements_;  // By state.
   std::optional<InputFile> weights_file_;
   std::map<int, StoredTensor> in_weights_file_;  // By state.

@@ -14,6 +14,7 @@ namespace pipeshard {
 struct BatchForm {
   std::map<std::string, Shape> shapes;  // Of the model's inputs.
   bool accumulates = false;             // Whether it is one of several batches of a step.
+  Variant variant = {};
 
   bool operator==(const BatchForm&) const = default;
 };

@@ -53,6 +53,9 @@ inline constexpr const char* kLossFetch = "loss";
 inline constexpr const char* kLabelCountFetch = "label_count";
 inline constexpr const char* kGradNormFetch = "grad_norm";
 inline constexpr const char* kUpdatedFetch = "updated";
+inline constexpr absl::string_view kMetricFetchPrefix = "metric ";
+// A weight's name and this name the state that carries its gradient through a step's batches.
+inline constexpr const char* kGradientSoFar = "@gradient_so_far";
 
 inline constexpr int64_t kBufferAlignment = 64;
 inline constexpr int kMaxStreams = 8;
@@ -98,6 +101,10 @@ inline MeshPlace PlaceIn(const proto::Mesh& mesh, int position) {
 }
 
 // Whether the launcher supplies its first value, and not the program that creates state.
+inline bool IsInBatch(const proto::Input& input) {
+  return !input.is_setting() || input.is_in_batch();
+}
+
 inline bool HasSource(const proto::State& state) {
   return state.source_case() != proto::State::SOURCE_NOT_SET;
 }

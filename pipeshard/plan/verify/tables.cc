@@ -67,7 +67,8 @@ bool HasValidType(const Message& message) {
 
 absl::Status VerifyInput(const proto::Plan& plan, const proto::Input& input) {
   const bool has_rows = !input.shape().empty() && input.shape(0) == plan.batch();
-  if (!HasValidType(input) || (input.is_setting() ? !input.shape().empty() : !has_rows) ||
+  if (!HasValidType(input) ||
+      (input.is_setting() ? !input.shape().empty() && !input.is_in_batch() : !has_rows) ||
       (input.has_range() && input.type() != proto::INT64)) {
     return InvalidArgument("input '", input.name(), "' is malformed");
   }

@@ -316,32 +316,37 @@ const Executor::LocalDevice* Executor::Find(DeviceId id) const {
   return found != locals_.end() && found->id == id ? &*found : nullptr;
 }
 
-JobDevice* Executor::FindHolder(const TileId& tile) const {
-  const auto& locations = plan_.state(tile.state).locations();
+const Executor::LocalDevice* Executor::FindHolder(const TileId& tile) const {
+  const auto& locations = PlanOf(tile).state(tile.state).locations();
   if (tile.location < 0 || tile.location >= locations.size()) return nullptr;
-  const auto& devices = plan_.meshes(locations[tile.location].mesh()).devices();
+  const auto& devices = PlanOf(tile).meshes(locations[tile.location].mesh()).devices();
   if (tile.position < 0 || tile.position >= devices.size()) return nullptr;
   const LocalDevice* local = Find(DeviceId(devices[tile.position]));
-  return local != nullptr ? local->own.get() : nullptr;
+  const bool is_dropped =
+      local != nullptr && tile.is_of_latest_plan && !local->programs.contains(active_);
+  return is_dropped ? nullptr : local;
 }
 
 std::byte* Executor::AddressOf(const TileId& tile, int64_t offset) const {
-  const proto::Location& at = plan_.state(tile.state).locations(tile.location);
-  return FindHolder(tile)->StateAddress(at) + offset;
+  const proto::Location& at = PlanOf(tile).state(tile.state).locations(tile.location);
+  const LocalDevice& holder = *FindHolder(tile);
+  return tile.is_of_latest_plan
+             ? holder.programs.at(active_)->Address(at.buffer(), at.offset() + offset)
+             : holder.own->StateAddress(at) + offset;
 }
 
 absl::Status Executor::CheckStateRange(const TileId& tile, int64_t offset, int64_t bytes) const {
-  if (tile.state < 0 || tile.state >= plan_.state_size()) {
+  if (tile.state < 0 || tile.state >= PlanOf(tile).state_size()) {
     return InvalidArgument("there is no state ", tile.state);
   }
-  const proto::State& state = plan_.state(tile.state);
+  const proto::State& state = PlanOf(tile).state(tile.state);
   if (FindHolder(tile) == nullptr) {
     return InvalidArgument("host ", options_.host, " has no such tile of state '", state.name(),
                            "'");
   }
   const proto::Location& at = state.locations(tile.location);
   const int64_t size =
-      StateTile(state, at, PlaceIn(plan_.meshes(at.mesh()), tile.position)).bytes();
+      StateTile(state, at, PlaceIn(PlanOf(tile).meshes(at.mesh()), tile.position)).bytes();
   if (offset < 0 || bytes < 0 || bytes > size - offset) {
     return InvalidArgument(bytes, " bytes at ", offset, " lie outside state '", state.name(),
                            "', whose tile has ", size);
@@ -353,13 +358,13 @@ absl::Status Executor::WriteState(const TileId& tile, int64_t offset,
                                   absl::Span<const std::byte> bytes) {
   RETURN_IF_ERROR(error());
   RETURN_IF_ERROR(CheckStateRange(tile, offset, std::ssize(bytes)));
-  return FindHolder(tile)->device().CopyIn(bytes, AddressOf(tile, offset));
+  return FindHolder(tile)->own->device().CopyIn(bytes, AddressOf(tile, offset));
 }
 
 absl::Status Executor::ReadState(const TileId& tile, int64_t offset, absl::Span<std::byte> bytes) {
   RETURN_IF_ERROR(error());
   RETURN_IF_ERROR(CheckStateRange(tile, offset, std::ssize(bytes)));
-  return FindHolder(tile)->device().CopyOut(AddressOf(tile, offset), bytes);
+  return FindHolder(tile)->own->device().CopyOut(AddressOf(tile, offset), bytes);
 }
 
 std::set<std::string> Executor::notes() const {

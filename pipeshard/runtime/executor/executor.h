@@ -42,8 +42,9 @@ absl::Status CheckExecutorOptions(const Plan& plan, const ExecutorOptions& optio
 // One device's tile of a state.
 struct TileId {
   int state = 0;
-  int location = 0;  // Among the state's.
-  int position = 0;  // In that location's mesh.
+  int location = 0;                // Among the state's.
+  int position = 0;                // In that location's mesh.
+  bool is_of_latest_plan = false;  // The one that ran last, in place of the first.
 };
 
 struct TracedStep {
@@ -137,10 +138,13 @@ class Executor {
   absl::Status Drop(const std::vector<int>& numbers);
   absl::Status Activate(int number);
   const proto::Plan& active_plan() const;
+  const proto::Plan& PlanOf(const TileId& tile) const {
+    return tile.is_of_latest_plan ? active_plan() : plan_;
+  }
   // Null for a device that is idle, or of another host.
   const LocalDevice* Find(DeviceId id) const;
   // Null if the tile does not exist, or is on another host.
-  JobDevice* FindHolder(const TileId& tile) const;
+  const LocalDevice* FindHolder(const TileId& tile) const;
   std::byte* AddressOf(const TileId& tile, int64_t offset) const;
   void BeginStep(int number);
   absl::Status CopyFeeds(const proto::Program& program, absl::Span<const DeviceFeeds> feeds);

@@ -2,6 +2,7 @@
 // the exporter's other ops backwards, and leaves a node alone whose neighbours it does not know.
 // tests/aten/calls.py has a case for each.
 #include "pipeshard/compiler/import/onnx/ops/aten_rules.h"
+#include "pipeshard/compiler/layers/attention.h"
 
 #include <algorithm>
 #include <cmath>
@@ -27,10 +28,7 @@ Translated KeepPaddingRow(OnnxNode& node, Value rows) {
   }
   ASSIGN_OR_RETURN(const double padding, node.call().Number(2, "padding_idx", -1));
   if (padding < 0) return rows;
-  const Value indices = node.Input(1);
-  Shape shape = indices.shape();
-  shape.push_back(1);
-  return Select(Reshape(Equal(indices, ScalarLike(indices, padding)), shape), Detach(rows), rows);
+  return WithPaddingRow(rows, node.Input(1), padding);
 }
 
 Translated ClampBelow(OnnxNode& node, Value /*plain*/) {
@@ -107,12 +105,11 @@ Translated BoundedLogarithm(OnnxNode& node, Value plain) {
   return WithSlope(plain, x, rest / Maximum(chance * rest, ScalarLike(x, 1e-12)));
 }
 
-Translated XLogY(OnnxNode& node, Value plain) {
+Translated SafeXLogY(OnnxNode& node, Value plain) {
   const Value x = node.Input(1);
   const Value y = node.Follow(2).Through("Where", 1).value();
   if (!y.valid()) return plain;
-  const Value is_void = Minimum(Not(x), LessEqual(y, ScalarLike(y, 0)));
-  return x * Log(Select(is_void, ScalarLike(y, 1), y));
+  return XLogY(x, y);
 }
 
 // The side that is not chosen must be finite, or its gradient of zero turns into NaN.
@@ -121,12 +118,11 @@ Translated DivideUnlessZero(OnnxNode& node, Value /*plain*/) {
   return node.Input(0) / Select(Not(divisor), ScalarLike(divisor, 1), divisor);
 }
 
-// A deviation of zero has a gradient of zero.
 Translated RootOfVariance(OnnxNode& node, Value plain) {
   const Value x = node.Input(0);
   const absl::string_view source = node.Follow(0).call();
   if (source != "var" && source != "var_mean") return plain;
-  return Select(Not(x), ScalarLike(x, 0), Sqrt(Select(Not(x), ScalarLike(x, 1), x)));
+  return SafeSqrt(x);
 }
 
 // A rounded quotient may reach the next whole number, as 1 / 0.1 does.
@@ -171,10 +167,7 @@ Translated DropOutSeenKeys(OnnxNode& node, Value plain) {
       (guarded.value().valid() ? guarded : node.Follow(0)).Through("Softmax").value();
   if (!IsFunction(scores, proto::FN_ADD)) return plain;
   ASSIGN_OR_RETURN(const double rate, node.KnownScalar(1, 0));
-  const Value zero = ScalarLike(scores, 0);
-  const Value mask = WithRank(OperandOf(scores, 1), 1);
-  const Value is_blind = Equal(Largest(mask, {-1}), ScalarLike(zero, -INFINITY));
-  return Dropout(Select(is_blind, zero, Softmax(Select(is_blind, zero, scores))), rate);
+  return Dropout(SoftmaxOfSeenKeys(scores, OperandOf(scores, 1)), rate);
 }
 
 Translated OverrideDivisor(OnnxNode& node, Value plain) {
@@ -221,7 +214,7 @@ constexpr AtenRule kAtenRules[] = {
     {"logaddexp2", "Log", FiniteLogAddExp2},
     {"logcumsumexp", "Add", FiniteLogCumSumExp},
     {"maximum", "Max", BoundedLogarithm},
-    {"xlogy", "Where", XLogY},
+    {"xlogy", "Where", SafeXLogY},
     {"sinc", "Div", DivideUnlessZero},
     {"special_sinc", "Div", DivideUnlessZero},
     {"sqrt", "Sqrt", RootOfVariance},

@@ -7,11 +7,8 @@ namespace pipeshard::onnx {
 namespace {
 
 // A model whose weights have 16 bits means its float32 self, so their type does not round.
-Value RoundTo(const OnnxNode& node, Value x, DType dtype) {
-  if (node.scope().weight_types.contains(dtype)) return x;
-  if (dtype == DType::kFloat16) return Pointwise(proto::FN_ROUND_TO_FLOAT16, {x}, x.dtype());
-  if (dtype == DType::kBFloat16) return Pointwise(proto::FN_ROUND_TO_BFLOAT16, {x}, x.dtype());
-  return x;
+Value RoundUnlessStored(const OnnxNode& node, Value x, DType dtype) {
+  return node.scope().weight_types.contains(dtype) ? x : RoundTo(x, dtype);
 }
 
 // Arithmetic between two casts is float32, so its result is rounded as it leaves the narrow type.
@@ -21,8 +18,8 @@ Translated CastInput(OnnxNode& node, DType to) {
   node.Declare(to);
   const DType from = node.DeclaredType(0);
   if (from == to) return node.Input(0);
-  const Value x = Cast(RoundTo(node, node.Input(0), from), to);
-  if (IsFloat(to)) return RoundTo(node, x, to);
+  const Value x = Cast(RoundUnlessStored(node, node.Input(0), from), to);
+  if (IsFloat(to)) return RoundUnlessStored(node, x, to);
   return from == DType::kBool ? x : WrapTo(x, to);
 }
 

@@ -1,41 +1,14 @@
-// Slices, splits and lookups. Wherever the indices allow it, an axis is left alone rather than
-// indexed, because only then can the batch be split along it.
+// Slices, splits and lookups.
 #include <algorithm>
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/import/onnx/ops/node.h"
-#include "pipeshard/compiler/ops/evaluate.h"
+#include "pipeshard/compiler/layers/indexing.h"
 
 namespace pipeshard::onnx {
 namespace {
 
-constexpr int64_t kMaxInspectedIndices = 1 << 22;
 constexpr int64_t kMaxParts = 1 << 16;
-
-Shape Joined(Shape first, const Shape& second, const Shape& third = {}) {
-  first.insert(first.end(), second.begin(), second.end());
-  first.insert(first.end(), third.begin(), third.end());
-  return first;
-}
-
-// As Python's x[begin:end:step] along one axis.
-Value SliceAxis(Value x, int axis, int64_t begin, int64_t end, int64_t step) {
-  const int64_t size = x.dim(axis);
-  const int64_t lowest = step > 0 ? 0 : -1;
-  const auto resolve = [&](int64_t index) {
-    return std::clamp(index < 0 ? index + size : index, lowest, size + lowest);
-  };
-  begin = resolve(begin);
-  end = resolve(end);
-  if (step < 0 && size > 0) begin = std::max<int64_t>(begin, 0);
-  step = std::clamp(step, -size - 1, size + 1);
-  const int64_t count = CeilDiv(step > 0 ? end - begin : begin - end, std::abs(step));
-  if (count <= 0) return Slice(x, axis, 0, 0);
-  if (step == 1 || count == 1) return Slice(x, axis, begin, begin + count);
-  const Value indices =
-      Iota(Module::Of(x), {count}) * static_cast<double>(step) + static_cast<double>(begin);
-  return Take(x, indices, axis, /*wrap_negative=*/false);
-}
 
 Translated TranslateSlice(OnnxNode& node) {
   Value x = node.Input(0);
@@ -124,102 +97,22 @@ Translated TranslateSequenceAt(OnnxNode& node) {
   return parts[position < 0 ? position + std::ssize(parts) : position];
 }
 
-// The first index, if the indices are known to count upwards inside an axis of this size.
-std::optional<int64_t> StartOfRun(Value indices, int64_t size, bool wrap_negative) {
-  const int64_t count = NumElements(indices.shape());
-  if (count == 0 || count > size || indices.dtype() != DType::kInt64) return std::nullopt;
-  const std::optional<Array> known = ConstantValue(indices, kMaxInspectedIndices);
-  if (!known) return std::nullopt;
-  for (int64_t i = 1; i < count; ++i) {
-    if ((*known)[i] != (*known)[i - 1] + 1) return std::nullopt;
-  }
-  int64_t first = SaturateToInt64((*known)[0]);
-  if (first < 0 && wrap_negative) first += size;
-  return first >= 0 && first <= size - count ? std::optional(first) : std::nullopt;
-}
-
 Translated TranslateGather(OnnxNode& node) {
-  const Value table = node.Input(0);
-  const Value indices = WithoutBroadcast(node.Input(1));
   ASSIGN_OR_RETURN(const int axis, node.Axis(0));
-  const bool wrap_negative = WrapsIndices(node);
-  const auto shape_for = [&](Value lookup) {
-    return Joined(Dims(table, 0, axis), lookup.shape(), Dims(table, axis + 1, table.rank()));
-  };
-  const std::optional<int64_t> first = StartOfRun(indices, table.dim(axis), wrap_negative);
-  const Value found = first ? Slice(table, axis, *first, *first + NumElements(indices.shape()))
-                            : Take(table, indices, axis, wrap_negative);
-  return Broadcast(Reshape(found, shape_for(indices)), shape_for(node.Input(1)));
+  return TakeAlong(node.Input(0), node.Input(1), axis, WrapsIndices(node));
 }
 
 Translated TranslateGatherElements(OnnxNode& node) {
-  Value table = node.Input(0);
-  const int last = table.rank() - 1;
   ASSIGN_OR_RETURN(const int axis, node.Axis(0));
-  if (node.Input(1).rank() != table.rank()) return InvalidArgument("its inputs differ in rank");
-  const Value indices = SwapAxes(node.Input(1), axis, last);
-  table = SwapAxes(table, axis, last);
-  for (int other = 0; other < last; ++other) table = Slice(table, other, 0, indices.dim(other));
-  const int64_t groups = SizeOfDims(indices, 0, last);
-  const Value found = GatherRows(Reshape(table, {groups, table.dim(last), 1}),
-                                 Reshape(indices, {groups, indices.dim(last)}), WrapsIndices(node));
-  return SwapAxes(Reshape(found, indices.shape()), axis, last);
-}
-
-// Whether each element is known to be its own position along `axis`, which has this size.
-bool CountsAlong(Value indices, int axis, int64_t size) {
-  const Value distinct = WithoutBroadcast(indices);
-  if (axis >= indices.rank() || indices.dim(axis) != size || distinct.dim(axis) != size) {
-    return false;
-  }
-  const std::optional<Array> known = ConstantValue(distinct, kMaxInspectedIndices);
-  if (!known) return false;
-  const int64_t inner = SizeOfDims(distinct, axis + 1, distinct.rank());
-  for (int64_t i = 0; i < known->size(); ++i) {
-    if (SaturateToInt64((*known)[i]) != i / inner % size) return false;
-  }
-  return true;
-}
-
-// One index into the flattened `sizes`. It is out of range if any coordinate is.
-Value FlatIndex(Module& module, absl::Span<const Value> coordinates, const Shape& sizes) {
-  if (coordinates.size() == 1) return WithoutBroadcast(coordinates[0]);
-  Value flat = Scalar(module, DType::kInt64, 0);
-  Value inside = Scalar(module, DType::kBool, 1);
-  for (size_t i = 0; i < coordinates.size(); ++i) {
-    const Value given = WithoutBroadcast(coordinates[i]);
-    const Value zero = ScalarLike(given, 0);
-    const Value size = ScalarLike(given, static_cast<double>(sizes[i]));
-    const Value index = Select(Less(given, zero), given + size, given);
-    inside = Minimum(inside, Minimum(LessEqual(zero, index), Less(index, size)));
-    flat = flat * size + index;
-  }
-  return Select(inside, flat, ScalarLike(flat, static_cast<double>(NumElements(sizes))));
-}
-
-// Looks up `coordinates`, which have the shape `lookups`, in the table's axes that follow the first
-// `shared` ones. Those it has in common with the lookups.
-Value GatherWithin(Value table, absl::Span<const Value> coordinates, const Shape& lookups,
-                   int shared) {
-  const int rank = static_cast<int>(lookups.size());
-  const int indexed = shared + static_cast<int>(coordinates.size());
-  const Shape sizes = Dims(table, shared, indexed);
-  const Shape groups = Dims(table, 0, shared);
-  const Shape entry = Dims(table, indexed, table.rank());
-  Value flat = WithRank(FlatIndex(Module::Of(table), coordinates, sizes), rank);
-  const Shape each = Dims(flat, shared, rank);
-  if (SizeOfDims(flat, 0, shared) != 1) flat = Broadcast(flat, Joined(groups, each));
-  const Value found =
-      GatherRows(Reshape(table, {NumElements(groups), NumElements(sizes), NumElements(entry)}),
-                 Reshape(flat, {SizeOfDims(flat, 0, shared), NumElements(each)}),
-                 /*wrap_negative=*/true);
-  return Broadcast(Reshape(found, Joined(groups, each, entry)), Joined(lookups, entry));
+  if (node.Input(1).rank() != node.Input(0).rank())
+    return InvalidArgument("its inputs differ in rank");
+  return GatherElements(node.Input(0), node.Input(1), axis, WrapsIndices(node));
 }
 
 Translated TranslateGatherND(OnnxNode& node) {
   const Value table = node.Input(0);
   const Value indices = node.Input(1);
-  ASSIGN_OR_RETURN(int shared, CheckAxis(node.Int("batch_dims", 0), indices.rank()));
+  ASSIGN_OR_RETURN(const int shared, CheckAxis(node.Int("batch_dims", 0), indices.rank()));
   if (indices.dim(-1) > table.rank() - shared ||
       Dims(table, 0, shared) != Dims(indices, 0, shared)) {
     return InvalidArgument("the indices ", indices.type().ToString(), " do not fit the data ",
@@ -228,15 +121,9 @@ Translated TranslateGatherND(OnnxNode& node) {
   const Shape lookups = Dims(indices, 0, indices.rank() - 1);
   std::vector<Value> coordinates;
   for (int64_t i = 0; i < indices.dim(-1); ++i) {
-    const Value coordinate = Reshape(Slice(indices, -1, i, i + 1), lookups);
-    // As in x[arange(batch), positions].
-    if (coordinates.empty() && CountsAlong(coordinate, shared, table.dim(shared))) {
-      ++shared;
-    } else {
-      coordinates.push_back(coordinate);
-    }
+    coordinates.push_back(Reshape(Slice(indices, -1, i, i + 1), lookups));
   }
-  return GatherWithin(table, coordinates, lookups, shared);
+  return GatherAt(table, coordinates, lookups, shared);
 }
 
 }  // namespace

@@ -7,14 +7,6 @@
 namespace pipeshard::onnx {
 namespace {
 
-// [rows, classes, ...] -> [rows, ..., classes].
-std::vector<int> ClassesLast(int rank) {
-  std::vector<int> permutation = Axes(rank);
-  permutation.erase(permutation.begin() + 1);
-  permutation.push_back(1);
-  return permutation;
-}
-
 Translated ReducedLosses(OnnxNode& node, const WeightedLosses& parts) {
   const std::string reduction = node.String("reduction", "mean");
   if (reduction == "none") return parts.losses;

@@ -30,35 +30,8 @@ OpEntry Variadic(BinaryFunction function) {
   return {1, kAnyNumber, [=](OnnxNode& node) -> Translated { return FoldInputs(node, function); }};
 }
 
-Value Reciprocal(Value x) { return ScalarLike(x, 1) / x; }
-
-// A tie goes to the even number.
-Value Round(Value x) {
-  const Value below = Floor(x);
-  const Value half = ScalarLike(x, 0.5);
-  const Value is_odd = Less(Floor(below * 0.5) * 2, below);
-  const Value goes_up = Select(is_odd, LessEqual(half, x - below), Less(half, x - below));
-  return below + Cast(goes_up, x.dtype());
-}
-
-Value Sinh(Value x) { return (Expm1(x) - Expm1(-x)) * 0.5; }
-Value Atanh(Value x) { return (Log1p(x) - Log1p(-x)) * 0.5; }
-
 Value HardSigmoid(Value x, double slope, double offset) {
   return Saturate(x * slope + offset, ScalarLike(x, 0), ScalarLike(x, 1));
-}
-
-// Exactly 0 and 1 at the bounds, which a product with a rounded sixth is not.
-Value SixthOfRelu6(Value x) {
-  return Saturate(x + 3, ScalarLike(x, 0), ScalarLike(x, 6)) / ScalarLike(x, 6);
-}
-
-Value Leaky(Value x, Value slope) { return Select(IsPositive(x), x, x * slope); }
-
-Value Elu(Value x, double alpha) {
-  // The side that is not chosen must not overflow, or its zero gradient would turn into NaN.
-  const Value negative = Select(IsPositive(x), ScalarLike(x, 0), x);
-  return Select(IsPositive(x), x, Expm1(negative) * alpha);
 }
 
 Translated TranslateSelu(OnnxNode& node) {
@@ -94,12 +67,7 @@ Translated TranslatePow(OnnxNode& node) {
   const Value base = node.Input(0);
   if (base.dtype() == DType::kFloat32) return Pow(base, Cast(node.Input(1), DType::kFloat32));
   ASSIGN_OR_RETURN(const double exponent, node.KnownScalar(1, 0));
-  if (!(exponent >= 0 && exponent < 64) || exponent != std::floor(exponent)) {
-    return InvalidArgument("an integer's exponent must be a whole number from 0 to 63");
-  }
-  Value power = Broadcast(ScalarLike(base, 1), base.shape());
-  for (int i = 0; i < static_cast<int>(exponent); ++i) power = power * base;
-  return WithRank(power, node.Input(1).rank());
+  return WithRank(IntegerPower(base, exponent), node.Input(1).rank());
 }
 
 Translated TranslateMod(OnnxNode& node) {

@@ -8,20 +8,6 @@
 namespace pipeshard::onnx {
 namespace {
 
-Value Length(Value x, const AxisList& axes) {
-  // As in PyTorch, a vector of zeros gets a gradient of zero and not NaN.
-  const Value squares = Total(x * x, axes);
-  const Value is_zero = Not(squares);
-  return Select(is_zero, ScalarLike(x, 0), Sqrt(Select(is_zero, ScalarLike(x, 1), squares)));
-}
-
-Value LogSumExp(Value x, const AxisList& axes) {
-  const Value largest = Largest(Detach(x), axes);
-  const Value is_finite = Not(IsNan(largest - largest));
-  const Value shift = Select(is_finite, largest, ScalarLike(x, 0));
-  return Log(Sum(Exp(x - shift), axes)) + shift;
-}
-
 Value KeepOrDrop(OnnxNode& node, Value reduced, const AxisList& axes) {
   if (node.Int("keepdims", 1) != 0) return reduced;
   Shape shape;
@@ -29,14 +15,6 @@ Value KeepOrDrop(OnnxNode& node, Value reduced, const AxisList& axes) {
     if (std::ranges::count(axes, axis) == 0) shape.push_back(reduced.dim(axis));
   }
   return Reshape(reduced, shape);
-}
-
-// Of equal extremes, the first takes all of the gradient.
-Value FirstExtreme(Value x, Reducer extreme, int axis) {
-  if (!IsFloat(x.dtype())) return extreme(x, {axis});
-  const Value positions = Positions(Module::Of(x), x.dim(axis), axis, x.rank());
-  const Value is_first = Equal(positions, Locate(x, extreme, axis, /*last=*/false));
-  return Sum(Select(is_first, x, ScalarLike(x, 0)), {axis});
 }
 
 OpEntry Reducing(Reducer reduce) {

@@ -4,17 +4,10 @@
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/import/onnx/ops/node.h"
 #include "pipeshard/compiler/layers/formulas.h"
+#include "pipeshard/compiler/layers/indexing.h"
 
 namespace pipeshard::onnx {
 namespace {
-
-// Each index along the axis costs a pass over the data.
-constexpr int64_t kMaxScatterSteps = 64;
-
-// True where the position along `axis` is the index, of which there is one along that axis.
-Value IsAt(Value indices, int axis, int64_t size) {
-  return Equal(indices, Positions(Module::Of(indices), size, axis, indices.rank()));
-}
 
 Translated TranslateOneHot(OnnxNode& node) {
   Shape shape = node.Input(0).shape();
@@ -31,32 +24,17 @@ Translated TranslateOneHot(OnnxNode& node) {
 }
 
 Translated TranslateScatterElements(OnnxNode& node) {
-  Value x = node.Input(0);
-  const Value indices = node.Input(1);
   ASSIGN_OR_RETURN(const int axis, node.Axis(0));
   const std::string reduction = node.String("reduction", "none");
   if (reduction != "none" && reduction != "add") {
     return InvalidArgument("the reduction '", reduction, "' is not supported");
   }
-  Shape shape = x.shape();
-  shape[axis] = indices.dim(axis);
-  if (indices.type() != TensorType{DType::kInt64, shape} || node.Input(2).shape() != shape ||
-      shape[axis] > kMaxScatterSteps) {
-    return InvalidArgument("its indices and updates must have the data's shape, but for at most ",
-                           kMaxScatterSteps, " along the axis");
-  }
   if (node.call().name() == "scatter_reduce" && node.call().Argument(4, "reduce") == "mean") {
     return InvalidArgument("the export has lost the mean of aten.scatter_reduce; divide one ",
                            "scatter_add by another of ones");
   }
-  const Value checked = CheckedIndices(indices, x.dim(axis), WrapsIndices(node));
-  RETURN_IF_ERROR(node.module().status());
-  for (int64_t i = 0; i < shape[axis]; ++i) {
-    const Value update = Slice(node.Input(2), axis, i, i + 1);
-    x = Select(IsAt(Slice(checked, axis, i, i + 1), axis, x.dim(axis)),
-               reduction == "add" ? x + update : update, x);
-  }
-  return x;
+  return ScatterElements(node.Input(0), node.Input(1), node.Input(2),
+                         {.axis = axis, .adds = reduction == "add", .wraps = WrapsIndices(node)});
 }
 
 // Whether the coordinates, in order, are those of a box with these sizes.
@@ -80,7 +58,7 @@ Value Pasted(Value x, Value box, absl::Span<const double> corner, int axis) {
   if (begin < 0) begin += x.dim(axis);
   const int64_t end = begin + box.dim(axis);
   const Value inside = Pasted(Slice(x, axis, begin, end), box, corner.subspan(1), axis + 1);
-  return Concat({Slice(x, axis, 0, begin), inside, Slice(x, axis, end, x.dim(axis))}, axis);
+  return WithSlice(x, inside, axis, begin);
 }
 
 // Exporters write an assignment to a slice this way.
