@@ -1,0 +1,203 @@
+// Ops that join, repeat, pad, look up and write at indices.
+#include <algorithm>
+
+#include "pipeshard/compiler/import/torch/translation.h"
+#include "pipeshard/compiler/layers/indexing.h"
+
+namespace pipeshard::aten {
+namespace {
+
+// An empty tensor of one axis may stand beside any others.
+Value TranslateCat(Translation& call) {
+  const int axis = call.Axis("dim", static_cast<int>(call.shape().size()));
+  std::vector<Value> parts;
+  for (Value part : call.Tensors("tensors")) {
+    if (NumElements(part.shape()) == 0) continue;
+    if (call.op() == "stack") {
+      part = Reshape(part, Joined(Dims(part, 0, axis), {1}, Dims(part, axis, part.rank())));
+    }
+    parts.push_back(Cast(part, call.dtype()));
+  }
+  return parts.empty() ? Zeros(call.module(), {call.dtype(), call.shape()}) : Concat(parts, axis);
+}
+
+Value TranslateRepeat(Translation& call) {
+  const Shape counts = call.Ints("repeats");
+  Value x = WithRank(call.Self(), static_cast<int>(counts.size()));
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (counts[axis] == 1) continue;
+    const auto with = [&](const Shape& middle) {
+      return Joined(Dims(x, 0, axis), middle, Dims(x, axis + 1, x.rank()));
+    };
+    x = Reshape(Broadcast(Reshape(x, with({1, x.dim(axis)})), with({counts[axis], x.dim(axis)})),
+                with({counts[axis] * x.dim(axis)}));
+  }
+  return x;
+}
+
+Value TranslateFlip(Translation& call) {
+  Value x = WithRank(call.Self(), 1);
+  for (const int axis : call.AxesOf("dims", x.rank()))
+    x = SliceAxis(x, axis, -1, -x.dim(axis) - 1, -1);
+  return x;
+}
+
+Value TranslateRoll(Translation& call) {
+  Value x = call.Self();
+  AxisList axes = call.AxesOf("dims", x.rank());
+  if (axes.empty() || x.rank() == 0) {
+    x = Reshape(x, {-1});
+    axes = {0};
+  }
+  const Shape shifts = call.Ints("shifts");
+  for (size_t i = 0; i < axes.size() && NumElements(x.shape()) > 0; ++i) {
+    const int64_t size = x.dim(axes[i]);
+    const int64_t cut = (size - shifts[i] % size) % size;
+    x = Concat({Slice(x, axes[i], cut, size), Slice(x, axes[i], 0, cut)}, axes[i]);
+  }
+  return x;
+}
+
+Value TranslatePadding(Translation& call) {
+  const std::map<std::string, std::string> modes = {{"constant", "constant"},
+                                                    {"reflect", "reflect"},
+                                                    {"replicate", "edge"},
+                                                    {"circular", "wrap"}};
+  Value x = call.Self();
+  const Shape amounts = call.Ints("pad");
+  const std::string& mode = modes.at(call.Text("mode", "constant"));
+  const Value fill = ScalarLike(x, call.Number("value"));
+  for (int i = 0; 2 * i < std::ssize(amounts) && x.valid(); ++i) {
+    x = PadAxis(x, x.rank() - 1 - i, amounts[2 * i], amounts[2 * i + 1], mode, fill);
+  }
+  return x;
+}
+
+Value TranslateTriangle(Translation& call) {
+  const Value x = call.Self();
+  const Value rows = Positions(call.module(), x.dim(-2), 0, 2) + call.Number("diagonal");
+  const Value columns = Positions(call.module(), x.dim(-1), 1, 2);
+  return Select(call.op() == "tril" ? LessEqual(columns, rows) : LessEqual(rows, columns), x,
+                ScalarLike(x, 0));
+}
+
+Value TranslateEmbedding(Translation& call) {
+  const Value table = call.Tensor("weight");
+  const Value indices = call.Tensor("indices");
+  const Value rows = TakeAlong(table, indices, 0, /*wrap_negative=*/false);
+  const double padding = call.Number("padding_idx", -1);
+  return padding < 0 ? rows : WithPaddingRow(rows, indices, padding);
+}
+
+Value TranslateIndexSelect(Translation& call) {
+  const Value x = WithRank(call.Self(), 1);
+  return TakeAlong(x, call.Tensor("index"), call.Axis("dim", x.rank()), /*wrap_negative=*/false);
+}
+
+Value TranslateGatherAlong(Translation& call) {
+  const Value x = WithRank(call.Self(), 1);
+  return GatherElements(x, WithRank(call.Tensor("index"), 1), call.Axis("dim", x.rank()),
+                        /*wrap_negative=*/false);
+}
+
+// As in NumPy, the lookups take the place of the indexed axes if those are neighbours, and else
+// come first.
+Value TranslateIndex(Translation& call) {
+  const Value x = call.Self();
+  std::vector<Value> coordinates = call.Tensors("indices");
+  std::vector<int> order = Axes(x.rank());
+  std::ranges::stable_partition(
+      order, [&](int axis) { return axis < std::ssize(coordinates) && coordinates[axis].valid(); });
+  std::erase(coordinates, Value());
+  if (std::ranges::count(coordinates, DType::kBool, &Value::dtype) > 0) {
+    return call.module().Fail("a mask as an index gives a shape that depends on the data");
+  }
+  const int count = static_cast<int>(coordinates.size());
+  if (count == 1) return TakeAlong(x, coordinates[0], order[0], /*wrap_negative=*/true);
+  Shape lookups;
+  for (const Value coordinate : coordinates)
+    lookups = BroadcastShapes(lookups, coordinate.shape()).value();
+  for (Value& coordinate : coordinates) coordinate = Broadcast(coordinate, lookups);
+  const Value found = GatherAt(Transpose(x, order), coordinates, lookups, /*shared=*/0);
+  if (!found.valid() || order[count - 1] - order[0] != count - 1) return found;
+  std::vector<int> back = Axes(found.rank());
+  const auto others = back.begin() + std::ssize(lookups);
+  std::rotate(back.begin(), others, others + order[0]);
+  return Transpose(found, back);
+}
+
+Value PutUnderMask(Value x, Value mask, int axis, Value values, bool adds) {
+  const int later = x.rank() - axis - mask.rank();
+  if (SizeOfDims(values, 0, values.rank() - later) != 1) {
+    return Module::Of(x).Fail("under a mask it takes one value for all places; use torch.where");
+  }
+  values = Reshape(values, Dims(values, std::max(values.rank() - later, 0), values.rank()));
+  return Select(Reshape(mask, Joined(mask.shape(), Shape(later, 1))), adds ? x + values : values,
+                x);
+}
+
+Value TranslateIndexPut(Translation& call) {
+  const Value x = call.Self();
+  const std::vector<Value> indices = call.Tensors("indices");
+  const auto given = std::ranges::find_if(indices, &Value::valid);
+  const auto axis = static_cast<int>(given - indices.begin());
+  const Value values = call.As("values", call.dtype());
+  const bool adds = call.Flag("accumulate");
+  if (std::ranges::count_if(indices, &Value::valid) != 1 ||
+      (given->dtype() != DType::kBool && given->rank() > 1)) {
+    return call.module().Fail("it takes one mask, or one list of indices");
+  }
+  if (given->dtype() == DType::kBool) return PutUnderMask(x, *given, axis, values, adds);
+  const Shape later = Dims(x, axis + 1, x.rank());
+  const Shape shape = Joined(Dims(x, 0, axis), {given->dim(0)}, later);
+  const Value places =
+      Broadcast(Reshape(*given, Joined({given->dim(0)}, Shape(later.size(), 1))), shape);
+  const Value updates =
+      Reshape(Broadcast(values, Joined(Dims(x, 0, axis), given->shape(), later)), shape);
+  return ScatterElements(x, places, updates, {.axis = axis, .adds = adds, .wraps = true});
+}
+
+Value TranslateScatter(Translation& call) {
+  const Value x = WithRank(call.Self(), 1);
+  const Value indices = WithRank(call.Tensor("index"), 1);
+  Value updates = WithRank(call.As(call.Has("src") ? "src" : "value", call.dtype()), x.rank());
+  for (int axis = 0; axis < x.rank() && call.Has("src"); ++axis)
+    updates = Slice(updates, axis, 0, indices.dim(axis));
+  return ScatterElements(x, indices, Broadcast(updates, indices.shape()),
+                         {.axis = call.Axis("dim", x.rank()), .adds = call.op() == "scatter_add"});
+}
+
+Value TranslateOneHot(Translation& call) {
+  const Value labels = call.Self();
+  const int64_t classes = call.Int("num_classes");
+  const Value checked = CheckedIndices(Reshape(labels, Joined(labels.shape(), {1})), classes,
+                                       /*wrap_negative=*/false);
+  return checked.valid() ? IsAt(checked, labels.rank(), classes) : Value();
+}
+
+}  // namespace
+
+OpTable IndexOps() {
+  return {
+      {"cat", TranslateCat},
+      {"stack", TranslateCat},
+      {"repeat", TranslateRepeat},
+      {"flip", TranslateFlip},
+      {"roll", TranslateRoll},
+      {"pad", TranslatePadding},
+      {"constant_pad_nd", TranslatePadding},
+      {"tril", TranslateTriangle},
+      {"triu", TranslateTriangle},
+      {"embedding", TranslateEmbedding},
+      {"index_select", TranslateIndexSelect},
+      {"gather", TranslateGatherAlong},
+      {"index", TranslateIndex},
+      {"_unsafe_index", TranslateIndex},
+      {"index_put", TranslateIndexPut},
+      {"scatter", TranslateScatter},
+      {"scatter_add", TranslateScatter},
+      {"one_hot", TranslateOneHot},
+  };
+}
+
+}  // namespace pipeshard::aten
