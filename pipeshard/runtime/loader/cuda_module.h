@@ -36,7 +36,7 @@ class CudaModule {
       const CudaOptions& options) const = 0;
 };
 
-// Loads $PIPESHARD_CUDA_MODULE, or else libpipeshard_cuda.so in ../lib from the program, once. The
+// Loads $PIPESHARD_CUDA_MODULE, or else the module in ../lib from the program, once. The
 // error says what is missing: the module, or a library that it needs.
 absl::StatusOr<const CudaModule*> LoadCudaModule();
 

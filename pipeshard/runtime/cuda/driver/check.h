@@ -5,6 +5,14 @@
 #include "absl/strings/str_cat.h"
 #include "pipeshard/base/status.h"
 
+// CUDA 13 has given the plain names to the forms that take the data of a graph's edges.
+#if CUDART_VERSION < 13000
+#define cudaGraphAddNode cudaGraphAddNode_v2
+#undef cudaStreamGetCaptureInfo
+#define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
+#define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
+#endif
+
 namespace pipeshard::cuda {
 
 // Each library's header of ours adds an overload for its own result type.
