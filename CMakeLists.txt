@@ -1,9 +1,14 @@
 cmake_minimum_required(VERSION 3.25)
-project(pipeshard VERSION 0.1.0 LANGUAGES C CXX)
+project(pipeshard VERSION 0.1.0 LANGUAGES NONE)
+
+include(cmake/MissingPackages.cmake)
+pipeshard_require_compiler()
+enable_language(C CXX)
 
 option(PIPESHARD_BUILD_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(PIPESHARD_INSTALL "Add the rules for installing and packaging" ${PROJECT_IS_TOP_LEVEL})
 option(PIPESHARD_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
+set(PIPESHARD_PYTHON "" CACHE FILEPATH "Builds the Python package for this Python, which has nanobind")
 set(PIPESHARD_SANITIZER "" CACHE STRING "Build only tests, under a sanitizer: address or thread")
 
 include(cmake/Dependencies.cmake)
@@ -16,6 +21,9 @@ if(PIPESHARD_SANITIZER)
 endif()
 
 add_subdirectory(pipeshard ${only_what_tests_need})
+if(SKBUILD OR (PIPESHARD_PYTHON AND NOT PIPESHARD_SANITIZER))
+  add_subdirectory(python)
+endif()
 if(PIPESHARD_INSTALL AND NOT PIPESHARD_SANITIZER)
   include(cmake/Install.cmake)
 endif()

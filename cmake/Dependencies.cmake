@@ -5,6 +5,13 @@ if(conda_prefix AND uses_conda)
   list(PREPEND CMAKE_PREFIX_PATH ${conda_prefix})
 endif()
 
+pipeshard_require_files(
+  absl/status/statusor.h=libabsl-dev CLI/CLI.hpp=libcli11-dev dnnl.hpp=libdnnl-dev
+  google/protobuf/message.h=libprotobuf-dev grpc_cpp_plugin=protobuf-compiler-grpc
+  grpcpp/grpcpp.h=libgrpc++-dev hwy/highway.h=libhwy-dev nlohmann/json.hpp=nlohmann-json3-dev
+  openssl/evp.h=libssl-dev pkg-config=pkg-config protoc=protobuf-compiler re2/re2.h=libre2-dev
+  ucp/api/ucp.h=libucx-dev xxhash.h=libxxhash-dev)
+
 find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(absl CONFIG REQUIRED)

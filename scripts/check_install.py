@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Checks each way of getting Pipeshard, by building examples/package outside the checkout.
 
-That program creates a mesh, compiles, launches workers and trains. Nothing is installed on the
-machine: each way gets a temporary folder.
+That program creates a mesh, compiles, launches workers and trains. The Python package trains in a
+new environment. Nothing is installed on the machine: each way gets a temporary folder.
 """
 
 import argparse
@@ -20,8 +20,21 @@ ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = {
     name: value
     for name, value in os.environ.items()
-    if not name.startswith("PIPESHARD") and name != "LD_LIBRARY_PATH"
+    if not name.startswith("PIPESHARD") and name not in ("LD_LIBRARY_PATH", "PYTHONPATH")
 }
+# Packages that bring their own gRPC, protobuf or Abseil.
+NEIGHBOURS = "grpc, google.protobuf.message, onnx, torch"
+TRAINING = """
+torch.manual_seed(0)
+model, batch = torch.nn.Linear(4, 1), torch.randn(8, 4)
+loss = lambda model, x: (model(x) - x[:, :1]).square().mean()
+optimizer = torch.optim.SGD(model.parameters(), 0.2)
+with pipeshard.compile(model, optimizer, batch, loss=loss, mesh="2x1").launch() as job:
+    job.check(batch)
+    for _ in range(300):
+        job.step(batch)
+print(f"loss {loss(model, batch):.3f}")
+"""
 
 
 def run(*words: str | Path, status: int = 0) -> str:
@@ -99,11 +112,34 @@ def check_fetch(_build: Path, folder: Path) -> None:
     build_and_train(folder, *source, "-DPIPESHARD_CUDA=OFF")
 
 
+def check_package(folder: Path, *source: str) -> None:
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/pip", "install", "--no-compile", "torch", "grpcio", "onnx")
+    run(folder / "bin/pip", "install", *source)
+    expect(r"^pipeshard \d", run(folder / "bin/pipeshard", "--version"))
+    for imports in (f"pipeshard, {NEIGHBOURS}", f"{NEIGHBOURS}, pipeshard"):
+        expect(r"loss 0\.000", run(folder / "bin/python", "-Ic", f"import {imports}\n{TRAINING}"))
+
+
+def check_wheel(_build: Path, folder: Path) -> None:
+    """The one for this Python, from `make wheel`."""
+    tag = "cp311" if sys.version_info < (3, 12) else "abi3"
+    (wheel,) = (ROOT / "dist").glob(f"*-{tag}-*.whl")
+    check_package(folder, str(wheel))
+
+
+def check_pip(_build: Path, folder: Path) -> None:
+    """Of the checkout's last commit, which it builds anew."""
+    check_package(folder, f"git+{ROOT.as_uri()}")
+
+
 WAYS: dict[str, Callable[[Path, Path], None]] = {
     "install": check_install,
     "tar": check_tar,
     "deb": check_deb,
     "fetch": check_fetch,
+    "wheel": check_wheel,
+    "pip": check_pip,
 }
 
 

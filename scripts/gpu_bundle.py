@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Packs BUILD/pipeshard-gpu.tar.xz: the program, its GPU tests and the libraries that they use."""
+"""Packs BUILD/pipeshard-gpu.tar.xz: the program, the Python package, tests, and their libraries."""
 
 import argparse
 import re
@@ -17,6 +17,8 @@ SOURCES = {
     "docs/gpu-testing.md": "README.md",
     "LICENSE": "LICENSE",
     "tests/cases": "cases",
+    "python/pipeshard": "python/pipeshard",
+    "tests/python/zoo": "zoo",
     "benchmarks/gpu_step.py": "benchmarks/gpu_step.py",
     "benchmarks/program.py": "benchmarks/program.py",
     "benchmarks/gpu_works.py": "benchmarks/gpu_works.py",
@@ -47,7 +49,8 @@ def main() -> None:
     parser.add_argument("build", type=Path)
     build = parser.parse_args().build
     files = {name: ROOT / source for source, name in SOURCES.items()}
-    for name in BUILT:
+    (extension,) = build.glob("python/pipeshard/_core.*.so")
+    for name in [*BUILT, str(extension.relative_to(build))]:
         files |= {name: build / name, **libraries_of(build / name)}
     archive = build / f"{NAME}.tar.xz"
     with tarfile.open(archive, "w:xz", preset=1, dereference=True) as tar:

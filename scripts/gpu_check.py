@@ -33,6 +33,8 @@ def list_parts() -> list[Part]:
     pipeline = ["--layout", "--mesh 2x1 --stages 2 --microbatches 4"]
     sharded = ["--layout", "--mesh 2x1 --stages 1 --shard tensor"]
     step: list[str | Path] = [sys.executable, HERE / "benchmarks/gpu_step.py", "--program", PROGRAM]
+    zoo: list[str | Path] = [sys.executable, HERE / "zoo/check.py", "--device", "cuda"]
+    habits, models = [*zoo, "habits", "--layout", "one"], [*zoo, "models", "--layout", "pipeline"]
     return [
         Part("libraries", 20, [sys.executable, HERE / "scripts/gpu_libraries.py"], shown_lines=5),
         Part("training", 40, [*cases, "--case", "gpt2", "--layout", "--mesh 1x1"]),
@@ -41,6 +43,8 @@ def list_parts() -> list[Part]:
         Part("cases", 300, [*cases, "--suite", "models", *pipeline]),
         Part("sharded", 90, [*cases, "--case", "tangle", "gpt2", "llama_padded", *sharded]),
         Part("paths", 180, [sys.executable, HERE / "cases/check_gpu_paths.py", PROGRAM]),
+        Part("habits", 300, habits, needs=("torch", "transformers", "peft")),
+        Part("models", 600, models, needs=("torch", "transformers")),
         Part("step", 600, step, shown_lines=53, needs=("torch", "transformers", "onnxscript")),
     ]
 
@@ -72,6 +76,8 @@ def environment() -> dict[str, str]:
         "LD_LIBRARY_PATH": ":".join(str(path) for path in paths if path),
         # The bundle's UCX must not load the plug-ins of this machine's.
         "UCX_MODULE_DIR": str(HERE / "lib"),
+        "PYTHONPATH": ":".join([str(HERE / "python"), *filter(None, [os.getenv("PYTHONPATH")])]),
+        "PIPESHARD_WORKER": str(PROGRAM),
         "PYTHONUNBUFFERED": "1",
     }
 

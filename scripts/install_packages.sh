@@ -1,11 +1,12 @@
 #!/bin/sh
-# Installs the Debian 12 packages that are missing. "build" also covers the tests.
+# Installs the Debian 12 packages that are missing. "build" also covers the tests of C++.
 set -eu
 
 build="g++ cmake ninja-build ccache pkg-config libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev
   protobuf-compiler libabsl-dev libdnnl-dev ocl-icd-opencl-dev libhwy-dev libcli11-dev
   nlohmann-json3-dev libxxhash-dev libre2-dev libucx-dev libgtest-dev libgmock-dev python3
   libonnx-testdata dpkg-dev file"
+python="python3-dev python3-venv"
 # The tests of clusters start these servers themselves, on loopback.
 servers="slurmctld slurmd munge openssh-server"
 clusters="$servers slurm-client openssh-client iproute2 util-linux openssl"
@@ -13,10 +14,11 @@ clusters="$servers slurm-client openssh-client iproute2 util-linux openssl"
 sanitizers="clang libclang-rt-dev libomp-dev lld llvm"
 case "${1:-}" in
   build) packages="$build" ;;
+  test) packages="$build $python" ;;
   fuzz) packages="$build $sanitizers" ;;
-  lint) packages="$build $clusters $sanitizers make git clang-format clang-tidy python3-venv" ;;
+  lint) packages="$build $clusters $python $sanitizers make git clang-format clang-tidy" ;;
   *)
-    echo "usage: $0 build|fuzz|lint" >&2
+    echo "usage: $0 build|test|fuzz|lint" >&2
     exit 2
     ;;
 esac

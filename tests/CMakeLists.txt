@@ -172,15 +172,25 @@ set_tests_properties(example_changing_shapes PROPERTIES
 add_test(NAME scripts
   COMMAND Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/scripts)
 
-set(PIPESHARD_TEST_PYTHON "" CACHE FILEPATH "A Python with the packages of tests/requirements.txt")
-if(PIPESHARD_TEST_PYTHON)
-  add_test(NAME export
-    COMMAND ${PIPESHARD_TEST_PYTHON} -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/export)
-  set_tests_properties(export PROPERTIES
-    ENVIRONMENT "PIPESHARD=$<TARGET_FILE:pipeshard_cli>;HF_HUB_OFFLINE=1;OMP_NUM_THREADS=1")
-else()
-  pipeshard_add_skipped_test(export "PIPESHARD_TEST_PYTHON is not set")
-endif()
+# A test that needs tests/requirements.txt. The rest are the interpreter's arguments.
+function(pipeshard_add_pytorch_test name)
+  set(light_tests ${light_tests} ${name} PARENT_SCOPE)
+  if(NOT PIPESHARD_PYTHON)
+    pipeshard_add_skipped_test(${name} "PIPESHARD_PYTHON is not set")
+    return()
+  endif()
+  add_test(NAME ${name} COMMAND ${PIPESHARD_PYTHON} ${ARGN})
+  set_property(TEST ${name} PROPERTY ENVIRONMENT PIPESHARD=$<TARGET_FILE:pipeshard_cli>
+    PYTHONPATH=${PROJECT_BINARY_DIR}/python HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1)
+endfunction()
+pipeshard_add_pytorch_test(export -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/export)
+pipeshard_add_pytorch_test(python -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/python)
+set(check_zoo ${CMAKE_CURRENT_SOURCE_DIR}/python/zoo/check.py)
+pipeshard_add_pytorch_test(zoo_habits ${check_zoo} habits)
+pipeshard_add_pytorch_test(zoo_pipelines ${check_zoo} models
+  causal/llama causal/bloom masked/deberta-v2 translate/t5 image/swin --layout pipeline)
+pipeshard_add_pytorch_test(zoo_shards ${check_zoo} models
+  causal/gemma2 causal/gpt2 classify/distilbert speech/whisper image/convnext --layout tensor)
 
 if(PIPESHARD_INSTALL)
   add_test(NAME install COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/scripts/check_install.py
@@ -206,6 +216,12 @@ function(pipeshard_add_standin_test name)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT
     "PIPESHARD=$<TARGET_FILE:pipeshard_cli>;PIPESHARD_CUDA_MODULE=$<TARGET_FILE:cuda_standin>")
 endfunction()
+if(PIPESHARD_HAS_CUDA)
+  pipeshard_add_pytorch_test(zoo_on_standin ${check_zoo} models causal/llama --layout pipeline
+    --device cuda)
+  set_property(TEST zoo_on_standin APPEND PROPERTY ENVIRONMENT
+    PIPESHARD_CUDA_MODULE=$<TARGET_FILE:cuda_standin>)
+endif()
 pipeshard_add_standin_test(cli_on_standin
   Python3::Interpreter -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/cli -p cuda_*.py)
 pipeshard_add_standin_test(launcher_on_standin launcher_test --gtest_filter=*OnGpus*)
@@ -223,4 +239,4 @@ pipeshard_add_test(training FOLDERS training
   LIBRARIES test_op_cases test_models pipeshard_launcher strict_transport pipeshard_worker_proto)
 add_dependencies(training_test pipeshard_cli)
 
-pipeshard_finish_tests(LIGHT ${light_tests} export install scripts)
+pipeshard_finish_tests(LIGHT ${light_tests} install scripts)

@@ -1,0 +1,219 @@
+"""Where a script is in its data, and the objects that go into a checkpoint with that."""
+
+import copy
+import io
+import itertools
+import pickle
+import random
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import numpy
+import torch
+
+from pipeshard.batch import map_leaves
+from pipeshard.errors import log
+
+T = TypeVar("T")
+FORMAT = 1
+
+
+def generators_of(loader: object) -> list[torch.Generator]:
+    batches = getattr(loader, "batch_sampler", None)
+    owners = [loader, getattr(loader, "sampler", None), getattr(batches, "sampler", None)]
+    found = [getattr(owner, "generator", None) for owner in owners]
+    return [each for each in found if isinstance(each, torch.Generator)]
+
+
+def random_state(loader: object) -> dict[str, Any]:
+    kind, keys, *rest = numpy.random.get_state()
+    return {
+        "torch": [each.get_state() for each in [torch.default_generator, *generators_of(loader)]],
+        "python": random.getstate(),
+        "numpy": (kind, keys.tolist(), *rest),
+    }
+
+
+def set_random_state(loader: object, state: dict[str, Any]) -> None:
+    generators = [torch.default_generator, *generators_of(loader)]
+    for generator, stored in zip(generators, state["torch"], strict=False):
+        generator.set_state(stored)
+    random.setstate(state["python"])
+    numpy.random.set_state(state["numpy"])
+
+
+def encode(contents: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(contents | {"format": FORMAT}, buffer)
+    return buffer.getvalue()
+
+
+def decode(attachment: bytes) -> dict[str, Any]:
+    """A checkpoint's bytes cannot run code."""
+    contents: dict[str, Any] = torch.load(io.BytesIO(attachment), weights_only=True)
+    if contents["format"] > FORMAT:
+        raise ValueError("the checkpoint was written by a later version of Pipeshard")
+    return contents
+
+
+def fingerprint_of(batch: Any) -> int:
+    sums = []
+
+    def add(_: str, leaf: Any) -> None:
+        if isinstance(leaf, torch.Tensor) and not leaf.is_floating_point():
+            sums.append(zlib.crc32(leaf.cpu().numpy().tobytes()))
+
+    map_leaves(batch, add)
+    return sum(sums)
+
+
+class Reader:
+    """One iteration over a loader, whose next batch may be read before it is asked for."""
+
+    def __init__(self, loader: Iterable[Any], is_replayable: bool) -> None:
+        self._loader, self._batches = loader, iter(loader)
+        # These keep their own place, and would lose that batch if the script stopped before it.
+        self._may_read_ahead = self._batches is not loader and not hasattr(loader, "state_dict")
+        self._is_replayable = is_replayable
+        self._ahead: Future[Any] | None = None
+        self.random_ahead: dict[str, Any] | None = None  # As that read has found it.
+
+    def __iter__(self) -> "Reader":
+        return self
+
+    def __next__(self) -> Any:
+        ahead, self._ahead, self.random_ahead = self._ahead, None, None
+        return next(self._batches) if ahead is None else ahead.result()
+
+    def read_ahead(self) -> None:
+        """An error of the loader waits for its turn too."""
+        if self._ahead is not None or not self._may_read_ahead:
+            return
+        self.random_ahead = random_state(self._loader) if self._is_replayable else None
+        ahead: Future[Any] = Future()
+        try:
+            ahead.set_result(next(self._batches))
+        except Exception as error:
+            ahead.set_exception(error)
+        self._ahead = ahead
+
+
+class Position:
+    """Each call of Job.batches is a pass."""
+
+    def __init__(self, stateful: Mapping[str, Any]) -> None:
+        self.is_iterating = False
+        self.resuming: dict[str, Any] | None = None  # A stored position to return to.
+        self.latest_result: dict[str, Any] | None = None
+        self._stateful = stateful
+        self._loader: object = None
+        self._reader: Reader | None = None
+        self._pass = -1
+        self._done = 0, 0  # The count of this pass's batches, and the last one's fingerprint.
+        self._in_hand: tuple[int, int] | None = None  # The same, with the one that the script has.
+        self._random_at_start: dict[str, Any] | None = None
+        self._random_ahead: dict[str, Any] | None = None  # Of a reader that the script has left.
+        for name, each in stateful.items():
+            check_stateful(name, each)
+
+    def is_rewinding(self) -> bool:
+        """Whether a restart has led to a point of this pass, which the pass will return to."""
+        return self.is_iterating and not self.must_begin()
+
+    def must_begin(self) -> bool:
+        return self.resuming is None or self.resuming["pass"] != self._pass
+
+    def enter_pass(self, loader: Iterable[Any]) -> bool:
+        """False for a pass that an earlier run has done."""
+        self._pass += 1
+        self.is_iterating = self.resuming is None or self._pass >= self.resuming["pass"]
+        if not self.is_iterating and getattr(loader, "persistent_workers", False):
+            iter(loader)  # Only its first pass draws a seed for them.
+        return self.is_iterating
+
+    def leave_pass(self) -> None:
+        self._random_ahead = self._reader.random_ahead if self._reader else None
+        self.is_iterating, self._in_hand, self._reader = False, None, None
+
+    def begin(self, loader: object) -> None:
+        self._loader, self._reader, self._done, self.resuming = loader, None, (0, 0), None
+        self._random_at_start, self._random_ahead = random_state(loader), None
+
+    def remaining(self, loader: Iterable[T], is_stored: bool) -> Iterator[T]:
+        reader = Reader(loader, is_stored) if self.resuming is None else self._replay(loader)
+        self._reader = reader
+        for batch in reader:
+            self._in_hand = self._done[0] + 1, fingerprint_of(batch) if is_stored else 0
+            yield batch
+
+    def read_ahead(self) -> None:
+        if self._reader is not None:
+            self._reader.read_ahead()
+
+    def count_batch(self) -> None:
+        self._done = self._in_hand or self._done
+
+    def _replay(self, loader: Iterable[Any]) -> Reader:
+        stored = self.resuming
+        assert stored is not None
+        set_random_state(loader, stored["random at start"])
+        self.begin(loader)
+        self._done = count, fingerprint = stored["batches"], stored["fingerprint"]
+        self._restore_objects(stored)  # The script's code for earlier passes has run.
+        reader = Reader(loader, is_replayable=True)
+        if count == 0:
+            return reader
+        if any(loader is each for each in self._stateful.values()):  # It has found its place.
+            set_random_state(loader, stored["random"])
+            return reader
+        if [*map(fingerprint_of, itertools.islice(reader, count - 1, count))] != [fingerprint]:
+            log.warning(
+                "the loader gives other batches than before the checkpoint; rows may repeat"
+            )
+        if stored["random ahead"] is not None:
+            set_random_state(loader, stored["random ahead"])
+            reader.read_ahead()
+        set_random_state(loader, stored["random"])
+        return reader
+
+    def encode(self) -> bytes:
+        return encode(
+            {
+                "stateful": {name: each.state_dict() for name, each in self._stateful.items()},
+                "pass": self._pass,
+                "batches": self._done[0],
+                "fingerprint": self._done[1],
+                "random at start": self._random_at_start,
+                "random ahead": self._reader.random_ahead if self._reader else self._random_ahead,
+                "random": random_state(self._loader),
+                "result": self.latest_result,
+            }
+        )
+
+    def go_back(self, attachment: bytes) -> None:
+        """The program's checkpoints have no attachment, and so no position."""
+        self._in_hand = None
+        self.resuming = decode(attachment) if attachment else None
+        if self.resuming is not None:
+            self._restore_objects(self.resuming)
+
+    def _restore_objects(self, stored: dict[str, Any]) -> None:
+        missing = sorted(self._stateful.keys() - stored["stateful"].keys())
+        if missing:
+            raise ValueError(f"the checkpoint has no state for stateful['{missing[0]}']")
+        for name, each in self._stateful.items():
+            each.load_state_dict(copy.deepcopy(stored["stateful"][name]))
+        self.latest_result = stored["result"]
+
+
+def check_stateful(name: str, given: Any) -> None:
+    if not hasattr(given, "state_dict") or not hasattr(given, "load_state_dict"):
+        raise ValueError(f"stateful['{name}'] lacks state_dict or load_state_dict")
+    try:
+        decode(encode({name: given.state_dict()}))
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise ValueError(
+            f"the state of stateful['{name}'] has more than tensors and plain values"
+        ) from error

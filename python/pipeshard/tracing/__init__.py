@@ -1,0 +1,1 @@
+"""From a module and a loss to a graph, through torch.export."""

@@ -1,0 +1,128 @@
+"""Sees each of a model's calls of PyTorch while it is exported, for what the export loses."""
+
+import sys
+import sysconfig
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.fx.traceback
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_map_only
+
+from pipeshard._core import StateKind
+from pipeshard.state import ModelState, Slot, widened
+from pipeshard.tracing.gradients import with_hook
+from pipeshard.tracing.markers import ops
+
+NOT_THE_USERS = (
+    str(Path(torch.__file__).parent) + "/",
+    str(Path(__file__).parent.parent) + "/",
+    sysconfig.get_path("stdlib") + "/contextlib",
+)
+REFUSED_CALLS = {
+    torch.Tensor.backward: "it calls backward itself",
+    torch.autograd.backward: "it calls backward itself",
+    torch.autograd.grad: "it takes a gradient itself",
+    torch.Tensor.retain_grad: "retain_grad would leave the gradient empty",
+}
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def users_line() -> tuple[str, int]:
+    for frame in frames_from(sys._getframe(1)):
+        if not frame.f_code.co_filename.startswith(NOT_THE_USERS):
+            return frame.f_code.co_filename, frame.f_lineno
+    return "", 0
+
+
+class Watcher(torch.overrides.TorchFunctionMode):
+    """Gives the model float32 stand-ins for its state, and notes the source line of each call."""
+
+    def __init__(self, state: ModelState, batch: torch.Tensor, anchor: torch.Tensor) -> None:
+        super().__init__()
+        self.refusals: list[tuple[str, tuple[str, int]]] = []
+        self.stand_ins: dict[Slot, torch.Tensor] = {}
+        self._state, self._batch, self._anchor = state, batch, anchor
+        self._ids_of_stand_ins: set[int] = set()
+        # By id. They keep their tensors alive.
+        self._chances: dict[int, torch.Tensor] = {}
+        self._certain: dict[int, tuple[torch.Tensor, bool]] = {}
+        self._blocked: set[int] = set()  # Stand-ins whose requires_grad the model has turned off.
+
+    def refuse(self, reason: str) -> None:
+        self.refusals.append((reason, users_line()))
+
+    def add_stand_in(self, slot: Slot, original: torch.Tensor) -> torch.Tensor:
+        anchor = self._anchor if original.requires_grad else None
+        with torch.enable_grad():
+            tensor = ops.state(self._batch, anchor, slot.name, slot.shape, widened(slot.dtype))
+            hooks = original._backward_hooks if slot.kind == StateKind.TRAINED else None
+            for hook in (hooks or {}).values():
+                tensor = with_hook(tensor, hook, self.refuse)
+        self.stand_ins[slot] = tensor
+        self._ids_of_stand_ins.add(id(tensor))
+        return tensor
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        arguments: tuple[Any, ...] = (),
+        keywords: dict[str, Any] | None = None,
+    ) -> Any:
+        keywords = keywords or {}
+        if function in REFUSED_CALLS:
+            self.refuse(REFUSED_CALLS[function])
+            return tree_map_only(torch.Tensor, torch.zeros_like, arguments[1:2] or None)
+        if function in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__):
+            return self._set_requires_grad(*arguments, **keywords)
+        with torch.fx.traceback.annotate({"line": users_line()}):
+            arguments, keywords = tree_map_only(torch.Tensor, self._traced, (arguments, keywords))
+            if function == torch.Tensor.register_hook:
+                ops.rebind(arguments[0], with_hook(arguments[0], arguments[1], self.refuse))
+                return torch.utils.hooks.RemovableHandle(OrderedDict())
+            if function == torch.Tensor.data.__get__:
+                return arguments[0].detach()
+            if function == torch.Tensor.data.__set__:
+                return self.refuse("it assigns to .data; build a new tensor instead")
+            if function == torch.Tensor.__bool__ and id(arguments[0]) in self._certain:
+                return self._certain[id(arguments[0])][1]
+            returned = function(*arguments, **keywords)
+        self._note_chance(function, arguments, returned)
+        return returned
+
+    def _note_chance(self, function: object, arguments: tuple[Any, ...], returned: Any) -> None:
+        """As in `if torch.rand([]) < layerdrop`, which is no branch at a rate of 0."""
+        if function is torch.rand:
+            self._chances[id(returned)] = returned
+        elif (
+            function in (torch.Tensor.lt, torch.Tensor.__lt__) and id(arguments[0]) in self._chances
+        ):
+            rate = arguments[-1]
+            if isinstance(rate, int | float) and not 0 < rate < 1 and arguments[0]._version == 0:
+                self._certain[id(returned)] = returned, rate > 0
+
+    def _traced(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, FakeTensor):
+            slot = self._state.slot_of(tensor)
+            known = slot in self.stand_ins
+            tensor = self.stand_ins[slot] if known else self.add_stand_in(slot, tensor)
+        return tensor.detach() if id(tensor) in self._blocked else tensor
+
+    def _set_requires_grad(self, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+        if not isinstance(tensor, FakeTensor):
+            tensor = self._traced(tensor)
+        if id(tensor) in self._ids_of_stand_ins:
+            (self._blocked.discard if requires_grad else self._blocked.add)(id(tensor))
+        elif tensor.requires_grad != requires_grad:
+            tensor.requires_grad_(requires_grad)
+        return tensor

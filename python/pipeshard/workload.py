@@ -1,0 +1,62 @@
+"""What a job computes: a model's step, its loss in evaluation mode, and its outputs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pipeshard import _core
+from pipeshard.batch import FlatBatch, call_model, default_loss, map_leaves, split_loss
+from pipeshard.state import ModelState
+from pipeshard.tracing.traces import Traces
+
+Loss = Callable[[Any, Any], Any]
+LOSS = "@loss"
+
+
+@contextlib.contextmanager
+def in_evaluation_mode(model: torch.nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def outputs_of(model: torch.nn.Module, batch: Any) -> tuple[dict[str, torch.Tensor], Any]:
+    """Its remark is the model's output, with a type for each tensor and None for a cache."""
+    tensors = {}
+
+    def take(name: str, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf if isinstance(leaf, bool | int | float | str) else None
+        tensors[name] = leaf
+        return leaf.dtype
+
+    with torch.no_grad():
+        return tensors, map_leaves(call_model(model, batch), take)
+
+
+class Workload:
+    def __init__(self, state: ModelState, loss: Loss | None) -> None:
+        self.state = state
+        self.loss = loss or default_loss
+        self.training = Traces(state, self._loss_and_metrics, loss, trains=True)
+        self.evaluation = Traces(state, torch.no_grad()(self._loss_and_metrics), loss, trains=False)
+        self.inference = Traces(state, outputs_of, None, trains=False)
+
+    def training_batch(self, batch: Any) -> "_core.Batch":
+        return self.training.prepare(FlatBatch(batch))[0]
+
+    def batch_to_infer(self, traces: Traces, batch: Any) -> tuple["_core.Batch", Any]:
+        with in_evaluation_mode(self.state.model):
+            return traces.prepare(FlatBatch(batch))
+
+    def _loss_and_metrics(
+        self, model: torch.nn.Module, batch: Any
+    ) -> tuple[dict[str, torch.Tensor], None]:
+        loss, metrics = split_loss(self.loss(model, batch))
+        return {LOSS: loss.float()} | {str(name): m.detach() for name, m in metrics.items()}, None

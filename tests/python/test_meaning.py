@@ -1,0 +1,195 @@
+"""What torch.export loses is kept, or refused."""
+
+import random
+
+import torch
+import torch.nn.functional as F
+from support import DATA, PIPELINE, TestCase, classify, eager_step, mlp, plan_for, rows, sgd
+from torch.utils.checkpoint import checkpoint
+
+import pipeshard
+
+
+def around(middle):
+    return lambda model, batch: F.cross_entropy(model[1:](middle(model[0](batch["x"]))), batch["y"])
+
+
+class SplitAndClip(torch.autograd.Function):
+    @staticmethod
+    def forward(x, limit):
+        return x.sign(), x * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, outputs):
+        ctx.save_for_backward(inputs[0])
+        ctx.limit = inputs[1]
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return (first + second * ctx.saved_tensors[0]).clamp(-ctx.limit, ctx.limit), None
+
+
+class GradientsTest(TestCase):
+    def test_a_function_with_several_results_and_saved_tensors(self):
+        self.assert_trains_alike(
+            around(lambda h: sum(SplitAndClip.apply(h, 0.01))), layout=PIPELINE
+        )
+
+    def test_a_hook_on_an_activation(self):
+        def hooked(h):
+            h.register_hook(lambda gradient: gradient.clamp(min=0))
+            return h * h + h
+
+        self.assert_trains_alike(around(hooked), layout=PIPELINE)
+
+    def test_a_hook_on_a_weight_sees_the_whole_gradient(self):
+        def make():
+            model = mlp()
+            model[0].weight.register_hook(torch.sign)
+            return model
+
+        for layout in (PIPELINE, DATA):
+            self.assert_trains_alike(classify, layout=layout, make=make)
+
+    def test_both_kinds_of_checkpointing(self):
+        def loss(model, batch):
+            h = checkpoint(model[1:3], model[0](batch["x"]), use_reentrant=True)
+            return F.cross_entropy(checkpoint(model[3:], h, use_reentrant=False), batch["y"])
+
+        self.assert_trains_alike(loss)
+
+    def test_weights_that_the_loss_freezes_for_a_while(self):
+        def loss(model, batch):
+            model[4].requires_grad_(False)
+            first = classify(model, batch)
+            model[4].requires_grad_(True)
+            return first + 2 * classify(model, batch)
+
+        self.assert_trains_alike(loss)
+
+    def test_an_autocast_block_rounds(self):
+        def loss(model, batch):
+            with torch.autocast("cpu", torch.bfloat16):
+                h = model[0](batch["x"])
+            return F.cross_entropy(model[1:](h.float()), batch["y"])
+
+        model, batch = mlp(), rows(8)[0]
+        with plan_for(model, sgd(model), loss).launch() as job:
+            self.assert_same(job.evaluate(batch).loss, loss(model, batch).item(), 1e-6)
+        self.assertGreater(abs(loss(model, batch) - classify(model, batch)), 1e-5)
+
+    def test_tensors_outside_the_model(self):
+        def run(step):
+            model, teacher = mlp(), mlp()[:1]
+            scale, weights = torch.nn.Parameter(torch.tensor(2.0)), list(model.parameters())
+
+            def loss(model, batch):
+                return (
+                    classify(model, batch) * scale
+                    + weights[0].square().sum()
+                    + teacher(batch["x"]).mean()
+                )
+
+            step(model, torch.optim.SGD([*weights, scale], 0.1), loss)
+            return model.state_dict() | {"scale": scale}
+
+        def ours(model, optimizer, loss):
+            with plan_for(model, optimizer, loss).launch() as job:
+                job.step(rows(8)[0])
+
+        self.assert_same(run(ours), run(lambda m, o, loss: eager_step(m, o, rows(8)[0], loss=loss)))
+
+
+class PythonValuesTest(TestCase):
+    def test_a_change_of_one_is_followed(self):
+        ours, theirs, settings = mlp(), mlp(), {"weight": 1.0}
+        shift = torch.zeros(())
+        ours.gain = theirs.gain = 1.0
+
+        def loss(model, batch):
+            return classify(model, batch) * settings["weight"] * model.gain + shift
+
+        def change_gain():
+            ours.gain = theirs.gain = 3.0
+
+        batch, reference = rows(8)[0], sgd(theirs)
+        with plan_for(ours, sgd(ours), loss).launch() as job:
+            for change in (lambda: settings.update(weight=0.5), change_gain, lambda: shift.add_(1)):
+                change()
+                self.assert_same(
+                    job.step(batch).loss, eager_step(theirs, reference, batch, loss=loss)
+                )
+
+    def test_numbers_and_whole_tensors_in_the_batch(self):
+        def loss(model, batch):
+            return F.cross_entropy(model(batch["x"]) / batch["heat"], batch["y"], batch["weights"])
+
+        batches = [
+            batch
+            | {"heat": torch.tensor(1.0 + i), "weights": torch.rand(3) + 1, "text": [str(i)] * 8}
+            for i, batch in enumerate(rows(8, 8, 4))
+        ]
+        for layout in (PIPELINE, DATA):
+            self.assert_trains_alike(loss, batches, layout)
+
+    def test_a_branch_on_a_size_is_taken_anew(self):
+        loss = around(lambda h: h * 2 if h.shape[0] > 5 else h / h.shape[0])
+        self.assert_trains_alike(loss, rows(8, 7, 4, 1, 5), PIPELINE)
+
+
+class RefusalsTest(TestCase):
+    def refusal(self, loss, model=None, optimizer=sgd):
+        model = model or mlp()
+        with self.assertRaises(pipeshard.UnsupportedError) as caught:
+            plan_for(model, optimizer(model), loss)
+        return str(caught.exception)
+
+    def test_all_come_at_once_with_module_and_line(self):
+        class Odd(torch.nn.Module):
+            def forward(self, h):
+                h.register_hook([].append)
+                torch.fft.fft(h)  # Nothing needs it.
+                h = torch.lgamma(h)
+                return torch.digamma(h)
+
+        model = mlp()
+        model[1] = Odd()
+        text = self.refusal(classify, model, lambda m: torch.optim.Adagrad(m.parameters()))
+        for part in (
+            "Adagrad",
+            "lgamma in '1'",
+            "h = torch.lgamma(h)",
+            "digamma",
+            "register_hook([].append)",
+        ):
+            self.assertIn(part, text)
+        self.assertNotIn("fft", text)
+
+    def test_dependence_on_the_data_shows_its_line(self):
+        def branch(h):
+            if h.sum() > 0:
+                return h
+            return -h
+
+        self.assertIn("if h.sum() > 0:", self.refusal(around(branch)))
+        self.assertIn("h[h > 0]", self.refusal(around(lambda h: h + h[h > 0].sum())))
+
+    def test_changes_that_a_step_cannot_make(self):
+        def counts(model, batch):
+            model.calls += 1
+            model.seen.add_(1)
+            model.last = batch["x"].mean()
+            return classify(model, batch) * random.random()
+
+        model = mlp()
+        model.calls = 0
+        model.register_buffer("seen", torch.zeros(()))
+        model.register_buffer("last", torch.zeros(()))
+        text = self.refusal(counts, model)
+        for part in ("'calls'", "'seen'", "'last'", "random"):
+            self.assertIn(part, text)
+        self.assertEqual((model.calls, model.seen.item(), model.last.item()), (0, 0, 0))
+
+    def test_a_wrong_option_is_named_as_in_python(self):
+        with self.assertRaisesRegex(ValueError, "^device_memory"):
+            plan_for(mlp(), None, device_memory="much")
