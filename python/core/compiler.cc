@@ -149,6 +149,14 @@ std::map<std::string, Shape> ChangingState(const Plan& plan) {
   return shapes;
 }
 
+std::vector<std::string> UnusedState(const Plan& plan) {
+  std::vector<std::string> names;
+  for (const proto::State& state : PlanAccess::Message(plan).state()) {
+    if (state.locations().empty()) names.push_back(state.name());
+  }
+  return names;
+}
+
 }  // namespace
 
 void BindCompiler(nb::module_& module) {
@@ -162,7 +170,8 @@ void BindCompiler(nb::module_& module) {
       .def(
           "save", [](const Plan& plan, const std::string& path) { Check(plan.Save(path)); },
           WithoutGil())
-      .def("changing_state", ChangingState);
+      .def("changing_state", ChangingState)
+      .def("unused_state", UnusedState);
   module.def("compile", CompileGraph, "model"_a, "groups"_a, "clip_norm"_a, "flags"_a,
              "local_program"_a.none(), WithoutGil());
   module.def("has_gpus", [](const std::vector<std::string>& words) {

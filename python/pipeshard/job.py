@@ -70,6 +70,7 @@ class Job:
         ]
         self._workers = Workers(core, plan, workload.state, optimizers, options)
         self._position = self._workers.position
+        workload.take_as_constants(self._workers.mirror.given_by_model(plan.unused_state()))
 
     def __enter__(self) -> "Job":
         return self

@@ -85,6 +85,10 @@ class Mirror:
         needed += sum(2 * slot.shape.numel() for slot in self.slots.values() if self._widens)
         return needed < _core.free_memory()
 
+    def given_by_model(self, names: list[str]) -> frozenset[str]:
+        """Those whose values do not come from a folder."""
+        return frozenset(n for n in names if n in self.slots and self.slots[n] not in self._loads)
+
     def supplied_names(self) -> list[str]:
         has_state = [n for n in self._optimizer_shapes if self.optimizers.state_of(n) is not None]
         return [*self.slots, *has_state]

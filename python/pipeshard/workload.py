@@ -42,11 +42,20 @@ def outputs_of(model: torch.nn.Module, batch: Any) -> tuple[dict[str, torch.Tens
 
 class Workload:
     def __init__(self, state: ModelState, loss: Loss | None) -> None:
-        self.state = state
+        self.state, self._given_loss = state, loss
         self.loss = loss or default_loss
         self.training = Traces(state, self._loss_and_metrics, loss, trains=True)
-        self.evaluation = Traces(state, torch.no_grad()(self._loss_and_metrics), loss, trains=False)
-        self.inference = Traces(state, outputs_of, None, trains=False)
+        self._begin_inference(frozenset())
+
+    def _begin_inference(self, constants: frozenset[str]) -> None:
+        evaluate, loss = torch.no_grad()(self._loss_and_metrics), self._given_loss
+        self.evaluation = Traces(self.state, evaluate, loss, trains=False, constants=constants)
+        self.inference = Traces(self.state, outputs_of, None, trains=False, constants=constants)
+
+    def take_as_constants(self, names: frozenset[str]) -> None:
+        """Workers lack the weights that a plan does not use, such as a head beside the loss's."""
+        if names != self.inference.constants:
+            self._begin_inference(names)
 
     def training_batch(self, batch: Any) -> "_core.Batch":
         return self.training.prepare(FlatBatch(batch))[0]

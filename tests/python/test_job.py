@@ -54,6 +54,15 @@ class StepTest(TestCase):
                 self.assert_same(logits, model.eval()(batch["x"]))
                 self.assert_same(loss, classify(model, batch).item())
 
+    def test_forward_has_the_weights_that_the_loss_leaves_out(self):
+        model, batch = mlp(), rows(8)[0]
+        plan = plan_for(model, sgd(model), lambda m, b: classify(m[:3], b), PIPELINE)
+        with plan.launch() as job:
+            for _ in range(2):
+                job.step(batch)
+                self.assert_same(job.forward(batch["x"]), model(batch["x"]))
+                torch.nn.init.normal_(model[4].weight)
+
     def test_a_plan_without_an_optimizer_runs_forward(self):
         model, x = mlp(), rows(8)[0]["x"]
         with pipeshard.compile(model, None, x, **PIPELINE).launch() as job:

@@ -76,13 +76,19 @@ std::vector<Share> SharesOf(const proto::Plan& plan, int state, int location, In
 }
 
 // A host gets a share once, however many of its devices hold it. `hosts` is by position.
-void AddWrites(const Share& share, const std::vector<int>& hosts,
+void AddWrites(Share share, const std::vector<int>& hosts,
                std::map<int, proto::StatePieces>& requests) {
-  std::map<int, proto::StatePieces::Piece> pieces;
-  for (const int position : share.holders) {
-    pieces.try_emplace(hosts[position], share.piece).first->second.add_positions(position);
+  std::map<int, std::vector<int>> positions;
+  for (const int position : share.holders) positions[hosts[position]].push_back(position);
+  for (const auto& [host, own] : positions) {
+    proto::StatePieces::Piece& piece = *requests[host].add_pieces();
+    if (host == positions.rbegin()->first) {
+      piece.Swap(&share.piece);
+    } else {
+      piece = share.piece;
+    }
+    piece.mutable_positions()->Add(own.begin(), own.end());
   }
-  for (auto& [host, piece] : pieces) *requests[host].add_pieces() = std::move(piece);
 }
 
 // A share that has been asked for.
@@ -267,9 +273,8 @@ absl::Status ModelState::Upload(PhysicalMeshGroup& group, const std::set<int>& r
            (HasSource(plan_->state(state)) || replacements_.contains(state) ||
             in_weights_file_.contains(state) || supplied_.contains(state));
   };
-  for (const Round& round : CutIntoRounds(is_sent)) {
-    RETURN_IF_ERROR(UploadRound(group, round, std::bind_front(&ModelState::FirstValues, this)));
-  }
+  RETURN_IF_ERROR(
+      UploadRounds(group, CutIntoRounds(is_sent), std::bind_front(&ModelState::FirstValues, this)));
   std::erase_if(replacements_, [&](const auto& entry) { return is_held(entry.first); });
   return absl::OkStatus();
 }
@@ -279,33 +284,45 @@ absl::Status ModelState::Overwrite(PhysicalMeshGroup& group, const std::set<int>
   const auto is_sent = [&](int state) {
     return states.contains(state) && !plan_->state(state).locations().empty();
   };
-  for (const Round& round : CutIntoRounds(is_sent)) {
-    RETURN_IF_ERROR(UploadRound(group, round, std::bind_front(&ModelState::Supply, this, read)));
-  }
-  return absl::OkStatus();
+  return UploadRounds(group, CutIntoRounds(is_sent),
+                      std::bind_front(&ModelState::Supply, this, read));
 }
 
-absl::Status ModelState::UploadRound(PhysicalMeshGroup& group, const Round& round,
-                                     absl::FunctionRef<absl::StatusOr<Tensor>(const Slice&)> read) {
+// The next round is read while the workers take in the last.
+absl::Status ModelState::UploadRounds(PhysicalMeshGroup& group, const std::vector<Round>& rounds,
+                                      SliceReader read) const {
+  std::unique_ptr<TaskSeries> series;
+  for (const Round& round : rounds) {
+    const absl::StatusOr<std::map<int, proto::StatePieces>> requests = WritesOf(group, round, read);
+    if (series != nullptr) RETURN_IF_ERROR(series->Wait());
+    RETURN_IF_ERROR(requests.status());
+    series = group.NewSeries("sending the weights");
+    for (const auto& [host, request] : *requests) {
+      series->Send(host, TaskName(*plan_, request), kWriteState, request);
+    }
+  }
+  return series == nullptr ? absl::OkStatus() : series->Wait();
+}
+
+absl::StatusOr<std::map<int, proto::StatePieces>> ModelState::WritesOf(PhysicalMeshGroup& group,
+                                                                       const Round& round,
+                                                                       SliceReader read) const {
   std::map<int, proto::StatePieces> requests;
   for (const Slice& slice : round) {
     const proto::State& state = plan_->state(slice.state);
-    ASSIGN_OR_RETURN(const Tensor stored, read(slice));
-    const Tensor values = stored.As(ToDType(state.type()));
+    ASSIGN_OR_RETURN(Tensor values, read(slice));
+    if (values.dtype() != ToDType(state.type())) values = values.As(ToDType(state.type()));
     for (int location = 0; location < state.locations_size(); ++location) {
       for (Share& share : SharesOf(*plan_, slice.state, location, slice.elements)) {
         std::string& data = *share.piece.mutable_data();
         data.resize(share.piece.bytes());
         share.tile.Cut(slice.elements, values.bytes(), AsWritableBytes(data));
-        AddWrites(share, group.mesh(MeshId(state.locations(location).mesh())).hosts(), requests);
+        AddWrites(std::move(share), group.mesh(MeshId(state.locations(location).mesh())).hosts(),
+                  requests);
       }
     }
   }
-  const std::unique_ptr<TaskSeries> series = group.NewSeries("sending the weights");
-  for (const auto& [host, request] : requests) {
-    series->Send(host, TaskName(*plan_, request), kWriteState, request);
-  }
-  return series->Wait();
+  return requests;
 }
 
 absl::Status ModelState::Download(PhysicalMeshGroup& group, const std::set<int>& states,

@@ -17,6 +17,9 @@
 namespace pipeshard {
 
 class PhysicalMeshGroup;
+namespace proto {
+class StatePieces;
+}
 
 // With `has_given_weights`, even what does not train may hold more than the model's type can.
 DType TypeToSave(DType stored, proto::State::Kind kind, SavedType choice, bool has_given_weights);
@@ -60,6 +63,7 @@ class ModelState {
 
  private:
   using Round = std::vector<Slice>;
+  using SliceReader = absl::FunctionRef<absl::StatusOr<Tensor>(const Slice&)>;
 
   ModelState(const proto::Plan& plan, const std::string& model_path)
       : plan_(&plan), reader_(model_path) {}
@@ -68,8 +72,12 @@ class ModelState {
   std::vector<Round> CutIntoRounds(const std::function<bool(int state)>& is_wanted) const;
   absl::Status CheckAllAreGiven() const;
   absl::StatusOr<Tensor> Supply(const StateSupplier& read, const Slice& slice) const;
-  absl::Status UploadRound(PhysicalMeshGroup& group, const Round& round,
-                           absl::FunctionRef<absl::StatusOr<Tensor>(const Slice&)> read);
+  absl::Status UploadRounds(PhysicalMeshGroup& group, const std::vector<Round>& rounds,
+                            SliceReader read) const;
+  // By host.
+  absl::StatusOr<std::map<int, proto::StatePieces>> WritesOf(PhysicalMeshGroup& group,
+                                                             const Round& round,
+                                                             SliceReader read) const;
   absl::Status DownloadRound(PhysicalMeshGroup& group, const Round& round, const StateSink& sink);
 
   const proto::Plan* plan_;

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -75,7 +76,7 @@ class Exporter:
         )
         wrapper = Wrapper(self._state, self._run)
         try:
-            with quietly(), torch.inference_mode(False), torch.enable_grad():
+            with quietly(), flat_graphs(), torch.inference_mode(False), torch.enable_grad():
                 program = torch.export.export(
                     wrapper, examples, dynamic_shapes=(sizes,), strict=False
                 )
@@ -117,6 +118,12 @@ def line_of(error: BaseException) -> tuple[str, int]:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(NOT_THE_USERS)]
     return (own[-1].filename, own[-1].lineno or 0) if own else ("", 0)
+
+
+def flat_graphs() -> contextlib.AbstractContextManager[object]:
+    """Making a subgraph of each no_grad block takes time in the square of their number."""
+    name = "replace_set_grad_with_hop_pass"
+    return mock.patch(f"torch._export.passes.{name}.{name}", lambda *graph: graph)
 
 
 @contextlib.contextmanager

@@ -79,11 +79,15 @@ def shares_memory(a: torch.Tensor, b: Any) -> bool:
 
 
 class ProgramWriter:
-    def __init__(self, export: Export, state: ModelState, batch: FlatBatch) -> None:
+    def __init__(
+        self, export: Export, state: ModelState, batch: FlatBatch, constants: frozenset[str]
+    ) -> None:
         self.program = _core.Program(type(state.model).__name__)
         self.constants: list[Slot] = []  # Those whose values are now part of the program.
         self.has_doubles = False
         self._slots = {slot.name: slot for slot in state.slots}
+        self._taken_as_constants = constants
+        self._has_gradients = True
         self._tensors = 0
         self._used: set[int] = set()
         self._rebound: dict[int, Traced] = {}
@@ -99,7 +103,7 @@ class ProgramWriter:
         for name, node in zip(batch.tensors, placeholders[first_input:], strict=True):
             given = {"name": name, "counts_rows": batch.counts_rows(name)}
             inputs.append(self._add_source("input", given, node.meta["val"]))
-        outputs = self._add_graph(exported.graph_module, inputs, Call())
+        outputs = self._add_graph(exported.graph_module, inputs)
         for name, output in zip(export.output_names, outputs, strict=True):
             self.program.add_output(name, output.index)
 
@@ -120,14 +124,14 @@ class ProgramWriter:
 
     def _add_state(self, name: str, node: Node) -> Any:
         slot, fake = self._slots[name], node.meta["val"]
-        if not slot.is_constant:
+        if not slot.is_constant and name not in self._taken_as_constants:
             return self._add_source("state", {"name": name}, fake)
         if not node.users:
             return None
         self.constants.append(slot)
         return self._add_constant(name, slot.values.to(widened(slot.dtype)), fake)
 
-    def _add_graph(self, module: GraphModule, inputs: list[Any], outer: Call) -> Any:
+    def _add_graph(self, module: GraphModule, inputs: list[Any]) -> Any:
         values: dict[Node, Any] = {}
         remaining = iter(inputs)
         for node in module.graph.nodes:
@@ -139,7 +143,8 @@ class ProgramWriter:
             elif node.op == "get_attr":
                 values[node] = getattr(module, node.target)
             else:
-                values[node] = self._add_node(node, arguments, keywords, located(outer, node))
+                at = located(node, self._has_gradients)
+                values[node] = self._add_node(node, arguments, keywords, at)
 
     def _add_node(self, node: Node, arguments: Any, keywords: Any, at: Call) -> Any:
         op, fake = node.target, node.meta.get("val")
@@ -151,12 +156,11 @@ class ProgramWriter:
             return self._add_state(arguments[2], node)
         if op is ops.rebind.default:
             return self._rebind(arguments[0], arguments[1], at)
-        if op is torch.ops.higher_order.wrap_with_set_grad_enabled:
-            return self._add_graph(
-                arguments[1], arguments[2:], replace(at, has_gradients=arguments[0])
-            )
+        if op is torch._C._set_grad_enabled:
+            self._has_gradients = arguments[0]
+            return None
         if op is torch.ops.higher_order.wrap_with_autocast:  # The results' types show its casts.
-            return self._add_graph(arguments[4], arguments[5:], at)
+            return self._add_graph(arguments[4], arguments[5:])
         if not isinstance(op, torch._ops.OpOverload):
             return self._emit(
                 replace(at, op=op.__name__, refusal="this op is not supported"), [], fake
@@ -288,8 +292,8 @@ class Recorder(TorchDispatchMode):
         return returned
 
 
-def located(outer: Call, node: Node) -> Call:
+def located(node: Node, has_gradients: bool) -> Call:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     module = paths[-1].removeprefix("model").removeprefix(".") if paths else ""
     source = describe_line(node.meta.get("custom", {}).get("line", ("", 0)))
-    return Call(has_gradients=outer.has_gradients, module=module, source=source)
+    return Call(has_gradients=has_gradients, module=module, source=source)

@@ -41,7 +41,7 @@ class Trace:
 
     def __init__(self, traces: "Traces", batch: FlatBatch, open_sizes: OpenSizes) -> None:
         exported = export(traces.state, traces.function, batch, open_sizes)
-        writer = ProgramWriter(exported, traces.state, batch)
+        writer = ProgramWriter(exported, traces.state, batch, traces.constants)
         if writer.has_doubles:
             log.warning("the model has float64 tensors, which devices compute in float32")
         self.form, self.values, self.shapes = batch.form, batch.values, batch.shapes
@@ -81,10 +81,15 @@ class Trace:
 
 class Traces:
     def __init__(
-        self, state: ModelState, function: Function, loss: Callable[..., Any] | None, trains: bool
+        self,
+        state: ModelState,
+        function: Function,
+        loss: Callable[..., Any] | None,
+        trains: bool,
+        constants: frozenset[str] = frozenset(),
     ) -> None:
         self.state, self.function, self.loss = state, function, loss
-        self._trains = trains
+        self.constants, self._trains = constants, trains
         self._traces: list[Trace] = []  # The one that was used last comes first.
         self._planned_trace: Trace | None = None
         self._planned_shapes: Shapes = ()
