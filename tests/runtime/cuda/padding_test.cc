@@ -93,5 +93,38 @@ TEST(PaddingTest, AnExampleWithoutKeysMakesItAnyMask) {
             kAnyMask);
 }
 
+TEST(PaddingTest, ClearsTheGradientsOfHiddenKeys) {
+  constexpr int kHeads = 3;
+  constexpr int kWidth = 8;
+  struct Memory {
+    uint16_t gradients[kExamples][kPositions][2][kHeads][kWidth];
+    int lengths[kExamples];
+  };
+  Resources resources(0);
+  auto& memory = *reinterpret_cast<Memory*>(resources.AllocatePinned(sizeof(Memory)).value());
+  constexpr int kOfAKey = 2 * kHeads * kWidth;
+  const absl::Span<uint16_t> all(memory.gradients[0][0][0][0],
+                                 size_t{kExamples} * kPositions * kOfAKey);
+  std::ranges::fill(all, 1);
+  memory.lengths[0] = 9;
+  memory.lengths[1] = 65;
+  const auto rows = [&](int part) {
+    return HeadRows{memory.gradients[0][0][part][0], int64_t{kPositions} * kOfAKey, kWidth, kOfAKey,
+                    kWidth};
+  };
+  const FlashAttention attention = {.examples = kExamples,
+                                    .key_heads = kHeads,
+                                    .mask = {.keys = kPositions},
+                                    .dk = rows(0),
+                                    .dv = rows(1)};
+  cudaStream_t stream = resources.CreateStream(/*urgent=*/false).value();
+  ASSERT_EQ(LaunchKeyClearing(attention, memory.lengths, stream), cudaSuccess);
+  ASSERT_EQ(cudaStreamSynchronize(stream), cudaSuccess);
+  for (int i = 0; i < std::ssize(all); ++i) {
+    const int key = i / kOfAKey;
+    ASSERT_EQ(all[i], key % kPositions < memory.lengths[key / kPositions] ? 1 : 0) << i;
+  }
+}
+
 }  // namespace
 }  // namespace pipeshard::cuda

@@ -93,5 +93,8 @@ cudaError_t LaunchMaskSurvey(const ScoreMask& mask, cudaStream_t stream);
 cudaError_t LaunchPaddingSurvey(const PaddingSurvey& survey, cudaStream_t stream);
 cudaError_t LaunchFlashAttention(const FlashAttention& attention, cudaStream_t stream);
 cudaError_t LaunchFlashGradient(const FlashAttention& attention, cudaStream_t stream);
+// Zeroes dk and dv from each example's length on. cuDNN does not promise to write there.
+cudaError_t LaunchKeyClearing(const FlashAttention& attention, const int* key_lengths,
+                              cudaStream_t stream);
 
 }  // namespace pipeshard::cuda

@@ -66,7 +66,7 @@ ScoreMask FlashKernel::MaskOf(const KernelArguments& arguments) const {
   return mask;
 }
 
-absl::Status FlashKernel::LaunchSurveyed(const KernelArguments& arguments) const {
+FlashAttention FlashKernel::OperandsOf(const KernelArguments& arguments) const {
   const auto rows = [&](const proto::View* view) -> HeadRows {
     if (view == nullptr) return {};
     return {reinterpret_cast<uint16_t*>(arguments.Start(*view)), view->strides(0), view->strides(1),
@@ -86,8 +86,12 @@ absl::Status FlashKernel::LaunchSurveyed(const KernelArguments& arguments) const
   if (views_.statistics != nullptr) {
     attention.statistics = reinterpret_cast<float*>(arguments.Start(*views_.statistics));
   }
+  return attention;
+}
+
+absl::Status FlashKernel::LaunchSurveyed(const KernelArguments& arguments) const {
   const auto launch = views_.is_gradient() ? LaunchFlashGradient : LaunchFlashAttention;
-  return Check(launch(attention, arguments.stream), "launching attention");
+  return Check(launch(OperandsOf(arguments), arguments.stream), "launching attention");
 }
 
 int64_t FlashKernel::Take(int64_t bytes) {

@@ -18,6 +18,7 @@ class FlashKernel final : public CudaKernel {
 
   // For a caller that surveys the mask itself.
   ScoreMask MaskOf(const KernelArguments& arguments) const;
+  FlashAttention OperandsOf(const KernelArguments& arguments) const;
   absl::Status LaunchSurveyed(const KernelArguments& arguments) const;
   // What it takes of the scratch, from the start.
   int64_t scratch_bytes() const { return scratch_bytes_; }

@@ -146,7 +146,42 @@ __global__ void __launch_bounds__(kSurveyThreads) SurveyPadding(const PaddingSur
                                           : kAnyMask;
 }
 
+struct KeyClearing {
+  HeadRows dk;
+  HeadRows dv;
+  int heads;
+  int keys;
+  const int* lengths;
+};
+
+__device__ void ClearRows(const HeadRows& rows, int example, int head, int begin, int end) {
+  uint16_t* const first = rows.data + example * rows.example_stride + head * rows.head_stride;
+  for (int64_t i = threadIdx.x; i < int64_t{end - begin} * rows.width; i += kSurveyThreads) {
+    first[(begin + i / rows.width) * rows.position_stride + i % rows.width] = 0;
+  }
+}
+
+// A block for each cell of keys of each head.
+__global__ void __launch_bounds__(kSurveyThreads) ClearKeys(const KeyClearing clearing) {
+  const int cells = CellsAlong(clearing.keys);
+  const int cell = static_cast<int>(blockIdx.x) % cells;
+  const int head = static_cast<int>(blockIdx.x) / cells % clearing.heads;
+  const int example = static_cast<int>(blockIdx.x) / cells / clearing.heads;
+  const int begin = max(cell * kCellSide, clearing.lengths[example]);
+  const int end = min((cell + 1) * kCellSide, clearing.keys);
+  ClearRows(clearing.dk, example, head, begin, end);
+  ClearRows(clearing.dv, example, head, begin, end);
+}
+
 }  // namespace
+
+cudaError_t LaunchKeyClearing(const FlashAttention& attention, const int* key_lengths,
+                              cudaStream_t stream) {
+  const int keys = attention.mask.keys;
+  return LaunchKernel(ClearKeys, attention.examples * attention.key_heads * CellsAlong(keys),
+                      kSurveyThreads, stream,
+                      {attention.dk, attention.dv, attention.key_heads, keys, key_lengths});
+}
 
 cudaError_t LaunchPaddingSurvey(const PaddingSurvey& survey, cudaStream_t stream) {
   return LaunchKernel(SurveyPadding, 1, kSurveyThreads, stream, survey);

@@ -23,7 +23,14 @@ class PaddedKernel final : public CudaKernel {
   // In the order of MaskKind.
   absl::Status AddCudnnBranch(const proto::Kernel& kernel, bool causal, KernelContext& context) {
     const CudnnMask mask = {causal, CudnnLengths{List(1), List(2)}};
-    ASSIGN_OR_RETURN(branches_.emplace_back(), CudnnAttentionStep(kernel, mask, List(3), context));
+    ASSIGN_OR_RETURN(LaunchStep attend, CudnnAttentionStep(kernel, mask, List(3), context));
+    branches_.emplace_back([this, attend = std::move(attend)](const KernelArguments& arguments) {
+      RETURN_IF_ERROR(attend(arguments));
+      const FlashAttention operands = flash_->OperandsOf(arguments);
+      if (operands.dk.data == nullptr) return absl::OkStatus();
+      const auto* lengths = reinterpret_cast<const int*>(arguments.scratch + List(2));
+      return Check(LaunchKeyClearing(operands, lengths, arguments.stream), "clearing gradients");
+    });
     return absl::OkStatus();
   }
 
