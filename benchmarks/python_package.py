@@ -106,9 +106,9 @@ def shapes() -> None:
 
 def lengths() -> None:
     theirs, totals = pytorch_step(), torch.zeros(2)
-    with pipeshard.compile(*smollm(), chat()).launch() as job:
+    with pipeshard.compile(*smollm(), chat(rows=2)).launch() as job:
         for length in torch.randint(8, 257, (100,)).tolist():
-            batch = chat(length=length)
+            batch = chat(2, length)
             totals += torch.tensor([seconds(job.step, batch), seconds(theirs, batch)])
     print(f"100 lengths: {totals[0]:.0f} s, and {totals[1]:.0f} s in eager PyTorch")
 

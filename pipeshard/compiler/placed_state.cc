@@ -9,8 +9,9 @@ namespace pipeshard {
 namespace {
 
 absl::Status OtherState(const std::string& name) {
-  return InvalidArgument("for this shape the model is another: its state '", name,
-                         "' is new, gone or changed");
+  return InvalidArgument(
+      "for this batch the model uses or trains other weights than in the plan: its state '", name,
+      "' is new, gone or changed");
 }
 
 bool Changes(const proto::State& state) {

@@ -101,7 +101,11 @@ def split_loss(returned: Any) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         raise ValueError(
             "the loss must be a single float in a tensor, or that and a dict of metrics"
         )
+    metrics = {
+        name: torch.full((), metric) if isinstance(metric, int | float | torch.SymInt) else metric
+        for name, metric in metrics.items()
+    }
     for name, metric in metrics.items():
         if not isinstance(metric, torch.Tensor) or metric.numel() != 1:
-            raise ValueError(f"the metric '{name}' must be a tensor of one number, without .item()")
-    return loss, dict(metrics)
+            raise ValueError(f"the metric '{name}' must be one number")
+    return loss, metrics

@@ -87,9 +87,8 @@ def call_once(function: Callable[..., T], *arguments: Any) -> T:
 
 
 @contextlib.contextmanager
-def deferring_interrupts(is_wanted: bool) -> Iterator[Callable[[], bool]]:
+def deferring_interrupts(is_wanted: bool, noted: list[int]) -> Iterator[None]:
     """The first Ctrl-C is only noted, unless the script handles the signal itself."""
-    noted: list[int] = []
 
     def note(number: int, _: object) -> None:
         signal.signal(number, signal.default_int_handler)
@@ -100,7 +99,7 @@ def deferring_interrupts(is_wanted: bool) -> Iterator[Callable[[], bool]]:
     if is_wanted and is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, note)
     try:
-        yield lambda: bool(noted)
+        yield
     finally:
         if is_main and signal.getsignal(signal.SIGINT) is note:
             signal.signal(signal.SIGINT, signal.default_int_handler)

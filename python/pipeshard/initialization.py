@@ -50,7 +50,9 @@ def make(state: ModelState, slot: Slot) -> torch.Tensor:
         with state.swapped({slot: blank}):
             initializer()
             made = slot.tensor.detach()
-        if made.is_meta:
+        # The versions count the writes: a later one, as in the model's __init__, is unknown.
+        is_layers_own = getattr(initializer, "__name__", "") == "reset_parameters"
+        if made.is_meta or (is_layers_own and made._version - version < slot.tensor._version):
             continue
         if not made.isnan().any() if made.is_floating_point() else made._version != version:
             return made

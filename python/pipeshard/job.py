@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -70,6 +70,7 @@ class Job:
         ]
         self._workers = Workers(core, plan, workload.state, optimizers, options)
         self._position = self._workers.position
+        self._interrupts: list[int] = []  # That wait for the end of an iteration.
         workload.take_as_constants(self._workers.mirror.given_by_model(plan.unused_state()))
 
     def __enter__(self) -> "Job":
@@ -104,9 +105,10 @@ class Job:
         workers = self._workers
         workers.send_changes()
         if not self._position.is_iterating:
+            self._raise_if_interrupted()
             workers.save_if_due()
         self._position.resuming = None
-        workers.mirror.check_same_weights_train()
+        workers.mirror.check_can_follow()
         self._optimizers.check_unchanged()
         numbers = {number: group.numbers() for number, group in self._groups}
         result = workers.call(self._run_step, numbers, batches, meanwhile=self._position.read_ahead)
@@ -187,15 +189,18 @@ class Job:
         if not self._position.enter_pass(loader):
             return
         try:
-            with deferring_interrupts(self._options.checkpoint is not None) as is_interrupted:
-                while not (yield from self._one_pass(loader, is_interrupted)):
+            with deferring_interrupts(self._options.checkpoint is not None, self._interrupts):
+                while not (yield from self._one_pass(loader)):
                     pass
         finally:
             self._position.leave_pass()
 
-    def _one_pass(
-        self, loader: Iterable[T], is_interrupted: Callable[[], bool]
-    ) -> Generator[T, None, bool]:
+    def _raise_if_interrupted(self) -> None:
+        if self._interrupts:
+            self._interrupts.clear()
+            raise KeyboardInterrupt
+
+    def _one_pass(self, loader: Iterable[T]) -> Generator[T, None, bool]:
         """Returns whether it has come to the end, and not to a restart."""
         position = self._position
         try:
@@ -203,13 +208,12 @@ class Job:
                 position.begin(loader)
                 if self._options.max_restarts:  # No restart can then lead to an earlier pass.
                     self.save_checkpoint()
-            for batch in position.remaining(loader, self._options.checkpoint is not None):
+            self._raise_if_interrupted()  # In an iteration that ended with `break`.
+            for batch in position.remaining(loader):
                 yield batch
                 if position.is_rewinding():
                     return False
-                position.count_batch()
-                if is_interrupted():
-                    raise KeyboardInterrupt
+                self._raise_if_interrupted()
                 self._workers.save_if_due()
         except RestartedError:
             if not position.is_rewinding():

@@ -1,6 +1,6 @@
 """Keeps a model and its optimizers in step with the state that a job's workers hold."""
 
-import os
+import functools
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +13,7 @@ from pipeshard.batch import NARROW_FLOATS
 from pipeshard.calls import Progress
 from pipeshard.errors import log
 from pipeshard.folders import FolderReader
+from pipeshard.guards import BeforeReading, GuardedState, mark_fresh, mark_stale, unguarded
 from pipeshard.initialization import initialize
 from pipeshard.optimizers import STEPS, Optimizers
 from pipeshard.state import Mark, ModelState, Slot, widened
@@ -21,22 +22,6 @@ from pipeshard.state import Mark, ModelState, Slot, widened
 Reader = Callable[[list[str], "_core.Write"], None]
 
 _forbidden: "weakref.WeakKeyDictionary[torch.nn.Module, list[Any]]" = weakref.WeakKeyDictionary()
-
-
-class BeforeReading:
-    """A hook that a copy of the model, or a forked process, does not take along."""
-
-    def __init__(self, action: Callable[[], None] | None = None) -> None:
-        self._action, self._process = action, os.getpid()
-
-    def __call__(self, *_: object) -> None:
-        is_ours = os.getpid() == self._process and not torch.compiler.is_exporting()
-        if self._action is not None and is_ours:
-            self._action()
-
-    def __reduce__(self) -> tuple[type["BeforeReading"], tuple[()]]:
-        self()
-        return BeforeReading, ()
 
 
 class Mirror:
@@ -60,8 +45,11 @@ class Mirror:
         self.stale = {slot.name for slot in self._loads}  # The model's tensors that are behind.
         self.is_optimizer_stale = self._has_stepped = False
         self._flags = [(slot, slot.tensor.requires_grad) for slot in self.slots.values()]
-        self._mark_all()
+        self._marks = {name: Mark(slot) for name, slot in self.slots.items()}
         self._hooks: list[Any] = []
+        self._fetch: Callable[..., None] | None = None
+        self._guarded: dict[str, torch.Tensor] = {}  # Stale tensors, whose use fetches them.
+        self._guarded_states: list[tuple[torch.optim.Optimizer, GuardedState]] = []
 
     def _make_missing(self, folder: Path | None) -> None:
         lacking = [slot for slot in self.slots.values() if slot not in self._loads]
@@ -73,7 +61,9 @@ class Mirror:
         initialize(self.state, on_meta)
         if folder and (names := [slot.name for slot in lacking if slot.is_saved]):
             log.warning(
-                "%s lacks these, which start from the model's own: %s", folder, ", ".join(names)
+                "%s lacks these, which start from their layers' initialization: %s",
+                folder,
+                ", ".join(names),
             )
 
     def fits_this_process(self) -> bool:
@@ -93,6 +83,7 @@ class Mirror:
         has_state = [n for n in self._optimizer_shapes if self.optimizers.state_of(n) is not None]
         return [*self.slots, *has_state]
 
+    @unguarded()
     def supply(self, name: str, first: int, count: int) -> torch.Tensor:
         if first == 0 or self._latest is None or self._latest[0] != name:
             self._latest = None
@@ -112,12 +103,34 @@ class Mirror:
         self._has_stepped = True
         self.stale |= self._trained
         self.is_optimizer_stale = bool(self._optimizer_shapes)
+        self._guard_stale_tensors()
 
     def note_restore(self) -> None:
-        self.note_step()
         self.stale |= {name for name, slot in self.slots.items() if slot.is_saved}
+        self.note_step()
 
-    def check_same_weights_train(self) -> None:
+    def give_up(self) -> None:
+        """Nothing newer than what the model has exists any more."""
+        self._note_fresh(set(self.stale))
+        self.is_optimizer_stale = False
+
+    def _guard_stale_tensors(self) -> None:
+        if self._fetch is None or len(self._guarded) == len(self.stale):
+            return
+        for name in self.stale - self._guarded.keys():
+            self._marks[name].relax()
+            self._guarded[name] = self.slots[name].tensor
+            mark_stale(self._guarded[name], BeforeReading(functools.partial(self._fetch, name)))
+
+    def _note_fresh(self, names: set[str]) -> None:
+        self.stale -= names
+        for name in names & self._guarded.keys():
+            mark_fresh(self._guarded.pop(name))
+
+    @unguarded()
+    def check_can_follow(self) -> None:
+        if any(o.state is not state or state.has_changed() for o, state in self._guarded_states):
+            refuse_loading()
         for slot, requires_grad in self._flags:
             if slot.tensor.requires_grad != requires_grad:
                 raise ValueError(
@@ -125,9 +138,10 @@ class Mirror:
                     " compile again"
                 )
 
+    @unguarded()
     def take_changes(self) -> list[str]:
         """The tensors that the script has changed, and that the workers must get."""
-        changed = [mark.slot for mark in self._marks if mark.has_changed()]
+        changed = [mark.slot for mark in self._marks.values() if mark.has_changed()]
         for slot in changed:
             if slot.tensor.shape != slot.shape:
                 raise ValueError(f"the shape of '{slot.name}' has changed; compile again")
@@ -138,24 +152,21 @@ class Mirror:
                 )
         for slot in changed:
             self._loads.pop(slot, None)
-        if changed:
-            self._mark_all()
+            self._marks[slot.name] = Mark(slot)
         return [slot.name for slot in changed]
 
-    def forget_lost_changes(self) -> None:
+    @unguarded()
+    def forget_lost_changes(self, names: set[str] | None = None) -> None:
         """Those that the script has made to older values than the workers'."""
-        for index, mark in enumerate(self._marks):
-            if mark.slot.name in self.stale and mark.has_changed():
-                log.warning("a change to an older value of '%s' is overwritten", mark.slot.name)
-                self._marks[index] = Mark(mark.slot)
+        for name in self.stale if names is None else names:
+            if self._marks[name].has_changed():
+                log.warning("a change to an older value of '%s' is overwritten", name)
+                self._marks[name] = Mark(self.slots[name])
 
     def is_rounded(self) -> bool:
         """Whether the model gets the trained weights in 16 bits, now that they have changed."""
         narrow = any(self.saved_dtype(self.slots[name]) in NARROW_FLOATS for name in self._trained)
         return narrow and self._has_stepped
-
-    def _mark_all(self) -> None:
-        self._marks = [Mark(slot) for slot in self.slots.values()]
 
     def saved_dtype(self, slot: Slot) -> torch.dtype:
         return widened(slot.tensor.dtype) if self._widens else slot.tensor.dtype
@@ -168,23 +179,23 @@ class Mirror:
         fill(read, tensors)
         return tensors
 
-    def pull_weights(self, read: Reader) -> None:
-        if not self.stale:
+    @unguarded()
+    def pull_weights(self, read: Reader, only: str | None = None) -> None:
+        names = set(self.stale) if only is None else self.stale & {only}
+        if not names:
             return
-        self.forget_lost_changes()
-        unsent = [mark for mark in self._marks if mark.has_changed()]
+        self.forget_lost_changes(names)
+        self._widen()
         try:
-            self._widen()
-            own = {name: self.slots[name].tensor.data for name in self.stale}
+            own = {name: self.slots[name].tensor.data for name in names}
             targets = {n: t if t.is_contiguous() else t.contiguous() for n, t in own.items()}
             fill(read, targets)
             for name, tensor in own.items():
                 if tensor is not targets[name]:
                     tensor.copy_(targets[name])
-            self.stale = set()
+            self._note_fresh(names)
         finally:
-            kept = {mark.slot for mark in unsent}
-            self._marks = unsent + [Mark(slot) for slot in self.slots.values() if slot not in kept]
+            self._marks |= {name: Mark(self.slots[name], is_thorough=True) for name in names}
 
     def _widen(self) -> None:
         if not self._widens:
@@ -193,7 +204,10 @@ class Mirror:
             if slot.tensor.dtype in NARROW_FLOATS and (
                 slot.places[0][1] or slot.name in self._trained
             ):
+                is_unchanged = slot.name in self._marks and not self._marks[slot.name].has_changed()
                 slot.tensor.data = slot.tensor.data.float()
+                if is_unchanged:
+                    self._marks[slot.name] = Mark(slot)
         config: Any = getattr(self.state.model, "config", None)
         if getattr(config, "dtype", None) in NARROW_FLOATS:
             config.dtype = torch.float32
@@ -210,10 +224,25 @@ class Mirror:
             self.optimizers.set_steps(int(steps))
         self.is_optimizer_stale = False
 
-    def guard(self, before_model: Callable[[], None], before_optimizer: Callable[[], None]) -> None:
-        """Has those run before a script reads the model or an optimizer."""
+    def guard(
+        self, before_model: Callable[..., None], before_optimizer: Callable[[], None]
+    ) -> None:
+        """Has those run before a script reads the model or an optimizer.
+
+        The first may be given the name of the one tensor that is needed.
+        """
         self._hooks += _forbidden.pop(self.state.model, [])
         self.unguard()
+        self._add_hooks(before_model, before_optimizer)
+        self._fetch = before_model
+        self._guard_stale_tensors()
+        for optimizer in self.optimizers.optimizers:
+            optimizer.state = GuardedState(optimizer.state, BeforeReading(before_optimizer))
+            self._guarded_states.append((optimizer, optimizer.state))
+
+    def _add_hooks(
+        self, before_model: Callable[[], None], before_optimizer: Callable[[], None]
+    ) -> None:
         for module in self.state.model.modules():
             hook = BeforeReading(before_model)
             self._hooks += [
@@ -235,17 +264,24 @@ class Mirror:
         def refuse() -> None:
             raise RuntimeError(message)
 
-        self.guard(refuse, refuse)
+        self._add_hooks(refuse, refuse)
         _forbidden[self.state.model] = self._hooks
 
     def unguard(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        self._fetch = None
+        while self._guarded:
+            mark_fresh(self._guarded.popitem()[1])
+        for optimizer, state in self._guarded_states:
+            if optimizer.state is state:
+                optimizer.state = state.table
+        self._guarded_states = []
 
 
 def refuse_loading(*_: object) -> None:
     raise ValueError(
-        "a job cannot follow a new state of its optimizer; load that before the launch"
+        "a job cannot follow a new state of its optimizer; change that before the launch"
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pipeshard import _core
+from pipeshard.guards import state_table
 from pipeshard.state import ModelState, Slot
 
 STEPS = "@steps"
@@ -73,7 +74,7 @@ class Group:
 
 
 def steps_of(optimizer: torch.optim.Optimizer, options: dict[str, Any], slot: Slot) -> int | None:
-    state = optimizer.state.get(slot.tensor, {})
+    state = state_table(optimizer).get(slot.tensor, {})
     if isinstance(optimizer, torch.optim.Adam):
         return int(state.get("step", 0))
     is_dampened = options["momentum"] != 0 and options["dampening"] != 0
@@ -141,17 +142,17 @@ class Optimizers:
             return torch.tensor(float(self.steps))
         weight, _, suffix = name.rpartition("@")
         group, slot = self._owners[weight]
-        return group.optimizer.state.get(slot.tensor, {}).get(STATE_KEYS["@" + suffix])
+        return state_table(group.optimizer).get(slot.tensor, {}).get(STATE_KEYS["@" + suffix])
 
     def set_state(self, name: str, values: torch.Tensor) -> None:
         weight, _, suffix = name.rpartition("@")
         group, slot = self._owners[weight]
-        group.optimizer.state[slot.tensor][STATE_KEYS["@" + suffix]] = values.to(slot.tensor)
+        state_table(group.optimizer)[slot.tensor][STATE_KEYS["@" + suffix]] = values.to(slot.tensor)
 
     def set_steps(self, steps: int) -> None:
         """Call it once the other state is set."""
         for group, slot in self._owners.values():
-            state = group.optimizer.state.get(slot.tensor, {})
+            state = state_table(group.optimizer).get(slot.tensor, {})
             if "exp_avg" in state:
                 state["step"] = torch.tensor(float(steps + self._extra_steps(group)))
 

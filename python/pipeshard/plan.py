@@ -220,6 +220,10 @@ def compile(
     """
     if not isinstance(model, torch.nn.Module):
         raise ValueError(f"the model must be a torch.nn.Module, and is a {type(model).__name__}")
+    if isinstance(loss, torch.nn.modules.loss._Loss):
+        raise ValueError(
+            "loss takes the model and the batch, as in lambda model, batch: criterion(...)"
+        )
     if clip_norm is not None and not clip_norm > 0:
         raise ValueError(f"clip_norm must be more than 0, or None, and is {clip_norm}")
     flags = flags_of(
@@ -264,7 +268,14 @@ def compile(
             "nothing would train: none of the optimizer's parameters requires a gradient"
         )
     limit = 0.0 if clip_norm in (None, float("inf")) else float(clip_norm)
-    return Plan(workload, graph, optimizers, limit, flags)
+    try:
+        return Plan(workload, graph, optimizers, limit, flags)
+    except ValueError as error:
+        if given and not any(slot.is_saved for group in optimizers.groups for slot in group.slots):
+            raise ValueError(
+                f"{error}; the optimizer has none of this model's parameters"
+            ) from None
+        raise
 
 
 def state_of(model: torch.nn.Module, optimizers: list[Any]) -> ModelState:

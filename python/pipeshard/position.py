@@ -101,20 +101,23 @@ class Reader:
 
 
 class Position:
-    """Each call of Job.batches is a pass."""
+    """Each call of Job.batches is a pass. It stores the end of the last step's iteration."""
 
-    def __init__(self, stateful: Mapping[str, Any]) -> None:
+    def __init__(self, stateful: Mapping[str, Any], is_stored: bool) -> None:
         self.is_iterating = False
         self.resuming: dict[str, Any] | None = None  # A stored position to return to.
         self.latest_result: dict[str, Any] | None = None
-        self._stateful = stateful
+        self._stateful, self._is_stored = stateful, is_stored
         self._loader: object = None
         self._reader: Reader | None = None
         self._pass = -1
         self._done = 0, 0  # The count of this pass's batches, and the last one's fingerprint.
         self._in_hand: tuple[int, int] | None = None  # The same, with the one that the script has.
         self._random_at_start: dict[str, Any] | None = None
-        self._random_ahead: dict[str, Any] | None = None  # Of a reader that the script has left.
+        self._random_at_step: dict[str, Any] | None = None  # Once a later batch has been taken.
+        self._as_left: bytes | None = None  # A resumed script runs the code after a pass again.
+        # The batches after which the script has left this pass, and an earlier one to go on.
+        self._left_at = self._cap = 0
         for name, each in stateful.items():
             check_stateful(name, each)
 
@@ -128,25 +131,42 @@ class Position:
     def enter_pass(self, loader: Iterable[Any]) -> bool:
         """False for a pass that an earlier run has done."""
         self._pass += 1
+        self._cap = self._left_at or self._cap
         self.is_iterating = self.resuming is None or self._pass >= self.resuming["pass"]
         if not self.is_iterating and getattr(loader, "persistent_workers", False):
             iter(loader)  # Only its first pass draws a seed for them.
         return self.is_iterating
 
     def leave_pass(self) -> None:
-        self._random_ahead = self._reader.random_ahead if self._reader else None
+        self._left_at = self._done[0] if self._in_hand else 0
+        self._as_left = self.encode() if self._is_stored else None
         self.is_iterating, self._in_hand, self._reader = False, None, None
 
     def begin(self, loader: object) -> None:
         self._loader, self._reader, self._done, self.resuming = loader, None, (0, 0), None
-        self._random_at_start, self._random_ahead = random_state(loader), None
+        self._random_at_start = random_state(loader)
+        self._random_at_step = self._as_left = None
 
-    def remaining(self, loader: Iterable[T], is_stored: bool) -> Iterator[T]:
-        reader = Reader(loader, is_stored) if self.resuming is None else self._replay(loader)
-        self._reader = reader
-        for batch in reader:
-            self._in_hand = self._done[0] + 1, fingerprint_of(batch) if is_stored else 0
+    def remaining(self, loader: Iterable[T]) -> Iterator[T]:
+        stored = self.resuming
+        self._reader = self._replay(loader, stored) if stored else Reader(loader, self._is_stored)
+        count = self._done[0]
+        # A script that counts the batches of a pass would begin again at 0.
+        cap = self._cap if 0 < count <= self._cap else None
+        while count != cap:
+            if self._is_stored and self._random_at_step is None:
+                self._random_at_step = self._random_now()
+            try:
+                batch = next(self._reader)
+            except StopIteration:
+                self.count_batch()
+                break
+            count += 1
+            self._in_hand = count, fingerprint_of(batch) if self._is_stored else 0
             yield batch
+        else:
+            log.info("this pass ends after %d batches, as the script has ended the last", count)
+        self._in_hand = None
 
     def read_ahead(self) -> None:
         if self._reader is not None:
@@ -154,10 +174,13 @@ class Position:
 
     def count_batch(self) -> None:
         self._done = self._in_hand or self._done
+        self._random_at_step = self._as_left = None
 
-    def _replay(self, loader: Iterable[Any]) -> Reader:
-        stored = self.resuming
-        assert stored is not None
+    def _random_now(self) -> dict[str, Any]:
+        ahead = self._reader.random_ahead if self._reader else None
+        return {"random": random_state(self._loader), "random ahead": ahead}
+
+    def _replay(self, loader: Iterable[Any], stored: dict[str, Any]) -> Reader:
         set_random_state(loader, stored["random at start"])
         self.begin(loader)
         self._done = count, fingerprint = stored["batches"], stored["fingerprint"]
@@ -165,13 +188,10 @@ class Position:
         reader = Reader(loader, is_replayable=True)
         if count == 0:
             return reader
-        if any(loader is each for each in self._stateful.values()):  # It has found its place.
-            set_random_state(loader, stored["random"])
-            return reader
-        if [*map(fingerprint_of, itertools.islice(reader, count - 1, count))] != [fingerprint]:
-            log.warning(
-                "the loader gives other batches than before the checkpoint; rows may repeat"
-            )
+        if not any(loader is each for each in self._stateful.values()):  # That finds its place.
+            last = itertools.islice(reader, count - 1, count)
+            if [*map(fingerprint_of, last)] != [fingerprint]:
+                log.warning("the loader gives other batches than before, so rows may repeat")
         if stored["random ahead"] is not None:
             set_random_state(loader, stored["random ahead"])
             reader.read_ahead()
@@ -179,24 +199,25 @@ class Position:
         return reader
 
     def encode(self) -> bytes:
-        return encode(
+        return self._as_left or encode(
             {
                 "stateful": {name: each.state_dict() for name, each in self._stateful.items()},
                 "pass": self._pass,
                 "batches": self._done[0],
                 "fingerprint": self._done[1],
+                "cap": self._cap,
                 "random at start": self._random_at_start,
-                "random ahead": self._reader.random_ahead if self._reader else self._random_ahead,
-                "random": random_state(self._loader),
+                **(self._random_at_step or self._random_now()),
                 "result": self.latest_result,
             }
         )
 
     def go_back(self, attachment: bytes) -> None:
         """The program's checkpoints have no attachment, and so no position."""
-        self._in_hand = None
+        self._in_hand = self._as_left = None
         self.resuming = decode(attachment) if attachment else None
         if self.resuming is not None:
+            self._cap = self.resuming["cap"]
             self._restore_objects(self.resuming)
 
     def _restore_objects(self, stored: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The tensors of a model that outlive a step, under the names by which a plan knows them."""
 
 import contextlib
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -134,21 +135,32 @@ class ModelState:
 
 
 class Mark:
-    """Tells whether a slot's tensor has changed. A write through `.data` shows only in a sample."""
+    """Tells whether a slot's tensor has changed.
+
+    A write through `.data` shows only in its bytes. A sample of them is compared, or all of them
+    until a thorough mark relaxes.
+    """
 
     SAMPLES = 61
 
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: Slot, is_thorough: bool = False) -> None:
         self.slot = slot
         tensor = self._tensor = slot.tensor
-        self._sample = memoryview(b"")
+        self._bytes = self._sample = memoryview(b"")
         if tensor.device.type == "cpu" and tensor.is_contiguous() and tensor.numel() > 0:
             elements = tensor.detach().view(-1, 1).view(torch.uint8)
+            self._bytes = elements.numpy().data
             self._sample = elements[:: max(1, len(elements) // self.SAMPLES)].numpy().data
         self._seen = self._look()
+        self._checksum = zlib.crc32(self._bytes) if is_thorough else None
 
     def has_changed(self) -> bool:
-        return self.slot.tensor is not self._tensor or self._look() != self._seen
+        if self.slot.tensor is not self._tensor or self._look() != self._seen:
+            return True
+        return self._checksum is not None and self._checksum != zlib.crc32(self._bytes)
+
+    def relax(self) -> None:
+        self._checksum = None
 
     def _look(self) -> tuple[int, int, bytes]:
         version = 0 if self._tensor.is_inference() else self._tensor._version

@@ -82,7 +82,9 @@ class Workers:
             check_writable(options.save)
         held = [state.model, *optimizers.optimizers]  # Checkpoints have these anyway.
         others = {n: v for n, v in options.stateful.items() if not any(v is each for each in held)}
-        self.position = position.Position({"@optimizers": optimizers, **others})
+        self.position = position.Position(
+            {"@optimizers": optimizers, **others}, is_stored=options.checkpoint is not None
+        )
         self.steps = self._steps_in_model = self._restarts = 0
         self._numbers: dict[int, dict[str, float]] = {}  # Of each group, as the workers have them.
         self._saved_step, self._saved_position = 0, b""  # Where a restart leads.
@@ -213,7 +215,7 @@ class Workers:
             self.mirror.note_restore()
         self.position.go_back(self._saved_position)
 
-    def refresh_model(self) -> None:
+    def refresh_model(self, only: str | None = None) -> None:
         self._thread.call(lambda: None)  # A step that was interrupted may still be running.
         if not self.fits:
             raise RuntimeError(self._why_stale("goes to {} when the job ends"))
@@ -221,8 +223,9 @@ class Workers:
             self.save_checkpoint()  # Without one, a restart would read the model again.
         if self.core.has_failed():
             return self._fall_back()
-        self.mirror.pull_weights(self._read)
-        self._steps_in_model = self.steps
+        self.mirror.pull_weights(self._read, only)
+        if not self.mirror.stale:
+            self._steps_in_model = self.steps
 
     def refresh_optimizers(self) -> None:
         self.refresh_model()
@@ -251,7 +254,7 @@ class Workers:
             self._steps_in_model = step
             if step == self._saved_step:
                 self.position.go_back(self._saved_position)
-        mirror.stale, mirror.is_optimizer_stale = set(), False
+        mirror.give_up()
         log.warning(
             "the job has failed, and the model has the weights of step %d", self._steps_in_model
         )

@@ -1,5 +1,6 @@
 """Checkpoints, restarts, interrupts and kills."""
 
+import contextlib
 import logging
 import os
 import signal
@@ -144,6 +145,41 @@ class ReadingAheadTest(TestCase):
         with tempfile.TemporaryDirectory() as folder:
             broken = self.train(2, checkpoint=folder) + self.train(checkpoint=folder, resume=True)
         self.assertEqual(broken, self.train())
+
+    def test_capped_epochs_resume_after_an_exception_anywhere(self):
+        def train(stop=None, **options):
+            model, losses = mlp(), {}
+            optimizer, loader = adamw(model), DataLoader(Noisy(), 8)
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+            job = plan_for(model, optimizer).launch(stateful={"rate": scheduler}, **options)
+            with contextlib.suppress(ZeroDivisionError), job:
+                for _ in range(3):
+                    for count, batch in enumerate(job.batches(loader), 1):
+                        if stop == ("before", job.steps_done):
+                            raise ZeroDivisionError
+                        result = job.step(batch)
+                        losses[result.step] = result.loss
+                        if count == 3:
+                            break
+                    scheduler.step()
+                    if stop == ("after", job.steps_done):
+                        raise ZeroDivisionError
+            return losses
+
+        losses = {}
+        with tempfile.TemporaryDirectory() as folder:
+            for stop in (("before", 4), ("after", 6), None, None):
+                losses |= train(stop, checkpoint=folder, resume=True)
+        self.assertEqual(losses, train())
+
+    def test_a_forked_loader_does_not_keep_the_folder(self):
+        loader = DataLoader(Noisy(), 20, num_workers=1, persistent_workers=True)
+        model = mlp()
+        with tempfile.TemporaryDirectory() as folder:
+            for _ in range(2):
+                with plan_for(model, adamw(model)).launch(checkpoint=folder, resume=True) as job:
+                    job.step(next(iter(loader)))
+        self.assertEqual(job.steps_done, 2)
 
     def test_an_iterator_loses_no_batch_and_an_error_waits_for_its_turn(self):
         class Failing:

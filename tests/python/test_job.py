@@ -113,6 +113,9 @@ class StateTest(TestCase):
         reads = [
             lambda model, _: model.state_dict(),
             lambda model, _: model[0](batch["x"]),
+            lambda model, _: [weight + 0 for weight in model.parameters()],
+            lambda model, _: copy.deepcopy(model[2].bias),
+            lambda model, optimizer: optimizer.state[model[0].weight],
             lambda model, _: list(copy.deepcopy(model[4]).parameters()),
             lambda _, optimizer: optimizer.state_dict()["state"],
         ]
@@ -145,16 +148,31 @@ class StateTest(TestCase):
 
     def test_changes_are_followed_or_named(self):
         ours, theirs, batch = mlp(), mlp(), rows(8)[0]
+        alias = ours[2].weight.detach()
         with plan_for(ours, sgd(ours)).launch() as job:
             job.step(batch)
             ours.load_state_dict(theirs.state_dict())
             self.assert_same(job.step(batch).loss, classify(theirs, batch).item())
-            ours[2].weight.data.mul_(2)
+            eager_step(theirs, sgd(theirs), batch)
+            for model in (ours, theirs):
+                model[2].bias.data.clamp_(max=0.1)
+                model[2].weight.data[3, 5] = 2
+            self.assert_same(job.step(batch).loss, classify(theirs, batch).item())
+            alias.mul_(2)
             self.assertRaisesRegex(ValueError, "'2.weight' was changed", job.step, batch)
             with self.assertLogs("pipeshard", "WARNING"):
                 ours.state_dict()
             ours[0].bias.requires_grad_(False)
             self.assertRaisesRegex(ValueError, "requires_grad of '0.bias'", job.step, batch)
+
+    def test_a_change_of_the_optimizers_state_is_named(self):
+        model, batch = mlp(), rows(8)[0]
+        optimizer = adamw(model)
+        with plan_for(model, optimizer).launch() as job:
+            job.step(batch)
+            optimizer.state.clear()
+            self.assertRaisesRegex(ValueError, "state of its optimizer", job.step, batch)
+        self.assertEqual({type(weight) for weight in model.parameters()}, {torch.nn.Parameter})
 
     def test_a_16_bit_model_means_its_float32_self(self):
         batch = rows(8)[0]

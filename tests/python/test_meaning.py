@@ -1,7 +1,9 @@
 """What torch.export loses is kept, or refused."""
 
+import functools
 import random
 
+import numpy
 import torch
 import torch.nn.functional as F
 from support import DATA, PIPELINE, TestCase, classify, eager_step, mlp, plan_for, rows, sgd
@@ -78,6 +80,21 @@ class GradientsTest(TestCase):
             self.assert_same(job.evaluate(batch).loss, loss(model, batch).item(), 1e-6)
         self.assertGreater(abs(loss(model, batch) - classify(model, batch)), 1e-5)
 
+    def test_stock_layers_and_losses(self):
+        def make():
+            torch.manual_seed(0)
+            layer = torch.nn.TransformerEncoderLayer(2, 1, 4, 0, batch_first=True)
+            encoder = torch.nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+            return torch.nn.ModuleList([torch.nn.LSTM(2, 2, batch_first=True), encoder])
+
+        def loss(model, batch):
+            mask = torch.nn.Transformer.generate_square_subsequent_mask(3)
+            h = model[1](model[0](batch["x"].view(-1, 3, 2))[0], mask)[..., 0]
+            chosen = torch.distributions.Categorical(logits=h).log_prob(batch["y"]).mean()
+            return F.binary_cross_entropy((h * 30).sigmoid(), (h > 0).float()) - chosen
+
+        self.assert_trains_alike(loss, make=make, layout=PIPELINE)
+
     def test_tensors_outside_the_model(self):
         def run(step):
             model, teacher = mlp(), mlp()[:1]
@@ -119,6 +136,34 @@ class PythonValuesTest(TestCase):
                 self.assert_same(
                     job.step(batch).loss, eager_step(theirs, reference, batch, loss=loss)
                 )
+
+    def test_the_scripts_own_objects_are_searched(self):
+        class Settings:
+            beta = 1.0
+
+        class Trainer:
+            def __init__(self):
+                self.settings = Settings()
+
+            def weight(self):
+                return self.settings.beta
+
+            def loss(self, model, batch, table):
+                return classify(model, batch) * self.weight() * table["rates"][0]
+
+        trainer, table, model, batch = Trainer(), {"rates": [1.0]}, mlp(), rows(8)[0]
+        loss = functools.partial(trainer.loss, table=table)
+        with plan_for(model, sgd(model), loss).launch() as job:
+            for trainer.settings.beta, table["rates"][0] in ((1.0, 1.0), (2.0, 1.0), (2.0, 3.0)):
+                wanted = loss(model, batch).item()
+                self.assert_same(job.step(batch).loss, wanted)
+
+    def test_values_that_the_loss_does_not_read_cost_no_export(self):
+        stats, model = {"beta": 1.0, "steps": 0}, mlp()
+        loss = around(lambda h: h * stats["beta"])
+        with plan_for(model, sgd(model), loss).launch() as job, self.assertNoLogs("pipeshard"):
+            for stats["steps"] in range(8):
+                job.step(rows(8)[0])
 
     def test_numbers_and_whole_tensors_in_the_batch(self):
         def loss(model, batch):
@@ -189,6 +234,13 @@ class RefusalsTest(TestCase):
         for part in ("'calls'", "'seen'", "'last'", "random"):
             self.assertIn(part, text)
         self.assertEqual((model.calls, model.seen.item(), model.last.item()), (0, 0, 0))
+
+    def test_numpys_draws_and_a_log_in_the_loss(self):
+        log, own = [], numpy.random.default_rng(0)
+        self.assertIn("'log'", self.refusal(around(lambda h: log.append(h) or h)))
+        self.assertEqual(log, [])
+        for chance in (numpy.random, own):
+            self.assertIn("NumPy", self.refusal(around(lambda h, c=chance: h * c.beta(1, 1))))
 
     def test_a_wrong_option_is_named_as_in_python(self):
         with self.assertRaisesRegex(ValueError, "^device_memory"):

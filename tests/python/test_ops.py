@@ -142,6 +142,21 @@ REDUCTIONS = dict(
     ),
     similarity=lambda x: F.cosine_similarity(x, x.flip(2), dim=1),
 )
+# Of large values and exact zeros, where a formula's derivative differs from its op's.
+EXTREMES = dict(
+    binary=lambda x: F.binary_cross_entropy(x.sigmoid(), (x > 9).float(), reduction="none") / 99,
+    rectifiers=lambda x: (
+        (F.celu(x) + F.elu(x) + F.selu(x) + F.relu(x) + F.leaky_relu(x) + x.abs()) / 99
+    ),
+    smooth=lambda x: (F.softplus(x) + F.mish(x) + F.logsigmoid(x) + F.gelu(x) + F.silu(x)) / 99,
+    sums=lambda x: (torch.logaddexp(x, -x) + x.log_softmax(1) + x.logsumexp(1, True)) / 99,
+    kinks=lambda x: (
+        (F.hardswish(x) + F.softshrink(x) + F.huber_loss(x, -x, "none") + x.clamp(min=0)) / 99
+    ),
+    norms=lambda x: (
+        (x.norm(dim=2) + F.normalize(x, dim=2)[..., 0] + F.cosine_similarity(x, x + 1, 2)) / 99
+    ),
+)
 KERNEL = torch.linspace(-1, 1, 24).view(2, 1, 3, 4)
 IMAGES = dict(
     convolution=lambda x: (
@@ -197,6 +212,14 @@ class OpsTest(TestCase):
 
     def test_reductions(self):
         self.check(REDUCTIONS, DATA)
+
+    def test_extremes(self):
+        def extreme(call):
+            return lambda x: call(x * torch.tensor([[0], [1], [30], [99]]))
+
+        self.check(
+            {name: extreme(call) for name, call in EXTREMES.items()}, ONE | dict(microbatches=2)
+        )
 
     def test_images(self):
         self.check(IMAGES, DATA)

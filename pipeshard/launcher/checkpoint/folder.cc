@@ -145,6 +145,11 @@ absl::StatusOr<CheckpointFolder> CheckpointFolder::Hold(const std::string& path,
   return CheckpointFolder(ResolvePath(path), std::move(lock));
 }
 
+// Closing would leave the lock with the processes that this one has forked.
+CheckpointFolder::~CheckpointFolder() {
+  if (lock_.valid()) flock(lock_.get(), LOCK_UN);
+}
+
 std::string CheckpointFolder::PathOf(int64_t step) const {
   return fs::path(path_) / NameOfStep(step);
 }

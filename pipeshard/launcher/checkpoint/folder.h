@@ -25,6 +25,10 @@ class CheckpointFolder {
   // Creates the folder if need be, and keeps other jobs out of it for as long as the result lives.
   static absl::StatusOr<CheckpointFolder> Hold(const std::string& path, bool must_be_empty);
 
+  CheckpointFolder(CheckpointFolder&&) = default;
+  CheckpointFolder& operator=(CheckpointFolder&&) = default;
+  ~CheckpointFolder();
+
   const std::string& path() const { return path_; }
   std::string PathOf(int64_t step) const;
 

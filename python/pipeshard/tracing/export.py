@@ -1,17 +1,16 @@
 """Exports a function of a model and a batch, with dynamic shapes."""
 
 import contextlib
-import io
+import gc
 import linecache
-import logging
+import pickle
 import random
 import traceback
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
+import numpy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -19,6 +18,7 @@ from pipeshard.batch import FlatBatch
 from pipeshard.errors import UnsupportedError
 from pipeshard.state import ModelState
 from pipeshard.tracing.gradients import tracing_functions
+from pipeshard.tracing.patches import exporting
 from pipeshard.tracing.python_values import PythonValues
 from pipeshard.tracing.watcher import NOT_THE_USERS, Watcher
 
@@ -56,7 +56,8 @@ class Wrapper(torch.nn.Module):
 
 
 class Exporter:
-    def __init__(self, state: ModelState, function: Function, batch: FlatBatch) -> None:
+    def __init__(self, state: ModelState, function: Function, loss: Any, batch: FlatBatch) -> None:
+        self._loss = loss
         self._state, self._function, self._batch = state, function, batch
         self._originals = {slot: slot.tensor for slot in state.slots}
         self._refusals: list[str] = []
@@ -76,7 +77,7 @@ class Exporter:
         )
         wrapper = Wrapper(self._state, self._run)
         try:
-            with quietly(), flat_graphs(), torch.inference_mode(False), torch.enable_grad():
+            with exporting():
                 program = torch.export.export(
                     wrapper, examples, dynamic_shapes=(sizes,), strict=False
                 )
@@ -94,7 +95,7 @@ class Exporter:
                 watcher.add_stand_in(slot, original)
         stand_ins = dict(watcher.stand_ins)
         batch = self._batch.rebuilt(dict(zip(self._batch.tensors, tensors, strict=True)))
-        values, chance = PythonValues(self._state.model), random.getstate()
+        values, chance = PythonValues(self._state.model, self._loss), states_of_chance()
         try:
             with self._state.swapped(stand_ins), tracing_functions(watcher.refuse), watcher:
                 outputs, self._remark = self._function(self._state.model, batch)
@@ -102,13 +103,19 @@ class Exporter:
                 replaced = [s.name for s, tensor in stand_ins.items() if s.tensor is not tensor]
         finally:
             self._refusals = [with_line(*refusal) for refusal in watcher.refusals]
+            self._refusals += [
+                f"forward appends to '{name}', which a step cannot do; return a metric instead"
+                for name in values.take_back_appends()
+            ]
         changed = replaced + values.changed_numbers()
         self._refusals += [
             f"forward assigns to '{name}', which a step cannot do" for name in changed
         ]
-        if random.getstate() != chance:
+        now = states_of_chance()
+        if any(each not in now for each in chance):
             self._refusals.append(
-                "forward draws from Python's random, which workers cannot; use torch"
+                "forward draws from Python's or NumPy's random, which workers cannot; use"
+                " torch's, or put the draw in the batch"
             )
         self._output_names = list(outputs)
         return tuple(outputs.values())
@@ -116,42 +123,34 @@ class Exporter:
 
 def line_of(error: BaseException) -> tuple[str, int]:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(NOT_THE_USERS)]
+    own = [frame for frame in frames if not frame.filename.startswith((*NOT_THE_USERS, "<string>"))]
     return (own[-1].filename, own[-1].lineno or 0) if own else ("", 0)
 
 
-def flat_graphs() -> contextlib.AbstractContextManager[object]:
-    """Making a subgraph of each no_grad block takes time in the square of their number."""
-    name = "replace_set_grad_with_hop_pass"
-    return mock.patch(f"torch._export.passes.{name}.{name}", lambda *graph: graph)
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """The export prints whole graphs and advice on its own API, which our messages replace."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            with torch.fx.traceback.preserve_node_meta():
-                yield
-    finally:
-        logging.disable(disabled)
+def states_of_chance() -> list[object]:
+    """Of Python's generator and all of NumPy's. An export would keep one draw for every step."""
+    generators = [
+        each for each in gc.get_objects() if issubclass(type(each), numpy.random.BitGenerator)
+    ]
+    return [random.getstate(), *((each, pickle.dumps(each.state)) for each in generators)]
 
 
 def export(
-    state: ModelState, function: Function, batch: FlatBatch, open_sizes: OpenSizes
+    state: ModelState, function: Function, loss: Any, batch: FlatBatch, open_sizes: OpenSizes
 ) -> Export:
-    """Code that cannot be traced with open sizes is traced with this batch's."""
+    """`function` calls `loss`. What cannot be traced with open sizes is traced with the batch's."""
     if open_sizes:
         with contextlib.suppress(Exception):
-            return Exporter(state, function, batch).export(open_sizes)
+            return Exporter(state, function, loss, batch).export(open_sizes)
     try:
-        return Exporter(state, function, batch).export(set())
+        return Exporter(state, function, loss, batch).export(set())
     except ValueError:
         raise
     except Exception as error:
         summary = str(error).strip().partition("\n")[0]
         reason = f"PyTorch cannot export it: {type(error).__name__}: {summary}"
+        if loss is None and isinstance(error, TypeError):
+            reason += (
+                "\nThe model gets the whole batch, unless loss=lambda model, batch: ... is given."
+            )
         raise UnsupportedError([with_line(reason, line_of(error))]) from error

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +13,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from pipeshard import _core
 from pipeshard.batch import FlatBatch
 from pipeshard.state import ModelState, Slot, name_of, widened
+from pipeshard.tracing.decompositions import (
+    decomposition_of,
+    derivative_of,
+    has_own_derivative,
+    without_mkldnn,
+)
 from pipeshard.tracing.export import Export, describe_line
 from pipeshard.tracing.markers import ops
 from pipeshard.tracing.sizes import NUMBERS, Sizes
@@ -23,6 +28,7 @@ DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 OPERATORS = {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
 OPERATORS |= {"i" + name: op for name, op in OPERATORS.items()}
 CHECKS = ("_assert", "sym_constrain")
+BRANCHES = {"where", "masked_fill", "maximum", "minimum", "clamp", "clamp_min", "clamp_max"}
 DATA_DEPENDENT = "a shape or a number depends on the data; use torch.where or a mask"
 
 
@@ -66,14 +72,6 @@ def is_known(op: Any) -> bool:
     return is_ours and not has_out and _core.is_known_op(plain_name(op))
 
 
-def decomposition_of(op: Any) -> Callable[..., Any] | None:
-    if op.namespace == "prims":
-        return getattr(op, "impl_aten", None)
-    if op._can_decompose():
-        return op.decompose  # type: ignore[no-any-return]
-    return torch._decomp.decomposition_table.get(op)  # type: ignore[no-any-return]
-
-
 def shares_memory(a: torch.Tensor, b: Any) -> bool:
     return isinstance(b, Traced) and a.untyped_storage()._cdata == b.fake.untyped_storage()._cdata
 
@@ -92,6 +90,8 @@ class ProgramWriter:
         self._used: set[int] = set()
         self._rebound: dict[int, Traced] = {}
         self._decomposing: list[Any] = []
+        self._known_result: tuple[Any, Traced] | None = None  # While an op's derivative is traced.
+        self._branches = self._refusals = 0  # Counts of calls.
         for slot in state.variables():
             dtype = name_of(slot.dtype)
             self.program.add_state(slot.name, dtype, slot.shape, slot.kind, slot.is_saved)
@@ -181,6 +181,8 @@ class ProgramWriter:
         return tensor
 
     def add_op(self, op: Any, arguments: Any, keywords: Any, fake: Any, at: Call) -> Any:
+        if self._known_result is not None and self._known_result[0] is op:
+            return self._known_result[1]
         schema = op._schema.arguments
         writes = bool(schema and schema[0].alias_info and schema[0].alias_info.is_write)
         at = replace(at, op=plain_name(op), writes=op._schema.is_mutable)
@@ -206,21 +208,51 @@ class ProgramWriter:
         decomposition = decomposition_of(op)
         if decomposition is None or op in self._decomposing:
             return NotImplemented
-        recorder = Recorder(self, at)
-        arguments, keywords = tree_map_only(Traced, recorder.enter, (arguments, keywords))
         self._decomposing.append(op)
+        branches = self._branches
         try:
-            with self.sizes.fake_mode, torch._C._AutoDispatchBelowAutograd(), recorder:
-                returned = decomposition(*arguments, **keywords)
-            return (
-                returned
-                if returned is NotImplemented
-                else tree_map_only(torch.Tensor, recorder.leave, returned)
-            )
-        except Exception:  # It needs values, or has no rule for tensors without any.
-            return NotImplemented
+            with torch._C._AutoDispatchBelowAutograd():
+                made = self._record(decomposition, arguments, keywords, at)
+            if self._branches > branches and at.has_gradients and has_own_derivative(op):
+                return self._with_own_derivative(op, arguments, keywords, made, at)
+            return made
         finally:
             self._decomposing.pop()
+
+    def _record(self, function: Any, arguments: Any, keywords: Any, at: Call) -> Any:
+        recorder = Recorder(self, at)
+        arguments, keywords = tree_map_only(Traced, recorder.enter, (arguments, keywords))
+        try:
+            with self.sizes.fake_mode, without_mkldnn(), recorder:
+                returned = function(*arguments, **keywords)
+            return tree_map_only(torch.Tensor, recorder.leave, returned)
+        except Exception:  # It needs values, or has no rule for tensors without any.
+            return NotImplemented
+
+    def _with_own_derivative(
+        self, op: Any, arguments: Any, keywords: Any, made: Any, at: Call
+    ) -> Any:
+        """That of a decomposition can be NaN, from the branch that is not taken."""
+        if not isinstance(made, Traced) or not made.fake.is_floating_point():
+            return made
+        inner, refusals = replace(at, has_gradients=False), self._refusals
+        coming = self.add_op(ops.coming_gradient.default, (made,), {}, made.fake, inner)
+        inputs, gradients = [], []
+        for place, argument in enumerate(arguments):
+            if isinstance(argument, Traced) and argument.fake.is_floating_point():
+                derivative = functools.partial(derivative_of, op, place)
+                self._known_result = op, made
+                gradient = self._record(derivative, (coming, *arguments), keywords, inner)
+                self._known_result = None
+                if isinstance(gradient, Traced):
+                    inputs.append(argument)
+                    gradients.append(gradient)
+                elif gradient is not None:
+                    return made
+        if self._refusals > refusals:
+            return made
+        given = [made], [coming], inputs, gradients
+        return self.add_op(ops.with_gradients.default, given, {}, [made.fake], at)[0]
 
     def _emit(self, call: Call, named: list[tuple[str, Any, bool]], fake: Any) -> Any:
         results = [each for each in tree_leaves(fake) if isinstance(each, torch.Tensor)]
@@ -230,6 +262,8 @@ class ProgramWriter:
             call = replace(call, refusal=DATA_DEPENDENT)
         elif any(r.dtype not in DTYPES for r in results) or any(type(n) is complex for n in leaves):
             call = replace(call, refusal="complex numbers and 8-bit floats are not supported")
+        self._branches += call.op in BRANCHES
+        self._refusals += bool(call.refusal)
         self.has_doubles |= any(result.dtype == torch.float64 for result in results)
         if call.has_gradients and call.op != "with_gradients":
             self._used.update(

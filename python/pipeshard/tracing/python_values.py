@@ -1,101 +1,184 @@
 """The Python values that a trace takes for constants, so that a change of one is not missed."""
 
+import dis
+import functools
 import inspect
+import sysconfig
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType
+from pathlib import Path
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch
 
-Place = tuple[str, Mapping[Any, Any], Any]  # A name for messages, a table, and a key in it.
+Place = tuple[str, Callable[[], Any]]  # A name for messages, and what reads it.
 PLAIN = (bool, int, float, str, type(None))
+LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(torch.__file__).parents[1]))
+DEPTH = 6  # Of attributes, items and calls.
+MOST_ITEMS = 32
 
 
-class Cells(dict[str, Any]):
-    """Gives the present contents of a closure's cells."""
-
-    def get(self, key: str, default: Any = None) -> Any:
-        try:
-            return self[key].cell_contents
-        except ValueError:
-            return default
-
-
-def names_in(code: CodeType) -> set[str]:
+def names_in(code: CodeType) -> frozenset[str]:
     inner = [names_in(each) for each in code.co_consts if isinstance(each, CodeType)]
     texts = [each for each in code.co_consts if isinstance(each, str)]
-    return set(code.co_names).union(texts, *inner)
+    return frozenset(code.co_names).union(texts, *inner)
 
 
-def places_in_model(model: torch.nn.Module) -> Iterator[Place]:
+@functools.cache
+def globals_in(code: CodeType) -> frozenset[str]:
+    inner = [globals_in(each) for each in code.co_consts if isinstance(each, CodeType)]
+    own = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    return frozenset(own).union(*inner)
+
+
+def contents_of(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def item_of(items: list[Any], index: int) -> Any:
+    return items[index] if index < len(items) else None
+
+
+def items_of(label: str, table: Mapping[Any, Any], keys: Any) -> list[Place]:
+    return [(f"{label}{key}", functools.partial(table.get, key)) for key in keys]
+
+
+def places_in_model(model: torch.nn.Module, label: str = "") -> Iterator[Place]:
     configs = set()
-    for path, module in model.named_modules():
-        prefix = path + "." if path else ""
-        own = vars(module)
-        yield from (
-            (prefix + key, own, key) for key in own if isinstance(own[key], (*PLAIN, torch.Tensor))
+    for path, module in model.named_modules(prefix=label):
+        prefix, own = path + "." if path else "", vars(module)
+        yield from items_of(
+            prefix, own, [k for k in own if isinstance(own[k], (*PLAIN, torch.Tensor))]
         )
-        yield from ((prefix + key, module._modules, key) for key in module._modules)
+        yield from items_of(prefix, module._modules, module._modules)
+        yield prefix + "hooks", module._forward_hooks.__len__
         config = getattr(own.get("config"), "__dict__", None)
         if config is not None and id(config) not in configs:
             configs.add(id(config))
-            yield from (
-                (f"{prefix}config.{k}", config, k) for k in config if isinstance(config[k], PLAIN)
+            yield from items_of(
+                f"{prefix}config.", config, [k for k in config if isinstance(config[k], PLAIN)]
             )
 
 
-def places_in_function(function: Any, depth: int = 3) -> Iterator[Place]:
-    """Those that its code names: in its closure, its module, and the objects found there."""
-    owner = getattr(function, "__self__", function)
-    function = getattr(function, "__func__", function)
-    if not inspect.isfunction(function):  # An object that is called, or a functools.partial.
-        function = (
-            getattr(function, "func", None)
-            or getattr(function, "forward", None)
-            or type(function).__call__
+class Search:
+    """Follows the names in a script's own code, from a function to all that it may read."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.places = list(places_in_model(model))
+        self.lists: list[tuple[str, list[Any], int]] = []  # With their lengths.
+        self._modules = set(model.modules())
+        self._seen: dict[tuple[int, frozenset[str]], object] = {}
+        for path, module in model.named_modules():
+            self.follow_call(path, module)
+
+    def follow_call(self, label: str, called: Any, depth: int = DEPTH) -> None:
+        given = []
+        while isinstance(called, functools.partial):
+            given += [*called.args, *called.keywords.values()]
+            called = called.func
+        given.append(getattr(called, "__self__", called))
+        if not inspect.isroutine(called):
+            called = getattr(called, "forward", None) or getattr(called, "__call__", None)  # noqa: B004
+        function = inspect.unwrap(getattr(called, "__func__", called))
+        if not isinstance(function, FunctionType) or function.__code__.co_filename.startswith(
+            LIBRARIES
+        ):
+            return
+        names = names_in(function.__code__)
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        given += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        for value in given:
+            if value is not function:
+                self._follow(label, value, names, depth)
+        places = items_of("", function.__globals__, globals_in(function.__code__))
+        places += [(name, functools.partial(contents_of, cell)) for name, cell in cells]
+        self._watch(places, names, depth)
+
+    def _watch(self, places: list[Place], names: frozenset[str], depth: int) -> None:
+        for label, read in places:
+            if not inspect.ismethod(value := read()):  # Each read makes a new one.
+                self.places.append((label, read))
+            self._follow(label, value, names, depth - 1)
+
+    def _follow(self, label: str, value: Any, names: frozenset[str], depth: int) -> None:
+        if (
+            depth == 0
+            or isinstance(value, (*PLAIN, torch.Tensor))
+            or (id(value), names) in self._seen
+        ):
+            return
+        self._seen[id(value), names] = value
+        if isinstance(value, torch.nn.Module) and value not in self._modules:
+            self._modules.update(value.modules())
+            self.places += places_in_model(value, label)
+        if isinstance(value, dict):
+            keys = names & value.keys() or list(value if len(value) <= MOST_ITEMS else ())
+            self._watch(items_of(label + ".", value, keys), names, depth)
+        elif isinstance(value, list):
+            self.lists.append((label, value, len(value)))
+            indices = range(len(value) if len(value) <= MOST_ITEMS else 0)
+            self._watch(
+                [(f"{label}[{i}]", functools.partial(item_of, value, i)) for i in indices],
+                names,
+                depth,
+            )
+        elif not inspect.ismodule(value) or not getattr(value, "__file__", LIBRARIES[0]).startswith(
+            LIBRARIES
+        ):
+            self._watch(attributes_of(label, value, names), names, depth)
+            if callable(value) and not isinstance(value, type | torch.nn.Module):
+                self.follow_call(label, value, depth)
+
+
+def attributes_of(label: str, value: Any, names: frozenset[str]) -> list[Place]:
+    """Its methods, and what it or its class stores. A property could do anything."""
+    prefix = label + "." if label else ""
+    stored = {name: inspect.getattr_static(value, name, property()) for name in names}
+    return [
+        (prefix + name, functools.partial(getattr, value, name, None))
+        for name, each in stored.items()
+        if not name.startswith("__")
+        and (
+            not hasattr(each, "__get__")
+            or isinstance(each, FunctionType)
+            or inspect.ismemberdescriptor(each)
         )
-        function = getattr(function, "__func__", function)
-    if depth == 0 or not inspect.isfunction(function):
-        return
-    names = names_in(function.__code__)
-    cells = Cells(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    roots = [(cells, key) for key in cells] + [(function.__globals__, key) for key in names]
-    for table, key in [*roots, ({"self": owner}, "self")]:
-        value = table.get(key, ...)
-        if isinstance(value, (*PLAIN, torch.Tensor)):
-            yield key, table, key
-        elif inspect.isfunction(value):
-            if value is not function and value.__globals__ is function.__globals__:
-                yield from places_in_function(value, depth - 1)
-        elif not inspect.ismodule(value):
-            fields = value if type(value) is dict else getattr(value, "__dict__", {})
-            named = [
-                name for name in names if isinstance(fields.get(name, ...), (*PLAIN, torch.Tensor))
-            ]
-            yield from ((f"{key}.{name}", fields, name) for name in named)
+    ]
 
 
 class PythonValues:
-    def __init__(self, model: torch.nn.Module, loss: Callable[..., Any] | None = None) -> None:
-        self._places = [*places_in_model(model), *places_in_function(loss)]
-        self._values = [table.get(key) for _, table, key in self._places]
-        self._hook_tables = [module._forward_hooks for module in model.modules()]
-        self._hooks = sum(map(len, self._hook_tables))
+    def __init__(self, model: torch.nn.Module, loss: Callable[..., Any] | None) -> None:
+        search = Search(model)
+        if loss is not None:
+            search.follow_call("loss", loss)
+        self._places, self._lists = search.places, search.lists
+        self._values = [read() for _, read in self._places]
 
     def first_change(self) -> str | None:
-        for (name, table, key), old in zip(self._places, self._values, strict=True):
-            new = table.get(key)
+        for (name, read), old in zip(self._places, self._values, strict=True):
+            new = read()
             if new is not old and not (
                 type(new) is type(old) and isinstance(new, PLAIN) and new == old
             ):
                 return name
-        return None if sum(map(len, self._hook_tables)) == self._hooks else "a module's hooks"
+        return None
 
     def changed_numbers(self) -> list[str]:
         """As in a counter of calls. A flag or a cache that the first call sets is harmless."""
         return [
             name
-            for (name, table, key), old in zip(self._places, self._values, strict=True)
-            if type(old) in (int, float)
-            and (type(table.get(key)) is not type(old) or table[key] != old)
+            for (name, read), old in zip(self._places, self._values, strict=True)
+            if type(old) in (int, float) and (type(read()) is not type(old) or read() != old)
         ]
+
+    def take_back_appends(self) -> list[str]:
+        """Returns the lists that have grown. One that the model empties again is harmless."""
+        grown = [
+            (name, items, length) for name, items, length in self._lists if len(items) > length
+        ]
+        for _, items, length in grown:
+            del items[length:]
+        return [name for name, _, _ in grown]

@@ -8,6 +8,7 @@ from pipeshard import _core
 from pipeshard.batch import FlatBatch
 from pipeshard.calls import call_once
 from pipeshard.errors import UnsupportedError, log
+from pipeshard.guards import as_usual
 from pipeshard.state import Mark, ModelState
 from pipeshard.tracing.export import Function, OpenSizes, export
 from pipeshard.tracing.padding import Padding, Shapes, find_padding
@@ -40,7 +41,8 @@ class Trace:
     """One export, which serves batches of its form for as long as its guards hold."""
 
     def __init__(self, traces: "Traces", batch: FlatBatch, open_sizes: OpenSizes) -> None:
-        exported = export(traces.state, traces.function, batch, open_sizes)
+        with as_usual(slot.tensor for slot in traces.state.slots):
+            exported = export(traces.state, traces.function, traces.loss, batch, open_sizes)
         writer = ProgramWriter(exported, traces.state, batch, traces.constants)
         if writer.has_doubles:
             log.warning("the model has float64 tensors, which devices compute in float32")

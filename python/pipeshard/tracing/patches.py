@@ -1,0 +1,37 @@
+"""Changes to PyTorch that last for an export. None changes a result."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+
+GRAD_PASS = "replace_set_grad_with_hop_pass"
+PATCHES = {
+    # Making a subgraph of each no_grad block takes time in the square of their number.
+    f"torch._export.passes.{GRAD_PASS}.{GRAD_PASS}": lambda *graph: graph,
+    # These look at values, for a faster kernel or for a better error.
+    "torch.nn.modules.transformer._detect_is_causal_mask": lambda _, is_causal=None, size=None: (
+        is_causal is True
+    ),
+    "torch.distributions.Distribution._validate_args": False,
+}
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """It is also quiet: the export prints whole graphs and advice, which our messages replace."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        stack.enter_context(torch.fx.traceback.preserve_node_meta())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for target, replacement in PATCHES.items():
+            stack.enter_context(mock.patch(target, replacement))
+        yield
