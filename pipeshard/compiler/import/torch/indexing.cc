@@ -106,8 +106,9 @@ Value TranslateIndex(Translation& call) {
   const Value x = call.Self();
   std::vector<Value> coordinates = call.Tensors("indices");
   std::vector<int> order = Axes(x.rank());
-  std::ranges::stable_partition(
-      order, [&](int axis) { return axis < std::ssize(coordinates) && coordinates[axis].valid(); });
+  std::stable_partition(order.begin(), order.end(), [&](int axis) {
+    return axis < std::ssize(coordinates) && coordinates[axis].valid();
+  });
   std::erase(coordinates, Value());
   if (std::ranges::count(coordinates, DType::kBool, &Value::dtype) > 0) {
     return call.module().Fail("a mask as an index gives a shape that depends on the data");
