@@ -1,13 +1,18 @@
 # The Python package. pip builds it through scikit-build-core. Any other build leaves it, ready to
 # import, in python/ of the build folder.
 if(NOT SKBUILD)
+  # What was found for another Python must not be taken for this one's.
+  get_cmake_property(cached CACHE_VARIABLES)
+  list(FILTER cached INCLUDE REGEX "^_?Python_|^nanobind_DIR$")
+  foreach(variable IN LISTS cached)
+    unset(${variable} CACHE)
+  endforeach()
   set(Python_EXECUTABLE ${PIPESHARD_PYTHON})
 endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
   OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-unset(nanobind_DIR CACHE)  # It may be that of another Python.
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.cc)
