@@ -145,8 +145,12 @@ class PythonValuesTest(TestCase):
             def __init__(self):
                 self.settings = Settings()
 
-            def weight(self):
+            @property
+            def beta(self):
                 return self.settings.beta
+
+            def weight(self):
+                return self.beta
 
             def loss(self, model, batch, table):
                 return classify(model, batch) * self.weight() * table["rates"][0]
@@ -157,6 +161,18 @@ class PythonValuesTest(TestCase):
             for trainer.settings.beta, table["rates"][0] in ((1.0, 1.0), (2.0, 1.0), (2.0, 3.0)):
                 wanted = loss(model, batch).item()
                 self.assert_same(job.step(batch).loss, wanted)
+
+    def test_a_method_that_the_loss_calls_is_searched(self):
+        class Head(torch.nn.Linear):
+            def loss(self, x):
+                return self(x).square().mean() * self.settings["beta"]
+
+        model, batch = torch.nn.ModuleDict({"head": Head(6, 2)}), rows(8)[0]
+        model.head.settings = {"beta": 1.0}
+        with plan_for(model, sgd(model), lambda m, b: m.head.loss(b["x"])).launch() as job:
+            model.head.settings["beta"] = 2.0
+            wanted = model.head.loss(batch["x"]).item()
+            self.assert_same(job.step(batch).loss, wanted)
 
     def test_values_that_the_loss_does_not_read_cost_no_export(self):
         stats, model = {"beta": 1.0, "steps": 0}, mlp()

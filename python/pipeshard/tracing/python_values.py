@@ -6,7 +6,7 @@ import inspect
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType
 from typing import Any
 
 import torch
@@ -14,8 +14,13 @@ import torch
 Place = tuple[str, Callable[[], Any]]  # A name for messages, and what reads it.
 PLAIN = (bool, int, float, str, type(None))
 LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(torch.__file__).parents[1]))
+BOUND = (FunctionType, MemberDescriptorType, staticmethod, classmethod)
 DEPTH = 6  # Of attributes, items and calls.
 MOST_ITEMS = 32
+
+
+def is_of_library(path: str | None) -> bool:
+    return path is None or path.startswith(LIBRARIES)
 
 
 def names_in(code: CodeType) -> frozenset[str]:
@@ -74,8 +79,8 @@ class Search:
         for path, module in model.named_modules():
             self.follow_call(path, module)
 
-    def follow_call(self, label: str, called: Any, depth: int = DEPTH) -> None:
-        given = []
+    def follow_call(self, label: str, called: Any, *arguments: Any, depth: int = DEPTH) -> None:
+        given = list(arguments)
         while isinstance(called, functools.partial):
             given += [*called.args, *called.keywords.values()]
             called = called.func
@@ -83,9 +88,7 @@ class Search:
         if not inspect.isroutine(called):
             called = getattr(called, "forward", None) or getattr(called, "__call__", None)  # noqa: B004
         function = inspect.unwrap(getattr(called, "__func__", called))
-        if not isinstance(function, FunctionType) or function.__code__.co_filename.startswith(
-            LIBRARIES
-        ):
+        if not isinstance(function, FunctionType) or is_of_library(function.__code__.co_filename):
             return
         names = names_in(function.__code__)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
@@ -105,7 +108,7 @@ class Search:
 
     def _follow(self, label: str, value: Any, names: frozenset[str], depth: int) -> None:
         if (
-            depth == 0
+            depth <= 0
             or isinstance(value, (*PLAIN, torch.Tensor))
             or (id(value), names) in self._seen
         ):
@@ -125,35 +128,31 @@ class Search:
                 names,
                 depth,
             )
-        elif not inspect.ismodule(value) or not getattr(value, "__file__", LIBRARIES[0]).startswith(
-            LIBRARIES
-        ):
-            self._watch(attributes_of(label, value, names), names, depth)
-            if callable(value) and not isinstance(value, type | torch.nn.Module):
-                self.follow_call(label, value, depth)
+        elif not (inspect.ismodule(value) and is_of_library(getattr(value, "__file__", None))):
+            self._follow_object(label, value, names, depth)
 
-
-def attributes_of(label: str, value: Any, names: frozenset[str]) -> list[Place]:
-    """Its methods, and what it or its class stores. A property could do anything."""
-    prefix = label + "." if label else ""
-    stored = {name: inspect.getattr_static(value, name, property()) for name in names}
-    return [
-        (prefix + name, functools.partial(getattr, value, name, None))
-        for name, each in stored.items()
-        if not name.startswith("__")
-        and (
-            not hasattr(each, "__get__")
-            or isinstance(each, FunctionType)
-            or inspect.ismemberdescriptor(each)
-        )
-    ]
+    def _follow_object(self, label: str, value: Any, names: frozenset[str], depth: int) -> None:
+        """It reads what is stored. A property could do anything, so only its code is followed."""
+        prefix = label + "." if label else ""
+        for name in (name for name in names if not name.startswith("__")):
+            found = inspect.getattr_static(value, name, ...)
+            if isinstance(found, property):
+                self.follow_call(label, found.fget, value, depth=depth - 1)
+            elif found is not ... and (isinstance(found, BOUND) or not hasattr(found, "__get__")):
+                read = functools.partial(getattr, value, name, None)
+                self._watch([(prefix + name, read)], names, depth)
+        if isinstance(value, torch.nn.Module):
+            for name in names & value._modules.keys():
+                self._follow(prefix + name, value._modules[name], names, depth - 1)
+        elif callable(value) and not isinstance(value, type):
+            self.follow_call(label, value, depth=depth)
 
 
 class PythonValues:
     def __init__(self, model: torch.nn.Module, loss: Callable[..., Any] | None) -> None:
         search = Search(model)
         if loss is not None:
-            search.follow_call("loss", loss)
+            search.follow_call("loss", loss, model)
         self._places, self._lists = search.places, search.lists
         self._values = [read() for _, read in self._places]
 
