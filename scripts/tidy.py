@@ -22,6 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 CONFIG = ROOT / ".clang-tidy"
 CACHE = ROOT / ".cache" / "tidy"
+FOLDERS = ("pipeshard", "python", "tests", "examples", "benchmarks")
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,10 @@ class Source:
     command: str
 
     def files(self) -> list[Path]:
-        """The project's own files in this unit: none, for generated code."""
+        """The project's own files in this unit: none, for generated code and for nanobind's."""
         if not self.path.is_relative_to(BUILD.resolve()):
-            return [self.path]
+            is_ours = any(self.path.is_relative_to(ROOT / folder) for folder in FOLDERS)
+            return [self.path] if is_ours else []
         if self.path.parent.name != "Unity":
             return []
         included = re.findall(r'^#include "(.*)"$', self.path.read_text(encoding="utf-8"), re.M)
