@@ -33,6 +33,8 @@ test: everything
 
 zoo: everything
 	PYTHONPATH=build/python $(VENV)/bin/python tests/python/zoo/check.py habits
+	PYTHONPATH=build/python $(VENV)/bin/python tests/python/zoo/check.py coupled
+	PYTHONPATH=build/python $(VENV)/bin/python tests/python/zoo/check.py muon
 	PYTHONPATH=build/python $(VENV)/bin/python tests/python/zoo/check.py models
 
 fuzz:

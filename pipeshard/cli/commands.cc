@@ -43,7 +43,7 @@ absl::StatusOr<Graph> LoadModel(const ModelFlags& flags, const DataShapes& data)
 template <typename Adaptive>
 absl::Status Tune(const CompileFlags& flags, Adaptive& optimizer) {
   if (flags.momentum) {
-    return InvalidArgument("--momentum needs --optimizer sgd; the others take --betas");
+    return InvalidArgument("--momentum needs --optimizer sgd or muon; the others take --betas");
   }
   if (flags.betas) std::tie(optimizer.beta1, optimizer.beta2) = *flags.betas;
   if (flags.epsilon) optimizer.epsilon = *flags.epsilon;
@@ -55,6 +55,13 @@ absl::Status Tune(const CompileFlags& flags, Sgd& optimizer) {
     return InvalidArgument(flags.betas ? "--betas" : "--eps", " needs --optimizer adamw or lamb");
   }
   if (flags.momentum) optimizer.momentum = *flags.momentum;
+  return absl::OkStatus();
+}
+
+absl::Status Tune(const CompileFlags& flags, Muon& optimizer) {
+  if (flags.momentum) optimizer.momentum = *flags.momentum;
+  if (flags.betas) std::tie(optimizer.others->beta1, optimizer.others->beta2) = *flags.betas;
+  if (flags.epsilon) optimizer.others->epsilon = *flags.epsilon;
   return absl::OkStatus();
 }
 

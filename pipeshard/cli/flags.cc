@@ -80,8 +80,10 @@ void AddOptimizerFlags(CLI::App& command, CompileFlags& flags) {
              {"model", ModelLoss{}}},
             "Compares the first output with 'labels', or is that output (default: cross-entropy)");
   AddChoice(command, "--optimizer", flags.optimizer,
-            {{"sgd", Sgd{}}, {"adamw", AdamW{}}, {"lamb", Lamb{}}}, "Default: adamw");
-  AddFlag(command, "--momentum", "X", flags.momentum, ParseFraction, "Of sgd (default: 0)");
+            {{"sgd", Sgd{}}, {"adamw", AdamW{}}, {"lamb", Lamb{}}, {"muon", Muon{}}},
+            "Default: adamw");
+  AddFlag(command, "--momentum", "X", flags.momentum, ParseFraction,
+          "Of sgd (default: 0) and muon (0.95)");
   AddFlag(command, "--betas", "X,Y", flags.betas, ParseBetas,
           "Of adamw and lamb (default: 0.9,0.999)");
   AddFlag(command, "--eps", "X", flags.epsilon, ParseEpsilon, "Of adamw and lamb (default: 1e-8)");

@@ -28,9 +28,12 @@ void AddNotes(const Request& request, const VirtualMesh& mesh, const ShardingSea
                                     ? "no plan with more was predicted to be faster."
                                     : "the given meshes take no more."));
   }
-  if (!request.splittable.ok() && request.batch > 1) {
+  if (!request.splittable.ok() && request.batch > 1 && request.given.microbatches != 1) {
     plan.add_notes(
         absl::StrCat("There is one microbatch, since ", request.splittable.message(), "."));
+  }
+  if (request.joins() && plan.microbatches() > 1) {
+    plan.add_notes(absl::StrCat("All forward passes come first, since ", request.join, "."));
   }
   const Parallelism& given = request.given;
   if (plan.meshes_size() == 1 && plan.stages_size() > 2 && mesh.size() > 1 &&
@@ -92,7 +95,7 @@ absl::StatusOr<Found> Search(const proto::Plan& job, const Step& step, const Req
 
 absl::StatusOr<Plan> PlanWorkload(const Workload& workload, const VirtualMesh& mesh,
                                   const Parallelism& given) {
-  ASSIGN_OR_RETURN(Step step, BuildStep(workload, mesh, /*accumulates=*/false));
+  ASSIGN_OR_RETURN(Step step, BuildStep(workload, mesh, {given}));
   const proto::Plan job = DescribeJob(workload, mesh.cluster());
   ASSIGN_OR_RETURN(Request request, Request::Check(given, step.module, step.chain, step.facts.batch,
                                                    step.splittable, mesh));

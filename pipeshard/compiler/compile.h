@@ -2,6 +2,7 @@
 // device and loads no weights, so the mesh may be far larger than this machine.
 #pragma once
 
+#include <array>
 #include <map>
 #include <optional>
 #include <string>
@@ -54,7 +55,22 @@ struct Lamb {
   double beta2 = 0.999;
   double epsilon = 1e-8;
 };
-using Optimizer = std::variant<Sgd, AdamW, Lamb>;
+// torch.optim.Muon, which orthogonalizes each matrix's momentum.
+struct Muon {
+  double lr = 1e-3;
+  double weight_decay = 0;
+  double momentum = 0.95;
+  bool nesterov = true;
+  // Whether updates have the size of AdamW's, as with PyTorch's "match_rms_adamw".
+  bool matches_adamw = true;
+  std::array<double, 3> coefficients = {3.4445, -4.7750, 2.0315};
+  int steps = 5;
+  double epsilon = 1e-7;
+  // For all but the hidden matrices, with the rate and the decay above. Embeddings and the last
+  // product's matrix are not hidden. Without it, every weight takes Muon and must be a matrix.
+  std::optional<AdamW> others = AdamW{};
+};
+using Optimizer = std::variant<Sgd, AdamW, Lamb, Muon>;
 
 // Weights with an optimizer of their own: those whose name contains a match of an RE2 pattern.
 struct ParameterGroup {

@@ -14,11 +14,6 @@ absl::Status OtherState(const std::string& name) {
       "' is new, gone or changed");
 }
 
-bool Changes(const proto::State& state) {
-  return state.kind() == proto::State::TRAINED_WEIGHT || state.kind() == proto::State::OPTIMIZER ||
-         state.kind() == proto::State::SCALING;
-}
-
 }  // namespace
 
 absl::Status PlaceState(const proto::Plan& first, bool trains, ModuleTables& step) {
@@ -35,14 +30,15 @@ absl::Status PlaceState(const proto::Plan& first, bool trains, ModuleTables& ste
     const std::string name(is_sum ? absl::StripSuffix(state.name(), kGradientSoFar) : state.name());
     const auto known = placed.find(name);
     if (known == placed.end() || TypeOf(*known->second) != TypeOf(state) ||
-        (trains && !is_sum && known->second->kind() != state.kind())) {
+        (trains && !is_sum && known->second->kind() != state.kind()) ||
+        (state.is_updated() && !known->second->is_updated())) {
       return OtherState(name);
     }
     *state.mutable_locations() = known->second->locations();
     unmatched.erase(name);
   }
   for (const auto& [name, state] : unmatched) {
-    if (trains && Changes(*state)) return OtherState(name);
+    if (trains && ChangesInSteps(*state)) return OtherState(name);
   }
   for (const proto::Mesh& mesh : first.meshes()) {
     const std::vector<int64_t> sizes = StateBufferSizes(mesh);

@@ -108,7 +108,8 @@ class Source final : public PlanSource {
     if (form.variant && form.variant->trains && !trains) {
       return InvalidArgument("the plan cannot train: it was compiled for inference");
     }
-    ASSIGN_OR_RETURN(Step step, BuildStep(workload, first_.mesh, form.accumulates));
+    ASSIGN_OR_RETURN(Step step,
+                     BuildStep(workload, first_.mesh, {first_.given, form.accumulates, &first}));
     RETURN_IF_ERROR(PlaceState(first, trains, step.module.tables()));
     const std::optional<std::vector<int>> cuts = CutsThatKeepState(step.module, step.chain, first);
     if (!cuts) return InvalidArgument("for this shape, no stages suit the weights where they lie");
@@ -151,10 +152,13 @@ class Source final : public PlanSource {
   // the recomputation are chosen again.
   absl::StatusOr<proto::Plan> LowerStep(const Step& step, bool trains, const std::vector<int>& cuts,
                                         double growth) const {
-    const Parallelism given = {.sharding = first_.given.sharding,
-                               .recompute = trains ? first_.given.recompute : Recompute::kNone,
-                               .column_sharding = first_.given.column_sharding};
-    const Request request = {given, step.facts.batch, step.splittable, first_.chosen.stages, cuts};
+    const std::string& join = step.module.tables().join;
+    const Parallelism given = {
+        .sharding = first_.given.sharding,
+        .recompute = trains ? RecomputationFor(first_.given, !join.empty()) : Recompute::kNone,
+        .column_sharding = first_.given.column_sharding};
+    const Request request = {given, step.facts.batch,     step.splittable,
+                             join,  first_.chosen.stages, cuts};
     ASSIGN_OR_RETURN(OptionFinder finder, OptionFinder::Create(step.module, step.chain, given));
     finder.SetHomes(HomesOfLinks(step.chain, cuts, first_.chosen));
     ShardingSearch search(step.module, step.chain, finder, step.facts);

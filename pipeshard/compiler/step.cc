@@ -6,6 +6,7 @@
 #include "pipeshard/base/file.h"
 #include "pipeshard/compiler/ir/rewriter.h"
 #include "pipeshard/compiler/lowering/mesh_code.h"
+#include "pipeshard/compiler/passes/frozen_weights.h"
 #include "pipeshard/compiler/passes/inference.h"
 #include "pipeshard/compiler/passes/loss.h"
 #include "pipeshard/compiler/passes/optimizer.h"
@@ -79,6 +80,11 @@ void AddConstants(const Sgd& optimizer, int group, proto::Plan& job) {
   AddConstant(ForGroup("momentum", group), optimizer.momentum, job);
 }
 
+void AddConstants(const Muon& optimizer, int group, proto::Plan& job) {
+  AddConstant(ForGroup("momentum", group), optimizer.momentum, job);
+  if (optimizer.others) AddConstants(*optimizer.others, group, job);
+}
+
 StepFacts FactsOfStep(const Module& step, int64_t batch) {
   double weights = 0;
   double moments = 0;
@@ -89,6 +95,16 @@ StepFacts FactsOfStep(const Module& step, int64_t batch) {
     if (kind == proto::State::OPTIMIZER || kind == proto::State::GRADIENT_SUM) moments += bytes;
   }
   return {batch, static_cast<int>(moments / std::max(weights, 1.0))};
+}
+
+// With one microbatch, the ops after a join can be split over devices as all others are.
+absl::Status CheckCanJoin(const std::string& join, const Parallelism& given) {
+  if (join.empty()) return absl::OkStatus();
+  if (given.microbatches == 1) return InvalidArgument(join);
+  const Schedule schedule = given.schedule.value_or(Schedule::kGPipe);
+  if (schedule == Schedule::kGPipe || schedule == Schedule::kInterleaved) return absl::OkStatus();
+  return InvalidArgument(join, "; so all forward passes must come first, which needs the schedule ",
+                         "gpipe or interleaved");
 }
 
 absl::StatusOr<Module> BuildWholeStep(const Workload& workload, const VirtualMesh& mesh,
@@ -108,15 +124,17 @@ Graph& ModelOf(Workload& workload) {
 }
 
 absl::StatusOr<Step> BuildStep(const Workload& workload, const VirtualMesh& mesh,
-                               bool accumulates) {
-  ASSIGN_OR_RETURN(const Module whole, BuildWholeStep(workload, mesh, accumulates));
+                               const StepOptions& options) {
+  ASSIGN_OR_RETURN(const Module whole, BuildWholeStep(workload, mesh, options.accumulates));
   ASSIGN_OR_RETURN(const int64_t batch, BatchOf(whole));
   RETURN_IF_ERROR(CheckMightFit(whole, mesh.cluster()));
   const bool trains = std::holds_alternative<Training>(workload);
   const absl::StatusOr<Module> split = SplitBatch(whole, batch);
   Step step = {.splittable = split.ok() ? CheckOutputsHaveRows(*split, batch) : split.status()};
-  step.module = SetPrecision(step.splittable.ok() ? *split : KeepBatchWhole(whole),
+  if (step.splittable.ok()) step.splittable = CheckCanJoin(split->tables().join, options.given);
+  step.module = SetPrecision(step.splittable.ok() ? *split : KeepBatchWhole(whole, batch),
                              std::visit([](const auto& kind) { return kind.precision; }, workload));
+  step.module = KeepFrozenWeightsNarrow(std::move(step.module), options.first);
   step.chain = ChainOf(step.module);
   if (step.chain.size() == 0) {
     return InvalidArgument(trains ? "the loss does not depend" : "no output depends",

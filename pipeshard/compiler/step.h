@@ -22,8 +22,14 @@ struct Step {
   bool needs_whole_batches = false;
 };
 
-// `accumulates` is as in BatchForm.
-absl::StatusOr<Step> BuildStep(const Workload& workload, const VirtualMesh& mesh, bool accumulates);
+struct StepOptions {
+  const Parallelism& given;
+  bool accumulates = false;            // As in BatchForm.
+  const proto::Plan* first = nullptr;  // The plan that has placed the state, if there is one.
+};
+
+absl::StatusOr<Step> BuildStep(const Workload& workload, const VirtualMesh& mesh,
+                               const StepOptions& options);
 
 // The fields that all plans of the job share.
 proto::Plan DescribeJob(const Workload& workload, const Cluster& cluster);

@@ -94,7 +94,12 @@ int Job::non_finite_steps() const { return running_->position().non_finite_steps
 const std::vector<std::string>& Job::notes() const { return running_->notes(); }
 
 absl::StatusOr<std::string> Job::SaveCheckpoint(const std::string& attachment) {
-  return running_->SaveCheckpoint(attachment);
+  RETURN_IF_ERROR(running_->SaveCheckpoint(attachment, /*may_go_on=*/false));
+  return checkpoint()->path;
+}
+
+absl::Status Job::StartCheckpoint(const std::string& attachment) {
+  return running_->SaveCheckpoint(attachment, /*may_go_on=*/true);
 }
 
 const std::string& Job::attachment() const { return running_->position().attachment; }

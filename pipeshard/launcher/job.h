@@ -112,6 +112,9 @@ struct LaunchOptions {
   // First values that take precedence over all others. A restart reads again what no checkpoint
   // has.
   SuppliedState supplied = {};
+  // For a run that goes on from given state: the steps before its first, so that dropout draws as
+  // it would have without the break.
+  int64_t earlier_steps = 0;
 };
 
 // Numbers of one group's optimizer. One that is left out stays as it is.
@@ -252,9 +255,13 @@ class Job {
   // Writes a checkpoint, and returns its path. A failure to write leaves the job running, and the
   // earlier checkpoints whole. The attachment is stored with it, and has at most 128 MiB.
   absl::StatusOr<std::string> SaveCheckpoint(const std::string& attachment = "");
+  // The same, but it returns once the workers have a snapshot, which they write while steps go on.
+  // A later failure to write is a warning. The next save and the job's end wait for it. A small
+  // checkpoint, or one whose snapshot does not fit in memory, is written at once.
+  absl::Status StartCheckpoint(const std::string& attachment = "");
   // That of the checkpoint that it has gone on from.
   const std::string& attachment() const;
-  // The newest one that it has written or gone on from.
+  // The newest one that it has gone on from, or knows to be written whole.
   std::optional<SavedCheckpoint> checkpoint() const;
   // Whether that one is of its present step.
   bool IsSaved() const;

@@ -74,7 +74,7 @@ absl::StatusOr<JobSettings> JobSettings::Create(const LaunchOptions& options) {
     RETURN_IF_ERROR(CheckAmount(name + 1, *value));
     given[name] = *value;
   }
-  return JobSettings(std::move(given), options.rate_schedule);
+  return JobSettings(std::move(given), options);
 }
 
 absl::Status JobSettings::SetNumbers(const proto::Plan& plan, int group,
@@ -101,9 +101,14 @@ absl::Status JobSettings::SetNumbers(const proto::Plan& plan, int group,
   return absl::OkStatus();
 }
 
+void JobSettings::NoteFirstStep(int64_t steps, int64_t saved) {
+  first_steps_.erase(first_steps_.begin(), first_steps_.lower_bound(saved));
+  first_steps_[steps] = numbers_;
+}
+
 void JobSettings::Rewind(int64_t steps, Settings stored) {
-  const bool is_known = first_step_ && first_step_->first == steps;
-  numbers_ = is_known ? first_step_->second : std::move(stored);
+  first_steps_.erase(first_steps_.upper_bound(steps), first_steps_.end());
+  numbers_ = first_steps_.contains(steps) ? first_steps_[steps] : std::move(stored);
 }
 
 Settings JobSettings::Complete(const proto::Plan& plan) const {
@@ -125,7 +130,7 @@ InputValues JobSettings::ForStep(const proto::Plan& plan, const BatchOfStep& bat
   constexpr uint32_t kSeedStride = 0x9E3779B9;
   settings[kSeedSetting] = static_cast<uint32_t>(settings[kSeedSetting]) +
                            kSeedStride * static_cast<uint32_t>(batch.index);
-  settings[kStepSetting] = static_cast<double>(batch.step);
+  settings[kStepSetting] = static_cast<double>(earlier_steps_ + batch.step);
   settings[kTrainingSetting] = 1;
   settings[kFollowsBatchSetting] = batch.index > 0 ? 1 : 0;
   settings[kBatchWeightSetting] = WeightOfBatch(plan);
@@ -134,7 +139,7 @@ InputValues JobSettings::ForStep(const proto::Plan& plan, const BatchOfStep& bat
 
 InputValues JobSettings::WithoutTraining(const proto::Plan& plan, int64_t steps) const {
   Settings settings = Complete(plan);
-  settings[kStepSetting] = static_cast<double>(steps);
+  settings[kStepSetting] = static_cast<double>(earlier_steps_ + steps);
   settings[kTrainingSetting] = 0;
   return SettingValues(plan, settings);
 }

@@ -21,8 +21,8 @@ class JobSettings {
   // All that were set so, for a checkpoint.
   const Settings& numbers() const { return numbers_; }
   // For the first step from a checkpoint, or from the start, after `steps` others. Its numbers may
-  // have been set since the checkpoint was written.
-  void NoteFirstStep(int64_t steps) { first_step_ = {steps, numbers_}; }
+  // have been set since the checkpoint was written. No restart leads to before `saved` steps.
+  void NoteFirstStep(int64_t steps, int64_t saved);
   // Goes back to the numbers that the step after `steps` had. `stored` are the checkpoint's.
   void Rewind(int64_t steps, Settings stored);
 
@@ -32,15 +32,18 @@ class JobSettings {
   InputValues WithoutTraining(const proto::Plan& plan, int64_t steps) const;
 
  private:
-  JobSettings(Settings given, RateSchedule schedule)
-      : given_(std::move(given)), schedule_(schedule) {}
+  JobSettings(Settings given, const LaunchOptions& options)
+      : given_(std::move(given)),
+        schedule_(options.rate_schedule),
+        earlier_steps_(options.earlier_steps) {}
 
   Settings Complete(const proto::Plan& plan) const;
 
   Settings given_;  // At the launch.
   RateSchedule schedule_;
+  int64_t earlier_steps_;
   Settings numbers_;
-  std::optional<std::pair<int64_t, Settings>> first_step_;
+  std::map<int64_t, Settings> first_steps_;
 };
 
 // What a batch of the plan counts for in a mean over batches, if its labels are not counted.

@@ -60,6 +60,7 @@ RunningJob::RunningJob(std::shared_ptr<Attempts> attempts, ProgramCache programs
       checkpointer_(std::move(checkpointer)) {}
 
 RunningJob::~RunningJob() {
+  EndBackgroundSave(/*waits=*/true).IgnoreError();
   EndWorkers();
   if (!trace_is_saved_) SaveTrace().IgnoreError();
 }
@@ -129,7 +130,7 @@ absl::Status RunningJob::CheckIdle() const {
       "a step is still open; call Wait for each Submit first, or under Train use pauses_after");
 }
 
-absl::StatusOr<std::string> RunningJob::SaveCheckpoint(const std::string& attachment) {
+absl::Status RunningJob::SaveCheckpoint(const std::string& attachment, bool may_go_on) {
   RETURN_IF_ERROR(CheckIdle());
   if (!checkpointer_) return InvalidArgument("the job was launched without a checkpoint folder");
   constexpr int64_t kMostAttachedBytes = int64_t{128} << 20;
@@ -137,10 +138,32 @@ absl::StatusOr<std::string> RunningJob::SaveCheckpoint(const std::string& attach
     return InvalidArgument("a checkpoint's attachment may take 128 MiB, and this one takes more");
   }
   const JobPosition position = {position_.steps, position_.non_finite_steps, attachment};
-  absl::StatusOr<std::string> path =
-      checkpointer_->Save(*group_, state_, position, attempts_->settings().numbers());
-  if (path.ok()) attempts_->checkpoint() = {position_.steps, *path};
-  return absl::IsDataLoss(path.status()) ? path : FailUnlessOk(path);
+  RETURN_IF_ERROR(EndBackgroundSave(/*waits=*/true));
+  absl::Status status = checkpointer_->StartSave(*group_, state_, position,
+                                                 attempts_->settings().numbers(), may_go_on);
+  if (const std::string warning = checkpointer_->TakeWarning(); !warning.empty())
+    attempts_->Tell(Notice::kWarning, warning);
+  if (status.ok() && !checkpointer_->IsWriting()) status = EndSave();
+  if (status.ok() || absl::IsDataLoss(status)) return status;
+  Fail(status);
+  return failure_;
+}
+
+absl::Status RunningJob::EndSave(bool abandons) {
+  ASSIGN_OR_RETURN(attempts_->checkpoint(), checkpointer_->EndSave(abandons));
+  return absl::OkStatus();
+}
+
+absl::Status RunningJob::EndBackgroundSave(bool waits) {
+  const std::optional<int64_t> step = checkpointer_ ? checkpointer_->open_step() : std::nullopt;
+  if (!step || (!waits && checkpointer_->IsWriting())) return failure_;
+  if (const absl::Status status = EndSave(); absl::IsDataLoss(status)) {
+    attempts_->Tell(Notice::kWarning, absl::StrCat("the checkpoint of step ", *step,
+                                                   " was not saved: ", status.message()));
+  } else if (!status.ok()) {
+    Fail(status);
+  }
+  return failure_;
 }
 
 absl::Status RunningJob::SaveTrace() {
@@ -171,6 +194,8 @@ absl::Status RunningJob::Download(const std::vector<std::string>& names, const S
 absl::Status RunningJob::Overwrite(const SuppliedState& state) {
   RETURN_IF_ERROR(CheckIdle());
   ASSIGN_OR_RETURN(const std::set<int> states, FindStates(plan_, state.names));
+  RETURN_IF_ERROR(EndBackgroundSave(/*waits=*/true));
+  if (checkpointer_) checkpointer_->NoteWritten(states);
   if (const absl::Status status = state_.Overwrite(*group_, states, state.read); !status.ok()) {
     Fail(status);
   }
@@ -206,6 +231,7 @@ void RunningJob::EndFirstPending() {
 
 // The steps that are open have gone some way, which only their workers know.
 void RunningJob::EndWorkers() {
+  if (checkpointer_ && checkpointer_->open_step()) EndSave(/*abandons=*/true).IgnoreError();
   const bool has_open_steps = !pending_.empty();
   while (!pending_.empty()) EndFirstPending();
   if (trace_ && has_open_steps) trace_error_.Update(group_->CollectLatestStep(*trace_));

@@ -36,7 +36,7 @@ class RunningJob {
   // Ends this attempt. If there can be no next one, that is the job's last failure.
   absl::StatusOr<std::shared_ptr<RunningJob>> CreateNext(const Recompiler& recompile);
   absl::Status CheckIdle() const;
-  absl::StatusOr<std::string> SaveCheckpoint(const std::string& attachment);
+  absl::Status SaveCheckpoint(const std::string& attachment, bool may_go_on);
   absl::Status SaveTrace();
   absl::Status Download(const std::vector<std::string>& names, const StateSink& sink);
   absl::Status Overwrite(const SuppliedState& state);
@@ -80,6 +80,9 @@ class RunningJob {
 
   absl::Status StartWorkers();
   absl::Status CreateState();
+  absl::Status EndSave(bool abandons = false);
+  // Ends a save in the background, if there is one. Without `waits`, only if it is over.
+  absl::Status EndBackgroundSave(bool waits);
   void EndFirstPending();
   void EndWorkers();
   void Fail(const absl::Status& status);

@@ -100,6 +100,7 @@ absl::Status RunningJob::AwaitAllRuns() {
 absl::Status RunningJob::MakeRoomFor(const Programs& programs) {
   if (programs_.HasRoomFor(programs)) return absl::OkStatus();
   RETURN_IF_ERROR(AwaitAllRuns());
+  RETURN_IF_ERROR(EndBackgroundSave(/*waits=*/true));  // Workers give up their snapshots.
   ASSIGN_OR_RETURN(const std::string refusal,
                    FailUnlessOk(programs_.MakeRoomFor(programs, *group_)));
   return refusal.empty() ? absl::OkStatus() : InvalidArgument("the batch is too large: ", refusal);
@@ -118,6 +119,7 @@ absl::Status RunningJob::Load(const Programs& programs) {
 absl::Status RunningJob::Submit(absl::Span<const Batch> batches) {
   RETURN_IF_ERROR(CheckCan(kTrainProgram));
   if (batches.empty()) return InvalidArgument("a step needs a batch");
+  RETURN_IF_ERROR(EndBackgroundSave(/*waits=*/false));
   if (pending_.empty()) step_clock_.Restart();
   const int64_t step = NextStep();
   std::vector<std::pair<SharedPrograms, InputValues>> parts;
@@ -141,7 +143,9 @@ absl::Status RunningJob::Submit(absl::Span<const Batch> batches) {
   }
   for (const auto& [programs, values] : parts) RETURN_IF_ERROR(MakeRoomFor(*programs));
   const std::optional<SavedCheckpoint>& newest = attempts_->checkpoint();
-  if (step - 1 == (newest ? newest->step : 0)) attempts_->settings().NoteFirstStep(step - 1);
+  const int64_t saved = newest ? newest->step : 0;
+  if (step - 1 == saved || (checkpointer_ && checkpointer_->open_step() == step - 1))
+    attempts_->settings().NoteFirstStep(step - 1, saved);
   pending_.push_back({.lr = attempts_->settings().RateOf(plan_, step)});
   for (const auto& [programs, values] : parts) {
     RETURN_IF_ERROR(Load(*programs));
@@ -159,7 +163,9 @@ absl::Status RunningJob::Submit(absl::Span<const Batch> batches) {
 absl::StatusOr<StepResult> RunningJob::Wait() {
   RETURN_IF_ERROR(CheckPending(kTrainProgram));
   RETURN_IF_ERROR(AwaitRuns(pending_.front()));
-  return FailUnlessOk(EndStep());
+  ASSIGN_OR_RETURN(StepResult result, FailUnlessOk(EndStep()));
+  EndBackgroundSave(/*waits=*/false).IgnoreError();  // The next call tells of it.
+  return result;
 }
 
 absl::StatusOr<StepResult> RunningJob::EndStep() {

@@ -107,7 +107,7 @@ void Trainer::EndStep(StepResult result, std::vector<NamedTensors> batches, int6
   if (job_.non_finite_steps() > 0) {
     extra_save_step_ = result.step + 1;
   } else {
-    SaveOrWarn();
+    SaveOrWarn(/*may_go_on=*/true);
   }
 }
 
@@ -123,18 +123,19 @@ bool Trainer::IsTimedSaveDue() const {
          since_save_.seconds() >= std::max(checkpoints_.every_seconds, 20 * save_seconds_);
 }
 
-absl::Status Trainer::SaveUnlessRuined() {
+absl::Status Trainer::SaveUnlessRuined(bool may_go_on) {
   if (!CanSave() || job_.IsSaved()) return absl::OkStatus();
   if (absl::IsAborted(divergence_.CheckWeights(job_, /*is_strict=*/true))) {
     return absl::AbortedError("its loss has exploded, so it must not replace what is saved");
   }
-  return HasFolder() ? job_.SaveCheckpoint().status() : loop_.save_progress();
+  if (!HasFolder()) return loop_.save_progress();
+  return may_go_on ? job_.StartCheckpoint() : job_.SaveCheckpoint().status();
 }
 
 // A failure of the job itself is told by whatever uses it next.
-void Trainer::SaveOrWarn() {
+void Trainer::SaveOrWarn(bool may_go_on) {
   const Stopwatch saving;
-  const absl::Status saved = SaveUnlessRuined();
+  const absl::Status saved = SaveUnlessRuined(may_go_on);
   save_seconds_ = saving.seconds();
   since_save_.Restart();
   if (saved.ok() || !job_.failure().ok()) return;
@@ -144,7 +145,7 @@ void Trainer::SaveOrWarn() {
 }
 
 absl::Status Trainer::Restart(const absl::Status& cause) {
-  if (job_.failure().ok()) SaveOrWarn();
+  if (job_.failure().ok()) SaveOrWarn(/*may_go_on=*/false);
   if (loop_.before_restart) loop_.before_restart();
   const std::string summary = job_.plan().Summary();
   RETURN_IF_ERROR(job_.Restart(job_.failure().ok() ? cause : job_.failure()));
@@ -160,7 +161,7 @@ absl::Status Trainer::Restart(const absl::Status& cause) {
 // A run that has diverged gets no checkpoint, so that it resumes from its last good one.
 absl::Status Trainer::Stop(const absl::Status& cause) {
   const bool saves = HasFolder() && !absl::IsAborted(cause) && job_.failure().ok();
-  const absl::Status saved = saves ? SaveUnlessRuined() : absl::OkStatus();
+  const absl::Status saved = saves ? SaveUnlessRuined(/*may_go_on=*/false) : absl::OkStatus();
   absl::Status told = job_.CanRecover() ? attempts_.WithLimit(cause) : cause;
   if (saved.ok()) return told;
   return WithLine(told, "step ", job_.steps(), " was not saved: ", saved.message());

@@ -29,8 +29,8 @@ class Trainer {
   bool CanSave() const { return HasFolder() || loop_.save_progress; }
   bool SavesAfter(int64_t step) const;
   bool IsTimedSaveDue() const;
-  absl::Status SaveUnlessRuined();
-  void SaveOrWarn();
+  absl::Status SaveUnlessRuined(bool may_go_on);
+  void SaveOrWarn(bool may_go_on);
 
   Job& job_;
   const TrainingLoop& loop_;

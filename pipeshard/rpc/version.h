@@ -6,7 +6,7 @@
 namespace pipeshard {
 
 // It rises when a call of proto/worker.proto changes its meaning.
-inline constexpr int kProtocol = 2;
+inline constexpr int kProtocol = 3;
 
 // The metadata that names a call's series.
 inline constexpr const char* kSeriesKey = "pipeshard-series-bin";

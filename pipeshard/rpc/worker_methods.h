@@ -66,6 +66,8 @@ inline constexpr Method<proto::RunProgramRequest, proto::RunProgramResponse> kRu
     "RunProgram"};
 inline constexpr Method<proto::StatePieces, proto::Done> kWriteState{"WriteState"};
 inline constexpr Method<proto::StatePieces, proto::StatePieces> kReadState{"ReadState"};
+inline constexpr Method<proto::SaveTilesRequest, proto::SaveTilesResponse> kTakeSnapshot{
+    "TakeSnapshot"};
 inline constexpr Method<proto::SaveTilesRequest, proto::SaveTilesResponse> kSaveTiles{"SaveTiles"};
 inline constexpr Method<proto::RestoreStateRequest, proto::RestoreStateResponse> kRestoreState{
     "RestoreState"};

@@ -66,23 +66,30 @@ absl::Status Restore(Executor& executor, int host, const proto::RestoreStateRequ
 
 }  // namespace
 
-absl::Status SaveHostTiles(Executor& executor, const proto::SaveTilesRequest& request,
-                           OnPiece on_piece, proto::SaveTilesResponse& response) {
-  std::vector<TileId> tiles;
+absl::StatusOr<std::vector<TileEntry>> EntriesOfTiles(const Executor& executor,
+                                                      const proto::SaveTilesRequest& request) {
   std::vector<TileEntry> entries;
   for (const proto::SaveTilesRequest::Tile& tile : request.tiles()) {
-    tiles.push_back({.state = tile.state(), .position = tile.position()});
-    RETURN_IF_ERROR(executor.CheckStateRange(tiles.back(), 0, 0));
+    RETURN_IF_ERROR(
+        executor.CheckStateRange({.state = tile.state(), .position = tile.position()}, 0, 0));
     const proto::State& state = executor.plan().state(tile.state());
     const proto::Location& at = state.locations(0);
     const MeshPlace place = PlaceIn(executor.plan().meshes(at.mesh()), tile.position());
     entries.emplace_back(state.name(), TypeOf(state), RangesOf(at, place));
   }
+  return entries;
+}
+
+absl::Status SaveHostTiles(const Executor& executor, const proto::SaveTilesRequest& request,
+                           TileReader read_tile, OnPiece on_piece,
+                           proto::SaveTilesResponse& response) {
+  ASSIGN_OR_RETURN(const std::vector<TileEntry> entries, EntriesOfTiles(executor, request));
   const auto read = [&](int index, Interval elements) -> absl::StatusOr<Tensor> {
     RETURN_IF_ERROR(on_piece());
+    const proto::SaveTilesRequest::Tile& tile = request.tiles(index);
     Tensor piece(TensorType{entries[index].type.dtype, {elements.size()}});
-    RETURN_IF_ERROR(
-        executor.ReadState(tiles[index], elements.begin * SizeOf(piece.dtype()), piece.bytes()));
+    RETURN_IF_ERROR(read_tile({.state = tile.state(), .position = tile.position()},
+                              elements.begin * SizeOf(piece.dtype()), piece.bytes()));
     return piece;
   };
   const auto checksums = WriteTileFile(request.path(), entries, read);
@@ -91,7 +98,7 @@ absl::Status SaveHostTiles(Executor& executor, const proto::SaveTilesRequest& re
   } else {
     response.set_failure(std::string(checksums.status().message()));
   }
-  return executor.error();
+  return request.reads_snapshot() ? absl::OkStatus() : executor.error();
 }
 
 absl::Status RestoreHostTiles(Executor& executor, int host,

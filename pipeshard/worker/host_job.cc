@@ -118,6 +118,7 @@ absl::Status HostJob::ResizeWorkspace(const proto::ResizeWorkspaceRequest& reque
                                       proto::ResizeWorkspaceResponse& response) {
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(CheckIdle());
+  snapshot_.Release();  // Programs have the first claim to memory.
   absl::Status status = executor_->ResizeWorkspace(request.bytes());
   if (!absl::IsResourceExhausted(status)) return status;
   response.set_refusal(std::string(status.message()));
@@ -253,9 +254,21 @@ absl::Status HostJob::WriteState(const proto::StatePieces& request) {
   return absl::OkStatus();
 }
 
-absl::Status HostJob::ReadState(const proto::StatePieces& request, proto::StatePieces& response) {
+absl::Status HostJob::WithTiles(bool reads_snapshot,
+                                absl::FunctionRef<absl::Status(TileReader)> use) {
+  if (reads_snapshot) return use(std::bind_front(&Snapshot::Read, &snapshot_));
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(CheckIdle());
+  return use(std::bind_front(&Executor::ReadState, executor_.get()));
+}
+
+absl::Status HostJob::ReadState(const proto::StatePieces& request, proto::StatePieces& response) {
+  return WithTiles(request.reads_snapshot(),
+                   [&](TileReader read) { return ReadPieces(request, read, response); });
+}
+
+absl::Status HostJob::ReadPieces(const proto::StatePieces& request, TileReader read,
+                                 proto::StatePieces& response) const {
   int64_t total = 0;
   for (const auto& piece : request.pieces()) {
     if (piece.positions_size() != 1) return InvalidArgument("a piece is read from one device");
@@ -270,18 +283,28 @@ absl::Status HostJob::ReadState(const proto::StatePieces& request, proto::StateP
   for (auto& piece : *response.mutable_pieces()) {
     std::string& data = *piece.mutable_data();
     data.resize(piece.bytes());
-    RETURN_IF_ERROR(executor_->ReadState(TileOf(piece, piece.positions(0)), piece.offset(),
-                                         AsWritableBytes(data)));
+    RETURN_IF_ERROR(read(TileOf(piece, piece.positions(0)), piece.offset(), AsWritableBytes(data)));
   }
+  return absl::OkStatus();
+}
+
+absl::Status HostJob::TakeSnapshot(const proto::SaveTilesRequest& request, IsCancelled is_cancelled,
+                                   proto::SaveTilesResponse& response) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(CheckIdle());
+  const auto on_piece = [&] { return CountPiece(is_cancelled); };
+  absl::Status status = snapshot_.Take(*executor_, request, on_piece);
+  if (!absl::IsResourceExhausted(status)) return status;
+  response.set_failure(std::string(status.message()));
   return absl::OkStatus();
 }
 
 absl::Status HostJob::SaveTiles(const proto::SaveTilesRequest& request, IsCancelled is_cancelled,
                                 proto::SaveTilesResponse& response) {
-  const std::lock_guard lock(mutex_);
-  RETURN_IF_ERROR(CheckIdle());
   const auto on_piece = [&] { return CountPiece(is_cancelled); };
-  return SaveHostTiles(*executor_, request, on_piece, response);
+  return WithTiles(request.reads_snapshot(), [&](TileReader read) {
+    return SaveHostTiles(*executor_, request, read, on_piece, response);
+  });
 }
 
 absl::Status HostJob::RestoreState(const proto::RestoreStateRequest& request,

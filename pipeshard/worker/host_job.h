@@ -15,6 +15,7 @@
 #include "pipeshard/runtime/transport/network.h"
 #include "pipeshard/worker/host_communicator.h"
 #include "pipeshard/worker/peer_watch.h"
+#include "pipeshard/worker/snapshot.h"
 
 namespace pipeshard {
 
@@ -47,6 +48,8 @@ class HostJob {
   // A request with a bad piece changes nothing.
   absl::Status WriteState(const proto::StatePieces& request);
   absl::Status ReadState(const proto::StatePieces& request, proto::StatePieces& response);
+  absl::Status TakeSnapshot(const proto::SaveTilesRequest& request, IsCancelled is_cancelled,
+                            proto::SaveTilesResponse& response);
   absl::Status SaveTiles(const proto::SaveTilesRequest& request, IsCancelled is_cancelled,
                          proto::SaveTilesResponse& response);
   absl::Status RestoreState(const proto::RestoreStateRequest& request, IsCancelled is_cancelled,
@@ -83,6 +86,10 @@ class HostJob {
   absl::Status CheckIdle() const;
   absl::Status ReadYields(const proto::RunProgramRequest& request,
                           proto::RunProgramResponse& response) const;
+  // A snapshot is read at any time, and the devices only in turn and while they are idle.
+  absl::Status WithTiles(bool reads_snapshot, absl::FunctionRef<absl::Status(TileReader)> use);
+  absl::Status ReadPieces(const proto::StatePieces& request, TileReader read,
+                          proto::StatePieces& response) const;
   absl::Status CountPiece(IsCancelled is_cancelled);
   // Begins a wait on other hosts. The result detects one that is out of reach, and a cancellation.
   std::function<absl::Status()> BeginWait(IsCancelled is_cancelled);
@@ -100,6 +107,7 @@ class HostJob {
   std::unique_ptr<Backend> cpus_;     // A job's communicators use it on every host.
   std::unique_ptr<Backend> gpus_;     // Null on a host of CPUs.
   std::unique_ptr<Executor> executor_;
+  Snapshot snapshot_;
   bool is_spare_ = false;
   std::atomic<int64_t> collective_progress_ = 0;
   std::atomic<int64_t> checkpoint_pieces_ = 0;

@@ -139,6 +139,14 @@ class Service final : public proto::Worker::WithGenericMethod_Deliver<proto::Wor
     });
   }
 
+  grpc::Status TakeSnapshot(ServerContext* context, const proto::SaveTilesRequest* request,
+                            proto::SaveTilesResponse* response) override {
+    const auto is_cancelled = [&] { return context->IsCancelled(); };
+    return ServeJob(*context, kTakeSnapshot, [&](HostJob& job) {
+      return job.TakeSnapshot(*request, is_cancelled, *response);
+    });
+  }
+
   grpc::Status SaveTiles(ServerContext* context, const proto::SaveTilesRequest* request,
                          proto::SaveTilesResponse* response) override {
     const auto is_cancelled = [&] { return context->IsCancelled(); };

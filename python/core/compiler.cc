@@ -6,6 +6,7 @@
 #include "pipeshard/compiler/import/torch/program.h"
 #include "pipeshard/launcher/providers/gpus.h"
 #include "pipeshard/plan/query/plan_access.h"
+#include "pipeshard/plan/query/queries.h"
 #include "python/core/bindings.h"
 
 namespace pipeshard::python {
@@ -98,9 +99,14 @@ void BindGroups(nb::module_& module) {
       .def(nb::init<double, double, double, double, double, bool, bool, bool>(), "lr"_a,
            "weight_decay"_a, "beta1"_a, "beta2"_a, "epsilon"_a, "decoupled"_a, "amsgrad"_a,
            "maximize"_a);
+  nb::class_<Muon>(module, "Muon")
+      .def(nb::init<double, double, double, bool, bool, std::array<double, 3>, int, double,
+                    std::optional<AdamW>>(),
+           "lr"_a, "weight_decay"_a, "momentum"_a, "nesterov"_a, "matches_adamw"_a,
+           "coefficients"_a, "steps"_a, "epsilon"_a, "others"_a = nb::none());
 }
 
-using GivenGroup = std::tuple<std::variant<Sgd, AdamW>, std::vector<std::string>, int64_t>;
+using GivenGroup = std::tuple<std::variant<Sgd, AdamW, Muon>, std::vector<std::string>, int64_t>;
 
 Training TrainingOf(const Graph& model, const std::vector<GivenGroup>& groups, double clip_norm,
                     const cli::CompileFlags& flags) {
@@ -138,15 +144,22 @@ Plan CompileGraph(const Graph& model, const std::vector<GivenGroup>& groups, dou
                               : Compile(TrainingOf(model, groups, clip_norm, flags), mesh, layout));
 }
 
-// The shapes of the weights that train, and of the optimizer's state.
+// The shapes of the weights and buffers that steps change, and of the optimizer's state.
 std::map<std::string, Shape> ChangingState(const Plan& plan) {
   std::map<std::string, Shape> shapes;
   for (const proto::State& state : PlanAccess::Message(plan).state()) {
-    if (state.kind() != proto::State::TRAINED_WEIGHT && state.kind() != proto::State::OPTIMIZER)
-      continue;
+    if (!ChangesInSteps(state) || state.kind() == proto::State::SCALING) continue;
     shapes[state.name()].assign(state.shape().begin(), state.shape().end());
   }
   return shapes;
+}
+
+std::vector<std::string> NarrowState(const Plan& plan) {
+  std::vector<std::string> names;
+  for (const proto::State& state : PlanAccess::Message(plan).state()) {
+    if (state.type() == proto::BFLOAT16) names.push_back(state.name());
+  }
+  return names;
 }
 
 std::vector<std::string> UnusedState(const Plan& plan) {
@@ -171,6 +184,7 @@ void BindCompiler(nb::module_& module) {
           "save", [](const Plan& plan, const std::string& path) { Check(plan.Save(path)); },
           WithoutGil())
       .def("changing_state", ChangingState)
+      .def("narrow_state", NarrowState)
       .def("unused_state", UnusedState);
   module.def("compile", CompileGraph, "model"_a, "groups"_a, "clip_norm"_a, "flags"_a,
              "local_program"_a.none(), WithoutGil());

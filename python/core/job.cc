@@ -70,8 +70,9 @@ class JobHolder {
   bool is_local() const { return std::holds_alternative<LocalWorkers>(options_.workers); }
 
   void Start(const Plan& plan, const std::string& program, std::vector<std::string> names,
-             const Read& read, const Log& log) {
+             const Read& read, const Log& log, int64_t earlier_steps) {
     LaunchOptions options = options_;
+    options.earlier_steps = earlier_steps;
     options.worker_program = program;
     options.supplied = SuppliedBy(std::move(names), read);
     options.log = [log](Notice kind, const std::string& text) {
@@ -138,6 +139,12 @@ std::string SaveCheckpoint(JobHolder& holder, const nb::bytes& attachment) {
 
 }  // namespace
 
+void StartCheckpoint(JobHolder& holder, const nb::bytes& attachment) {
+  const std::string bytes(attachment.c_str(), attachment.size());
+  const nb::gil_scoped_release released;
+  Check(holder.job().StartCheckpoint(bytes));
+}
+
 void BindJob(nb::module_& module) {
   nb::class_<StepResult>(module, "StepResult")
       .def_ro("step", &StepResult::step)
@@ -174,6 +181,11 @@ void BindJob(nb::module_& module) {
       .def("notes", [](JobHolder& holder) { return holder.job().notes(); })
       .def("take_warnings", [](JobHolder& holder) { return holder.job().TakeWarnings(); })
       .def("save_checkpoint", SaveCheckpoint)
+      .def("start_checkpoint", StartCheckpoint)
+      .def("saved_step",
+           [](JobHolder& holder) {
+             return holder.job().checkpoint().value_or(SavedCheckpoint()).step;
+           })
       .def("attachment", [](JobHolder& holder) { return BytesOf(holder.job().attachment()); })
       .def("newest_checkpoint", &JobHolder::NewestCheckpoint)
       .def("has_failed", [](JobHolder& holder) { return !holder.job().failure().ok(); })

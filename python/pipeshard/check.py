@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from pipeshard.batch import NARROW_FLOATS, FlatBatch, split_loss
-from pipeshard.state import Slot
+from pipeshard.state import Slot, widened
 from pipeshard.workload import Workload
 
 # Of a tensor's norm.
@@ -56,7 +56,15 @@ def eager_gradients(workload: Workload, batch: Any) -> tuple[float, dict[str, to
     copied = flat.rebuilt(
         {name: tensor.to(device, copy=True) for name, tensor in flat.tensors.items()}
     )
-    with in_float32_without_gradients(slots), without_dropout(), torch.enable_grad():
+    # The model's own updates of its state go to copies.
+    updated = [slot for slot in slots if slot.is_updated or slot.kind.name == "BUFFER"]
+    copies = {slot: slot.tensor.detach().to(widened(slot.dtype), copy=True) for slot in updated}
+    with (
+        in_float32_without_gradients(slots),
+        workload.state.swapped(copies),
+        without_dropout(),
+        torch.enable_grad(),
+    ):
         loss, _ = split_loss(workload.loss(workload.state.model, copied))
         loss.backward()
         trained = [s for s in slots if s.kind.name == "TRAINED" and s.tensor.grad is not None]

@@ -79,9 +79,9 @@ class Job:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        """Saves what is due, brings the state back, and ends the workers."""
-        self._workers.close()
+    def close(self, *, checkpoint: bool = True) -> None:
+        """Saves what is due and a last checkpoint, brings the state back, and ends the workers."""
+        self._workers.close(takes_checkpoint=checkpoint)
 
     @property
     def steps_done(self) -> int:
@@ -124,10 +124,8 @@ class Job:
     ) -> StepResult:
         """It runs on the job's thread, so that a step is counted also if its caller has left."""
         workers = self._workers
-        workers.set_numbers(numbers)
-        done = workers.core.step(batches)
+        done = workers.step(numbers, batches)
         result = StepResult(done.step, done.loss, done.grad_norm, done.metrics, done.skipped)
-        workers.steps = result.step
         workers.mirror.note_step()
         self._optimizers.note_step()
         self._position.latest_result = vars(result)
@@ -222,7 +220,10 @@ class Job:
         return True
 
     def save_checkpoint(self) -> Path:
-        """Writes a checkpoint of the steps that are done, and returns its folder."""
+        """Writes a checkpoint of the steps that are done, and returns its folder once it is whole.
+
+        Those that fall due are written while the steps go on.
+        """
         return self._workers.save_checkpoint()
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:

@@ -29,12 +29,13 @@ class Mirror:
         self,
         state: ModelState,
         optimizers: Optimizers,
-        changing: dict[str, list[int]],
+        plan: _core.Plan,
         folder: Path | None,
         keep_dtypes: bool,
     ) -> None:
         self.state, self.optimizers = state, optimizers
         self.slots = {slot.name: slot for slot in state.variables()}
+        changing, self._narrow = plan.changing_state(), set(plan.narrow_state())
         self._trained = {name for name in changing if name in self.slots}
         self._optimizer_shapes = {n: shape for n, shape in changing.items() if n not in self.slots}
         is_rounded = any(self.slots[name].tensor.dtype in NARROW_FLOATS for name in self._trained)
@@ -97,7 +98,8 @@ class Mirror:
         if name not in self.slots:
             return self.optimizers.state_of(name)
         slot = self.slots[name]
-        return self._loads[slot]() if slot in self._loads else slot.values
+        values = self._loads[slot]() if slot in self._loads else slot.values
+        return values.bfloat16() if name in self._narrow else values
 
     def note_step(self) -> None:
         self._has_stepped = True
@@ -145,6 +147,13 @@ class Mirror:
         for slot in changed:
             if slot.tensor.shape != slot.shape:
                 raise ValueError(f"the shape of '{slot.name}' has changed; compile again")
+            if slot.name in self._narrow and not slot.values.bfloat16().float().equal(
+                slot.values.float()
+            ):
+                raise ValueError(
+                    f"the job keeps the frozen '{slot.name}' in bfloat16, which would round its new"
+                    " values; compile again"
+                )
             if slot.name in self.stale:
                 raise ValueError(
                     f"'{slot.name}' was changed while the workers had newer values; call"

@@ -18,17 +18,25 @@ STATE_KEYS = {
     "@largest_square": "max_exp_avg_sq",
 }
 FIXED_OPTIONS = ("dampening", "nesterov", "maximize", "amsgrad", "decoupled_weight_decay")
+FIXED_OPTIONS_OF_MUON = ("nesterov", "ns_coefficients", "ns_steps", "eps", "adjust_lr_fn")
 
 
 def refusals_of(optimizer: Any) -> Iterator[str]:
     name = type(optimizer).__name__
     # A subclass may only choose the defaults. PyTorch wraps the `step` of each class that is used.
     step = getattr(type(optimizer), "step", None)
-    kinds = [torch.optim.SGD, torch.optim.Adam]
+    kinds = [torch.optim.SGD, torch.optim.Adam, torch.optim.Muon]
     if not any(isinstance(optimizer, k) and unwrapped(step) is unwrapped(k.step) for k in kinds):
-        yield f"the optimizer {name} is not supported; use SGD, Adam or AdamW of torch.optim"
+        yield (
+            f"the optimizer {name} is not supported; use SGD, Adam, AdamW or Muon of torch.optim,"
+            ' whose state takes less memory on each device with shard="zero1"'
+        )
     elif optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         yield f"the optimizer {name} has hooks on its step, which workers cannot run"
+
+
+def fixed_options_of(optimizer: torch.optim.Optimizer) -> tuple[str, ...]:
+    return FIXED_OPTIONS_OF_MUON if isinstance(optimizer, torch.optim.Muon) else FIXED_OPTIONS
 
 
 def unwrapped(function: Any) -> Any:
@@ -54,16 +62,30 @@ class Group:
         if isinstance(self.optimizer, torch.optim.Adam):
             numbers |= dict(zip(("beta1", "beta2"), options["betas"], strict=True))
             numbers["epsilon"] = options["eps"]
-        elif options["momentum"] != 0 or self.has_momentum:
+        elif options["momentum"] != 0 or self.has_momentum or self.is_muon:
             numbers["momentum"] = options["momentum"]
         return {name: float(number) for name, number in numbers.items()}
+
+    @property
+    def is_muon(self) -> bool:
+        return isinstance(self.optimizer, torch.optim.Muon)
 
     def __post_init__(self) -> None:
         self.has_momentum = self.options.get("momentum", 0) != 0
 
-    def kind(self) -> "_core.Sgd | _core.Adam":
+    def kind(self) -> "_core.Sgd | _core.Adam | _core.Muon":
         options = self.options
-        numbers: dict[str, Any] = self.numbers() | {"maximize": bool(options["maximize"])}
+        numbers: dict[str, Any] = self.numbers()
+        if self.is_muon:
+            return _core.Muon(
+                **numbers,
+                nesterov=bool(options["nesterov"]),
+                matches_adamw=options["adjust_lr_fn"] == "match_rms_adamw",
+                coefficients=options["ns_coefficients"],
+                steps=options["ns_steps"],
+                epsilon=options["eps"],
+            )
+        numbers["maximize"] = bool(options["maximize"])
         if isinstance(self.optimizer, torch.optim.Adam):
             decoupled = bool(options["decoupled_weight_decay"])
             return _core.Adam(**numbers, decoupled=decoupled, amsgrad=bool(options["amsgrad"]))
@@ -77,7 +99,7 @@ def steps_of(optimizer: torch.optim.Optimizer, options: dict[str, Any], slot: Sl
     state = state_table(optimizer).get(slot.tensor, {})
     if isinstance(optimizer, torch.optim.Adam):
         return int(state.get("step", 0))
-    is_dampened = options["momentum"] != 0 and options["dampening"] != 0
+    is_dampened = options["momentum"] != 0 and options.get("dampening", 0) != 0
     return int(state.get("momentum_buffer") is not None) if is_dampened else None
 
 
@@ -124,15 +146,16 @@ class Optimizers:
 
     def _describe_structure(self) -> list[tuple[object, ...]]:
         return [
-            (len(options["params"]), *map(options.get, FIXED_OPTIONS))
+            (len(options["params"]), *map(options.get, fixed_options_of(optimizer)))
             for optimizer in self.optimizers
             for options in optimizer.param_groups
         ]
 
     def check_unchanged(self) -> None:
         if self._describe_structure() != self._structure:
+            names = dict.fromkeys(n for each in self.optimizers for n in fixed_options_of(each))
             raise ValueError(
-                f"the optimizer's groups, or one of {', '.join(FIXED_OPTIONS)}, have changed, which"
+                f"the optimizer's groups, or one of {', '.join(names)}, have changed, which"
                 " a job cannot follow; compile again"
             )
 

@@ -17,7 +17,7 @@ from pipeshard.job import Job
 from pipeshard.optimizers import Optimizers, refusals_of
 from pipeshard.state import ModelState
 from pipeshard.workers import JobOptions, end_job_of, refresh
-from pipeshard.workload import Loss, Workload, in_evaluation_mode
+from pipeshard.workload import Forward, Loss, Workload, in_evaluation_mode
 
 StrPath = str | os.PathLike[str]
 
@@ -85,6 +85,8 @@ class Plan:
         autosave: float = 600,
         resume: bool = False,
         max_restarts: int = 0,
+        replay: bool = False,
+        earlier_steps: int = 0,
         seed: int | None = None,
         timeout: float | None = None,
         transport: str | None = None,
@@ -112,6 +114,10 @@ class Plan:
             save: A Hugging Face folder that gets the weights when the job ends.
             keep_dtypes: Rounds the trained weights to the model's 16 bits when they come back.
             stateful: Objects with `state_dict`, such as a scheduler, that go into checkpoints.
+            replay: Keeps the batches since the last checkpoint, and repeats their steps after a
+                restart, so that the script never notices one.
+            earlier_steps: Those that the model and the optimizer have taken before, so that dropout
+                goes on drawing as it would have without the break.
 
         The others are the flags of `pipeshard train`, with their values.
         """
@@ -156,6 +162,8 @@ class Plan:
             checkpoint_every=checkpoint_every,
             autosave=autosave,
             max_restarts=max_restarts,
+            replay=replay,
+            earlier_steps=earlier_steps,
             precision="fp32" if "--precision=fp32" in self._flags else "bf16",
         )
         return Job(core, self._plan, self._workload, self._optimizers, options)
@@ -186,6 +194,7 @@ def compile(
     batch: Any,
     *,
     loss: Loss | None = None,
+    forward: Forward | None = None,
     largest: Any = None,
     clip_norm: float | None = None,
     mesh: str | None = None,
@@ -206,10 +215,11 @@ def compile(
 
     Args:
         model: Any module. On the meta device, it is planned without weights.
-        optimizer: SGD, Adam or AdamW, a list of them, or None to run forward only.
+        optimizer: SGD, Adam, AdamW or Muon, a list of them, or None to run forward only.
         batch: An example: tensors in a mapping, a tuple, or nested. Dimension 0 counts rows.
         loss: `loss(model, batch)` returns a scalar, or that and a dict of metrics. By default it
             is `model(**batch).loss`.
+        forward: `forward(model, batch)` is what `Job.forward` runs. By default it calls the model.
         largest: The largest batch to plan memory for. By default it is the example.
         clip_norm: As `clip_grad_norm_` over the optimized parameters.
 
@@ -252,7 +262,7 @@ def compile(
     state = state_of(model, given)
     if precision is None:
         flags += flags_of(precision="bf16" if has_gpus and state.has_narrow_weights() else "fp32")
-    workload = Workload(state, loss)
+    workload = Workload(state, loss, forward)
     refusals = [reason for each in given for reason in refusals_of(each)]
     example = FlatBatch(batch if largest is None else largest)
     graph = first_graph(

@@ -22,6 +22,14 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in NARROW_FLOATS else dtype
 
 
+def quantized_part_of(model: torch.nn.Module) -> str | None:
+    for path, module in model.named_modules():
+        weights = module.parameters(recurse=False)
+        if vars(module).get("is_quantized") or any(hasattr(w, "quant_state") for w in weights):
+            return path or type(module).__name__
+    return None
+
+
 @dataclass(eq=False)
 class Slot:
     """One tensor, which may be tied to several names."""
@@ -34,6 +42,7 @@ class Slot:
     shape: torch.Size = field(init=False)
     dtype: torch.dtype = field(init=False)
     made: torch.Tensor | None = None  # Values for one on the meta device, from its module's code.
+    is_updated: bool = False  # An export has seen the model write to it.
 
     def __post_init__(self) -> None:
         self.shape, self.dtype = self.tensor.shape, self.tensor.dtype
@@ -54,7 +63,7 @@ class Slot:
     @property
     def is_constant(self) -> bool:
         is_small = self.shape.numel() <= MOST_CONSTANT_ELEMENTS
-        return self.kind == StateKind.BUFFER and not self.is_saved and is_small
+        return self.kind == StateKind.BUFFER and is_small and not (self.is_saved or self.is_updated)
 
 
 class ModelState:
@@ -84,6 +93,12 @@ class ModelState:
         return any(s.dtype in NARROW_FLOATS for s in self.slots if s.kind != StateKind.BUFFER)
 
     def refusals(self) -> Iterator[str]:
+        if name := quantized_part_of(self.model):
+            yield (
+                f"the model is quantized, at '{name}'; load it in bfloat16 without a"
+                ' quantization_config, and spread its frozen weights with stages or shard="zero3"'
+            )
+            return
         starts: dict[int, Slot] = {}
         for slot in self.slots:
             tensor = slot.tensor

@@ -16,6 +16,7 @@ from pipeshard import _core, position
 from pipeshard.calls import PROGRAM, CallThread, Progress, with_keywords
 from pipeshard.errors import RestartedError, log
 from pipeshard.folders import check_writable, write_folder
+from pipeshard.journal import Journal, Numbers
 from pipeshard.mirror import Mirror
 from pipeshard.optimizers import Optimizers
 from pipeshard.state import ModelState
@@ -35,6 +36,8 @@ class JobOptions:
     checkpoint_every: int | None
     autosave: float
     max_restarts: int
+    replay: bool
+    earlier_steps: int
     precision: str
 
 
@@ -70,8 +73,7 @@ class Workers:
         options: JobOptions,
     ) -> None:
         self.core, self._options, self._process = core, options, os.getpid()
-        changing = plan.changing_state()
-        self.mirror = Mirror(state, optimizers, changing, options.weights, options.keep_dtypes)
+        self.mirror = Mirror(state, optimizers, plan, options.weights, options.keep_dtypes)
         self.fits = self.mirror.fits_this_process()
         if not self.fits and optimizers.groups and not (options.save or options.checkpoint):
             raise ValueError(
@@ -86,8 +88,10 @@ class Workers:
             {"@optimizers": optimizers, **others}, is_stored=options.checkpoint is not None
         )
         self.steps = self._steps_in_model = self._restarts = 0
-        self._numbers: dict[int, dict[str, float]] = {}  # Of each group, as the workers have them.
-        self._saved_step, self._saved_position = 0, b""  # Where a restart leads.
+        self._numbers: Numbers = {}  # As the workers have them.
+        self._saved_step = 0  # Of the latest checkpoint, which may not be whole yet.
+        self._positions: dict[int, bytes] = {}  # By the steps to which a restart may lead.
+        self._journal: Journal | None = None
         self._saved_at = time.monotonic()
         self._is_closing = self._is_closed = False
         self._thread = CallThread()
@@ -108,11 +112,14 @@ class Workers:
                 return self.mirror.supply(name, first, count)
 
             names = self.mirror.supplied_names()
-            self._thread.call(self.core.start, plan, PROGRAM, names, supply, tell)
+            earlier = self._options.earlier_steps
+            self._thread.call(self.core.start, plan, PROGRAM, names, supply, tell, earlier)
         for note in self.core.notes():
             tell("damaged" in note, note)
         self.steps = self._saved_step = self.core.steps()
-        self._saved_position = self.core.attachment() or self.position.encode()
+        self._positions = {self.steps: self.core.attachment() or self.position.encode()}
+        if self._options.replay and self._options.max_restarts:
+            self._journal = Journal(self.steps)
         if self.steps > 0:
             self._go_back()
 
@@ -122,26 +129,36 @@ class Workers:
         *arguments: Any,
         meanwhile: Callable[[], None] | None = None,
     ) -> T:
-        """Raises RestartedError if a worker was lost, and the job runs again."""
+        """Raises RestartedError if a worker was lost, and the job has gone back."""
         if self._is_closed or os.getpid() != self._process:
             raise RuntimeError("the job has ended, or belongs to another process")
-        try:
-            return self._thread.call(function, *arguments, meanwhile=meanwhile)
-        except RuntimeError as error:
-            if self.core.can_recover():
+        while True:
+            try:
+                return self._thread.call(function, *arguments, meanwhile=meanwhile)
+            except RuntimeError as error:
+                if not self.core.can_recover():
+                    raise
                 self._restart(error)
-            raise
 
-    def set_numbers(self, numbers: dict[int, dict[str, float]]) -> None:
+    def step(self, numbers: Numbers, batches: list["_core.Batch"]) -> _core.StepResult:
         """Only within a `call`."""
         for group, own in numbers.items():
             if self._numbers.get(group) != own:
                 self.core.set_numbers(group, own)
                 self._numbers[group] = own
+        result = self.core.step(batches)
+        if self._journal is not None:
+            self._journal.add_step(self.steps, batches, numbers)
+            self._journal.forget_before(self.core.saved_step())
+        self.steps = result.step
+        return result
 
     def send_changes(self) -> None:
         if changed := self.mirror.take_changes():
             self.call(self.core.write_state, changed, self.mirror.supply)
+            if self._journal is not None:
+                slots = self.mirror.slots
+                self._journal.add_write(self.steps, {n: slots[n].values.cpu() for n in changed})
 
     def _read(self, names: list[str], write: "_core.Write") -> None:
         self.call(self.core.read_state, names, write)
@@ -156,15 +173,15 @@ class Workers:
             is_due = self.steps // every > self._saved_step // every
         else:
             is_due = 0 < options.autosave < time.monotonic() - self._saved_at
-        if is_due or drains:
-            self._try_checkpoint()
+        if is_due or drains or (self._journal is not None and self._journal.wants_checkpoint()):
+            self._try_checkpoint(waits=drains)
         if drains:
             self._restart(RuntimeError("a worker has been told to end"))
 
-    def _try_checkpoint(self) -> None:
+    def _try_checkpoint(self, waits: bool) -> None:
         """A full disk does not end the training."""
         try:
-            self.save_checkpoint()
+            self._save(self.core.save_checkpoint if waits else self.core.start_checkpoint)
         except RuntimeError as error:
             if isinstance(error, RestartedError) or self.core.has_failed():
                 raise
@@ -175,14 +192,20 @@ class Workers:
         path = self._options.checkpoint
         if path is None:
             raise ValueError("the job was launched without checkpoint=FOLDER")
+        return Path(self._save(self.core.save_checkpoint) or path)
+
+    def _save(self, save: Callable[[bytes], T]) -> T | None:
         self.send_changes()
         is_there = self.position.resuming is None
-        attachment = self.position.encode() if is_there else self._saved_position
-        if self.steps > 0:
-            path = Path(self.call(self.core.save_checkpoint, attachment))
-        self._saved_step, self._saved_position = self.steps, attachment
+        attachment = self.position.encode() if is_there else self._positions[self._saved_step]
+        result = self.call(save, attachment) if self.steps > 0 else None
+        whole = self.core.saved_step()
+        self._positions = {step: p for step, p in self._positions.items() if step >= whole}
+        self._saved_step, self._positions[self.steps] = self.steps, attachment
         self._saved_at = time.monotonic()
-        return path
+        if self._journal is not None:
+            self._journal.note_checkpoint()
+        return result
 
     def save_pretrained(self, folder: Path) -> None:
         self.send_changes()
@@ -194,34 +217,49 @@ class Workers:
         return self._restarts < self._options.max_restarts and not self._is_closing
 
     def _restart(self, cause: RuntimeError) -> None:
-        """Raises RestartedError once the job runs again, or else the last failure."""
+        """Returns once the lost steps are repeated.
+
+        Raises RestartedError if the job runs again without them, or else the last failure.
+        """
         while self._may_restart() and self.core.can_recover():
             self._restarts += 1
             log.warning("%s\nrestart %d of %d", cause, self._restarts, self._options.max_restarts)
             try:
-                self._thread.call(self.core.recover)
+                if self._thread.call(self._recover):
+                    return
             except (RuntimeError, ValueError) as error:
                 cause = RuntimeError(f"the restart failed: {error}")
                 continue
-            self.steps, self._numbers = self.core.steps(), {}
-            if self._saved_step != self.steps:  # The newest checkpoint was damaged.
-                self._saved_step, self._saved_position = self.steps, self.core.attachment()
+            self.steps = self._saved_step
+            if self._journal is not None:
+                self._journal = Journal(self.steps)
             self._go_back()
             raise RestartedError(self.steps) from cause
         raise cause
 
+    def _recover(self) -> bool:
+        """Returns whether the job is where it was."""
+        self.core.recover()
+        step = self._saved_step = self.core.steps()
+        self._numbers = {}
+        self._positions = {step: self._positions.get(step) or self.core.attachment()}
+        if self._journal is None or not self._journal.reaches(step):
+            return False
+        self._journal.replay(self.core)
+        return True
+
     def _go_back(self) -> None:
         if self.steps > 0:
             self.mirror.note_restore()
-        self.position.go_back(self._saved_position)
+        self.position.go_back(self._positions[self._saved_step])
 
     def refresh_model(self, only: str | None = None) -> None:
         self._thread.call(lambda: None)  # A step that was interrupted may still be running.
         if not self.fits:
             raise RuntimeError(self._why_stale("goes to {} when the job ends"))
-        if self.mirror.stale and self._may_restart() and self._saved_step == 0:
+        if self.mirror.stale and self._may_restart() and self.core.saved_step() == 0:
             self.save_checkpoint()  # Without one, a restart would read the model again.
-        if self.core.has_failed():
+        if self.core.has_failed() and not (self._may_restart() and self.core.can_recover()):
             return self._fall_back()
         self.mirror.pull_weights(self._read, only)
         if not self.mirror.stale:
@@ -252,14 +290,14 @@ class Workers:
             mirror.pull_weights(read)
             mirror.pull_optimizer(read)
             self._steps_in_model = step
-            if step == self._saved_step:
-                self.position.go_back(self._saved_position)
+            if step in self._positions:
+                self.position.go_back(self._positions[step])
         mirror.give_up()
         log.warning(
             "the job has failed, and the model has the weights of step %d", self._steps_in_model
         )
 
-    def close(self, needs_model: bool = True) -> None:
+    def close(self, needs_model: bool = True, takes_checkpoint: bool = True) -> None:
         if self._is_closed or os.getpid() != self._process:
             return
         self._is_closing = True
@@ -274,7 +312,7 @@ class Workers:
                 self.mirror.forget_lost_changes()
                 if self._options.save:
                     stack.callback(self.save_pretrained, self._options.save)
-                if self._options.checkpoint:
+                if self._options.checkpoint and takes_checkpoint:
                     stack.callback(self.save_checkpoint)
 
     def _bring_back(self) -> None:

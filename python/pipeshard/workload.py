@@ -1,6 +1,7 @@
 """What a job computes: a model's step, its loss in evaluation mode, and its outputs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from pipeshard.state import ModelState
 from pipeshard.tracing.traces import Traces
 
 Loss = Callable[[Any, Any], Any]
+Forward = Callable[[Any, Any], Any]
 LOSS = "@loss"
 
 
@@ -26,7 +28,9 @@ def in_evaluation_mode(model: torch.nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def outputs_of(model: torch.nn.Module, batch: Any) -> tuple[dict[str, torch.Tensor], Any]:
+def outputs_of(
+    forward: Forward, model: torch.nn.Module, batch: Any
+) -> tuple[dict[str, torch.Tensor], Any]:
     """Its remark is the model's output, with a type for each tensor and None for a cache."""
     tensors = {}
 
@@ -37,12 +41,12 @@ def outputs_of(model: torch.nn.Module, batch: Any) -> tuple[dict[str, torch.Tens
         return leaf.dtype
 
     with torch.no_grad():
-        return tensors, map_leaves(call_model(model, batch), take)
+        return tensors, map_leaves(forward(model, batch), take)
 
 
 class Workload:
-    def __init__(self, state: ModelState, loss: Loss | None) -> None:
-        self.state, self._given_loss = state, loss
+    def __init__(self, state: ModelState, loss: Loss | None, forward: Forward | None) -> None:
+        self.state, self._given_loss, self._forward = state, loss, forward
         self.loss = loss or default_loss
         self.training = Traces(state, self._loss_and_metrics, loss, trains=True)
         self._begin_inference(frozenset())
@@ -50,7 +54,8 @@ class Workload:
     def _begin_inference(self, constants: frozenset[str]) -> None:
         evaluate, loss = torch.no_grad()(self._loss_and_metrics), self._given_loss
         self.evaluation = Traces(self.state, evaluate, loss, trains=False, constants=constants)
-        self.inference = Traces(self.state, outputs_of, None, trains=False, constants=constants)
+        infer = functools.partial(outputs_of, self._forward or call_model)
+        self.inference = Traces(self.state, infer, self._forward, trains=False, constants=constants)
 
     def take_as_constants(self, names: frozenset[str]) -> None:
         """Workers lack the weights that a plan does not use, such as a head beside the loss's."""

@@ -31,33 +31,105 @@ def flat(parts):
 
 
 def activations(h):
-    functions = [F.celu, F.elu, F.selu, F.softplus, F.softsign, F.mish, F.hardswish, F.hardsigmoid, F.hardtanh, F.relu6,
-                 F.logsigmoid, F.leaky_relu, F.glu, F.tanhshrink, F.silu, F.gelu, torch.floor, torch.ceil, torch.round]
-    return flat([*(f(h) for f in functions), F.gelu(h, approximate="tanh"), h.clamp(-0.3, 0.4), h.clamp(min=0.1),
-                 torch.fmod(h, 0.75), torch.remainder(h, 0.75), torch.log1p(h.abs()), torch.rsqrt(h * h + 1)])
+    functions = [
+        F.celu,
+        F.elu,
+        F.selu,
+        F.softplus,
+        F.softsign,
+        F.mish,
+        F.hardswish,
+        F.hardsigmoid,
+        F.hardtanh,
+        F.relu6,
+        F.logsigmoid,
+        F.leaky_relu,
+        F.glu,
+        F.tanhshrink,
+        F.silu,
+        F.gelu,
+        torch.floor,
+        torch.ceil,
+        torch.round,
+    ]
+    return flat(
+        [
+            *(f(h) for f in functions),
+            F.gelu(h, approximate="tanh"),
+            h.clamp(-0.3, 0.4),
+            h.clamp(min=0.1),
+            torch.fmod(h, 0.75),
+            torch.remainder(h, 0.75),
+            torch.log1p(h.abs()),
+            torch.rsqrt(h * h + 1),
+        ]
+    )
 
 
 def reductions(h):
     picked = h.gather(2, h.argmax(2, keepdim=True))
-    return flat([h.sum(1), h.mean((1, 2), keepdim=True), h.amax(1), h.amin(2), h.max(2).values, h.prod(1), h.var(2),
-                 h.std(1), h.logsumexp(2), h.norm(dim=1), F.normalize(h, dim=2), h.cumsum(1), h.log_softmax(1), picked,
-                 F.one_hot(h.argmin(2), 8).to(h.dtype)]) * 0.3
+    return (
+        flat(
+            [
+                h.sum(1),
+                h.mean((1, 2), keepdim=True),
+                h.amax(1),
+                h.amin(2),
+                h.max(2).values,
+                h.prod(1),
+                h.var(2),
+                h.std(1),
+                h.logsumexp(2),
+                h.norm(dim=1),
+                F.normalize(h, dim=2),
+                h.cumsum(1),
+                h.log_softmax(1),
+                picked,
+                F.one_hot(h.argmin(2), 8).to(h.dtype),
+            ]
+        )
+        * 0.3
+    )
 
 
 def shapes(h):
     a, b = h.chunk(2, dim=2)
     shifted = torch.zeros_like(h)
     shifted[:, 1:] = h[:, :-1]
-    padded = [F.pad(h, (2, 3), mode=mode) for mode in ("constant", "reflect", "replicate", "circular")]
-    return flat([*padded, torch.stack([a, b], 1), h.split([1, 5], 1)[1], h.flip(1), h.roll(2, 2), h[:, ::2], h.tril(),
-                 h.repeat(1, 2, 1), h.unbind(1)[2], h.masked_fill(h > 0.5, 0.0), shifted]) * 0.5
+    padded = [
+        F.pad(h, (2, 3), mode=mode) for mode in ("constant", "reflect", "replicate", "circular")
+    ]
+    return (
+        flat(
+            [
+                *padded,
+                torch.stack([a, b], 1),
+                h.split([1, 5], 1)[1],
+                h.flip(1),
+                h.roll(2, 2),
+                h[:, ::2],
+                h.tril(),
+                h.repeat(1, 2, 1),
+                h.unbind(1)[2],
+                h.masked_fill(h > 0.5, 0.0),
+                shifted,
+            ]
+        )
+        * 0.5
+    )
 
 
 def einsums(h):
     heads = h.unflatten(2, (2, 4))
     scores = torch.einsum("bqhd,bkhd->bhqk", heads, heads).softmax(-1)
-    return flat([torch.einsum("bhqk,bkhd->bqhd", scores, heads), torch.einsum("...ij->...j", h),
-                 torch.einsum("bii->bi", h[:, :, :6]), torch.einsum("bi,bij,bj->bj", h[:, :, 0], h, h[:, 0])])
+    return flat(
+        [
+            torch.einsum("bhqk,bkhd->bqhd", scores, heads),
+            torch.einsum("...ij->...j", h),
+            torch.einsum("bii->bi", h[:, :, :6]),
+            torch.einsum("bi,bij,bj->bj", h[:, :, 0], h, h[:, 0]),
+        ]
+    )
 
 
 class Encoder(nn.Module):
@@ -102,7 +174,15 @@ EXPORTS = {
     "reductions": (lambda: reductions, [{"opset_version": 21}, older(13), older(18)]),
     "shapes": (lambda: shapes, [{"opset_version": 19}, older(14)]),
     "einsums": (lambda: einsums, [{"opset_version": 22}, older(15)]),
-    "encoder": (Encoder, [{"opset_version": 20}, {"opset_version": 23, "static": True}, older(17), older(16, static=True)]),
+    "encoder": (
+        Encoder,
+        [
+            {"opset_version": 20},
+            {"opset_version": 23, "static": True},
+            older(17),
+            older(16, static=True),
+        ],
+    ),
     "rotary": (Rotary, [{"opset_version": 23}]),
 }
 
@@ -116,5 +196,11 @@ if __name__ == "__main__":
     for name in sys.argv[2:] or EXPORTS:
         layer, variants = EXPORTS[name]
         for options in variants:
-            write_case(Path(sys.argv[1]), f"{name}_{options['opset_version']}{'' if options.get('dynamo', True) else '_older'}",
-                       name, "mse", lambda layer=layer: make_between(layer()), **options)
+            write_case(
+                Path(sys.argv[1]),
+                f"{name}_{options['opset_version']}{'' if options.get('dynamo', True) else '_older'}",
+                name,
+                "mse",
+                lambda layer=layer: make_between(layer()),
+                **options,
+            )

@@ -51,9 +51,7 @@ class ModelsTest(ProgramTest):
 
     def test_what_cannot_be_kept_is_refused_with_its_place_and_a_remedy(self):
         for model, *parts in [
-            ("batch_norm", "_native_batch_norm_legit_functional at 'layer/", "call eval()"),
             ("instance_norm", "aten.instance_norm at 'layer/", "call eval()"),
-            ("moving_center", "forward() updates 'center'", "take the update out"),
             ("frequencies", "'layer/embedding'", "scale_grad_by_freq", "turn it off"),
             ("scatter_mean", "aten.scatter_reduce", "scatter_add"),
         ]:

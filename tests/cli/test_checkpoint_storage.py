@@ -62,7 +62,7 @@ class CheckpointStorageTest(ProgramTest):
         data = write_tensors(self.folder / "data.safetensors", {"x": rows, "labels": rows})
         words = ["train", model, "--data", data, "--batch", 2, "--loss", "mse", "--mesh", "1x1"]
         self.call(*words, "--checkpoint", self.saved, "--save", self.weights)
-        self.assertTrue((self.saved / "step-00000001/launcher.safetensors").exists())
+        self.assertTrue((self.saved / "step-00000001/launcher-frozen.safetensors").exists())
         model.unlink()
         (self.folder / "model.data").unlink()
         self.call("weights", self.saved, "-o", "extracted")

@@ -14,8 +14,6 @@ def children_of(process):
     return sorted(pid for pid, parent in live_processes().items() if parent == process.pid)
 
 
-
-
 class EndlessJobTest(ClusterTest):
     def setUp(self):
         super().setUp()

@@ -188,13 +188,22 @@ TEST(Compile, ImpossibleLayoutsAreRefused) {
                         "a stage's 5 devices"));
 }
 
-TEST(Compile, RowsThatDependOnEachOtherAreNotSplit) {
+TEST(Compile, RowsThatDependOnEachOtherAreJoinedAfterTheLastLayer) {
   const Training centered = LinearModel([](Value y) { return y - Mean(y, {0}); });
-  EXPECT_TRUE(
-      IsRefused(Compile(centered, Mesh(1, 1), {.microbatches = 2}), "reduce_sum(0:1) at 'head'"));
-  EXPECT_EQ(MessageOf(Compile(centered, Mesh(1, 1))).microbatches(), 1);
+  EXPECT_EQ(MessageOf(Compile(centered, Mesh(1, 1), {.microbatches = 2})).microbatches(), 2);
   const Training paired = LinearModel([](Value y) { return MatMul(y, Transpose(y, {1, 0})); });
-  EXPECT_TRUE(IsRefused(Compile(paired, Mesh(1, 2), {.sharding = Sharding::kData}), "matmul"));
+  EXPECT_OK(Compile(paired, Mesh(1, 2), {.sharding = Sharding::kData}));
+}
+
+TEST(Compile, RowsThatDependOnEachOtherBeforeALayerStayInOneMicrobatch) {
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {4, 3}});
+  const Value y = Linear(x, graph.Weight("first", {3, 3}, {}));
+  graph.Output("y", Linear(y - Mean(y, {0}), graph.Weight("last", {3, 3}, {})));
+  const Training centered = {graph, MeanSquaredError{}};
+  EXPECT_TRUE(IsRefused(Compile(centered, Mesh(1, 1), {.microbatches = 2}), "sums over them"));
+  EXPECT_EQ(MessageOf(Compile(centered, Mesh(1, 1))).microbatches(), 1);
+  EXPECT_OK(Compile(centered, Mesh(1, 2), {.sharding = Sharding::kData}));
 }
 
 TEST(Compile, WrongTrainingIsRefused) {

@@ -6,8 +6,10 @@
 namespace pipeshard {
 namespace {
 
-// As format 3 stored it, which had no such field.
+// As format 3 stored it, which had a note in place of the field.
 bool NeedsWholeBatchesAfterUpgrade(proto::Plan plan) {
+  plan.add_notes(plan.needs_whole_batches() ? "There is one microbatch, since rows are summed."
+                                            : "There is one stage.");
   plan.clear_needs_whole_batches();
   std::string bytes = PlanAccess::Serialize(plan);
   bytes[std::string_view("PSHDPLAN").size()] = 3;

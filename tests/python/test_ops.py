@@ -89,6 +89,9 @@ SHAPES = dict(
     scatter=lambda x: (
         x.scatter(2, indices(x)[..., :1], 3.0) + x.scatter_add(1, indices(x)[:, :2], x[:, 2:])
     ),
+    masked_scatter=lambda x: (
+        x.masked_scatter(x > 0, x * x) + x.masked_scatter(x[..., :1] > 0, x.flip(0))
+    ),
     one_hot=lambda x: x[..., :4] * F.one_hot(indices(x)[..., 0], 4),
     assignment=lambda x: written(
         x, lambda y: y.__setitem__((slice(None), torch.tensor([3, 1])), x[:, :2] * 2)

@@ -87,7 +87,7 @@ HARMFUL = dict(
 class PaddingTest(TestCase):
     def is_padded(self, model, loss, batch):
         """If it is, PyTorch must find the same loss and gradients for both batches."""
-        workload = Workload(state_of(model, [sgd(model)]), loss)
+        workload = Workload(state_of(model, [sgd(model)]), loss, None)
         (padded, _), _ = workload.training.prepare(FlatBatch(batch))
         losses = [workload.loss(model, each) for each in (batch, padded)]
         weights = list(model.parameters())

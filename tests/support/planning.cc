@@ -12,7 +12,7 @@
 namespace pipeshard {
 
 Planning::Planning(const Training& training, const VirtualMesh& mesh, const Parallelism& given)
-    : mesh_(mesh), step_(BuildStep(training, mesh, /*accumulates=*/false).value()) {
+    : mesh_(mesh), step_(BuildStep(training, mesh, {given}).value()) {
   request_ =
       Request::Check(given, step_.module, step_.chain, step_.facts.batch, step_.splittable, mesh)
           .value();

@@ -40,4 +40,24 @@ Value FixedBatchNorm(Value x, const ChannelStatistics& channels, double epsilon)
   return (x - mean) * gain + bias;
 }
 
+BatchMoments::BatchMoments(Value x) {
+  std::vector<int> axes = {0};
+  for (int axis = 2; axis < x.rank(); ++axis) axes.push_back(axis);
+  const Value center = Mean(x, axes);
+  // The deviations sum to zero, so no gradient would pass through their center.
+  const Value deviation = x - Detach(center);
+  mean = Reshape(center, {x.dim(1)});
+  variance = Reshape(Mean(deviation * deviation, axes), {x.dim(1)});
+  count = static_cast<double>(NumElements(x.shape())) / static_cast<double>(x.dim(1));
+}
+
+Value BatchMoments::NextMean(Value running, double share) const {
+  return running * (1 - share) + Detach(mean) * share;
+}
+
+Value BatchMoments::NextVariance(Value running, double share, bool is_unbiased) const {
+  return running * (1 - share) +
+         Detach(variance) * (share * (is_unbiased ? count / (count - 1) : 1));
+}
+
 }  // namespace pipeshard

@@ -20,4 +20,17 @@ struct ChannelStatistics {
 // Batch norm in evaluation mode, of x[batch, channels, ...].
 Value FixedBatchNorm(Value x, const ChannelStatistics& channels, double epsilon);
 
+// What batch norm in training mode takes in their place.
+struct BatchMoments {
+  explicit BatchMoments(Value x);
+
+  // The running statistics after this batch, which counts for `share` of them.
+  Value NextMean(Value running, double share) const;
+  Value NextVariance(Value running, double share, bool is_unbiased) const;
+
+  Value mean;
+  Value variance;
+  double count = 0;  // Of a channel's elements.
+};
+
 }  // namespace pipeshard

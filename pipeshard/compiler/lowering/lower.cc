@@ -62,9 +62,10 @@ class ProgramWriter {
   void WriteRound(int round) {
     for (MeshWriter& mesh : meshes_) mesh.RunOnce(round);
     if (round < rounds_.pipeline) SumOverRows(round);
-    if (round == rounds_.pipeline) {
-      for (const PassEvent& event : PlayPasses(pipeline_.shape, step_.orders, pipeline_.times)) {
-        if (Runs(event.pass.direction)) event.is_start ? Start(event.pass) : End(event.pass);
+    if (round == rounds_.pipeline || round == rounds_.OfPass(Direction::kBackward)) {
+      for (const auto& [time, is_start, pass] :
+           PlayPasses(pipeline_.shape, step_.orders, pipeline_.times)) {
+        if (Runs(pass.direction) && IdOf(pass).round == round) is_start ? Start(pass) : End(pass);
       }
     }
     for (const Crossing& crossing : step_.partition.crossings) {
@@ -90,7 +91,9 @@ class ProgramWriter {
     ++next_order_;
   }
 
-  RowTaskId IdOf(const Pass& pass) const { return {rounds_.pipeline, pass.stage, pass.direction}; }
+  RowTaskId IdOf(const Pass& pass) const {
+    return {rounds_.OfPass(pass.direction), pass.stage, pass.direction};
+  }
   MeshWriter& MeshOf(const Pass& pass) { return meshes_[pipeline_.shape.MeshOf(pass.stage)]; }
 
   // A send keeps its buffer until the pass that needs it starts, so that no task has to wait for

@@ -91,15 +91,16 @@ class ClassLowering {
   // One kernel for the state that belongs to one weight, so that each is read and written once.
   void StoreState(TaskWriter& writer, int HeldState::*next, int StateEntry::*in_step,
                   std::optional<int> round = std::nullopt) {
-    std::map<std::pair<int, Shape>, std::vector<std::pair<int, Strided>>> kernels;
+    // The model's buffers go last, since a gradient may still read them.
+    std::map<std::tuple<bool, int, Shape>, std::vector<std::pair<int, Strided>>> kernels;
     for (const HeldState& state : step_.state) {
       if (state.*next < 0 || (round && state.round != *round)) continue;
       const TensorType type = writer.TypeOf(state.value);
-      const NodeId weight =
-          placed_.module.producer(placed_.module.tables().state[state.entry].*in_step)
-              .origin.forward_node;
-      kernels[{weight.valid() ? weight.value() : ~state.entry, type.shape}].emplace_back(
-          state.*next, environment_.locate(state.value, type));
+      const StateEntry& entry = placed_.module.tables().state[state.entry];
+      const NodeId weight = placed_.module.producer(entry.*in_step).origin.forward_node;
+      kernels[{entry.description.is_updated(), weight.valid() ? weight.value() : ~state.entry,
+               type.shape}]
+          .emplace_back(state.*next, environment_.locate(state.value, type));
     }
     for (const auto& [key, targets] : kernels) writer.Store(targets);
   }
@@ -136,7 +137,7 @@ class ClassLowering {
     std::vector<const DraftTask*> tasks;
     Bindings passes = once;
     for (const auto& [id, contents] : step_.row_tasks) {
-      const bool leaves_values = id.round == placed_.partition.rounds.pipeline &&
+      const bool leaves_values = id.round >= placed_.partition.rounds.pipeline &&
                                  id.direction != Direction::kWeightGradient;
       Bindings own = leaves_values ? Bindings() : passes;
       DraftTask& task = NewTask();

@@ -78,7 +78,7 @@ MeshWriter::Runnable MeshWriter::Prepare(const TaskVariants& variants, const cha
 }
 
 MeshWriter::Runnable MeshWriter::Prepare(const TaskVariants& variants, const RowTaskId& id) {
-  if (id.round != step_.partition.rounds.pipeline) return Prepare(variants, "sum over rows");
+  if (id.round < step_.partition.rounds.pipeline) return Prepare(variants, "sum over rows");
   return Prepare(
       variants,
       std::array{"forward", "backward", "weight gradient"}[static_cast<int>(id.direction)],
@@ -111,7 +111,7 @@ void MeshWriter::RunInParts(int task, int microbatch) {
   const std::vector<TaskVariants>& parts =
       code_.for_rows.at(RowsOf(step_.pipeline, microbatch).size())[task].parts;
   const char* bucket_name =
-      id.round == step_.partition.rounds.pipeline ? "sum gradients" : "sum over devices";
+      id.round >= step_.partition.rounds.pipeline ? "sum gradients" : "sum over devices";
   bool has_begun = false;
   for (size_t part = 0; part < parts.size(); ++part) {
     const Runnable runnable = Prepare(parts[part], id);

@@ -32,7 +32,10 @@ SharedLayout::SharedLayout(const PlacedStep& placed, MeshId mesh, MeshCode& code
   // first.
   for (int task = 0; task + 1 < std::ssize(step_.row_tasks); ++task) {
     const RowTaskId& id = step_.row_tasks[task].id;
-    const RowTaskId backward = {id.round, id.stage, Direction::kBackward};
+    const Rounds& rounds = placed.partition.rounds;
+    if (id.round != rounds.pipeline) continue;
+    const RowTaskId backward = {rounds.OfPass(Direction::kBackward), id.stage,
+                                Direction::kBackward};
     const auto reader = std::ranges::find(step_.row_tasks, backward, &RowTask::id);
     if (id.direction == Direction::kForward && reader != step_.row_tasks.end())
       SavedSlot(task, static_cast<int>(reader - step_.row_tasks.begin()));

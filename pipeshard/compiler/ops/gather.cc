@@ -120,6 +120,11 @@ Value GatherRows(Value table, Value indices, bool wrap_negative) {
                         {table.dtype(), {groups->front(), indices.dim(1), table.dim(2)}});
 }
 
+Value ScatterRows(Value rows, Value indices, int64_t length) {
+  return Emit<ScatterAddOp>(Scattering{{.wrap_negative = false}}, {rows, indices},
+                            {rows.dtype(), {rows.dim(0), length, rows.dim(2)}});
+}
+
 Value Take(Value table, Value indices, int axis, bool wrap_negative) {
   const std::optional<int> resolved = ResolveAxis("gather", table, axis);
   if (!resolved) return {};

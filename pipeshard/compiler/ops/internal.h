@@ -79,6 +79,8 @@ struct Concatenation {
   int axis;
 };
 
+std::shared_ptr<const Op> SliceOpOf(const Slicing& slicing);
+std::shared_ptr<const Op> ConcatOpOf(int axis);
 std::vector<int> Axes(int rank);  // 0, 1, 2 and so on.
 std::vector<int> InversePermutation(const std::vector<int>& permutation);
 Value SwapAxes(Value x, int first, int second);
@@ -120,6 +122,8 @@ struct Gathering {
 
 // table[g or 1,n,c], indices[g or 1,i] -> [g,i,c].
 Value GatherRows(Value table, Value indices, bool wrap_negative);
+// The reverse, into zeros: rows[g,i,c], indices[1,i] -> [g,length,c]. It has no gradient.
+Value ScatterRows(Value rows, Value indices, int64_t length);
 // As NumPy's take.
 Value Take(Value table, Value indices, int axis, bool wrap_negative);
 

@@ -349,6 +349,14 @@ Value Broadcast(Value x, const Shape& shape) {
 
 Value WithoutBroadcast(Value x) { return Match<Broadcasting>(x) != nullptr ? OperandOf(x) : x; }
 
+std::shared_ptr<const Op> SliceOpOf(const Slicing& slicing) {
+  return std::make_shared<SliceOp>(slicing);
+}
+
+std::shared_ptr<const Op> ConcatOpOf(int axis) {
+  return std::make_shared<ConcatOp>(Concatenation{axis});
+}
+
 std::vector<int> Axes(int rank) {
   std::vector<int> axes(rank);
   std::iota(axes.begin(), axes.end(), 0);

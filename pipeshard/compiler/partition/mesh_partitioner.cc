@@ -217,8 +217,14 @@ int MeshPartitioner::MakeUnanchored(int value, const MeshLayout& layout) {
   if (IsSource(node)) return builder_.Reshard(MakeSource(value, layout), layout);
   const FactorRule rule = node.op->Factors(module_.TypesOf(node));
   const int result = value - node.results[0];
-  return builder_.Reshard(Run(node, rule, StrategyFor(rule, rule.results[result], layout))[result],
-                          layout);
+  const Strategy strategy = IfSuitable(node, rule, StrategyFor(rule, rule.results[result], layout));
+  return builder_.Reshard(Run(node, rule, strategy)[result], layout);
+}
+
+// Where an op mixes rows, a split that suits one of its tensors may cut across another's rows.
+Strategy MeshPartitioner::IfSuitable(const Node& node, const FactorRule& rule,
+                                     const Strategy& strategy) const {
+  return Suits(module_, node, rule, strategy) ? strategy : Strategy();
 }
 
 // State takes the layout in which it is first asked for, if no earlier plan has placed it. An input

@@ -30,6 +30,7 @@ class MeshPartitioner {
   // Each phase must be over for all meshes before the next begins. Passes go in the index's order.
   void WritePass(const RowTaskId& pass, const std::vector<NodeId>& nodes);
   void WriteReport();  // On one mesh.
+  void WriteBuffers(bool is_last);
   void WriteAccumulation();
   void WriteNorm();
   void WriteUpdates();
@@ -66,6 +67,7 @@ class MeshPartitioner {
   int MakeUnanchored(int value, const MeshLayout& layout);
   int MakeSource(int value, const MeshLayout& layout);
   void RunAnchored(NodeId id);
+  Strategy IfSuitable(const Node& node, const FactorRule& rule, const Strategy& strategy) const;
   std::vector<int> Run(const Node& node, const FactorRule& rule, const Strategy& strategy);
   int Receive(int value, const MeshLayout& wanted);
   int Receive(MeshId source, int sent, MeshLayout layout, const Crossing& way);
@@ -84,6 +86,11 @@ class MeshPartitioner {
   void WriteTensorNorms();
   void Update(size_t held);
   int Reduce(Accumulator& accumulator, const MeshLayout& home);
+  bool IsHeldAnywhere(int entry) const;
+
+  // In mesh_muon.cc.
+  void WriteOrthogonalizations();
+  void Orthogonalize(absl::Span<const HeldState> weights);
 
   Shared& shared_;
   const StepIndex& index_;

@@ -6,7 +6,8 @@
 //   - any number for weight-free sums over rows, such as the count of labels;
 //   - the pipeline, with the passes of the mesh's stages;
 //   - the collection, after which meshes send their parts of the loss to the last one;
-//   - the report of the loss, with which evaluation and inference end;
+//   - the report of the loss, with which evaluation and inference end. If the step joins rows, the
+//     ops after the join run here, and then the backward passes;
 //   - the exchange, after which meshes that share a weight send each other its gradient;
 //   - in a step of several batches, the accumulation, with which all but the last batch end;
 //   - the gradient norm, which is summed over all meshes;
@@ -26,6 +27,9 @@ namespace pipeshard {
 struct Rounds {
   int collection() const { return pipeline + 1; }
   int report() const { return pipeline + 2; }
+  int OfPass(Direction direction) const {
+    return joins && direction != Direction::kForward ? report() : pipeline;
+  }
   int exchange() const { return pipeline + 3; }
   int accumulation() const { return accumulates ? exchange() + 1 : -1; }
   int norm() const { return exchange() + (accumulates ? 2 : 1); }
@@ -33,12 +37,13 @@ struct Rounds {
 
   int pipeline = 0;
   bool accumulates = false;
+  bool joins = false;
 };
 
 // Names a task that runs for every microbatch.
 struct RowTaskId {
   int round = 0;
-  int stage = 0;  // These two are for the pipeline's round.
+  int stage = 0;  // These two are for a pass.
   Direction direction = Direction::kForward;
 
   auto operator<=>(const RowTaskId&) const = default;
@@ -90,7 +95,7 @@ struct MeshStep {
   std::vector<HeldState> state;
   TaskContents create_state;
   std::vector<TaskContents> once;  // By round.
-  // A task may read what an earlier one made for its microbatch, unless that is of another round or
+  // A task may read what an earlier one made for its microbatch, unless that is no pass or
   // a weight-gradient pass.
   std::deque<RowTask> row_tasks;
   std::vector<Accumulator> accumulators;

@@ -80,7 +80,7 @@ void MeshPartitioner::AddUnanchoredTerm(int term, int sum) {
          setting_.columns > 1 && has_rows_for(setting_.rows * setting_.columns) ? time
                                                                                 : Replicated{}});
   }
-  Remember(term, Run(node, rule, strategy)[term - node.results[0]]);
+  Remember(term, Run(node, rule, IfSuitable(node, rule, strategy))[term - node.results[0]]);
   AddTerm(term, sum);
 }
 
@@ -173,6 +173,33 @@ void MeshPartitioner::Update(size_t held) {
   step_.state[held].round = context_.round;
 }
 
+bool MeshPartitioner::IsHeldAnywhere(int entry) const {
+  return std::ranges::any_of(shared_.meshes, [&](const MeshPartitioner& mesh) {
+    return std::ranges::count(mesh.state(), entry, &HeldState::entry) > 0;
+  });
+}
+
+// The state that the model itself updates. All new values are computed before any state changes.
+// Every mesh gets the vectors among them, since a training step does not read running statistics,
+// and so cannot tell where evaluation will.
+void MeshPartitioner::WriteBuffers(bool is_last) {
+  const Enter enter(*this, index_.rounds.exchange());
+  const ModuleTables& tables = module_.tables();
+  for (int entry = 0; entry < std::ssize(tables.state) && !tables.has_placed_state(); ++entry) {
+    const proto::State& state = tables.state[entry].description;
+    const bool is_vector = state.kind() == proto::State::MODEL_BUFFER && state.shape_size() <= 1;
+    if (state.is_updated() && (is_vector || (is_last && !IsHeldAnywhere(entry))))
+      MakeSource(tables.state[entry].value, {});
+  }
+  for (size_t i = 0; i < step_.state.size(); ++i) {  // It grows.
+    if (!tables.state[step_.state[i].entry].description.is_updated()) continue;
+    Update(i);
+    builder_.Keep(step_.state[i].updated);
+    const Rounds& rounds = index_.rounds;
+    step_.state[i].round = rounds.accumulates ? rounds.accumulation() : rounds.update();
+  }
+}
+
 void MeshPartitioner::WriteAccumulation() {
   const Enter enter(*this, index_.rounds.accumulation());
   for (size_t i = 0; i < step_.state.size(); ++i) {
@@ -238,6 +265,7 @@ void MeshPartitioner::WriteTensorNorms() {
 void MeshPartitioner::WriteUpdates() {
   const Enter enter(*this, index_.rounds.update());
   WriteTensorNorms();
+  WriteOrthogonalizations();
   for (size_t i = 0; i < step_.state.size(); ++i) {  // It grows.
     if (step_.state[i].updated < 0) Update(i);
   }

@@ -16,6 +16,7 @@ PartitionedStep Partition(const Module& module, const Chain& chain, const Pipeli
   }
   MeshPartitioner& last = shared.meshes[pipeline.shape.MeshOf(pipeline.shape.stages - 1)];
   last.WriteReport();
+  for (MeshPartitioner& mesh : shared.meshes) mesh.WriteBuffers(&mesh == &shared.meshes.back());
   if (index.rounds.accumulates) {
     for (MeshPartitioner& mesh : shared.meshes) mesh.WriteAccumulation();
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pipeshard/compiler/ops/dependence.h"
+#include "pipeshard/compiler/ops/orthogonalize.h"
 #include "pipeshard/compiler/ops/quantize.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 
@@ -16,12 +17,13 @@ StepIndex::StepIndex(const Module& step, const Chain& links, const Pipeline& cho
       pass_of(step.node_count()),
       is_dropped(step.value_count()) {
   FindRounds();
-  FindTensorNorms();
+  FindWorkOfOptimizers();
   FindPasses();
   FindLastingValues();
 }
 
 void StepIndex::FindRounds() {
+  rounds.joins = pipeline.shape.joins;
   rounds.accumulates = std::ranges::any_of(module.tables().state, [](const StateEntry& state) {
     return state.description.kind() == proto::State::GRADIENT_SUM;
   });
@@ -61,9 +63,11 @@ bool StepIndex::IsForwardSum(int sum) const {
   });
 }
 
-void StepIndex::FindTensorNorms() {
+void StepIndex::FindWorkOfOptimizers() {
   for (const NodeId id : module.node_ids()) {
     const Node& node = module.node(id);
+    if (node.As<Orthogonalizing>() != nullptr)
+      orthogonalized[module.node(node.origin.forward_node).results[0]] = node.results[0];
     const auto* reduction = node.As<Reduction>();
     if (reduction == nullptr || reduction->kind != proto::Reduce::SUM_OF_SQUARES ||
         node.origin.role != Role::kOptimizer)
@@ -82,11 +86,11 @@ void StepIndex::FindPasses() {
     Direction direction =
         splits && can_wait[id] ? Direction::kWeightGradient : Direction::kBackward;
     if (module.node(id).origin.role == Role::kForward) direction = Direction::kForward;
-    pass_of[id] = {rounds.pipeline, pipeline.StageOf(chain.link_of[id]), direction};
+    pass_of[id] = {rounds.OfPass(direction), pipeline.StageOf(chain.link_of[id]), direction};
     nodes[pass_of[id]].push_back(id);
   }
   const auto add = [&](int stage, Direction direction) {
-    const RowTaskId pass = {rounds.pipeline, stage, direction};
+    const RowTaskId pass = {rounds.OfPass(direction), stage, direction};
     passes.emplace_back(pass, std::move(nodes[pass]));
   };
   for (int stage = 0; stage < pipeline.shape.stages; ++stage) add(stage, Direction::kForward);

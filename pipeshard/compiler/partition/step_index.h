@@ -41,10 +41,11 @@ struct StepIndex {
   std::map<int, int> amax_of_term;  // The accumulations that are maxima, and in neither of those.
   std::map<int, int> norm_term;     // By the value of a weight.
   std::multimap<int, int> tensor_norms;  // The optimizer's other sums of squares, by the same.
+  std::map<int, int> orthogonalized;     // Muon's updates, by the same.
 
  private:
   void FindRounds();
-  void FindTensorNorms();
+  void FindWorkOfOptimizers();
   void FindPasses();
   void FindLastingValues();
 };

@@ -31,6 +31,11 @@ void TileBuilder::NoteUse(int value) {
     maker->second->kept.insert(value);
 }
 
+int TileBuilder::Cast(int value, DType dtype) {
+  return Append(PointwiseOpOf(proto::FN_CAST), {value},
+                {{{dtype, info(value).type.shape}, info(value).layout}})[0];
+}
+
 int TileBuilder::Reshard(int value, const MeshLayout& layout) {
   const std::vector<ReshardStep> path = ReshardPath(LayoutOf(value), layout).value();
   for (const ReshardStep& step : path) value = Apply(value, step);

@@ -42,13 +42,15 @@ class TileBuilder {
   int Append(std::shared_ptr<const Op> op, std::vector<int> operands, const ValueInfo& like,
              const MeshLayout& layout);
 
+  int Cast(int value, DType dtype);
   int Reshard(int value, const MeshLayout& layout);
   int Apply(int value, const ReshardStep& step);
   // Both have the layout of `a`.
   int Add(int a, int b) { return Pointwise(proto::FN_ADD, {a, b}, LayoutOf(a)); }
   int Scale(int value, double factor);
 
-  // These two are for the current task.
+  // These three are for the current task.
+  void Keep(int value) { target_.task->kept.insert(value); }
   void AddTerm(int value, int accumulator);
   void Send(int value);
 

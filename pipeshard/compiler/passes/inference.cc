@@ -15,6 +15,11 @@ absl::StatusOr<Module> BuildInferenceStep(const Inference& inference) {
   if (inference.precision == Precision::kFloat8) {
     return InvalidArgument("fp8 takes its scales from earlier training steps; use bf16 to infer");
   }
+  for (const StateEntry& state : model.tables().state) {
+    if (state.updated < 0) continue;
+    return InvalidArgument("the forward pass updates '", state.description.name(), "', which only ",
+                           "a training step can; leave that out in evaluation mode, and use that");
+  }
   Module module = Prune(WithoutDetaching(model));
   NoteIndexRanges(module);
   for (StateEntry& state : module.tables().state) {

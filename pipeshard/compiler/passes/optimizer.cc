@@ -9,6 +9,7 @@
 
 #include "pipeshard/compiler/layers/formulas.h"
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/ops/orthogonalize.h"
 #include "pipeshard/plan/query/optimizer_numbers.h"
 #include "pipeshard/plan/query/queries.h"
 
@@ -16,6 +17,7 @@ namespace pipeshard {
 namespace {
 
 constexpr double kClipEpsilon = 1e-6;
+constexpr int kMostMuonSteps = 99;  // As in PyTorch.
 
 // Ties new nodes to a weight, so that they go to the stages that hold it.
 void Follow(Value weight) {
@@ -121,7 +123,7 @@ class Updater {
     const Value share = momentum.valid() && sgd.dampening != 0
                             ? Select(Less(one_, Steps()), one_ + -sgd.dampening, one_)
                             : one_;
-    for (const auto& [weight, gradient, decays, group] : gradients) {
+    for (const auto& [weight, gradient, decays, group, is_hidden] : gradients) {
       Follow(weight);
       Value change = Clipped(gradient, sgd.maximize);
       if (decays) change = change + decay_ * weight;
@@ -138,7 +140,7 @@ class Updater {
     const Moments moments = MomentsOf(adam);
     const Value step_size = rate_ * moments.mean_scale;
     const Value kept = one_ - rate_ * decay_;
-    for (const auto& [weight, gradient, decays, group] : gradients) {
+    for (const auto& [weight, gradient, decays, group, is_hidden] : gradients) {
       Follow(weight);
       Value slope = Clipped(gradient, adam.maximize);
       if (decays && !adam.decoupled) slope = slope + decay_ * weight;
@@ -149,13 +151,48 @@ class Updater {
 
   void Apply(const Lamb& lamb, const std::vector<WeightGradient>& gradients) {
     const Moments moments = MomentsOf(lamb);
-    for (const auto& [weight, gradient, decays, group] : gradients) {
+    for (const auto& [weight, gradient, decays, group, is_hidden] : gradients) {
       Follow(weight);
       const Value adam =
           Direction(moments, weight, gradient * clip_, /*amsgrad=*/false) * moments.mean_scale;
       const Value change = decays ? adam + decay_ * weight : adam;
       Assign(weight, weight - (decays ? rate_ * TrustRatio(weight, change) : rate_) * change);
     }
+  }
+
+  void Apply(const Muon& muon, const std::vector<WeightGradient>& gradients) {
+    const Value momentum = Number(kMomentumSetting, muon.momentum);
+    const Value gap = one_ - momentum;
+    const Value kept = one_ - rate_ * decay_;
+    std::vector<WeightGradient> others;
+    for (const WeightGradient& each : gradients) {
+      if (muon.others && !each.is_hidden_matrix) {
+        others.push_back(each);
+        continue;
+      }
+      Follow(each.weight);
+      if (each.weight.rank() != 2) {
+        module_.Fail("Muon takes matrices, and '", module_.origin().name, "' is none");
+        return;
+      }
+      const Value slope = each.gradient * clip_;
+      Value mean = StateOf(each.weight, "@momentum");
+      mean = Assign(mean, mean + (slope - mean) * gap);
+      const Value change =
+          Orthogonalize(muon.nesterov ? mean - (mean - slope) * gap : mean,
+                        {mean.dim(0), muon.coefficients, muon.steps, muon.epsilon});
+      const Value size = rate_ * ScaleOf(muon, each.weight.shape());
+      Assign(each.weight, (each.decays ? each.weight * kept : each.weight) - size * change);
+    }
+    FollowNoWeight(module_);
+    if (!others.empty()) Apply(*muon.others, others);
+  }
+
+  static double ScaleOf(const Muon& muon, const Shape& shape) {
+    const auto rows = static_cast<double>(shape[0]);
+    const auto columns = static_cast<double>(std::max<int64_t>(shape[1], 1));
+    return muon.matches_adamw ? 0.2 * std::sqrt(std::max(rows, columns))
+                              : std::sqrt(std::max(rows / columns, 1.0));
   }
 
   Value Clipped(Value gradient, bool maximize) const {
@@ -269,6 +306,12 @@ absl::Status CheckOptimizer(const Optimizer& optimizer) {
       []<typename Kind>(const Kind& settings) -> absl::Status {
         if constexpr (std::is_same_v<Kind, Sgd>) {
           return CheckDecayRate("momentum", settings.momentum);
+        } else if constexpr (std::is_same_v<Kind, Muon>) {
+          if (settings.steps < 0 || settings.steps > kMostMuonSteps)
+            return InvalidArgument("Muon takes 0 to ", kMostMuonSteps, " steps, not ",
+                                   settings.steps);
+          RETURN_IF_ERROR(CheckDecayRate("momentum", settings.momentum));
+          return settings.others ? CheckOptimizer(*settings.others) : absl::OkStatus();
         } else {
           RETURN_IF_ERROR(CheckDecayRate("beta1", settings.beta1));
           RETURN_IF_ERROR(CheckDecayRate("beta2", settings.beta2));
@@ -279,7 +322,7 @@ absl::Status CheckOptimizer(const Optimizer& optimizer) {
 }
 
 const char* NameOf(const Optimizer& optimizer) {
-  return std::array{"sgd", "adamw", "lamb"}[optimizer.index()];
+  return std::array{"sgd", "adamw", "lamb", "muon"}[optimizer.index()];
 }
 
 }  // namespace pipeshard

@@ -16,6 +16,7 @@ struct WeightGradient {
   Value gradient;
   bool decays = true;
   int group = 0;
+  bool is_hidden_matrix = false;  // As for Muon::others.
 };
 
 struct UpdateValues {

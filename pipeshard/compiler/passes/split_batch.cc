@@ -1,218 +1,165 @@
 #include "pipeshard/compiler/passes/split_batch.h"
 
 #include <algorithm>
-#include <map>
+#include <functional>
+#include <set>
 
 #include "pipeshard/compiler/ir/rewriter.h"
 #include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/passes/microbatch_builder.h"
 
 namespace pipeshard {
 namespace {
 
-AxisLayout LayoutOf(Value value) {
-  return Module::Of(value).value(Module::IdOf(value)).layout.axis(0);
-}
-bool IsPartial(Value value) { return std::holds_alternative<Partial>(LayoutOf(value)); }
-bool IsSplit(Value value) { return std::holds_alternative<Split>(LayoutOf(value)); }
-
-// A node with the op and types of `model`, which may be from another module.
-std::vector<Value> AppendLike(Module& target, const Node& model, const OpTypes& types,
-                              const std::vector<Value>& operands,
-                              const std::function<AxisLayout(int)>& layout_of_result) {
-  std::vector<int> ids(operands.size());
-  std::ranges::transform(operands, ids.begin(), Module::IdOf);
-  const Node& node = target.Append(model.op, std::move(ids), types.results);
-  for (int i = 0; i < std::ssize(node.results); ++i) {
-    target.SetLayout(node.results[i], Layout({layout_of_result(i)}));
-  }
-  return target.Handles(node.results);
+std::string RowsDepend(const Node& node, absl::string_view how) {
+  return absl::StrCat("the rows of a batch depend on each other: ", node.op->ToString(), " at '",
+                      node.origin.name, "' ", how);
 }
 
-std::vector<Value> AppendPartial(Module& target, const Node& model, const OpTypes& types,
-                                 const std::vector<Value>& operands) {
-  return AppendLike(target, model, types, operands, [](int) { return Partial{}; });
-}
+// What a value follows from.
+struct Ancestry {
+  // The passes that must have run for all microbatches before it exists. A sum that involves no
+  // weight is made before any.
+  enum Wait { kNone, kForwardPasses, kBackwardPasses };
 
-// Whether the node only adds or reshapes partial sums, so that they can share an accumulator.
-bool PassesSumsOn(const Node& node, const std::vector<Value>& operands) {
-  if (operands.empty() || !std::ranges::all_of(operands, IsPartial)) return false;
-  const auto* pointwise = node.As<PointwiseFunction>();
-  return node.As<Reshaping>() != nullptr ||
-         (pointwise != nullptr && pointwise->function == proto::FN_ADD &&
-          operands[0].shape() == operands[1].shape());
-}
-
-// Makes the whole values of partial ones, each once.
-class Accumulations {
- public:
-  Value Complete(Value partial) {
-    Value& whole = wholes_[Module::IdOf(partial)];
-    if (!whole.valid()) whole = Accumulate(TermsOf(partial), partial.shape());
-    return whole;
+  void Add(const Ancestry& other) {
+    if (std::pair(other.wait, other.has_joined_rows) > std::pair(wait, has_joined_rows))
+      cause = other.cause;
+    has_weights |= other.has_weights;
+    has_data |= other.has_data;
+    has_joined_rows |= other.has_joined_rows;
+    wait = std::max(wait, other.wait);
   }
 
- private:
-  static std::vector<Value> TermsOf(Value partial) {
-    Module& module = Module::Of(partial);
-    std::vector<Value> terms;
-    std::vector<Value> open = {partial};
-    std::map<int, int> visits;
-    while (!open.empty()) {
-      const Value next = open.back();
-      open.pop_back();
-      const Node& node = module.producer(Module::IdOf(next));
-      const std::vector<Value> operands = module.Handles(node.operands);
-      // A sum that is met again stays a term, or repeated doubling would give exponentially many.
-      if (++visits[Module::IdOf(next)] == 1 && PassesSumsOn(node, operands)) {
-        open.insert(open.end(), operands.begin(), operands.end());
-      } else {
-        terms.push_back(next);
-      }
-    }
-    return terms;
-  }
-
-  std::map<int, Value> wholes_;
+  bool has_weights = false;
+  bool has_data = false;
+  bool has_joined_rows = false;
+  Wait wait = kNone;
+  const Node* cause = nullptr;  // The op that mixes rows, or sums over them.
 };
-
-absl::Status RowsDepend(const Node& node, absl::string_view how) {
-  return InvalidArgument("the rows of a batch depend on each other: ", node.op->ToString(), " at '",
-                         node.origin.name, "' ", how);
-}
 
 class BatchSplitter {
  public:
-  BatchSplitter(const Module& step, int64_t batch) : step_(step), rows_{.size = batch} {}
+  BatchSplitter(const Module& step, int64_t batch) : step_(step), batch_(batch) {}
 
-  std::vector<Value> Replace(Rewriter& rewriter, const Node& node) {
-    if (!status_.ok()) return {};
-    target_ = &rewriter.target();
-    std::vector<Value> operands = rewriter.Operands(node);
-    const OpTypes types = step_.TypesOf(node);
-    if (IsData(step_, node)) {
-      return AppendLike(*target_, node, types, {}, [&](int) { return Split{rows_}; });
-    }
-    if (PassesSumsOn(node, operands)) return AppendPartial(*target_, node, types, operands);
-    for (Value& operand : operands) {
-      if (IsPartial(operand)) operand = accumulations_.Complete(operand);
-    }
-    if (std::ranges::none_of(operands, IsSplit)) {
-      return AppendLike(*target_, node, types, operands, [](int) { return Replicated{}; });
-    }
-    const FactorRule rule = node.op->Factors(types).WithoutPositions();
-    const absl::StatusOr<FactorRule::Part> part = BatchPart(node, rule, operands);
-    status_ = part.status();
-    return part.ok() ? AppendSplit(node, types, rule, *part, operands) : std::vector<Value>();
+  absl::StatusOr<Module> Run() && {
+    Module split = Rewriter::Run(step_, std::bind_front(&BatchSplitter::Replace, this));
+    if (!refusal_.empty()) return InvalidArgument(refusal_);
+    RETURN_IF_ERROR(split.status());
+    split.tables().join = join_;
+    return Prune(split);
   }
-
-  const absl::Status& status() const { return status_; }
 
  private:
-  // The part of the op's factors that its split operands are all split along.
-  static absl::StatusOr<FactorRule::Part> BatchPart(const Node& node, const FactorRule& rule,
-                                                    const std::vector<Value>& operands) {
-    if (node.origin.role == Role::kOptimizer) return RowsDepend(node, "has a weight for each row");
-    std::optional<FactorRule::Part> common;
-    for (size_t i = 0; i < operands.size(); ++i) {
-      if (!IsSplit(operands[i])) continue;
-      const auto part =
-          rule.PartAt(rule.operands[i], std::get<Split>(LayoutOf(operands[i])).factor);
-      if (!part || (common && *common != *part)) return RowsDepend(node, "mixes them");
-      common = part;
+  std::vector<Value> Replace(Rewriter& rewriter, const Node& node) {
+    if (!refusal_.empty()) return {};
+    if (target_ == nullptr) {
+      target_ = &rewriter.target();
+      builder_.emplace(*target_, batch_, /*has_one_microbatch=*/false,
+                       [this](Value whole) { return IsOfJoin(whole); });
     }
-    if (rule.factors[common->factor].reduction != Partial::Kind::kSum &&
-        !rule.PlaceOf(rule.results[0], *common)) {
-      return RowsDepend(node, "takes their maximum");
-    }
-    return *common;
+    std::vector<Value> results = Place({node, step_.TypesOf(node), rewriter.Operands(node)});
+    AncestryOf(results.back());
+    return results;
   }
 
-  std::vector<Value> AppendSplit(const Node& node, const OpTypes& types, const FactorRule& rule,
-                                 const FactorRule::Part& part, std::vector<Value> operands) {
-    for (size_t i = 0; i < operands.size(); ++i) {
-      const std::optional<DimFactor> place = rule.PlaceOf(rule.operands[i], part);
-      if (place && !IsSplit(operands[i])) operands[i] = TileOf(operands[i], *place);
+  std::vector<Value> Place(NodeCall call) {
+    if (IsData(step_, call.node)) return builder_->Append(call, Split{{.size = batch_}});
+    if (call.PassesSumsOn()) return builder_->Append(call, Partial{});
+    for (Value& operand : call.operands) {
+      if (IsPartialInTime(operand)) operand = builder_->Whole(operand);
     }
-    return AppendLike(*target_, node, types, operands, [&](int result) -> AxisLayout {
-      const std::optional<DimFactor> place = rule.PlaceOf(rule.results[result], part);
-      return place ? AxisLayout(Split{*place}) : Partial{};
+    Ancestry all;
+    for (Value operand : call.operands) all.Add(AncestryOf(operand));
+    if (std::ranges::any_of(call.operands, IsSplitInTime)) {
+      const std::optional<FactorRule::Part> part = call.BatchPart();
+      if (part && !NeedsAllRows(call, all)) return builder_->AppendSplit(call, *part);
+      mixer_ = part && all.cause != nullptr ? all.cause : &call.node;
+      for (Value& operand : call.operands) all.Add(AncestryOf(operand = builder_->Whole(operand)));
+      mixer_ = nullptr;
+    }
+    if (all.has_joined_rows && IsLayer(call)) refusal_ = Describe(*all.cause);
+    return builder_->Append(call, Replicated{});
+  }
+
+  // A forward op that follows a join is part of it, and so is the gradient of such an op.
+  bool NeedsAllRows(const NodeCall& call, const Ancestry& operands) {
+    const Origin& origin = target_->origin();
+    if (origin.role == Role::kForward) return operands.wait != Ancestry::kNone;
+    const auto is_gradient_of_rows = [&](Value x) {
+      return IsSplitInTime(x) && target_->producer(Module::IdOf(x)).origin.role == Role::kBackward;
+    };
+    return origin.role == Role::kOptimizer ||
+           (FollowsJoin(origin) && std::ranges::none_of(call.operands, is_gradient_of_rows));
+  }
+
+  bool FollowsJoin(const Origin& origin) {
+    if (!origin.forward_node.valid()) return false;
+    const Value forward = target_->Handle(target_->node(origin.forward_node).results[0]);
+    return AncestryOf(forward).wait != Ancestry::kNone;
+  }
+
+  bool IsOfJoin(Value whole) { return FollowsJoin(target_->producer(Module::IdOf(whole)).origin); }
+
+  // It would run on all rows at once, and on no stage of its own.
+  bool IsLayer(const NodeCall& call) {
+    const auto is_weight = [&](Value x) {
+      return AncestryOf(x).has_weights && !AncestryOf(x).has_data;
+    };
+    return call.node.origin.role == Role::kForward && call.node.op->HasProducts() &&
+           std::ranges::any_of(call.operands, is_weight);
+  }
+
+  std::string Describe(const Node& cause) const {
+    return RowsDepend(cause, sums_.contains(&cause) ? "sums over them, and each row needs the sum"
+                                                    : "mixes them");
+  }
+
+  Ancestry AncestryOf(Value value) {
+    while (std::ssize(ancestries_) <= Module::IdOf(value))
+      ancestries_.push_back(Trace(static_cast<int>(ancestries_.size())));
+    return ancestries_[Module::IdOf(value)];
+  }
+
+  Ancestry Trace(int value) {
+    const Node& node = target_->producer(value);
+    Ancestry own = {.has_weights = IsWeight(step_, node), .has_data = IsData(step_, node)};
+    for (int operand : node.operands) own.Add(ancestries_[operand]);
+    if (node.As<Accumulation>() != nullptr) own.Add(OfSum(node, own.has_weights));
+    if (own.wait != Ancestry::kNone && IsPerMicrobatch(*target_, value)) {
+      std::string& note = own.wait == Ancestry::kForwardPasses ? join_ : refusal_;
+      if (note.empty()) note = Describe(*own.cause);
+    }
+    return own;
+  }
+
+  Ancestry OfSum(const Node& sum, bool has_weights) {
+    Ancestry own = {.has_joined_rows = mixer_ != nullptr, .cause = mixer_};
+    if (mixer_ == nullptr) sums_.insert(own.cause = &target_->producer(sum.operands[0]));
+    const bool is_forward = std::ranges::all_of(sum.operands, [&](int term) {
+      return target_->producer(term).origin.role == Role::kForward;
     });
-  }
-
-  // The batch factor runs backwards here: a value that has rows but no path from an input, such as
-  // a mask or an expanded class token, is made again for each tile.
-  Value TileOf(Value whole, const DimFactor& place) {
-    const std::pair key(Module::IdOf(whole), place);
-    if (const auto known = tiles_.find(key); known != tiles_.end()) return known->second;
-    const Node& node = target_->producer(key.first);
-    const OpTypes types = target_->TypesOf(node);
-    const FactorRule rule = node.op->Factors(types).WithoutPositions();
-    const auto result = std::ranges::find(node.results, key.first) - node.results.begin();
-    if (IsFunction(whole, proto::FN_INDEX) && NumElements(whole.shape()) == rows_.size) {
-      return tiles_[key] =
-                 AppendLike(*target_, node, types, {}, [&](int) { return Split{place}; })[0];
-    }
-    const std::optional<FactorRule::Part> part = rule.PartAt(rule.results[result], place);
-    const Value tile =
-        part ? AppendSplit(node, types, rule, *part, target_->Handles(node.operands))[result]
-             : LookUpTile(whole, place);
-    return tiles_[key] = tile;
-  }
-
-  // Computes the value whole, and picks a tile's rows from it.
-  Value LookUpTile(Value whole, const DimFactor& place) {
-    if (NumElements(whole.shape()) == 0) return TileOf(Zeros(*target_, whole.type()), place);
-    const Shape after(whole.shape().begin() + place.dim + 1, whole.shape().end());
-    const int64_t inner = place.inner * NumElements(after);
-    const int64_t outer = NumElements(whole.shape()) / (place.size * inner);
-    const Value table = CopyOf(Reshape(whole, {outer, place.size, inner}));
-    const Value rows = GatherRows(table, Iota(*target_, {1, place.size}), /*wrap_negative=*/false);
-    return TileOf(Reshape(rows, whole.shape()), place);
+    if (has_weights) own.wait = is_forward ? Ancestry::kForwardPasses : Ancestry::kBackwardPasses;
+    return own;
   }
 
   const Module& step_;
-  DimFactor rows_;
+  int64_t batch_;
   Module* target_ = nullptr;
-  Accumulations accumulations_;
-  std::map<std::pair<int, DimFactor>, Value> tiles_;
-  absl::Status status_;
+  std::optional<MicrobatchBuilder> builder_;
+  std::vector<Ancestry> ancestries_;  // By value of the target.
+  std::set<const Node*> sums_;
+  const Node* mixer_ = nullptr;  // While its operands are joined.
+  std::string join_;
+  std::string refusal_;
 };
-
-// A sum over rows that involves a weight is complete only when all microbatches have run, so none
-// of them can use it.
-absl::Status CheckNoRowWaitsForAllRows(const Module& module) {
-  const std::vector<bool> from_weights = DependsOnWeights(module);
-  std::vector<const Node*> late_sum(module.value_count());
-  for (const NodeId id : module.node_ids()) {
-    const Node& node = module.node(id);
-    const Node* late = nullptr;
-    for (int operand : node.operands) {
-      if (late_sum[operand] != nullptr) late = late_sum[operand];
-    }
-    if (late != nullptr && IsPerMicrobatch(module, node.results[0])) {
-      return RowsDepend(*late, "sums over them, and each row needs the sum");
-    }
-    if (node.As<Accumulation>() != nullptr && from_weights[node.results[0]]) {
-      late = &module.producer(node.operands[0]);
-    }
-    for (int result : node.results) late_sum[result] = late;
-  }
-  return absl::OkStatus();
-}
 
 }  // namespace
 
 absl::StatusOr<Module> SplitBatch(const Module& step, int64_t batch) {
   if (batch == 1) return InvalidArgument("the batch has one row");
-  BatchSplitter splitter(step, batch);
-  Module split = Prune(Rewriter::Run(step, [&](Rewriter& rewriter, const Node& node) {
-    return splitter.Replace(rewriter, node);
-  }));
-  RETURN_IF_ERROR(splitter.status());
-  RETURN_IF_ERROR(split.status());
-  RETURN_IF_ERROR(CheckNoRowWaitsForAllRows(split));
-  return split;
+  return BatchSplitter(step, batch).Run();
 }
 
 bool SumsOverRows(const Module& split) {
@@ -222,19 +169,27 @@ bool SumsOverRows(const Module& split) {
   return false;
 }
 
-Module KeepBatchWhole(const Module& step) {
-  // With one microbatch, every value is its own partial sum.
-  Accumulations accumulations;
+Module KeepBatchWhole(const Module& step, int64_t batch) {
+  std::optional<MicrobatchBuilder> builder;
   return Prune(Rewriter::Run(step, [&](Rewriter& rewriter, const Node& node) {
-    std::vector<Value> operands = rewriter.Operands(node);
-    for (Value& operand : operands) {
-      if (node.origin.role == Role::kOptimizer && IsPartial(operand)) {
-        operand = accumulations.Complete(operand);
-      }
+    if (!builder) {
+      builder.emplace(rewriter.target(), batch, /*has_one_microbatch=*/true,
+                      [](Value /*whole*/) { return false; });
     }
-    const bool has_rows = IsData(step, node) || std::ranges::any_of(operands, IsPartial);
-    return AppendLike(rewriter.target(), node, step.TypesOf(node), operands,
-                      [&](int) { return has_rows ? AxisLayout(Partial{}) : Replicated{}; });
+    NodeCall call = {node, step.TypesOf(node), rewriter.Operands(node)};
+    if (IsData(step, node))
+      return builder->Append(call, batch > 1 ? AxisLayout(Split{{.size = batch}}) : Partial{});
+    for (Value& operand : call.operands) {
+      if (node.origin.role == Role::kOptimizer) operand = builder->Whole(operand);
+    }
+    // The rows of an output may lie anywhere in it.
+    const bool is_output =
+        std::ranges::count(step.tables().outputs, node.results[0], &OutputEntry::value) > 0;
+    if (const auto part = call.BatchPart(); part && !is_output)
+      return builder->AppendSplit(call, *part);
+    const bool has_rows =
+        std::ranges::any_of(call.operands, [](Value x) { return TimeLayoutOf(x) != AxisLayout(); });
+    return builder->Append(call, has_rows ? AxisLayout(Partial{}) : Replicated{});
   }));
 }
 

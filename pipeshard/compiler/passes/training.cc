@@ -7,6 +7,7 @@
 #include <set>
 
 #include "pipeshard/compiler/ir/rewriter.h"
+#include "pipeshard/compiler/layers/formulas.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/passes/autodiff.h"
 #include "pipeshard/compiler/passes/loss.h"
@@ -115,11 +116,28 @@ absl::StatusOr<std::vector<OutputEntry>> AddMetrics(Module& module) {
   return metrics;
 }
 
+// Only a training step takes the model's own updates of its state. An element that is not finite
+// would outlast the bad batch that caused it, so there the old one stays.
+void GuardBufferUpdates(Module& module) {
+  for (size_t i = 0; i < module.tables().state.size(); ++i) {
+    StateEntry& entry = module.tables().state[i];
+    if (entry.updated < 0) continue;
+    module.set_origin({entry.description.name(), Role::kOptimizer});
+    const Value next = module.Handle(entry.updated);
+    Value takes = IsPositive(AddSetting(module, kTrainingSetting, DType::kFloat32));
+    if (next.dtype() == DType::kFloat32)
+      takes = Select(takes, Less(Abs(next), ScalarLike(next, INFINITY)), ScalarLike(takes, 0));
+    entry.updated = Module::IdOf(CopyOf(Select(takes, next, module.Handle(entry.value))));
+    entry.description.set_is_updated(true);
+  }
+}
+
 // Whether each row adds its own share to the loss, whatever the others hold.
 bool AddsUpRows(const Module& module, const LossValues& loss, int64_t batch) {
   if (!loss.summands) return false;
   Module forward = module;
   forward.tables().outputs.clear();
+  for (StateEntry& state : forward.tables().state) state.updated = -1;
   for (Value summand : *loss.summands)
     forward.tables().outputs.push_back({"", Module::IdOf(summand)});
   const absl::StatusOr<Module> split = SplitBatch(Prune(WithoutDetaching(forward)), batch);
@@ -135,6 +153,25 @@ Value Viewed(Value value, bool whole) {
   return value;
 }
 
+// The matrices that products read, but for tables of embeddings and the last product's.
+std::set<int> HiddenMatrices(Module& module) {
+  std::vector<int> factors;
+  std::set<int> others;
+  for (const NodeId id : module.node_ids()) {
+    const Node& node = module.node(id);
+    if (node.As<Product>() == nullptr && node.As<Gathering>() == nullptr) continue;
+    for (Value operand : module.Handles(node.operands)) {
+      const Value weight = Viewed(operand, /*whole=*/false);
+      if (Match<StateSource>(weight) == nullptr || weight.rank() != 2) continue;
+      if (node.As<Gathering>() != nullptr) others.insert(Module::IdOf(weight));
+      if (node.As<Product>() != nullptr) factors.push_back(Module::IdOf(weight));
+    }
+  }
+  if (!factors.empty()) others.insert(factors.back());
+  std::erase_if(factors, [&](int weight) { return others.contains(weight); });
+  return {factors.begin(), factors.end()};
+}
+
 // As in PyTorch, a weight without a gradient is left alone, and does not even decay.
 std::vector<WeightGradient> AddGradients(Value loss, const std::set<std::string>& undecayed,
                                          const GroupsByName& groups) {
@@ -145,6 +182,7 @@ std::vector<WeightGradient> AddGradients(Value loss, const std::set<std::string>
       weights.push_back(module.Handle(state.value));
     }
   }
+  const std::set<int> hidden = HiddenMatrices(module);
   const std::vector<Value> gradients = Differentiate(loss, weights);
   std::vector<WeightGradient> pairs;
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -159,7 +197,8 @@ std::vector<WeightGradient> AddGradients(Value loss, const std::set<std::string>
         Match<StateSource>(memory) != nullptr || Match<ConstantSource>(memory) != nullptr;
     const std::string& name = EntryOf(weights[i]).description.name();
     pairs.push_back({weights[i], needs_copy ? CopyOf(gradients[i]) : gradients[i],
-                     !undecayed.contains(name), groups.contains(name) ? groups.at(name) : 0});
+                     !undecayed.contains(name), groups.contains(name) ? groups.at(name) : 0,
+                     hidden.contains(Module::IdOf(weights[i]))});
   }
   return pairs;
 }
@@ -228,6 +267,7 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_at
   if (gradients.empty()) {
     return InvalidArgument("nothing would train: every weight is frozen or has no gradient");
   }
+  GuardBufferUpdates(module);
   const UpdateValues update = AddUpdate(training, gradients, loss.count, accumulates);
   RETURN_IF_ERROR(module.status());
   RETURN_IF_ERROR(CheckSettings(module));

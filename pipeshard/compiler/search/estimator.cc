@@ -143,7 +143,7 @@ std::vector<StageSlot> Estimator::SlotsOf(const Candidate& candidate, const Pipe
     const double limit = static_cast<double>(choice.setting().device.memory_bytes) /
                          candidate.meshes[mesh].memory_scale;
     StageSlot& slot = slots.emplace_back(StageSlot{choice.sharding, sample.holdings[stage], limit});
-    if (shape.schedule == Schedule::kGPipe)
+    if (shape.schedule == Schedule::kGPipe || shape.joins)
       slot.holding.forward_to_backward = slot.holding.forward_to_last = shape.microbatches;
     if (stage > 0 && shape.MeshOf(stage - 1) != mesh)
       slot.from_before =
@@ -233,6 +233,7 @@ double Estimator::PlaceStages(Estimate& estimate) {
 std::optional<Estimate> Estimator::Complete(const Candidate& candidate) {
   Estimate estimate = {candidate, {request_.batch, candidate.shape()}};
   Pipeline& pipeline = estimate.pipeline;
+  pipeline.shape.joins = request_.joins();
   for (const Candidate::Mesh& mesh : candidate.meshes) {
     std::optional<MeshChoice> choice = Shard(mesh, candidate.microbatches);
     if (!choice) return std::nullopt;

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <set>
 
+#include "pipeshard/base/units.h"
 #include "pipeshard/compiler/search/device_groups.h"
 
 namespace pipeshard {
@@ -19,6 +20,10 @@ std::vector<MeshAssignment::Scheduling> SchedulingsFor(const Request& request, i
   if (meshes > 1)
     schedules.insert(schedules.end(),
                      {Schedule::kZeroBubbleH1, Schedule::kInterleaved, Schedule::kZeroBubbleV});
+  if (request.joins()) {
+    std::ranges::replace(schedules, Schedule::k1F1B, Schedule::kGPipe);
+    std::erase_if(schedules, SplitsBackward);
+  }
   if (meshes == 1 && request.stages > 1) schedules = {Schedule::kInterleaved};
   if (request.given.schedule) schedules = {*request.given.schedule};
   std::vector<MeshAssignment::Scheduling> schedulings;
@@ -131,9 +136,9 @@ absl::StatusOr<std::vector<MeshAssignment>> MeshAssignmentsFor(const Request& re
   absl::Status refusal;
   for (ByMesh<Candidate::Mesh>& meshes :
        request.given.meshes.empty() ? ChosenMeshes(request, mesh) : GivenMeshes(request)) {
-    if (const int64_t widest = WidestBatchSplit(request, meshes);
-        widest > request.most_microbatches()) {
-      refusal.Update(request.CannotSplit(absl::StrCat("over a stage's ", widest, " devices")));
+    if (const int64_t widest = WidestBatchSplit(request, meshes); widest > request.batch) {
+      refusal.Update(InvalidArgument("cannot split the batch over a stage's ", widest,
+                                     " devices: it has ", Plural(request.batch, "row")));
       continue;
     }
     std::vector<MeshAssignment::Scheduling> schedulings =

@@ -94,10 +94,18 @@ absl::Status CheckStages(const Request& request, const Chain& chain, const Virtu
 
 }  // namespace
 
+std::optional<Recompute> RecomputationFor(const Parallelism& given, bool joins) {
+  constexpr int64_t kMicrobatchesThatFillAStage = 4;
+  const int64_t filling = kMicrobatchesThatFillAStage * (int64_t{given.stages.value_or(1)} - 1);
+  const bool saves_memory = joins && given.microbatches > std::max<int64_t>(filling, 1);
+  return saves_memory ? given.recompute.value_or(Recompute::kAll) : given.recompute;
+}
+
 absl::StatusOr<Request> Request::Check(const Parallelism& given, const Module& module,
                                        const Chain& chain, int64_t batch,
                                        const absl::Status& splittable, const VirtualMesh& mesh) {
-  Request request = {given, batch, splittable, given.stages};
+  Request request = {given, batch, splittable, module.tables().join, given.stages};
+  request.given.recompute = RecomputationFor(given, request.joins());
   const int microbatches = given.microbatches.value_or(1);
   if (microbatches < 1) return InvalidArgument("there must be at least 1 microbatch");
   if (microbatches > request.most_microbatches())

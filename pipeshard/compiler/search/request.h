@@ -12,6 +12,10 @@ namespace pipeshard {
 
 inline constexpr int64_t kMaxPasses = int64_t{1} << 20;  // Stages times microbatches.
 
+// After a join, microbatches save memory only with recomputation. So whoever asks for more of them
+// than fill the pipeline gets that too.
+std::optional<Recompute> RecomputationFor(const Parallelism& given, bool joins);
+
 struct Request {
   // `splittable` says why the batch's rows cannot be parted, if they cannot.
   static absl::StatusOr<Request> Check(const Parallelism& given, const Module& module,
@@ -20,6 +24,7 @@ struct Request {
 
   absl::Status CannotSplit(const std::string& how) const;
   int64_t most_microbatches() const { return splittable.ok() ? batch : 1; }
+  bool joins() const { return !join.empty(); }
   bool uses_every_device() const {
     return stages || given.sharding || given.column_sharding || !given.values.empty();
   }
@@ -29,6 +34,7 @@ struct Request {
   Parallelism given;
   int64_t batch = 1;
   absl::Status splittable;
+  std::string join;  // As in ModuleTables.
   std::optional<int> stages = {};
   std::vector<int> cuts = {};  // The links before which the later stages begin, if they are given.
   // The plainest first.

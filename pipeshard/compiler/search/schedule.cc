@@ -255,9 +255,14 @@ const char* NameOf(Schedule schedule) {
 PassOrders OrderPasses(const PipelineShape& shape) {
   PIPESHARD_CHECK(shape.stages == shape.meshes ||
                   (SharesMeshes(shape.schedule) && shape.stages % shape.meshes == 0));
-  if (shape.schedule == Schedule::kZeroBubbleV) return ZigzagOrders(shape).Make();
-  PassOrders orders(shape.meshes);
-  for (const MeshId mesh : shape.mesh_ids()) orders[mesh] = AlternatingOrder(shape, mesh);
+  const bool zigzags = shape.schedule == Schedule::kZeroBubbleV;
+  PassOrders orders = zigzags ? ZigzagOrders(shape).Make() : PassOrders(shape.meshes);
+  for (const MeshId mesh : shape.mesh_ids()) {
+    if (!zigzags) orders[mesh] = AlternatingOrder(shape, mesh);
+    if (!shape.joins) continue;
+    std::ranges::stable_sort(orders[mesh], {},
+                             [](const Pass& pass) { return pass.direction != kForward; });
+  }
   return orders;
 }
 

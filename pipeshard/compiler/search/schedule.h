@@ -22,6 +22,7 @@ struct PipelineShape {
   int meshes = 1;
   int stages = 1;  // As many as meshes; or, if the schedule shares meshes, a larger multiple.
   int microbatches = 1;
+  bool joins = false;  // Then all forward passes come first, whatever the schedule.
 
   MeshId MeshOf(int stage) const;
   IdRange<MeshId> mesh_ids() const { return IdRange<MeshId>(meshes); }

@@ -42,6 +42,12 @@ double Share(const std::array<const Factor*, kMeshAxes>& splits, const Factor* r
   return share;
 }
 
+// Whether it shows a frozen weight that has no float32 copy.
+bool IsStoredNarrow(const Module& module, int value) {
+  while (module.producer(value).op->IsView()) value = module.producer(value).operands[0];
+  return IsSource(module.producer(value)) && module.value(value).type.dtype == DType::kBFloat16;
+}
+
 const FactorRule::Part* OrNull(const std::optional<FactorRule::Part>& part) {
   return part ? &*part : nullptr;
 }
@@ -168,7 +174,8 @@ Price Pricer::WeightPrice(int value, const Option& option, int operand, bool tra
   const ValueInfo& info = module_.value(value);
   const MeshLayout& layout = option.operands[operand];
   const double used = Bytes(value, layout);
-  const double master = used / static_cast<double>(SizeOf(info.type.dtype)) * kFloatBytes;
+  const double master = used / static_cast<double>(SizeOf(info.type.dtype)) *
+                        (IsStoredNarrow(module_, value) ? 2 : kFloatBytes);
   const bool is_matrix =
       std::ranges::count_if(info.type.shape, [](int64_t n) { return n > 1; }) >= 2;
   const StateSharding state = is_matrix ? setting_.state : StateSharding::kNone;

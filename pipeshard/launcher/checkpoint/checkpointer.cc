@@ -3,19 +3,37 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "pipeshard/base/failure/stall_detector.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/launcher/checkpoint/relay.h"
 #include "pipeshard/launcher/control/physical_mesh.h"
 #include "pipeshard/launcher/tensors/model_state.h"
+#include "pipeshard/plan/query/planned_cluster.h"
 #include "pipeshard/plan/state/checkpoint_tiles.h"
 
 namespace pipeshard {
 namespace {
 
-// The place was fine at the launch, so its loss is a failure of the run and not bad input.
-absl::Status StorageFailure(const absl::Status& status) {
-  return status.ok() ? status : absl::DataLossError(status.message());
+// A smaller checkpoint is on the disk about as soon as its snapshot would be taken.
+constexpr int64_t kLeastBackgroundBytes = int64_t{8} << 20;
+
+// A CPU's snapshot lies in the memory that the plan has left free.
+std::string WhyPlanLacksRoom(const proto::Plan& plan,
+                             const std::map<int, int64_t>& snapshot_bytes) {
+  const std::vector<bool> has_gpus = GpuHosts(plan);
+  std::map<int, int64_t> room;  // By host.
+  for (const DevicePlace& place : DevicePlaces(plan)) {
+    if (!place.mesh.valid() || has_gpus[place.host]) continue;
+    const proto::Mesh& mesh = MeshOf(plan, place.mesh);
+    if (mesh.memory_bytes() > 0) room[place.host] += mesh.memory_bytes() - DeviceBytes(mesh);
+  }
+  for (const auto& [host, bytes] : snapshot_bytes) {
+    if (!room.contains(host) || bytes <= room[host]) continue;
+    return absl::StrCat("on host ", host, " it takes ", FormatBytes(bytes),
+                        ", and the plan leaves ", FormatBytes(room[host]), " free");
+  }
+  return "";
 }
 
 }  // namespace
@@ -173,14 +191,31 @@ absl::Status Checkpointer::LoadNewest(PhysicalMeshGroup& group, const std::vecto
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> Checkpointer::Save(PhysicalMeshGroup& group, ModelState& state,
-                                               const JobPosition& position,
-                                               const Settings& numbers) {
+absl::Status Checkpointer::StartSave(PhysicalMeshGroup& group, ModelState& state,
+                                     const JobPosition& position, const Settings& numbers,
+                                     bool may_go_on) {
   // Only a step changes state.
-  const std::string path = folder_.PathOf(position.steps);
-  if (saved_step_ == position.steps && IsCheckpoint(path)) return path;
-  const absl::StatusOr<std::string> draft = folder_.BeginDraft(position.steps);
-  if (!draft.ok()) return StorageFailure(draft.status());
+  if (saved_step_ == position.steps && IsCheckpoint(folder_.PathOf(position.steps))) {
+    write_ = std::make_unique<Write>(position.steps);
+    return absl::OkStatus();
+  }
+  const absl::StatusOr<std::string> path = folder_.BeginDraft(position.steps);
+  if (!path.ok()) return StorageFailure(path.status());
+  Describe(position, numbers);
+  CheckpointDraft draft(*path, contents_, group, relayed_hosts_);
+  // A failed write leaves other checksums than those of the files that would be linked.
+  const std::string earlier = std::exchange(frozen_source_, "");
+  if (!earlier.empty()) draft.LinkFrozenFiles(earlier);
+  RETURN_IF_ERROR(CleanUpAfter(draft.WriteFixedFiles(state)));
+  ASSIGN_OR_RETURN(const bool has_snapshots, may_go_on ? TakeSnapshots(draft) : false);
+  write_ = std::make_unique<Write>(position.steps, &group.limits());
+  write_->outcome =
+      std::async(has_snapshots ? std::launch::async : std::launch::deferred, &Checkpointer::Finish,
+                 this, std::move(draft), has_snapshots ? &write_->is_abandoned : nullptr);
+  return absl::OkStatus();
+}
+
+void Checkpointer::Describe(const JobPosition& position, const Settings& numbers) {
   contents_.manifest.set_step(position.steps);
   contents_.manifest.set_non_finite_steps(position.non_finite_steps);
   contents_.manifest.set_attachment(position.attachment);
@@ -190,82 +225,60 @@ absl::StatusOr<std::string> Checkpointer::Save(PhysicalMeshGroup& group, ModelSt
     number.set_name(name);
     number.set_value(value);
   }
-  absl::Status status = WriteFiles(*draft, group, state);
-  if (status.ok()) status = StorageFailure(WriteManifest(*draft, contents_.manifest));
-  if (status.ok()) status = StorageFailure(folder_.Commit(position.steps));
-  // What cannot be deleted now is tried again at the next save.
+}
+
+absl::StatusOr<bool> Checkpointer::TakeSnapshots(CheckpointDraft& draft) {
+  int64_t bytes = 0;
+  for (const auto& [host, own] : contents_.snapshot_bytes) bytes += own;
+  if (bytes < kLeastBackgroundBytes) return false;
+  std::string why_not = WhyPlanLacksRoom(*plan_, contents_.snapshot_bytes);
+  if (why_not.empty()) {
+    ASSIGN_OR_RETURN(why_not, draft.TakeSnapshots());
+  }
+  if (!why_not.empty() && !std::exchange(has_told_of_waiting_, true)) {
+    warning_ = "steps wait for their checkpoints, since no snapshot fits: " + why_not;
+  }
+  return why_not.empty();
+}
+
+absl::Status Checkpointer::Finish(CheckpointDraft draft, const std::atomic<bool>* abandoned) {
+  RETURN_IF_ERROR(CleanUpAfter(draft.WriteRest(abandoned)));
+  RETURN_IF_ERROR(CleanUpAfter(StorageFailure(folder_.Commit(contents_.manifest.step()))));
+  saved_step_ = contents_.manifest.step();
+  frozen_source_ = folder_.PathOf(*saved_step_);
+  if (contents_.manifest.non_finite_steps() == 0) folder_.KeepNewest(options_.keep).IgnoreError();
+  return absl::OkStatus();
+}
+
+// What cannot be deleted now is tried again at the next save.
+absl::Status Checkpointer::CleanUpAfter(absl::Status status) const {
   if (absl::IsDataLoss(status)) folder_.RemoveLeftovers().IgnoreError();
-  RETURN_IF_ERROR(status);
-  saved_step_ = position.steps;
-  if (position.non_finite_steps == 0) folder_.KeepNewest(options_.keep).IgnoreError();
-  return path;
+  return status;
 }
 
-absl::Status Checkpointer::WriteFiles(const std::string& draft, PhysicalMeshGroup& group,
-                                      ModelState& state) {
-  const std::unique_ptr<TaskSeries> series = group.NewSeries("writing a checkpoint");
-  std::map<int, const proto::SaveTilesResponse*> responses;  // By file.
-  std::vector<int> own_files;
-  for (int file = 0; file < std::ssize(contents_.files); ++file) {
-    const auto& [host, tiles] = contents_.files[file];
-    if (host == CheckpointFile::kLauncher || relayed_hosts_.contains(host)) {
-      own_files.push_back(file);
-      continue;
-    }
-    proto::SaveTilesRequest request;
-    request.set_path(absl::StrCat(draft, "/", contents_.manifest.files(file)));
-    for (const CheckpointFile::Tile& tile : tiles) {
-      proto::SaveTilesRequest::Tile& asked = *request.add_tiles();
-      asked.set_state(tile.state);
-      asked.set_position(tile.position);
-    }
-    responses[file] = &series->Send(host, contents_.manifest.files(file), kSaveTiles, request);
-  }
-  RETURN_IF_ERROR(series->Wait());
-  for (const auto& [file, response] : responses) {
-    if (!response->failure().empty()) return absl::DataLossError(response->failure());
-    RETURN_IF_ERROR(TakeChecksums(file, response->checksums()));
-  }
-  for (const int file : own_files) {
-    RETURN_IF_ERROR(contents_.files[file].host == CheckpointFile::kLauncher
-                        ? StorageFailure(WriteOwnFile(draft, file, state))
-                        : WriteRelayedFile(draft, file, group));
-  }
-  return absl::OkStatus();
+std::optional<int64_t> Checkpointer::open_step() const {
+  return write_ == nullptr ? std::nullopt : std::optional(write_->step);
 }
 
-absl::Status Checkpointer::WriteRelayedFile(const std::string& draft, int file,
-                                            PhysicalMeshGroup& group) {
-  const std::string path = absl::StrCat(draft, "/", contents_.manifest.files(file));
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> checksums,
-                   RelayToFile(group, contents_.manifest, contents_.files[file], path));
-  return TakeChecksums(file, checksums);
+bool Checkpointer::IsWriting() const {
+  return write_ != nullptr && write_->outcome.valid() &&
+         write_->outcome.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
 }
 
-absl::Status Checkpointer::WriteOwnFile(const std::string& draft, int file, ModelState& state) {
-  const std::vector<CheckpointFile::Tile>& tiles = contents_.files[file].tiles;
-  const std::vector<TileEntry> entries = EntriesOf(contents_.manifest, contents_.files[file]);
-  const auto read = [&](int index, Interval elements) -> absl::StatusOr<Tensor> {
-    ASSIGN_OR_RETURN(const Tensor values, state.FirstValues({tiles[index].state, elements}));
-    return values.As(entries[index].type.dtype);
-  };
-  const std::string path = absl::StrCat(draft, "/", contents_.manifest.files(file));
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> checksums, WriteTileFile(path, entries, read));
-  return TakeChecksums(file, checksums);
-}
-
-absl::Status Checkpointer::TakeChecksums(int file, absl::Span<const uint64_t> checksums) {
-  for (const CheckpointFile::Tile& tile : contents_.files[file].tiles) {
-    auto& own = *contents_.manifest.mutable_tensors(tile.tensor)
-                     ->mutable_tiles(tile.tile)
-                     ->mutable_checksums();
-    if (std::ssize(checksums) < own.size()) {
-      return absl::InternalError("a worker wrote only part of " + contents_.manifest.files(file));
-    }
-    std::copy_n(checksums.begin(), own.size(), own.begin());
-    checksums.remove_prefix(own.size());
+absl::StatusOr<SavedCheckpoint> Checkpointer::EndSave(bool abandons) {
+  const std::unique_ptr<Write> write = std::move(write_);
+  if (write->outcome.valid()) {
+    do {
+      if (abandons || write->limits->cancelled()) write->is_abandoned = true;
+    } while (write->outcome.wait_for(kWatchInterval) == std::future_status::timeout);
+    RETURN_IF_ERROR(write->outcome.get());
   }
-  return absl::OkStatus();
+  return SavedCheckpoint{write->step, folder_.PathOf(write->step)};
+}
+
+void Checkpointer::NoteWritten(const std::set<int>& states) {
+  const auto changes = [&](int state) { return ChangesInSteps(plan_->state(state)); };
+  if (!std::ranges::all_of(states, changes)) frozen_source_.clear();
 }
 
 }  // namespace pipeshard

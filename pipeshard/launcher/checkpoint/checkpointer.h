@@ -1,6 +1,7 @@
 // Saves a job's checkpoints, and restores its state from the newest whole one.
 #pragma once
 
+#include <future>
 #include <map>
 #include <optional>
 #include <set>
@@ -9,9 +10,11 @@
 
 #include "absl/functional/function_ref.h"
 #include "pipeshard/launcher/checkpoint/contents.h"
+#include "pipeshard/launcher/checkpoint/draft.h"
 #include "pipeshard/launcher/checkpoint/folder.h"
 #include "pipeshard/launcher/data/inputs.h"
 #include "pipeshard/launcher/job.h"
+#include "pipeshard/launcher/process/waits.h"
 
 namespace pipeshard {
 
@@ -44,14 +47,33 @@ class Checkpointer {
   absl::StatusOr<Restored> Restore(PhysicalMeshGroup& group,
                                    absl::FunctionRef<absl::Status()> create_state);
 
-  // Returns the checkpoint's path. kDataLoss is a failure of the storage, and any other error one
-  // of the workers.
-  absl::StatusOr<std::string> Save(PhysicalMeshGroup& group, ModelState& state,
-                                   const JobPosition& position, const Settings& numbers);
+  // A save has two halves. kDataLoss is a failure of the storage, and any other error one of the
+  // workers. With `may_go_on` it takes snapshots if it can, and a thread writes them meanwhile.
+  // Until the save has ended, only the next three may be called, and the object must stay in place.
+  absl::Status StartSave(PhysicalMeshGroup& group, ModelState& state, const JobPosition& position,
+                         const Settings& numbers, bool may_go_on);
+  std::optional<int64_t> open_step() const;
+  // Whether that thread is at work. If not, the devices must stay idle until the end.
+  bool IsWriting() const;
+  absl::StatusOr<SavedCheckpoint> EndSave(bool abandons);
 
+  // For state that the job's owner has overwritten.
+  void NoteWritten(const std::set<int>& states);
+  // Empty if there is none.
+  std::string TakeWarning() { return std::exchange(warning_, ""); }
   const std::vector<std::string>& notes() const { return notes_; }
 
  private:
+  struct Write {
+    explicit Write(int64_t of_step, const WaitLimits* of_job = nullptr)
+        : step(of_step), limits(of_job) {}
+
+    int64_t step;
+    const WaitLimits* limits;
+    std::atomic<bool> is_abandoned = false;
+    std::future<absl::Status> outcome;  // Invalid if the checkpoint was there already.
+  };
+
   Checkpointer(const proto::Plan& plan, CheckpointOptions options, CheckpointContents contents,
                CheckpointFolder folder)
       : plan_(&plan),
@@ -68,10 +90,10 @@ class Checkpointer {
   absl::Status ReadNewest();
   void PassOverNewest(const absl::Status& damage);
   absl::Status LoadNewest(PhysicalMeshGroup& group, const std::vector<int>& states);
-  absl::Status WriteOwnFile(const std::string& draft, int file, ModelState& state);
-  absl::Status WriteRelayedFile(const std::string& draft, int file, PhysicalMeshGroup& group);
-  absl::Status WriteFiles(const std::string& draft, PhysicalMeshGroup& group, ModelState& state);
-  absl::Status TakeChecksums(int file, absl::Span<const uint64_t> checksums);
+  void Describe(const JobPosition& position, const Settings& numbers);
+  absl::StatusOr<bool> TakeSnapshots(CheckpointDraft& draft);
+  absl::Status Finish(CheckpointDraft draft, const std::atomic<bool>* abandoned);
+  absl::Status CleanUpAfter(absl::Status status) const;
 
   const proto::Plan* plan_;
   CheckpointOptions options_;
@@ -82,7 +104,11 @@ class Checkpointer {
   std::map<std::string, std::string> damaged_;  // What is wrong, by path.
   std::set<int> relayed_hosts_;                 // Those that do not share the folder.
   std::optional<int64_t> saved_step_;
+  std::string frozen_source_;  // A checkpoint whose frozen files the next one may link.
   std::vector<std::string> notes_;
+  std::string warning_;
+  bool has_told_of_waiting_ = false;
+  std::unique_ptr<Write> write_;
 };
 
 }  // namespace pipeshard

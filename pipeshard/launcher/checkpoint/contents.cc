@@ -18,15 +18,26 @@ using proto::State;
 // More than a header spends on a tile beside its key, and a manifest on its step and its own head.
 constexpr int64_t kEntryBytes = 256;
 
-bool IsCheckpointed(const State& state) {
-  return state.saved() || state.kind() == State::TRAINED_WEIGHT ||
-         state.kind() == State::OPTIMIZER || state.kind() == State::SCALING;
+bool IsCheckpointed(const State& state) { return state.saved() || ChangesInSteps(state); }
+
+// Damage to a shared file harms every checkpoint, so a small saving is not worth one.
+bool SharesFrozenFiles(const proto::Plan& plan) {
+  constexpr int kLeastShare = 10;
+  int64_t frozen = 0;
+  int64_t changing = 0;
+  for (const State& state : plan.state()) {
+    if (IsCheckpointed(state)) (ChangesInSteps(state) ? changing : frozen) += TypeOf(state).bytes();
+  }
+  return frozen > changing / kLeastShare;
 }
 
 class ContentsBuilder {
  public:
   ContentsBuilder(const proto::Plan& plan, CheckpointContents& contents)
-      : plan_(plan), places_(DevicePlaces(plan)), contents_(contents) {}
+      : plan_(plan),
+        places_(DevicePlaces(plan)),
+        shares_frozen_files_(SharesFrozenFiles(plan)),
+        contents_(contents) {}
 
   void Add(int index) {
     const State& state = plan_.state(index);
@@ -68,7 +79,10 @@ class ContentsBuilder {
     source.tensor = contents_.manifest.tensors_size() - 1;
     source.tile = tensor.tiles_size();
     Manifest::Tile& tile = *tensor.add_tiles();
-    tile.set_file(FileOf(host));
+    const bool is_frozen = shares_frozen_files_ && !ChangesInSteps(plan_.state(source.state));
+    tile.set_file(FileOf(host, is_frozen));
+    if (!is_frozen && host != CheckpointFile::kLauncher)
+      contents_.snapshot_bytes[host] += entry.type.bytes();
     for (const FactorRange& range : ranges) {
       tile.add_begins(range.held.begin);
       tile.add_ends(range.held.end);
@@ -79,22 +93,24 @@ class ContentsBuilder {
     contents_.bytes += entry.type.bytes() + std::ssize(entry.key) + kEntryBytes;
   }
 
-  int FileOf(int host) {
-    const auto [entry, is_new] = files_by_host_.emplace(host, contents_.manifest.files_size());
+  int FileOf(int host, bool is_frozen) {
+    const auto [entry, is_new] =
+        files_.emplace(std::pair(host, is_frozen), contents_.manifest.files_size());
     if (is_new) {
-      contents_.files.push_back({host});
-      contents_.manifest.add_files(host == CheckpointFile::kLauncher
-                                       ? "launcher.safetensors"
-                                       : absl::StrCat("host-", host, ".safetensors"));
+      contents_.files.push_back({host, is_frozen});
+      contents_.manifest.add_files(
+          absl::StrCat(host == CheckpointFile::kLauncher ? "launcher" : absl::StrCat("host-", host),
+                       is_frozen ? "-frozen" : "", ".safetensors"));
     }
     return entry->second;
   }
 
   const proto::Plan& plan_;
   const std::vector<DevicePlace> places_;
+  const bool shares_frozen_files_;
   CheckpointContents& contents_;
   std::map<int, int64_t> bytes_by_host_;
-  std::map<int, int> files_by_host_;
+  std::map<std::pair<int, bool>, int> files_;
 };
 
 Manifest::Fact FactOf(const std::string& name, const std::string& value) {

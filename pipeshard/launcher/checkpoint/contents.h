@@ -1,6 +1,7 @@
 // What the checkpoints of a job hold, who writes it, and whether the job can use another's.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -22,13 +23,15 @@ struct CheckpointFile {
   };
 
   int host = kLauncher;
-  std::vector<Tile> tiles;
+  bool is_frozen = false;  // No step changes it, so later checkpoints link to it.
+  std::vector<Tile> tiles = {};
 };
 
 struct CheckpointContents {
-  proto::Manifest manifest;           // Its step and its checksums are 0.
-  std::vector<CheckpointFile> files;  // As in the manifest.
-  int64_t bytes = 0;                  // Of a whole checkpoint, or a little more.
+  proto::Manifest manifest;               // Its step and its checksums are 0.
+  std::vector<CheckpointFile> files;      // As in the manifest.
+  int64_t bytes = 0;                      // Of a whole checkpoint, or a little more.
+  std::map<int, int64_t> snapshot_bytes;  // By host: of its file that is not frozen.
 };
 
 // Of the hosts with a copy of a tile, the one with the least to write so far gets it.

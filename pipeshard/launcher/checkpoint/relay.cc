@@ -16,16 +16,18 @@ using StatePiece = proto::StatePieces::Piece;
 constexpr const char* kMarkerFile = "marker";
 
 absl::StatusOr<Tensor> FetchPiece(PhysicalMeshGroup& group, int host,
-                                  const CheckpointFile::Tile& tile, Interval elements) {
+                                  const CheckpointFile::Tile& tile, Interval elements,
+                                  const std::atomic<bool>* abandoned) {
   const proto::State& state = group.plan().state(tile.state);
   Tensor values(TensorType{ToDType(state.type()), {elements.size()}});
   proto::StatePieces request;
+  request.set_reads_snapshot(abandoned != nullptr);
   StatePiece& piece = *request.add_pieces();
   piece.set_state(tile.state);
   piece.add_positions(tile.position);
   piece.set_offset(elements.begin * SizeOf(values.dtype()));
   piece.set_bytes(std::ssize(values.bytes()));
-  const std::unique_ptr<TaskSeries> series = group.NewSeries("writing a checkpoint");
+  const std::unique_ptr<TaskSeries> series = group.NewSeries("writing a checkpoint", abandoned);
   const proto::StatePieces& response =
       series->Send(host, absl::StrCat("'", state.name(), "'"), kReadState, request);
   RETURN_IF_ERROR(series->Wait());
@@ -120,10 +122,12 @@ absl::StatusOr<std::map<int, std::string>> FindHostsApart(PhysicalMeshGroup& gro
 absl::StatusOr<std::vector<uint64_t>> RelayToFile(PhysicalMeshGroup& group,
                                                   const proto::Manifest& manifest,
                                                   const CheckpointFile& file,
-                                                  const std::string& path) {
+                                                  const std::string& path,
+                                                  const std::atomic<bool>* abandoned) {
   absl::Status fetched;
   const auto fetch = [&](int index, Interval elements) {
-    absl::StatusOr<Tensor> piece = FetchPiece(group, file.host, file.tiles[index], elements);
+    absl::StatusOr<Tensor> piece =
+        FetchPiece(group, file.host, file.tiles[index], elements, abandoned);
     fetched = piece.status();
     return piece;
   };

@@ -3,6 +3,7 @@
 // error one of the workers.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <set>
 #include <string>
@@ -19,11 +20,13 @@ class PhysicalMeshGroup;
 absl::StatusOr<std::map<int, std::string>> FindHostsApart(PhysicalMeshGroup& group,
                                                           const CheckpointFolder& folder);
 
-// Writes at `path` what the file's host would have. Returns the checksums of its tiles.
+// Writes at `path` what the file's host would have. Returns the checksums of its tiles. With
+// `abandoned`, which ends it, it reads the host's snapshot.
 absl::StatusOr<std::vector<uint64_t>> RelayToFile(PhysicalMeshGroup& group,
                                                   const proto::Manifest& manifest,
                                                   const CheckpointFile& file,
-                                                  const std::string& path);
+                                                  const std::string& path,
+                                                  const std::atomic<bool>* abandoned);
 
 // Fills those hosts' tiles of `states` from a checkpoint of the same run.
 absl::Status RelayToHosts(PhysicalMeshGroup& group, const std::set<int>& hosts,

@@ -197,6 +197,7 @@ bool HeldWorkers::cores_are_shared() const {
 }
 
 std::optional<WorkerFault> HeldWorkers::FindFault(int host) const {
+  const std::lock_guard lock(fault_mutex_);
   std::optional<WorkerFault> fault = workers_->FindFault(host);
   const Calls::State state = calls_->state(host);
   const absl::Status& end = state.end;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "pipeshard/launcher/control/worker_check.h"
@@ -29,6 +30,7 @@ class HeldWorkers final : public WorkerLease {
   bool IsDraining(int host) const override;
 
  private:
+  mutable std::mutex fault_mutex_;  // A checkpoint's thread asks too.
   class Calls;
   HeldWorkers(std::unique_ptr<WorkerLease> workers, const Attempt& attempt);
 

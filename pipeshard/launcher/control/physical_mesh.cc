@@ -120,8 +120,10 @@ std::vector<int> PhysicalMeshGroup::DrainingHosts() const {
   return hosts;
 }
 
-std::unique_ptr<TaskSeries> PhysicalMeshGroup::NewSeries(std::string name) {
-  return std::make_unique<TaskSeries>(client_, std::move(name), limits_);
+std::unique_ptr<TaskSeries> PhysicalMeshGroup::NewSeries(std::string name,
+                                                         const std::atomic<bool>* cancel) {
+  const WaitLimits limits = {limits_.timeout_seconds, cancel != nullptr ? cancel : limits_.cancel};
+  return std::make_unique<TaskSeries>(client_, std::move(name), limits);
 }
 
 absl::StatusOr<proto::ConnectRequest> PhysicalMeshGroup::LoadPlan(const WorkerSettings& settings) {

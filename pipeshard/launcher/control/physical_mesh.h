@@ -88,7 +88,10 @@ class PhysicalMeshGroup {
   // Those whose workers have asked the job to save and leave.
   std::vector<int> DrainingHosts() const;
 
-  std::unique_ptr<TaskSeries> NewSeries(std::string name);
+  const WaitLimits& limits() const { return limits_; }
+  // Any thread may call it. `cancel` takes the place of the job's own flag.
+  std::unique_ptr<TaskSeries> NewSeries(std::string name,
+                                        const std::atomic<bool>* cancel = nullptr);
   // Workers run programs in the order of these calls. `requests` has the hosts' reads, if any.
   ProgramRun StartProgram(const ProgramCall& call, const InputValues& values,
                           std::string series_name,

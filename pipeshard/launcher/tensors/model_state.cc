@@ -48,6 +48,17 @@ absl::StatusOr<int> StateToReplace(const proto::Plan& plan, const std::string& n
   return static_cast<int>(state - plan.state().begin());
 }
 
+absl::StatusOr<Tensor> InTypeOf(const proto::State& state, Tensor values) {
+  if (values.dtype() == ToDType(state.type())) return values;
+  Tensor converted = values.As(ToDType(state.type()));
+  if (state.type() == proto::BFLOAT16 &&
+      !std::ranges::equal(converted.As(values.dtype()).bytes(), values.bytes())) {
+    return InvalidArgument("the plan keeps the frozen '", state.name(), "' in bfloat16, which ",
+                           "would round its given values; compile the model in float32");
+  }
+  return converted;
+}
+
 // What one tile holds of some elements of a state.
 struct Share {
   StateTile tile;
@@ -311,7 +322,7 @@ absl::StatusOr<std::map<int, proto::StatePieces>> ModelState::WritesOf(PhysicalM
   for (const Slice& slice : round) {
     const proto::State& state = plan_->state(slice.state);
     ASSIGN_OR_RETURN(Tensor values, read(slice));
-    if (values.dtype() != ToDType(state.type())) values = values.As(ToDType(state.type()));
+    ASSIGN_OR_RETURN(values, InTypeOf(state, std::move(values)));
     for (int location = 0; location < state.locations_size(); ++location) {
       for (Share& share : SharesOf(*plan_, slice.state, location, slice.elements)) {
         std::string& data = *share.piece.mutable_data();

@@ -59,6 +59,12 @@ Table MemoryTable(const Facts& facts) {
   names.insert(names.end(), MeshMemory::kNames.begin(), MeshMemory::kNames.end());
   Table table = {"Memory of a device", FigureColumns("mesh", names)};
   table.footnote = "Gradients include the gathered or 16-bit copies of weights that last a step.";
+  int64_t snapshot = 0;
+  for (const auto& mesh : facts.meshes) snapshot = std::max(snapshot, mesh.memory.snapshot);
+  if (snapshot > 0) {
+    absl::StrAppend(&table.footnote, " A checkpoint's snapshot adds up to ", FormatBytes(snapshot),
+                    " in the host's memory.");
+  }
   const std::vector<Run> runs = MeshRuns(facts);
   if (runs.size() < facts.meshes.size()) {
     table.footnote += " A row of several meshes shows the fullest.";

@@ -35,6 +35,7 @@ Json MeshFigures(const Facts& facts, int number) {
   }
   json["weight_bytes"] = memory.by_use[MeshMemory::kWeights];
   json["optimizer_bytes"] = memory.by_use[MeshMemory::kOptimizer];
+  json["snapshot_bytes"] = memory.snapshot;
   json["activation_bytes"] = memory.by_use[MeshMemory::kActivations];
   json["sent_bytes"] = WholeBytes(facts.traffic.sent_by_mesh[number]);
   json["compute_seconds"] = times.compute_seconds;

@@ -86,6 +86,8 @@ std::map<double, int64_t> ActivationChanges(const proto::Mesh& mesh,
 std::vector<MeshMemory> MemoryOf(const proto::Plan& plan) {
   std::vector<MeshMemory> memory(plan.meshes_size());
   for (const proto::State& state : plan.state()) {
+    if (ChangesInSteps(state) && !state.locations().empty())
+      memory[state.locations(0).mesh()].snapshot += FirstTileBytes(plan, state, state.locations(0));
     if (!IsWeight(state) && state.kind() != proto::State::OPTIMIZER) continue;
     const MeshMemory::Use use = IsWeight(state) ? MeshMemory::kWeights : MeshMemory::kOptimizer;
     for (const proto::Location& location : state.locations()) {

@@ -17,6 +17,7 @@ struct MeshMemory {
                                                             "other",   "temporary", "activations"};
 
   int64_t peak = 0;
+  int64_t snapshot = 0;  // The most that a checkpoint in the background adds, in the host's memory.
   std::array<int64_t, kUses> by_use = {};  // Adds up to `peak`.
   // By proto::Buffer::Kind. Scratch counts as temporary.
   std::array<int64_t, proto::Buffer::Kind_ARRAYSIZE> by_buffer_kind = {};

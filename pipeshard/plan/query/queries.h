@@ -144,4 +144,10 @@ std::string Describe(const proto::TaskSet& set);
 // "receive from mesh 0, microbatch 3".
 std::string Describe(const proto::Plan& plan, const proto::Instruction& instruction);
 
+// Whether a training step may change it.
+inline bool ChangesInSteps(const proto::State& state) {
+  return state.kind() == proto::State::TRAINED_WEIGHT || state.kind() == proto::State::OPTIMIZER ||
+         state.kind() == proto::State::SCALING || state.is_updated();
+}
+
 }  // namespace pipeshard

@@ -16,10 +16,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from pipeshard.batch import FlatBatch
 from pipeshard.errors import UnsupportedError
-from pipeshard.state import ModelState
+from pipeshard.state import ModelState, Slot
 from pipeshard.tracing.gradients import tracing_functions
 from pipeshard.tracing.patches import exporting
-from pipeshard.tracing.python_values import PythonValues
+from pipeshard.tracing.python_values import HOOKS, PythonValues
 from pipeshard.tracing.watcher import NOT_THE_USERS, Watcher
 
 # Gives the outputs by name, and whatever its caller needs to make sense of them.
@@ -33,6 +33,7 @@ class Export:
     output_names: list[str]
     remark: Any
     refusals: list[str]
+    updated: list[Slot]  # Batch norm's statistics are not among them.
 
 
 def describe_line(line: tuple[str, int]) -> str:
@@ -63,8 +64,15 @@ class Exporter:
         self._refusals: list[str] = []
         self._output_names: list[str] = []
         self._remark: Any = None
+        self._updated: list[Slot] = []
+        self._adds_hooks = False
 
     def export(self, open_sizes: OpenSizes) -> Export:
+        """A first call may install hooks, as for transformers' hidden states. A second must not."""
+        first = self._export(open_sizes)
+        return self._export(open_sizes) if self._adds_hooks else first
+
+    def _export(self, open_sizes: OpenSizes) -> Export:
         # One tensor under two names would become one input.
         examples = tuple(tensor.clone() for tensor in self._batch.tensors.values())
         sizes = tuple(
@@ -84,7 +92,7 @@ class Exporter:
         except GuardOnDataDependentSymNode as error:
             reason = "the control flow or a shape depends on the data; use torch.where or a mask"
             raise UnsupportedError([*self._refusals, with_line(reason, line_of(error))]) from None
-        return Export(program, self._output_names, self._remark, self._refusals)
+        return Export(program, self._output_names, self._remark, self._refusals, self._updated)
 
     def _run(
         self, anchor: torch.Tensor, tensors: tuple[torch.Tensor, ...]
@@ -97,10 +105,12 @@ class Exporter:
         batch = self._batch.rebuilt(dict(zip(self._batch.tensors, tensors, strict=True)))
         values, chance = PythonValues(self._state.model, self._loss), states_of_chance()
         try:
-            with self._state.swapped(stand_ins), tracing_functions(watcher.refuse), watcher:
+            with self._state.swapped(stand_ins), tracing_functions(watcher), watcher:
                 outputs, self._remark = self._function(self._state.model, batch)
                 outputs = {name: tensor.clone() for name, tensor in outputs.items()}
-                replaced = [s.name for s, tensor in stand_ins.items() if s.tensor is not tensor]
+                new = {s: s.tensor for s, tensor in stand_ins.items() if s.tensor is not tensor}
+                replaced = [slot.name for slot in watcher.write_back(new)]
+                self._updated = [s for s, tensor in watcher.stand_ins.items() if tensor._version]
         finally:
             self._refusals = [with_line(*refusal) for refusal in watcher.refusals]
             self._refusals += [
@@ -108,6 +118,7 @@ class Exporter:
                 for name in values.take_back_appends()
             ]
         changed = replaced + values.changed_numbers()
+        self._adds_hooks = any(name.endswith(HOOKS) for name in changed)
         self._refusals += [
             f"forward assigns to '{name}', which a step cannot do" for name in changed
         ]

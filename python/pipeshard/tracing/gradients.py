@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 from unittest import mock
 
 import torch
@@ -10,7 +10,19 @@ import torch.utils.checkpoint
 
 from pipeshard.tracing.markers import ops
 
-Refuse = Callable[[str], None]
+
+class Observer(Protocol):
+    def refuse(self, reason: str) -> None: ...
+    def count_writes(self) -> int: ...
+
+
+@contextlib.contextmanager
+def in_backward_pass(observer: Observer) -> Iterator[None]:
+    writes = observer.count_writes()
+    with torch.no_grad():
+        yield
+    if observer.count_writes() != writes:
+        observer.refuse("a backward pass changes a buffer, which only a forward pass can")
 
 
 class Context(torch.autograd.function.FunctionCtx):
@@ -42,7 +54,7 @@ def run_forward(function: Any, context: Context, arguments: tuple[Any, ...]) -> 
         return returned
 
 
-def trace_function(function: Any, arguments: tuple[Any, ...], refuse: Refuse) -> Any:
+def trace_function(function: Any, arguments: tuple[Any, ...], observer: Observer) -> Any:
     context = Context(arguments)
     wants_gradients = any(context.needs_input_grad)
     if function is torch.utils.checkpoint.CheckpointFunction:  # The planner recomputes.
@@ -60,8 +72,8 @@ def trace_function(function: Any, arguments: tuple[Any, ...], refuse: Refuse) ->
     if not wants_gradients or not places:
         return returned
     if context.dirty_tensors:
-        refuse(f"{function.__name__} changes its input in place")
-    with torch.no_grad():
+        observer.refuse(f"{function.__name__} changes its input in place")
+    with in_backward_pass(observer):
         coming = [torch.zeros_like(r) if isinstance(r, torch.Tensor) else None for r in results]
         for place in places:
             coming[place] = ops.coming_gradient(results[place])
@@ -80,9 +92,9 @@ def trace_function(function: Any, arguments: tuple[Any, ...], refuse: Refuse) ->
 
 
 @contextlib.contextmanager
-def tracing_functions(refuse: Refuse) -> Iterator[None]:
+def tracing_functions(observer: Observer) -> Iterator[None]:
     """Function.apply goes on to its base class, also where a model has kept the bound method."""
-    apply = classmethod(lambda function, *arguments: trace_function(function, arguments, refuse))
+    apply = classmethod(lambda function, *arguments: trace_function(function, arguments, observer))
     # The planner chooses what to recompute, so a checkpoint only runs its function.
     checkpoints = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
     with (
@@ -92,13 +104,15 @@ def tracing_functions(refuse: Refuse) -> Iterator[None]:
         yield
 
 
-def with_hook(tensor: torch.Tensor, hook: Callable[[Any], Any], refuse: Refuse) -> torch.Tensor:
-    with torch.no_grad():
+def with_hook(tensor: torch.Tensor, hook: Callable[[Any], Any], observer: Observer) -> torch.Tensor:
+    with in_backward_pass(observer):
         coming = ops.coming_gradient(tensor)
         gradient = coming.clone()
         version = gradient._version
         returned = hook(gradient)
     if returned is None and gradient._version == version:
-        refuse("a gradient's hook returns nothing, and workers run no Python for its side effects")
+        observer.refuse(
+            "a gradient's hook returns nothing, and workers run no Python for its side effects"
+        )
     gradient = gradient if returned is None else returned
     return ops.with_gradients([tensor], [coming], [tensor], [gradient])[0]

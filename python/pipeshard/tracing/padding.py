@@ -53,13 +53,16 @@ def padded_shapes(batch: FlatBatch, sizes: Sizes, planned: Shapes) -> Shapes:
 
 
 def find_padding(
-    program: _core.Program, sizes: Sizes, batch: FlatBatch, planned: Shapes
+    program: _core.Program, sizes: Sizes, batch: FlatBatch, planned: Shapes | None
 ) -> Padding | None:
-    """None if the trace does not hold for the batch. Unless it is proved, the padding is empty."""
+    """None if the trace does not hold for the batch.
+
+    The padding is empty without `planned` shapes, and unless it is proved.
+    """
     numbers = sizes.numbers_for(batch.shapes)
     if numbers is None:
         return None
-    shapes = padded_shapes(batch, sizes, planned)
+    shapes = batch.shapes if planned is None else padded_shapes(batch, sizes, planned)
     padded_numbers = None if shapes == batch.shapes else sizes.numbers_for(shapes)
     fills = None if padded_numbers is None else program.harmless_fills(numbers, padded_numbers)
     return Padding(batch.shapes, {}) if fills is None else Padding(shapes, fills)

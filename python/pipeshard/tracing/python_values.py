@@ -5,6 +5,7 @@ import functools
 import inspect
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MemberDescriptorType
 from typing import Any
@@ -15,6 +16,7 @@ Place = tuple[str, Callable[[], Any]]  # A name for messages, and what reads it.
 PLAIN = (bool, int, float, str, type(None))
 LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(torch.__file__).parents[1]))
 BOUND = (FunctionType, MemberDescriptorType, staticmethod, classmethod)
+HOOKS = "(hooks)"  # Names the place that counts a module's.
 DEPTH = 6  # Of attributes, items and calls.
 MOST_ITEMS = 32
 
@@ -59,7 +61,7 @@ def places_in_model(model: torch.nn.Module, label: str = "") -> Iterator[Place]:
             prefix, own, [k for k in own if isinstance(own[k], (*PLAIN, torch.Tensor))]
         )
         yield from items_of(prefix, module._modules, module._modules)
-        yield prefix + "hooks", module._forward_hooks.__len__
+        yield prefix + HOOKS, module._forward_hooks.__len__
         config = getattr(own.get("config"), "__dict__", None)
         if config is not None and id(config) not in configs:
             configs.add(id(config))
@@ -79,7 +81,9 @@ class Search:
         for path, module in model.named_modules():
             self.follow_call(path, module)
 
-    def follow_call(self, label: str, called: Any, *arguments: Any, depth: int = DEPTH) -> None:
+    def follow_call(
+        self, label: str, called: Any, *arguments: Any, depth: int = DEPTH, in_library: bool = False
+    ) -> None:
         given = list(arguments)
         while isinstance(called, functools.partial):
             given += [*called.args, *called.keywords.values()]
@@ -88,7 +92,9 @@ class Search:
         if not inspect.isroutine(called):
             called = getattr(called, "forward", None) or getattr(called, "__call__", None)  # noqa: B004
         function = inspect.unwrap(getattr(called, "__func__", called))
-        if not isinstance(function, FunctionType) or is_of_library(function.__code__.co_filename):
+        if not isinstance(function, FunctionType):
+            return
+        if is_of_library(function.__code__.co_filename) and not in_library:
             return
         names = names_in(function.__code__)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
@@ -148,10 +154,24 @@ class Search:
             self.follow_call(label, value, depth=depth)
 
 
+@dataclass(frozen=True)
+class Relay:
+    """A function that reads no Python value itself, but calls the targets, which may."""
+
+    function: Callable[..., Any]
+    targets: list[Callable[..., Any]]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+
 class PythonValues:
     def __init__(self, model: torch.nn.Module, loss: Callable[..., Any] | None) -> None:
         search = Search(model)
-        if loss is not None:
+        if isinstance(loss, Relay):
+            for each in loss.targets:
+                search.follow_call("loss", each, model, in_library=True)
+        elif loss is not None:
             search.follow_call("loss", loss, model)
         self._places, self._lists = search.places, search.lists
         self._values = [read() for _, read in self._places]

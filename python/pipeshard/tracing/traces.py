@@ -43,6 +43,9 @@ class Trace:
     def __init__(self, traces: "Traces", batch: FlatBatch, open_sizes: OpenSizes) -> None:
         with as_usual(slot.tensor for slot in traces.state.slots):
             exported = export(traces.state, traces.function, traces.loss, batch, open_sizes)
+        for slot in exported.updated if traces.trains else ():
+            slot.is_updated = True
+        self._may_pad = not exported.updated  # The proof is only of the outputs.
         writer = ProgramWriter(exported, traces.state, batch, traces.constants)
         if writer.has_doubles:
             log.warning("the model has float64 tensors, which devices compute in float32")
@@ -74,7 +77,9 @@ class Trace:
 
     def padding_for(self, batch: FlatBatch, planned: Shapes) -> Padding | None:
         """None if it does not hold for the batch's sizes."""
-        find = functools.partial(find_padding, self._program, self.sizes, batch, planned)
+        find = functools.partial(
+            find_padding, self._program, self.sizes, batch, planned if self._may_pad else None
+        )
         return self._paddings.get(batch.shapes, find)
 
     def variant_for(self, shapes: Shapes, trains: bool) -> _core.Variant:
@@ -91,7 +96,7 @@ class Traces:
         constants: frozenset[str] = frozenset(),
     ) -> None:
         self.state, self.function, self.loss = state, function, loss
-        self.constants, self._trains = constants, trains
+        self.constants, self.trains = constants, trains
         self._traces: list[Trace] = []  # The one that was used last comes first.
         self._planned_trace: Trace | None = None
         self._planned_shapes: Shapes = ()
@@ -107,7 +112,7 @@ class Traces:
         """The batch as a job takes it, and the remark of its trace."""
         trace, padding = self._find(batch)
         is_planned = trace is self._planned_trace and padding.shapes == self._planned_shapes
-        variant = None if is_planned else trace.variant_for(padding.shapes, self._trains)
+        variant = None if is_planned else trace.variant_for(padding.shapes, self.trains)
         self._traces = [trace, *(each for each in self._traces if each is not trace)][:MOST_TRACES]
         return (padding.applied_to(batch), variant), trace.remark
 

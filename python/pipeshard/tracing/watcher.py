@@ -56,6 +56,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         # By id. They keep their tensors alive.
         self._chances: dict[int, torch.Tensor] = {}
         self._certain: dict[int, tuple[torch.Tensor, bool]] = {}
+        self._assigned: dict[int, torch.Tensor] = {}  # To the `.data` of stand-ins.
         self._blocked: set[int] = set()  # Stand-ins whose requires_grad the model has turned off.
 
     def refuse(self, reason: str) -> None:
@@ -67,7 +68,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
             tensor = ops.state(self._batch, anchor, slot.name, slot.shape, widened(slot.dtype))
             hooks = original._backward_hooks if slot.kind == StateKind.TRAINED else None
             for hook in (hooks or {}).values():
-                tensor = with_hook(tensor, hook, self.refuse)
+                tensor = with_hook(tensor, hook, self)
         self.stand_ins[slot] = tensor
         self._ids_of_stand_ins.add(id(tensor))
         return tensor
@@ -85,20 +86,48 @@ class Watcher(torch.overrides.TorchFunctionMode):
             return tree_map_only(torch.Tensor, torch.zeros_like, arguments[1:2] or None)
         if function in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__):
             return self._set_requires_grad(*arguments, **keywords)
+        if function == torch.Tensor.data.__set__:
+            return self._assign(*arguments)
         with torch.fx.traceback.annotate({"line": users_line()}):
             arguments, keywords = tree_map_only(torch.Tensor, self._traced, (arguments, keywords))
             if function == torch.Tensor.register_hook:
-                ops.rebind(arguments[0], with_hook(arguments[0], arguments[1], self.refuse))
+                ops.rebind(arguments[0], with_hook(arguments[0], arguments[1], self))
                 return torch.utils.hooks.RemovableHandle(OrderedDict())
             if function == torch.Tensor.data.__get__:
                 return arguments[0].detach()
-            if function == torch.Tensor.data.__set__:
-                return self.refuse("it assigns to .data; build a new tensor instead")
             if function == torch.Tensor.__bool__ and id(arguments[0]) in self._certain:
                 return self._certain[id(arguments[0])][1]
             returned = function(*arguments, **keywords)
         self._note_chance(function, arguments, returned)
         return returned
+
+    def _assign(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
+        """Earlier views of the tensor keep their values, so it stands for other memory from now."""
+        if not isinstance(tensor, FakeTensor):
+            tensor = self._stand_in_of(tensor)
+        if id(tensor) not in self._ids_of_stand_ins or tensor.requires_grad:
+            return self.refuse("it assigns to .data; build a new tensor instead")
+        self._assigned[id(tensor)] = self._traced(values).detach()
+        return None
+
+    def write_back(self, replaced: dict[Slot, Any]) -> list[Slot]:
+        """Turns assignments to state into writes in place. Returns those that cannot be."""
+        assigned = {s: t for s, t in self.stand_ins.items() if id(t) in self._assigned} | replaced
+        fitting = {
+            slot: new.detach().clone()
+            for slot, new in assigned.items()
+            if isinstance(new, torch.Tensor)
+            and slot.kind != StateKind.TRAINED
+            and (new.shape, new.dtype) == (slot.shape, widened(slot.dtype))
+        }
+        self._assigned.clear()
+        with torch.no_grad():
+            for slot, new in fitting.items():
+                self.stand_ins[slot].copy_(new)
+        return [slot for slot in assigned if slot not in fitting]
+
+    def count_writes(self) -> int:
+        return sum(tensor._version for tensor in self.stand_ins.values())
 
     def _note_chance(self, function: object, arguments: tuple[Any, ...], returned: Any) -> None:
         """As in `if torch.rand([]) < layerdrop`, which is no branch at a rate of 0."""
@@ -111,11 +140,15 @@ class Watcher(torch.overrides.TorchFunctionMode):
             if isinstance(rate, int | float) and not 0 < rate < 1 and arguments[0]._version == 0:
                 self._certain[id(returned)] = returned, rate > 0
 
+    def _stand_in_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        slot = self._state.slot_of(tensor)
+        return self.stand_ins[slot] if slot in self.stand_ins else self.add_stand_in(slot, tensor)
+
     def _traced(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, FakeTensor):
-            slot = self._state.slot_of(tensor)
-            known = slot in self.stand_ins
-            tensor = self.stand_ins[slot] if known else self.add_stand_in(slot, tensor)
+            tensor = self._stand_in_of(tensor)
+        if id(tensor) in self._assigned:
+            return self._assigned[id(tensor)]
         return tensor.detach() if id(tensor) in self._blocked else tensor
 
     def _set_requires_grad(self, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:

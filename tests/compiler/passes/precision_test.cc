@@ -99,7 +99,7 @@ TEST(PrecisionTest, Float32ChangesNothing) {
 }
 
 TEST(PrecisionTest, ProductsReadBFloat16AndSumsStayFloat32) {
-  const Module whole = KeepBatchWhole(BuildTrainingStep({TinyGpt()}).value());
+  const Module whole = KeepBatchWhole(BuildTrainingStep({TinyGpt()}).value(), kBatch);
   for (const Module& step : {SplitStep(TinyGpt(), CrossEntropy{}), whole}) {
     const Module narrow = SetPrecision(step, Precision::kBFloat16);
     ExpectGptTypes(narrow);

@@ -101,7 +101,7 @@ TEST(Schedule, StepsTakeThePublishedTimes) {
 TEST(Schedule, IdleTimeFollowsTheFormulas) {
   for (const PipelineShape& shape : ManyShapes()) {
     SCOPED_TRACE(Text(shape));
-    const auto [schedule, meshes, stages, microbatches] = shape;
+    const auto [schedule, meshes, stages, microbatches, joins] = shape;
     const double idle = EvenSeconds(shape) - 3 * microbatches;
     const double start_up = (meshes - 1.0) * meshes / stages;
     if (schedule == kGPipe || schedule == k1F1B ||

@@ -29,7 +29,9 @@ class Case:
 
 
 def mlp(outputs: int = 5) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, outputs))
+    return nn.Sequential(
+        nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, outputs)
+    )
 
 
 def rows(*counts: int) -> list[Batch]:
@@ -79,7 +81,14 @@ def narrowing_casts() -> Case:
 def ties() -> Case:
     def middle(h: torch.Tensor) -> torch.Tensor:
         flat = h - h.detach()  # Exactly zero, with a gradient.
-        return h + flat.relu() + flat.abs() + flat.clamp(min=0) + torch.maximum(flat, 2 * flat) + flat.amax(1, True)
+        return (
+            h
+            + flat.relu()
+            + flat.abs()
+            + flat.clamp(min=0)
+            + torch.maximum(flat, 2 * flat)
+            + flat.amax(1, True)
+        )
 
     return inside(middle)
 
@@ -96,14 +105,25 @@ def in_place() -> Case:
 
 def weighted_smoothed_loss() -> Case:
     weight = torch.tensor([1.0, 2.0, 0.5, 1.0, 3.0])
-    return Case(mlp(), rows(), lambda m, b: F.cross_entropy(m(b["x"]), b["y"], weight, ignore_index=3, label_smoothing=0.1))
+    return Case(
+        mlp(),
+        rows(),
+        lambda m, b: F.cross_entropy(
+            m(b["x"]), b["y"], weight, ignore_index=3, label_smoothing=0.1
+        ),
+    )
 
 
 def frozen_and_unused() -> Case:
     """PyTorch neither updates nor decays a weight that got no gradient."""
     model = nn.ModuleDict({"body": mlp(), "spare": nn.Linear(3, 3)})
     model["body"][2].requires_grad_(False)
-    return Case(model, rows(), lambda m, b: classify(m["body"], b), lambda m: torch.optim.AdamW(m.parameters(), 0.01))
+    return Case(
+        model,
+        rows(),
+        lambda m, b: classify(m["body"], b),
+        lambda m: torch.optim.AdamW(m.parameters(), 0.01),
+    )
 
 
 def only_the_head_is_optimized() -> Case:
@@ -119,7 +139,9 @@ def padding_row() -> Case:
 def groups_and_schedule() -> Case:
     def optimizer(model: Any) -> torch.optim.Optimizer:
         head = {"params": model[4].parameters(), "lr": 0.03, "weight_decay": 0.0, "eps": 1e-4}
-        return torch.optim.AdamW([{"params": model[:4].parameters()}, head], 0.01, (0.9, 0.95), weight_decay=0.1)
+        return torch.optim.AdamW(
+            [{"params": model[:4].parameters()}, head], 0.01, (0.9, 0.95), weight_decay=0.1
+        )
 
     def scheduler(optimizer: Any) -> Any:  # It moves the first beta too.
         return torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.01, 0.03], total_steps=8)
@@ -128,11 +150,15 @@ def groups_and_schedule() -> Case:
 
 
 def nesterov() -> Case:
-    return Case(mlp(), rows(), classify, lambda m: torch.optim.SGD(m.parameters(), 0.1, 0.9, 0, 0.01, True))
+    return Case(
+        mlp(), rows(), classify, lambda m: torch.optim.SGD(m.parameters(), 0.1, 0.9, 0, 0.01, True)
+    )
 
 
 def adam_with_l2() -> Case:
-    return Case(mlp(), rows(), classify, lambda m: torch.optim.Adam(m.parameters(), 0.01, weight_decay=0.1))
+    return Case(
+        mlp(), rows(), classify, lambda m: torch.optim.Adam(m.parameters(), 0.01, weight_decay=0.1)
+    )
 
 
 def distillation() -> Case:
@@ -148,7 +174,10 @@ def contrastive() -> Case:
     """Every row meets every other in the loss."""
 
     def loss(model: Any, batch: Batch) -> torch.Tensor:
-        a, b = F.normalize(model(batch["x"]), dim=-1), F.normalize(model(batch["x"].flip(1)), dim=-1)
+        a, b = (
+            F.normalize(model(batch["x"]), dim=-1),
+            F.normalize(model(batch["x"].flip(1)), dim=-1),
+        )
         return F.cross_entropy(5 * a @ b.T, torch.arange(a.shape[0]))
 
     return Case(mlp(8), rows(), loss)
@@ -156,8 +185,17 @@ def contrastive() -> Case:
 
 def batch_norm() -> Case:
     """Statistics are those of the whole batch, and the running ones move once a step."""
-    model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3, bias=False),
-                          nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5))
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3, bias=False),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Conv2d(8, 8, 3, bias=False),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(8, 5),
+    )
     batches = [{"x": torch.randn(8, 3, 8, 8) + 1, "y": b["y"]} for b in rows()]
     return Case(model, batches, classify, layouts=["one", "data", "tensor", "auto"])
 
@@ -166,7 +204,13 @@ def changing_shapes() -> Case:
     """Batches padded to their longest row, and a short last one."""
     model, batches = models.make("causal/llama")
     sizes = [(8, 16), (8, 11), (8, 16), (5, 7), (1, 9)]
-    return Case(model, [{k: v[:n, :length].clone() for k, v in batches[i % 2].items()} for i, (n, length) in enumerate(sizes)])
+    return Case(
+        model,
+        [
+            {k: v[:n, :length].clone() for k, v in batches[i % 2].items()}
+            for i, (n, length) in enumerate(sizes)
+        ],
+    )
 
 
 def labels_are_the_input() -> Case:
@@ -178,7 +222,9 @@ def labels_are_the_input() -> Case:
 def left_padding() -> Case:
     """The last padding token predicts the first real one, from a query that sees no key."""
     model, batches = models.make("causal/llama")
-    return Case(model, [{name: tensor.flip(1) for name, tensor in batch.items()} for batch in batches])
+    return Case(
+        model, [{name: tensor.flip(1) for name, tensor in batch.items()} for batch in batches]
+    )
 
 
 def gradient_checkpointing() -> Case:
@@ -191,7 +237,9 @@ def lora() -> Case:
     import peft
 
     model, batches = models.make("causal/llama")
-    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    config = peft.LoraConfig(
+        r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
+    )
     return Case(peft.get_peft_model(model, config), batches)
 
 
@@ -201,8 +249,16 @@ def packed_documents() -> Case:
     batches = []
     for _ in range(2):
         tokens = torch.randint(3, models.VOCABULARY, (8, 16))
-        positions = torch.stack([torch.cat([torch.arange(n), torch.arange(16 - n)]) for n in torch.randint(2, 15, (8,))])
-        batches.append({"input_ids": tokens, "position_ids": positions, "labels": tokens.masked_fill(positions == 0, -100)})
+        positions = torch.stack(
+            [torch.cat([torch.arange(n), torch.arange(16 - n)]) for n in torch.randint(2, 15, (8,))]
+        )
+        batches.append(
+            {
+                "input_ids": tokens,
+                "position_ids": positions,
+                "labels": tokens.masked_fill(positions == 0, -100),
+            }
+        )
     return Case(model, batches, layouts=["one", "pipeline", "data", "tensor", "context"])
 
 
@@ -228,8 +284,10 @@ def muon() -> Case:
     """PyTorch orthogonalizes in bfloat16, hence the tolerance."""
 
     def optimizers(model: nn.Module) -> list[torch.optim.Optimizer]:
-        return [torch.optim.Muon([p for p in model.parameters() if p.ndim == 2], 0.02),
-                torch.optim.AdamW([p for p in model.parameters() if p.ndim != 2], 0.01)]
+        return [
+            torch.optim.Muon([p for p in model.parameters() if p.ndim == 2], 0.02),
+            torch.optim.AdamW([p for p in model.parameters() if p.ndim != 2], 0.01),
+        ]
 
     return Case(mlp(), rows(32, 32, 32), classify, optimizers, tolerance=5e-2)
 
@@ -249,7 +307,25 @@ def moving_average_teacher() -> Case:
     return Case(model, rows(), loss)
 
 
-HABITS = [detach, no_grad_block, custom_backward, narrowing_casts, ties, in_place, weighted_smoothed_loss,
-          frozen_and_unused, only_the_head_is_optimized, padding_row, groups_and_schedule, nesterov, adam_with_l2,
-          distillation, changing_shapes, labels_are_the_input, left_padding, gradient_checkpointing, lora]
+HABITS = [
+    detach,
+    no_grad_block,
+    custom_backward,
+    narrowing_casts,
+    ties,
+    in_place,
+    weighted_smoothed_loss,
+    frozen_and_unused,
+    only_the_head_is_optimized,
+    padding_row,
+    groups_and_schedule,
+    nesterov,
+    adam_with_l2,
+    distillation,
+    changing_shapes,
+    labels_are_the_input,
+    left_padding,
+    gradient_checkpointing,
+    lora,
+]
 COUPLED = [contrastive, batch_norm, moving_average_teacher]

@@ -4,11 +4,11 @@
 
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/file.h"
-#include "pipeshard/compiler/import/onnx/file/mutations.h"
 #include "pipeshard/compiler/import/onnx/initializers.h"
 #include "pipeshard/compiler/import/onnx/inputs.h"
 #include "pipeshard/compiler/import/onnx/lost_calls.h"
 #include "pipeshard/compiler/import/onnx/lost_weights.h"
+#include "pipeshard/compiler/import/onnx/mutations.h"
 #include "pipeshard/compiler/import/onnx/ops/aten_rules.h"
 #include "pipeshard/compiler/import/onnx/ops/node.h"
 #include "pipeshard/compiler/onnx.h"
@@ -69,7 +69,8 @@ class Importer {
   absl::Status Run(const OnnxOptions& options) {
     const GraphProto& graph = file_.model.graph();
     if (graph.output().empty()) return InvalidArgument("the model has no output");
-    RETURN_IF_ERROR(CheckNoMutations(graph));
+    for (const std::string& name : MutatedValues(graph)) needed_.insert(name);
+    scope_.is_from_pytorch = file_.model.producer_name() == "pytorch";
     const Nodes nodes = LiveNodes(graph, needed_);
     RETURN_IF_ERROR(CheckSupported(graph, nodes));
     RETURN_IF_ERROR(AddSources(options));
@@ -82,7 +83,7 @@ class Importer {
       ASSIGN_OR_RETURN(const Binding binding, At("output", Find(output.name(), false)));
       module_.tables().outputs.push_back({output.name(), Module::IdOf(binding.tensor)});
     }
-    return absl::OkStatus();
+    return AddMutations(graph, scope_);
   }
 
  private:

@@ -18,8 +18,8 @@ using Parameters = std::map<std::string, size_t>;
 
 Parameters ParametersOf(const GraphProto& graph) {
   Parameters parameters;
-  for (const std::string& name : SignatureTargets(graph, "PARAMETER")) {
-    parameters.emplace(name, parameters.size());
+  for (const SignatureEntry& entry : SignatureEntries(graph, "PARAMETER")) {
+    parameters.emplace(entry.target, parameters.size());
   }
   return parameters;
 }

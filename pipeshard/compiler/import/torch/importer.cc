@@ -65,6 +65,7 @@ class Importer {
       needed_refusals_.insert(output.refusals.begin(), output.refusals.end());
       module_.tables().outputs.push_back({name, Module::IdOf(output.value)});
     }
+    NoteUpdates();
     return needed_refusals_.empty() ? module_.status() : InvalidArgument(DescribeRefusals());
   }
 
@@ -85,8 +86,22 @@ class Importer {
     description.set_saved(state.is_saved);
     description.set_stored_type(std::string(CodeOf(state.type.dtype)));
     description.set_is_given(true);
-    state_[state.name] = {value,
-                          state.kind == State::Kind::kTrained ? Flow::kGradients : Flow::kNone};
+    const bool trains = state.kind == State::Kind::kTrained;
+    const DType declared = IsFloat(state.type.dtype) && SizeOf(state.type.dtype) == 2
+                               ? DType::kFloat32
+                               : state.type.dtype;
+    state_.try_emplace(state.name, Contents{value, trains ? Flow::kGradients : Flow::kNone},
+                       declared,
+                       trains ? absl::StrCat("the trained weight '", state.name, "'") : "");
+  }
+
+  void NoteUpdates() {
+    for (StateEntry& entry : module_.tables().state) {
+      const Contents last = state_.at(entry.description.name()).Peek();
+      needed_refusals_.insert(last.refusals.begin(), last.refusals.end());
+      if (last.value.valid() && Module::IdOf(last.value) != entry.value)
+        entry.updated = Module::IdOf(last.value);
+    }
   }
 
   // A call that is refused gives zeros, so that those after it are still checked.
@@ -153,6 +168,10 @@ class Importer {
     std::vector<Value> values = {AllOps().at(call.op)(translation)};
     RETURN_IF_ERROR(module_.status());
     RETURN_IF_ERROR(translation.CheckAllArgumentsRead());
+    for (const auto& [tensor, value] : translation.writes()) {
+      const Contents written = {value, std::min(translation.flow(), Flow::kCut), refusals};
+      RETURN_IF_ERROR(trace_.tensors.at(tensor).Write(written, /*has_gradients=*/false));
+    }
     std::ranges::copy(translation.later_results(), std::back_inserter(values));
     if (values.size() != types.size()) return InvalidArgument("this form of it is not supported");
     for (size_t i = 0; i < values.size(); ++i) {
@@ -174,12 +193,11 @@ class Importer {
     const std::string name = call.Text("name");
     module_.set_origin({.name = name});
     const DType declared = call.results()[0].dtype;
-    if (call.op() != "input") {
-      const Contents contents =
-          call.op() == "state"
-              ? state_.at(name)
-              : Contents{AddConstant(module_, Array(program_.constants.at(name).As(call.dtype())))};
-      trace_.tensors.emplace_back(contents, declared, absl::StrCat("'", name, "'"));
+    if (call.op() == "state") return trace_.tensors.push_back(state_.at(name));
+    if (call.op() == "constant") {
+      const Value constant =
+          AddConstant(module_, Array(program_.constants.at(name).As(call.dtype())));
+      trace_.tensors.emplace_back(Contents{constant}, declared, absl::StrCat("'", name, "'"));
       return;
     }
     const Value input = AddInput(module_, name, {call.dtype(), call.shape()});
@@ -227,7 +245,7 @@ class Importer {
   const Program& program_;
   Module& module_;
   Trace trace_;
-  std::map<std::string, Contents> state_;
+  std::map<std::string, TracedTensor> state_;
   std::vector<Refusal> refusals_;
   std::set<int> needed_refusals_;
 };

@@ -3,6 +3,7 @@
 
 #include "pipeshard/compiler/import/torch/translation.h"
 #include "pipeshard/compiler/layers/indexing.h"
+#include "pipeshard/compiler/ops/internal.h"
 
 namespace pipeshard::aten {
 namespace {
@@ -168,6 +169,23 @@ Value TranslateScatter(Translation& call) {
                          {.axis = call.Axis("dim", x.rank()), .adds = call.op() == "scatter_add"});
 }
 
+// The nth place under the mask takes the source's nth value. A mask that is the same along the last
+// axis, as where an image's features replace tokens, moves whole rows.
+Value TranslateMaskedScatter(Translation& call) {
+  const Value x = WithRank(call.Self(), 1);
+  const Value mask = WithRank(call.Tensor("mask"), x.rank());
+  const Value source = call.Tensor("source");
+  if (NumElements(source.shape()) == 0 || NumElements(x.shape()) == 0) return call.Self();
+  const bool moves_rows = mask.dim(-1) == 1 && NumElements(source.shape()) % x.dim(-1) == 0;
+  const int64_t width = moves_rows ? x.dim(-1) : 1;
+  const Shape places = Dims(x, 0, x.rank() - (moves_rows ? 1 : 0));
+  const Value marks = Cast(
+      Reshape(Broadcast(mask, Joined(places, Shape(moves_rows ? 1 : 0, 1))), {-1}), DType::kInt64);
+  const Value numbers = Reshape((CumSum(marks, 0, /*reverse=*/false) - marks) * marks, places);
+  const Value values = TakeAlong(Reshape(source, {-1, width}), numbers, 0, /*wrap_negative=*/false);
+  return Select(mask, Reshape(values, x.shape()), x);
+}
+
 Value TranslateOneHot(Translation& call) {
   const Value labels = call.Self();
   const int64_t classes = call.Int("num_classes");
@@ -197,6 +215,7 @@ OpTable IndexOps() {
       {"index_put", TranslateIndexPut},
       {"scatter", TranslateScatter},
       {"scatter_add", TranslateScatter},
+      {"masked_scatter", TranslateMaskedScatter},
       {"one_hot", TranslateOneHot},
   };
 }

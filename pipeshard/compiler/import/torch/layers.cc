@@ -67,6 +67,17 @@ Value TranslateChannelNorm(Translation& call) {
   if (measures && call.op() == "instance_norm" && !call.Has("running_mean")) {
     return GroupNorm(x, x.dim(1), scale, bias, epsilon);
   }
+  if (measures && call.op() == "batch_norm") {
+    const BatchMoments moments(x);
+    if (moments.count < 2) return call.module().Fail("it needs more than 1 value for each channel");
+    if (call.Has("running_mean")) {
+      const double share = call.Number("momentum");
+      call.Write("running_mean", moments.NextMean(call.Tensor("running_mean"), share));
+      call.Write("running_var",
+                 moments.NextVariance(call.Tensor("running_var"), share, /*is_unbiased=*/true));
+    }
+    return FixedBatchNorm(x, {scale, bias, moments.mean, moments.variance}, epsilon);
+  }
   if (measures) {
     return call.module().Fail(
         "it is supported only with fixed statistics; call eval() on its module");

@@ -61,6 +61,10 @@ class Translation {
   // That of the tensors that were read.
   Flow flow() const { return flow_; }
 
+  // For an argument that the op changes, though it does not return it. No gradient passes.
+  void Write(const char* name, Value value) { writes_.emplace_back(Find(name).index, value); }
+  const std::vector<std::pair<int, Value>>& writes() const { return writes_; }
+
   // The results after the first, in order.
   void AddResult(Value value) { later_results_.push_back(value); }
   const std::vector<Value>& later_results() const { return later_results_; }
@@ -76,6 +80,7 @@ class Translation {
   std::set<std::string> read_;
   Flow flow_ = Flow::kNone;
   std::vector<Value> later_results_;
+  std::vector<std::pair<int, Value>> writes_;  // With the numbers of their tensors.
 };
 
 // It gives the first result, which is then cast, rounded and broadcast to the type that PyTorch has

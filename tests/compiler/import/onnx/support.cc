@@ -9,6 +9,7 @@
 #include "pipeshard/base/check.h"
 #include "pipeshard/compiler/ops/evaluate.h"
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/plan/query/queries.h"
 #include "pipeshard/plan/state/state_reader.h"
 #include "tests/support/scratch_folder.h"
 
@@ -62,7 +63,9 @@ absl::StatusOr<Array> Forward(const Module& module, const NamedTensors& inputs, 
   StateReader reader(tables.model_path);
   const auto source = [&](const Node& node) -> absl::StatusOr<Array> {
     if (const auto* input = node.As<InputSource>()) {
-      return Array(inputs.at(tables.inputs[input->index].description.name()));
+      const std::string& name = tables.inputs[input->index].description.name();
+      return Array(name == kTrainingSetting && !inputs.contains(name) ? Tensor::Floats({}, {1})
+                                                                      : inputs.at(name));
     }
     const proto::State& state = tables.state[node.As<StateSource>()->index].description;
     if (inputs.contains(state.name())) return Array(inputs.at(state.name()));

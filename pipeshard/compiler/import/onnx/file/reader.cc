@@ -138,16 +138,18 @@ absl::string_view Lookup(const google::protobuf::RepeatedPtrField<StringPair>& p
 }
 
 // The signature has lines such as "p_up_bias: PARAMETER target='up.bias'".
-std::vector<std::string> SignatureTargets(const GraphProto& graph, absl::string_view kind) {
+std::vector<SignatureEntry> SignatureEntries(const GraphProto& graph, absl::string_view kind) {
   constexpr char kSignatureKey[] = "pkg.torch.export.ExportedProgram.graph_signature";
   const std::string before = absl::StrCat(": ", kind, " target=");
-  std::vector<std::string> targets;
+  std::vector<SignatureEntry> entries;
   for (absl::string_view line :
        absl::StrSplit(Lookup(graph.metadata_props(), kSignatureKey), '\n')) {
     const std::vector<absl::string_view> parts = absl::StrSplit(line, '\'');
-    if (parts.size() > 1 && absl::EndsWith(parts[0], before)) targets.emplace_back(parts[1]);
+    if (parts.size() < 2 || !absl::EndsWith(parts[0], before)) continue;
+    entries.push_back(
+        {std::string(parts[0].substr(0, parts[0].size() - before.size())), std::string(parts[1])});
   }
-  return targets;
+  return entries;
 }
 
 absl::StatusOr<ModelFile> ReadModelFile(const std::string& path) {

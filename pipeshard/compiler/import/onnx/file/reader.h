@@ -27,7 +27,11 @@ bool IsStandardDomain(const std::string& domain);
 absl::string_view Lookup(const google::protobuf::RepeatedPtrField<StringPair>& pairs,
                          absl::string_view key);
 
-// The names in PyTorch's signature of the model that are of a kind such as "PARAMETER", in order.
-std::vector<std::string> SignatureTargets(const GraphProto& graph, absl::string_view kind);
+struct SignatureEntry {
+  std::string name;    // Of its value.
+  std::string target;  // In the model's state.
+};
+// Those of PyTorch's signature of the model that are of a kind such as "PARAMETER", in order.
+std::vector<SignatureEntry> SignatureEntries(const GraphProto& graph, absl::string_view kind);
 
 }  // namespace pipeshard::onnx

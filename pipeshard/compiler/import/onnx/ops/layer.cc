@@ -1,8 +1,10 @@
 // Matrix products, norms and attention.
-#include "pipeshard/compiler/import/onnx/file/mutations.h"
 #include "pipeshard/compiler/import/onnx/ops/node.h"
 #include "pipeshard/compiler/layers/attention.h"
+#include "pipeshard/compiler/layers/formulas.h"
 #include "pipeshard/compiler/layers/norms.h"
+#include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard::onnx {
 namespace {
@@ -31,13 +33,43 @@ Translated Normalize(OnnxNode& node, bool subtract_mean) {
                        : RmsNormFrom(axis, x, node.Input(1), epsilon);
 }
 
-Translated TranslateBatchNormalization(OnnxNode& node) {
+// Evaluation takes the running statistics, as it takes no dropout. ONNX's running variance is the
+// population's, and PyTorch's the unbiased one.
+Translated NormalizeByBatch(OnnxNode& node, double share) {
   const Value x = node.Input(0);
-  node.Ignore("momentum");
-  if (node.Int("training_mode", 0) != 0 || node.proto().output_size() > 1) {
-    return InvalidArgument(kNoRunningStatistics);
+  const std::array running = {node.Input(3), node.Input(4)};
+  if (!std::ranges::all_of(running, Match<StateSource>) || running[0] == running[1]) {
+    return InvalidArgument(
+        "in training mode, its running statistics must be initializers of their own");
   }
-  return FixedBatchNorm(x, {node.Input(1), node.Input(2), node.Input(3), node.Input(4)},
+  const BatchMoments moments(x);
+  if (moments.count < 2) return InvalidArgument("it needs more than 1 value for each channel");
+  const auto latest = [&](Value state) {
+    return EntryOf(state).updated < 0 ? state : node.module().Handle(EntryOf(state).updated);
+  };
+  const std::array next = {
+      moments.NextMean(latest(running[0]), share),
+      moments.NextVariance(latest(running[1]), share, node.scope().is_from_pytorch)};
+  for (size_t i = 0; i < next.size(); ++i) {
+    EntryOf(running[i]).updated = Module::IdOf(next[i]);
+    node.AddOutput(next[i]);
+  }
+  const Value trains = IsPositive(AddSetting(node.module(), kTrainingSetting, DType::kFloat32));
+  return FixedBatchNorm(x,
+                        {node.Input(1), node.Input(2), Select(trains, moments.mean, running[0]),
+                         Select(trains, moments.variance, running[1])},
+                        node.Float("epsilon", 1e-5));
+}
+
+// PyTorch's exporter writes the evaluating form in either mode.
+Translated TranslateBatchNormalization(OnnxNode& node) {
+  const double share = 1 - node.Float("momentum", 0.9);
+  const AtenCall& call = node.call();
+  const bool was_training = call.name() == "_native_batch_norm_legit_functional" &&
+                            call.Argument(5, "training") != "False";
+  if (node.Int("training_mode", 0) != 0 || node.proto().output_size() > 1 || was_training)
+    return NormalizeByBatch(node, share);
+  return FixedBatchNorm(node.Input(0), {node.Input(1), node.Input(2), node.Input(3), node.Input(4)},
                         node.Float("epsilon", 1e-5));
 }
 

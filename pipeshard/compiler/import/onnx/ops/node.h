@@ -29,6 +29,7 @@ struct Scope {
   int64_t opset = 0;
   std::map<std::string, Binding> bindings = {};
   std::set<DType> weight_types = {};  // As the file stores them.
+  bool is_from_pytorch = false;
 };
 
 // A tensor, from which a translation can follow the ONNX nodes backwards.
