@@ -26,11 +26,12 @@ TEST(WorkerMethodsTest, AreThoseOfTheService) {
                                     method.output_type()->name()));
   }
   const auto signatures = [](auto... methods) { return std::vector{SignatureOf(methods)...}; };
-  EXPECT_THAT(signatures(kDescribe, kHoldLease, kCheckFolder, kStopJob, kLoadPlan, kConnect,
-                         kResizeWorkspace, kLoadPrograms, kConnectPrograms, kFindSilentPeers,
-                         kRunProgram, kWriteState, kReadState, kSaveTiles, kRestoreState,
-                         kPrepareCollectives, kRunCollectives, kGetProgress, kGetTrace, kDeliver),
-              testing::UnorderedElementsAreArray(declared));
+  EXPECT_THAT(
+      signatures(kDescribe, kHoldLease, kCheckFolder, kStopJob, kLoadPlan, kConnect,
+                 kResizeWorkspace, kLoadPrograms, kConnectPrograms, kFindSilentPeers, kRunProgram,
+                 kWriteState, kReadState, kTakeSnapshot, kSaveTiles, kRestoreState,
+                 kPrepareCollectives, kRunCollectives, kGetProgress, kGetTrace, kDeliver),
+      testing::UnorderedElementsAreArray(declared));
 }
 
 }  // namespace
