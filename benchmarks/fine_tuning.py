@@ -116,7 +116,7 @@ def coupled() -> None:
         )
         memory = plan.summary()["meshes"][0]["memory_bytes"]
         with plan.launch() as job:
-            step = min(seconds(job.step, batch) for _ in range(3))
+            step = min(seconds(job.step, batch) for _ in range(2))
             peak = peak_mib(children_of(os.getpid()))
         activations = (memory["activations"] + memory["temporary"]) / MIB
         print(
