@@ -76,8 +76,12 @@ class Job:
     def __enter__(self) -> "Job":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error: object, *_: object) -> None:
+        try:
+            if error is not None:
+                self._position.catch_up_schedulers()
+        finally:
+            self.close()
 
     def close(self, *, checkpoint: bool = True) -> None:
         """Saves what is due and a last checkpoint, brings the state back, and ends the workers."""
@@ -129,7 +133,7 @@ class Job:
         workers.mirror.note_step()
         self._optimizers.note_step()
         self._position.latest_result = vars(result)
-        self._position.count_batch()
+        self._position.note_step()
         for warning in workers.core.take_warnings():
             tell(True, warning)
         return result

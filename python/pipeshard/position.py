@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy
 import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from pipeshard.batch import map_leaves
 from pipeshard.errors import log
@@ -118,6 +119,8 @@ class Position:
         self._as_left: bytes | None = None  # A resumed script runs the code after a pass again.
         # The batches after which the script has left this pass, and an earlier one to go on.
         self._left_at = self._cap = 0
+        self._epochs_at_step: dict[str, int] = {}  # Of the schedulers, until its iteration ends.
+        self._follows_steps: dict[str, bool] = {}  # Whether one has stepped after every step.
         for name, each in stateful.items():
             check_stateful(name, each)
 
@@ -146,6 +149,7 @@ class Position:
         self._loader, self._reader, self._done, self.resuming = loader, None, (0, 0), None
         self._random_at_start = random_state(loader)
         self._random_at_step = self._as_left = None
+        self._epochs_at_step = {}
 
     def remaining(self, loader: Iterable[T]) -> Iterator[T]:
         stored = self.resuming
@@ -164,9 +168,34 @@ class Position:
             count += 1
             self._in_hand = count, fingerprint_of(batch) if self._is_stored else 0
             yield batch
+            self._end_iteration()
         else:
             log.info("this pass ends after %d batches, as the script has ended the last", count)
         self._in_hand = None
+
+    def note_step(self) -> None:
+        self._epochs_at_step = {
+            name: each.last_epoch
+            for name, each in self._stateful.items()
+            if isinstance(each, LRScheduler) and not isinstance(each, ReduceLROnPlateau)
+        }
+        self.count_batch()
+
+    def _end_iteration(self) -> None:
+        for name, epoch in self._epochs_at_step.items():
+            has_stepped = self._stateful[name].last_epoch == epoch + 1
+            self._follows_steps[name] = self._follows_steps.get(name, True) and has_stepped
+        self._epochs_at_step = {}
+
+    def catch_up_schedulers(self) -> None:
+        """After an exception between a step and its scheduler's, which a resume would skip."""
+        for name, epoch in self._epochs_at_step.items():
+            scheduler = self._stateful[name]
+            if self._follows_steps.get(name) and scheduler.last_epoch == epoch and self._is_stored:
+                scheduler.step()
+                left = decode(self.encode())
+                left["stateful"] = {key: each.state_dict() for key, each in self._stateful.items()}
+                self._as_left = encode(left)
 
     def read_ahead(self) -> None:
         if self._reader is not None:

@@ -1,6 +1,7 @@
 """Frozen weights, Muon, checkpoints in the background, and what is refused by name."""
 
 import collections
+import contextlib
 import json
 import logging
 import os
@@ -140,6 +141,21 @@ class BackgroundTest(FolderTestCase):
         with plan_for(theirs, adamw(theirs)).launch(checkpoint=self.folder, resume=True) as job:
             self.assertEqual(job.steps_done, 2)
             self.assert_same(job.step(batches[2]).loss, losses[2])
+
+    def test_an_error_before_the_schedulers_step_shifts_no_rate(self):
+        rates = []
+        for failing in (3, None):
+            model = wide(8)
+            optimizer = torch.optim.SGD(model.parameters(), lr=1)
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+            options = dict(checkpoint=self.folder, resume=True, stateful={"rate": scheduler})
+            with contextlib.suppress(KeyError), plan_for(model, optimizer).launch(**options) as job:
+                for batch in job.batches(rows(*[8] * 5)):
+                    rates.append(optimizer.param_groups[0]["lr"])
+                    if job.step(batch).step == failing:
+                        raise KeyError
+                    scheduler.step()
+        self.assertEqual(rates, [0.5**n for n in range(5)])
 
     def test_a_failed_write_is_told_and_training_goes_on(self):
         model, batch = wide(), rows(8)[0]

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import types
 
 import numpy
 import torch
@@ -250,6 +251,38 @@ class RefusalsTest(TestCase):
         for part in ("'calls'", "random"):
             self.assertIn(part, text)
         self.assertEqual((model.calls, model.seen.item(), model.last.item()), (0, 0, 0))
+
+    def test_a_tensor_that_is_left_for_the_next_call(self):
+        def smooth(kept, loss):
+            kept.mean = loss.detach() + getattr(kept, "mean", 0)
+            return loss / kept.mean
+
+        for kept in (types.SimpleNamespace(), types.SimpleNamespace(mean=torch.ones(()))):
+            before = dict(vars(kept))
+            text = self.refusal(
+                lambda model, batch, kept=kept: smooth(kept, classify(model, batch))
+            )
+            self.assertIn("mean' for its next call", text)
+            self.assertEqual(vars(kept), before)
+
+    def test_a_counter_that_a_helper_is_handed(self):
+        def count(kept):
+            kept.calls += 1
+            return kept.calls
+
+        kept = types.SimpleNamespace(calls=0)
+        self.assertIn(
+            "'kept.calls'", self.refusal(lambda model, batch: classify(model, batch) * count(kept))
+        )
+
+    def test_a_cache_and_a_log_may_be_left(self):
+        def loss(model, batch):
+            if not hasattr(model, "cache"):
+                model.cache = torch.arange(3.0).sum()
+            model.last = classify(model, batch)
+            return model.last * model.cache
+
+        self.assert_trains_alike(loss)
 
     def test_numpys_draws_and_a_log_in_the_loss(self):
         log, own = [], numpy.random.default_rng(0)

@@ -18,6 +18,7 @@ from pipeshard.batch import FlatBatch
 from pipeshard.errors import UnsupportedError
 from pipeshard.state import ModelState, Slot
 from pipeshard.tracing.gradients import tracing_functions
+from pipeshard.tracing.leftovers import Leftover, carried_over
 from pipeshard.tracing.patches import exporting
 from pipeshard.tracing.python_values import HOOKS, PythonValues
 from pipeshard.tracing.watcher import NOT_THE_USERS, Watcher
@@ -66,13 +67,24 @@ class Exporter:
         self._remark: Any = None
         self._updated: list[Slot] = []
         self._adds_hooks = False
+        self._leftovers: list[Leftover] = []
+        self._carried: list[str] = []
 
     def export(self, open_sizes: OpenSizes) -> Export:
         """A first call may install hooks, as for transformers' hidden states. A second must not."""
-        first = self._export(open_sizes)
-        return self._export(open_sizes) if self._adds_hooks else first
+        exported = self._export(open_sizes, self._run)
+        if self._adds_hooks:
+            exported = self._export(open_sizes, self._run)
+        if self._leftovers and not exported.refusals:
+            self._export(set(), self._run_twice)
+            exported.refusals.extend(
+                f"forward leaves a tensor in '{name}' for its next call, which a step cannot do;"
+                " update a registered buffer in place"
+                for name in self._carried
+            )
+        return exported
 
-    def _export(self, open_sizes: OpenSizes) -> Export:
+    def _export(self, open_sizes: OpenSizes, run: Callable[..., Any]) -> Export:
         # One tensor under two names would become one input.
         examples = tuple(tensor.clone() for tensor in self._batch.tensors.values())
         sizes = tuple(
@@ -83,7 +95,7 @@ class Exporter:
             }
             for name, tensor in self._batch.tensors.items()
         )
-        wrapper = Wrapper(self._state, self._run)
+        wrapper = Wrapper(self._state, run)
         try:
             with exporting():
                 program = torch.export.export(
@@ -94,16 +106,39 @@ class Exporter:
             raise UnsupportedError([*self._refusals, with_line(reason, line_of(error))]) from None
         return Export(program, self._output_names, self._remark, self._refusals, self._updated)
 
-    def _run(
-        self, anchor: torch.Tensor, tensors: tuple[torch.Tensor, ...]
-    ) -> tuple[torch.Tensor, ...]:
-        watcher = Watcher(self._state, tensors[0], anchor)
+    def _watcher(self, anchor: torch.Tensor, example: torch.Tensor) -> Watcher:
+        watcher = Watcher(self._state, example, anchor)
         for slot, original in self._originals.items():
             if slot.places[0][1]:  # Those outside the model are met on the way.
                 watcher.add_stand_in(slot, original)
+        return watcher
+
+    def _run_twice(self, anchor: torch.Tensor, tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        """Only to learn what one call passes on to the next."""
+        watcher = self._watcher(anchor, tensors[0])
+        stand_ins = dict(watcher.stand_ins)
+        named = dict(zip(self._batch.tensors, tensors, strict=True))
+        holders = PythonValues(self._state.model, self._loss).holders()
+        try:
+            with self._state.swapped(stand_ins), tracing_functions(watcher), watcher:
+                self._carried = carried_over(
+                    lambda: self._function(self._state.model, self._batch.rebuilt(named)),
+                    self._leftovers,
+                    tensors,
+                    stand_ins.values(),
+                )
+        finally:
+            holders.take_back()
+        return anchor.clone()
+
+    def _run(
+        self, anchor: torch.Tensor, tensors: tuple[torch.Tensor, ...]
+    ) -> tuple[torch.Tensor, ...]:
+        watcher = self._watcher(anchor, tensors[0])
         stand_ins = dict(watcher.stand_ins)
         batch = self._batch.rebuilt(dict(zip(self._batch.tensors, tensors, strict=True)))
         values, chance = PythonValues(self._state.model, self._loss), states_of_chance()
+        holders = values.holders()
         try:
             with self._state.swapped(stand_ins), tracing_functions(watcher), watcher:
                 outputs, self._remark = self._function(self._state.model, batch)
@@ -117,7 +152,9 @@ class Exporter:
                 f"forward appends to '{name}', which a step cannot do; return a metric instead"
                 for name in values.take_back_appends()
             ]
-        changed = replaced + values.changed_numbers()
+            numbers = values.changed_numbers()
+            self._leftovers = holders.take_back()
+        changed = replaced + numbers
         self._adds_hooks = any(name.endswith(HOOKS) for name in changed)
         self._refusals += [
             f"forward assigns to '{name}', which a step cannot do" for name in changed

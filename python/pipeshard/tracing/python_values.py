@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from pipeshard.tracing.leftovers import Holder, Holders
+
 Place = tuple[str, Callable[[], Any]]  # A name for messages, and what reads it.
 PLAIN = (bool, int, float, str, type(None))
 LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(torch.__file__).parents[1]))
@@ -76,10 +78,23 @@ class Search:
     def __init__(self, model: torch.nn.Module) -> None:
         self.places = list(places_in_model(model))
         self.lists: list[tuple[str, list[Any], int]] = []  # With their lengths.
+        self.holders: dict[int, tuple[str, Holder]] = {}
+        self._objects: dict[int, tuple[str, Any]] = {}
+        self._names: set[str] = set()  # In all of the script's code that was met.
         self._modules = set(model.modules())
         self._seen: dict[tuple[int, frozenset[str]], object] = {}
         for path, module in model.named_modules():
+            self._hold(path + "." if path else "", vars(module))
             self.follow_call(path, module)
+
+    def follow_handovers(self) -> None:
+        """One function may hand an object to another, which names the rest of the way."""
+        names = frozenset(self._names)
+        for label, value in list(self._objects.values()):
+            self._follow(label, value, names, DEPTH)
+
+    def _hold(self, prefix: str, holder: Holder) -> None:
+        self.holders.setdefault(id(holder), (prefix, holder))
 
     def follow_call(
         self, label: str, called: Any, *arguments: Any, depth: int = DEPTH, in_library: bool = False
@@ -97,7 +112,12 @@ class Search:
         if is_of_library(function.__code__.co_filename) and not in_library:
             return
         names = names_in(function.__code__)
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        cells = [*zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)]
+        if not is_of_library(function.__code__.co_filename):
+            self._names |= names
+        self._hold("", function.__globals__)
+        for name, cell in cells:
+            self._hold(name, cell)
         given += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for value in given:
             if value is not function:
@@ -123,6 +143,10 @@ class Search:
         if isinstance(value, torch.nn.Module) and value not in self._modules:
             self._modules.update(value.modules())
             self.places += places_in_model(value, label)
+            for path, module in value.named_modules(prefix=label):
+                self._hold(path + ".", vars(module))
+        if isinstance(value, dict | list):
+            self._hold(label + ".", value)
         if isinstance(value, dict):
             keys = names & value.keys() or list(value if len(value) <= MOST_ITEMS else ())
             self._watch(items_of(label + ".", value, keys), names, depth)
@@ -140,6 +164,10 @@ class Search:
     def _follow_object(self, label: str, value: Any, names: frozenset[str], depth: int) -> None:
         """It reads what is stored. A property could do anything, so only its code is followed."""
         prefix = label + "." if label else ""
+        if isinstance(own := getattr(value, "__dict__", None), dict):
+            self._hold(prefix, own)
+            if not callable(value) and not inspect.ismodule(value):
+                self._objects.setdefault(id(value), (label, value))
         for name in (name for name in names if not name.startswith("__")):
             found = inspect.getattr_static(value, name, ...)
             if isinstance(found, property):
@@ -173,8 +201,13 @@ class PythonValues:
                 search.follow_call("loss", each, model, in_library=True)
         elif loss is not None:
             search.follow_call("loss", loss, model)
+        search.follow_handovers()
         self._places, self._lists = search.places, search.lists
+        self._holders = search.holders
         self._values = [read() for _, read in self._places]
+
+    def holders(self) -> Holders:
+        return Holders(self._holders.values())
 
     def first_change(self) -> str | None:
         for (name, read), old in zip(self._places, self._values, strict=True):
@@ -187,11 +220,12 @@ class PythonValues:
 
     def changed_numbers(self) -> list[str]:
         """As in a counter of calls. A flag or a cache that the first call sets is harmless."""
-        return [
+        changed = (
             name
             for (name, read), old in zip(self._places, self._values, strict=True)
             if type(old) in (int, float) and (type(read()) is not type(old) or read() != old)
-        ]
+        )
+        return list(dict.fromkeys(changed))
 
     def take_back_appends(self) -> list[str]:
         """Returns the lists that have grown. One that the model empties again is harmless."""
@@ -200,4 +234,4 @@ class PythonValues:
         ]
         for _, items, length in grown:
             del items[length:]
-        return [name for name, _, _ in grown]
+        return list(dict.fromkeys(name for name, _, _ in grown))

@@ -1,0 +1,110 @@
+"""Tensors that a call leaves in Python objects: harmless, unless the next call reads them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import CellType
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+Holder = dict[Any, Any] | list[Any] | CellType
+ABSENT = object()
+
+
+def entries_of(holder: Holder) -> dict[Any, Any]:
+    if isinstance(holder, CellType):
+        try:
+            return {"": holder.cell_contents}
+        except ValueError:
+            return {}
+    return dict(enumerate(holder) if isinstance(holder, list) else holder)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+@dataclass(frozen=True)
+class Leftover:
+    name: str
+    holder: Holder
+    key: Any
+    old: Any
+
+    def tensors(self) -> list[torch.Tensor]:
+        return tensors_in(entries_of(self.holder).get(self.key))
+
+    def take_back(self) -> None:
+        if isinstance(self.holder, CellType):
+            self.holder.cell_contents = None if self.old is ABSENT else self.old
+        elif self.old is ABSENT:
+            del self.holder[self.key]
+        else:
+            self.holder[self.key] = self.old
+
+
+class Holders:
+    """What some dicts, lists and cells hold before a call."""
+
+    def __init__(self, labelled: Iterable[tuple[str, Holder]]) -> None:
+        self._before = [(label, holder, entries_of(holder)) for label, holder in labelled]
+
+    def take_back(self) -> list[Leftover]:
+        """Removes the traced tensors that have come since, and returns their places."""
+        found = [
+            Leftover(f"{label}{key}", holder, key, old.get(key, ABSENT))
+            for label, holder, old in self._before
+            for key, new in entries_of(holder).items()
+            if new is not old.get(key) and any(isinstance(t, FakeTensor) for t in tensors_in(new))
+        ]
+        for each in reversed(found):
+            each.take_back()
+        return found
+
+
+class Flow(TorchFunctionMode):
+    """Notes which tensors are read, and which follow from the sources."""
+
+    def __init__(self, sources: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self.following = {id(tensor): tensor for tensor in sources}
+        self.read: dict[int, torch.Tensor] = {}
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        arguments: tuple[Any, ...] = (),
+        keywords: dict[str, Any] | None = None,
+    ) -> Any:
+        given = {id(tensor): tensor for tensor in tensors_in((arguments, keywords))}
+        returned = function(*arguments, **(keywords or {}))
+        self.read |= given
+        if any(key in self.following for key in given):
+            written = arguments[0] if function is torch.Tensor.__setitem__ else returned
+            self.following |= {id(tensor): tensor for tensor in tensors_in(written)}
+        return returned
+
+
+def carried_over(
+    call: Callable[[], object],
+    leftovers: list[Leftover],
+    batch: Iterable[torch.Tensor],
+    state: Iterable[torch.Tensor],
+) -> list[str]:
+    """Those that a second call reads, and that follow from the batch, a weight or their past.
+
+    A cache of constants is none, nor is a tensor that is kept for a log, or the state itself.
+    """
+    own = {id(tensor): tensor for tensor in state}
+    past = [tensor for each in leftovers for tensor in each.tensors()]
+    with Flow([*batch, *past, *(each for each in own.values() if each.requires_grad)]) as first:
+        call()
+    left = [(each.name, id(tensor)) for each in leftovers for tensor in each.tensors()]
+    with Flow(()) as second:
+        call()
+    carried = first.following.keys() & second.read.keys() - own.keys()
+    return sorted({name for name, key in left if key in carried})
