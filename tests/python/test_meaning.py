@@ -265,6 +265,16 @@ class RefusalsTest(TestCase):
             self.assertIn("mean' for its next call", text)
             self.assertEqual(vars(kept), before)
 
+    def test_a_flag_that_makes_the_first_call_special(self):
+        def loss(model, batch):
+            is_first, model.is_new = model.is_new, False
+            return classify(model, batch) * 2 if is_first else classify(model, batch)
+
+        model = mlp()
+        model.is_new = True
+        self.assertIn("'is_new' for its next call", self.refusal(loss, model))
+        self.assertTrue(model.is_new)
+
     def test_a_counter_that_a_helper_is_handed(self):
         def count(kept):
             kept.calls += 1

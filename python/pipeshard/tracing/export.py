@@ -78,7 +78,7 @@ class Exporter:
         if self._leftovers and not exported.refusals:
             self._export(set(), self._run_twice)
             exported.refusals.extend(
-                f"forward leaves a tensor in '{name}' for its next call, which a step cannot do;"
+                f"forward leaves a value in '{name}' for its next call, which a step cannot do;"
                 " update a registered buffer in place"
                 for name in self._carried
             )

@@ -1,4 +1,4 @@
-"""Tensors that a call leaves in Python objects: harmless, unless the next call reads them."""
+"""Tensors and flags that a call leaves in Python objects: harmless, unless the next one differs."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -27,6 +27,13 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def is_left(old: Any, new: Any) -> bool:
+    if new is old:
+        return False
+    is_flag = isinstance(old, bool) and isinstance(new, bool)
+    return is_flag or any(isinstance(tensor, FakeTensor) for tensor in tensors_in(new))
+
+
 @dataclass(frozen=True)
 class Leftover:
     name: str
@@ -53,12 +60,12 @@ class Holders:
         self._before = [(label, holder, entries_of(holder)) for label, holder in labelled]
 
     def take_back(self) -> list[Leftover]:
-        """Removes the traced tensors that have come since, and returns their places."""
+        """Undoes the traced tensors and flipped flags that have come since, and returns them."""
         found = [
             Leftover(f"{label}{key}", holder, key, old.get(key, ABSENT))
             for label, holder, old in self._before
             for key, new in entries_of(holder).items()
-            if new is not old.get(key) and any(isinstance(t, FakeTensor) for t in tensors_in(new))
+            if is_left(old.get(key), new)
         ]
         for each in reversed(found):
             each.take_back()
@@ -72,6 +79,7 @@ class Flow(TorchFunctionMode):
         super().__init__()
         self.following = {id(tensor): tensor for tensor in sources}
         self.read: dict[int, torch.Tensor] = {}
+        self.calls: list[str] = []
 
     def __torch_function__(
         self,
@@ -83,6 +91,7 @@ class Flow(TorchFunctionMode):
         given = {id(tensor): tensor for tensor in tensors_in((arguments, keywords))}
         returned = function(*arguments, **(keywords or {}))
         self.read |= given
+        self.calls.append(getattr(function, "__name__", ""))
         if any(key in self.following for key in given):
             written = arguments[0] if function is torch.Tensor.__setitem__ else returned
             self.following |= {id(tensor): tensor for tensor in tensors_in(written)}
@@ -98,6 +107,7 @@ def carried_over(
     """Those that a second call reads, and that follow from the batch, a weight or their past.
 
     A cache of constants is none, nor is a tensor that is kept for a log, or the state itself.
+    A flag counts if the second call runs other ops than the first.
     """
     own = {id(tensor): tensor for tensor in state}
     past = [tensor for each in leftovers for tensor in each.tensors()]
@@ -107,4 +117,6 @@ def carried_over(
     with Flow(()) as second:
         call()
     carried = first.following.keys() & second.read.keys() - own.keys()
-    return sorted({name for name, key in left if key in carried})
+    flags = {each.name for each in leftovers if isinstance(each.old, bool)}
+    names = {name for name, key in left if key in carried}
+    return sorted(names | flags if first.calls != second.calls else names)
