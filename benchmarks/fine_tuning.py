@@ -4,11 +4,9 @@
 Run this with a Python that has the package, transformers and peft.
 """
 
-import argparse
 import os
 import statistics
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from measure import note_peaks
-from program import children_of, keep_to_two_cores
+from program import children_of, run_parts
 from python_package import MIB, Batch, chat, in_new_process, seconds, smollm
 
 import pipeshard
@@ -129,15 +127,5 @@ def coupled() -> None:
     print(f"16 microbatches: {time:.2f} of the time, {memory:.2f} of the activations")
 
 
-def main() -> None:
-    functions: list[Callable[[], None]] = [lora_memory, lora_checkpoints, stall, coupled]
-    parts = {part.__name__: part for part in functions}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    keep_to_two_cores()
-    for name in parser.parse_args().only:
-        parts[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, lora_memory, lora_checkpoints, stall, coupled)

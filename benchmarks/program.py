@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,16 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
 
 def keep_to_two_cores() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+
+
+def run_parts(description: str | None, *functions: Callable[[], None]) -> None:
+    """Runs a benchmark's parts on two cores: all, or those that --only names."""
+    parts = {part.__name__: part for part in functions}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    keep_to_two_cores()
+    for name in parser.parse_args().only:
+        parts[name]()
 
 
 def call(program: Path, *words: str | Path) -> str:

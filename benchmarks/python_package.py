@@ -4,7 +4,6 @@
 The model has SmolLM2-135M's sizes and random weights. Run this with a Python that has the package.
 """
 
-import argparse
 import contextlib
 import multiprocessing
 import os
@@ -22,7 +21,7 @@ import torch
 import transformers
 from measure import PEERS, measure_ours
 from pipeshard.calls import PROGRAM
-from program import children_of, keep_to_two_cores
+from program import children_of, run_parts
 from safetensors.torch import save_file
 
 import pipeshard
@@ -174,14 +173,5 @@ def memory() -> None:
     print(f"memory: {ours:.0f} MiB; eager PyTorch {theirs:.0f} MiB, the weights {weights:.0f} MiB")
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (start, shapes, lengths, overhead, memory)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    keep_to_two_cores()
-    for name in parser.parse_args().only:
-        parts[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, start, shapes, lengths, overhead, memory)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any, NoReturn
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 NARROW_FLOATS = (torch.bfloat16, torch.float16)
 
@@ -18,6 +19,10 @@ class Texts:
         raise ValueError("the model or the loss reads a list of texts in the batch; pass tensors")
 
     __iter__ = __len__ = __getitem__ = _refuse
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def map_leaves(value: Any, function: Callable[[str, Any], Any], path: str = "") -> Any:

@@ -8,23 +8,24 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from pipeshard.batch import tensors_in
 
 Holder = dict[Any, Any] | list[Any] | CellType
 ABSENT = object()
 
 
+def contents_of(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
 def entries_of(holder: Holder) -> dict[Any, Any]:
     if isinstance(holder, CellType):
-        try:
-            return {"": holder.cell_contents}
-        except ValueError:
-            return {}
+        return {"": contents_of(holder)}
     return dict(enumerate(holder) if isinstance(holder, list) else holder)
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def is_left(old: Any, new: Any) -> bool:
@@ -46,7 +47,7 @@ class Leftover:
 
     def take_back(self) -> None:
         if isinstance(self.holder, CellType):
-            self.holder.cell_contents = None if self.old is ABSENT else self.old
+            self.holder.cell_contents = self.old
         elif self.old is ABSENT:
             del self.holder[self.key]
         else:

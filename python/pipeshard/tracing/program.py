@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pipeshard import _core
-from pipeshard.batch import FlatBatch
+from pipeshard.batch import FlatBatch, tensors_in
 from pipeshard.state import ModelState, Slot, name_of, widened
 from pipeshard.tracing.decompositions import (
     decomposition_of,
@@ -199,7 +199,7 @@ class ProgramWriter:
             value = given.get(argument.name, argument.default_value)
             is_plain = type(value) in (bool, int, float, str)
             named.append((argument.name, value, is_plain and value == argument.default_value))
-        results = [each for each in tree_leaves(fake) if isinstance(each, torch.Tensor)]
+        results = tensors_in(fake)
         aliases = bool(results and named) and shares_memory(results[0], named[0][1])
         return self._emit(replace(at, aliases=aliases, writes=at.writes or writes), named, fake)
 
@@ -255,7 +255,7 @@ class ProgramWriter:
         return self.add_op(ops.with_gradients.default, given, {}, [made.fake], at)[0]
 
     def _emit(self, call: Call, named: list[tuple[str, Any, bool]], fake: Any) -> Any:
-        results = [each for each in tree_leaves(fake) if isinstance(each, torch.Tensor)]
+        results = tensors_in(fake)
         leaves = tree_leaves([value for _, value, _ in named])
         numbers = [*leaves, *(size for result in results for size in result.shape)]
         if any(map(self.sizes.depends_on_data, numbers)):
@@ -317,7 +317,7 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         keywords = keywords or {}
         returned = op(*arguments, **keywords)
-        fakes = [each for each in tree_leaves(returned) if isinstance(each, torch.Tensor)]
+        fakes = tensors_in(returned)
         if fakes:
             given = tree_map_only(torch.Tensor, self.leave, (arguments, keywords))
             made = tree_leaves(self._writer.add_op(op, given[0], given[1], returned, self._at))

@@ -7,12 +7,12 @@ import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, MemberDescriptorType
+from types import CodeType, FunctionType, MemberDescriptorType
 from typing import Any
 
 import torch
 
-from pipeshard.tracing.leftovers import Holder, Holders
+from pipeshard.tracing.leftovers import Holder, Holders, contents_of
 
 Place = tuple[str, Callable[[], Any]]  # A name for messages, and what reads it.
 PLAIN = (bool, int, float, str, type(None))
@@ -38,13 +38,6 @@ def globals_in(code: CodeType) -> frozenset[str]:
     inner = [globals_in(each) for each in code.co_consts if isinstance(each, CodeType)]
     own = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
     return frozenset(own).union(*inner)
-
-
-def contents_of(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
 
 
 def item_of(items: list[Any], index: int) -> Any:
