@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures the time and the peak memory of compiling two large plans, on two cores."""
+"""Measures the time and the peak memory of compiling large plans, on two cores."""
 
 import os
 import statistics
@@ -7,41 +7,26 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from program import describe, explain, keep_to_two_cores, parser_for
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    words: str
-    target_seconds: float
-    target_gib: float
+LLAMA_8B = "llama:layers=32,hidden=4096,heads=32,kv_heads=8,ffn=14336,vocab=128256,seq=8192"
+LLAMA_70B = "llama:layers=80,hidden=8192,heads=64,kv_heads=8,ffn=28672,vocab=128256,seq=8192"
+LLAMA_405B = "llama:layers=126,hidden=16384,heads=128,kv_heads=8,ffn=53248,vocab=128256,seq=8192"
+CASES = {
+    "GPT 39B on 64 V100": "gpt:layers=48,hidden=8192,heads=64,seq=1024,vocab=51200 --batch 1024"
+    " --mesh 8x8 --device v100-16gb --network-gbps 25",
+    "Llama 405B on 16,384 H100": f"{LLAMA_405B} --batch 2048 --mesh 2048x8 --device h100-80gb",
+    "Llama 8B, one padded row of 131,072 tokens, on 64 H100": LLAMA_8B.replace("8192", "131072,mask=1")
+    + " --batch 1 --mesh 8x8 --device h100-80gb",
+}
 
 
-CASES = [
-    Case(
-        "39B on 64 V100",
-        "gpt:layers=48,hidden=8192,heads=64,seq=1024,vocab=51200 --batch 1024"
-        " --mesh 8x8 --device v100-16gb --network-gbps 25",
-        target_seconds=10,
-        target_gib=2,
-    ),
-    Case(
-        "175B on 1024 H100",
-        "gpt:layers=96,hidden=12288,heads=96,seq=2048,vocab=51200 --batch 1536"
-        " --mesh 128x8 --device h100-80gb --network-gbps 3200",
-        target_seconds=60,
-        target_gib=4,
-    ),
-]
-
-
-def measure(program: Path, case: Case, plan: Path) -> tuple[float, float]:
+def measure(program: Path, words: str, plan: Path) -> tuple[float, float]:
     """The wall seconds and the peak resident GiB of the whole command."""
-    flags = f"{case.words} --precision bf16 --optimizer adamw".split()
+    flags = f"{words} --precision bf16 --optimizer adamw".split()
     with tempfile.TemporaryFile("w+") as log:
         start = time.monotonic()
         process = subprocess.Popen([program, "compile", *flags, "-o", plan], stdout=log, stderr=log)
@@ -49,7 +34,7 @@ def measure(program: Path, case: Case, plan: Path) -> tuple[float, float]:
         seconds = time.monotonic() - start
         if status != 0:
             log.seek(0)
-            sys.exit(f"{case.name} did not compile\n{log.read()}")
+            sys.exit(f"{words} did not compile\n{log.read()}")
     return seconds, usage.ru_maxrss / 2**20
 
 
@@ -60,16 +45,14 @@ def main() -> None:
     keep_to_two_cores()
     with tempfile.TemporaryDirectory() as folder:
         plan = Path(folder) / "plan"
-        for case in CASES:
-            rounds = [measure(args.program, case, plan) for _ in range(args.rounds)]
+        for name, words in CASES.items():
+            rounds = [measure(args.program, words, plan) for _ in range(args.rounds)]
             seconds = statistics.median(seconds for seconds, _ in rounds)
             gib = max(gib for _, gib in rounds)
             facts = explain(args.program, plan)
             print(
-                f"{case.name}: {seconds:.1f} s (target {case.target_seconds}),"
-                f" {gib:.2f} GiB (target {case.target_gib}),"
-                f" a plan of {plan.stat().st_size / 2**20:.1f} MiB\n"
-                f"  {describe(facts)}; {facts['predicted_step_seconds']:.2f} s a step, simulated",
+                f"{name}: {seconds:.1f} s, {gib:.2f} GiB, a plan of {plan.stat().st_size / 2**20:.1f} MiB\n"
+                f"  {describe(facts)}\n  {facts['predicted_step_seconds']:.2f} s a step and {facts['share_of_peak']:.0%} of the peak, simulated",
                 flush=True,
             )
 

@@ -58,12 +58,13 @@ def explain(program: Path, plan: Path) -> dict[str, Any]:
 
 def describe(facts: dict[str, Any]) -> str:
     """A plan's layout in one line."""
-    shapes = [f"{rows}x{columns}" for rows, columns in (mesh["shape"] for mesh in facts["meshes"])]
+    axes = {stage["mesh"]: stage["axes"] for stage in facts["stages"]}
+    shapes = [" x ".join(f"{kind} {size}" for kind, size in own.items()) or "one device" for own in axes.values()]
     meshes = " + ".join(f"{shapes.count(shape)} of {shape}" for shape in dict.fromkeys(shapes))
     stages = facts["stages"]
     state = "/".join(sorted({stage["state_sharding"] for stage in stages}))
     recomputed = sum(stage["recomputed_layers"] for stage in stages)
-    layers = sum(stage["layers"] for stage in stages)
+    layers = stages[-1]["first_layer"] + stages[-1]["layers"]
     return (
         f"{meshes}, {facts['schedule']}, {facts['microbatches']} microbatches,"
         f" state sharding {state}, {recomputed} of {layers} layers recomputed"

@@ -78,7 +78,7 @@ target_sources(pipeshard_library PUBLIC FILE_SET HEADERS BASE_DIRS ${PROJECT_SOU
   mesh/cluster.h mesh/cluster_file.h mesh/virtual_mesh.h
   plan/plan.h
   compiler/compile.h compiler/gpt.h compiler/graph.h compiler/image_ops.h compiler/onnx.h
-  compiler/ops.h
+  compiler/llama.h compiler/ops.h
   runtime/collectives.h
   launcher/job.h launcher/job_communicator.h launcher/saved_type.h launcher/workers.h)
 set_target_properties(pipeshard_library PROPERTIES

@@ -193,6 +193,8 @@ set(check_zoo ${CMAKE_CURRENT_SOURCE_DIR}/python/zoo/check.py)
 pipeshard_add_pytorch_test(zoo_habits ${check_zoo} habits)
 pipeshard_add_pytorch_test(zoo_coupled ${check_zoo} coupled)
 pipeshard_add_pytorch_test(zoo_muon ${check_zoo} muon)
+pipeshard_add_pytorch_test(zoo_context ${check_zoo} context
+  causal/gemma2 causal/lfm2 masked/modernbert packed_documents --layout context)
 pipeshard_add_pytorch_test(zoo_pipelines ${check_zoo} models
   causal/llama causal/bloom masked/deberta-v2 translate/t5 image/swin --layout pipeline)
 pipeshard_add_pytorch_test(zoo_shards ${check_zoo} models

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "pipeshard/base/failure/error_lines.h"
 #include "pipeshard/base/file.h"
@@ -16,6 +17,7 @@
 #include "pipeshard/cli/infer/inference_run.h"
 #include "pipeshard/cli/train/training_run.h"
 #include "pipeshard/compiler/gpt.h"
+#include "pipeshard/compiler/llama.h"
 #include "pipeshard/compiler/onnx.h"
 #include "pipeshard/launcher/tensors/model_state.h"
 #include "pipeshard/plan/query/plan_access.h"
@@ -28,16 +30,20 @@ using DataShapes = std::map<std::string, Shape>;
 using Compiler = std::function<absl::StatusOr<Plan>(const Graph&, const VirtualMesh&)>;
 
 absl::StatusOr<Graph> LoadModel(const ModelFlags& flags, const DataShapes& data) {
-  absl::string_view settings = flags.path;
-  if (settings == "gpt") settings = "gpt:";
-  if (absl::ConsumePrefix(&settings, "gpt:")) {
-    if (!flags.dims.empty()) {
-      return InvalidArgument("--dim does not apply to the built-in model; write gpt:seq=N");
-    }
-    ASSIGN_OR_RETURN(const GptConfig config, ParseGptConfig(settings));
-    return BuildGpt(config, flags.batch.value_or(kDefaultGptBatch));
+  const std::pair<std::string, std::string> parts =
+      absl::StrSplit(flags.path, absl::MaxSplits(':', 1));
+  const auto& [name, settings] = parts;
+  if (name != "gpt" && name != "llama")
+    return ImportOnnx(flags.path, {.batch = flags.batch, .dims = flags.dims, .data_shapes = data});
+  if (!flags.dims.empty())
+    return InvalidArgument("--dim does not apply to the built-in model; write ", name, ":seq=N");
+  const int64_t batch = flags.batch.value_or(kDefaultBuiltInBatch);
+  if (name == "llama") {
+    ASSIGN_OR_RETURN(const LlamaConfig config, ParseLlamaConfig(settings));
+    return BuildLlama(config, batch);
   }
-  return ImportOnnx(flags.path, {.batch = flags.batch, .dims = flags.dims, .data_shapes = data});
+  ASSIGN_OR_RETURN(const GptConfig config, ParseGptConfig(settings));
+  return BuildGpt(config, batch);
 }
 
 template <typename Adaptive>

@@ -28,7 +28,8 @@ void AddHardwareFlags(CLI::App& command, HardwareFlags& flags) {
   command.option_defaults()->group("Hardware");
   AddMesh(command, flags.mesh);
   Choices<std::string> kinds;
-  for (const char* kind : {"cpu", "cuda", "v100-16gb", "a100-80gb", "h100-80gb"}) {
+  for (const char* kind :
+       {"cpu", "cuda", "v100-16gb", "a100-80gb", "h100-80gb", "h100-80gb-published"}) {
     kinds.emplace_back(kind, kind);
   }
   AddChoice(command, "--device", flags.device, kinds,
@@ -56,14 +57,16 @@ void AddLayoutFlags(CLI::App& command, Parallelism& layout) {
             "The order of forward and backward passes");
   const auto store_shardings = [&layout](const std::string& text) {
     const AxisShardings shardings = ValueOrThrow("--shard", ParseShardings(text));
+    layout.axes = shardings.axes;
     layout.sharding = shardings.rows;
     layout.column_sharding = shardings.columns;
   };
   command
       .add_option_function<std::string>(
           "--shard", store_shardings,
-          "How a stage's devices share its work; ROWS,COLUMNS names one for each axis")
-      ->type_name("data|zero1|zero3|tensor|auto");
+          "How a stage's devices share its work. KIND=N,... gives each axis its size, as in "
+          "zero1=2,context=2,tensor=4")
+      ->type_name("data|zero1|zero3|tensor|context|auto");
   AddChoice(command, "--recompute", layout.recompute,
             {{"none", Recompute::kNone}, {"all", Recompute::kAll}, {"auto", std::nullopt}},
             "Which layers compute their activations again, instead of keeping them");
@@ -212,10 +215,12 @@ void AddSavedType(CLI::App& command, SavedType& type) {
 void AddModelFlags(CLI::App& command, ModelFlags& flags) {
   command.option_defaults()->group("Model");
   AddFlag(command, "MODEL", "", flags.path, ParseText,
-          "An ONNX file, or gpt:layers=4,hidden=128,heads=4,seq=64,vocab=256")
+          "An ONNX file, or a built-in model: gpt:layers=4,hidden=128,heads=4,seq=64,vocab=256, or "
+          "llama: with these and kv_heads, ffn and mask=1")
       ->required();
   AddFlag(command, "--batch", "N", flags.batch, IntegerFrom(1, kMaxElements),
-          absl::StrCat("Rows in a step (default: the model's; ", kDefaultGptBatch, " for gpt:)"));
+          absl::StrCat("Rows in a step (default: the model's; ", kDefaultBuiltInBatch,
+                       " for a built-in one)"));
   AddDims(command, flags.dims);
   using enum Precision;
   AddChoice(command, "--precision", flags.precision,

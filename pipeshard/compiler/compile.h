@@ -119,10 +119,17 @@ enum class Schedule { kGPipe, k1F1B, kInterleaved, kZeroBubbleH1, kZeroBubbleV }
 
 // What an axis of a stage's logical mesh splits.
 enum class Sharding {
-  kData,    // The batch.
-  kZero1,   // The batch, and the optimizer's state and work.
-  kZero3,   // The same, and also the weights and their gradients.
-  kTensor,  // The weights and their products, and never the batch.
+  kData,     // The batch.
+  kZero1,    // The batch, and the optimizer's state and work.
+  kZero3,    // The same, and also the weights and their gradients.
+  kTensor,   // The weights and their products, and never the batch.
+  kContext,  // The sequence that attention runs over.
+};
+
+struct MeshAxis {
+  Sharding sharding = Sharding::kData;
+  int size = 1;
+  bool operator==(const MeshAxis&) const = default;
 };
 
 // Whether backward passes compute a layer's activations again, instead of keeping them.
@@ -131,12 +138,14 @@ enum class Recompute { kNone, kAll };
 struct MeshShape {
   int rows = 1;
   int columns = 1;
+  bool operator==(const MeshShape&) const = default;
 };
 
 // The dimension of a value that each axis of its logical mesh splits, if any.
 struct ValueSharding {
   std::optional<int> rows = {};
   std::optional<int> columns = {};
+  bool operator==(const ValueSharding&) const = default;
 };
 
 // A choice that is left out is the compiler's. One that is given is obeyed or refused. With
@@ -156,6 +165,10 @@ struct Parallelism {
   std::vector<std::string> stage_ends = {};
   // For weights, and for values that Graph::Name has named.
   std::map<std::string, ValueSharding> values = {};
+  // The axes of every logical mesh, outermost first, in place of the two shardings. At most 8.
+  std::vector<MeshAxis> axes = {};
+
+  bool operator==(const Parallelism&) const = default;
 };
 
 // The same arguments give the same plan, byte for byte. The model is left as it is.

@@ -1,47 +1,30 @@
 #include "pipeshard/compiler/gpt.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <set>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/compiler/ir/module.h"
 #include "pipeshard/compiler/layers/attention.h"
+#include "pipeshard/compiler/model_settings.h"
 #include "pipeshard/compiler/ops.h"
 
 namespace pipeshard {
 namespace {
 
-struct Setting {
-  absl::string_view key;
-  int64_t GptConfig::*field;
-  int64_t limit;
-};
-
-constexpr std::array<Setting, 5> kSettings = {{
-    {"layers", &GptConfig::layers, 1 << 10},
-    {"hidden", &GptConfig::hidden, 1 << 17},
-    {"heads", &GptConfig::heads, 1 << 12},
-    {"seq", &GptConfig::seq, 1 << 20},
-    {"vocab", &GptConfig::vocab, 1 << 22},
-}};
-
 constexpr double kDeviation = 0.02;
 
-absl::Status OutOfRange(const Setting& setting, absl::string_view given) {
-  return InvalidArgument("gpt: ", setting.key, " must be a whole number from 1 to ", setting.limit,
-                         ", not '", given, "'");
+ModelSettings SettingsOf(GptConfig& config) {
+  return {"gpt",
+          {{"layers", &config.layers, 1 << 10},
+           {"hidden", &config.hidden, 1 << 17},
+           {"heads", &config.heads, 1 << 12},
+           {"seq", &config.seq, 1 << 20},
+           {"vocab", &config.vocab, 1 << 22}}};
 }
 
-absl::Status Validate(const GptConfig& config) {
-  for (const Setting& setting : kSettings) {
-    const int64_t value = config.*setting.field;
-    if (value < 1 || value > setting.limit) return OutOfRange(setting, absl::StrCat(value));
-  }
+absl::Status Validate(GptConfig config) {
+  RETURN_IF_ERROR(SettingsOf(config).CheckRanges());
   if (config.hidden % config.heads != 0) {
     return InvalidArgument("gpt: heads=", config.heads, " must divide hidden=", config.hidden);
   }
@@ -64,7 +47,9 @@ class GptBuilder {
       x = x + SelfAttention(block + ".attn", Norm(block + ".ln_1", x));
       x = x + FeedForward(block + ".mlp", Norm(block + ".ln_2", x));
     }
-    graph_.Output("logits", Linear(Norm("transformer.ln_f", x), tokens));
+    x = Norm("transformer.ln_f", x);
+    ModuleOf(graph_).set_origin({"lm_head"});
+    graph_.Output("logits", Linear(x, tokens));
     return graph_;
   }
 
@@ -96,6 +81,7 @@ class GptBuilder {
     for (int64_t begin = 0; begin < 3 * hidden; begin += hidden) {
       parts.push_back(SplitHeads(Slice(fused, -1, begin, begin + hidden), config_.heads));
     }
+    ModuleOf(graph_).set_origin({name});
     const Value mixed = Attention(parts[0], parts[1], parts[2], {.causal = true});
     return Projection(name, JoinHeads(mixed));
   }
@@ -124,20 +110,7 @@ absl::StatusOr<Graph> BuildForShape(const GptConfig& config, const Shape& shape)
 
 absl::StatusOr<GptConfig> ParseGptConfig(absl::string_view text) {
   GptConfig config;
-  std::set<absl::string_view> seen;
-  for (absl::string_view entry : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
-    const std::pair<absl::string_view, absl::string_view> pair =
-        absl::StrSplit(entry, absl::MaxSplits('=', 1));
-    const absl::string_view key = absl::StripAsciiWhitespace(pair.first);
-    const auto* setting = std::ranges::find(kSettings, key, &Setting::key);
-    if (setting == kSettings.end()) {
-      return InvalidArgument("gpt: '", key, "' is not one of layers, hidden, heads, seq and vocab");
-    }
-    if (!seen.insert(key).second) return InvalidArgument("gpt: ", key, " is given twice");
-    if (!absl::SimpleAtoi(pair.second, &(config.*setting->field))) {
-      return OutOfRange(*setting, pair.second);
-    }
-  }
+  RETURN_IF_ERROR(SettingsOf(config).Parse(text));
   RETURN_IF_ERROR(Validate(config));
   return config;
 }
@@ -148,10 +121,8 @@ absl::StatusOr<Graph> BuildGpt(const GptConfig& config, int64_t batch) {
   graph.ForOtherShapes([config](const std::map<std::string, Shape>& shapes) {
     return BuildForShape(config, shapes.at("input_ids"));
   });
-  for (const Setting& setting : kSettings) {
-    ModuleOf(graph).tables().model_facts[absl::StrCat("the model's '", setting.key, "'")] =
-        absl::StrCat(config.*setting.field);
-  }
+  GptConfig own = config;
+  ModuleOf(graph).tables().model_facts = SettingsOf(own).Facts();
   return graph;
 }
 

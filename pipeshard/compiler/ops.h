@@ -80,10 +80,15 @@ struct AttentionOptions {
   // Broadcasts to [batch, heads, queries, keys]. A bool says which keys are seen; a float is added
   // to the scores, and may train.
   Value mask = {};
+  // Unless it is 0, a score x becomes soft_cap * tanh(x / soft_cap), before the mask.
+  double soft_cap = 0;
+  Value sinks = {};    // [heads]: one more score for each query, whose value is zeros.
+  double dropout = 0;  // Of the weights, as Dropout does it.
 };
 
 // Operands are [batch, heads, length, width]. Keys and values may have fewer heads, each of which
-// then serves a group of query heads.
+// then serves a group of query heads. Memory is linear in the length, also with a mask that
+// pointwise ops make of vectors along the queries and along the keys.
 Value Attention(Value query, Value key, Value value, const AttentionOptions& options = {});
 
 }  // namespace pipeshard

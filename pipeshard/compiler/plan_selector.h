@@ -3,7 +3,6 @@
 #pragma once
 
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -15,7 +14,8 @@ namespace pipeshard {
 struct LoweredPlan {
   Estimate estimate;
   proto::Plan plan;
-  double fullness = 0;  // As in Estimate, but exact.
+  double fullness = 0;   // As in Estimate, but exact.
+  StepTimes times = {};  // Simulated, if it fits.
 };
 
 class PlanSelector {
@@ -34,13 +34,36 @@ class PlanSelector {
   void Consider(const std::vector<Estimate>& estimates);
   // The fastest that fits, or else the leanest. Consider must have been given an estimate.
   LoweredPlan& best() { return best_.value(); }
-  // The best's rivals, simulated ones first.
+  // Whether there is effort left to build such a plan.
+  bool CanAfford(const Estimate& estimate) const;
+  // The best's rivals, simulated ones first, each with why it lost.
   void AddRunnersUp(const std::vector<Estimate>& estimates);
 
  private:
+  // What is remembered of a plan.
+  struct Rival {
+    std::string description;
+    StepTimes times;
+    bool is_simulated = false;
+    double fullness = 0;
+    int devices = 0;
+    int64_t recomputed = 0;
+  };
+
+  struct Entry {
+    Estimate estimate;
+    int refits = 0;
+  };
+
+  std::vector<Entry> NextRound(std::vector<Entry>& open);
+  Rival RivalOf(const Estimate& estimate) const;
+  Rival RivalOf(const LoweredPlan& lowered) const;
+  static std::string WhyItLost(const Rival& rival, const Rival& best);
   LoweredPlan Build(const Estimate& estimate) const;
   void Enter(LoweredPlan lowered);
   bool has_fit() const { return best_ && best_->fullness <= 1; }
+  int64_t EffortOf(const Estimate& estimate) const;
+  double ExpectedSeconds(const Estimate& estimate) const;
   bool IsWorthBuilding(const Estimate& estimate) const;
   std::optional<Estimate> Refit(const LoweredPlan& lowered, int refits);
 
@@ -51,8 +74,8 @@ class PlanSelector {
   const Cluster& cluster_;
   const proto::Plan& job_;
   std::optional<LoweredPlan> best_;
-  std::vector<proto::RunnerUp> simulated_;
-  std::set<std::string> built_;  // Their descriptions.
+  std::vector<Rival> built_;
+  std::map<Outline, double> errors_;  // The least ratio of a simulated step to its estimate.
   int64_t effort_ = 0;
 };
 

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "pipeshard/base/units.h"
-#include "pipeshard/compiler/describe.h"
+#include "pipeshard/compiler/nothing_fits.h"
 #include "pipeshard/compiler/placed_state.h"
 #include "pipeshard/compiler/plan_selector.h"
 #include "pipeshard/plan/query/plan_access.h"
@@ -134,7 +134,7 @@ class Source final : public PlanSource {
     if (std::exchange(layout.stages, std::nullopt)) retry("--stages", layout);
     if (layout.microbatches || layout.schedule || layout.sharding || layout.recompute ||
         layout.column_sharding || !layout.meshes.empty() || !layout.stage_ends.empty() ||
-        !layout.values.empty()) {
+        !layout.values.empty() || !layout.axes.empty()) {
       retry("the layout flags", {});
     }
     return plan;
@@ -153,10 +153,8 @@ class Source final : public PlanSource {
   absl::StatusOr<proto::Plan> LowerStep(const Step& step, bool trains, const std::vector<int>& cuts,
                                         double growth) const {
     const std::string& join = step.module.tables().join;
-    const Parallelism given = {
-        .sharding = first_.given.sharding,
-        .recompute = trains ? RecomputationFor(first_.given, !join.empty()) : Recompute::kNone,
-        .column_sharding = first_.given.column_sharding};
+    const Parallelism given = {.recompute = trains ? RecomputationFor(first_.given, !join.empty())
+                                                   : Recompute::kNone};
     const Request request = {given, step.facts.batch,     step.splittable,
                              join,  first_.chosen.stages, cuts};
     ASSIGN_OR_RETURN(OptionFinder finder, OptionFinder::Create(step.module, step.chain, given));

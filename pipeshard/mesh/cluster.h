@@ -19,7 +19,11 @@ struct DeviceSpec {
   double pointwise_per_second = 8e9;  // Simple operations, such as additions, on cached elements.
   int64_t cache_bytes = 8 << 20;      // The device's share of the last cache.
   double cache_bytes_per_second = 40e9;
-  std::string kind = "cpu";  // Or a preset's name.
+  std::string kind = "cpu";         // Or a preset's name.
+  double fp8_flops_per_second = 0;  // 0 takes the rate of bf16.
+  // Of the collectives inside a pass, how much runs beside its kernels. Our own back ends hide
+  // none.
+  double hidden_collectives_share = 0;
 
   // A CPU device moves its messages with the core that computes.
   bool is_cpu() const { return kind == "cpu"; }

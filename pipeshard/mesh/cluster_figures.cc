@@ -16,10 +16,12 @@ constexpr DeviceFigure Rate(const char* name, double unit, double DeviceSpec::*m
   return {{name, unit, 1 / unit, 1e30 / unit}, member, /*is_rate=*/true};
 }
 
-constexpr std::array<DeviceFigure, 9> kDeviceFigures = {{
+constexpr std::array<DeviceFigure, 11> kDeviceFigures = {{
     {{"memory_gib", 0x1p30, 0, 0x1p30}, &DeviceSpec::memory_bytes},
     Rate("float32_tflops", 1e12, &DeviceSpec::flops_per_second),
     Rate("bf16_tflops", 1e12, &DeviceSpec::bf16_flops_per_second),
+    {{"fp8_tflops", 1e12, 0, 1e18}, &DeviceSpec::fp8_flops_per_second, /*is_rate=*/true},
+    {{"hidden_collectives_share", 1, 0, 1}, &DeviceSpec::hidden_collectives_share},
     {{"attention_share", 1, 0.001, 1000}, &DeviceSpec::attention_share},
     Rate("pointwise_billions_per_second", 1e9, &DeviceSpec::pointwise_per_second),
     Rate("memory_gigabytes_per_second", 1e9, &DeviceSpec::memory_bytes_per_second),

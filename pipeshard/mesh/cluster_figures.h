@@ -39,6 +39,10 @@ inline constexpr Figure kStepOverhead = {"step_overhead_microseconds", 1e-6, 0, 
 double Rounded(double figure, int digits = 12);
 
 // Refuses a figure that is outside its limits or not a number.
+// The vendor's peak for a preset's kind, in float32 or else in bf16. Otherwise, what products
+// reach.
+double PeakFlopsPerSecond(const DeviceSpec& device, bool in_float32);
+
 absl::Status CheckFigures(const Cluster& cluster);
 
 }  // namespace pipeshard

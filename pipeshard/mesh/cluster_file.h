@@ -16,6 +16,7 @@ absl::StatusOr<Cluster> LoadCluster(const std::string& path);
 std::string PrintCluster(const Cluster& cluster);
 
 // `kind` is "cpu", "v100-16gb", "a100-80gb", "h100-80gb", or "cuda", which has an H100's figures.
+// "h100-80gb-published" has the rates of other systems' kernels, in place of ours.
 absl::StatusOr<Cluster> PresetCluster(absl::string_view kind, int hosts, int devices_per_host);
 
 }  // namespace pipeshard

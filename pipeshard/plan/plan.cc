@@ -82,11 +82,11 @@ absl::StatusOr<Plan> Plan::Load(const std::string& path) {
 }
 
 absl::Status Plan::Save(const std::string& path) const {
+  if (message_->model_path().empty())
+    return WriteFileAtomically(path, PlanAccess::Serialize(*message_));
   proto::Plan message = *message_;
-  if (!message.model_path().empty()) {
-    message.set_model_path(
-        std::filesystem::path(message.model_path()).lexically_proximate(FolderOf(path)));
-  }
+  message.set_model_path(
+      std::filesystem::path(message.model_path()).lexically_proximate(FolderOf(path)));
   return WriteFileAtomically(path, PlanAccess::Serialize(message));
 }
 

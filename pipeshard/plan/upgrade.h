@@ -7,7 +7,7 @@
 
 namespace pipeshard {
 
-inline constexpr uint64_t kPlanFormat = 4;
+inline constexpr uint64_t kPlanFormat = 5;
 inline constexpr uint64_t kOldestPlanFormat = 3;
 
 // `format` is from kOldestPlanFormat to kPlanFormat. The plan has not been verified yet.

@@ -70,7 +70,8 @@ std::optional<MeshPlace> FindPlace(const proto::Kernel& kernel) {
   if (tiles == nullptr) return MeshPlace();
   const bool reads_tile = kernel.has_gather() || kernel.has_cross_entropy();
   const int64_t size = (reads_tile ? kernel.inputs(0) : kernel.outputs(0)).shape(1);
-  for (const MeshPlace place : {MeshPlace{4, 1, 3}, {4, 4, 3}, {4, 2, 3}, {4, 2, 0}, {1, 1, 0}}) {
+  for (const MeshPlace& place :
+       {MeshPlace{{4, 1}, 3}, {{1, 4}, 3}, {{2, 2}, 3}, {{2, 2}, 0}, {{2, 1, 2}, 3}, {}}) {
     if (place.Tile(*tiles).size() == size) return place;
   }
   return std::nullopt;

@@ -155,6 +155,12 @@ void AddAttentionCases(std::vector<OpCase>& cases) {
         [](Values x) { return Attention(x[0], x[1], x[2], {.causal = true}); }},
        {"attention_grouped", {queries, {2, 2, 5, 2}, {2, 2, 5, 3}, {1, 4, 3, 5}}, with_bias},
        {"attention_one_key_head", {queries, {2, 1, 3, 2}, {2, 1, 3, 2}, {2, 1, 1, 3}}, with_bias},
+       {"attention_capped",
+        {queries, queries, queries},
+        [](Values x) { return Attention(x[0], x[1], x[2], {.causal = true, .soft_cap = 0.5}); }},
+       {"attention_sinks",
+        {queries, {2, 2, 5, 2}, {2, 2, 5, 3}, {4}},
+        [](Values x) { return Attention(x[0], x[1], x[2], {.sinks = x[3]}); }},
        {"attention_masked", {queries, queries, queries, {2, 1, 3, 3}}, [](Values x) {
           return Attention(x[0], x[1], x[2],
                            {.scale = 0.7, .mask = Less(x[3], ScalarLike(x[3], 0))});

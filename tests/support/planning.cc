@@ -23,11 +23,16 @@ Planning::Planning(const Training& training, const VirtualMesh& mesh, const Para
 
 Candidate Planning::PickCandidate(std::mt19937& random) const {
   const auto pick = [&](const auto& choices) { return choices[random() % choices.size()]; };
-  const auto assignments =
-      MeshAssignmentsFor(*request_, mesh_, static_cast<int>(step_.chain.places.size()) - 1).value();
+  const MeshAssignments all =
+      MeshAssignments::Create(*request_, mesh_, static_cast<int>(step_.chain.places.size()) - 1,
+                              finder_->most_context())
+          .value();
+  std::vector<MeshAssignment> assignments;
+  for (const MeshAssignment& division : all.divisions())
+    std::ranges::move(all.Of(division), std::back_inserter(assignments));
   const MeshAssignment assignment = pick(assignments);
-  const auto [schedule, stages] = pick(assignment.schedulings);
-  Candidate candidate = {assignment.meshes, schedule, stages,
+  const auto [schedule, stages] = pick(all.SchedulingsOf(CountMeshes(assignment)));
+  Candidate candidate = {MeshesOf(assignment), schedule, stages,
                          request_->given.microbatches.value_or(1)};
   for (Candidate::Mesh& mesh : candidate.meshes) {
     mesh.state =

@@ -102,8 +102,8 @@ TrainingCase TwoProducts(float a, std::optional<float> b) {
   const Value unit = graph.Constant(identity.ToTensor());
   const Value x = graph.Input("x", {DType::kFloat32, {2, kWidth}});
   const Value first = graph.Weight("a", {}, {});
-  graph.Output("y",
-               MatMul(MatMul(x * first, unit), unit) * (b ? graph.Weight("b", {}, {}) : first));
+  graph.Output("y", MatMul(graph.Name("middle", MatMul(x * first, unit)), unit) *
+                        (b ? graph.Weight("b", {}, {}) : first));
   const auto all = [](float value) { return Floats({2, kWidth}, std::vector(2 * kWidth, value)); };
   return {{graph, MeanSquaredError{}, Sgd{.lr = 0.01}},
           {{"x", all(1)},
@@ -115,7 +115,7 @@ TrainingCase TwoProducts(float a, std::optional<float> b) {
 TEST(Faults, TiedWeightsCountOnceAndStayEqual) {
   TrainingCase tied = TwoProducts(2, std::nullopt);
   tied.steps = 4;
-  const TestLayout layout = {{2, 2}, {2, 1}};
+  const TestLayout layout = {{2, 2}, {.microbatches = 1, .stage_ends = {"middle"}}};
   ASSERT_EQ(Holders(tied.training, layout), (std::vector<std::vector<int>>{{0, 1}}));
   ASSERT_OK_AND_ASSIGN(const Outcome outcome, Train(tied, layout));
   EXPECT_EQ(outcome.steps[0].grad_norm, 4);

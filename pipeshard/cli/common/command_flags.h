@@ -15,7 +15,7 @@
 
 namespace pipeshard::cli {
 
-inline constexpr int64_t kDefaultGptBatch = 8;
+inline constexpr int64_t kDefaultBuiltInBatch = 8;
 
 // What training and inference both compile with.
 struct ModelFlags {

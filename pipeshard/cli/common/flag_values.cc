@@ -126,15 +126,28 @@ absl::StatusOr<std::vector<MeshShape>> ParseMeshShapes(const std::string& text) 
 
 absl::StatusOr<AxisShardings> ParseShardings(const std::string& text) {
   using enum Sharding;
-  Choices<std::optional<Sharding>> choices = {
-      {"data", kData}, {"zero1", kZero1}, {"zero3", kZero3}, {"tensor", kTensor}};
+  Choices<std::optional<Sharding>> choices = {{"data", kData},
+                                              {"zero1", kZero1},
+                                              {"zero3", kZero3},
+                                              {"tensor", kTensor},
+                                              {"context", kContext}};
   const std::vector<std::string> items = ListItems(text);
-  if (items.size() > 2) {
-    return InvalidArgument("'", text, "' names more than the two axes of a mesh; write one ",
-                           "choice, or ROWS,COLUMNS such as zero1,tensor");
+  AxisShardings shardings;
+  for (const std::string& item : items) {
+    const size_t sign = item.find('=');
+    if (sign == std::string::npos) continue;
+    const std::string kind(absl::StripAsciiWhitespace(item.substr(0, sign)));
+    ASSIGN_OR_RETURN(const std::optional<Sharding> sharding, ParseChoice(kind, choices));
+    ASSIGN_OR_RETURN(const int64_t size,
+                     ParseInteger(item.substr(sign + 1), 1, VirtualMesh::kMaxDevices));
+    shardings.axes.push_back({sharding.value(), static_cast<int>(size)});
+  }
+  if (shardings.axes.size() == items.size()) return shardings;
+  if (!shardings.axes.empty() || items.size() > 2) {
+    return InvalidArgument("'", text, "' lacks the size of an axis; write one for each, such as ",
+                           "zero1=2,context=2,tensor=4");
   }
   if (items.size() == 1) choices.emplace_back("auto", std::nullopt);
-  AxisShardings shardings;
   ASSIGN_OR_RETURN(shardings.rows, ParseChoice(items[0], choices));
   if (items.size() == 2) {
     ASSIGN_OR_RETURN(shardings.columns, ParseChoice(items[1], choices));

@@ -35,8 +35,9 @@ absl::StatusOr<std::vector<MeshShape>> ParseMeshShapes(const std::string& text);
 struct AxisShardings {
   std::optional<Sharding> rows;
   std::optional<Sharding> columns;  // Only if two were named.
+  std::vector<MeshAxis> axes;       // In place of both, if they have sizes.
 };
-// "zero1", "zero1,tensor" or "auto".
+// "zero1", "zero1,tensor", "zero1=2,context=2,tensor=4" or "auto".
 absl::StatusOr<AxisShardings> ParseShardings(const std::string& text);
 
 template <typename T>

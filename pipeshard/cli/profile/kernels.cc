@@ -63,7 +63,7 @@ class Probe {
     double high = assumed.*figure_ * 1e3;
     for (int i = 0; i < kHalvings; ++i) {
       device.*figure_ = std::sqrt(low * high);
-      const bool is_slow = ComputeSeconds(task_, device, bytes_) > seconds;
+      const bool is_slow = ComputeSeconds(task_, device, bytes_).all() > seconds;
       (is_slow == (figure_ == &DeviceSpec::kernel_seconds) ? high : low) = device.*figure_;
     }
   }

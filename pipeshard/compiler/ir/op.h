@@ -31,7 +31,7 @@ class Emitter {
 
   virtual const OpTypes& types() const = 0;
   virtual Strided Operand(int index) = 0;
-  // How a mesh splits a whole dimension of an operand or a result, if it does.
+  // How a mesh splits the innermost factor of a dimension of an operand or a result, if it does.
   virtual std::optional<proto::Tiles> OperandTiles(int index, int dim) const = 0;
   virtual std::optional<proto::Tiles> ResultTiles(int index, int dim) const = 0;
   // The tile as [outside the factor, the factor, inside it].

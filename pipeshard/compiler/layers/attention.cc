@@ -17,6 +17,31 @@ Value SoftmaxOfSeenKeys(Value scores, Value mask) {
   return Select(is_blind, zero, Softmax(Select(is_blind, zero, scores)));
 }
 
+Value WithLeading(Value x, const Shape& from, const Shape& to) {
+  x = WithRank(x, static_cast<int>(from.size()) + 2);
+  Shape repeated = x.shape();
+  Shape reshaped(to.size(), 1);
+  // Runs of dimensions with equally many elements map to each other.
+  for (size_t i = 0, k = 0; i < from.size();) {
+    const size_t first = i;
+    const size_t first_to = k;
+    bool varies = x.shape()[i] > 1;
+    for (int64_t left = from[i++], right = 1; left != right;) {
+      if (right < left) {
+        right *= to[k++];
+      } else {
+        varies |= x.shape()[i] > 1;
+        left *= from[i++];
+      }
+    }
+    if (!varies) continue;
+    for (size_t dim = first; dim < i; ++dim) repeated[dim] = from[dim];
+    for (size_t dim = first_to; dim < k; ++dim) reshaped[dim] = to[dim];
+  }
+  reshaped.insert(reshaped.end(), {x.dim(-2), x.dim(-1)});
+  return Reshape(Broadcast(x, repeated), reshaped);
+}
+
 Value Rotate(Value x, Value cosine, Value sine, bool interleaved) {
   Shape pairs = Dims(x, 0, x.rank() - 1);
   Shape halves = pairs;

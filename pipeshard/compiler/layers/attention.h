@@ -13,6 +13,10 @@ Value JoinHeads(Value x);
 // zeros.
 Value SoftmaxOfSeenKeys(Value scores, Value mask);
 
+// `x` broadcasts to `from` and two more dimensions. The result is the same for a tensor that was
+// reshaped to begin with `to`, and repeats no more than it must.
+Value WithLeading(Value x, const Shape& from, const Shape& to);
+
 // Turns pairs of x[..., width] by angles[..., width / 2]. A pair is two neighbours if they are
 // `interleaved`, and else has one element in each half.
 Value Rotate(Value x, Value cosine, Value sine, bool interleaved);

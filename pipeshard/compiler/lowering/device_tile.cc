@@ -26,9 +26,13 @@ std::set<std::vector<AxisLayout>> DistinctSplits(const Module& module) {
 }  // namespace
 
 DeviceTile DeviceTile::Of(const Pipeline& pipeline, MeshId mesh, int microbatch, int position) {
-  const auto [rows, columns] = pipeline.meshes[mesh].setting().shape();
-  return {{pipeline.shape.microbatches, rows, columns},
-          {microbatch, position / columns, position % columns}};
+  DeviceTile tile = {{pipeline.shape.microbatches}, {microbatch}};
+  const AxisSizes& shape = pipeline.meshes[mesh].setting().shape();
+  for (size_t axis = shape.size(); axis > 0; position /= shape[--axis]) {
+    tile.grid[axis] = shape[axis - 1];
+    tile.position[axis] = position % shape[axis - 1];
+  }
+  return tile;
 }
 
 TensorType DeviceTile::TypeOf(const ValueInfo& value) const {
@@ -43,17 +47,14 @@ OpTypes DeviceTile::TypesOf(const Module& module, const Node& node) const {
 }
 
 Interval RowsOf(const Pipeline& pipeline, int microbatch) {
-  const DimFactor rows = {.size = pipeline.batch};
-  return DeviceTile{{pipeline.shape.microbatches, 1, 1}, {microbatch, 0, 0}}.Of(
-      Layout({Split{rows}}), rows);
+  return EvenPart({0, pipeline.batch}, pipeline.shape.microbatches, microbatch);
 }
 
 std::optional<proto::Tiles> MeshTilesOf(const Layout& layout, const DimFactor& factor) {
-  const auto splits = [&](int axis) { return layout.axis(axis) == AxisLayout(Split{factor}); };
-  const int axes = (splits(1) ? proto::ROW_AXIS : 0) | (splits(2) ? proto::COLUMN_AXIS : 0);
+  const MeshAxes axes = AxesWith(MeshLayoutOf(layout), Split{factor});
   if (axes == 0) return std::nullopt;
   proto::Tiles tiles;
-  tiles.set_axes(static_cast<proto::MeshAxes>(axes));
+  tiles.set_axes(axes);
   tiles.set_size(factor.size);
   return tiles;
 }

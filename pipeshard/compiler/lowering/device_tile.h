@@ -1,4 +1,4 @@
-// One device at one microbatch: a position in the grid of time, rows and columns.
+// One device at one microbatch: a position in the grid of time and the mesh's axes.
 #pragma once
 
 #include <array>
@@ -19,8 +19,8 @@ struct DeviceTile {
   TensorType TypeOf(const ValueInfo& value) const;
   OpTypes TypesOf(const Module& module, const Node& node) const;
 
-  std::array<int64_t, 3> grid = {1, 1, 1};
-  std::array<int64_t, 3> position = {};
+  std::array<int64_t, 1 + kMaxMeshAxes> grid = {};  // Only as far as a layout splits.
+  std::array<int64_t, 1 + kMaxMeshAxes> position = {};
 };
 
 // The rows of the batch that a microbatch has.

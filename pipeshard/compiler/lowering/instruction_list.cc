@@ -17,7 +17,7 @@ void InstructionList::Add(proto::Instruction instruction, const std::vector<Buff
     history.uses[stream] = mark;
     if (use.writes) history.writes[stream] = mark;
   }
-  Entry entry = {std::move(instruction)};
+  Entry entry = {std::make_unique<proto::Instruction>(std::move(instruction))};
   for (int other = 0; other < kMaxStreams; ++other) {
     if (other == stream || needed[other] <= awaited_[stream][other]) continue;
     awaited_[stream][other] = needed[other];
@@ -30,14 +30,15 @@ void InstructionList::Add(proto::Instruction instruction, const std::vector<Buff
 void InstructionList::MoveTo(proto::MeshProgram& program) && {
   for (int index = 0; index < std::ssize(entries_); ++index) {
     Entry& entry = entries_[index];
-    proto::Instruction beside;
-    beside.set_stream(entry.instruction.stream());
-    if (entry.instruction.has_microbatch()) beside.set_microbatch(entry.instruction.microbatch());
+    const proto::Instruction& own = *entry.instruction;
     const auto add_beside = [&]() -> proto::Instruction& {
-      return *program.add_instructions() = beside;
+      proto::Instruction& beside = *program.add_instructions();
+      beside.set_stream(own.stream());
+      if (own.has_microbatch()) beside.set_microbatch(own.microbatch());
+      return beside;
     };
     for (int event : entry.waits) add_beside().set_wait(event);
-    *program.add_instructions() = std::move(entry.instruction);
+    program.mutable_instructions()->AddAllocated(entry.instruction.release());
     if (entry.is_awaited) add_beside().set_record(index);
   }
 }

@@ -3,8 +3,10 @@
 
 #include <array>
 #include <map>
+#include <memory>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/proto/plan.pb.h"
 
@@ -27,8 +29,8 @@ class InstructionList {
   using Marks = std::array<int, kMaxStreams>;
 
   struct Entry {
-    proto::Instruction instruction;
-    std::vector<int> waits;  // For these entries, whose indices name their events.
+    std::unique_ptr<proto::Instruction> instruction;
+    absl::InlinedVector<int, 2> waits;  // For these entries, whose indices name their events.
     bool is_awaited = false;
   };
   struct History {

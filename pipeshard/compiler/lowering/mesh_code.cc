@@ -185,8 +185,7 @@ class ClassLowering {
     proto::Collective& all_reduce = *kernel.mutable_collective();
     all_reduce.set_kind(proto::Collective::ALL_REDUCE);
     all_reduce.set_takes_max(true);
-    all_reduce.mutable_tiles()->set_axes(
-        static_cast<proto::MeshAxes>(placed_.pipeline.meshes[mesh_].setting().axes()));
+    all_reduce.mutable_tiles()->set_axes(placed_.pipeline.meshes[mesh_].setting().axes());
     all_reduce.mutable_tiles()->set_size(count);
     storages_.Append(task, {std::move(kernel), {vector}, {vector}});
   }

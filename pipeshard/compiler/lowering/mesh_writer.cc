@@ -328,7 +328,8 @@ void MeshWriter::Finish(proto::Mesh& mesh) {
   const MeshChoice& choice = step_.pipeline.meshes[mesh_];
   for (int device : choice.devices.devices()) mesh.add_devices(device);
   mesh.set_scratch_bytes(code_.scratch_bytes);
-  mesh.set_columns(choice.setting().columns);
+  for (const int size : choice.setting().shape()) mesh.add_shape(size);
+  while (mesh.shape_size() < 2) mesh.add_shape(1);  // People read it as rows and columns.
   mesh.set_memory_bytes(choice.setting().device.memory_bytes);
 }
 

@@ -91,12 +91,36 @@ void AddOverlap(const Box& from, const Box& to, const Box& overlap, proto::Route
   AddPieces(std::move(piece), runs, route);
 }
 
-// Its bytes, which may be 0.
+// The distinct tiles of a mesh, by their interval of each segment in turn.
+class TileTree {
+ public:
+  void Add(absl::Span<const Interval> box, int position) {
+    box.empty() ? holders_.push_back(position) : inner_[box[0]].Add(box.subspan(1), position);
+  }
+
+  // Calls `visit(tile, holders)` for each that shares bytes with `wanted`.
+  template <typename Visit>
+  void ForOverlaps(const Box& wanted, Box& tile, const Visit& visit, size_t segment = 0) const {
+    if (segment == wanted.size()) return visit(tile, holders_);
+    for (const auto& [own, inner] : inner_) {
+      if (std::max(own.begin, wanted[segment].begin) >= std::min(own.end, wanted[segment].end))
+        continue;
+      tile[segment] = own;
+      inner.ForOverlaps(wanted, tile, visit, segment + 1);
+    }
+  }
+
+ private:
+  std::map<Interval, TileTree> inner_;
+  std::vector<int> holders_;
+};
+
+// Returns its bytes.
 int64_t Intersect(const Box& a, const Box& b, Box& overlap) {
   int64_t bytes = 1;
   for (size_t i = 0; i < a.size(); ++i) {
     overlap[i] = {std::max(a[i].begin, b[i].begin), std::min(a[i].end, b[i].end)};
-    bytes *= std::max<int64_t>(overlap[i].size(), 0);
+    bytes *= overlap[i].size();
   }
   return bytes;
 }
@@ -117,18 +141,18 @@ proto::Route RouteBetween(const Pipeline& pipeline, int microbatch, const RouteE
   };
   const VirtualMesh& senders = pipeline.meshes[source.mesh].devices;
   const VirtualMesh& receivers = pipeline.meshes[target.mesh].devices;
-  std::map<Box, std::vector<int>> replicas;
+  TileTree tiles;
   for (int position = 0; position < senders.size(); ++position)
-    replicas[box_of(source, position)].push_back(position);
+    tiles.Add(box_of(source, position), position);
 
   std::vector<int64_t> load(senders.size());
   std::map<int, int64_t> host_load;
+  Box tile(segments.size());
   Box overlap(segments.size());
   for (int receiver = 0; receiver < receivers.size(); ++receiver) {
     const Box wanted = box_of(target, receiver);
-    for (const auto& [held, holders] : replicas) {
+    tiles.ForOverlaps(wanted, tile, [&](const Box& held, const std::vector<int>& holders) {
       const int64_t bytes = Intersect(held, wanted, overlap);
-      if (bytes == 0) continue;
       const int sender = std::ranges::min(holders, {}, [&](int holder) {
         const int host = senders.host(holder);
         return std::tuple(host != receivers.host(receiver), host_load[host], load[holder]);
@@ -141,7 +165,7 @@ proto::Route RouteBetween(const Pipeline& pipeline, int microbatch, const RouteE
       piece.set_source_offset(source.offset);
       piece.set_target_offset(target.offset);
       AddOverlap(held, wanted, overlap, std::move(piece), route);
-    }
+    });
   }
   return route;
 }

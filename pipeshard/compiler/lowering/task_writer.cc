@@ -159,7 +159,10 @@ void TaskWriter::Append(DraftKernel kernel) {
 
 std::optional<proto::Tiles> TaskWriter::TilesOf(int value, int dim) const {
   const ValueInfo& info = environment_.module.value(value);
-  return MeshTilesOf(info.layout, {dim, info.type.shape[dim]});
+  for (const DimFactor& factor : info.layout.SplitFactors()) {
+    if (factor.dim == dim && factor.inner == 1) return MeshTilesOf(info.layout, factor);
+  }
+  return std::nullopt;
 }
 
 Shape TaskWriter::Around(int value, const DimFactor& factor) const {

@@ -7,6 +7,7 @@
 
 #include "pipeshard/compiler/ir/module.h"
 #include "pipeshard/compiler/ops.h"
+#include "pipeshard/mesh/axes.h"
 
 namespace pipeshard {
 
@@ -53,6 +54,8 @@ struct PointwiseFunction {
 
 std::shared_ptr<const Op> PointwiseOpOf(proto::Function function);
 Value Pointwise(proto::Function function, const std::vector<Value>& operands, DType result);
+// The reference, for one element. Spare operands are ignored.
+double ApplyFunction(proto::Function function, DType result, double x, double y, double z);
 // Each element's row-major position, as int64. Once it is split, that is its row in the batch.
 Value Iota(Module& module, const Shape& shape);
 // A new node with the same elements, which is never simplified away.
@@ -133,28 +136,83 @@ struct Normalization {
   float epsilon;
   bool subtract_mean;
 };
+// Its operands are queries, keys and values, and then kernel.proto's extras, all of rank 4.
 struct Attending {
-  float scale;
-  bool causal;
+  // Of the forward op's operands; -1 for what it lacks.
+  int bias_index() const { return has_bias ? kFirstExtra : -1; }
+  int sinks_index() const { return has_sinks ? kFirstExtra + (has_bias ? 1 : mask_inputs) : -1; }
+  int dropout_index() const { return has_dropout ? operand_count() - 3 : -1; }
+  int operand_count() const {
+    return kFirstExtra + (has_bias ? 1 : mask_inputs) + (has_sinks ? 1 : 0) + (has_dropout ? 3 : 0);
+  }
+
+  static constexpr int kFirstExtra = 3;
+
+  float scale = 1;
+  bool causal = false;
   // Whether a second result, [batch,heads,length,1], has kernel.proto's statistics for the
   // gradient.
   bool keeps_statistics = false;
   bool deterministic = false;
+  float soft_cap = 0;
+  bool has_bias = false;
+  bool has_sinks = false;
+  bool has_dropout = false;
+  std::optional<proto::Elementwise> mask = {};
+  int mask_inputs = 0;
 };
-// An attention node's result again, from an op that keeps statistics.
-Value AttentionWithStatistics(Attending attending, const std::vector<Value>& operands);
+
+// What a dropout draws with: scalars that are set when the job runs.
+struct DropoutDraw {
+  Value key = {};
+  Value rate = {};  // 0 in evaluation.
+};
+
+// What an attention node is made of. It has a bias or a mask's program, and not both.
+struct AttentionParts {
+  static AttentionParts Of(const Attending& attending, const std::vector<Value>& operands);
+
+  Value query;
+  Value key;
+  Value value;
+  Attending attending = {};  // Which extras it has follows from the values below.
+  Value bias = {};
+  std::vector<Value> mask_inputs = {};
+  Value sinks = {};
+  DropoutDraw dropout = {};
+};
+
+// The parts must fit together.
+Value Attend(const AttentionParts& parts);
+
+// The factor of its rule that splits an attention's queries, if it has several. They are cut into
+// periods, and a device takes its tile of each, so that all have early and late ones.
+std::optional<int> QueryFactorOf(const FactorRule& attention);
+
+// random.cc
+// For the graph's next dropout.
+DropoutDraw DrawForDropout(Module& module, double rate);
+Value DropOut(Value x, const DropoutDraw& draw);
+// The arguments of DropOut, if that has made the value.
+std::optional<std::pair<Value, DropoutDraw>> MatchDropout(Value dropped);
+// Each element's row-major position, as a sum over the dimensions, so that a device computes only
+// its own tile.
+Value FlatPositions(Module& module, const Shape& shape);
 
 // reshard.cc
 
 // One step from a layout to another, inside the groups along some axes of a mesh.
 struct Resharding {
-  enum class Kind { kAllReduce, kAllGather, kReduceScatter, kTakeTile };
+  enum class Kind { kAllReduce, kAllGather, kReduceScatter, kTakeTile, kAllToAll };
 
   Kind kind = Kind::kAllReduce;
-  proto::MeshAxes axes = proto::NO_AXIS;
+  MeshAxes axes = 0;
   DimFactor factor = {};  // That it splits or gathers.
   bool takes_max = false;
   bool joins_previous = false;  // As in proto::Collective.
+  // An all-to-all goes along one axis, of `ranks` devices. It splits `factor`, and gathers this.
+  DimFactor gathered = {};
+  int ranks = 1;
 };
 
 std::shared_ptr<const Op> ReshardOpOf(const Resharding& step);

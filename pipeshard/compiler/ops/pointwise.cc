@@ -27,43 +27,6 @@ double CastTo(DType dtype, double x) {
   return dtype == DType::kInt64 ? static_cast<double>(SaturateToInt64(x)) : x;
 }
 
-double Apply(Function function, DType dtype, double x, double y, double z) {
-  // clang-format off
-  switch (function) {
-    case proto::FN_NEG: return -x;
-    case proto::FN_ABS: return std::abs(x);
-    case proto::FN_SQRT: return std::sqrt(x);
-    case proto::FN_EXP: return std::exp(x);
-    case proto::FN_EXPM1: return std::expm1(x);
-    case proto::FN_LOG: return std::log(x);
-    case proto::FN_LOG1P: return std::log1p(x);
-    case proto::FN_FLOOR: return std::floor(x);
-    case proto::FN_TANH: return std::tanh(x);
-    case proto::FN_SIGMOID: return 1 / (1 + std::exp(-x));
-    case proto::FN_ERF: return std::erf(x);
-    case proto::FN_SIN: return std::sin(x);
-    case proto::FN_COS: return std::cos(x);
-    case proto::FN_ADD: return x + y;
-    case proto::FN_SUB: return x - y;
-    case proto::FN_MUL: return x * y;
-    case proto::FN_DIV: return dtype == DType::kInt64 && y == 0 ? 0 : CastTo(dtype, x / y);
-    case proto::FN_POW: return std::pow(x, y);
-    case proto::FN_REMAINDER: return std::fmod(x, y);
-    case proto::FN_ROUND_TO_FLOAT16: return RoundToFloat16(static_cast<float>(x));
-    case proto::FN_ROUND_TO_BFLOAT16: return static_cast<float>(BFloat16(static_cast<float>(x)));
-    case proto::FN_MAX: return std::isnan(y) ? y : std::max(x, y);
-    case proto::FN_MIN: return std::isnan(y) ? y : std::min(x, y);
-    case proto::FN_EQUAL: return x == y ? 1 : 0;
-    case proto::FN_LESS: return x < y ? 1 : 0;
-    case proto::FN_LESS_EQUAL: return x <= y ? 1 : 0;
-    case proto::FN_SELECT: return x != 0 ? y : z;
-    case proto::FN_RANDOM_NORMAL: return RandomNormalAt(SaturateToInt64(x), SaturateToInt64(y));
-    case proto::FN_RANDOM_UNIFORM: return RandomUniformAt(SaturateToInt64(x), SaturateToInt64(y));
-    default: return CastTo(dtype, x);
-  }
-  // clang-format on
-}
-
 // `gradient` where `winner` is larger and, as in PyTorch, half of it at a tie.
 Value WhereLarger(Value winner, Value loser, Value gradient) {
   return Select(Less(loser, winner), gradient,
@@ -194,7 +157,7 @@ class PointwiseOp : public OpWith<PointwiseFunction> {
     for (int64_t i = 0; i < result.size(); ++i) {
       std::array<double, 3> at = {static_cast<double>(i)};
       for (size_t k = 0; k < operands.size(); ++k) at[k] = (*operands[k])[positions[k][i]];
-      result[i] = Apply(function(), result.type.dtype, at[0], at[1], at[2]);
+      result[i] = ApplyFunction(function(), result.type.dtype, at[0], at[1], at[2]);
     }
     return absl::OkStatus();
   }
@@ -217,6 +180,43 @@ Value AppendAsGiven(Module& module, Function function, std::vector<int> operands
 }
 
 }  // namespace
+
+double ApplyFunction(Function function, DType dtype, double x, double y, double z) {
+  // clang-format off
+  switch (function) {
+    case proto::FN_NEG: return -x;
+    case proto::FN_ABS: return std::abs(x);
+    case proto::FN_SQRT: return std::sqrt(x);
+    case proto::FN_EXP: return std::exp(x);
+    case proto::FN_EXPM1: return std::expm1(x);
+    case proto::FN_LOG: return std::log(x);
+    case proto::FN_LOG1P: return std::log1p(x);
+    case proto::FN_FLOOR: return std::floor(x);
+    case proto::FN_TANH: return std::tanh(x);
+    case proto::FN_SIGMOID: return 1 / (1 + std::exp(-x));
+    case proto::FN_ERF: return std::erf(x);
+    case proto::FN_SIN: return std::sin(x);
+    case proto::FN_COS: return std::cos(x);
+    case proto::FN_ADD: return x + y;
+    case proto::FN_SUB: return x - y;
+    case proto::FN_MUL: return x * y;
+    case proto::FN_DIV: return dtype == DType::kInt64 && y == 0 ? 0 : CastTo(dtype, x / y);
+    case proto::FN_POW: return std::pow(x, y);
+    case proto::FN_REMAINDER: return std::fmod(x, y);
+    case proto::FN_ROUND_TO_FLOAT16: return RoundToFloat16(static_cast<float>(x));
+    case proto::FN_ROUND_TO_BFLOAT16: return static_cast<float>(BFloat16(static_cast<float>(x)));
+    case proto::FN_MAX: return std::isnan(y) ? y : std::max(x, y);
+    case proto::FN_MIN: return std::isnan(y) ? y : std::min(x, y);
+    case proto::FN_EQUAL: return x == y ? 1 : 0;
+    case proto::FN_LESS: return x < y ? 1 : 0;
+    case proto::FN_LESS_EQUAL: return x <= y ? 1 : 0;
+    case proto::FN_SELECT: return x != 0 ? y : z;
+    case proto::FN_RANDOM_NORMAL: return RandomNormalAt(SaturateToInt64(x), SaturateToInt64(y));
+    case proto::FN_RANDOM_UNIFORM: return RandomUniformAt(SaturateToInt64(x), SaturateToInt64(y));
+    default: return CastTo(dtype, x);
+  }
+  // clang-format on
+}
 
 std::shared_ptr<const Op> PointwiseOpOf(Function function) {
   return std::make_shared<PointwiseOp>(PointwiseFunction{function});

@@ -19,12 +19,47 @@ Strided FactorFirst(Emitter& emitter, const Shape& around) {
                        {around[1], around[0] * around[2]});
 }
 
+// A tile as [split, gathered, outer, middle, inner]: the two factors of an all-to-all, and what
+// lies before, between and after them.
+class FactorPair {
+ public:
+  // The operand, around each factor. All sizes but that of its own tile are alike in a group.
+  FactorPair(const Resharding& change, const Shape& around_split, const Shape& around_gathered)
+      : is_split_outer_(std::pair(change.factor.dim, -change.factor.inner) <
+                        std::pair(change.gathered.dim, -change.gathered.inner)) {
+    const int64_t split = around_split[1];
+    const int64_t outer = is_split_outer_ ? around_split[0] : around_gathered[0];
+    const int64_t inner = is_split_outer_ ? around_gathered[2] : around_split[2];
+    const int64_t middle = is_split_outer_
+                               ? around_gathered[0] / std::max<int64_t>(outer * split, 1)
+                               : around_gathered[2] / std::max<int64_t>(split * inner, 1);
+    rest_ = {outer, middle, inner};
+  }
+
+  Shape Packed(int64_t first, int64_t second) const {
+    return {first, second, rest_[0], rest_[1], rest_[2]};
+  }
+  Shape Flat(int64_t first, int64_t second) const { return {first, second, NumElements(rest_)}; }
+
+  Strided Of(Emitter& emitter, const Strided& tile, int64_t split, int64_t gathered) const {
+    const auto [first, second] =
+        is_split_outer_ ? std::pair(split, gathered) : std::pair(gathered, split);
+    return Seen(emitter, tile, {rest_[0], first, rest_[1], second, rest_[2]})
+        .Transposed({is_split_outer_ ? 1 : 3, is_split_outer_ ? 3 : 1, 0, 2, 4});
+  }
+
+ private:
+  bool is_split_outer_;
+  Shape rest_;
+};
+
 class ReshardOp : public GradientOp<Resharding> {
  public:
   using GradientOp::GradientOp;
 
   std::string ToString() const override {
-    constexpr std::array kNames = {"all_reduce", "all_gather", "reduce_scatter", "take_tile"};
+    constexpr std::array kNames = {"all_reduce", "all_gather", "reduce_scatter", "take_tile",
+                                   "all_to_all"};
     return absl::StrCat(kNames[static_cast<int>(attributes().kind)],
                         attributes().takes_max ? "_max(" : "(", attributes().axes, ")");
   }
@@ -47,6 +82,7 @@ class ReshardOp : public GradientOp<Resharding> {
                    {emitter.Result(0, flat)});
       return;
     }
+    if (attributes().kind == Kind::kAllToAll) return LowerAllToAll(emitter);
     const Shape from = emitter.OperandAround(0, attributes().factor);
     const Shape to = emitter.ResultAround(0, attributes().factor);
     if (attributes().kind != Kind::kTakeTile) return LowerExchange(emitter, from, to);
@@ -69,6 +105,42 @@ class ReshardOp : public GradientOp<Resharding> {
     kernel.mutable_collective()->set_takes_max(attributes().takes_max);
     SetTiles(size, *kernel.mutable_collective()->mutable_tiles());
     return kernel;
+  }
+
+  void LowerAllToAll(Emitter& emitter) const {
+    const Resharding& change = attributes();
+    const Shape around_split = emitter.OperandAround(0, change.factor);
+    const Shape around_gathered = emitter.OperandAround(0, change.gathered);
+    const FactorPair pair(change, around_split, around_gathered);
+    const int64_t size = around_split[1];
+    const int64_t held = around_gathered[1];
+    const int64_t tile = emitter.ResultAround(0, change.factor)[1];
+    const int64_t gathered = emitter.ResultAround(0, change.gathered)[1];
+    proto::Kernel kernel = Collective(proto::Collective::ALL_TO_ALL, size);
+    kernel.mutable_collective()->set_gathered(gathered);
+    const Strided input =
+        emitter.Dense(pair.Of(emitter, emitter.Operand(0), size, held), pair.Flat(size, held));
+    const Strided output = emitter.Allocate({input.dtype, pair.Flat(gathered, tile)});
+    emitter.Emit(kernel, {input}, {output});
+    const Strided result = emitter.Result(0, emitter.result_shape(0));
+    if (NumElements(result.shape) == 0) return;
+    // The ranks' parts have at most two sizes, the larger first.
+    const Strided target = pair.Of(emitter, result, tile, gathered);
+    const int64_t larger = gathered % change.ranks;
+    int64_t begin = 0;
+    for (const auto& [ranks, each] : {std::pair(larger, gathered / change.ranks + 1),
+                                      std::pair(change.ranks - larger, gathered / change.ranks)}) {
+      const int64_t end = begin + ranks * each;
+      if (end == begin) continue;
+      Shape parts = pair.Packed(tile, each);
+      parts.insert(parts.begin(), ranks);
+      Shape placed = parts;
+      std::swap(placed[0], placed[1]);
+      emitter.Copy(
+          output.Sliced(0, begin, end).Reshaped(parts).value(),
+          target.Sliced(1, begin, end).Reshaped(placed).value().Transposed({1, 0, 2, 3, 4, 5}));
+      begin = end;
+    }
   }
 
   void LowerExchange(Emitter& emitter, const Shape& from, const Shape& to) const {

@@ -6,7 +6,7 @@
 namespace pipeshard {
 
 void MeshPartitioner::WriteOrthogonalizations() {
-  const size_t devices = GroupSize(setting_.shape(), proto::BOTH_AXES);
+  const size_t devices = setting_.grid.devices();
   if (devices == 1) return;
   std::map<std::string, std::vector<HeldState>> alike;
   for (const HeldState& held : step_.state) {
@@ -37,8 +37,7 @@ void MeshPartitioner::Orthogonalize(absl::Span<const HeldState> weights) {
   ValueInfo stack = matrix;
   stack.type.shape[0] *= std::ssize(weights);
   const AxisLayout each = Split{{.size = std::ssize(weights), .inner = rows}};
-  const MeshLayout dealt = {setting_.rows > 1 ? each : Replicated{},
-                            setting_.columns > 1 ? each : Replicated{}};
+  const MeshLayout dealt = With({}, setting_.axes(), each);
   const int own = builder_.Reshard(builder_.Append(ConcatOpOf(0), matrices, stack, {}), dealt);
   const int all =
       builder_.Reshard(builder_.Append(module_.producer(updates[0]).op, {own}, stack, dealt), {});

@@ -32,7 +32,7 @@ MeshPartitioner::MeshPartitioner(Shared& shared, MeshId mesh)
       mesh_(mesh),
       setting_(index_.pipeline.meshes[mesh].setting()),
       step_(shared.result.meshes.emplace_back()),
-      builder_(step_.module) {
+      builder_(step_.module, setting_.shape()) {
   step_.once.resize(index_.rounds.update() + 1);
   for (const StateEntry& state : module_.tables().state) {
     const proto::Location* home = LocationOn(state.description, mesh);
@@ -257,12 +257,12 @@ int MeshPartitioner::Receive(int value, const MeshLayout& wanted) {
   const MeshId source = index_.MeshOf(value);
   const VirtualMesh& devices = index_.pipeline.meshes[mesh_].devices;
   const Link across = devices.LinkTo(index_.pipeline.meshes[source].devices);
-  const proto::MeshAxes axes = setting_.columns > 1 ? proto::COLUMN_AXIS : proto::ROW_AXIS;
+  const MeshAxes axes = setting_.axes() & AxesWith(wanted, Replicated{});
   const double bytes = Pricer(module_, {}, setting_).Bytes(value, Completed(wanted));
   const double spared = bytes * (1 - 1.0 / GroupSize(setting_.shape(), axes));
   const bool gathers =
       spared / across.bytes_per_second >
-      CollectiveSeconds(setting_.links[axes], proto::Collective::ALL_GATHER, bytes);
+      CollectiveSeconds(setting_.links[axes].gathering, proto::Collective::ALL_GATHER, bytes);
   const MeshLayout layout =
       gathers ? Spread(module_.value(value), wanted, setting_.shape()) : wanted;
   return sources_[value] = Receive(
@@ -272,8 +272,7 @@ int MeshPartitioner::Receive(int value, const MeshLayout& wanted) {
 
 int MeshPartitioner::Receive(MeshId source, int sent, MeshLayout layout, const Crossing& way) {
   const ValueInfo& theirs = shared_.result.meshes[source].module.value(sent);
-  if (!AreCoherent({layout[0], layout[1], theirs.layout.axis(1), theirs.layout.axis(2)}))
-    layout = {};
+  if (!AreCoherent(layout, MeshLayoutOf(theirs.layout))) layout = {};
   const int received = builder_.Append(ArrivalOp(), {}, theirs, layout);
   std::vector<Crossing>& crossings = shared_.result.crossings;
   auto crossing = std::ranges::find_if(crossings, [&](const Crossing& other) {

@@ -71,14 +71,13 @@ void MeshPartitioner::AddUnanchoredTerm(int term, int sum) {
   for (size_t i = 0; i < node.operands.size(); ++i) {
     const AxisLayout time = module_.value(node.operands[i]).layout.axis(0);
     if (FactorOf(time) == nullptr) continue;
-    const auto has_rows_for = [&](int devices) {
-      return devices > 1 && devices <= setting_.microbatch_rows;
-    };
-    strategy = StrategyFor(
-        rule, rule.operands[i],
-        {has_rows_for(setting_.rows) ? time : Replicated{},
-         setting_.columns > 1 && has_rows_for(setting_.rows * setting_.columns) ? time
-                                                                                : Replicated{}});
+    MeshLayout layout;
+    int64_t devices = 1;
+    for (int axis = 0; axis < std::ssize(setting_.shape()); ++axis) {
+      devices *= setting_.shape()[axis];
+      if (setting_.shape()[axis] > 1 && devices <= setting_.microbatch_rows) layout[axis] = time;
+    }
+    strategy = StrategyFor(rule, rule.operands[i], layout);
   }
   Remember(term, Run(node, rule, IfSuitable(node, rule, strategy))[term - node.results[0]]);
   AddTerm(term, sum);
@@ -233,11 +232,8 @@ void MeshPartitioner::WriteNorm() {
     if (!shared_.counted_weights.insert(weight).second) continue;
     const int part = SumOfSquares(term->second, layout);
     // The norm is summed over every device, and some have the same part.
-    double copies = 1;
-    for (int axis = 0; axis < kMeshAxes; ++axis) {
-      if (!IsPartial(builder_.LayoutOf(part)[axis]))
-        copies *= GroupSize(setting_.shape(), OnlyAxis(axis));
-    }
+    const double copies =
+        GroupSize(setting_.shape(), kAllAxes ^ AxesWhere(builder_.LayoutOf(part), IsPartial));
     builder_.AddTerm(builder_.Scale(part, 1 / copies), accumulator);
   }
 }

@@ -107,7 +107,7 @@ void StepIndex::FindLastingValues() {
     }
   }
   const auto layer_of = [&](NodeId node) {
-    return LayersOf(chain, {chain.link_of[node], chain.link_of[node]}).begin;
+    return std::ranges::upper_bound(chain.layers, chain.link_of[node]);
   };
   for (const auto& [pass, nodes] : passes) {
     for (const NodeId id : nodes) {

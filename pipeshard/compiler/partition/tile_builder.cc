@@ -43,10 +43,12 @@ int TileBuilder::Reshard(int value, const MeshLayout& layout) {
 }
 
 int TileBuilder::Apply(int value, const ReshardStep& step) {
-  const AxisLayout before = LayoutOf(value)[step.change.axes == proto::COLUMN_AXIS ? 1 : 0];
+  const AxisLayout before = LayoutOf(value)[OutermostAxis(step.change.axes)];
   if (before == AxisLayout(Partial{Partial::Kind::kLogSumExp}))
     return CombineLogarithms(value, step);
-  return Append(ReshardOpOf(step.change), {value}, info(value), step.after);
+  Resharding change = step.change;
+  change.ranks = GroupSize(shape_, change.axes);
+  return Append(ReshardOpOf(change), {value}, info(value), step.after);
 }
 
 // log(sum(exp(x))) over a group, around the group's largest x. That is kept finite, since a group

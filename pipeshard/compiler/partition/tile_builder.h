@@ -30,7 +30,7 @@ class TileBuilder {
     Target outer_;
   };
 
-  explicit TileBuilder(Module& module) : module_(module) {}
+  TileBuilder(Module& module, AxisSizes shape) : module_(module), shape_(std::move(shape)) {}
 
   const ValueInfo& info(int value) const { return module_.value(value); }
   MeshLayout LayoutOf(int value) const { return MeshLayoutOf(info(value).layout); }
@@ -60,6 +60,7 @@ class TileBuilder {
   void NoteUse(int value);
 
   Module& module_;
+  AxisSizes shape_;
   Target target_;
   std::map<int, TaskContents*> once_task_of_;  // By value.
 };

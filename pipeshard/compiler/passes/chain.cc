@@ -4,6 +4,8 @@
 #include <cmath>
 #include <set>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/quantize.h"
 #include "pipeshard/compiler/passes/split_batch.h"
@@ -87,6 +89,32 @@ std::vector<int> Layers(const std::vector<int>& narrow, const std::vector<int64_
   return layers;
 }
 
+// Up to the first number in a module's path; empty if there is none.
+std::string BlockOf(absl::string_view name) {
+  std::string block;
+  for (const absl::string_view part : absl::StrSplit(name.substr(0, name.find('/')), '.')) {
+    absl::StrAppend(&block, part, ".");
+    if (!part.empty() && std::ranges::all_of(part, absl::ascii_isdigit)) return block;
+  }
+  return "";
+}
+
+std::vector<Interval> Blocks(const Module& module, const Chain& chain) {
+  std::vector<Interval> blocks;
+  std::string last;
+  for (int link = 0; link < chain.size(); ++link) {
+    const std::string own = BlockOf(module.node(chain.links[link]).origin.name);
+    if (own.empty()) continue;
+    if (std::exchange(last, own) != own) blocks.push_back({link});
+    blocks.back().end = link + 1;
+  }
+  if (blocks.size() > 1) return blocks;
+  blocks.clear();
+  for (size_t i = 0; i + 1 < chain.layers.size(); ++i)
+    blocks.push_back({chain.layers[i], chain.layers[i + 1]});
+  return blocks;
+}
+
 // By node: whether the mesh holds all state that the node reads, by itself or through nodes that
 // are not anchored.
 ByNode<bool> RunsOnMesh(const Module& module, const Chain& chain, MeshId mesh) {
@@ -142,6 +170,7 @@ void FindPlaces(const Module& module, int stages, const std::vector<int>& given,
   const std::vector<int64_t> widths = Widths(module, chain);
   const std::vector<int> narrow = NarrowPlaces(module, chain, widths);
   chain.layers = Layers(narrow, widths, chain.size());
+  chain.blocks = Blocks(module, chain);
   std::set<int> places(narrow.begin(), narrow.end());
   places.insert({0, chain.size()});
   places.insert(given.begin(), given.end());

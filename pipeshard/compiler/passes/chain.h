@@ -22,6 +22,9 @@ struct Chain {
   std::vector<int> places;
   // The same for layers, which are what is recomputed. Each of these is also a place.
   std::vector<int> layers;
+  // What people call layers: the links of each of the model's own numbered modules, such as
+  // "model.layers.3". Without such modules, the layers above.
+  std::vector<Interval> blocks;
 };
 
 // The batch must have been split.

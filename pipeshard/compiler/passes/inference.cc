@@ -2,6 +2,7 @@
 
 #include "pipeshard/compiler/ir/rewriter.h"
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/passes/attention.h"
 #include "pipeshard/compiler/passes/autodiff.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/passes/training.h"
@@ -20,7 +21,7 @@ absl::StatusOr<Module> BuildInferenceStep(const Inference& inference) {
     return InvalidArgument("the forward pass updates '", state.description.name(), "', which only ",
                            "a training step can; leave that out in evaluation mode, and use that");
   }
-  Module module = Prune(WithoutDetaching(model));
+  Module module = PrepareAttention(Prune(WithoutDetaching(model)), {});
   NoteIndexRanges(module);
   for (StateEntry& state : module.tables().state) {
     if (state.description.kind() == proto::State::TRAINED_WEIGHT)

@@ -26,14 +26,14 @@ bool IsSensitiveTo(const Node& node, size_t operand) {
     return pointwise->function == proto::FN_SIN || pointwise->function == proto::FN_COS;
   }
   const bool is_attention = node.As<Attending>() != nullptr && node.origin.role == Role::kForward;
-  return node.As<SoftmaxRows>() != nullptr || (is_attention && operand == 3);
+  return node.As<SoftmaxRows>() != nullptr || (is_attention && operand >= Attending::kFirstExtra);
 }
 
 // Sums and statistics are small, and kernels may add to them in place.
 bool IsStatistic(const Node& node, size_t result) {
   if (node.As<Product>() != nullptr) return false;
-  // The forward pass's statistics, and the gradient of the bias.
-  if (node.As<Attending>() != nullptr) return result == (node.results.size() == 2 ? 1 : 3);
+  // The forward pass's statistics, and the gradients of the bias and the sinks.
+  if (node.As<Attending>() != nullptr) return result >= (node.results.size() == 2 ? 1 : 3);
   return node.op->CanAccumulate() || node.As<Reduction>() != nullptr ||
          node.As<RowStatistic>() != nullptr || (node.As<Normalization>() != nullptr && result == 1);
 }

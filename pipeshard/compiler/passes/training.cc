@@ -9,6 +9,7 @@
 #include "pipeshard/compiler/ir/rewriter.h"
 #include "pipeshard/compiler/layers/formulas.h"
 #include "pipeshard/compiler/ops/internal.h"
+#include "pipeshard/compiler/passes/attention.h"
 #include "pipeshard/compiler/passes/autodiff.h"
 #include "pipeshard/compiler/passes/loss.h"
 #include "pipeshard/compiler/passes/optimizer.h"
@@ -76,15 +77,6 @@ absl::StatusOr<GroupsByName> MatchGroups(const Module& module,
     }
   }
   return matches;
-}
-
-Module KeepAttentionStatistics(const Module& model, bool deterministic) {
-  return Rewriter::Run(model, [&](Rewriter& rewriter, const Node& node) -> std::vector<Value> {
-    if (node.As<Attending>() == nullptr) return {};
-    Attending attending = *node.As<Attending>();
-    attending.deterministic = deterministic;
-    return {AttentionWithStatistics(attending, rewriter.Operands(node))};
-  });
 }
 
 absl::Status Freeze(Module& module, const Training& training) {
@@ -248,8 +240,7 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_at
   if (model.tables().outputs.empty()) return InvalidArgument("the model has no output");
   ASSIGN_OR_RETURN(const int64_t batch, BatchOf(model));
 
-  Module module = Prune(model);
-  if (fuses_attention) module = KeepAttentionStatistics(module, training.deterministic);
+  Module module = PrepareAttention(Prune(model), {fuses_attention, training.deterministic});
   for (const Optimizer& optimizer : OptimizersOf(training)) {
     RETURN_IF_ERROR(CheckOptimizer(optimizer));
   }

@@ -3,28 +3,37 @@
 #include <cmath>
 #include <set>
 
+#include "pipeshard/compiler/layers/attention.h"
+#include "pipeshard/compiler/layers/formulas.h"
 #include "pipeshard/compiler/rebuild/patterns.h"
 
 namespace pipeshard {
 namespace {
 
-// Added to any score that occurs in practice, this leaves the key a weight of exactly zero.
-constexpr double kMasked = -1e30;
+// A selection of this number or less, in place of a score, leaves no weight beside any real score.
+constexpr double kSelectedAway = -1e9;
+
+Shape LeadingOf(Value x) { return Dims(x, 0, x.rank() - 2); }
 
 // Something that is added to the scores.
 struct Term {
   Value bias;
-  // It stands for a selection of a finite number. That differs from a sum in the gradient of a
-  // query that sees no key, so it is rebuilt only as the causal flag.
-  bool must_be_causal = false;
+  Shape leading;  // Of the scores, at the time.
+  // It stands for a selection of a finite number. That differs from a sum for a query that sees no
+  // key: no gradient reaches its scores.
+  bool replaces = false;
+  bool is_first = false;
 };
 
 struct Pieces {
-  Value query;
-  Value key;
-  Value value;
+  void Add(Value bias, Value scores, bool replaces = false) {
+    terms.push_back({bias, LeadingOf(scores), replaces, terms.empty()});
+  }
+
+  AttentionParts parts;
   double scale = 1;
-  bool causal = false;
+  double soft_cap = 0;
+  Shape leading = {};  // Of the product of queries and keys.
   std::vector<Term> terms = {};
 };
 
@@ -54,27 +63,43 @@ Value Unscaled(Value factor, bool swapped, double& scale) {
 
 std::optional<Pieces> MatchScores(Value scores, int depth);
 
+// Takes off a reshape that only regroups batches and heads.
+Value WithoutRegrouping(Value x) {
+  if (Match<Reshaping>(x) == nullptr) return x;
+  const Value inner = OperandOf(x);
+  return inner.rank() >= 3 && inner.dim(-1) == x.dim(-1) && inner.dim(-2) == x.dim(-2) ? inner : x;
+}
+
 std::optional<Pieces> MatchSelection(Value scores, int depth) {
   for (int kept : {1, 2}) {
-    const Value fill = OperandOf(scores, 3 - kept);
-    const double number = ScalarOf(fill).value_or(0);
-    if (!(number <= kMasked) || OperandOf(scores, kept).shape() != scores.shape()) continue;
+    const double number = ScalarOf(OperandOf(scores, 3 - kept)).value_or(0);
+    if (!(number <= kSelectedAway) || OperandOf(scores, kept).shape() != scores.shape()) continue;
     std::optional<Pieces> pieces = MatchScores(OperandOf(scores, kept), depth);
     if (!pieces) continue;
-    const Value zero = ScalarLike(fill, 0);
-    const Value bias = Select(OperandOf(scores), kept == 1 ? zero : fill, kept == 1 ? fill : zero);
-    pieces->terms.push_back({bias, /*must_be_causal=*/std::isfinite(number)});
+    const Value zero = ScalarLike(scores, 0);
+    const Value fill = ScalarLike(scores, std::min(number, 10 * kMaskedBias));
+    pieces->Add(Select(OperandOf(scores), kept == 1 ? zero : fill, kept == 1 ? fill : zero), scores,
+                /*replaces=*/std::isfinite(number));
     return pieces;
   }
   return std::nullopt;
 }
 
-// Looks for the product under at most `depth` scales and masks.
+std::optional<Pieces> MatchSoftCap(Value scores, int depth) {
+  std::optional<Pieces> pieces = MatchScores(OperandOf(scores), depth);
+  if (!pieces || !pieces->terms.empty() || pieces->soft_cap > 0) return std::nullopt;
+  pieces->soft_cap = 1;
+  return pieces;
+}
+
+// Looks for the product under at most `depth` scales, caps and masks.
 std::optional<Pieces> MatchScores(Value scores, int depth) {
+  scores = WithoutRegrouping(scores);
   if (const auto* product = Match<Product>(scores)) {
     Pieces pieces;
-    pieces.query = Unscaled(OperandOf(scores, 0), product->transpose_a, pieces.scale);
-    pieces.key = Unscaled(OperandOf(scores, 1), !product->transpose_b, pieces.scale);
+    pieces.leading = LeadingOf(scores);
+    pieces.parts.query = Unscaled(OperandOf(scores, 0), product->transpose_a, pieces.scale);
+    pieces.parts.key = Unscaled(OperandOf(scores, 1), !product->transpose_b, pieces.scale);
     return pieces;
   }
   if (depth == 0) return std::nullopt;
@@ -82,58 +107,107 @@ std::optional<Pieces> MatchScores(Value scores, int depth) {
     std::optional<Pieces> pieces = MatchScores(rest, depth - 1);
     if (!pieces) return std::nullopt;
     pieces->scale *= factor;
+    pieces->soft_cap *= factor;
     for (Term& term : pieces->terms) term.bias = term.bias * factor;
     return pieces;
   }
   for (const auto& [rest, bias] : BothOrders(scores, proto::FN_ADD)) {
     if (rest.shape() != scores.shape()) continue;
     if (std::optional<Pieces> pieces = MatchScores(rest, depth - 1)) {
-      pieces->terms.push_back({bias});
+      pieces->Add(bias, scores);
       return pieces;
     }
   }
+  if (IsFunction(scores, proto::FN_TANH)) return MatchSoftCap(scores, depth - 1);
   return IsFunction(scores, proto::FN_SELECT) ? MatchSelection(scores, depth - 1) : std::nullopt;
 }
 
-// Takes off the selection of 0 in place of NaN.
-Value WithoutGuard(Value x) {
-  if (!IsFunction(x, proto::FN_SELECT) || ScalarOf(OperandOf(x, 1)) != 0) return x;
-  const Value guarded = OperandOf(x, 2);
-  return OperandOf(x, 0) == IsNan(guarded) && guarded.shape() == x.shape() ? guarded : x;
+// Takes off the subtraction of each row's largest, which changes no softmax.
+Value WithoutShift(Value x) {
+  if (!IsFunction(x, proto::FN_SUB)) return x;
+  const Value rest = OperandOf(x);
+  Value shift = OperandOf(x, 1);
+  if (Match<Detaching>(shift) != nullptr) shift = OperandOf(shift);
+  if (shift.dim(-1) != 1 || rest.shape() != x.shape()) return x;
+  return shift == Largest(rest, {-1}) || shift == FirstExtreme(rest, Largest, x.rank() - 1) ? rest
+                                                                                            : x;
+}
+
+// What goes into a softmax that gives these weights, and zeros where it would give NaN.
+Value ScoresOf(Value weights) {
+  const bool is_guarded =
+      IsFunction(weights, proto::FN_SELECT) && ScalarOf(OperandOf(weights, 1)) == 0;
+  const Value softmax = is_guarded ? OperandOf(weights, 2) : weights;
+  if (Match<SoftmaxRows>(softmax) == nullptr || softmax.shape() != weights.shape()) return {};
+  const Value scores = OperandOf(softmax);
+  if (!is_guarded || OperandOf(weights) == IsNan(softmax)) return WithoutShift(scores);
+  const Value masked = IsFunction(scores, proto::FN_SELECT) ? OperandOf(scores, 2) : Value();
+  const bool is_of_seen_keys = IsFunction(masked, proto::FN_ADD) &&
+                               SoftmaxOfSeenKeys(masked, OperandOf(masked, 1)) == weights;
+  return is_of_seen_keys ? masked : Value();
+}
+
+// Sinks are a last column of the scores, which the weights then leave out.
+std::optional<Pieces> MatchWeights(Value weights) {
+  constexpr int kMaxScoreSteps = 8;
+  const auto* slicing = Match<Slicing>(weights);
+  Value scores = ScoresOf(slicing == nullptr ? weights : OperandOf(weights));
+  if (!scores.valid()) return std::nullopt;
+  if (slicing == nullptr) return MatchScores(scores, kMaxScoreSteps);
+  const auto* joining = Match<Concatenation>(scores);
+  if (joining == nullptr || slicing->begin != 0 || slicing->axis != scores.rank() - 1 ||
+      joining->axis != slicing->axis || OperandOf(scores).shape() != weights.shape() ||
+      slicing->whole != weights.dim(-1) + 1) {
+    return std::nullopt;
+  }
+  std::optional<Pieces> pieces = MatchScores(OperandOf(scores), kMaxScoreSteps);
+  if (pieces) pieces->parts.sinks = WithoutBroadcast(OperandOf(scores, 1));
+  return pieces;
+}
+
+// The batches and the heads: as the model has them at any point, or else with all but the first
+// leading dimension as heads.
+Shape HeadsOf(const Pieces& pieces, Value result) {
+  for (const Term& term : pieces.terms) {
+    if (term.leading.size() == 2) return term.leading;
+  }
+  if (pieces.leading.size() == 2) return pieces.leading;
+  return {result.dim(0), SizeOfDims(result, 1, result.rank() - 2)};
 }
 
 std::optional<Pieces> MatchPieces(Value x) {
-  constexpr int kMaxScoreSteps = 6;
   const auto* product = Match<Product>(x);
-  if (product == nullptr || product->transpose_a || x.rank() < 3 || x.rank() > 4) return {};
-  const Value weights = WithoutGuard(OperandOf(x, 0));
-  if (Match<SoftmaxRows>(weights) == nullptr || NumElements(x.shape()) == 0) return {};
-  std::optional<Pieces> pieces = MatchScores(OperandOf(weights), kMaxScoreSteps);
-  if (!pieces || NumElements(pieces->key.shape()) == 0) return {};
-  pieces->value = product->transpose_b ? SwapLastAxes(OperandOf(x, 1)) : OperandOf(x, 1);
-
-  const auto as_heads = [&](Value part) {
-    const Value ranked = WithRank(part, x.rank());
-    return Reshape(
-        ranked, {ranked.dim(0), x.rank() == 4 ? ranked.dim(1) : 1, ranked.dim(-2), ranked.dim(-1)});
+  if (product->transpose_a || x.rank() < 3 || NumElements(x.shape()) == 0) return {};
+  Value weights = WithoutRegrouping(OperandOf(x, 0));
+  const auto dropout = MatchDropout(weights);
+  if (dropout) weights = WithoutRegrouping(dropout->first);
+  std::optional<Pieces> pieces = MatchWeights(weights);
+  if (!pieces || NumElements(pieces->parts.key.shape()) == 0) return {};
+  if (NumElements(pieces->leading) != NumElements(LeadingOf(x))) return {};
+  const Shape heads = HeadsOf(*pieces, x);
+  const auto in_heads = [&](Value part, const Shape& leading) {
+    return Broadcast(WithLeading(part, leading, heads),
+                     {heads[0], heads[1], part.dim(-2), part.dim(-1)});
   };
-  for (Value* part : {&pieces->query, &pieces->key, &pieces->value}) {
-    Shape shape = x.shape();
-    std::copy(part->shape().end() - 2, part->shape().end(), shape.end() - 2);
-    *part = as_heads(Broadcast(*part, shape));
-  }
-  for (Term& term : pieces->terms) term.bias = as_heads(term.bias);
+  AttentionParts& parts = pieces->parts;
+  parts.query = in_heads(parts.query, pieces->leading);
+  parts.key = in_heads(parts.key, pieces->leading);
+  parts.value = in_heads(product->transpose_b ? SwapLastAxes(OperandOf(x, 1)) : OperandOf(x, 1),
+                         LeadingOf(x));
+  if (parts.sinks.valid()) parts.sinks = WithLeading(parts.sinks, LeadingOf(weights), heads);
+  if (dropout) parts.dropout = dropout->second;
+  for (Term& term : pieces->terms) term.bias = WithLeading(term.bias, term.leading, heads);
   return pieces;
 }
 
 std::optional<Pieces> MatchWhole(Value x) {
   const auto* attending = Match<Attending>(x);
   if (attending == nullptr) return std::nullopt;
-  Pieces pieces = {OperandOf(x, 0), OperandOf(x, 1), OperandOf(x, 2), attending->scale,
-                   attending->causal};
-  if (Module::Of(x).producer(Module::IdOf(x)).operands.size() > 3) {
-    pieces.terms.push_back({OperandOf(x, 3)});
-  }
+  Module& module = Module::Of(x);
+  Pieces pieces = {
+      AttentionParts::Of(*attending, module.Handles(module.producer(Module::IdOf(x)).operands)),
+      attending->scale, attending->soft_cap};
+  if (const Value bias = std::exchange(pieces.parts.bias, {}); bias.valid()) pieces.Add(bias, x);
   return pieces;
 }
 
@@ -159,7 +233,7 @@ bool MayMask(Value bias) {
     const Node& node = module.producer(open.extract(std::prev(open.end())).value());
     const auto* state = node.As<StateSource>();
     const auto* constant = node.As<ConstantSource>();
-    const auto is_huge = [](double element) { return std::abs(element) > std::sqrt(-kMasked); };
+    const auto is_huge = [](double element) { return std::abs(element) > std::sqrt(-kMaskedBias); };
     if (node.As<InputSource>() != nullptr ||
         (state != nullptr &&
          module.tables().state[state->index].description.kind() == proto::State::MODEL_BUFFER) ||
@@ -173,8 +247,9 @@ bool MayMask(Value bias) {
 
 // Drops the terms that are zero, and turns those that hide the future into the causal flag.
 void SimplifyTerms(Pieces& pieces, MaskAnalysis& masks) {
+  bool& causal = pieces.parts.attending.causal;
   const auto bounds_of = [&](const Term& term) {
-    return masks.Of(term.bias, pieces.query.dim(2), pieces.key.dim(2));
+    return masks.Of(term.bias, pieces.parts.query.dim(2), pieces.parts.key.dim(2));
   };
   std::erase_if(pieces.terms, [&](const Term& term) {
     return bounds_of(term).past.IsExactly(0) && bounds_of(term).future.IsExactly(0);
@@ -183,13 +258,24 @@ void SimplifyTerms(Pieces& pieces, MaskAnalysis& masks) {
   for (const Term& term : pieces.terms) {
     const MaskBounds bounds = bounds_of(term);
     // A finite number hides the future only from a query that is sure to see some other key.
-    pieces.causal =
-        pieces.causal || bounds.future.high == -INFINITY ||
-        (bounds.future.high <= kMasked && bounds.past.IsExactly(0) && mask_count() == 1);
+    causal = causal || bounds.future.high == -INFINITY ||
+             (bounds.future.high <= kMaskedBias && bounds.past.IsExactly(0) && mask_count() == 1);
   }
-  std::erase_if(pieces.terms, [&](const Term& term) {
-    return pieces.causal && bounds_of(term).past.IsExactly(0);
-  });
+  std::erase_if(pieces.terms,
+                [&](const Term& term) { return causal && bounds_of(term).past.IsExactly(0); });
+}
+
+// Zeros in place of the queries that see no key, through which no gradient then passes. Attention
+// over values of 1 finds them, in linear memory.
+Value WithoutBlindQueries(const AttentionParts& parts) {
+  const Value bias = WithoutBroadcast(parts.bias);
+  const auto filled = [&](double number, Value like) {
+    return Broadcast(ScalarLike(bias, number), {bias.dim(0), bias.dim(1), like.dim(2), 1});
+  };
+  const Value zero = ScalarLike(bias, 0);
+  const Value sees = Attention(filled(0, parts.query), filled(0, parts.key), filled(1, parts.key),
+                               {.causal = parts.attending.causal, .mask = Equal(bias, zero)});
+  return Select(Equal(sees, zero), zero, parts.query);
 }
 
 }  // namespace
@@ -198,17 +284,19 @@ Value RebuildAttention(Value x, MaskAnalysis& masks) {
   std::optional<Pieces> pieces = Match<Product>(x) != nullptr ? MatchPieces(x) : MatchWhole(x);
   if (!pieces) return {};
   SimplifyTerms(*pieces, masks);
-  AttentionOptions options = {.scale = pieces->scale, .causal = pieces->causal};
+  AttentionParts& parts = pieces->parts;
+  parts.attending.scale = static_cast<float>(pieces->scale);
+  parts.attending.soft_cap = static_cast<float>(pieces->soft_cap);
   for (const Term& term : pieces->terms) {
-    if (term.must_be_causal) return {};
-    options.mask = options.mask.valid() ? options.mask + term.bias : term.bias;
+    parts.bias = parts.bias.valid() ? parts.bias + term.bias : term.bias;
+    if (!term.replaces) continue;
+    if (pieces->terms.size() > 1 || !term.is_first) return {};
+    parts.query = WithoutBlindQueries(parts);
   }
-  const Value key = DistinctHeads(pieces->key);
-  const Value value = DistinctHeads(pieces->value);
-  const bool grouped = key.dim(1) == value.dim(1);
-  return Reshape(Attention(pieces->query, grouped ? key : pieces->key,
-                           grouped ? value : pieces->value, options),
-                 x.shape());
+  const Value key = DistinctHeads(parts.key);
+  const Value value = DistinctHeads(parts.value);
+  if (key.dim(1) == value.dim(1)) std::tie(parts.key, parts.value) = std::pair(key, value);
+  return Reshape(Attend(parts), x.shape());
 }
 
 }  // namespace pipeshard

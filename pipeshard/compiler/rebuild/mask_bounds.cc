@@ -4,8 +4,6 @@
 #include <array>
 #include <cmath>
 
-#include "pipeshard/base/bfloat16.h"
-#include "pipeshard/base/float16.h"
 #include "pipeshard/compiler/ops/evaluate.h"
 #include "pipeshard/compiler/ops/internal.h"
 
@@ -14,66 +12,6 @@ namespace {
 
 // A stored mask is read up to a length of 2048.
 constexpr int64_t kMaxLeafElements = 1 << 22;
-
-constexpr Bounds kUnknown = {NAN, NAN};
-constexpr Bounds kEmpty = {INFINITY, -INFINITY};
-
-Bounds Union(Bounds a, Bounds b) {
-  if (std::isnan(a.low) || std::isnan(a.high) || std::isnan(b.low) || std::isnan(b.high)) {
-    return kUnknown;
-  }
-  return {std::min(a.low, b.low), std::max(a.high, b.high)};
-}
-
-Bounds Truth(bool always, bool never) { return {always ? 1.0 : 0.0, never ? 0.0 : 1.0}; }
-
-// For a function that is monotonic in each operand.
-template <typename Function>
-Bounds AtCorners(Bounds a, Bounds b, const Function& function) {
-  if (std::isnan(a.low) || std::isnan(b.low)) return kUnknown;
-  Bounds result = kEmpty;
-  for (double x : {a.low, a.high}) {
-    for (double y : {b.low, b.high}) result = Union(result, {function(x, y), function(x, y)});
-  }
-  return result;
-}
-
-Bounds Apply(proto::Function function, DType dtype, const std::array<Bounds, 3>& operands) {
-  const auto [a, b, c] = operands;
-  switch (function) {
-    case proto::FN_CAST:
-      if (dtype == DType::kBool) return Truth(a.low > 0 || a.high < 0, a.IsExactly(0));
-      return dtype == DType::kInt64 ? Bounds{std::trunc(a.low), std::trunc(a.high)} : a;
-    case proto::FN_ROUND_TO_FLOAT16:
-      return AtCorners(a, a, [](float x, float /*same*/) { return RoundToFloat16(x); });
-    case proto::FN_ROUND_TO_BFLOAT16:
-      return AtCorners(a, a,
-                       [](float x, float /*same*/) { return static_cast<float>(BFloat16(x)); });
-    case proto::FN_NEG:
-      return {-a.high, -a.low};
-    case proto::FN_ADD:
-      return AtCorners(a, b, std::plus());
-    case proto::FN_SUB:
-      return AtCorners(a, b, std::minus());
-    case proto::FN_MUL:
-      return AtCorners(a, b, std::multiplies());
-    case proto::FN_MAX:
-      return AtCorners(a, b, [](double x, double y) { return std::max(x, y); });
-    case proto::FN_MIN:
-      return AtCorners(a, b, [](double x, double y) { return std::min(x, y); });
-    case proto::FN_EQUAL:
-      return Truth(a.IsExactly(b.low) && b.IsExactly(b.low), a.high < b.low || b.high < a.low);
-    case proto::FN_LESS:
-      return Truth(a.high < b.low, a.low >= b.high);
-    case proto::FN_LESS_EQUAL:
-      return Truth(a.high <= b.low, a.low > b.high);
-    case proto::FN_SELECT:
-      if (a.IsExactly(1)) return b;
-      return a.IsExactly(0) ? c : Union(b, c);
-    default:
-      return kUnknown;
-  }
-}
 
 // Whether each element comes from operands' elements at the same query and key.
 bool KeepsPositions(Value x) {
@@ -111,7 +49,7 @@ class Expression {
 
   // Over these queries and keys, and all of the leading dimensions.
   Bounds Over(Interval queries, Interval keys) {
-    if (queries.size() <= 0 || keys.size() <= 0) return kEmpty;
+    if (queries.size() <= 0 || keys.size() <= 0) return kEmptyBounds;
     for (auto& [id, term] : terms_) {
       const Value value = module_.Handle(id);
       term.bounds =
@@ -124,7 +62,7 @@ class Expression {
   struct Term {
     std::optional<Array> elements;
     std::vector<int> operands;
-    Bounds bounds = kUnknown;
+    Bounds bounds = kUnknownBounds;
   };
 
   static Bounds Scan(Value value, const Array& elements, Interval queries, Interval keys) {
@@ -132,7 +70,7 @@ class Expression {
     const int64_t columns = value.dim(-1);
     if (rows == 1) queries = {0, 1};
     if (columns == 1) keys = {0, 1};
-    Bounds bounds = kEmpty;
+    Bounds bounds = kEmptyBounds;
     for (int64_t first = 0; first < elements.size(); first += rows * columns) {
       for (int64_t query = queries.begin; query < queries.end; ++query) {
         for (int64_t key = keys.begin; key < keys.end; ++key) {
@@ -141,20 +79,17 @@ class Expression {
         }
       }
     }
-    return bounds;
+    return StoredAs(value.dtype(), bounds);
   }
 
   Bounds Derive(Value value, const Term& term) const {
-    std::array<Bounds, 3> operands = {kUnknown, kUnknown, kUnknown};
+    if (term.operands.empty()) return StoredAs(value.dtype(), kUnknownBounds);
+    std::array<Bounds, 3> operands = {kUnknownBounds, kUnknownBounds, kUnknownBounds};
     for (size_t i = 0; i < term.operands.size(); ++i)
       operands[i] = terms_.at(term.operands[i]).bounds;
     const auto* pointwise = Match<PointwiseFunction>(value);
-    const Bounds bounds =
-        pointwise == nullptr ? operands[0] : Apply(pointwise->function, value.dtype(), operands);
-    if (value.dtype() == DType::kFloat32) {
-      return {static_cast<float>(bounds.low), static_cast<float>(bounds.high)};
-    }
-    return value.dtype() == DType::kBool && std::isnan(bounds.low) ? Bounds{0, 1} : bounds;
+    return pointwise == nullptr ? operands[0]
+                                : BoundsOf(pointwise->function, value.dtype(), operands);
   }
 
   Module& module_;

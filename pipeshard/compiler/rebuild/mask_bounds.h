@@ -5,17 +5,9 @@
 #include <tuple>
 
 #include "pipeshard/compiler/ir/module.h"
+#include "pipeshard/plan/kernels/bounds.h"
 
 namespace pipeshard {
-
-// Every element lies from `low` to `high`. If nothing is known, both are NaN, so that every
-// comparison is false.
-struct Bounds {
-  double low;
-  double high;
-
-  bool IsExactly(double value) const { return low == value && high == value; }
-};
 
 struct MaskBounds {
   Bounds past;    // Where the key's position is at most the query's.

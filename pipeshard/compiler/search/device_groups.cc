@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <ranges>
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/plan/cost/link_cost.h"
@@ -100,9 +101,11 @@ VirtualMesh PartOf(const VirtualMesh& mesh, Interval devices) {
   return mesh.Part({static_cast<int>(devices.begin), static_cast<int>(devices.end)}).value();
 }
 
-DeviceSpec WeakestDevice(const VirtualMesh& mesh) {
-  DeviceSpec weakest = mesh.cluster().DeviceOf(mesh.host(0));
-  for (int position = 1; position < mesh.size(); ++position) {
+DeviceSpec WeakestDevice(const VirtualMesh& mesh, Interval devices) {
+  const auto first = static_cast<int>(devices.begin);
+  DeviceSpec weakest = mesh.cluster().DeviceOf(mesh.host(first));
+  if (mesh.cluster().device_of_host.empty()) return weakest;
+  for (int position = first + 1; position < devices.end; ++position) {
     const DeviceSpec& device = mesh.cluster().DeviceOf(mesh.host(position));
     int64_t memory = weakest.memory_bytes;
     if (memory == 0 || (device.memory_bytes > 0 && device.memory_bytes < memory))
@@ -113,12 +116,31 @@ DeviceSpec WeakestDevice(const VirtualMesh& mesh) {
   return weakest;
 }
 
-std::array<Link, 4> GroupLinks(const VirtualMesh& mesh, int columns) {
+std::vector<GroupLinks> LinksOf(const VirtualMesh& mesh, const AxisSizes& shape) {
   std::vector<int> hosts(mesh.size());
   for (int position = 0; position < mesh.size(); ++position) hosts[position] = mesh.host(position);
-  std::array<Link, 4> links;
-  for (int axes = 0; axes < std::ssize(links); ++axes) {
-    links[axes] = CollectiveTraffic(GroupsAlong(hosts, columns, axes), mesh.cluster()).link;
+  std::vector<GroupLinks> links(size_t{1} << shape.size());
+  for (MeshAxes axes = 1; axes < std::ssize(links); ++axes) {
+    const DeviceGroups groups = GroupsAlong(hosts, shape, axes);
+    links[axes].gathering = CollectiveTraffic(groups, mesh.cluster()).link;
+    if (!std::has_single_bit(static_cast<unsigned>(axes))) continue;
+    links[axes].all_to_all = CollectiveTraffic(groups, mesh.cluster(), /*is_all_to_all=*/true).link;
+  }
+  return links;
+}
+
+std::vector<GroupLinks> EvenLinksOf(const Cluster& cluster, int per_host, const AxisSizes& shape) {
+  AxisSizes on_host = shape;
+  for (int& size : std::views::reverse(on_host)) {
+    size = std::min(size, per_host);
+    per_host /= size;
+  }
+  std::vector<GroupLinks> links(size_t{1} << shape.size());
+  for (MeshAxes axes = 1; axes < std::ssize(links); ++axes) {
+    const EvenGroups groups = {GroupSize(shape, axes), GroupSize(on_host, axes),
+                               GroupSize(on_host, kAllAxes ^ axes)};
+    links[axes] = {LinkOf(groups, cluster, /*is_all_to_all=*/false),
+                   LinkOf(groups, cluster, /*is_all_to_all=*/true)};
   }
   return links;
 }

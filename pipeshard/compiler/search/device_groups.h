@@ -1,9 +1,9 @@
 // Ways to divide a mesh's devices into the meshes of a pipeline, and the links that each then has.
 #pragma once
 
-#include <array>
 #include <vector>
 
+#include "pipeshard/compiler/sharding/prices.h"
 #include "pipeshard/mesh/layout.h"
 #include "pipeshard/mesh/virtual_mesh.h"
 
@@ -22,9 +22,11 @@ std::vector<Interval> UsefulRuns(const VirtualMesh& mesh);
 VirtualMesh PartOf(const VirtualMesh& mesh, Interval devices);
 
 // The slowest and the smallest that any of its devices is.
-DeviceSpec WeakestDevice(const VirtualMesh& mesh);
+DeviceSpec WeakestDevice(const VirtualMesh& mesh, Interval devices);
 
-// By proto::MeshAxes: the CollectiveTraffic::link of a logical mesh's groups.
-std::array<Link, 4> GroupLinks(const VirtualMesh& mesh, int columns);
+// By MeshAxes, for a logical mesh of that shape.
+std::vector<GroupLinks> LinksOf(const VirtualMesh& mesh, const AxisSizes& shape);
+// The same at once, as if it began a row of hosts with `per_host` devices each and suited them.
+std::vector<GroupLinks> EvenLinksOf(const Cluster& cluster, int per_host, const AxisSizes& shape);
 
 }  // namespace pipeshard

@@ -6,6 +6,7 @@
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/search/device_groups.h"
 #include "pipeshard/compiler/search/stage_cuts.h"
+#include "pipeshard/plan/cost/communicator_memory.h"
 #include "pipeshard/plan/cost/link_cost.h"
 
 namespace pipeshard {
@@ -60,12 +61,6 @@ double FitMesh(const StageCosts& costs, const std::vector<StageSlot>& slots,
   return BytesTogether(fits, stages);
 }
 
-CutLink LinkBetween(const VirtualMesh& a, const VirtualMesh& b) {
-  if (a.host(0) == b.host(b.size() - 1) && a.host(a.size() - 1) == b.host(0)) return {&a.cluster()};
-  return {&a.cluster(),
-          static_cast<int>(std::min(a.devices_per_host().size(), b.devices_per_host().size()))};
-}
-
 // One number is summed over all devices.
 double NormSeconds(const Pipeline& pipeline) {
   std::vector<int> hosts;
@@ -76,17 +71,55 @@ double NormSeconds(const Pipeline& pipeline) {
   return CollectiveSeconds(traffic.link, proto::Collective::ALL_REDUCE, sizeof(float));
 }
 
+int64_t CountUnlikeNeighbours(const Pipeline& pipeline) {
+  int64_t unlike = 0;
+  for (auto mesh = pipeline.meshes.begin() + 1; mesh < pipeline.meshes.end(); ++mesh)
+    unlike += mesh->setting().grid != (mesh - 1)->setting().grid ? 1 : 0;
+  return unlike;
+}
+
 }  // namespace
+
+Outline OutlineOf(const Candidate& candidate) {
+  std::vector<AxisSizes> shapes;
+  for (const Candidate::Mesh& mesh : candidate.meshes) shapes.push_back(mesh.grid.shape);
+  return {candidate.schedule, candidate.stages, std::move(shapes)};
+}
 
 double Score(double seconds, double bytes) {
   constexpr double kResolution = 1e-4;
-  return std::round((std::log(seconds) + 0.01 * std::log(std::max(bytes, 1.0))) / kResolution);
+  return std::round((std::log(seconds) + 0.004 * std::log(std::max(bytes, 1.0))) / kResolution);
 }
 
-std::pair<double, double> Estimate::rank() const {
+double MeanRows(int64_t batch, int64_t microbatches, int64_t devices) {
+  const int64_t rows = batch / microbatches;
+  const int64_t larger = batch % microbatches;
+  const int64_t all =
+      larger * CeilDiv(rows + 1, devices) + (microbatches - larger) * CeilDiv(rows, devices);
+  return static_cast<double>(all) / static_cast<double>(microbatches);
+}
+
+double Friction(int64_t unlike_neighbours, int meshes) {
+  constexpr double kIfAllDiffer = 0.04;
+  return 1 + kIfAllDiffer * std::sqrt(static_cast<double>(unlike_neighbours) / meshes);
+}
+
+double ExposedSeconds(const Price& price, double late_seconds) {
+  constexpr double kLastBucket = 0.125;  // It is never hidden.
+  return price.once + std::max({price.overlapping - price.backward - price.weight_gradient,
+                                kLastBucket * price.overlapping, late_seconds});
+}
+
+int CommunicatorsBetween(int meshes) { return 1 + 2 * std::min(meshes - 1, 2); }
+
+double CommunicatorBytes(const Cluster& cluster, const DeviceSpec& device, int count) {
+  return device.is_cpu() ? 0 : static_cast<double>(count * NcclCommunicatorBytes(cluster));
+}
+
+std::pair<double, double> Estimate::RankIf(double seconds) const {
   const double bytes =
       std::ranges::max(pipeline.meshes, {}, &MeshChoice::estimated_bytes).estimated_bytes;
-  return {std::max(fullness, 1.0), Score(pipeline.estimated_seconds, bytes)};
+  return {std::max(fullness, 1.0), Score(seconds, bytes)};
 }
 
 Estimator::Estimator(const Chain& chain, const VirtualMesh& mesh, const Request& request,
@@ -95,7 +128,8 @@ Estimator::Estimator(const Chain& chain, const VirtualMesh& mesh, const Request&
       mesh_(mesh),
       request_(request),
       search_(search),
-      costs_(chain, request.given.recompute) {
+      costs_(chain, request.given.recompute),
+      crossings_(search.module(), chain) {
   if (request.cuts.empty()) return;
   given_cuts_ = {0};
   for (int link : request.cuts)
@@ -115,20 +149,21 @@ const Estimator::Sample& Estimator::SampleOf(PipelineShape shape, int rounds) {
   return entry->second;
 }
 
-std::optional<MeshChoice> Estimator::Shard(const Candidate::Mesh& mesh, int microbatches) {
+std::optional<MeshChoice> Estimator::Shard(const Candidate::Mesh& mesh,
+                                           const PipelineShape& shape) {
   VirtualMesh devices = PartOf(mesh_, mesh.devices);
   const bool is_alone = devices.size() == 1;
-  const auto [links, is_new] =
-      links_.try_emplace({mesh.devices.begin, mesh.devices.end, mesh.columns});
-  if (is_new) links->second = GroupLinks(devices, mesh.columns);
+  const auto [links, is_new] = links_.try_emplace({devices.devices_per_host(), mesh.grid.shape});
+  if (is_new) links->second = LinksOf(devices, mesh.grid.shape);
   const ShardedChain* sharding =
-      search_.Solve({.rows = devices.size() / mesh.columns,
-                     .columns = mesh.columns,
-                     .microbatch_rows = CeilDiv(request_.batch, microbatches),
+      search_.Solve({.grid = mesh.grid,
+                     .microbatch_rows = CeilDiv(request_.batch, shape.microbatches),
                      .state = is_alone ? StateSharding::kNone : mesh.state,
                      .memory_price = is_alone ? 0 : mesh.memory_price,
-                     .device = WeakestDevice(devices),
-                     .links = links->second});
+                     .device = WeakestDevice(mesh_, mesh.devices),
+                     .links = links->second,
+                     .has_both_ends = is_alone || search_.tied_weights().empty() ||
+                                      shape.MeshOf(0) == shape.MeshOf(shape.stages - 1)});
   if (sharding == nullptr) return std::nullopt;
   return MeshChoice{std::move(devices), sharding};
 }
@@ -154,22 +189,65 @@ std::vector<StageSlot> Estimator::SlotsOf(const Candidate& candidate, const Pipe
 
 // Beyond the sample, each further microbatch adds what the last ones did.
 double Estimator::PassSeconds(const Pipeline& pipeline) {
+  const auto [times, link_seconds] = ShareLinks(pipeline);
   const Sample& whole = SampleOf(pipeline.shape, kSettledRounds);
-  const double seconds = PipelineSeconds(whole.shape, whole.orders, pipeline.times);
+  const double played = PipelineSeconds(whole.shape, whole.orders, times);
+  const double seconds = std::max(
+      played, whole.shape.microbatches * link_seconds + times[0].forward + times[0].backward);
   const int left = pipeline.shape.microbatches - whole.shape.microbatches;
   if (left == 0) return seconds;
   const Sample& shorter = SampleOf(pipeline.shape, kSettledRounds - 1);
-  double pace = (seconds - PipelineSeconds(shorter.shape, shorter.orders, pipeline.times)) /
-                pipeline.shape.meshes;
+  double pace =
+      std::max(link_seconds, (played - PipelineSeconds(shorter.shape, shorter.orders, times)) /
+                                 pipeline.shape.meshes);
   ByMesh<double> work(pipeline.shape.meshes);
   ByMesh<double> traffic(pipeline.shape.meshes);
   for (int stage = 0; stage < pipeline.shape.stages; ++stage) {
-    const StageTimes& times = pipeline.times[stage];
+    const StageTimes& own = times[stage];
     const MeshId mesh = pipeline.shape.MeshOf(stage);
-    pace = std::max(
-        {pace, work[mesh] += times.forward + times.backward, traffic[mesh] += times.transfer});
+    pace =
+        std::max({pace, work[mesh] += own.forward + own.backward, traffic[mesh] += own.transfer});
   }
   return seconds + left * pace;
+}
+
+double Estimator::GradientTileOf(const TiedWeight& weight, const TiedWeight::Use& use,
+                                 const ShardedChain& sharding) const {
+  const MeshAxes axes = sharding.setting.state == StateSharding::kNone
+                            ? SplitAxes(search_.OptionOf(sharding, use.link).operands[use.operand])
+                            : sharding.setting.axes();
+  return weight.gradient_bytes / GroupSize(sharding.setting.shape(), axes);
+}
+
+// Each use of a tied weight was priced as a weight. But a mesh has it once, and also a gradient
+// from each other mesh that has it.
+void Estimator::SetOtherBytes(const Pipeline& pipeline, const std::vector<int>& cuts,
+                              std::vector<StageSlot>& slots) const {
+  const PipelineShape& shape = pipeline.shape;
+  for (StageSlot& slot : slots) {
+    slot.other_bytes =
+        CommunicatorBytes(mesh_.cluster(), slot.sharding->setting.device,
+                          slot.sharding->communicators + CommunicatorsBetween(shape.meshes)) *
+        shape.meshes / shape.stages;
+  }
+  const auto stage_of = [&](const TiedWeight::Use& use) {
+    const auto link_at = [&](int place) { return chain_.places[place]; };
+    return static_cast<int>(std::ranges::upper_bound(cuts, use.link, {}, link_at) - cuts.begin()) -
+           1;
+  };
+  for (const TiedWeight& weight : search_.tied_weights()) {
+    std::set<MeshId> holders;
+    for (const TiedWeight::Use& use : weight.uses) holders.insert(shape.MeshOf(stage_of(use)));
+    const auto others = static_cast<double>(holders.size() - 1);
+    for (const TiedWeight::Use& use : weight.uses) {
+      StageSlot& slot = slots[stage_of(use)];
+      const bool is_first = holders.erase(shape.MeshOf(stage_of(use))) > 0;
+      const double channels = CommunicatorBytes(mesh_.cluster(), slot.sharding->setting.device, 2);
+      slot.other_bytes += is_first
+                              ? others * (GradientTileOf(weight, use, *slot.sharding) + channels)
+                              : -search_.StateBytesOf(use, *slot.sharding);
+    }
+  }
 }
 
 // Meshes that share a weight send each other its gradient, and each device gets all of its tile.
@@ -182,11 +260,7 @@ double Estimator::TiedSeconds(const Pipeline& pipeline) const {
     }
     for (const auto& [mesh, use] : holders) {
       const MeshChoice& own = pipeline.meshes[mesh];
-      const int axes =
-          own.setting().state == StateSharding::kNone
-              ? SplitAxes(search_.OptionOf(*own.sharding, use.link).operands[use.operand])
-              : own.setting().axes();
-      const double tile = weight.gradient_bytes / GroupSize(own.setting().shape(), axes);
+      const double tile = GradientTileOf(weight, use, *own.sharding);
       for (const auto& [other, their_use] : holders) {
         if (other == mesh) continue;
         seconds[mesh] += LinkBetween(pipeline.meshes[other].devices, own.devices)
@@ -201,9 +275,11 @@ double Estimator::TiedSeconds(const Pipeline& pipeline) const {
 double Estimator::PlaceStages(Estimate& estimate) {
   Pipeline& pipeline = estimate.pipeline;
   const PipelineShape& shape = pipeline.shape;
-  const std::vector<StageSlot> slots = SlotsOf(estimate.candidate, pipeline);
+  std::vector<StageSlot> slots = SlotsOf(estimate.candidate, pipeline);
+  SetOtherBytes(pipeline, EvenCuts(costs_, shape.stages), slots);
   const std::vector<int> cuts =
       given_cuts_.empty() ? CutStages(costs_, Averaged(slots, shape)) : given_cuts_;
+  SetOtherBytes(pipeline, cuts, slots);
   ByMesh<std::vector<int>> stages_of(shape.meshes);
   for (int stage = 0; stage < shape.stages; ++stage)
     stages_of[shape.MeshOf(stage)].push_back(stage);
@@ -213,18 +289,24 @@ double Estimator::PlaceStages(Estimate& estimate) {
                                             FitMesh(costs_, slots, cuts, stages_of[mesh], fits);
   }
   ByMesh<double> once(shape.meshes);
+  const double devices = pipeline.CountDevices();
   for (int stage = 0; stage < shape.stages; ++stage) {
     const Price& price = fits[stage].price;
     pipeline.stages.push_back({{chain_.places[cuts[stage]], chain_.places[cuts[stage + 1]]},
                                chain_.places[fits[stage].recomputed_end]});
     pipeline.times.push_back(
         {price.forward, price.backward + price.weight_gradient, price.weight_gradient,
-         stage == 0 ? 0 : StageCosts::TransferSeconds(slots[stage], cuts[stage])});
-    // The last bucket is never hidden.
-    constexpr double kLastBucket = 0.125;
-    once[shape.MeshOf(stage)] +=
-        price.once + std::max(price.overlapping - pipeline.times.back().backward,
-                              kLastBucket * price.overlapping);
+         stage == 0 ? 0
+                    : StageCosts::TransferSeconds(slots[stage], cuts[stage],
+                                                  crossings_.CopiesInto(stage, cuts))});
+    const double exposed =
+        ExposedSeconds(price, slots[stage].sharding->LateSeconds({cuts[stage], cuts[stage + 1]}));
+    once[shape.MeshOf(stage)] += exposed;
+    const double share = pipeline.meshes[shape.MeshOf(stage)].devices.size() / devices;
+    pipeline.estimated_times.compute +=
+        share * (shape.microbatches * (price.seconds() - price.collectives) + price.once);
+    pipeline.estimated_times.collectives +=
+        share * (shape.microbatches * price.collectives + exposed - price.once);
     estimate.saves_memory |= fits[stage].recomputed_end > cuts[stage];
   }
   return std::ranges::max(once);
@@ -235,7 +317,7 @@ std::optional<Estimate> Estimator::Complete(const Candidate& candidate) {
   Pipeline& pipeline = estimate.pipeline;
   pipeline.shape.joins = request_.joins();
   for (const Candidate::Mesh& mesh : candidate.meshes) {
-    std::optional<MeshChoice> choice = Shard(mesh, candidate.microbatches);
+    std::optional<MeshChoice> choice = Shard(mesh, pipeline.shape);
     if (!choice) return std::nullopt;
     pipeline.meshes.push_back(*std::move(choice));
   }
@@ -245,12 +327,19 @@ std::optional<Estimate> Estimator::Complete(const Candidate& candidate) {
     if (limit > 0) estimate.fullness = std::max(estimate.fullness, mesh.estimated_bytes / limit);
   }
   // Unequal microbatches were priced as the largest.
-  const double filled =
-      static_cast<double>(request_.batch) /
-      static_cast<double>(CeilDiv(request_.batch, candidate.microbatches) * candidate.microbatches);
-  pipeline.estimated_seconds = PassSeconds(pipeline) * (1 + filled) / 2 + once +
-                               TiedSeconds(pipeline) + NormSeconds(pipeline) +
-                               mesh_.cluster().step_overhead_seconds;
+  double filled = 0;
+  for (const MeshChoice& mesh : pipeline.meshes) {
+    const int devices = mesh.sharding->row_devices;
+    filled += MeanRows(request_.batch, candidate.microbatches, devices) /
+              static_cast<double>(CeilDiv(mesh.setting().microbatch_rows, devices) *
+                                  pipeline.shape.meshes);
+  }
+  pipeline.estimated_seconds =
+      PassSeconds(pipeline) * filled *
+          Friction(CountUnlikeNeighbours(pipeline), pipeline.shape.meshes) +
+      once + TiedSeconds(pipeline) + NormSeconds(pipeline) + mesh_.cluster().step_overhead_seconds;
+  StepTimes& times = pipeline.estimated_times;
+  times.idle = std::max(pipeline.estimated_seconds - times.seconds(), 0.0);
   return estimate;
 }
 

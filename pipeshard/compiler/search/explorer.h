@@ -1,42 +1,80 @@
-// The search across stages. It screens every assignment with a few estimates each, and then refines
-// the best ones mesh by mesh.
+// The search across stages. It takes layouts in the order of their quick estimates, completes those
+// that could still win, and then refines the best ones.
 #pragma once
 
+#include <deque>
+#include <optional>
+#include <queue>
 #include <vector>
 
-#include "pipeshard/compiler/search/mesh_assignments.h"
+#include "pipeshard/compiler/search/screening.h"
 
 namespace pipeshard {
 
 class Explorer {
  public:
   // All arguments must outlive it.
-  Explorer(const VirtualMesh& mesh, const Request& request, const ShardingSearch& search,
-           Estimator& estimator);
+  Explorer(const VirtualMesh& mesh, const Request& request, const MeshAssignments& assignments,
+           ShardingSearch& search, Estimator& estimator);
 
-  // The best of each assignment and schedule, and close variants of the very best, best first. It
-  // takes every plan to need `memory_scale` times its estimated memory.
-  std::vector<Estimate> Explore(const std::vector<MeshAssignment>& assignments,
-                                double memory_scale);
+  // Best first. It takes every plan to need `memory_scale` times its estimated memory.
+  std::vector<Estimate> Explore(double memory_scale);
+  // Further ones, for when the last ones have turned out to take that long.
+  std::vector<Estimate> Resume(double seconds);
 
  private:
-  using Best = std::optional<Estimate>;
+  // Sketches that tend to err alike.
+  using Family = std::tuple<const MeshAssignment*, Schedule, int>;
 
-  bool CouldWin(const Candidate& candidate) const;
+  // A part of the search that is still to do, and the least that it is expected to take.
+  struct Lead {
+    enum class Kind { kSketch, kAssignment, kDivision };
+
+    Family family() const {
+      return {division, sketch.scheduling.schedule, sketch.scheduling.stages};
+    }
+    auto key() const { return std::tuple(rank, kind, order); }
+    bool operator>(const Lead& other) const { return key() > other.key(); }
+
+    std::pair<double, double> rank;  // As a sketch's.
+    Kind kind = Kind::kDivision;
+    const MeshAssignment* division = nullptr;
+    const MeshAssignment* assignment = nullptr;
+    Sketch sketch = {};
+    int64_t order = 0;
+  };
+
+  void Push(Lead lead);
+  void Follow(const Lead& lead);
+  void CompleteSketch(const Lead& lead);
+  bool Postpone(Lead lead);
+  void FollowLeads();
+  std::optional<Estimate> Complete(const Candidate& candidate);
   // Returns whether the candidate took the place of `best`.
-  bool Try(const Candidate& candidate, Best& best);
-  std::vector<int> MicrobatchChoices(const Candidate& candidate) const;
-  bool ScanMicrobatches(Candidate candidate, Best& best);
-  Best Screen(Candidate candidate);
+  bool Try(const Candidate& candidate, Estimate& best);
+  std::vector<int> MicrobatchChoices(const Estimate& estimate) const;
+  void ScanMicrobatches(Estimate& best);
+  std::vector<Candidate> Variants(const Estimate& estimate) const;
   std::vector<Candidate> Neighbours(const Candidate& candidate, MeshId mesh) const;
-  void Refine(Best& best);
-  void AddVariants(const Candidate& candidate, std::vector<Estimate>& estimates);
+  void Refine(Estimate best);
+  void RefineBest();
 
-  const VirtualMesh& mesh_;
   const Request& request_;
-  const ShardingSearch& search_;
+  const MeshAssignments& assignments_;
   Estimator& estimator_;
-  double fastest_ = INFINITY;  // Of the estimates that fit.
+  Screener screener_;
+  const int most_effort_;
+
+  // For one call of Explore.
+  double memory_scale_ = 1;
+  std::priority_queue<Lead, std::vector<Lead>, std::greater<>> leads_;
+  int64_t pushed_ = 0;
+  int effort_ = 0;
+  std::map<Family, double> errors_;  // The least ratio of an estimate to its sketch.
+  std::deque<MeshAssignment> kept_;
+  std::vector<Estimate> estimates_;
+  double fastest_ = INFINITY;  // Of those that fit.
+  bool is_simulated_ = false;  // Whether that is a plan's time, and no estimate.
 };
 
 }  // namespace pipeshard

@@ -1,9 +1,11 @@
 #include "pipeshard/compiler/search/mesh_assignments.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
-#include <set>
 
+#include "pipeshard/base/numeric.h"
+#include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/compiler/search/device_groups.h"
 
@@ -11,32 +13,48 @@ namespace pipeshard {
 namespace {
 
 constexpr int kMostChosenMeshes = 128;
-// Up to this many meshes, every count is tried, and not only those that divide the devices.
-constexpr int kFewMeshes = 8;
+// Up to this many devices in a mesh, every size is tried for it and for every axis.
+constexpr int kFewDevices = 16;
+// A mesh on more hosts has a round number of devices for each replica, or takes all.
+constexpr int64_t kMostOddHosts = 32;
+// The most devices that the search lets split weights together.
+constexpr int kWidestTensor = 64;
+// The last axis carries the heavy traffic, so it stays within a host, or within a few small ones.
+constexpr int kWidestAcrossHosts = 8;
 
-std::vector<MeshAssignment::Scheduling> SchedulingsFor(const Request& request, int meshes,
-                                                       int places) {
-  std::vector schedules = {Schedule::k1F1B};
-  if (meshes > 1)
-    schedules.insert(schedules.end(),
-                     {Schedule::kZeroBubbleH1, Schedule::kInterleaved, Schedule::kZeroBubbleV});
-  if (request.joins()) {
-    std::ranges::replace(schedules, Schedule::k1F1B, Schedule::kGPipe);
-    std::erase_if(schedules, SplitsBackward);
+AxisKind KindOf(const std::optional<Sharding>& sharding) {
+  if (!sharding) return AxisKind::kAny;
+  if (sharding == Sharding::kContext) return AxisKind::kContext;
+  return sharding == Sharding::kTensor ? AxisKind::kTensor : AxisKind::kData;
+}
+
+std::vector<AxisKind> RowAndColumnKinds(const Parallelism& given) {
+  return {KindOf(given.sharding),
+          KindOf(given.column_sharding ? given.column_sharding : given.sharding)};
+}
+
+bool TellsAxesApart(const Parallelism& given) {
+  return given.column_sharding || !given.values.empty() || !given.axes.empty();
+}
+
+std::vector<int> DivisorsOf(int number) {
+  std::vector<int> divisors;
+  for (int divisor = 1; divisor * divisor <= number; ++divisor) {
+    if (number % divisor != 0) continue;
+    divisors.push_back(divisor);
+    if (divisor * divisor < number) divisors.push_back(number / divisor);
   }
-  if (meshes == 1 && request.stages > 1) schedules = {Schedule::kInterleaved};
-  if (request.given.schedule) schedules = {*request.given.schedule};
-  std::vector<MeshAssignment::Scheduling> schedulings;
-  for (Schedule schedule : schedules) {
-    const int stages = request.stages.value_or(SharesMeshes(schedule) ? 2 * meshes : meshes);
-    const bool is_allowed = SharesMeshes(schedule) == (stages > meshes) && stages <= places &&
-                            int64_t{stages} * request.given.microbatches.value_or(1) <= kMaxPasses;
-    if (is_allowed) schedulings.push_back({schedule, stages});
-  }
-  return schedulings;
+  std::ranges::sort(divisors);
+  return divisors;
+}
+
+// Whether fewer replicas would each have more rows.
+bool IsUsefulForRows(int64_t replicas, int64_t batch) {
+  return replicas == 1 || CeilDiv(batch, replicas - 1) > CeilDiv(batch, replicas);
 }
 
 std::vector<int> MeshCounts(const Request& request, int devices) {
+  if (request.meshes > 0) return {request.meshes};
   if (request.stages) {
     const bool shares =
         request.given.schedule ? SharesMeshes(*request.given.schedule) : *request.stages > devices;
@@ -45,110 +63,302 @@ std::vector<int> MeshCounts(const Request& request, int devices) {
     return {meshes};
   }
   // Asked to shard, each mesh gets at least two devices to shard over.
-  const int most =
-      std::min(request.uses_every_device() ? std::max(devices / 2, 1) : devices, kMostChosenMeshes);
-  std::vector<int> counts;
-  for (int meshes = 1; meshes <= most; ++meshes) {
-    if (devices % meshes == 0 || meshes <= kFewMeshes) counts.push_back(meshes);
-  }
+  std::vector<int> counts(
+      std::min(request.names_axes() ? std::max(devices / 2, 1) : devices, kMostChosenMeshes));
+  std::iota(counts.begin(), counts.end(), 1);
   return counts;
 }
 
-std::vector<ByMesh<Candidate::Mesh>> GivenMeshes(const Request& request) {
-  ByMesh<Candidate::Mesh> meshes;
-  int64_t next = 0;
-  for (const auto& [rows, columns] : request.given.meshes) {
-    meshes.push_back({{next, next + int64_t{rows} * columns}, columns});
-    next = meshes.back().devices.end;
+// The axes after the first keep what they can of their sizes, and the first takes the rest.
+Grid Resized(Grid grid, int devices) {
+  for (size_t axis = grid.shape.size(); axis-- > 1;) {
+    devices /= grid.shape[axis] = std::gcd(grid.shape[axis], devices);
   }
-  return {meshes};
+  grid.shape[0] = devices;
+  return grid;
 }
 
-// All meshes of a division get the same width, as far as their sizes allow.
-void AddLogicalMeshes(const Request& request, const VirtualMesh& mesh, const Division& division,
-                      std::vector<ByMesh<Candidate::Mesh>>& all) {
-  for (int columns :
-       ColumnChoices(request, PartOf(mesh, std::ranges::max(division, {}, &Interval::size)))) {
-    ByMesh<Candidate::Mesh>& meshes = all.emplace_back();
-    for (const Interval& devices : division) {
-      const auto width = static_cast<int>(std::gcd(devices.size(), columns));
-      // A single row is the same as a single column, unless the axes were told apart.
-      const bool is_line =
-          width == devices.size() && !request.given.column_sharding && request.given.values.empty();
-      meshes.push_back({devices, is_line ? 1 : width});
+Grid WithoutNarrowAxes(const Grid& grid) {
+  Grid wide;
+  for (size_t axis = 0; axis < grid.shape.size(); ++axis) {
+    if (grid.shape[axis] > 1) wide.Add(grid.kinds[axis], grid.shape[axis]);
+  }
+  return wide;
+}
+
+// The most devices of a mesh over which only the batch may be split.
+int64_t WidestBatchSplit(const MeshAssignment& assignment) {
+  int64_t widest = 1;
+  for (const auto& [first, count, grid] : assignment) {
+    int64_t devices = 1;
+    for (size_t axis = 0; axis < grid.shape.size(); ++axis)
+      devices *= grid.kinds[axis] == AxisKind::kData ? grid.shape[axis] : 1;
+    widest = std::max(widest, devices);
+  }
+  return widest;
+}
+
+// Meshes of one size and one kind of device become a run.
+MeshAssignment RunsOf(const Division& division, const VirtualMesh& mesh) {
+  MeshAssignment runs;
+  for (const Interval& devices : division) {
+    const bool is_alike = !runs.empty() && runs.back().first.size() == devices.size() &&
+                          WeakestDevice(mesh, runs.back().first) == WeakestDevice(mesh, devices);
+    if (is_alike) {
+      ++runs.back().count;
+    } else {
+      runs.push_back({devices});
+    }
+  }
+  return runs;
+}
+
+}  // namespace
+
+int CountMeshes(const MeshAssignment& assignment) {
+  int count = 0;
+  for (const MeshRun& run : assignment) count += run.count;
+  return count;
+}
+
+ByMesh<Candidate::Mesh> MeshesOf(const MeshAssignment& assignment) {
+  ByMesh<Candidate::Mesh> meshes;
+  for (const auto& [first, count, grid] : assignment) {
+    for (int64_t i = 0; i < count; ++i)
+      meshes.push_back({{first.begin + i * first.size(), first.end + i * first.size()}, grid});
+  }
+  return meshes;
+}
+
+MeshAssignments::MeshAssignments(const Request& request, const VirtualMesh& mesh, int places,
+                                 int64_t most_context)
+    : request_(request),
+      mesh_(mesh),
+      places_(places),
+      most_context_(most_context),
+      per_host_(std::ranges::max(mesh.devices_per_host())) {
+  if (!request.given.meshes.empty()) {
+    divisions_ = {WithGivenShapes().front()};
+    return;
+  }
+  std::set<MeshAssignment> found;
+  if (request.uses_every_device()) {
+    AddWholeDivisions({0, mesh.size()}, found);
+  } else {
+    for (const Interval& run : UsefulRuns(mesh)) {
+      AddWholeDivisions(run, found);
+      AddEvenDivisions(run, found);
+    }
+  }
+  std::ranges::copy_if(found, std::back_inserter(divisions_), [&](const MeshAssignment& division) {
+    return !SchedulingsOf(CountMeshes(division)).empty();
+  });
+}
+
+absl::StatusOr<MeshAssignments> MeshAssignments::Create(const Request& request,
+                                                        const VirtualMesh& mesh, int places,
+                                                        int64_t most_context) {
+  if (most_context == 0 && ShardingsOf(request.given).contains(Sharding::kContext)) {
+    return InvalidArgument("cannot shard the context: the model has no attention over several ",
+                           "queries, by which its sequence is found");
+  }
+  MeshAssignments all(request, mesh, places, most_context);
+  absl::Status refusal;
+  for (const MeshAssignment& division : all.divisions_) {
+    if (all.SchedulingsOf(CountMeshes(division)).empty()) continue;
+    for (const MeshAssignment& assignment : all.AllOf(division)) {
+      const int64_t widest = WidestBatchSplit(assignment);
+      if (widest <= request.batch) return all;
+      refusal.Update(InvalidArgument("cannot split the batch over a stage's ", widest,
+                                     " devices: it has ", Plural(request.batch, "row")));
+    }
+  }
+  return refusal.ok()
+             ? InvalidArgument("the model has too few ops for the stages that these meshes need")
+             : refusal;
+}
+
+// Divisions of all those devices, into meshes that may differ.
+void MeshAssignments::AddWholeDivisions(Interval devices, std::set<MeshAssignment>& found) const {
+  for (const int count : MeshCounts(request_, static_cast<int>(devices.size()))) {
+    if (count > places_) break;
+    for (const Division& division : Divide(mesh_, devices, count)) {
+      const bool is_even = std::ranges::all_of(
+          division, [&](Interval part) { return part.size() == division[0].size(); });
+      if (is_even || request_.given.axes.empty()) found.insert(RunsOf(division, mesh_));
     }
   }
 }
 
-std::vector<ByMesh<Candidate::Mesh>> ChosenMeshes(const Request& request, const VirtualMesh& mesh) {
-  std::vector<ByMesh<Candidate::Mesh>> all;
-  for (const Interval& run :
-       request.uses_every_device() ? std::vector{Interval{0, mesh.size()}} : UsefulRuns(mesh)) {
-    std::set<int> counts;
-    std::ranges::copy(MeshCounts(request, static_cast<int>(run.size())),
-                      std::inserter(counts, counts.end()));
-    const auto hosts = static_cast<int>(PartOf(mesh, run).devices_per_host().size());
-    if (!request.stages && hosts <= *counts.rbegin()) counts.insert(hosts);
-    for (int count : counts) {
-      for (const Division& division : Divide(mesh, run, count))
-        AddLogicalMeshes(request, mesh, division, all);
+// Meshes of one size, as many as fit or fewer.
+void MeshAssignments::AddEvenDivisions(Interval devices, std::set<MeshAssignment>& found) const {
+  const bool is_uniform = mesh_.cluster().device_of_host.empty();
+  if (is_uniform && devices.size() < mesh_.size()) return;
+  std::set<int64_t> sizes;
+  for (int64_t replicas = 1; replicas <= std::min(request_.batch, devices.size()); ++replicas) {
+    if (!IsUsefulForRows(replicas, request_.batch)) continue;
+    for (const int width : DivisorsOf(per_host_)) {
+      for (int64_t size = replicas * width; size <= devices.size(); size *= 2) sizes.insert(size);
+    }
+  }
+  // Once each replica has one row, any further hosts can split its sequence.
+  for (int64_t size = 1; size <= std::min<int64_t>(devices.size(), kMostOddHosts * per_host_);
+       ++size) {
+    if (size <= kFewDevices || (size % per_host_ == 0 && size % request_.batch == 0))
+      sizes.insert(size);
+  }
+  for (const int64_t size : sizes) {
+    // Meshes that straddle hosts would share their links.
+    const bool is_aligned = size % per_host_ == 0 || per_host_ % size == 0;
+    const int64_t end =
+        is_aligned ? devices.end
+                   : std::min(devices.end, devices.begin + std::max<int64_t>(size, per_host_));
+    Division division;
+    for (int64_t begin = devices.begin;
+         begin + size <= end && std::ssize(division) < std::min(kMostChosenMeshes, places_);
+         begin += size) {
+      division.push_back({begin, begin + size});
+      found.insert(is_uniform ? MeshAssignment{{division[0], static_cast<int>(division.size())}}
+                              : RunsOf(division, mesh_));
+    }
+  }
+}
+
+// Data, context and tensor axes. The first is there even if it has one device.
+void MeshAssignments::AddTypedGrids(int devices, bool takes_all, std::vector<Grid>& grids) const {
+  using enum AxisKind;
+  const bool tries_all = devices <= kFewDevices;
+  const auto is_round = [&](int size) {
+    return tries_all ||
+           std::has_single_bit(static_cast<unsigned>(size / std::gcd(size, per_host_)));
+  };
+  for (const int replicas : DivisorsOf(devices)) {
+    if (replicas > request_.batch || !(takes_all || IsUsefulForRows(replicas, request_.batch)))
+      continue;
+    for (const int tensor : DivisorsOf(devices / replicas)) {
+      const int context = devices / replicas / tensor;
+      if (tensor > kWidestTensor || !is_round(tensor) || (context > 1 && context > most_context_) ||
+          !(is_round(context) || replicas == request_.batch)) {
+        continue;
+      }
+      grids.push_back({{replicas, context, tensor}, {kData, kContext, kTensor}});
+      // Only the inner axis can take the heads that the outer one leaves.
+      if (context > 1 && tensor > 1 && context * tensor <= per_host_)
+        grids.push_back({{replicas, tensor, context}, {kData, kTensor, kContext}});
+      if (context == 1 && tensor > 1 && replicas > 1 &&
+          tensor <= std::max(per_host_, kWidestAcrossHosts))
+        grids.push_back({{replicas, tensor}, {kData, kAny}});
+    }
+  }
+}
+
+// For shardings that are given, or else any: one axis, or rows and columns.
+std::vector<Grid> MeshAssignments::NamedGrids(int devices) const {
+  const Parallelism& given = request_.given;
+  if (!given.axes.empty()) {
+    Grid grid;
+    for (const auto& [sharding, size] : given.axes) grid.Add(KindOf(sharding), size);
+    return {grid};
+  }
+  const std::vector<AxisKind> kinds = RowAndColumnKinds(given);
+  const bool is_line =
+      !TellsAxesApart(given) && (kinds[0] == AxisKind::kData || kinds[0] == AxisKind::kContext);
+  std::vector<Grid> grids;
+  for (const int columns : is_line ? std::vector{1} : DivisorsOf(devices)) {
+    if (columns == 1 || (columns == devices ? TellsAxesApart(given)
+                                            : columns <= std::max(per_host_, kWidestAcrossHosts))) {
+      grids.push_back({{devices / columns, columns}, kinds});
+    }
+  }
+  // A sharding that was given for the columns must have some to work on.
+  if (given.column_sharding && grids.size() > 1) grids.erase(grids.begin());
+  if (given.column_sharding && given.sharding && grids.size() > 1) grids.pop_back();
+  return grids;
+}
+
+std::vector<Grid> MeshAssignments::GridsFor(int devices, bool takes_all) const {
+  if (request_.names_axes()) return NamedGrids(devices);
+  std::vector<Grid> grids;
+  AddTypedGrids(devices, takes_all, grids);
+  if (devices == 1 || (devices > kWidestTensor && !grids.empty())) return grids;
+  // Axes that may each split anything cost most to search, and gain only where rows are scarce.
+  const bool tries_two =
+      (devices <= kFewDevices && mesh_.size() <= 2 * kFewDevices) || request_.batch < devices;
+  for (Grid& grid : NamedGrids(devices)) {
+    const bool is_line = grid.shape[1] == 1;
+    if (grids.empty() || (is_line ? devices <= per_host_ || tries_two : tries_two))
+      grids.push_back(std::move(grid));
+  }
+  return grids;
+}
+
+std::vector<MeshAssignment> MeshAssignments::WithGivenShapes() const {
+  const Parallelism& given = request_.given;
+  std::vector<std::vector<AxisKind>> choices = {RowAndColumnKinds(given)};
+  if (!request_.names_axes() && most_context_ > 0)
+    choices.push_back({AxisKind::kContext, AxisKind::kAny});
+  std::vector<MeshAssignment> all;
+  for (const std::vector<AxisKind>& kinds : choices) {
+    MeshAssignment& assignment = all.emplace_back();
+    int64_t next = 0;
+    for (const auto& [rows, columns] : given.meshes) {
+      const Grid grid =
+          given.axes.empty() ? Grid{{rows, columns}, kinds} : NamedGrids(rows * columns)[0];
+      assignment.push_back({{next, next + grid.devices()}, 1, grid});
+      next += grid.devices();
     }
   }
   return all;
 }
 
-// The most devices of a mesh over which only the batch may be split.
-int64_t WidestBatchSplit(const Request& request, const ByMesh<Candidate::Mesh>& meshes) {
-  int64_t widest = 1;
-  for (const Candidate::Mesh& mesh : meshes) {
-    widest = std::max(widest, (request.SplitsOnlyRows(0) ? mesh.devices.size() / mesh.columns : 1) *
-                                  (request.SplitsOnlyRows(1) ? mesh.columns : 1));
-  }
-  return widest;
-}
-
-}  // namespace
-
-std::vector<int> ColumnChoices(const Request& request, const VirtualMesh& devices) {
-  const bool tells_axes_apart = request.given.column_sharding || !request.given.values.empty();
-  if (!tells_axes_apart && request.SplitsOnlyRows(0)) return {1};
-  // The columns carry the heavy traffic, so they stay within a host, or within a few small ones.
-  constexpr int kWidestAcrossHosts = 8;
-  const int widest = std::max(std::ranges::max(devices.devices_per_host()), kWidestAcrossHosts);
-  std::vector<int> choices;
-  for (int columns = 1; columns <= devices.size(); ++columns) {
-    const bool is_line = columns == devices.size();
-    if (devices.size() % columns == 0 &&
-        (columns == 1 || (is_line ? tells_axes_apart : columns <= widest)))
-      choices.push_back(columns);
-  }
-  // A sharding that was given for the columns must have some to work on.
-  if (request.given.column_sharding && choices.size() > 1) choices.erase(choices.begin());
-  if (request.given.column_sharding && request.given.sharding && choices.size() > 1)
-    choices.pop_back();
-  return choices;
-}
-
-absl::StatusOr<std::vector<MeshAssignment>> MeshAssignmentsFor(const Request& request,
-                                                               const VirtualMesh& mesh,
-                                                               int places) {
-  std::vector<MeshAssignment> assignments;
-  absl::Status refusal;
-  for (ByMesh<Candidate::Mesh>& meshes :
-       request.given.meshes.empty() ? ChosenMeshes(request, mesh) : GivenMeshes(request)) {
-    if (const int64_t widest = WidestBatchSplit(request, meshes); widest > request.batch) {
-      refusal.Update(InvalidArgument("cannot split the batch over a stage's ", widest,
-                                     " devices: it has ", Plural(request.batch, "row")));
-      continue;
+// The meshes of a division all get the same axes, as far as their sizes allow.
+std::vector<MeshAssignment> MeshAssignments::AllOf(const MeshAssignment& division) const {
+  if (!request_.given.meshes.empty()) return WithGivenShapes();
+  const auto size_of = [](const MeshRun& run) { return static_cast<int>(run.first.size()); };
+  const MeshRun& last = division.back();
+  const bool takes_all = last.first.begin + last.count * last.first.size() == mesh_.size();
+  std::vector<MeshAssignment> all;
+  for (const Grid& grid : GridsFor(size_of(std::ranges::max(division, {}, size_of)), takes_all)) {
+    for (MeshRun& run : all.emplace_back(division)) {
+      run.grid = Resized(grid, size_of(run));
+      if (!TellsAxesApart(request_.given)) run.grid = WithoutNarrowAxes(run.grid);
     }
-    std::vector<MeshAssignment::Scheduling> schedulings =
-        SchedulingsFor(request, static_cast<int>(meshes.size()), places);
-    if (!schedulings.empty()) assignments.push_back({std::move(meshes), std::move(schedulings)});
   }
-  if (!assignments.empty()) return assignments;
-  return refusal.ok()
-             ? InvalidArgument("the model has too few ops for the stages that these meshes need")
-             : refusal;
+  return all;
+}
+
+std::vector<MeshAssignment> MeshAssignments::Of(const MeshAssignment& division) const {
+  std::vector<MeshAssignment> all = AllOf(division);
+  std::erase_if(all,
+                [&](const MeshAssignment& one) { return WidestBatchSplit(one) > request_.batch; });
+  return all;
+}
+
+std::vector<Scheduling> MeshAssignments::SchedulingsOf(int meshes) const {
+  std::vector schedules = {Schedule::k1F1B};
+  if (meshes > 1)
+    schedules.insert(schedules.end(), {Schedule::kZeroBubbleH1, Schedule::kInterleaved,
+                                       Schedule::kZeroBubbleV, Schedule::kGPipe});
+  if (request_.joins()) {
+    schedules = {Schedule::kGPipe};
+    if (meshes > 1) schedules.push_back(Schedule::kInterleaved);
+  }
+  if (meshes == 1 && request_.stages > 1) schedules = {Schedule::kInterleaved};
+  if (request_.given.schedule) schedules = {*request_.given.schedule};
+  std::vector<Scheduling> schedulings;
+  for (Schedule schedule : schedules) {
+    std::vector<int> rounds = {SharesMeshes(schedule) ? 2 : 1};
+    if (schedule == Schedule::kInterleaved && meshes > 1 && !request_.stages)
+      rounds = {2, 3, 4, 6, 8};
+    for (const int each : rounds) {
+      const int stages = request_.stages.value_or(each * meshes);
+      const bool is_allowed =
+          SharesMeshes(schedule) == (stages > meshes) && stages <= places_ &&
+          int64_t{stages} * request_.given.microbatches.value_or(1) <= kMaxPasses;
+      if (is_allowed) schedulings.push_back({schedule, stages});
+    }
+  }
+  return schedulings;
 }
 
 }  // namespace pipeshard

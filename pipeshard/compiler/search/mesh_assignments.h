@@ -1,5 +1,5 @@
-// The coarse choices of the search: which devices form which logical meshes, and how many stages
-// they take under which schedules.
+// The coarse choices of the search: which devices form which logical meshes, with which axes, and
+// how many stages they take under which schedules.
 #pragma once
 
 #include <vector>
@@ -8,22 +8,59 @@
 
 namespace pipeshard {
 
-struct MeshAssignment {
-  struct Scheduling {
-    Schedule schedule = Schedule::k1F1B;
-    int stages = 1;
-  };
-
-  ByMesh<Candidate::Mesh> meshes;
-  std::vector<Scheduling> schedulings;
+// Consecutive meshes that are alike.
+struct MeshRun {
+  Interval first;  // Its positions in the whole mesh.
+  int count = 1;
+  Grid grid = {};
+  auto operator<=>(const MeshRun&) const = default;
 };
 
-// All that obey the request, those with more devices first; or why there is none. `places` is the
-// most stages that the chain can have.
-absl::StatusOr<std::vector<MeshAssignment>> MeshAssignmentsFor(const Request& request,
-                                                               const VirtualMesh& mesh, int places);
+using MeshAssignment = std::vector<MeshRun>;
 
-// The widths that are worth trying for a logical mesh of these devices.
-std::vector<int> ColumnChoices(const Request& request, const VirtualMesh& devices);
+int CountMeshes(const MeshAssignment& assignment);
+ByMesh<Candidate::Mesh> MeshesOf(const MeshAssignment& assignment);
+
+struct Scheduling {
+  Schedule schedule = Schedule::k1F1B;
+  int stages = 1;
+};
+
+// All that obey a request. A larger cluster has nearly all of a smaller one's among them.
+class MeshAssignments {
+ public:
+  // Or why there is none. `places` is the most stages that the chain can have, and `most_context`
+  // is the option finder's. The first two must outlive the result.
+  static absl::StatusOr<MeshAssignments> Create(const Request& request, const VirtualMesh& mesh,
+                                                int places, int64_t most_context);
+
+  // The ways to divide the devices, without grids.
+  const std::vector<MeshAssignment>& divisions() const { return divisions_; }
+  // One of those, with each choice of grids.
+  std::vector<MeshAssignment> Of(const MeshAssignment& division) const;
+  std::vector<Scheduling> SchedulingsOf(int meshes) const;
+
+  // Whether the grids are the search's to choose, and all their axes may be of any kind.
+  bool are_free() const { return !request_.names_axes() && request_.given.meshes.empty(); }
+
+ private:
+  MeshAssignments(const Request& request, const VirtualMesh& mesh, int places,
+                  int64_t most_context);
+
+  void AddWholeDivisions(Interval devices, std::set<MeshAssignment>& found) const;
+  void AddEvenDivisions(Interval devices, std::set<MeshAssignment>& found) const;
+  std::vector<Grid> GridsFor(int devices, bool takes_all) const;
+  void AddTypedGrids(int devices, bool takes_all, std::vector<Grid>& grids) const;
+  std::vector<Grid> NamedGrids(int devices) const;
+  std::vector<MeshAssignment> WithGivenShapes() const;
+  std::vector<MeshAssignment> AllOf(const MeshAssignment& division) const;
+
+  const Request& request_;
+  const VirtualMesh& mesh_;
+  int places_;
+  int64_t most_context_;
+  int per_host_;
+  std::vector<MeshAssignment> divisions_;
+};
 
 }  // namespace pipeshard

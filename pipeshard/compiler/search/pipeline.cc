@@ -5,14 +5,17 @@
 
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/units.h"
+#include "pipeshard/plan/query/axis_names.h"
 
 namespace pipeshard {
 
-Interval LayersOf(const Chain& chain, Interval links) {
+Interval BlocksOf(const Chain& chain, Interval links) {
+  const std::vector<Interval>& blocks = chain.blocks;
   const int64_t first =
-      std::ranges::upper_bound(chain.layers, links.begin) - chain.layers.begin() - 1;
+      std::ranges::upper_bound(blocks, links.begin, {}, &Interval::end) - blocks.begin();
   if (links.size() <= 0) return {first, first};
-  return {first, std::ranges::lower_bound(chain.layers, links.end) - chain.layers.begin()};
+  return {first,
+          std::ranges::lower_bound(blocks, links.end, {}, &Interval::begin) - blocks.begin()};
 }
 
 const char* NameOf(StateSharding state) {
@@ -24,28 +27,41 @@ int Pipeline::StageOf(int link) const {
   return static_cast<int>(std::ranges::upper_bound(stages, link, {}, end_of) - stages.begin());
 }
 
+int64_t Pipeline::RecomputedBlocks(const Chain& chain) const {
+  int64_t count = 0;
+  int64_t counted_end = 0;
+  for (const StageChoice& stage : stages) {
+    const Interval own = BlocksOf(chain, {stage.links.begin, stage.recomputed_end});
+    if (own.size() > 0) count += own.end - std::max(own.begin, std::exchange(counted_end, own.end));
+  }
+  return count;
+}
+
+int Pipeline::CountDevices() const {
+  int devices = 0;
+  for (const MeshChoice& mesh : meshes) devices += mesh.devices.size();
+  return devices;
+}
+
 std::string Pipeline::Describe(const Chain& chain) const {
   std::vector<std::pair<std::string, int>> runs;
   for (const MeshChoice& mesh : meshes) {
     const MeshSetting& setting = mesh.setting();
-    std::string text = absl::StrCat(setting.rows, "x", setting.columns);
-    if (setting.state != StateSharding::kNone) absl::StrAppend(&text, " ", NameOf(setting.state));
+    std::string text = AxesText(mesh.sharding->axis_names, setting.shape());
+    if (setting.state != StateSharding::kNone)
+      absl::StrAppend(&text, " with ", NameOf(setting.state));
     if (runs.empty() || runs.back().first != text) runs.emplace_back(std::move(text), 0);
     ++runs.back().second;
   }
-  int64_t layers = 0;
-  int64_t recomputed = 0;
-  for (const StageChoice& stage : stages) {
-    layers += LayersOf(chain, stage.links).size();
-    recomputed += LayersOf(chain, {stage.links.begin, stage.recomputed_end}).size();
-  }
+  const int64_t recomputed = RecomputedBlocks(chain);
   const std::string mesh_text = absl::StrJoin(runs, ", ", [](std::string* text, const auto& run) {
     absl::StrAppend(text, Plural(run.second, "mesh", "es"), " of ", run.first);
   });
-  return absl::StrCat(
-      Plural(shape.stages, "stage"), " on ", mesh_text, "; ",
-      Plural(shape.microbatches, "microbatch", "es"), "; ", NameOf(shape.schedule),
-      recomputed > 0 ? absl::StrCat("; ", recomputed, " of ", layers, " layers recomputed") : "");
+  return absl::StrCat(Plural(shape.stages, "stage"), " on ", mesh_text, "; ",
+                      Plural(shape.microbatches, "microbatch", "es"), "; ", NameOf(shape.schedule),
+                      recomputed > 0 ? absl::StrCat("; ", recomputed, " of ", chain.blocks.size(),
+                                                    " layers recomputed")
+                                     : "");
 }
 
 }  // namespace pipeshard

@@ -31,19 +31,50 @@ absl::StatusOr<std::vector<int>> CutsAfter(const std::vector<std::string>& names
 }
 
 absl::StatusOr<std::optional<StateSharding>> StateOf(const Parallelism& given) {
-  const auto asks_for = [&](Sharding sharding) {
-    return given.sharding == sharding || given.column_sharding == sharding;
-  };
-  if (int{asks_for(Sharding::kData)} + int{asks_for(Sharding::kZero1)} +
-          int{asks_for(Sharding::kZero3)} >
-      1) {
+  const std::set<Sharding> asked = ShardingsOf(given);
+  std::optional<StateSharding> state;
+  for (const auto& [sharding, own] : {std::pair(Sharding::kData, StateSharding::kNone),
+                                      std::pair(Sharding::kZero1, StateSharding::kZero1),
+                                      std::pair(Sharding::kZero3, StateSharding::kZero3)}) {
+    if (!asked.contains(sharding) || !std::exchange(state, own)) continue;
     return InvalidArgument(
-        "both axes of a mesh split the batch, so they must shard the state alike");
+        "several axes of a mesh split the batch, so they must shard the state alike");
   }
-  if (asks_for(Sharding::kZero1)) return StateSharding::kZero1;
-  if (asks_for(Sharding::kZero3)) return StateSharding::kZero3;
-  if (asks_for(Sharding::kData)) return StateSharding::kNone;
-  return std::nullopt;
+  return state;
+}
+
+absl::Status CheckAxes(const Request& request, const VirtualMesh& mesh) {
+  const Parallelism& given = request.given;
+  if (given.axes.empty()) return absl::OkStatus();
+  if (given.sharding || given.column_sharding || !given.values.empty())
+    return InvalidArgument(
+        "axes with sizes take the place of the other shardings; give one or the other");
+  if (std::ssize(given.axes) > kMaxMeshAxes)
+    return InvalidArgument("a mesh may have at most ", kMaxMeshAxes, " axes");
+  int64_t size = 1;
+  for (const MeshAxis& axis : given.axes) {
+    if (axis.size < 1) return InvalidArgument("an axis cannot have ", axis.size, " devices");
+    size *= axis.size;
+    if (size > mesh.size())
+      return InvalidArgument("the axes need more than the mesh's ", Plural(mesh.size(), "device"));
+  }
+  for (const auto& [rows, columns] : given.meshes) {
+    if (int64_t{rows} * columns == size) continue;
+    return InvalidArgument("the axes make meshes of ", Plural(size, "device"), ", and not of ",
+                           rows, "x", columns);
+  }
+  if (!given.meshes.empty() || mesh.size() % size == 0) return absl::OkStatus();
+  return InvalidArgument("the axes make meshes of ", Plural(size, "device"),
+                         ", which do not add up to the ", mesh.size(), " that there are");
+}
+
+// As given by their shapes or by their axes; 0 if by neither.
+int CountGivenMeshes(const Request& request, const VirtualMesh& mesh) {
+  const Parallelism& given = request.given;
+  if (given.axes.empty() || !given.meshes.empty()) return static_cast<int>(given.meshes.size());
+  int count = mesh.size();
+  for (const MeshAxis& axis : given.axes) count /= axis.size;
+  return count;
 }
 
 absl::Status CheckMeshes(const Request& request, const VirtualMesh& mesh) {
@@ -56,7 +87,7 @@ absl::Status CheckMeshes(const Request& request, const VirtualMesh& mesh) {
       return InvalidArgument("the logical meshes need more than the mesh's ",
                              Plural(mesh.size(), "device"));
   }
-  const auto count = static_cast<int>(request.given.meshes.size());
+  const int count = request.meshes;
   if (count == 0 || !request.stages) return absl::OkStatus();
   const std::optional<Schedule>& schedule = request.given.schedule;
   const bool shares = *request.stages > count;
@@ -71,13 +102,12 @@ absl::Status CheckMeshes(const Request& request, const VirtualMesh& mesh) {
 absl::Status CheckStages(const Request& request, const Chain& chain, const VirtualMesh& mesh) {
   const std::optional<Schedule>& schedule = request.given.schedule;
   const bool shares = schedule && SharesMeshes(*schedule);
-  const int least =
-      std::max<int>(static_cast<int>(request.given.meshes.size()), 1) * (shares ? 2 : 1);
+  const int least = std::max(request.meshes, 1) * (shares ? 2 : 1);
   const int stages = request.stages.value_or(least);
   if (stages < 1) return InvalidArgument("there must be at least 1 stage");
   if (shares && stages < 2) return InvalidArgument(NameOf(*schedule), " needs at least 2 stages");
-  const bool may_share = shares || (!schedule && mesh.size() > 1 &&
-                                    (stages % mesh.size() == 0 || !request.given.meshes.empty()));
+  const bool may_share =
+      shares || (!schedule && mesh.size() > 1 && (stages % mesh.size() == 0 || request.meshes > 0));
   if (stages > mesh.size() && !may_share) {
     return InvalidArgument(stages, " stages need as many devices, and the mesh has ", mesh.size(),
                            "; only interleaved and zb-v put several stages on a device");
@@ -93,6 +123,15 @@ absl::Status CheckStages(const Request& request, const Chain& chain, const Virtu
 }
 
 }  // namespace
+
+std::set<Sharding> ShardingsOf(const Parallelism& given) {
+  std::set<Sharding> all;
+  for (const std::optional<Sharding>& sharding : {given.sharding, given.column_sharding}) {
+    if (sharding) all.insert(*sharding);
+  }
+  for (const MeshAxis& axis : given.axes) all.insert(axis.sharding);
+  return all;
+}
 
 std::optional<Recompute> RecomputationFor(const Parallelism& given, bool joins) {
   constexpr int64_t kMicrobatchesThatFillAStage = 4;
@@ -120,6 +159,8 @@ absl::StatusOr<Request> Request::Check(const Parallelism& given, const Module& m
   }
   ASSIGN_OR_RETURN(const std::optional<StateSharding> state, StateOf(given));
   if (state) request.states = {*state};
+  RETURN_IF_ERROR(CheckAxes(request, mesh));
+  request.meshes = CountGivenMeshes(request, mesh);
   RETURN_IF_ERROR(CheckStages(request, chain, mesh));
   RETURN_IF_ERROR(CheckMeshes(request, mesh));
   return request;
@@ -130,12 +171,6 @@ absl::Status Request::CannotSplit(const std::string& how) const {
   return InvalidArgument(
       "cannot split the batch ", how, ": ",
       too_few ? "it has " + Plural(batch, "row") : std::string(splittable.message()));
-}
-
-bool Request::SplitsOnlyRows(int axis) const {
-  const std::optional<Sharding>& sharding =
-      axis == 1 && given.column_sharding ? given.column_sharding : given.sharding;
-  return sharding && sharding != Sharding::kTensor;
 }
 
 }  // namespace pipeshard

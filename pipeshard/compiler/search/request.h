@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "pipeshard/compiler/passes/chain.h"
@@ -16,6 +17,9 @@ inline constexpr int64_t kMaxPasses = int64_t{1} << 20;  // Stages times microba
 // than fill the pipeline gets that too.
 std::optional<Recompute> RecomputationFor(const Parallelism& given, bool joins);
 
+// All that are given for any axis.
+std::set<Sharding> ShardingsOf(const Parallelism& given);
+
 struct Request {
   // `splittable` says why the batch's rows cannot be parted, if they cannot.
   static absl::StatusOr<Request> Check(const Parallelism& given, const Module& module,
@@ -25,11 +29,11 @@ struct Request {
   absl::Status CannotSplit(const std::string& how) const;
   int64_t most_microbatches() const { return splittable.ok() ? batch : 1; }
   bool joins() const { return !join.empty(); }
-  bool uses_every_device() const {
-    return stages || given.sharding || given.column_sharding || !given.values.empty();
+  bool uses_every_device() const { return stages || names_axes(); }
+  // Whether it says what some axis splits.
+  bool names_axes() const {
+    return given.sharding || given.column_sharding || !given.values.empty() || !given.axes.empty();
   }
-  // Whether only the batch may be split along that axis of a mesh.
-  bool SplitsOnlyRows(int axis) const;
 
   Parallelism given;
   int64_t batch = 1;
@@ -37,6 +41,7 @@ struct Request {
   std::string join;  // As in ModuleTables.
   std::optional<int> stages = {};
   std::vector<int> cuts = {};  // The links before which the later stages begin, if they are given.
+  int meshes = 0;              // How many, if their shapes or their axes are given.
   // The plainest first.
   std::vector<StateSharding> states = {StateSharding::kNone, StateSharding::kZero1,
                                        StateSharding::kZero3};

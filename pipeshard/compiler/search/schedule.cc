@@ -156,7 +156,7 @@ class Player {
   Player(const PipelineShape& shape, const PassOrders& orders, const std::vector<StageTimes>& times)
       : shape_(shape), orders_(orders), times_(times), meshes_(shape.meshes) {
     for (int stage = 0; stage < shape.stages; ++stage) mesh_of_.push_back(shape.MeshOf(stage));
-    ends_.assign(size_t{2} * shape.stages * shape.microbatches, kNotYet);
+    arrivals_.assign(size_t{2} * shape.stages * shape.microbatches, kNotYet);
   }
 
   // Calls `visit(pass, start, end)`.
@@ -194,17 +194,16 @@ class Player {
 
   bool IsStage(int stage) const { return stage >= 0 && stage < shape_.stages; }
 
-  double& EndOf(const Pass& pass, int stage) {
+  // When the next stage has what that stage has made.
+  double& ArrivalOf(const Pass& pass, int stage) {
     const size_t row = 2 * stage + (pass.direction == kForward ? 0 : 1);
-    return ends_[row * shape_.microbatches + pass.microbatch];
+    return arrivals_[row * shape_.microbatches + pass.microbatch];
   }
 
   double ArrivalFor(const Pass& pass) {
     const int source = pass.stage + (pass.direction == kForward ? -1 : 1);
     if (pass.direction == kWeightGradient || !IsStage(source)) return 0;
-    const double end = EndOf(pass, source);
-    if (end == kNotYet || mesh_of_[source] == mesh_of_[pass.stage]) return end;
-    return end + times_[std::max(source, pass.stage)].transfer;
+    return ArrivalOf(pass, source);
   }
 
   double SecondsOf(const Pass& pass) const {
@@ -216,11 +215,17 @@ class Player {
 
   void Publish(const Pass& pass, double end, std::vector<MeshId>& open) {
     if (pass.direction == kWeightGradient) return;
-    EndOf(pass, pass.stage) = end;
     const int target = pass.stage + (pass.direction == kForward ? 1 : -1);
-    if (IsStage(target) && std::exchange(meshes_[mesh_of_[target]].is_waiting, false)) {
-      open.push_back(mesh_of_[target]);
+    if (!IsStage(target)) return;
+    double& arrival = ArrivalOf(pass, pass.stage) = end;
+    if (mesh_of_[target] != mesh_of_[pass.stage]) {
+      // A transfer waits for that of the microbatch before.
+      const Pass before = {pass.direction, pass.stage, std::max(pass.microbatch - 1, 0)};
+      arrival = std::max(end, ArrivalOf(before, pass.stage)) +
+                times_[std::max(target, pass.stage)].transfer;
     }
+    if (std::exchange(meshes_[mesh_of_[target]].is_waiting, false))
+      open.push_back(mesh_of_[target]);
   }
 
   const PipelineShape& shape_;
@@ -229,7 +234,7 @@ class Player {
   const bool splits_backward_ = SplitsBackward(shape_.schedule);
   ByMesh<Mesh> meshes_;
   std::vector<MeshId> mesh_of_;
-  std::vector<double> ends_;  // By stage, direction and microbatch.
+  std::vector<double> arrivals_;  // By stage, direction and microbatch.
 };
 
 }  // namespace

@@ -24,8 +24,10 @@ StageFit StageCosts::FitWith(const StageSlot& slot, int begin, int recomputed_en
   fit.price.Add(places[begin].before, -1);
   fit.price.backward += places[recomputed_end].before.forward - places[begin].before.forward;
 
-  const double checkpoints =
-      places[recomputed_end].layer_input_bytes - places[begin].layer_input_bytes;
+  const bool begins_inside = recomputed_end > begin && layer_places_[layer_of_[begin]] != begin;
+  const double checkpoints = places[recomputed_end].layer_input_bytes -
+                             places[begin].layer_input_bytes +
+                             (begins_inside ? places[begin].crossing_bytes : 0);
   const Holding& holding = slot.holding;
   const double kept_late =
       places[end].before.late_saved_bytes - places[recomputed_end].before.late_saved_bytes;
@@ -38,9 +40,10 @@ StageFit StageCosts::FitWith(const StageSlot& slot, int begin, int recomputed_en
   const int layers = layer_of_[end - 1] - layer_of_[begin] + 1;
   const double layer = std::max(saved(begin, end) / layers,
                                 saved(std::max(layer_places_[layer_of_[end - 1]], begin), end));
-  fit.working_bytes = layer * (recomputed_end > begin ? 1.5 : 0.6);
+  fit.working_bytes =
+      layer * (recomputed_end > begin ? 1.5 : 0.6) + slot.sharding->CopiedBytes({begin, end});
   const double in_flight = 3 * (places[begin].crossing_bytes + places[end].crossing_bytes);
-  fit.bytes = fit.price.state_bytes + held + fit.working_bytes + in_flight;
+  fit.bytes = slot.other_bytes + fit.price.state_bytes + held + fit.working_bytes + in_flight;
   return fit;
 }
 
@@ -63,9 +66,15 @@ StageFit StageCosts::Fit(const StageSlot& slot, int begin, int end) const {
   return fit;
 }
 
-double StageCosts::TransferSeconds(const StageSlot& slot, int place) {
+double StageCosts::TransferSeconds(const StageSlot& slot, int place, double copies) {
   const ShardedChain::Totals& cut = slot.sharding->places[place];
-  return slot.from_before.Seconds(cut.crossing_bytes, cut.crossing_volume);
+  const CutLink& link = slot.from_before;
+  // Each replica gets its own copy, or they get one together and gather it.
+  const double to_each =
+      link.Seconds(copies * cut.crossing_bytes,
+                   copies * cut.crossing_bytes * slot.sharding->setting.grid.devices());
+  return std::min(to_each, link.Seconds(copies * cut.crossing_bytes, copies * cut.crossing_volume) +
+                               cut.gather_seconds);
 }
 
 double CutLink::Seconds(double device_bytes, double all_bytes) const {

@@ -21,7 +21,8 @@ struct CutLink {
 struct StageSlot {
   const ShardedChain* sharding = nullptr;
   Holding holding;
-  double byte_limit = 0;  // 0 for none.
+  double byte_limit = 0;   // 0 for none.
+  double other_bytes = 0;  // For communicators, and for weights that other stages have too.
   CutLink from_before;
 };
 
@@ -39,8 +40,9 @@ class StageCosts {
   int end() const { return static_cast<int>(layer_of_.size()) - 1; }
   // It recomputes as few layers as it must to fit, unless that is fixed.
   StageFit Fit(const StageSlot& slot, int begin, int end) const;
-  // For one microbatch, one way, into the stage that begins at `place`.
-  static double TransferSeconds(const StageSlot& slot, int place);
+  // For one microbatch, one way, into the stage that begins at `place`, if each byte goes that
+  // often.
+  static double TransferSeconds(const StageSlot& slot, int place, double copies = 1);
 
  private:
   StageFit FitWith(const StageSlot& slot, int begin, int recomputed_end, int end) const;

@@ -21,10 +21,7 @@ class Cutter {
 
   // The cuts with the fastest slowest stage, blind to traffic.
   std::vector<int> Balance() {
-    std::vector<int> best;
-    for (const Interval& run : SplitEvenly(costs_.end(), count()))
-      best.push_back(static_cast<int>(run.begin));
-    best.push_back(costs_.end());
+    std::vector<int> best = EvenCuts(costs_, count());
     scale_ = 0;
     for (int stage = 0; stage < count(); ++stage)
       scale_ = std::max(scale_, Burden(stage, best[stage], best[stage + 1]));
@@ -128,6 +125,13 @@ class Cutter {
 };
 
 }  // namespace
+
+std::vector<int> EvenCuts(const StageCosts& costs, int stages) {
+  std::vector<int> cuts = {0};
+  for (const Interval& run : SplitEvenly(costs.end(), stages))
+    cuts.push_back(static_cast<int>(run.end));
+  return cuts;
+}
 
 std::vector<int> CutStages(const StageCosts& costs, const std::vector<StageSlot>& stages) {
   if (stages.size() == 1) return {0, costs.end()};

@@ -59,7 +59,11 @@ class SavedValues {
       const auto [next, link] = open.back();
       open.pop_back();
       const int memory = MemoryOf(next);
-      if (!IsForward(memory) || !seen_.insert(memory).second) continue;
+      if (!IsForward(memory)) continue;
+      if (!seen_.insert(memory).second) {
+        if (is_stored_[memory]) Mark(link, next, &LinkFacts::is_saved_again);
+        continue;
+      }
       const int maker = chain_.link_of[module_.value(memory).node];
       if (!is_stored_[memory]) {
         for (int operand : module_.producer(memory).operands) open.emplace_back(operand, maker);
@@ -82,11 +86,11 @@ class SavedValues {
     return value;
   }
 
-  bool Mark(int link, int value) {
+  bool Mark(int link, int value, std::vector<bool> LinkFacts::*marks = &LinkFacts::is_saved) {
     std::vector<int> tensors = module_.node(chain_.links[link]).operands;
     std::ranges::copy(module_.node(chain_.links[link]).results, std::back_inserter(tensors));
     const auto at = std::ranges::find(tensors, value);
-    if (at != tensors.end()) facts_[link].is_saved[at - tensors.begin()] = true;
+    if (at != tensors.end()) (facts_[link].*marks)[at - tensors.begin()] = true;
     return at != tensors.end();
   }
 
@@ -173,6 +177,7 @@ std::vector<LinkFacts> FactsOf(const Module& module, const Chain& chain) {
       }
     }
     facts[link].is_saved.resize(facts[link].has_gradient.size());
+    facts[link].is_saved_again = facts[link].is_saved;
   }
   const ByNode<bool> can_wait = WeightGradientNodes(module, chain);
   SavedValues saved(module, chain, facts);

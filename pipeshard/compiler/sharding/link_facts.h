@@ -28,7 +28,8 @@ struct LinkFacts {
   PassOps weight_gradient;
   // By operand, and then by result.
   std::vector<bool> has_gradient;
-  std::vector<bool> is_saved;  // For the backward pass. Each saved value counts at one link.
+  std::vector<bool> is_saved;        // For the backward pass. Each saved value counts at one link,
+  std::vector<bool> is_saved_again;  // and at these too if they have it in another layout.
 };
 
 std::vector<LinkFacts> FactsOf(const Module& module, const Chain& chain);

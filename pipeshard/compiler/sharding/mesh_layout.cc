@@ -29,56 +29,89 @@ std::vector<DimFactor> FreeFactors(const Shape& shape, const Layout& layout) {
   return free;
 }
 
-// The next change of `from` on the way to `to`, along axes that agree at both ends.
-ReshardStep StepAlong(proto::MeshAxes axes, MeshLayout from, const MeshLayout& to) {
-  const int first = axes == proto::COLUMN_AXIS ? 1 : 0;
-  const auto* partial = std::get_if<Partial>(&from[first]);
-  const DimFactor* target = FactorOf(to[first]);
-  Resharding change = {.axes = axes};
-  AxisLayout after = Replicated{};
-  if (const DimFactor* source = FactorOf(from[first])) {
-    change = {Kind::kAllGather, axes, *source};
-  } else if (target != nullptr && (partial == nullptr || partial->kind == Partial::Kind::kSum)) {
-    change = {partial == nullptr ? Kind::kTakeTile : Kind::kReduceScatter, axes, *target};
-    after = to[first];
-  } else {
-    change.takes_max = partial->kind != Partial::Kind::kSum;
-  }
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
-    if ((axes & OnlyAxis(axis)) != 0) from[axis] = after;
-  }
-  return {change, from};
-}
+// Where several axes split one factor, each divides the tiles of those before it. So they must get
+// their splits from the outside in, and lose them from the inside out.
+class PathFinder {
+ public:
+  PathFinder(const MeshLayout& from, const MeshLayout& to) : from_(from), to_(to) {}
 
-// Where both axes split one factor, the columns divide the rows' tiles. So the row axis must get
-// its split first, and lose it last.
-bool CanSplitNow(int axis, const MeshLayout& from, const MeshLayout& to) {
-  const DimFactor* wanted = FactorOf(to[axis]);
-  const DimFactor* other = FactorOf(from[1 - axis]);
-  if (axis == 1 && to[0] == to[1]) return from[0] == to[0];
-  return other == nullptr || AreDisjoint(*wanted, *other);
-}
-
-proto::MeshAxes NextAxes(const MeshLayout& from, const MeshLayout& to) {
-  if (from[0] == from[1] && to[0] == to[1]) return proto::BOTH_AXES;
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
-    if (FactorOf(from[axis]) == nullptr && FactorOf(to[axis]) != nullptr &&
-        CanSplitNow(axis, from, to)) {
-      return OnlyAxis(axis);
+  ReshardStep Next() const {
+    for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
+      if (FactorOf(from_[axis]) == nullptr && CanSplit(axis, from_)) return Shrink(axis);
     }
+    for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
+      if (IsPartial(from_[axis]) && to_[axis] == AxisLayout())
+        return Complete(AxesWith(from_, from_[axis]) & AxesWith(to_, AxisLayout()));
+    }
+    const MeshAxes astray = AxesAstray();
+    for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
+      if (HasAxis(astray, axis) && CanExchange(axis)) {
+        return {{.kind = Kind::kAllToAll,
+                 .axes = OnlyAxis(axis),
+                 .factor = *FactorOf(to_[axis]),
+                 .gathered = *FactorOf(from_[axis])},
+                With(from_, OnlyAxis(axis), to_[axis])};
+      }
+    }
+    const AxisLayout& innermost = from_[InnermostAxis(astray)];
+    const MeshAxes axes = astray & AxesWith(from_, innermost);
+    return {{Kind::kAllGather, axes, *FactorOf(innermost)}, With(from_, axes, Replicated{})};
   }
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
-    if (IsPartial(from[axis]) && to[axis] == AxisLayout()) return OnlyAxis(axis);
+
+ private:
+  static MeshAxes UpTo(int axis) { return 2 * OnlyAxis(axis) - 1; }
+
+  // Whether the axis can take its final split next, in a layout in which it has none.
+  bool CanSplit(int axis, const MeshLayout& now) const {
+    const AxisLayout& wanted = to_[axis];
+    return FactorOf(wanted) != nullptr && AreCoherent({wanted}, now) &&
+           (AxesWith(now, wanted) | OnlyAxis(axis)) == (AxesWith(to_, wanted) & UpTo(axis));
   }
-  const bool is_in_the_way = from[0] != to[0] && (from[0] == from[1] || to[0] == to[1]);
-  return FactorOf(from[1]) != nullptr && (from[1] != to[1] || is_in_the_way) ? proto::COLUMN_AXIS
-                                                                             : proto::ROW_AXIS;
-}
+
+  bool CanExchange(int axis) const {
+    return axis == InnermostAxis(AxesWith(from_, from_[axis])) && from_[axis] != to_[axis] &&
+           AreCoherent({from_[axis]}, {to_[axis]}) &&
+           CanSplit(axis, With(from_, OnlyAxis(axis), Replicated{}));
+  }
+
+  // The axes whose splits cannot stay.
+  MeshAxes AxesAstray() const {
+    MeshAxes axes = 0;
+    for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
+      if (FactorOf(from_[axis]) == nullptr) continue;
+      const MeshAxes changed = AxesWith(from_, from_[axis]) ^ AxesWith(to_, from_[axis]);
+      if ((changed & UpTo(axis)) != 0) axes |= OnlyAxis(axis);
+    }
+    return axes;
+  }
+
+  ReshardStep Complete(MeshAxes axes) const {
+    const bool is_sum = from_[OutermostAxis(axes)] == AxisLayout(Partial{});
+    return {{.axes = axes, .takes_max = !is_sum}, With(from_, axes, Replicated{})};
+  }
+
+  // Together with the next axes that make the same change.
+  ReshardStep Shrink(int first) const {
+    MeshAxes axes = 0;
+    for (int axis = first; axis < kMaxMeshAxes; ++axis) {
+      if (to_[axis] != to_[first]) continue;
+      if (from_[axis] != from_[first]) break;
+      axes |= OnlyAxis(axis);
+    }
+    const bool is_partial = IsPartial(from_[first]);
+    if (is_partial && from_[first] != AxisLayout(Partial{})) return Complete(axes);
+    return {{is_partial ? Kind::kReduceScatter : Kind::kTakeTile, axes, *FactorOf(to_[first])},
+            With(from_, axes, to_[first])};
+  }
+
+  const MeshLayout& from_;
+  const MeshLayout& to_;
+};
 
 MeshLayout LayoutOf(const FactorRule& rule, const FactorRule::Dims& dims, const Strategy& strategy,
                     bool is_result) {
   MeshLayout layout;
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
     const auto& [part, passes_sums] = strategy[axis];
     if (passes_sums) layout[axis] = Partial{};
     if (!part) continue;
@@ -93,25 +126,32 @@ MeshLayout LayoutOf(const FactorRule& rule, const FactorRule::Dims& dims, const 
 
 }  // namespace
 
-int GroupSize(const MeshShape& shape, int axes) {
-  return ((axes & proto::ROW_AXIS) != 0 ? shape.rows : 1) *
-         ((axes & proto::COLUMN_AXIS) != 0 ? shape.columns : 1);
+MeshLayout With(MeshLayout layout, MeshAxes axes, const AxisLayout& along_them) {
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
+    if (HasAxis(axes, axis)) layout[axis] = along_them;
+  }
+  return layout;
 }
 
-const DimFactor* FactorOf(const AxisLayout& layout) {
-  const auto* split = std::get_if<Split>(&layout);
-  return split == nullptr ? nullptr : &split->factor;
+MeshLayout MeshLayoutOf(const Layout& layout) {
+  MeshLayout mesh;
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) mesh[axis] = layout.axis(1 + axis);
+  return mesh;
 }
 
-MeshLayout MeshLayoutOf(const Layout& layout) { return {layout.axis(1), layout.axis(2)}; }
+Layout WithMesh(const Layout& layout, const MeshLayout& mesh) {
+  const MeshAxes used = kAllAxes ^ AxesWith(mesh, Replicated{});
+  std::vector<AxisLayout> axes(used == 0 ? 1 : 2 + InnermostAxis(used));
+  axes[0] = layout.axis(0);
+  std::copy_n(mesh.begin(), axes.size() - 1, axes.begin() + 1);
+  return Layout(std::move(axes));
+}
 
 MeshLayout MeshLayoutOf(const proto::Location& location) {
   MeshLayout layout;
   for (const proto::Location::Factor& factor : location.factors()) {
-    for (int axis = 0; axis < kMeshAxes; ++axis) {
-      if ((factor.tiles().axes() & OnlyAxis(axis)) == 0) continue;
-      layout[axis] = Split{{factor.dim(), factor.tiles().size(), factor.inner()}};
-    }
+    layout = With(layout, factor.tiles().axes(),
+                  Split{{factor.dim(), factor.tiles().size(), factor.inner()}});
   }
   return layout;
 }
@@ -121,12 +161,13 @@ const proto::Location* LocationOn(const proto::State& state, MeshId mesh) {
   return found == state.locations().end() ? nullptr : &*found;
 }
 
-bool AreCoherent(absl::Span<const AxisLayout> layouts) {
-  for (size_t i = 0; i < layouts.size(); ++i) {
-    for (size_t k = 0; k < i; ++k) {
-      const DimFactor* a = FactorOf(layouts[i]);
-      const DimFactor* b = FactorOf(layouts[k]);
-      if (a != nullptr && b != nullptr && *a != *b && !AreDisjoint(*a, *b)) return false;
+bool AreCoherent(absl::Span<const AxisLayout> a, absl::Span<const AxisLayout> b) {
+  for (const AxisLayout& of_a : a) {
+    const DimFactor* one = FactorOf(of_a);
+    if (one == nullptr) continue;
+    for (const AxisLayout& of_b : b) {
+      const DimFactor* other = FactorOf(of_b);
+      if (other != nullptr && *one != *other && !AreDisjoint(*one, *other)) return false;
     }
   }
   return true;
@@ -140,7 +181,7 @@ MeshLayout Completed(MeshLayout layout) {
 MeshLayout ForShape(const MeshLayout& layout, const Shape& from, const Shape& to) {
   MeshLayout result = layout;
   const Shape strides = DenseStrides(to);
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
     const DimFactor* factor = FactorOf(layout[axis]);
     if (factor == nullptr) continue;
     result[axis] = Replicated{};
@@ -154,41 +195,36 @@ MeshLayout ForShape(const MeshLayout& layout, const Shape& from, const Shape& to
   return result;
 }
 
-MeshLayout Spread(const ValueInfo& value, MeshLayout layout, const MeshShape& mesh) {
+MeshLayout Spread(const ValueInfo& value, MeshLayout layout, const AxisSizes& mesh) {
   const Shape& shape = value.type.shape;
   if (NumElements(shape) == 0 ||
       std::ranges::count_if(shape, [](int64_t n) { return n > 1; }) < 2) {
     return layout;
   }
-  int axes = 0;
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
-    if (layout[axis] == AxisLayout() && GroupSize(mesh, OnlyAxis(axis)) > 1) axes |= OnlyAxis(axis);
-  }
+  const MeshAxes axes = AxesWith(layout, Replicated{}) & WideAxes(mesh);
+  if (axes == 0) return layout;
   std::vector<DimFactor> free = FreeFactors(shape, WithMesh(value.layout, layout));
-  const AxisLayout time = value.layout.axis(0);
-  // The columns can also divide the rows' tiles, and either axis a microbatch's rows.
-  if (free.empty() && axes == proto::COLUMN_AXIS && FactorOf(layout[0]) != nullptr)
-    free = {*FactorOf(layout[0])};
-  if (free.empty() && FactorOf(time) != nullptr && layout[1] != time) free = {*FactorOf(time)};
-  if (axes == 0 || free.empty()) return layout;
+  // The axes can also divide the tiles of those before them, and a microbatch's rows.
+  for (const AxisLayout& outer : {layout[0], value.layout.axis(0)}) {
+    const bool is_outer = AxesWith(layout, outer) < OnlyAxis(OutermostAxis(axes));
+    if (free.empty() && FactorOf(outer) != nullptr && is_outer) free = {*FactorOf(outer)};
+  }
+  if (free.empty()) return layout;
   // The outermost factor keeps tiles contiguous, so it wins unless it splits far less evenly.
   const int64_t parts = GroupSize(mesh, axes);
   auto chosen = std::ranges::find_if(free, [&](const DimFactor& factor) {
     return factor.size % parts == 0 || factor.size >= 8 * parts;
   });
   if (chosen == free.end()) chosen = std::ranges::max_element(free, {}, &DimFactor::size);
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
-    if ((axes & OnlyAxis(axis)) != 0) layout[axis] = Split{*chosen};
-  }
-  return layout;
+  return With(layout, axes, Split{*chosen});
 }
 
 std::optional<std::vector<ReshardStep>> ReshardPath(MeshLayout from, const MeshLayout& to) {
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
     if (IsPartial(to[axis]) && to[axis] != from[axis]) return std::nullopt;
   }
   std::vector<ReshardStep> steps;
-  while (from != to) from = steps.emplace_back(StepAlong(NextAxes(from, to), from, to)).after;
+  while (from != to) from = steps.emplace_back(PathFinder(from, to).Next()).after;
   return steps;
 }
 
@@ -203,7 +239,7 @@ MeshLayout ResultLayout(const FactorRule& rule, const Strategy& strategy, int re
 bool Suits(const Module& module, const Node& node, const FactorRule& rule,
            const Strategy& strategy) {
   const auto is_coherent = [&](int value, const MeshLayout& layout) {
-    return AreCoherent({module.value(value).layout.axis(0), layout[0], layout[1]});
+    return AreCoherent({module.value(value).layout.axis(0)}, layout) && AreCoherent(layout, layout);
   };
   for (int i = 0; i < std::ssize(node.operands); ++i) {
     if (!is_coherent(node.operands[i], OperandLayout(rule, strategy, i))) return false;

@@ -1,49 +1,49 @@
-// A value's layout over the two axes of a logical mesh, and how to get from one to another. Along
-// an axis of size 1, everything is replicated.
+// A value's layout over the axes of a logical mesh, and how to get from one to another. Along an
+// axis of size 1, or one that the mesh lacks, everything is replicated.
 #pragma once
 
 #include <array>
 #include <optional>
 #include <vector>
 
-#include "pipeshard/compiler/compile.h"
 #include "pipeshard/compiler/ops/internal.h"
 
 namespace pipeshard {
 
-inline constexpr int kMeshAxes = 2;
-
-using MeshLayout = std::array<AxisLayout, kMeshAxes>;
-
-inline proto::MeshAxes OnlyAxis(int axis) {
-  return axis == 0 ? proto::ROW_AXIS : proto::COLUMN_AXIS;
-}
-// The devices in a group along these axes.
-int GroupSize(const MeshShape& shape, int axes);
+using MeshLayout = std::array<AxisLayout, kMaxMeshAxes>;
 
 // Null if the layout is not a split.
-const DimFactor* FactorOf(const AxisLayout& layout);
+inline const DimFactor* FactorOf(const AxisLayout& layout) {
+  const auto* split = std::get_if<Split>(&layout);
+  return split == nullptr ? nullptr : &split->factor;
+}
 inline bool IsPartial(const AxisLayout& layout) { return std::holds_alternative<Partial>(layout); }
 
-inline int AxesWhere(const MeshLayout& layout, bool (*holds)(const AxisLayout&)) {
-  return (holds(layout[0]) ? proto::ROW_AXIS : 0) | (holds(layout[1]) ? proto::COLUMN_AXIS : 0);
+template <typename Holds>
+MeshAxes AxesWhere(const MeshLayout& layout, const Holds& holds) {
+  MeshAxes axes = 0;
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) axes |= holds(layout[axis]) ? OnlyAxis(axis) : 0;
+  return axes;
 }
-inline int SplitAxes(const MeshLayout& layout) {
+inline MeshAxes SplitAxes(const MeshLayout& layout) {
   return AxesWhere(layout, [](const AxisLayout& axis) { return FactorOf(axis) != nullptr; });
 }
+inline MeshAxes AxesWith(const MeshLayout& layout, const AxisLayout& wanted) {
+  return AxesWhere(layout, [&](const AxisLayout& axis) { return axis == wanted; });
+}
+MeshLayout With(MeshLayout layout, MeshAxes axes, const AxisLayout& along_them);
 
 // The mesh's axes follow time in a value's layout.
 MeshLayout MeshLayoutOf(const Layout& layout);
-inline Layout WithMesh(const Layout& layout, const MeshLayout& mesh) {
-  return Layout({layout.axis(0), mesh[0], mesh[1]});
-}
+Layout WithMesh(const Layout& layout, const MeshLayout& mesh);
 
 MeshLayout MeshLayoutOf(const proto::Location& location);
 // Null unless an earlier plan has put the state on that mesh.
 const proto::Location* LocationOn(const proto::State& state, MeshId mesh);
 
-// Whether any two splits are of the same factor, or of factors that do not overlap.
-bool AreCoherent(absl::Span<const AxisLayout> layouts);
+// Whether any split of one and any of the other are of the same factor, or of factors that do not
+// overlap.
+bool AreCoherent(absl::Span<const AxisLayout> a, absl::Span<const AxisLayout> b);
 
 // With every partial axis replicated.
 MeshLayout Completed(MeshLayout layout);
@@ -51,7 +51,7 @@ MeshLayout Completed(MeshLayout layout);
 // for which they do not becomes replicated.
 MeshLayout ForShape(const MeshLayout& layout, const Shape& from, const Shape& to);
 // Splits a matrix, or anything larger, along the axes that replicate it.
-MeshLayout Spread(const ValueInfo& value, MeshLayout layout, const MeshShape& mesh);
+MeshLayout Spread(const ValueInfo& value, MeshLayout layout, const AxisSizes& mesh);
 
 struct ReshardStep {
   Resharding change;
@@ -70,7 +70,7 @@ struct AxisStrategy {
   auto operator<=>(const AxisStrategy&) const = default;
 };
 
-using Strategy = std::array<AxisStrategy, kMeshAxes>;
+using Strategy = std::array<AxisStrategy, kMaxMeshAxes>;
 
 MeshLayout OperandLayout(const FactorRule& rule, const Strategy& strategy, int operand);
 MeshLayout ResultLayout(const FactorRule& rule, const Strategy& strategy, int result);

@@ -15,6 +15,8 @@ using Part = FactorRule::Part;
 
 // Bounds the tables of the search. The largest parts stay.
 constexpr size_t kMostParts = 6;
+// So does this. Beyond it, a further axis splits what the last one of its kind does.
+constexpr size_t kMostOptions = 128;
 
 bool Contains(const Part& whole, const Part& part) {
   return whole.factor == part.factor && whole != part && part.inner % whole.inner == 0 &&
@@ -73,8 +75,8 @@ MeshLayout UndisguisedLayout(const Module& module, int value, MeshLayout layout)
 
 MeshLayout Option::OperandGradient(int operand) const {
   MeshLayout layout = operands[operand];
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
-    if (FactorOf(layout[axis]) == nullptr && (strategy[axis].part || defers_sum[axis])) {
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
+    if (FactorOf(layout[axis]) == nullptr && (strategy[axis].part || HasAxis(defers_sum, axis))) {
       layout[axis] = Partial{};
     }
   }
@@ -82,26 +84,21 @@ MeshLayout Option::OperandGradient(int operand) const {
 }
 
 MeshLayout Option::ResultGradient() const {
-  MeshLayout layout = Completed(results[0]);
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
-    if (defers_sum[axis]) layout[axis] = Partial{};
-  }
-  return layout;
+  return With(Completed(results[0]), defers_sum, Partial{});
 }
 
-OptionFinder::OptionFinder(const Module& module, const Chain& chain, const Parallelism& given)
-    : module_(module),
-      chain_(chain),
-      sharding_{given.sharding, given.column_sharding ? given.column_sharding : given.sharding},
-      from_weights_(DependsOnWeights(module)) {
+OptionFinder::OptionFinder(const Module& module, const Chain& chain)
+    : module_(module), chain_(chain), from_weights_(DependsOnWeights(module)) {
   for (const NodeId id : chain.links)
     rules_.push_back(module.node(id).op->Factors(module.TypesOf(module.node(id))));
   FindParts();
+  FindSequenceParts();
+  FindHeadParts();
 }
 
 absl::StatusOr<OptionFinder> OptionFinder::Create(const Module& module, const Chain& chain,
                                                   const Parallelism& given) {
-  OptionFinder finder(module, chain, given);
+  OptionFinder finder(module, chain);
   std::map<std::string, int> values;
   for (const StateEntry& state : module.tables().state)
     values[state.description.name()] = state.value;
@@ -135,21 +132,17 @@ void OptionFinder::FindParts() {
   for (int link = 0; link < chain_.size(); ++link) {
     for (int factor = 0; factor < std::ssize(rules_[link].factors); ++factor) {
       const FactorRule::Factor& facts = rules_[link].factors[factor];
-      if (facts.splittable && facts.size > 1) parts[link].insert({factor, facts.size});
+      if (facts.splittable && facts.size > 1 && factor != QueryFactor(link))
+        parts[link].insert({factor, facts.size});
     }
     if (const std::optional<Part> batch = BatchPart(link)) parts[link].insert(*batch);
   }
-  std::vector<std::set<DimFactor>> factors(module_.value_count());
-  for (bool changed = true; std::exchange(changed, false);) {
-    for (int step = 0; step < 2 * chain_.size(); ++step) {
-      const int link = std::min(step, 2 * chain_.size() - 1 - step);
-      changed |= Exchange(NodeOf(link), rules_[link], parts[link], factors);
-    }
-  }
+  Propagate(parts);
   for (int link = 0; link < chain_.size(); ++link) {
     const std::optional<Part> batch = BatchPart(link);
     std::vector<Part>& finest = parts_.emplace_back();
     std::ranges::copy_if(parts[link], std::back_inserter(finest), [&](const Part& part) {
+      if (part.factor == QueryFactor(link)) return false;
       return part == batch ||
              (std::ranges::none_of(parts[link],
                                    [&](const Part& other) { return Contains(part, other); }) &&
@@ -159,6 +152,57 @@ void OptionFinder::FindParts() {
         finest, {}, [&](const Part& part) { return std::pair(part != batch, -part.size); });
     finest.resize(std::min(finest.size(), kMostParts));
   }
+}
+
+// The sequence is what attention's queries count, and is followed from there.
+void OptionFinder::FindSequenceParts() {
+  std::vector<std::set<Part>> parts(chain_.size());
+  for (int link = 0; link < chain_.size(); ++link) {
+    const std::optional<int> factor = QueryFactor(link);
+    if (!factor) continue;
+    const int64_t size = rules_[link].factors[*factor].size;
+    parts[link].insert({*factor, size});
+    most_context_ = std::max(most_context_, size);
+  }
+  Propagate(parts);
+  for (int link = 0; link < chain_.size(); ++link) {
+    std::vector<Part>& own = sequence_parts_.emplace_back();
+    std::ranges::copy_if(parts[link], std::back_inserter(own), [&](const Part& part) {
+      return own.size() < kMostParts && part != BatchPart(link) &&
+             Suits(module_, NodeOf(link), rules_[link], {AxisStrategy{part}});
+    });
+  }
+}
+
+void OptionFinder::FindHeadParts() {
+  head_parts_.resize(chain_.size());
+  for (int link = 0; link < chain_.size(); ++link) {
+    if (NodeOf(link).As<Attending>() == nullptr) continue;
+    for (const int factor : rules_[link].operands[0][1])
+      head_parts_[link].insert({factor, rules_[link].factors[factor].size});
+  }
+  Propagate(head_parts_);
+}
+
+void OptionFinder::Propagate(std::vector<std::set<Part>>& parts) const {
+  std::vector<std::set<DimFactor>> factors(module_.value_count());
+  for (bool changed = true; std::exchange(changed, false);) {
+    for (int step = 0; step < 2 * chain_.size(); ++step) {
+      const int link = std::min(step, 2 * chain_.size() - 1 - step);
+      changed |= Exchange(NodeOf(link), rules_[link], parts[link], factors);
+    }
+  }
+}
+
+std::optional<int> OptionFinder::QueryFactor(int link) const {
+  return NodeOf(link).As<Attending>() == nullptr ? std::nullopt : QueryFactorOf(rules_[link]);
+}
+
+bool OptionFinder::TouchesSequence(int link, const Part& part) const {
+  return std::ranges::any_of(sequence_parts_[link], [&](const Part& period) {
+    return part == period || Contains(part, period) ||
+           (part.factor == period.factor && part.inner == period.size * period.inner);
+  });
 }
 
 std::optional<Part> OptionFinder::BatchPart(int link) const {
@@ -173,23 +217,67 @@ std::optional<Part> OptionFinder::BatchPart(int link) const {
   return rows == nullptr ? std::nullopt : rules_[link].PartAt(rules_[link].results[0], *rows);
 }
 
+std::pair<int, MeshLayout> OptionFinder::Behind(int link, int operand, const Option& option) const {
+  const int value = NodeOf(link).operands[operand];
+  return {Undisguised(module_, value), UndisguisedLayout(module_, value, option.operands[operand])};
+}
+
 bool OptionFinder::IsWeightLike(int value) const {
   return from_weights_[value] && !IsPerMicrobatch(module_, value);
 }
 
-// Each with whether it defers the sum of its gradient.
-std::vector<std::pair<AxisStrategy, bool>> OptionFinder::AxisOptions(int link, int axis,
-                                                                     int axes) const {
-  if ((axes & OnlyAxis(axis)) == 0) return {{}};
+std::vector<Part> OptionFinder::PartsAlong(int link, AxisKind kind, bool beside_context) const {
   const std::optional<Part> batch = BatchPart(link);
-  if (sharding_[axis] && sharding_[axis] != Sharding::kTensor) return {{{batch}, false}};
-  std::vector<std::pair<AxisStrategy, bool>> options;
-  for (const Part& part : parts_[link]) {
-    if (!sharding_[axis] || part != batch) options.emplace_back(AxisStrategy{part}, false);
+  if (kind == AxisKind::kData) return batch ? std::vector{*batch} : std::vector<Part>();
+  const std::vector<Part>& sequence = sequence_parts_[link];
+  const bool follows_sequence = kind == AxisKind::kContext && !sequence.empty();
+  std::vector<Part> parts = follows_sequence ? sequence : std::vector<Part>();
+  if (follows_sequence && !QueryFactor(link)) return parts;
+  for (Part part : parts_[link]) {
+    if (part == batch && (kind == AxisKind::kTensor || follows_sequence)) continue;
+    // A context axis divides each period of the sequence, which leaves the periods to this one.
+    for (const Part& period : beside_context ? sequence : std::vector<Part>()) {
+      const int64_t inner = period.size * period.inner;
+      if (!Contains(part, period)) continue;
+      part = part.size * part.inner == inner
+                 ? period
+                 : Part{part.factor, part.size * part.inner / inner, inner};
+    }
+    parts.push_back(part);
   }
-  options.emplace_back();
-  if (NodeOf(link).op->IsView() || IsQuantizing(NodeOf(link))) {
-    options.emplace_back(AxisStrategy{}, true);
+  return parts;
+}
+
+// Only their strategies, and where they defer sums.
+std::vector<Option> OptionFinder::Combinations(int link, const std::vector<AxisKind>& kinds,
+                                               MeshAxes wide) const {
+  const bool has_context = std::ranges::count(kinds, AxisKind::kContext) > 0;
+  const bool is_linear = NodeOf(link).op->IsView() || IsQuantizing(NodeOf(link));
+  std::vector<Option> options(1);
+  std::map<AxisKind, int> last_of_kind;
+  for (int axis = 0; axis < std::ssize(kinds); ++axis) {
+    if (!HasAxis(wide, axis)) continue;
+    const AxisKind kind = kinds[axis];
+    const std::vector<Part> parts = PartsAlong(link, kind, has_context);
+    const bool is_bound =
+        kind == AxisKind::kData || (kind == AxisKind::kContext && !sequence_parts_[link].empty());
+    const bool follows =
+        last_of_kind.contains(kind) && options.size() * (parts.size() + 2) > kMostOptions;
+    for (const Option& outer : std::exchange(options, {})) {
+      const auto add = [&](const std::optional<Part>& part, bool defers) {
+        Option& option = options.emplace_back(outer);
+        option.strategy[axis].part = part;
+        option.defers_sum |= defers ? OnlyAxis(axis) : 0;
+      };
+      if (follows) {
+        add(outer.strategy[last_of_kind[kind]].part, HasAxis(outer.defers_sum, last_of_kind[kind]));
+        continue;
+      }
+      for (const Part& part : parts) add(part, false);
+      if (!is_bound || parts.empty()) add(std::nullopt, false);
+      if (!is_bound && is_linear) add(std::nullopt, true);
+    }
+    last_of_kind[kind] = axis;
   }
   return options;
 }
@@ -242,29 +330,27 @@ bool OptionFinder::MovesWeights(int link, const Option& option) const {
   return false;
 }
 
-std::vector<Option> OptionFinder::OptionsOf(int link, int axes) const {
+std::vector<Option> OptionFinder::OptionsOf(int link, const std::vector<AxisKind>& kinds,
+                                            MeshAxes wide) const {
   const Node& node = NodeOf(link);
   const FactorRule& rule = rules_[link];
   std::vector<Option> options;
-  for (const auto& [rows, rows_defer] : AxisOptions(link, 0, axes)) {
-    for (const auto& [columns, columns_defer] : AxisOptions(link, 1, axes)) {
-      Option option = {{rows, columns}, {rows_defer, columns_defer}};
-      bool allowed = Suits(module_, node, rule, option.strategy);
-      for (int i = 0; i < std::ssize(node.operands); ++i) {
-        option.operands.push_back(OperandLayout(rule, option.strategy, i));
-        if (IsWeightLike(node.operands[i])) allowed &= Obeys(node.operands[i], option.operands[i]);
-      }
-      for (int i = 0; i < std::ssize(node.results); ++i) {
-        allowed &= Obeys(node.results[i],
-                         option.results.emplace_back(ResultLayout(rule, option.strategy, i)));
-      }
-      for (int axis = 0; axis < kMeshAxes; ++axis) {
-        option.disobeys |= (axes & OnlyAxis(axis)) != 0 && sharding_[axis] == Sharding::kTensor &&
-                           LeavesWeightsWhole(link, option, axis);
-      }
-      option.disobeys |= MovesWeights(link, option);
-      if (allowed) options.push_back(std::move(option));
+  for (Option& option : Combinations(link, kinds, wide)) {
+    bool allowed = Suits(module_, node, rule, option.strategy);
+    for (int i = 0; i < std::ssize(node.operands); ++i) {
+      option.operands.push_back(OperandLayout(rule, option.strategy, i));
+      if (IsWeightLike(node.operands[i])) allowed &= Obeys(node.operands[i], option.operands[i]);
     }
+    for (int i = 0; i < std::ssize(node.results); ++i) {
+      allowed &= Obeys(node.results[i],
+                       option.results.emplace_back(ResultLayout(rule, option.strategy, i)));
+    }
+    for (int axis = 0; axis < std::ssize(kinds); ++axis) {
+      option.disobeys |= HasAxis(wide, axis) && kinds[axis] == AxisKind::kTensor &&
+                         LeavesWeightsWhole(link, option, axis);
+    }
+    option.disobeys |= MovesWeights(link, option);
+    if (allowed) options.push_back(std::move(option));
   }
   return options;
 }
@@ -274,6 +360,8 @@ std::string OptionFinder::KeyOf(int link) const {
   std::string key;
   for (const Part& part : parts_[link])
     absl::StrAppend(&key, part.factor, ":", part.size, "x", part.inner, ",");
+  for (const Part& part : sequence_parts_[link])
+    absl::StrAppend(&key, part.factor, ":", part.size, "x", part.inner, ";");
   for (int value : node.operands) {
     const proto::Location* home = HomeOf(link, value);
     if (home == nullptr) continue;

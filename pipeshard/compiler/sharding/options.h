@@ -3,9 +3,12 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
+#include "pipeshard/compiler/compile.h"
 #include "pipeshard/compiler/passes/chain.h"
+#include "pipeshard/compiler/sharding/grid.h"
 #include "pipeshard/compiler/sharding/mesh_layout.h"
 
 namespace pipeshard {
@@ -17,9 +20,9 @@ struct Option {
   MeshLayout ResultGradient() const;
 
   Strategy strategy;
-  // Along an axis without a part: whether partial gradients pass through, to be summed further
+  // The axes without a part along which partial gradients pass through, to be summed further
   // back.
-  std::array<bool, kMeshAxes> defers_sum = {};
+  MeshAxes defers_sum = 0;
   std::vector<MeshLayout> operands;
   std::vector<MeshLayout> results;
   // Whether it leaves a matrix of weights whole along an axis that was asked to split weights, or
@@ -41,21 +44,39 @@ class OptionFinder {
   // By link.
   void SetHomes(std::vector<LinkHome> homes) { homes_ = std::move(homes); }
 
-  // Along the given axes of the mesh; the others have size 1. There may be none.
-  std::vector<Option> OptionsOf(int link, int axes) const;
+  // For a mesh whose `wide` axes have several devices. There may be none.
+  std::vector<Option> OptionsOf(int link, const std::vector<AxisKind>& kinds, MeshAxes wide) const;
   // Links with equal keys, ops and types have equal options.
   std::string KeyOf(int link) const;
   // The part that counts the rows of the batch, if the link has one.
   std::optional<FactorRule::Part> BatchPart(int link) const;
+  // Whether it counts the tokens that attention runs over, or their periods.
+  bool TouchesSequence(int link, const FactorRule::Part& part) const;
+  // Whether it counts the heads of some attention.
+  bool CountsHeads(int link, const FactorRule::Part& part) const {
+    return head_parts_[link].contains(part);
+  }
+  // The most devices that some attention's queries split over; 0 if there are none.
+  int64_t most_context() const { return most_context_; }
+
+  // The value that an operand only shows another way, and the layout that the option gives that.
+  std::pair<int, MeshLayout> Behind(int link, int operand, const Option& option) const;
+
   // Whether the value is the same for all microbatches, and depends on weights.
   bool IsWeightLike(int value) const;
 
  private:
-  OptionFinder(const Module& module, const Chain& chain, const Parallelism& given);
+  OptionFinder(const Module& module, const Chain& chain);
   const Node& NodeOf(int link) const { return module_.node(chain_.links[link]); }
 
   void FindParts();
-  std::vector<std::pair<AxisStrategy, bool>> AxisOptions(int link, int axis, int axes) const;
+  void FindSequenceParts();
+  void FindHeadParts();
+  void Propagate(std::vector<std::set<FactorRule::Part>>& parts) const;
+  std::optional<int> QueryFactor(int link) const;
+  std::vector<FactorRule::Part> PartsAlong(int link, AxisKind kind, bool beside_context) const;
+  std::vector<Option> Combinations(int link, const std::vector<AxisKind>& kinds,
+                                   MeshAxes wide) const;
   bool LeavesWeightsWhole(int link, const Option& option, int axis) const;
   // The given sharding for a value or for the weight that it shows, if there is one.
   const ValueSharding* GivenFor(int value) const;
@@ -66,12 +87,14 @@ class OptionFinder {
 
   const Module& module_;
   const Chain& chain_;
-  std::array<std::optional<Sharding>, kMeshAxes> sharding_;
   std::map<int, ValueSharding> given_values_;
   std::vector<LinkHome> homes_;
   std::vector<bool> from_weights_;
   std::vector<FactorRule> rules_;  // By link.
   std::vector<std::vector<FactorRule::Part>> parts_;
+  std::vector<std::vector<FactorRule::Part>> sequence_parts_;
+  std::vector<std::set<FactorRule::Part>> head_parts_;
+  int64_t most_context_ = 0;
 };
 
 }  // namespace pipeshard

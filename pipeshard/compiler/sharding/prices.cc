@@ -12,32 +12,25 @@ namespace {
 
 using Kind = Resharding::Kind;
 
-// What the fullest device has of `size` indices.
-int64_t LargestTile(int64_t size, const MeshShape& mesh, int axes) {
-  return CeilDiv(CeilDiv(size, GroupSize(mesh, axes & proto::ROW_AXIS)),
-                 GroupSize(mesh, axes & proto::COLUMN_AXIS));
-}
-
-// The fullest device's share of things that axes split. `rows` is the one that time splits too.
-template <typename Factor>
-double Share(const std::array<const Factor*, kMeshAxes>& splits, const Factor* rows,
-             const MeshSetting& setting) {
-  const auto axes_of = [&](const Factor& factor) {
-    int axes = 0;
-    for (int axis = 0; axis < kMeshAxes; ++axis) {
-      if (splits[axis] != nullptr && *splits[axis] == factor) axes |= OnlyAxis(axis);
+// The fullest device's share of things that axes split. `factor_of(axis)` may be null, and `rows`
+// is the factor that time splits too.
+template <typename Factor, typename FactorOfAxis>
+double Share(const FactorOfAxis& factor_of, const Factor* rows, const MeshSetting& setting) {
+  const AxisSizes& shape = setting.shape();
+  MeshAxes counted = 0;
+  const auto share_of = [&](const Factor& factor, int64_t tile) {
+    for (int axis = 0; axis < std::ssize(shape); ++axis) {
+      const Factor* own = factor_of(axis);
+      if (own == nullptr || *own != factor) continue;
+      tile = CeilDiv(tile, shape[axis]);
+      counted |= OnlyAxis(axis);
     }
-    return axes;
-  };
-  const auto share_of = [&](const Factor& factor, int64_t size) {
-    return static_cast<double>(LargestTile(size, setting.shape(), axes_of(factor))) /
-           static_cast<double>(factor.size);
+    return static_cast<double>(tile) / static_cast<double>(factor.size);
   };
   double share = rows == nullptr ? 1 : share_of(*rows, setting.microbatch_rows);
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
-    const Factor* factor = splits[axis];
-    if (factor == nullptr || (rows != nullptr && *factor == *rows)) continue;
-    if (axis == 0 || axes_of(*factor) != proto::BOTH_AXES) share *= share_of(*factor, factor->size);
+  for (int axis = 0; axis < std::ssize(shape); ++axis) {
+    const Factor* factor = factor_of(axis);
+    if (factor != nullptr && !HasAxis(counted, axis)) share *= share_of(*factor, factor->size);
   }
   return share;
 }
@@ -58,6 +51,7 @@ void Price::Add(const Price& other, double times) {
   forward += times * other.forward;
   backward += times * other.backward;
   weight_gradient += times * other.weight_gradient;
+  collectives += times * other.collectives;
   once += times * other.once;
   overlapping += times * other.overlapping;
   state_bytes += times * other.state_bytes;
@@ -78,28 +72,43 @@ double Pricer::Bytes(int value, const MeshLayout& layout) const {
   const ValueInfo& info = module_.value(value);
   const AxisLayout time = info.layout.axis(0);
   return static_cast<double>(info.type.bytes()) *
-         Share<DimFactor>({FactorOf(layout[0]), FactorOf(layout[1])}, FactorOf(time), setting_);
+         Share([&](int axis) { return FactorOf(layout[axis]); }, FactorOf(time), setting_);
 }
 
-// `bytes` is what the group has together.
-double Pricer::StepSeconds(Kind kind, int axes, double bytes) const {
+double Pricer::TensorBytes(const Node& node, const Option& option, int tensor) const {
+  const int result = tensor - static_cast<int>(node.operands.size());
+  return result < 0 ? Bytes(node.operands[tensor], option.operands[tensor])
+                    : Bytes(node.results[result], option.results[result]);
+}
+
+double Pricer::StepSeconds(Kind kind, MeshAxes axes, double bytes) const {
+  if (GroupSize(setting_.shape(), axes) == 1 || kind == Kind::kTakeTile) return 0;
+  const GroupLinks& links = setting_.links[axes];
+  return CollectiveSeconds(
+      kind == Kind::kAllToAll ? links.all_to_all : links.gathering,
+      kind == Kind::kAllReduce ? proto::Collective::ALL_REDUCE : proto::Collective::ALL_GATHER,
+      bytes);
+}
+
+// The same inside a pass, with the copies that make each rank's part contiguous. Gathering and
+// scattering need one about half of the time.
+double Pricer::PassSeconds(Kind kind, MeshAxes axes, double bytes) const {
   const int ranks = GroupSize(setting_.shape(), axes);
   if (ranks == 1) return 0;
+  const double exposed =
+      StepSeconds(kind, axes, bytes) * (1 - setting_.device.hidden_collectives_share);
   const double launch = setting_.device.kernel_seconds;
-  if (kind == Kind::kTakeTile) return launch + MemorySeconds(2 * bytes / ranks);
-  const Link& link = setting_.links[axes];
-  if (kind == Kind::kAllReduce)
-    return CollectiveSeconds(link, proto::Collective::ALL_REDUCE, bytes);
-  // Gathering and scattering often need a copy, to make each rank's part contiguous.
-  return CollectiveSeconds(link, proto::Collective::ALL_GATHER, bytes) + launch +
-         MemorySeconds(bytes);
+  if (kind == Kind::kAllReduce) return exposed;
+  if (kind == Kind::kAllGather || kind == Kind::kReduceScatter)
+    return exposed + launch + MemorySeconds(bytes);
+  return exposed + (kind == Kind::kAllToAll ? 2 : 1) * (launch + MemorySeconds(2 * bytes / ranks));
 }
 
 double Pricer::Seconds(const std::vector<PathStep>& path, double bytes) const {
   double seconds = 0;
   for (const PathStep& step : path) {
     seconds +=
-        StepSeconds(step.kind, step.axes, bytes / GroupSize(setting_.shape(), step.split_axes));
+        PassSeconds(step.kind, step.axes, bytes / GroupSize(setting_.shape(), step.split_axes));
   }
   return seconds;
 }
@@ -118,7 +127,7 @@ ProductShape Pricer::TileOf(int value, const MeshLayout& layout) const {
     double& size = dim == rank - 1 ? tile.columns : (dim == rank - 2 ? tile.rows : tile.batch);
     size *= std::round(
         static_cast<double>(info.type.shape[dim]) *
-        Share<DimFactor>({factor_of(layout[0]), factor_of(layout[1])}, factor_of(time), setting_));
+        Share([&](int axis) { return factor_of(layout[axis]); }, factor_of(time), setting_));
   }
   return tile;
 }
@@ -137,7 +146,8 @@ Price Pricer::ProductPrice(const Node& node, const LinkFacts& facts, const Optio
   const std::array values = {node.operands[0], node.operands[1], node.results[0]};
   const std::array layouts = {&option.operands[0], &option.operands[1], &option.results[0]};
   std::array<double, 3> bytes;
-  KernelWork shared = {.is_narrow = module_.value(values[0]).type.dtype != DType::kFloat32};
+  KernelWork shared = {.operands = ProductType(module_.value(values[0]).type.dtype,
+                                               module_.value(values[1]).type.dtype)};
   for (size_t i = 0; i < values.size(); ++i) {
     shared.bytes += bytes[i] = Bytes(values[i], *layouts[i]);
     if (!finder.IsWeightLike(values[i])) shared.cached_bytes += bytes[i];
@@ -161,35 +171,44 @@ Price Pricer::ProductPrice(const Node& node, const LinkFacts& facts, const Optio
 }
 
 bool Pricer::Allows(const Option& option, const std::optional<FactorRule::Part>& batch) const {
-  const Strategy& strategy = option.strategy;
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
-    if (!strategy[axis].part || strategy[axis].part == batch) continue;
-    const int axes = strategy[0] == strategy[1] ? proto::BOTH_AXES : OnlyAxis(axis);
-    if (strategy[axis].part->size < GroupSize(setting_.shape(), axes)) return false;
+  const Grid& grid = setting_.grid;
+  for (int axis = 0; axis < std::ssize(grid.shape); ++axis) {
+    const std::optional<FactorRule::Part>& part = option.strategy[axis].part;
+    if (!part || part == batch || grid.kinds[axis] == AxisKind::kContext) continue;
+    int64_t devices = 1;
+    for (int other = 0; other < std::ssize(grid.shape); ++other)
+      devices *= option.strategy[other].part == part ? grid.shape[other] : 1;
+    if (part->size < devices) return false;
   }
   return true;
 }
 
-Price Pricer::WeightPrice(int value, const Option& option, int operand, bool trains) const {
-  const ValueInfo& info = module_.value(value);
-  const MeshLayout& layout = option.operands[operand];
-  const double used = Bytes(value, layout);
-  const double master = used / static_cast<double>(SizeOf(info.type.dtype)) *
-                        (IsStoredNarrow(module_, value) ? 2 : kFloatBytes);
-  const bool is_matrix =
-      std::ranges::count_if(info.type.shape, [](int64_t n) { return n > 1; }) >= 2;
+WeightUse Pricer::UseOf(int value, const Option& option, int operand, bool trains) const {
+  const TensorType& type = module_.value(value).type;
+  const double bytes = Bytes(value, option.operands[operand]);
+  return {bytes,
+          bytes / static_cast<double>(SizeOf(type.dtype)) *
+              (IsStoredNarrow(module_, value) ? 2 : kFloatBytes),
+          SplitAxes(option.operands[operand]),
+          AxesWhere(option.OperandGradient(operand), IsPartial),
+          std::ranges::count_if(type.shape, [](int64_t n) { return n > 1; }) >= 2,
+          trains};
+}
+
+Price Pricer::WeightPrice(const WeightUse& weight) const {
+  const auto [used, master, split_axes, partial_axes, is_matrix, trains] = weight;
   const StateSharding state = is_matrix ? setting_.state : StateSharding::kNone;
-  const int copy_axes = state == StateSharding::kNone ? 0 : setting_.axes() & ~SplitAxes(layout);
+  const MeshAxes copy_axes = state == StateSharding::kNone ? 0 : setting_.axes() & ~split_axes;
   const double own = master / GroupSize(setting_.shape(), copy_axes);
-  const int partial_axes = AxesWhere(option.OperandGradient(operand), IsPartial);
   const double gather = StepSeconds(Kind::kAllGather, copy_axes, used);
   const Kind reduction = copy_axes == 0 ? Kind::kAllReduce : Kind::kReduceScatter;
   const double reduce = StepSeconds(reduction, partial_axes, master);
-
   Price price = {.state_bytes = own};
   if (state == StateSharding::kZero3 && copy_axes != 0) {
-    price.forward = price.backward = gather;
-    price.weight_gradient = trains ? reduce + MemorySeconds(3 * own) : 0;
+    const double exposed = 1 - setting_.device.hidden_collectives_share;
+    price.forward = price.backward = exposed * gather;
+    price.weight_gradient = trains ? exposed * reduce + MemorySeconds(3 * own) : 0;
+    price.collectives = exposed * (2 * gather + (trains ? reduce : 0));
     price.state_bytes += (used < master ? own * used / master : 0) + (trains ? own : 0);
   } else {
     const double clear = MemorySeconds((setting_.device.is_cpu() ? 2 : 1) * master);
@@ -205,6 +224,16 @@ Price Pricer::WeightPrice(int value, const Option& option, int operand, bool tra
     price.once += MemorySeconds((4 + 2 * step_.moments) * own);
   }
   return price;
+}
+
+double Pricer::CopiedBytes(const WeightUse& weight) const {
+  if (setting_.state == StateSharding::kNone || !weight.is_matrix ||
+      weight.split_axes == setting_.axes())
+    return 0;
+  const double largest = weight.trains ? weight.master_bytes : weight.bytes;
+  // Beside another split, the ranks' parts are seldom contiguous.
+  const double packed = weight.split_axes != 0 ? largest : 0;
+  return packed + (setting_.state == StateSharding::kZero3 ? largest : 0);
 }
 
 std::vector<Price> Pricer::PricesOf(const Node& node, const LinkFacts& facts,
@@ -237,10 +266,9 @@ Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const PassWork& 
   const int operands = static_cast<int>(node.operands.size());
   for (int i = 0; i < std::ssize(facts.is_saved); ++i) {
     const int value = i < operands ? node.operands[i] : node.results[i - operands];
-    const double bytes =
-        Bytes(value, i < operands ? option.operands[i] : option.results[i - operands]);
+    const double bytes = TensorBytes(node, option, i);
     const bool is_weight = finder.IsWeightLike(value);
-    if (is_weight) price.Add(WeightPrice(value, option, i, facts.has_gradient[i]));
+    if (is_weight) price.Add(WeightPrice(UseOf(value, option, i, facts.has_gradient[i])));
     if (facts.is_saved[i]) price.saved_bytes += bytes;
     if (!facts.weight_gradient.kernels.empty() && node.As<PointwiseFunction>() == nullptr) {
       if (facts.is_saved[i]) price.late_saved_bytes += bytes;
@@ -250,8 +278,8 @@ Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const PassWork& 
     whole_bytes += static_cast<double>(module_.value(value).type.bytes());
     local_bytes += bytes;
   }
-  const double flop_share = Share<FactorRule::Part>(
-      {OrNull(option.strategy[0].part), OrNull(option.strategy[1].part)}, OrNull(batch), setting_);
+  const double flop_share =
+      Share([&](int axis) { return OrNull(option.strategy[axis].part); }, OrNull(batch), setting_);
   const double byte_share = whole_bytes > 0 ? local_bytes / whole_bytes : 0;
   if (node.As<Product>() != nullptr)
     price.Add(ProductPrice(node, facts, option, finder, flop_share));
@@ -261,7 +289,7 @@ Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const PassWork& 
     for (KernelWork tile : work[pass]) {
       tile.operations *= tile.flops > 0 ? flop_share : byte_share;
       tile.flops *= flop_share;
-      tile.bytes *= byte_share;
+      tile.bytes *= node.As<Attending>() != nullptr ? flop_share : byte_share;
       tile.cached_bytes = tile.bytes * WarmShare(local_bytes);
       *seconds[pass] += SecondsOf(tile, setting_.device);
     }

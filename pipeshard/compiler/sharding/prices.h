@@ -13,22 +13,26 @@ namespace pipeshard {
 // How the devices that have the same tile of a weight share what belongs to it.
 enum class StateSharding { kNone, kZero1, kZero3 };
 
+// The CollectiveTraffic::link of the groups along some axes.
+struct GroupLinks {
+  Link gathering;
+  Link all_to_all;
+  auto operator<=>(const GroupLinks&) const = default;
+};
+
 // All that a sharding depends on.
 struct MeshSetting {
-  MeshShape shape() const { return {rows, columns}; }
-  // The axes that have more than one device.
-  int axes() const {
-    return (rows > 1 ? proto::ROW_AXIS : 0) | (columns > 1 ? proto::COLUMN_AXIS : 0);
-  }
+  const AxisSizes& shape() const { return grid.shape; }
+  MeshAxes axes() const { return WideAxes(grid.shape); }
 
-  int rows = 1;
-  int columns = 1;
+  Grid grid;
   int64_t microbatch_rows = 1;
   StateSharding state = StateSharding::kNone;
   // The share of the ideal time that it is worth to save the ideal amount of memory.
   double memory_price = 0;
   DeviceSpec device;
-  std::array<Link, 4> links;  // As GroupLinks gives them.
+  std::vector<GroupLinks> links;  // By MeshAxes.
+  bool has_both_ends = true;      // Of the chain, which may share a weight.
 
   auto operator<=>(const MeshSetting&) const = default;
 };
@@ -41,6 +45,7 @@ struct Price {
   double forward = 0;
   double backward = 0;
   double weight_gradient = 0;
+  double collectives = 0;  // Of those three.
   double once = 0;
   double overlapping = 0;  // Also once, but it can run beside the last backward pass.
   double state_bytes = 0;
@@ -53,12 +58,23 @@ struct Price {
 // A path between layouts, without what does not matter to its cost.
 struct PathStep {
   Resharding::Kind kind = Resharding::Kind::kAllReduce;
-  int axes = 0;
-  int split_axes = 0;  // Other axes that split the value meanwhile.
+  MeshAxes axes = 0;
+  MeshAxes split_axes = 0;  // Other axes that split the value meanwhile.
 
   auto operator<=>(const PathStep&) const = default;
 };
 std::vector<PathStep> CostlySteps(const std::vector<ReshardStep>& path);
+
+// A weight as an option has it, on the fullest device.
+struct WeightUse {
+  double bytes = 0;         // In the type that is read,
+  double master_bytes = 0;  // and in the one that is stored.
+  MeshAxes split_axes = 0;
+  MeshAxes partial_axes = 0;  // Of its gradient.
+  bool is_matrix = false;
+  bool trains = false;
+  auto operator<=>(const WeightUse&) const = default;
+};
 
 struct StepFacts {
   int64_t batch = 1;
@@ -72,10 +88,19 @@ class Pricer {
 
   // Of the fullest device, for one microbatch.
   double Bytes(int value, const MeshLayout& layout) const;
+  // The same for a tensor of a node, counting its operands and then its results.
+  double TensorBytes(const Node& node, const Option& option, int tensor) const;
   // `bytes` is the size of the microbatch's whole value.
   double Seconds(const std::vector<PathStep>& path, double bytes) const;
-  // False if some device would be left without a tile of something other than rows.
+  // Of one collective alone. `bytes` is what its group has together.
+  double StepSeconds(Resharding::Kind kind, MeshAxes axes, double bytes) const;
+  // False if some device would be left without a tile of something other than rows or tokens.
   bool Allows(const Option& option, const std::optional<FactorRule::Part>& batch) const;
+
+  WeightUse UseOf(int value, const Option& option, int operand, bool trains) const;
+  Price WeightPrice(const WeightUse& weight) const;
+  // What it takes for a moment to gather the weight, or to scatter its gradient.
+  double CopiedBytes(const WeightUse& weight) const;
   std::vector<Price> PricesOf(const Node& node, const LinkFacts& facts,
                               const std::vector<Option>& options, const OptionFinder& finder,
                               const std::optional<FactorRule::Part>& batch) const;
@@ -87,12 +112,11 @@ class Pricer {
                 const Option& option, const OptionFinder& finder,
                 const std::optional<FactorRule::Part>& batch) const;
   double MemorySeconds(double bytes) const { return SecondsOf({.bytes = bytes}, setting_.device); }
-  double StepSeconds(Resharding::Kind kind, int axes, double bytes) const;
+  double PassSeconds(Resharding::Kind kind, MeshAxes axes, double bytes) const;
   ProductShape TileOf(int value, const MeshLayout& layout) const;
   double WarmShare(double bytes) const;
   Price ProductPrice(const Node& node, const LinkFacts& facts, const Option& option,
                      const OptionFinder& finder, double share) const;
-  Price WeightPrice(int value, const Option& option, int operand, bool trains) const;
 
   const Module& module_;
   StepFacts step_;

@@ -54,7 +54,7 @@ bool PassesSums(const Node& node, const std::vector<std::optional<MeshLayout>>& 
 Strategy StrategyFor(const FactorRule& rule, const FactorRule::Dims& tensor,
                      const MeshLayout& layout) {
   Strategy strategy;
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
     if (const DimFactor* factor = FactorOf(layout[axis]))
       strategy[axis].part = rule.PartAt(tensor, *factor);
   }
@@ -65,7 +65,7 @@ Strategy BackwardStrategy(const Module& module, const Node& node, const FactorRu
                           const Strategy* forward,
                           const std::vector<std::optional<MeshLayout>>& present) {
   Strategy strategy;
-  for (int axis = 0; axis < kMeshAxes; ++axis) {
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
     strategy[axis].passes_sums = PassesSums(node, present, axis);
     if (strategy[axis].passes_sums || (forward != nullptr && !(*forward)[axis].part)) continue;
     std::vector<Hint> hints;

@@ -9,24 +9,9 @@
 #include <vector>
 
 #include "pipeshard/compiler/sharding/elimination.h"
-#include "pipeshard/compiler/sharding/prices.h"
+#include "pipeshard/compiler/sharding/sharded_chain.h"
 
 namespace pipeshard {
-
-struct ShardedChain {
-  // For one place of the chain.
-  struct Totals {
-    Price before;                // Of all links before it.
-    double crossing_bytes = 0;   // What a device has of the values that cross it,
-    double crossing_volume = 0;  // and their size, for one microbatch.
-    double layer_input_bytes =
-        0;  // What a device has of the inputs of all layers that begin before it.
-  };
-
-  MeshSetting setting;
-  std::vector<int> options;  // By link.
-  std::vector<Totals> places;
-};
 
 class ShardingSearch {
  public:
@@ -44,7 +29,16 @@ class ShardingSearch {
   // What one such device would take for the whole step's matrix products alone.
   double ProductSeconds(const DeviceSpec& device) const;
 
+  // Of a step, as plan.proto counts them.
+  double ModelFlops() const;
+
+  const Module& module() const { return module_; }
+  int link_count() const { return chain_.size(); }
+  const OptionFinder& finder() const { return finder_; }
+  Pricer PricerFor(const MeshSetting& setting) const { return {module_, step_, setting}; }
   const std::vector<TiedWeight>& tied_weights() const { return tied_weights_; }
+  // What the solution counts for that use.
+  double StateBytesOf(const TiedWeight::Use& use, const ShardedChain& solution) const;
 
   // For tests: the sum that Solve minimizes, and the number of options of each link.
   std::function<double(const std::vector<int>&)> CostFunction(const MeshSetting& setting);
@@ -61,7 +55,10 @@ class ShardingSearch {
   std::vector<LinkFacts> facts_;
   std::vector<TiedWeight> tied_weights_;
   mutable std::map<DeviceSpec, double> product_seconds_;
-  std::map<int, std::unique_ptr<Problem>> problems_;  // By the axes that have several devices.
+  std::vector<int> kind_of_;  // By link. Those of one kind have the same options and prices.
+  std::vector<int> first_of_kind_;
+  // By the axes' kinds, and those that have several devices.
+  std::map<std::pair<std::vector<AxisKind>, MeshAxes>, std::unique_ptr<Problem>> problems_;
   std::map<MeshSetting, std::optional<ShardedChain>> solutions_;
 };
 

@@ -37,7 +37,8 @@ std::map<DeviceId, PlannedDevice> PlannedComputeSeconds(const proto::Plan& plan)
       if (!instruction.has_run()) continue;
       const int task = TaskAt(plan.task_sets(instruction.run().task_set()), position);
       if (!of_task.contains(task)) {
-        of_task[task] = ComputeSeconds(plan.tasks(task), spec, ArenaBytes(MeshOf(plan, mesh)));
+        of_task[task] =
+            ComputeSeconds(plan.tasks(task), spec, ArenaBytes(MeshOf(plan, mesh))).all();
       }
       seconds += of_task[task];
     }

@@ -1,8 +1,10 @@
 #include "pipeshard/plan/backends/cpu_scratch.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/kernels/bounds.h"
 #include "pipeshard/plan/kernels/float_views.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
 #include "pipeshard/plan/kernels/window.h"
@@ -11,12 +13,18 @@
 namespace pipeshard {
 namespace {
 
-// Padded copies of one head's keys and values, and of a block of queries and scores.
-int64_t AttentionFloats(const proto::View& keys, const proto::View& values) {
-  const int64_t length = RoundUp(keys.shape(2), kAttentionBlock);
+// Padded copies of one head's keys and values, and of a block of queries and scores; for a
+// gradient, twice. A soft cap and dropout each keep a factor for each score.
+int64_t AttentionBytes(const AttentionViews& views) {
+  const int64_t length = RoundUp(views.k.shape(2), kAttentionBlock);
   const int64_t widths =
-      RoundUp(keys.shape(3), kAttentionBlock) + RoundUp(values.shape(3), kAttentionBlock);
-  return length * widths + kAttentionBlock * (length + widths);
+      RoundUp(views.k.shape(3), kAttentionBlock) + RoundUp(views.v.shape(3), kAttentionBlock);
+  const int64_t copies = length * widths + kAttentionBlock * (length + widths);
+  const int64_t factors =
+      (views.options.soft_cap() > 0 ? 1 : 0) + (views.options.has_dropout() ? 1 : 0);
+  return MaskScratch(views).bytes() +
+         ((views.is_gradient() ? 2 : 1) * copies + factors * length * kAttentionBlock) *
+             kFloatBytes;
 }
 
 // A register of the widest type for each value, and a pointer to it.
@@ -94,6 +102,19 @@ ConvolutionScratch::ConvolutionScratch(const WindowedShape& shape)
          SpreadRowFloats(RoundUp(channels, kWidestPatch));
 }
 
+MaskScratch::MaskScratch(const AttentionViews& views) {
+  if (!views.is_masked()) return;
+  const int64_t cells = CeilDiv(views.k.shape(2), kAttentionBlock);
+  const int64_t inputs = std::max<int64_t>(std::ssize(views.mask), 1);
+  const int64_t values = inputs + views.options.mask().steps_size();
+  leaves = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(cells)));
+  registers = values * kAttentionBlock * kAttentionBlock * int64_t{sizeof(int64_t)};
+  addends = cells * kAttentionBlock * kAttentionBlock * kFloatBytes;
+  trees = RoundUp(inputs * 2 * leaves * int64_t{sizeof(Bounds)}, kBufferAlignment);
+  bounds = RoundUp(values * int64_t{sizeof(Bounds)}, kBufferAlignment);
+  runs = RoundUp(cells * kRunBytes, kBufferAlignment);
+}
+
 int64_t StagingBytes(const proto::View& view) {
   if (!IsNarrow(view)) return 0;
   return RoundUp(std::max(*view.shape().rbegin(), kStagingBlock) * kFloatBytes, kBufferAlignment);
@@ -108,9 +129,8 @@ int64_t CpuScratchBytes(const proto::Kernel& kernel) {
     case proto::Kernel::kMatmul:
       return MatMulFloats(kernel) * kFloatBytes;
     case proto::Kernel::kAttention:
-      return AttentionFloats(kernel.inputs(1), kernel.inputs(2)) * kFloatBytes;
     case proto::Kernel::kAttentionGradient:
-      return 2 * AttentionFloats(kernel.inputs(2), kernel.inputs(3)) * kFloatBytes;
+      return AttentionBytes(AttentionViews(kernel));
     case proto::Kernel::kConvolution:
     case proto::Kernel::kConvolutionInputGradient:
     case proto::Kernel::kConvolutionWeightGradient:

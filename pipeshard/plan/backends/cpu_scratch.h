@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "pipeshard/plan/kernels/attention_views.h"
 #include "pipeshard/plan/kernels/window.h"
 #include "pipeshard/proto/kernel.pb.h"
 
@@ -42,6 +43,23 @@ struct ConvolutionScratch {
   int64_t panel;
   int64_t box;
   int64_t sums;
+};
+
+// The bytes in each part of the scratch with which attention applies a mask or a bias, in this
+// order. A cell is kAttentionBlock queries by as many keys.
+struct MaskScratch {
+  static constexpr int64_t kRunBytes = 32;
+
+  explicit MaskScratch(const AttentionViews& views);
+
+  int64_t bytes() const { return registers + addends + trees + bounds + runs; }
+
+  int64_t leaves = 1;  // Of a binary tree over the cells along the keys.
+  int64_t registers = 0;
+  int64_t addends = 0;
+  int64_t trees = 0;
+  int64_t bounds = 0;
+  int64_t runs = 0;
 };
 
 // The kernel must have passed CheckKernel.

@@ -62,6 +62,9 @@ bool SuitsTensorCores(const AttentionViews& views) {
 
 const char* ObstacleToFusing(const AttentionViews& views) {
   if (views.dbias != nullptr) return "its bias has a gradient";
+  if (views.options.has_dropout()) return "it has dropout";
+  if (views.options.has_sinks()) return "it has sinks";
+  if (views.options.soft_cap() > 0) return "it has a soft cap";
   if (views.is_gradient() && views.statistics == nullptr) {
     return "the plan keeps no statistics for it; compile it again";
   }
@@ -73,10 +76,10 @@ const char* ObstacleToFusing(const AttentionViews& views) {
 bool SuitsCudnn(const AttentionViews& views) {
   // With fewer, attention is a small part of a step, and cuDNN takes a second to compile a kernel.
   constexpr int64_t kLeastPositions = 128;
-  const bool may_be_padding = views.bias != nullptr && WidthOfHeads(views) <= kMostFlashWidth &&
-                              (views.bias->strides(1) == 0 || views.q.shape(1) == 1);
-  return (views.bias == nullptr || may_be_padding) && views.options.scale() > 0 &&
-         !(views.is_gradient() && views.options.deterministic()) &&
+  const bool may_be_padding = WidthOfHeads(views) <= kMostFlashWidth && !views.MaskVariesAlong(1) &&
+                              !(views.options.has_mask() && LayOutCudaMask(views).has_chunks);
+  return (!views.is_masked() || may_be_padding) && views.options.scale() > 0 &&
+         !views.options.has_queries() && !(views.is_gradient() && views.options.deterministic()) &&
          std::min(views.q.shape(2), views.k.shape(2)) >= kLeastPositions &&
          WidthOfHeads(views) <= kMostCudnnWidth;
 }
@@ -85,7 +88,7 @@ AttentionPath AttentionPathOf(const AttentionViews& views) {
   if (!SuitsTensorCores(views) || ObstacleToFusing(views) != nullptr)
     return AttentionPath::kBlocked;
   if (SuitsCudnn(views))
-    return views.bias == nullptr ? AttentionPath::kCudnn : AttentionPath::kCudnnIfPadded;
+    return views.is_masked() ? AttentionPath::kCudnnIfPadded : AttentionPath::kCudnn;
   return WidthOfHeads(views) <= kMostFlashWidth ? AttentionPath::kFlash : AttentionPath::kBlocked;
 }
 

@@ -54,20 +54,17 @@ int64_t CopiedElements(const proto::View& operand) {
 
 int64_t PaddedRow(int64_t size) { return RoundUp(std::max<int64_t>(size, 1), kCudaRowMultiple); }
 
-CudaAttentionScratch AttentionSizes(const proto::Kernel& kernel) {
-  const int first = kernel.has_attention_gradient() ? 1 : 0;
-  const proto::View& q = kernel.inputs(first);
-  const proto::View& k = kernel.inputs(first + 1);
-  const bool is_narrow =
-      std::all_of(kernel.inputs().begin(), kernel.inputs().begin() + first + 3,
-                  [](const proto::View& view) { return view.type() == proto::BFLOAT16; });
+CudaAttentionScratch AttentionSizes(const AttentionViews& views, int64_t queries) {
+  const bool is_narrow = std::ranges::all_of(
+      std::array{views.dy, &views.q, &views.k, &views.v},
+      [](const proto::View* view) { return view == nullptr || view->type() == proto::BFLOAT16; });
   return {.type = is_narrow ? proto::BFLOAT16 : proto::FLOAT32,
-          .groups = k.shape(0) * k.shape(1),
-          .members = q.shape(1) / std::max<int64_t>(k.shape(1), 1),
-          .queries = q.shape(2),
-          .keys = PaddedRow(k.shape(2)),
-          .key_width = PaddedRow(k.shape(3)),
-          .value_width = PaddedRow(kernel.inputs(first + 2).shape(3))};
+          .groups = views.k.shape(0) * views.k.shape(1),
+          .members = views.q.shape(1) / std::max<int64_t>(views.k.shape(1), 1),
+          .queries = queries,
+          .keys = PaddedRow(views.k.shape(2)),
+          .key_width = PaddedRow(views.k.shape(3)),
+          .value_width = PaddedRow(views.v.shape(3))};
 }
 
 // Blocks of about equal size.
@@ -75,6 +72,38 @@ int64_t GroupsOfABlock(int64_t groups, int64_t scores_of_a_group) {
   const int64_t most = std::clamp<int64_t>(
       kCudaAttentionScores / std::max<int64_t>(scores_of_a_group, 1), 1, kCudaMostBatches);
   return groups == 0 ? 0 : CeilDiv(groups, CeilDiv(groups, most));
+}
+
+CudaAttentionScratch LayOutAttention(const AttentionViews& views, int64_t queries) {
+  CudaAttentionScratch parts = AttentionSizes(views, queries);
+  const bool is_gradient = views.is_gradient();
+  const int64_t element = SizeOf(ToDType(parts.type));
+  const int64_t query_rows = Times({parts.groups, parts.members, parts.queries});
+  const int64_t key_rows = parts.groups * parts.keys;
+  const int64_t block_rows = parts.members * std::min(parts.queries, kCudaAttentionQueries);
+  parts.block_groups = GroupsOfABlock(parts.groups, Times({block_rows, parts.keys}));
+  const int64_t scores = Times({parts.block_groups, block_rows, parts.keys});
+  parts.workspace_bytes = WorkspaceBytes(
+      Times({parts.block_groups, block_rows, std::max(parts.key_width, parts.value_width)}),
+      parts.keys);
+
+  int64_t& total = parts.bytes;
+  Take(total, {parts.workspace_bytes});
+  parts.q = Take(total, {query_rows, parts.key_width, element});
+  parts.k = Take(total, {key_rows, parts.key_width, element});
+  parts.v = Take(total, {key_rows, parts.value_width, element});
+  parts.dy = Take(total, {is_gradient ? query_rows : 0, parts.value_width, element});
+  parts.result =
+      Take(total, {query_rows, is_gradient ? parts.key_width : parts.value_width, kFloatBytes});
+  parts.dk = Take(total, {is_gradient ? key_rows : 0, parts.key_width, kFloatBytes});
+  parts.dv = Take(total, {is_gradient ? key_rows : 0, parts.value_width, kFloatBytes});
+  parts.scores = parts.weights = Take(total, {scores, kFloatBytes});
+  parts.dweights = parts.dscores = Take(total, {is_gradient ? scores : 0, kFloatBytes});
+  if (parts.type != proto::FLOAT32 || views.options.soft_cap() > 0) {
+    parts.weights = Take(total, {scores, element});
+    parts.dscores = Take(total, {is_gradient ? scores : 0, element});
+  }
+  return parts;
 }
 
 }  // namespace
@@ -105,34 +134,33 @@ CudaProductScratch LayOutCudaProduct(const proto::Kernel& product) {
 }
 
 CudaAttentionScratch LayOutCudaAttention(const proto::Kernel& kernel) {
-  CudaAttentionScratch parts = AttentionSizes(kernel);
-  const bool is_gradient = kernel.has_attention_gradient();
-  const int64_t element = SizeOf(ToDType(parts.type));
-  const int64_t query_rows = Times({parts.groups, parts.members, parts.queries});
-  const int64_t key_rows = parts.groups * parts.keys;
-  const int64_t block_rows = parts.members * std::min(parts.queries, kCudaAttentionQueries);
-  parts.block_groups = GroupsOfABlock(parts.groups, Times({block_rows, parts.keys}));
-  const int64_t scores = Times({parts.block_groups, block_rows, parts.keys});
-  parts.workspace_bytes = WorkspaceBytes(
-      Times({parts.block_groups, block_rows, std::max(parts.key_width, parts.value_width)}),
-      parts.keys);
+  const AttentionViews views(kernel);
+  return LayOutAttention(views, views.q.shape(2));
+}
 
-  int64_t& total = parts.bytes;
-  Take(total, {parts.workspace_bytes});
-  parts.q = Take(total, {query_rows, parts.key_width, element});
-  parts.k = Take(total, {key_rows, parts.key_width, element});
-  parts.v = Take(total, {key_rows, parts.value_width, element});
-  parts.dy = Take(total, {is_gradient ? query_rows : 0, parts.value_width, element});
-  parts.result =
-      Take(total, {query_rows, is_gradient ? parts.key_width : parts.value_width, kFloatBytes});
-  parts.dk = Take(total, {is_gradient ? key_rows : 0, parts.key_width, kFloatBytes});
-  parts.dv = Take(total, {is_gradient ? key_rows : 0, parts.value_width, kFloatBytes});
-  parts.scores = parts.weights = Take(total, {scores, kFloatBytes});
-  parts.dweights = parts.dscores = Take(total, {is_gradient ? scores : 0, kFloatBytes});
-  if (parts.type != proto::FLOAT32) {
-    parts.weights = Take(total, {scores, element});
-    parts.dscores = Take(total, {is_gradient ? scores : 0, element});
+CudaMaskScratch LayOutCudaMask(const AttentionViews& views) {
+  constexpr int64_t kChunkMultiple = 128;
+  const int64_t queries = views.q.shape(2);
+  Shape shape = {views.q.shape(0), views.q.shape(1), queries, views.k.shape(2)};
+  for (int dim = 0; dim < std::ssize(shape); ++dim) {
+    if (!views.MaskVariesAlong(dim)) shape[dim] = 1;
   }
+  const int64_t room = kCudaMaskElements / Times({shape[0], shape[1], shape[3]});
+  shape[2] = std::min(shape[2], std::max<int64_t>(room / kChunkMultiple, 1) * kChunkMultiple);
+  const int64_t chunk = views.MaskVariesAlong(2) ? shape[2] : queries;
+  CudaMaskScratch parts = {shape, chunk, chunk < queries};
+  parts.bias = Take(parts.bytes, {shape[0], shape[1], shape[2], shape[3], kFloatBytes});
+  if (parts.has_chunks)
+    parts.of_queries = Take(parts.bytes, {views.q.shape(0), views.q.shape(1), chunk, kFloatBytes});
+  for (int i = 0; i < 2 && parts.has_chunks && views.is_gradient(); ++i) {
+    const TensorType type = TypeOf(i == 0 ? *views.dk : *views.dv);
+    parts.terms[i] = Take(parts.bytes, {type.bytes()});
+    parts.sums[i] = Take(parts.bytes, {NumElements(type.shape), kFloatBytes});
+  }
+  const int64_t last = parts.has_chunks ? queries % chunk : 0;
+  parts.rest =
+      Take(parts.bytes,
+           {std::max(LayOutAttention(views, chunk).bytes, LayOutAttention(views, last).bytes)});
   return parts;
 }
 
@@ -141,7 +169,8 @@ int64_t CudaProductScratchBytes(const proto::Kernel& kernel) {
 }
 
 int64_t CudaAttentionScratchBytes(const proto::Kernel& kernel) {
-  return LayOutCudaAttention(kernel).bytes;
+  const AttentionViews views(kernel);
+  return views.options.has_mask() ? LayOutCudaMask(views).bytes : LayOutCudaAttention(kernel).bytes;
 }
 
 }  // namespace pipeshard

@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdint>
 
+#include "pipeshard/base/shape.h"
+#include "pipeshard/plan/kernels/attention_views.h"
 #include "pipeshard/proto/kernel.pb.h"
 
 namespace pipeshard {
@@ -60,13 +62,32 @@ struct CudaAttentionScratch {
   // One block's [group,query,member,key], in float32.
   int64_t scores = 0;
   int64_t dweights = 0;
-  // Likewise, of `type`. In float32 they take the place of the two above.
+  // Likewise, of `type`. In float32, and without a soft cap, they take the place of the two above.
   int64_t weights = 0;
   int64_t dscores = 0;
   int64_t bytes = 0;
 };
 
-// For attention or its gradient.
+// For attention or its gradient, without a mask's program.
 CudaAttentionScratch LayOutCudaAttention(const proto::Kernel& kernel);
+
+// A mask's program becomes a bias for one chunk of queries at a time, of about this many elements.
+inline constexpr int64_t kCudaMaskElements = int64_t{1} << 26;
+
+struct CudaMaskScratch {
+  Shape bias_shape;  // Of a whole chunk, with 1 where the mask does not vary.
+  int64_t chunk_queries = 0;
+  bool has_chunks = false;
+
+  // Offsets in bytes. All but the first and the last are only for several chunks.
+  int64_t bias = 0;
+  int64_t of_queries = 0;             // A chunk's statistics, or the gradient of its sinks.
+  std::array<int64_t, 2> terms = {};  // Its dk and dv, in their own types,
+  std::array<int64_t, 2> sums = {};   // and those of all chunks, in float32.
+  int64_t rest = 0;                   // For the attention of a chunk.
+  int64_t bytes = 0;
+};
+
+CudaMaskScratch LayOutCudaMask(const AttentionViews& views);
 
 }  // namespace pipeshard

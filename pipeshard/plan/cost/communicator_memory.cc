@@ -29,10 +29,10 @@ int CommunicatorsOfMesh(const proto::Plan& plan, MeshId mesh) {
     }
   }
   const MeshPlace place = PlaceIn(MeshOf(plan, mesh), 0);
-  std::set<std::pair<proto::MeshAxes, int>> own_groups;
+  std::set<std::pair<MeshAxes, int>> own_groups;
   for (const auto& [set, stream] : task_sets) {
     for (const proto::Kernel& kernel : plan.tasks(TaskAt(plan.task_sets(set), 0)).kernels()) {
-      const proto::MeshAxes axes = kernel.collective().tiles().axes();
+      const MeshAxes axes = kernel.collective().tiles().axes();
       if (place.GroupSize(axes) > 1) own_groups.emplace(axes, stream);
     }
   }

@@ -50,6 +50,11 @@ class InstructionCosts::Demand {
     collective_seconds_ += seconds;
   }
 
+  void HideCollectives(double share) {
+    seconds_ -= share * collective_seconds_;
+    collective_seconds_ *= 1 - share;
+  }
+
   void AddTransfer(const TransferTraffic& traffic) {
     seconds_ += TransferSeconds(cluster_, traffic);
   }
@@ -147,35 +152,49 @@ std::vector<int> InstructionCosts::HostsOf(absl::Span<const MeshId> meshes) cons
   return hosts;
 }
 
-InstructionCost InstructionCosts::TaskCost(MeshId mesh, const proto::TaskSet& set) const {
-  std::set<std::pair<int, DeviceSpec>> versions;
+const CollectiveTraffic& InstructionCosts::TrafficOf(MeshId mesh, const Exchange& exchange) {
+  const auto& [axes, is_all_to_all] = exchange;
+  auto known = traffic_.find({mesh, exchange});
+  if (known != traffic_.end()) return known->second;
+  const DeviceGroups groups = GroupsAlong(HostsOf({mesh}), SizesOf(MeshOf(plan_, mesh)), axes);
+  return traffic_.try_emplace({mesh, exchange}, groups, cluster_, is_all_to_all).first->second;
+}
+
+InstructionCost InstructionCosts::TaskCost(MeshId mesh, const proto::TaskSet& set) {
+  std::set<std::pair<int, const DeviceSpec*>> versions;
   for (int position = 0; position < MeshOf(plan_, mesh).devices_size(); ++position) {
-    versions.emplace(TaskAt(set, position), DeviceAt(mesh, position));
+    const DeviceSpec& device = DeviceAt(mesh, position);
+    versions.emplace(TaskAt(set, position),
+                     device == DeviceAt(mesh, 0) ? &DeviceAt(mesh, 0) : &device);
   }
-  // By axes. The devices have the same collectives, but on tiles that may differ.
-  std::map<int, double> bytes;
-  std::map<int, int> latencies;
+  // The devices have the same collectives, but on tiles that may differ.
+  std::map<Exchange, double> bytes;
+  std::map<Exchange, int> latencies;
   double compute_seconds = 0;
   for (const auto& [task, device] : versions) {
-    compute_seconds = std::max(compute_seconds, ComputeSeconds(plan_.tasks(task), device,
-                                                               ArenaBytes(MeshOf(plan_, mesh))));
-    std::map<int, double> own_bytes;
+    compute_seconds =
+        std::max(compute_seconds,
+                 ComputeSeconds(plan_.tasks(task), *device, ArenaBytes(MeshOf(plan_, mesh))).all());
+    std::map<Exchange, double> own_bytes;
     latencies.clear();
     for (const proto::Kernel& kernel : plan_.tasks(task).kernels()) {
       if (!kernel.has_collective()) continue;
-      const int axes = kernel.collective().tiles().axes();
-      const int phases = PhasesOf(kernel.collective().kind());
-      own_bytes[axes] += phases * std::max(BytesOf(kernel.inputs(0)), BytesOf(kernel.outputs(0)));
-      bytes[axes] = std::max(bytes[axes], own_bytes[axes]);
-      if (!kernel.collective().joins_previous()) latencies[axes] += phases;
+      const proto::Collective& collective = kernel.collective();
+      const Exchange exchange = {collective.tiles().axes(),
+                                 collective.kind() == proto::Collective::ALL_TO_ALL};
+      const int phases = PhasesOf(collective.kind());
+      own_bytes[exchange] += phases * WholeBytesOf(kernel);
+      bytes[exchange] = std::max(bytes[exchange], own_bytes[exchange]);
+      if (!collective.joins_previous()) latencies[exchange] += phases;
     }
   }
   Demand demand(*this);
   demand.AddCompute(mesh, compute_seconds);
-  for (const auto& [axes, amount] : bytes) {
-    const DeviceGroups groups = GroupsAlong(HostsOf({mesh}), MeshOf(plan_, mesh).columns(), axes);
-    demand.AddCollectives({mesh}, {groups, cluster_}, amount, std::max(latencies[axes], 1));
+  for (const auto& [exchange, amount] : bytes) {
+    demand.AddCollectives({mesh}, TrafficOf(mesh, exchange), amount,
+                          std::max(latencies[exchange], 1));
   }
+  if (set.has_stage()) demand.HideCollectives(DeviceAt(mesh, 0).hidden_collectives_share);
   return demand.Finish();
 }
 

@@ -7,6 +7,7 @@
 #include "absl/types/span.h"
 #include "pipeshard/base/ids.h"
 #include "pipeshard/mesh/cluster.h"
+#include "pipeshard/plan/cost/link_cost.h"
 #include "pipeshard/proto/plan.pb.h"
 
 namespace pipeshard {
@@ -36,11 +37,13 @@ class InstructionCosts {
 
  private:
   class Demand;
+  using Exchange = std::pair<MeshAxes, bool>;  // With whether it is an all-to-all.
 
   const DeviceSpec& DeviceAt(MeshId mesh, int position) const;
   int HostAt(MeshId mesh, int position) const;
   std::vector<int> HostsOf(absl::Span<const MeshId> meshes) const;  // By rank.
-  InstructionCost TaskCost(MeshId mesh, const proto::TaskSet& set) const;
+  const CollectiveTraffic& TrafficOf(MeshId mesh, const Exchange& exchange);
+  InstructionCost TaskCost(MeshId mesh, const proto::TaskSet& set);
   InstructionCost TransferCost(const proto::Transfer& transfer) const;
   InstructionCost SumCost(const proto::AllReduce& sum) const;
 
@@ -48,6 +51,7 @@ class InstructionCosts {
   const Cluster& cluster_;
   std::vector<int> host_of_;  // By device.
   std::map<std::vector<int64_t>, InstructionCost> known_;
+  std::map<std::pair<MeshId, Exchange>, CollectiveTraffic> traffic_;
   std::vector<int64_t> key_;
 };
 

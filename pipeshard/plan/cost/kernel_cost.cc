@@ -7,6 +7,7 @@
 
 #include "pipeshard/plan/backends/cpu_scratch.h"
 #include "pipeshard/plan/backends/cuda_paths.h"
+#include "pipeshard/plan/kernels/float_views.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
 #include "pipeshard/plan/kernels/window.h"
 #include "pipeshard/plan/query/queries.h"
@@ -63,41 +64,59 @@ KernelWork ProductWork(const Kernel& kernel, const DeviceSpec& device) {
   ProductShape product = {
       .rows = Size(result, -2), .columns = Size(result, -1), .depth = Size(kernel.inputs(0), -1)};
   for (int dim = 0; dim + 2 < result.shape_size(); ++dim) product.batch *= Size(result, dim);
-  return {.flops = PaddedFlops(product, device),
-          .is_narrow = kernel.inputs(0).type() != proto::FLOAT32 &&
-                       kernel.inputs(1).type() != proto::FLOAT32};
+  return {
+      .flops = PaddedFlops(product, device),
+      .operands = ProductType(ToDType(kernel.inputs(0).type()), ToDType(kernel.inputs(1).type()))};
 }
 
-// The share of the scores that causal attention computes.
-double CausalShare(double queries, double keys, const DeviceSpec& device) {
-  if (queries == 0 || keys == 0) return 1;
+// The share of the scores that causality leaves to compute. With periods, on the device that has
+// the end of each.
+double CausalShare(const AttentionViews& views, const DeviceSpec& device) {
+  const double queries = Size(views.q, 2);
+  const double keys = Size(views.k, 2);
+  if (!views.options.causal() || queries == 0 || keys == 0) return 1;
+  if (views.options.has_queries()) {
+    const double later = static_cast<double>(views.options.queries().size()) * (1 - queries / keys);
+    return std::min(1.0, (keys + later + GrainOf(device).queries) / (2 * keys));
+  }
   const double rising = std::min(queries, keys);  // The later queries see every key.
   const double seen = std::min(keys, (rising + GrainOf(device).queries) / 2);
   return (rising * seen + (queries - rising) * keys) / (queries * keys);
 }
 
-KernelWork AttentionWork(const Kernel& kernel, const DeviceSpec& device) {
-  const bool is_gradient = kernel.has_attention_gradient();
-  const int first = is_gradient ? 1 : 0;
-  const proto::View& queries = kernel.inputs(first);
-  const proto::View& values = kernel.inputs(first + 2);
-  const double length = Padded(Size(queries, 2), GrainOf(device).queries);
-  double scores = Size(queries, 0) * Size(queries, 1) * length * Size(values, 2);
-  if ((is_gradient ? kernel.attention_gradient() : kernel.attention()).causal()) {
-    scores *= CausalShare(Size(queries, 2), Size(values, 2), device);
-  }
-  // The gradient computes the scores again, and then has four products of its own.
-  const double widths =
-      is_gradient ? 3 * Size(queries, 3) + 2 * Size(values, 3) : Size(queries, 3) + Size(values, 3);
+// What a GPU moves beside the operands.
+double ScoreBytes(const AttentionViews& views, double scores) {
   // Unfused, each is written as a float32, read and written by the softmax, and read again. The
   // gradient does the same for its own.
   constexpr double kBytesOfAScore = 12;
-  const bool stores_scores =
-      !device.is_cpu() && AttentionPathOf(AttentionViews(kernel)) == AttentionPath::kBlocked;
+  double bytes = AttentionPathOf(views) == AttentionPath::kBlocked
+                     ? scores * kBytesOfAScore * (views.is_gradient() ? 2 : 1)
+                     : 0;
+  if (!views.options.has_mask()) return bytes;
+  double elements = 1;  // Of the mask, which is written and then surveyed.
+  for (int dim = 0; dim < 4; ++dim) {
+    if (views.MaskVariesAlong(dim)) elements *= Size(*views.mask[0], dim);
+  }
+  return bytes + 2 * kFloatBytes * elements;
+}
+
+// Whatever a mask hides beyond causality is data, so it is priced as if it were seen.
+KernelWork AttentionWork(const Kernel& kernel, const DeviceSpec& device) {
+  const AttentionViews views(kernel);
+  const double length = Padded(Size(views.q, 2), GrainOf(device).queries);
+  const double scores =
+      Size(views.q, 0) * Size(views.q, 1) * length * Size(views.v, 2) * CausalShare(views, device);
+  // The gradient computes the scores again, and then has four products of its own.
+  const double widths = views.is_gradient() ? 3 * Size(views.q, 3) + 2 * Size(views.v, 3)
+                                            : Size(views.q, 3) + Size(views.v, 3);
+  const double operations =
+      OperationsOf(proto::FN_EXP) + (views.is_gradient() ? 6 : 3) +
+      (views.options.soft_cap() > 0 ? OperationsOf(proto::FN_TANH) : 0) +
+      (views.options.has_dropout() ? OperationsOf(proto::FN_RANDOM_UNIFORM) : 0);
   return {.flops = 2 * scores * widths / device.attention_share,
-          .is_narrow = queries.type() == proto::BFLOAT16,
-          .operations = scores * (OperationsOf(proto::FN_EXP) + (is_gradient ? 6 : 3)),
-          .bytes = stores_scores ? scores * kBytesOfAScore * (is_gradient ? 2 : 1) : 0};
+          .operands = ToDType(views.q.type()),
+          .operations = scores * operations,
+          .bytes = device.is_cpu() ? 0 : ScoreBytes(views, scores)};
 }
 
 // Each column of a CPU's product is a channel. It copies the images, and for each tile of positions
@@ -268,6 +287,14 @@ double OperationsOf(proto::Function function) {
   }
 }
 
+DType ProductType(DType a, DType b) { return SizeOf(a) >= SizeOf(b) ? a : b; }
+
+double FlopsPerSecond(DType operands, const DeviceSpec& device) {
+  if (operands == DType::kFloat32) return device.flops_per_second;
+  const bool takes_bytes = SizeOf(operands) == 1 && device.fp8_flops_per_second > 0;
+  return takes_bytes ? device.fp8_flops_per_second : device.bf16_flops_per_second;
+}
+
 KernelWork WorkOf(const Kernel& kernel, const DeviceSpec& device) {
   KernelWork work = ArithmeticOf(kernel, device);
   for (const auto& [place, access] : AccessesOf(kernel, device)) {
@@ -276,9 +303,24 @@ KernelWork WorkOf(const Kernel& kernel, const DeviceSpec& device) {
   return work;
 }
 
+double UsefulFlops(const Kernel& kernel) {
+  if (kernel.has_matmul()) return 2 * Elements(kernel.outputs(0)) * Size(kernel.inputs(0), -1);
+  if (kernel.has_attention() || kernel.has_attention_gradient()) {
+    const AttentionViews views(kernel);
+    return (views.is_gradient() ? 4 : 2) * Size(views.q, 0) * Size(views.q, 1) * Size(views.q, 2) *
+           Size(views.k, 2) * (Size(views.q, 3) + Size(views.v, 3)) *
+           (views.options.causal() ? 0.5 : 1);
+  }
+  if (WindowOf(kernel) == nullptr || kernel.has_pooling() || kernel.has_pooling_gradient())
+    return 0;
+  const WindowedShape shape = WindowedShapeOf(kernel);
+  return 2 * static_cast<double>(shape.batch * shape.positions()) *
+         static_cast<double>(shape.groups * shape.input_channels * shape.output_channels) *
+         static_cast<double>(shape.taps());
+}
+
 double SecondsOf(const KernelWork& work, const DeviceSpec& device) {
-  const double products =
-      work.flops / (work.is_narrow ? device.bf16_flops_per_second : device.flops_per_second);
+  const double products = work.flops / FlopsPerSecond(work.operands, device);
   const double pointwise = work.operations / device.pointwise_per_second;
   const double memory = (work.bytes - work.cached_bytes) / device.memory_bytes_per_second +
                         work.cached_bytes / device.cache_bytes_per_second;
@@ -293,14 +335,18 @@ double CachedShare(const DeviceSpec& device, double distance) {
   return distance <= cache_bytes ? 1 : cache_bytes / distance;
 }
 
-double ComputeSeconds(const proto::Task& task, const DeviceSpec& device, int64_t arena_bytes) {
+KernelSeconds ComputeSeconds(const proto::Task& task, const DeviceSpec& device,
+                             int64_t arena_bytes) {
   CacheModel cache(device, arena_bytes);
-  double seconds = 0;
+  KernelSeconds seconds;
   for (const Kernel& kernel : task.kernels()) {
     if (kernel.has_collective()) continue;
     KernelWork work = ArithmeticOf(kernel, device);
     cache.AddBytes(kernel, work);
-    seconds += device.kernel_seconds + SecondsOf(work, device);
+    const bool attends = kernel.has_attention() || kernel.has_attention_gradient();
+    (attends          ? seconds.attention
+     : work.flops > 0 ? seconds.products
+                      : seconds.others) += device.kernel_seconds + SecondsOf(work, device);
   }
   return seconds;
 }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "pipeshard/base/dtype.h"
 #include "pipeshard/mesh/cluster.h"
 #include "pipeshard/proto/plan.pb.h"
 
@@ -25,15 +26,23 @@ double OperationsOf(proto::Function function);
 
 // What a kernel asks of a device.
 struct KernelWork {
-  double flops = 0;         // At the rate of large products,
-  bool is_narrow = false;   // of bfloat16 if so.
-  double operations = 0;    // Pointwise ones.
-  double bytes = 0;         // Read or written,
-  double cached_bytes = 0;  // of which these are in the cache.
+  double flops = 0;                  // At the rate of large products
+  DType operands = DType::kFloat32;  // of this type.
+  double operations = 0;             // Pointwise ones.
+  double bytes = 0;                  // Read or written,
+  double cached_bytes = 0;           // of which these are in the cache.
 };
+
+// Of a product with these operands, the type whose rate it has.
+DType ProductType(DType a, DType b);
+double FlopsPerSecond(DType operands, const DeviceSpec& device);
 
 // With nothing in the cache.
 KernelWork WorkOf(const proto::Kernel& kernel, const DeviceSpec& device);
+
+// Two for each multiply-add of a product, a convolution or attention. Causal attention counts half,
+// and its gradient twice as much as itself.
+double UsefulFlops(const proto::Kernel& kernel);
 
 // Without the time to start the kernel.
 double SecondsOf(const KernelWork& work, const DeviceSpec& device);
@@ -41,9 +50,23 @@ double SecondsOf(const KernelWork& work, const DeviceSpec& device);
 // Of a tensor, how much is still in the cache once `distance` bytes have been touched.
 double CachedShare(const DeviceSpec& device, double distance);
 
+struct KernelSeconds {
+  double all() const { return products + attention + others; }
+  void Add(const KernelSeconds& other, double times) {
+    products += times * other.products;
+    attention += times * other.attention;
+    others += times * other.others;
+  }
+
+  double products = 0;  // And convolutions.
+  double attention = 0;
+  double others = 0;
+};
+
 // Of all but the task's collectives. A step comes back to the device's memory after `arena_bytes`,
 // which tells how much of it the task finds in the cache.
-double ComputeSeconds(const proto::Task& task, const DeviceSpec& device, int64_t arena_bytes);
+KernelSeconds ComputeSeconds(const proto::Task& task, const DeviceSpec& device,
+                             int64_t arena_bytes);
 
 // That a view touches. A repeated element counts once.
 double BytesOf(const proto::View& view);

@@ -2,43 +2,76 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
+
+#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 namespace {
 
 // Of the exchanges that reach all of `ranks`.
-int Rounds(size_t ranks) { return static_cast<int>(std::bit_width(ranks - 1)); }
+int Rounds(double ranks) {
+  return static_cast<int>(std::bit_width(static_cast<size_t>(ranks) - 1));
+}
+
+// What the `neighbours` of a group on one of its hosts send, for each byte of the whole tensor.
+struct HostShare {
+  HostShare(double ranks, double neighbours, double hosts, const Cluster& cluster,
+            bool is_all_to_all)
+      : inside((neighbours - 1) / (is_all_to_all ? ranks * ranks : neighbours)),
+        between(is_all_to_all ? neighbours * (ranks - neighbours) / (ranks * ranks)
+                              : 1 - 1 / hosts),
+        latency_seconds(Rounds(neighbours) * cluster.inside_host.latency_seconds +
+                        Rounds(hosts) * cluster.between_hosts.latency_seconds) {}
+
+  double inside;   // Each, to the others there.
+  double between;  // Together, to other hosts.
+  double latency_seconds;
+};
+
+// Infinite for groups of one.
+double RateOf(double inside, double between, const Cluster& cluster) {
+  return 1 / (inside / cluster.inside_host.bytes_per_second +
+              between / cluster.between_hosts.bytes_per_second);
+}
 
 }  // namespace
 
-DeviceGroups GroupsAlong(const std::vector<int>& hosts, int columns, int axes) {
-  const int rows = static_cast<int>(hosts.size()) / columns;
-  const int row_groups = (axes & proto::ROW_AXIS) != 0 ? 1 : rows;
-  const int column_groups = (axes & proto::COLUMN_AXIS) != 0 ? 1 : columns;
-  DeviceGroups groups(static_cast<size_t>(row_groups) * column_groups);
-  for (int position = 0; position < std::ssize(hosts); ++position) {
-    const int row = position / columns % row_groups;
-    groups[row * column_groups + position % column_groups].push_back(hosts[position]);
+DeviceGroups GroupsAlong(const std::vector<int>& hosts, const AxisSizes& shape, MeshAxes axes) {
+  DeviceGroups groups(GroupSize(shape, kAllAxes ^ axes));
+  for (MeshPlace place = {shape}; place.position < std::ssize(hosts); ++place.position) {
+    groups[place.Rank(kAllAxes ^ axes)].push_back(hosts[place.position]);
   }
   return groups;
 }
 
-CollectiveTraffic::CollectiveTraffic(const DeviceGroups& groups, const Cluster& cluster) {
+CollectiveTraffic::CollectiveTraffic(const DeviceGroups& groups, const Cluster& cluster,
+                                     bool is_all_to_all) {
+  std::vector<std::pair<int, double>> members;  // Each host, and its count.
   for (const std::vector<int>& group : groups) {
-    std::map<int, size_t> members;  // By host.
-    size_t neighbours = 1;
-    for (const int host : group) neighbours = std::max(neighbours, ++members[host]);
-    inside = std::max(inside, 1 - 1 / static_cast<double>(neighbours));
-    for (const auto& [host, count] : members) {
-      of_hosts[host] += 1 - 1 / static_cast<double>(members.size());
+    members.clear();
+    for (const int host : group) {
+      if (members.empty() || members.back().first != host) members.emplace_back(host, 0);
+      ++members.back().second;
     }
-    link.latency_seconds = std::max(
-        link.latency_seconds, Rounds(neighbours) * cluster.inside_host.latency_seconds +
-                                  Rounds(members.size()) * cluster.between_hosts.latency_seconds);
+    double latency = 0;
+    for (const auto& [host, count] : members) {
+      const HostShare share(static_cast<double>(group.size()), count,
+                            static_cast<double>(members.size()), cluster, is_all_to_all);
+      inside = std::max(inside, share.inside);
+      of_hosts[host] += share.between;
+      latency = std::max(latency, share.latency_seconds);
+    }
+    link.latency_seconds = std::max(link.latency_seconds, latency);
   }
-  // Infinite for groups of one.
-  link.bytes_per_second = 1 / (inside / cluster.inside_host.bytes_per_second +
-                               FromBusiestHost() / cluster.between_hosts.bytes_per_second);
+  link.bytes_per_second = RateOf(inside, FromBusiestHost(), cluster);
+}
+
+Link LinkOf(const EvenGroups& groups, const Cluster& cluster, bool is_all_to_all) {
+  const double ranks = groups.ranks;
+  const HostShare share(ranks, groups.neighbours, std::ceil(ranks / groups.neighbours), cluster,
+                        is_all_to_all);
+  return {RateOf(share.inside, groups.per_host * share.between, cluster), share.latency_seconds};
 }
 
 double CollectiveTraffic::FromBusiestHost() const {
@@ -49,6 +82,15 @@ double CollectiveTraffic::FromBusiestHost() const {
 
 double CollectiveSeconds(const Link& groups, proto::Collective::Kind kind, double bytes) {
   return PhasesOf(kind) * (groups.latency_seconds + bytes / groups.bytes_per_second);
+}
+
+double WholeBytesOf(const proto::Kernel& collective) {
+  const proto::View& input = collective.inputs(0);
+  const proto::Collective& options = collective.collective();
+  const bool is_all_to_all = options.kind() == proto::Collective::ALL_TO_ALL;
+  return static_cast<double>(options.tiles().size()) *
+         static_cast<double>(is_all_to_all ? options.gathered() : 1) *
+         static_cast<double>(*input.shape().rbegin() * SizeOf(ToDType(input.type())));
 }
 
 double TransferSeconds(const Cluster& cluster, const TransferTraffic& traffic) {

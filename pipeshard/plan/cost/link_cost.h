@@ -4,21 +4,24 @@
 #include <map>
 #include <vector>
 
+#include "pipeshard/mesh/axes.h"
 #include "pipeshard/mesh/cluster.h"
 #include "pipeshard/proto/kernel.pb.h"
 
 namespace pipeshard {
 
-// Groups of devices that exchange data at the same time. Each lists the hosts of its members.
+// Groups of devices that exchange data at the same time. Each lists the hosts of its members, in
+// which those of one host are neighbours.
 using DeviceGroups = std::vector<std::vector<int>>;
 
-// Of a logical mesh whose devices are on `hosts`. `axes` is a proto::MeshAxes.
-DeviceGroups GroupsAlong(const std::vector<int>& hosts, int columns, int axes);
+// Of a logical mesh whose devices are on `hosts`.
+DeviceGroups GroupsAlong(const std::vector<int>& hosts, const AxisSizes& shape, MeshAxes axes);
 
-// What an all-gather or a reduce-scatter in each group sends, for each byte of the whole tensor. A
-// group exchanges inside its hosts, and sends each byte to another host only once.
+// What a collective in each group sends, for each byte of the whole tensor.
 struct CollectiveTraffic {
-  CollectiveTraffic(const DeviceGroups& groups, const Cluster& cluster);
+  // A gathering or a scattering exchanges inside hosts, and sends each byte to another host only
+  // once. In an all-to-all, each device sends each other its own piece.
+  CollectiveTraffic(const DeviceGroups& groups, const Cluster& cluster, bool is_all_to_all = false);
 
   double FromBusiestHost() const;
 
@@ -27,6 +30,16 @@ struct CollectiveTraffic {
   Link link;                       // What that comes to, for the whole tensor.
 };
 
+// Groups that all lie alike on their hosts.
+struct EvenGroups {
+  int ranks = 1;
+  int neighbours = 1;  // Of a group on one host.
+  int per_host = 1;    // Groups.
+};
+
+// CollectiveTraffic::link for such groups, without listing them.
+Link LinkOf(const EvenGroups& groups, const Cluster& cluster, bool is_all_to_all);
+
 // For one batch of collectives in groups with that link. `bytes` counts the whole tensors.
 double CollectiveSeconds(const Link& groups, proto::Collective::Kind kind, double bytes);
 
@@ -34,6 +47,9 @@ double CollectiveSeconds(const Link& groups, proto::Collective::Kind kind, doubl
 inline int PhasesOf(proto::Collective::Kind kind) {
   return kind == proto::Collective::ALL_REDUCE ? 2 : 1;
 }
+
+// The size of the tensor that a collective's group has together.
+double WholeBytesOf(const proto::Kernel& collective);
 
 // Sends from one mesh to another.
 struct TransferTraffic {

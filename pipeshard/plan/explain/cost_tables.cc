@@ -117,8 +117,8 @@ Table PassOrderTable(const Facts& facts) {
 
 Table TrafficTable(const Facts& facts) {
   constexpr std::array<const char*, Traffic::kKinds> kNames = {
-      "collectives over rows", "collectives over columns", "collectives over both axes",
-      "between stages", "gradients"};
+      "collectives over the first axis", "collectives over a later axis",
+      "collectives over several axes", "between stages", "gradients"};
   Table table = {"Traffic in a step, of all devices",
                  FigureColumns("kind", {"inside hosts", "between hosts"})};
   for (int kind = 0; kind < Traffic::kKinds; ++kind) {
@@ -140,14 +140,17 @@ Table GpuKernelTable(const proto::Plan& plan) {
 }
 
 Table RunnerUpTable(const proto::Plan& plan) {
-  Table table = {
-      "Runners-up",
-      {{"step", Table::kRight}, {"against this", Table::kRight}, {"prediction"}, {"plan"}}};
+  Table table = {"Runners-up",
+                 {{"step", Table::kRight},
+                  {"against this", Table::kRight},
+                  {"prediction"},
+                  {"why it lost"},
+                  {"plan"}}};
   for (const proto::RunnerUp& other : plan.runners_up()) {
     const double ratio = other.predicted_step_seconds() / plan.predicted_step_seconds();
-    table.rows.push_back({StepTime(other.predicted_step_seconds()),
-                          absl::StrFormat("%+.1f%%", 100 * (ratio - 1)),
-                          other.simulated() ? "simulated" : "estimated", other.description()});
+    table.rows.push_back(
+        {StepTime(other.predicted_step_seconds()), absl::StrFormat("%+.1f%%", 100 * (ratio - 1)),
+         other.simulated() ? "simulated" : "estimated", other.reason(), other.description()});
   }
   return Capped(std::move(table));
 }

@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/explain/charts.h"
 #include "pipeshard/plan/explain/markup.h"
@@ -24,10 +25,11 @@ std::string DeviceHtml(const Facts& facts, int device, const DevicePlace& place)
     return absl::StrFormat("<b class=\"idle\" title=\"device %d: idle\">-</b>", device);
   }
   const int mesh = place.mesh.value();
-  const int columns = MeshOf(facts.plan, place.mesh).columns();
-  return absl::StrFormat("<b class=\"%s\" title=\"device %d: mesh %d, row %d, column %d\">%d</b>",
-                         MeshStyle(mesh), device, mesh, place.position / columns,
-                         place.position % columns, mesh);
+  const MeshPlace own = PlaceIn(MeshOf(facts.plan, place.mesh), place.position);
+  std::vector<int> indices(own.shape.size());
+  for (int axis = 0; axis < std::ssize(indices); ++axis) indices[axis] = own.IndexAlong(axis);
+  return absl::StrFormat("<b class=\"%s\" title=\"device %d: mesh %d, at (%s)\">%d</b>",
+                         MeshStyle(mesh), device, mesh, absl::StrJoin(indices, ", "), mesh);
 }
 
 std::string MeshLegend(const Facts& facts) {

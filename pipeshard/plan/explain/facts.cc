@@ -5,7 +5,9 @@
 #include <optional>
 #include <set>
 
+#include "pipeshard/mesh/cluster_figures.h"
 #include "pipeshard/plan/backends/cuda_paths.h"
+#include "pipeshard/plan/query/axis_names.h"
 #include "pipeshard/plan/query/planned_cluster.h"
 #include "pipeshard/plan/query/programs.h"
 #include "pipeshard/plan/query/queries.h"
@@ -84,6 +86,54 @@ Facts::Facts(const proto::Plan& verified)
           (block.end - block.begin) / plan.microbatches();
     }
   }
+}
+
+TimeShares Facts::Times() const {
+  const double devices = CountDevices(plan) - static_cast<double>(IdleDevices(plan).size());
+  const std::vector<DevicePlace> places = DevicePlaces(plan);
+  TimeShares times;
+  for (const MeshId id : MeshIds(plan)) {
+    const proto::Mesh& mesh = MeshOf(plan, id);
+    std::map<int, int> runs;  // By task.
+    for (const proto::Instruction& step : MeshOf(ProgramOfSteps(plan), id).instructions()) {
+      if (step.has_run()) ++runs[TaskAt(plan.task_sets(step.run().task_set()), 0)];
+    }
+    KernelSeconds first;  // Of its first device, which tells how the mesh's time is shared.
+    for (const auto& [task, count] : runs) {
+      first.Add(ComputeSeconds(plan.tasks(task), cluster.DeviceOf(places[mesh.devices(0)].host),
+                               ArenaBytes(mesh)),
+                count);
+    }
+    const Simulation::MeshTimes& own = simulation.meshes[id.value()];
+    const double share = mesh.devices_size() / devices;
+    if (first.all() > 0) times.kernels.Add(first, share * own.compute_seconds / first.all());
+    times.collectives += share * own.collective_seconds;
+    times.idle += share * own.idle_seconds;
+  }
+  return times;
+}
+
+double Facts::ShareOfPeak() const {
+  double peak = 0;
+  for (int host = 0; host < plan.devices_per_host_size(); ++host) {
+    peak += plan.devices_per_host(host) *
+            PeakFlopsPerSecond(cluster.DeviceOf(host), plan.precision() == "fp32");
+  }
+  return plan.predicted_step_seconds() > 0
+             ? plan.model_flops() / (peak * plan.predicted_step_seconds())
+             : 0;
+}
+
+int64_t CountTokens(const proto::Plan& plan) {
+  for (const proto::Input& input : plan.inputs()) {
+    if (!input.is_setting() && input.type() == proto::INT64)
+      return input.shape_size() == 2 ? NumElements(input.shape()) : 0;
+  }
+  return 0;
+}
+
+std::string AxesOf(const proto::Plan& plan, const proto::Stage& stage) {
+  return AxesText({stage.axes().begin(), stage.axes().end()}, SizesOf(plan.meshes(stage.mesh())));
 }
 
 bool Trains(const proto::Plan& plan) { return FindProgram(plan, kTrainProgram) != nullptr; }

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "pipeshard/plan/cost/kernel_cost.h"
 #include "pipeshard/plan/cost/simulate.h"
 #include "pipeshard/plan/explain/memory.h"
 #include "pipeshard/plan/explain/traffic.h"
@@ -39,8 +40,19 @@ struct StageFacts {
   std::array<double, kPassKinds> pass_seconds = {};  // The mean over the microbatches.
 };
 
+// Of a step, on the average device that takes part.
+struct TimeShares {
+  KernelSeconds kernels;
+  double collectives = 0;
+  double idle = 0;
+};
+
 struct Facts {
   explicit Facts(const proto::Plan& verified);
+
+  TimeShares Times() const;
+  // Of the peak of all the cluster's devices, idle ones too. 0 if the plan does not tell.
+  double ShareOfPeak() const;
 
   const proto::Plan& plan;
   Cluster cluster;
@@ -52,6 +64,11 @@ struct Facts {
 
 bool Trains(const proto::Plan& plan);  // Or else it infers.
 bool IsWeight(const proto::State& state);
+// In a batch: the elements of its first input of integers, if that has a sequence in each row; or
+// 0.
+int64_t CountTokens(const proto::Plan& plan);
+// "data 2 x tensor 4".
+std::string AxesOf(const proto::Plan& plan, const proto::Stage& stage);
 int CountDevices(const proto::Plan& plan);
 // By path: the heavy kernels that a step runs on the first GPU of each mesh, in all.
 std::map<std::string, int64_t> CountGpuKernels(const proto::Plan& plan);

@@ -1,10 +1,12 @@
 // A plan as one page, which runs no script and loads nothing.
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/explain/charts.h"
 #include "pipeshard/plan/explain/markup.h"
+#include "pipeshard/plan/explain/overview.h"
 #include "pipeshard/plan/explain/style.h"
 #include "pipeshard/plan/explain/words.h"
 #include "pipeshard/plan/plan.h"
@@ -59,6 +61,9 @@ std::string Header(const Facts& facts) {
       "<header>", Element("h1", LayoutPhrase(plan)),
       Element("p", absl::StrCat(WorkPhrase(plan), ", for ", DeviceKinds(facts.cluster))),
       plan.model_path().empty() ? "" : Element("p", plan.model_path()), KeyFigures(facts),
+      Element("p", absl::StrCat(StagesPhrase(plan), ": ", SpeedPhrase(facts), " (simulated).")),
+      Element("p", absl::StrCat("Its time: ", TimePhrase(facts), ".")),
+      Element("p", absl::StrCat("It assumes ", absl::StrJoin(HardwarePhrases(facts), "; "), ".")),
       "</header>\n");
 }
 

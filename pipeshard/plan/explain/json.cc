@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/plan/explain/facts.h"
+#include "pipeshard/plan/explain/overview.h"
 #include "pipeshard/plan/explain/words.h"
 #include "pipeshard/plan/plan.h"
 #include "pipeshard/plan/query/queries.h"
@@ -27,7 +28,7 @@ Json MeshFigures(const Facts& facts, int number) {
   const Simulation::MeshTimes& times = facts.simulation.meshes[number];
   Json json;
   json["devices"] = DevicesOf(mesh);
-  json["shape"] = std::vector{mesh.devices_size() / mesh.columns(), mesh.columns()};
+  json["shape"] = SizesOf(mesh);
   json["peak_bytes"] = memory.peak;
   json["limit_bytes"] = mesh.memory_bytes() > 0 ? Json(mesh.memory_bytes()) : Json();
   for (size_t kind = 0; kind < kBufferKinds.size(); ++kind) {
@@ -48,6 +49,12 @@ Json StageJson(const Facts& facts, int number) {
   const proto::Stage& stage = facts.plan.stages(number);
   Json json = MeshFigures(facts, stage.mesh());
   json["mesh"] = stage.mesh();
+  json["axes"] = Json::object();
+  const AxisSizes shape = SizesOf(facts.plan.meshes(stage.mesh()));
+  for (int axis = 0; axis < std::min<int64_t>(stage.axes_size(), std::ssize(shape)); ++axis) {
+    const std::string& name = stage.axes(axis);
+    if (shape[axis] > 1) json["axes"][name] = json["axes"].value(name, 1) * shape[axis];
+  }
   json["first_layer"] = stage.first_layer();
   json["layers"] = stage.layers();
   json["recomputed_layers"] = stage.recomputed_layers();
@@ -56,11 +63,14 @@ Json StageJson(const Facts& facts, int number) {
   json["last_op"] = stage.last_op();
   json["shardings"] = Json::array();
   for (const proto::Stage::Sharding& ops : stage.shardings()) {
+    std::vector<std::string> splits(ops.splits().begin(), ops.splits().end());
+    splits.resize(std::max<size_t>(shape.size(), 2));
     json["shardings"].push_back({{"op", ops.op()},
                                  {"example", ops.example()},
                                  {"count", ops.count()},
-                                 {"rows", ops.rows()},
-                                 {"columns", ops.columns()}});
+                                 {"splits", splits},
+                                 {"rows", splits.front()},
+                                 {"columns", splits.back()}});
   }
   const auto& seconds = facts.stages[number].pass_seconds;
   json["predicted_forward_seconds"] = seconds[kForward];
@@ -72,6 +82,16 @@ Json StageJson(const Facts& facts, int number) {
     passes.push_back(absl::StrFormat("%c%d", kPassLetters[block.activity], block.microbatch));
   }
   return json;
+}
+
+Json OrNull(double figure) { return figure > 0 ? Json(figure) : Json(); }
+
+Json TimesJson(const TimeShares& times) {
+  return {{"products", times.kernels.products},
+          {"attention", times.kernels.attention},
+          {"other_kernels", times.kernels.others},
+          {"collectives", times.collectives},
+          {"idle", times.idle}};
 }
 
 Json TrafficJson(const Traffic& traffic) {
@@ -110,6 +130,12 @@ Json PlanJson(const Facts& facts) {
                {"optimizer", plan.optimizer()},
                {"precision", plan.precision()},
                {"predicted_step_seconds", plan.predicted_step_seconds()},
+               {"tokens_per_second",
+                OrNull(static_cast<double>(CountTokens(plan)) / plan.predicted_step_seconds())},
+               {"model_flops", OrNull(plan.model_flops())},
+               {"share_of_peak", OrNull(facts.ShareOfPeak())},
+               {"time_seconds", TimesJson(facts.Times())},
+               {"hardware", HardwarePhrases(facts)},
                {"traffic_bytes", TrafficJson(facts.traffic)},
                {"gpu_kernels", CountGpuKernels(plan)}};
   if (!Trains(plan)) json["loss"] = json["optimizer"] = nullptr;
@@ -121,7 +147,8 @@ Json PlanJson(const Facts& facts) {
   for (const proto::RunnerUp& other : plan.runners_up()) {
     json["runners_up"].push_back({{"description", other.description()},
                                   {"predicted_step_seconds", other.predicted_step_seconds()},
-                                  {"simulated", other.simulated()}});
+                                  {"simulated", other.simulated()},
+                                  {"reason", other.reason()}});
   }
   for (int stage = 0; stage < plan.stages_size(); ++stage) {
     json["stages"].push_back(StageJson(facts, stage));

@@ -43,38 +43,54 @@ std::string RecomputedText(const proto::Stage& stage) {
 
 std::string LayersText(const proto::Stage& first, const proto::Stage& last) {
   const int64_t last_layer = int64_t{last.first_layer()} + last.layers() - 1;
-  if (last_layer <= first.first_layer()) return absl::StrCat(first.first_layer());
+  if (last_layer < first.first_layer()) return "-";
+  if (last_layer == first.first_layer()) return absl::StrCat(first.first_layer());
   return absl::StrCat(first.first_layer(), "-", last_layer);
 }
 
 std::string ShardingKey(const proto::Plan& plan, const proto::Stage& stage) {
   std::set<std::string> splits;
   for (const proto::Stage::Sharding& ops : stage.shardings()) {
-    splits.insert(absl::StrCat(ops.op(), "\n", ops.rows(), "\n", ops.columns()));
+    splits.insert(absl::StrCat(ops.op(), "\n", absl::StrJoin(ops.splits(), "\n")));
   }
-  return absl::StrCat(ShapeText(plan.meshes(stage.mesh())), "\n", absl::StrJoin(splits, "\n"));
+  return absl::StrCat(AxesOf(plan, stage), "\n", absl::StrJoin(splits, "\n"));
 }
 
 Table ShardingTable(const proto::Plan& plan, const std::vector<int>& stages) {
   const proto::Stage& first = plan.stages(stages.front());
   Table table = {
-      absl::StrCat("Shardings of ", Numbered("stage", stages), ", on ",
-                   ShapeText(plan.meshes(first.mesh())), " devices",
+      absl::StrCat("Shardings of ", Numbered("stage", stages), ", on ", AxesOf(plan, first),
                    stages.size() > 1 ? absl::StrCat(" (ops of stage ", stages.front(), ")") : ""),
-      {{"ops", Table::kRight}, {"kind"}, {"rows split"}, {"columns split"}, {"such as"}}};
-  const auto or_dash = [](const std::string& split) { return split.empty() ? "-" : split; };
+      {{"ops", Table::kRight}, {"kind"}}};
+  const AxisSizes shape = SizesOf(plan.meshes(first.mesh()));
+  std::vector<int> axes;
+  for (int axis = 0; axis < std::min<int64_t>(first.axes_size(), std::ssize(shape)); ++axis) {
+    if (shape[axis] == 1) continue;
+    axes.push_back(axis);
+    table.columns.push_back({first.axes(axis) + " splits"});
+  }
+  table.columns.push_back({"such as"});
   for (const proto::Stage::Sharding& ops : first.shardings()) {
-    table.rows.push_back({absl::StrCat(ops.count()), ops.op(), or_dash(ops.rows()),
-                          or_dash(ops.columns()), Shortened(ops.example())});
+    std::vector<std::string> row = {absl::StrCat(ops.count()), ops.op()};
+    for (const int axis : axes)
+      row.push_back(axis < ops.splits_size() && !ops.splits(axis).empty() ? ops.splits(axis) : "-");
+    row.push_back(ModuleName(ops.example()));
+    table.rows.push_back(std::move(row));
   }
   return Capped(std::move(table));
 }
 
-std::string SplitText(const proto::Location& location) {
-  constexpr std::array kAxes = {"nothing", "rows", "columns", "both axes"};
+std::string SplitText(const proto::Plan& plan, const proto::Location& location) {
+  const auto stage = std::ranges::find(plan.stages(), location.mesh(), &proto::Stage::mesh);
   std::vector<std::string> factors;
   for (const proto::Location::Factor& factor : location.factors()) {
-    factors.push_back(absl::StrCat("dim ", factor.dim(), " over ", kAxes[factor.tiles().axes()]));
+    std::vector<std::string> axes;
+    for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
+      if (!HasAxis(factor.tiles().axes(), axis)) continue;
+      const bool has_name = stage != plan.stages().end() && axis < stage->axes_size();
+      axes.push_back(has_name ? stage->axes(axis) : absl::StrCat("axis ", axis));
+    }
+    factors.push_back(absl::StrCat("dim ", factor.dim(), " over ", absl::StrJoin(axes, " and ")));
   }
   return factors.empty() ? "-" : absl::StrJoin(factors, ", ");
 }
@@ -86,7 +102,7 @@ std::vector<std::string> WeightRow(const proto::Plan& plan, const std::vector<in
   for (int state : alike) {
     for (const proto::Location& location : plan.state(state).locations()) {
       meshes.insert(location.mesh());
-      splits.insert(SplitText(location));
+      splits.insert(SplitText(plan, location));
     }
   }
   std::string place = NumberList({meshes.begin(), meshes.end()});
@@ -104,9 +120,7 @@ std::vector<std::string> WeightRow(const proto::Plan& plan, const std::vector<in
 
 Table StageTable(const Facts& facts) {
   const proto::Plan& plan = facts.plan;
-  const auto shape = [&](const proto::Stage& stage) {
-    return ShapeText(plan.meshes(stage.mesh()));
-  };
+  const auto shape = [&](const proto::Stage& stage) { return AxesOf(plan, stage); };
   const auto key = [&](int number) {
     const proto::Stage& stage = plan.stages(number);
     return absl::StrCat(RecomputedText(stage), stage.state_sharding(), ShardingKey(plan, stage));
@@ -116,11 +130,11 @@ Table StageTable(const Facts& facts) {
                   {"layers"},
                   {"mesh"},
                   {"devices"},
-                  {"shape"},
+                  {"axes"},
                   {"sharded state"},
                   {"recomputed"},
-                  {"first op"},
-                  {"last op"}}};
+                  {"from"},
+                  {"to"}}};
   for (const Run& run : FoldRuns(plan.stages_size(), kMostStageRows, key)) {
     const proto::Stage& first = plan.stages(run.front());
     const proto::Stage& last = plan.stages(run.back());
@@ -131,8 +145,8 @@ Table StageTable(const Facts& facts) {
                   [&](const proto::Stage& stage) { return DevicesOf(plan.meshes(stage.mesh())); }),
          TextsOver(plan, run, shape),
          TextsOver(plan, run, [](const proto::Stage& stage) { return stage.state_sharding(); }),
-         TextsOver(plan, run, RecomputedText), Shortened(first.first_op()),
-         Shortened(last.last_op())});
+         TextsOver(plan, run, RecomputedText), ModuleName(first.first_op()),
+         ModuleName(last.last_op())});
   }
   const std::vector<int> idle = IdleDevices(plan);
   if (!idle.empty()) table.footnote = absl::StrCat("Idle: ", Numbered("device", idle), ".");

@@ -4,6 +4,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "pipeshard/base/units.h"
+#include "pipeshard/plan/explain/overview.h"
 #include "pipeshard/plan/explain/tables.h"
 #include "pipeshard/plan/explain/words.h"
 #include "pipeshard/plan/plan.h"
@@ -48,7 +49,8 @@ std::string TableText(const Table& table) {
 }
 
 std::string Headline(const proto::Plan& plan) {
-  return Line("Plan: ", LayoutPhrase(plan)) + Line("  ", WorkPhrase(plan));
+  return Line("Plan: ", LayoutPhrase(plan)) + Line("  ", StagesPhrase(plan)) +
+         Line("  ", WorkPhrase(plan));
 }
 
 std::string Notes(const proto::Plan& plan) {
@@ -61,7 +63,7 @@ std::string StageLine(const proto::Plan& plan, int number) {
   const proto::Stage& stage = plan.stages(number);
   const proto::Mesh& mesh = plan.meshes(stage.mesh());
   std::string text = absl::StrCat("  stage ", number, ": ", Numbered("device", DevicesOf(mesh)));
-  if (mesh.devices_size() > 1) absl::StrAppend(&text, " as ", ShapeText(mesh));
+  if (mesh.devices_size() > 1) absl::StrAppend(&text, " as ", AxesOf(plan, stage));
   absl::StrAppend(&text, ", ", Plural(stage.layers(), "layer"));
   if (stage.recomputed_layers() > 0) {
     absl::StrAppend(&text, " (", stage.recomputed_layers(), " recomputed)");
@@ -85,8 +87,10 @@ std::string Summary(const proto::Plan& plan) {
 std::string Text(const Facts& facts) {
   const proto::Plan& plan = facts.plan;
   std::string text = Headline(plan);
-  text += Line("  predicted step: ", StepTime(plan.predicted_step_seconds()), " (simulated, on ",
+  text += Line("  predicted step: ", SpeedPhrase(facts), " (simulated, on ",
                DeviceKinds(facts.cluster), ")");
+  text += Line("  its time: ", TimePhrase(facts));
+  for (const std::string& phrase : HardwarePhrases(facts)) text += Line("  assumes ", phrase);
   if (!plan.model_path().empty()) text += Line("  model: ", plan.model_path());
   text += Notes(plan) + TableText(StageTable(facts));
   for (const Table& table : ShardingTables(plan)) text += TableText(table);

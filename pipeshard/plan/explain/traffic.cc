@@ -17,8 +17,9 @@ Traffic::Kind KindOf(const proto::Collective& collective, bool for_microbatch) {
   if (!for_microbatch && collective.kind() != proto::Collective::ALL_GATHER) {
     return Traffic::kGradients;
   }
-  if (collective.tiles().axes() == proto::ROW_AXIS) return Traffic::kRows;
-  return collective.tiles().axes() == proto::COLUMN_AXIS ? Traffic::kColumns : Traffic::kBothAxes;
+  const auto axes = static_cast<unsigned>(collective.tiles().axes());
+  if (!std::has_single_bit(axes)) return Traffic::kSeveralAxes;
+  return axes == 1 ? Traffic::kFirstAxis : Traffic::kLaterAxis;
 }
 
 class TrafficCounter {
@@ -67,19 +68,37 @@ class TrafficCounter {
     total.between_hosts += bytes * static_cast<double>(hosts.size() - 1);
   }
 
+  // Each device sends each other one its share of `bytes`.
+  void AddAllToAll(Traffic::Kind kind, const std::vector<DeviceId>& devices, double bytes) {
+    std::map<int, double> members;  // By host.
+    for (const DeviceId device : devices) ++members[places_[device.value()].host];
+    const auto ranks = static_cast<double>(devices.size());
+    for (const auto& [host, count] : members) {
+      traffic_.by_kind[kind].inside_hosts += bytes * count * (count - 1) / (ranks * ranks);
+      traffic_.by_kind[kind].between_hosts += bytes * count * (ranks - count) / (ranks * ranks);
+    }
+  }
+
   void AddCollectives(const proto::Mesh& mesh, const proto::TaskSet& set, bool for_microbatch,
                       int times) {
-    for (int position = 0; position < mesh.devices_size(); ++position) {
-      const MeshPlace place = PlaceIn(mesh, position);
-      for (const proto::Kernel& kernel : plan_.tasks(TaskAt(set, position)).kernels()) {
+    // By task: what each of its groups exchanges, by kind, axes and whether that is an all-to-all.
+    std::map<int, std::map<std::tuple<Traffic::Kind, MeshAxes, bool>, double>> known;
+    for (MeshPlace place = PlaceIn(mesh, 0); place.position < mesh.devices_size();
+         ++place.position) {
+      const auto [entry, is_new] = known.try_emplace(TaskAt(set, place.position));
+      for (int i = 0; is_new && i < plan_.tasks(entry->first).kernels_size(); ++i) {
+        const proto::Kernel& kernel = plan_.tasks(entry->first).kernels(i);
+        if (!kernel.has_collective()) continue;
         const proto::Collective& collective = kernel.collective();
-        const proto::MeshAxes axes = collective.tiles().axes();
-        if (!kernel.has_collective() || place.Rank(axes) != 0) continue;
-        const bool gathers = collective.kind() == proto::Collective::ALL_GATHER;
-        const int64_t bytes = TypeOf(gathers ? kernel.outputs(0) : kernel.inputs(0)).bytes();
-        const double phases = PhasesOf(collective.kind());
-        AddExchange(KindOf(collective, for_microbatch), DevicesAlong(mesh, position, axes),
-                    times * phases * static_cast<double>(bytes));
+        entry->second[{KindOf(collective, for_microbatch), collective.tiles().axes(),
+                       collective.kind() == proto::Collective::ALL_TO_ALL}] +=
+            WholeBytesOf(kernel) * times * PhasesOf(collective.kind());
+      }
+      for (const auto& [key, bytes] : entry->second) {
+        const auto [kind, axes, is_all_to_all] = key;
+        if (place.Rank(axes) != 0) continue;
+        const std::vector<DeviceId> devices = DevicesAlong(mesh, place.position, axes);
+        is_all_to_all ? AddAllToAll(kind, devices, bytes) : AddExchange(kind, devices, bytes);
       }
     }
   }

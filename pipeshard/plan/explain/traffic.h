@@ -11,7 +11,7 @@ namespace pipeshard::explain {
 
 struct Traffic {
   // Gradients are the sums and transfers that happen once a step, and not for a microbatch.
-  enum Kind { kRows, kColumns, kBothAxes, kBetweenStages, kGradients, kKinds };
+  enum Kind { kFirstAxis, kLaterAxis, kSeveralAxes, kBetweenStages, kGradients, kKinds };
   // Not integers: a step of a large plan may send more than they hold.
   struct Bytes {
     double inside_hosts = 0;

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "pipeshard/base/shape.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/plan/explain/facts.h"
@@ -66,6 +67,12 @@ std::string Shortened(absl::string_view name) {
   return absl::StrCat(name.substr(0, head), "...", name.substr(tail));
 }
 
+std::string ModuleName(absl::string_view name) {
+  if (!absl::ConsumeSuffix(&name, ".weight")) absl::ConsumeSuffix(&name, ".bias");
+  const size_t slash = name.find('/');
+  return Shortened(slash == 0 ? name : name.substr(0, slash));
+}
+
 std::string NumberList(const std::vector<int>& numbers) {
   constexpr size_t kMostRuns = 4;
   std::vector<std::string> runs;
@@ -87,9 +94,7 @@ std::vector<int> DevicesOf(const proto::Mesh& mesh) {
   return {mesh.devices().begin(), mesh.devices().end()};
 }
 
-std::string ShapeText(const proto::Mesh& mesh) {
-  return absl::StrCat(mesh.devices_size() / mesh.columns(), "x", mesh.columns());
-}
+std::string ShapeText(const proto::Mesh& mesh) { return absl::StrJoin(mesh.shape(), "x"); }
 
 std::string Percent(double part, double whole) {
   return absl::StrFormat("%.0f%%", whole > 0 && part > 0 ? 100 * part / whole : 0);

@@ -17,6 +17,9 @@ std::string Printable(absl::string_view text);
 // A model's name for something, without its middle if it is long. It is not yet printable.
 std::string Shortened(absl::string_view name);
 
+// The module that an op of that name belongs to, likewise.
+std::string ModuleName(absl::string_view name);
+
 // "3", "0-7" or "0-3, 8, 10, ... 126", for ascending numbers.
 std::string NumberList(const std::vector<int>& numbers);
 // "stage 3" or "stages 0-7".

@@ -1,7 +1,9 @@
 #include "pipeshard/plan/kernels/kernel_check.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -38,7 +40,7 @@ bool IsWellFormedView(const View& view) {
 DType Computed(proto::ElementType type) { return ComputeType(ToDType(type)); }
 
 bool AreWellFormedTiles(const proto::Tiles& tiles) {
-  return proto::MeshAxes_IsValid(tiles.axes()) && tiles.size() >= 0 && tiles.size() <= kMaxElements;
+  return AreMeshAxes(tiles.axes()) && tiles.size() >= 0 && tiles.size() <= kMaxElements;
 }
 
 // Whether it would be dense, if its rows were long enough to fill their gaps.
@@ -62,8 +64,8 @@ const View* ProductExtra(const Kernel& product, int least_rank, int most_rank) {
 
 // Matches views against patterns such as "rc c ?c". A letter is a size that all its uses share, a
 // capital is that size or 1, and '2' is 2. Before the letters, '?' marks an optional view, '~' one
-// with any strides, '=' one with gaps between its rows, '#' an int64 one and '*' one that computes
-// in the first input's type.
+// with any strides, '=' one with gaps between its rows, '#' an int64 one, '*' one that computes
+// in the first input's type, and '!' one of any type.
 class Signature {
  public:
   explicit Signature(const Kernel& kernel) : kernel_(kernel) { sizes_['2'] = 2; }
@@ -104,6 +106,7 @@ class Signature {
     DType type = DType::kFloat32;
     if (absl::ConsumePrefix(&pattern, "#")) type = DType::kInt64;
     if (absl::ConsumePrefix(&pattern, "*")) type = Computed(kernel_.inputs(0).type());
+    if (absl::ConsumePrefix(&pattern, "!")) type = Computed(view.type());
     if (Computed(view.type()) != type || view.shape_size() != std::ssize(pattern)) return false;
     for (int i = 0; i < view.shape_size(); ++i) {
       if (absl::ascii_isupper(pattern[i])) {
@@ -120,34 +123,42 @@ class Signature {
   std::vector<std::pair<char, int64_t>> broadcasts_;
 };
 
-bool IsValidElementwise(const Kernel& kernel) {
-  const proto::Elementwise& program = kernel.elementwise();
-  if (kernel.outputs().empty() || program.results_size() != kernel.outputs_size()) return false;
-  const Shape shape = ShapeOf(kernel.outputs(0));
+// The type of each of a program's results, if all its steps are valid for these inputs.
+std::optional<std::vector<DType>> ResultTypes(const proto::Elementwise& program,
+                                              absl::Span<const View* const> inputs) {
   std::vector<DType> types;
-  const auto exists = [&](int value) { return value >= 0 && value < std::ssize(types); };
-  for (const View& input : kernel.inputs()) {
-    if (ShapeOf(input) != shape) return false;
-    types.push_back(Computed(input.type()));
-  }
-  for (const proto::Elementwise::Step& step : program.steps()) {
-    std::vector<DType> operands;
-    for (int operand : step.operands()) {
-      if (!exists(operand)) return false;
-      operands.push_back(types[operand]);
+  for (const View* input : inputs) types.push_back(Computed(input->type()));
+  const auto types_of = [&](const auto& values) -> std::optional<std::vector<DType>> {
+    std::vector<DType> found;
+    for (const int value : values) {
+      if (value < 0 || value >= std::ssize(types)) return std::nullopt;
+      found.push_back(types[value]);
     }
-    if (!proto::ElementType_IsValid(step.type()) ||
-        !FunctionAccepts(step.function(), operands, Computed(step.type()))) {
-      return false;
+    return found;
+  };
+  for (const proto::Elementwise::Step& step : program.steps()) {
+    const auto operands = types_of(step.operands());
+    if (!operands || !proto::ElementType_IsValid(step.type()) ||
+        !FunctionAccepts(step.function(), *operands, Computed(step.type()))) {
+      return std::nullopt;
     }
     types.push_back(Computed(step.type()));
   }
+  return types_of(program.results());
+}
+
+bool IsValidElementwise(const Kernel& kernel) {
+  const auto types = ResultTypes(kernel.elementwise(),
+                                 absl::MakeConstSpan(kernel.inputs().data(), kernel.inputs_size()));
+  if (kernel.outputs().empty() || !types || std::ssize(*types) != kernel.outputs_size())
+    return false;
+  const Shape shape = ShapeOf(kernel.outputs(0));
+  for (const View& input : kernel.inputs()) {
+    if (ShapeOf(input) != shape) return false;
+  }
   for (int i = 0; i < kernel.outputs_size(); ++i) {
-    const int result = program.results(i);
     const View& output = kernel.outputs(i);
-    if (!exists(result) || Computed(output.type()) != types[result] || ShapeOf(output) != shape) {
-      return false;
-    }
+    if (Computed(output.type()) != (*types)[i] || ShapeOf(output) != shape) return false;
     if (IsPeak(kernel, i) && (i == 0 || output.type() != proto::FLOAT32 ||
                               std::ranges::count(output.strides(), 0) != output.strides_size())) {
       return false;
@@ -182,21 +193,49 @@ bool IsValidMatMul(const Kernel& kernel) {
   });
 }
 
-bool IsValidAttention(const Kernel& kernel, const char* inputs, const char* outputs) {
+bool IsValidMask(const AttentionViews& views) {
+  const proto::Elementwise& mask = views.options.mask();
+  if (!views.options.has_mask()) return views.mask.empty();
+  const auto depends_on_place = [](const proto::Elementwise::Step& step) {
+    return step.function() == proto::FN_INDEX || step.function() == proto::FN_PEAK;
+  };
+  return views.bias == nullptr && ResultTypes(mask, views.mask) == std::vector{DType::kFloat32} &&
+         std::ranges::none_of(mask.steps(), depends_on_place);
+}
+
+bool HasAttentionSignature(const Kernel& kernel, const proto::Attention& options) {
+  const bool is_gradient = kernel.has_attention_gradient();
+  if (options.mask_inputs() < 0 || options.mask_inputs() > kernel.inputs_size()) return false;
+  const int optional = OptionalAttentionInputs(kernel);
+  std::string inputs = absl::StrCat(is_gradient ? "~bhse " : "", "~bhsd ~bgtd ~bgte");
+  for (int i = 0; i < options.mask_inputs(); ++i) inputs += " ~!bhst";
+  absl::StrAppend(&inputs, optional % 2 == 1 ? " ~bhst" : "", options.has_sinks() ? " ~bhs" : "",
+                  options.has_dropout() ? " ~#bhs ~bhs ~#bhs" : "",
+                  is_gradient && optional >= 2 ? " ~bhse bhs" : "");
+  const bool has_dbias = kernel.outputs_size() > (options.has_sinks() ? 4 : 3);
+  const std::string outputs = !is_gradient
+                                  ? "~bhse ?bhs"
+                                  : absl::StrCat("~bhsd ~bgtd ~bgte", has_dbias ? " BHST" : "",
+                                                 options.has_sinks() ? " bhs" : "");
   Signature signature(kernel);
-  if (!signature.Matches(inputs, outputs)) return false;
-  const View* const statistics = AttentionViews(kernel).statistics;
-  return (statistics == nullptr || statistics->type() == proto::FLOAT32) &&
+  return signature.Matches(inputs, outputs) &&
          (signature.size('h') == 0 ||
           (signature.size('g') > 0 && signature.size('h') % signature.size('g') == 0));
 }
 
-bool IsValidAttentionGradient(const Kernel& kernel) {
-  const int optional = kernel.inputs_size() - 4;
-  const std::string inputs =
-      absl::StrCat("~bhse ~bhsd ~bgtd ~bgte", optional % 2 == 1 ? " ~bhst" : "",
-                   optional >= 2 ? " ~bhse bhs" : "");
-  return IsValidAttention(kernel, inputs.c_str(), "~bhsd ~bgtd ~bgte ?BHST");
+bool IsValidAttention(const Kernel& kernel) {
+  const proto::Attention& options = AttentionOptionsOf(kernel);
+  if (!HasAttentionSignature(kernel, options)) return false;
+  const AttentionViews views(kernel);
+  if (views.statistics != nullptr && (views.statistics->type() != proto::FLOAT32 ||
+                                      options.has_sinks() || options.has_dropout())) {
+    return false;
+  }
+  // So that no position overflows.
+  const bool has_small_periods =
+      options.queries().size() <= kMaxElements / std::max<int64_t>(views.q.shape(2), 1);
+  return IsValidMask(views) && (views.dbias == nullptr || !options.has_mask()) &&
+         has_small_periods && std::isfinite(options.soft_cap()) && options.soft_cap() >= 0;
 }
 
 bool IsValidNormInputGradient(const Kernel& kernel) {
@@ -223,6 +262,13 @@ bool IsValidCollective(const Kernel& kernel) {
   const bool gathers = collective.kind() == proto::Collective::ALL_GATHER;
   const bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
   Signature signature(kernel);
+  if (collective.kind() == proto::Collective::ALL_TO_ALL) {
+    return signature.Matches("*nui", "*mti") && !collective.takes_max() &&
+           kernel.inputs(0).type() == kernel.outputs(0).type() &&
+           signature.size('n') == collective.tiles().size() && signature.IsTile('t') &&
+           signature.size('m') == collective.gathered() &&
+           signature.size('u') <= collective.gathered();
+  }
   const bool matches = gathers ? signature.Matches("*ti", "*ni") && !collective.takes_max()
                                : signature.Matches("ni", scatters ? "ti" : "ni");
   return proto::Collective::Kind_IsValid(collective.kind()) && matches &&
@@ -233,8 +279,11 @@ bool IsValidCollective(const Kernel& kernel) {
 
 // A scatter-add, and attention's gradient for its bias, add terms in place even to a fresh output.
 bool SumsInFloat32(const Kernel& kernel) {
-  const bool sums_last_output = kernel.accumulate() || kernel.has_scatter_add() ||
-                                (kernel.has_attention_gradient() && kernel.outputs_size() > 3);
+  const bool sums_last_output = kernel.accumulate() || kernel.has_scatter_add();
+  if (kernel.has_attention_gradient()) {
+    return std::all_of(kernel.outputs().begin() + 3, kernel.outputs().end(),
+                       [](const View& sums) { return sums.type() == proto::FLOAT32; });
+  }
   return !sums_last_output || kernel.outputs().rbegin()->type() == proto::FLOAT32;
 }
 
@@ -244,7 +293,8 @@ bool TakesItsByteFloats(const Kernel& kernel) {
     return view.type() == proto::FLOAT8_E4M3 || view.type() == proto::FLOAT8_E5M2;
   };
   if (kernel.has_elementwise() || kernel.has_take_tile() ||
-      (kernel.has_collective() && kernel.collective().kind() == proto::Collective::ALL_GATHER)) {
+      kernel.collective().kind() == proto::Collective::ALL_GATHER ||
+      kernel.collective().kind() == proto::Collective::ALL_TO_ALL) {
     return true;
   }
   return std::ranges::none_of(kernel.outputs(), is_byte_float) &&
@@ -277,9 +327,8 @@ bool FitsSignature(const Kernel& kernel) {
     case Kernel::kSoftmaxGradient:
       return signature.Matches("rc rc", "rc");
     case Kernel::kAttention:
-      return IsValidAttention(kernel, "~bhsd ~bgtd ~bgte ?~bhst", "~bhse ?bhs");
     case Kernel::kAttentionGradient:
-      return IsValidAttentionGradient(kernel);
+      return IsValidAttention(kernel);
     case Kernel::kLogSumExp:
       return signature.Matches("=rc", "r");
     case Kernel::kCrossEntropy:

@@ -1,8 +1,9 @@
-// The arithmetic of a logical mesh, as kernel.proto defines it for MeshAxes and Tiles.
+// The arithmetic of a logical mesh, as kernel.proto defines it for Tiles.
 #pragma once
 
 #include <vector>
 
+#include "pipeshard/mesh/axes.h"
 #include "pipeshard/mesh/layout.h"
 #include "pipeshard/proto/kernel.pb.h"
 
@@ -10,21 +11,28 @@ namespace pipeshard {
 
 // One device of a logical mesh. The default is the only device of its mesh.
 struct MeshPlace {
-  int devices = 1;
-  int columns = 1;   // Divides `devices`.
-  int position = 0;  // Counts row by row.
+  AxisSizes shape = {};
+  int position = 0;
+
+  int IndexAlong(int axis) const;
 
   // Its group is the devices that differ from it only along `axes`.
-  int GroupSize(proto::MeshAxes axes) const;
-  int Rank(proto::MeshAxes axes) const;
-  MeshPlace Member(proto::MeshAxes axes, int rank) const;
-  std::vector<int> GroupPositions(proto::MeshAxes axes) const;  // By rank.
+  int GroupSize(MeshAxes axes) const { return pipeshard::GroupSize(shape, axes); }
+  int Rank(MeshAxes axes) const;
+  MeshPlace Member(MeshAxes axes, int rank) const { return {shape, PositionOf(axes, rank)}; }
+  int PositionOf(MeshAxes axes, int rank) const;
+  std::vector<int> GroupPositions(MeshAxes axes) const;  // By rank.
 
   // The device's own indices. With no axis, it has them all.
   Interval Tile(const proto::Tiles& tiles) const;
+
+  auto operator<=>(const MeshPlace&) const = default;
 };
 
 // The tiles by which a kernel's work depends on its device's place; null if there are none.
 const proto::Tiles* TilesOf(const proto::Kernel& kernel);
+
+// The tiles that an all-to-all puts together.
+proto::Tiles GatheredTiles(const proto::Collective& all_to_all);
 
 }  // namespace pipeshard

@@ -85,7 +85,7 @@ std::vector<DeviceId> GroupDevices(const proto::Plan& plan, int group) {
   return devices;
 }
 
-std::vector<DeviceId> DevicesAlong(const proto::Mesh& mesh, int position, proto::MeshAxes axes) {
+std::vector<DeviceId> DevicesAlong(const proto::Mesh& mesh, int position, MeshAxes axes) {
   std::vector<DeviceId> devices;
   for (const int member : PlaceIn(mesh, position).GroupPositions(axes)) {
     devices.emplace_back(mesh.devices(member));

@@ -96,8 +96,12 @@ inline int64_t DeviceBytes(const proto::Mesh& mesh) {
   return ArenaBytes(mesh) + mesh.communicator_bytes();
 }
 
+inline AxisSizes SizesOf(const proto::Mesh& mesh) {
+  return {mesh.shape().begin(), mesh.shape().end()};
+}
+
 inline MeshPlace PlaceIn(const proto::Mesh& mesh, int position) {
-  return {mesh.devices_size(), mesh.columns(), position};
+  return {SizesOf(mesh), position};
 }
 
 // Whether the launcher supplies its first value, and not the program that creates state.
@@ -137,7 +141,7 @@ std::vector<MeshId> GroupMeshes(const proto::Plan& plan, int group);
 // The devices of a group, by rank.
 std::vector<DeviceId> GroupDevices(const proto::Plan& plan, int group);
 // The same for the devices of a mesh that differ from one only along `axes`.
-std::vector<DeviceId> DevicesAlong(const proto::Mesh& mesh, int position, proto::MeshAxes axes);
+std::vector<DeviceId> DevicesAlong(const proto::Mesh& mesh, int position, MeshAxes axes);
 
 // "update", or "forward of stage 2".
 std::string Describe(const proto::TaskSet& set);

@@ -35,7 +35,7 @@ uint64_t TakeNumber(absl::string_view& bytes) {
 }
 
 bool HasValidSplits(const Manifest::Tensor& tensor) {
-  if (tensor.splits_size() > 2) return false;
+  if (tensor.splits_size() > kMaxMeshAxes) return false;
   proto::State state;
   *state.mutable_shape() = tensor.shape();
   proto::Location location;
@@ -44,8 +44,7 @@ bool HasValidSplits(const Manifest::Tensor& tensor) {
     factor.set_dim(split.dim());
     factor.set_inner(split.inner());
     factor.mutable_tiles()->set_size(split.size());
-    factor.mutable_tiles()->set_axes(location.factors_size() == 1 ? proto::ROW_AXIS
-                                                                  : proto::COLUMN_AXIS);
+    factor.mutable_tiles()->set_axes(OnlyAxis(location.factors_size() - 1));
   }
   return CheckFactors(state, location).ok();
 }

@@ -26,32 +26,31 @@ bool LiesOutside(const Factor& outer, const Factor& inner) {
 }  // namespace
 
 absl::Status CheckFactors(const proto::State& state, const proto::Location& location) {
-  int axes = proto::NO_AXIS;
+  MeshAxes axes = 0;
   for (const Factor& factor : location.factors()) {
-    const proto::MeshAxes own = factor.tiles().axes();
-    if (own == proto::NO_AXIS || !proto::MeshAxes_IsValid(own) || (axes & own) != 0) {
+    const MeshAxes own = factor.tiles().axes();
+    if (own == 0 || !AreMeshAxes(own) || (axes & own) != 0) {
       return InvalidArgument("each of its factors needs axes of its own");
     }
     axes |= own;
     if (!Divides(factor, state)) return InvalidArgument("a factor does not divide its shape");
-  }
-  const auto& factors = location.factors();
-  if (factors.size() == 2 && !LiesOutside(factors[0], factors[1]) &&
-      !LiesOutside(factors[1], factors[0])) {
-    return InvalidArgument("its factors overlap");
+    for (const Factor& earlier : location.factors()) {
+      if (&earlier == &factor) break;
+      if (!LiesOutside(earlier, factor) && !LiesOutside(factor, earlier)) {
+        return InvalidArgument("its factors overlap");
+      }
+    }
   }
   return absl::OkStatus();
 }
 
-proto::MeshAxes SplitAxes(const proto::Location& location) {
-  int axes = proto::NO_AXIS;
+MeshAxes SplitAxes(const proto::Location& location) {
+  MeshAxes axes = 0;
   for (const Factor& factor : location.factors()) axes |= factor.tiles().axes();
-  return static_cast<proto::MeshAxes>(axes);
+  return axes;
 }
 
-proto::MeshAxes CopyAxes(const proto::Location& location) {
-  return static_cast<proto::MeshAxes>(proto::BOTH_AXES ^ SplitAxes(location));
-}
+MeshAxes CopyAxes(const proto::Location& location) { return kAllAxes ^ SplitAxes(location); }
 
 TileRanges RangesOf(const proto::Location& location, const MeshPlace& place) {
   TileRanges ranges;

@@ -19,8 +19,8 @@ namespace pipeshard {
 absl::Status CheckFactors(const proto::State& state, const proto::Location& location);
 
 // The axes along which a location's devices hold different tiles, and those with copies.
-proto::MeshAxes SplitAxes(const proto::Location& location);
-proto::MeshAxes CopyAxes(const proto::Location& location);
+MeshAxes SplitAxes(const proto::Location& location);
+MeshAxes CopyAxes(const proto::Location& location);
 
 // A dimension is seen as [outer, size, inner], and a tile has the indices `held` of the middle.
 struct FactorRange {

@@ -54,25 +54,55 @@ absl::Status CheckBatches(const proto::Task& task) {
   return absl::OkStatus();
 }
 
-// The size that the views of a kernel with tiles give its device's tile. An all-reduce has none.
-std::optional<int64_t> TileSizeOf(const Kernel& kernel) {
-  if (kernel.has_collective()) {
-    const Collective::Kind kind = kernel.collective().kind();
-    if (kind == Collective::ALL_REDUCE) return std::nullopt;
-    return (kind == Collective::ALL_GATHER ? kernel.inputs(0) : kernel.outputs(0)).shape(0);
+// A size that a kernel's views give its device's tile.
+struct TileDemand {
+  bool IsMetBy(const MeshPlace& place) const {
+    const int64_t own = OwnSize(place);
+    return is_multiple && own > 0 ? tile % own == 0 : tile == own;
   }
-  const bool reads_tile = kernel.has_gather() || kernel.has_cross_entropy();
-  return (reads_tile ? kernel.inputs(0) : kernel.outputs(0)).shape(1);
+  int64_t OwnSize(const MeshPlace& place) const {
+    proto::Tiles tiles;
+    tiles.set_axes(axes);
+    tiles.set_size(size);
+    return place.Tile(tiles).size();
+  }
+  auto operator<=>(const TileDemand&) const = default;
+
+  MeshAxes axes = 0;
+  int64_t size = 0;
+  int64_t tile = 0;
+  bool is_multiple = false;  // Attention has a tile of each period.
+};
+
+std::vector<TileDemand> TileDemandsOf(const Kernel& kernel, const proto::Tiles& tiles) {
+  const auto demand = [&](int64_t tile) { return TileDemand{tiles.axes(), tiles.size(), tile}; };
+  if (kernel.has_attention() || kernel.has_attention_gradient()) {
+    return {{tiles.axes(), tiles.size(), kernel.inputs(0).shape(2), /*is_multiple=*/true}};
+  }
+  if (!kernel.has_collective()) {
+    const bool reads_tile = kernel.has_gather() || kernel.has_cross_entropy();
+    return {demand((reads_tile ? kernel.inputs(0) : kernel.outputs(0)).shape(1))};
+  }
+  switch (kernel.collective().kind()) {
+    case Collective::ALL_GATHER:
+      return {demand(kernel.inputs(0).shape(0))};
+    case Collective::REDUCE_SCATTER:
+      return {demand(kernel.outputs(0).shape(0))};
+    case Collective::ALL_TO_ALL:
+      return {demand(kernel.outputs(0).shape(1)),
+              {tiles.axes(), kernel.collective().gathered(), kernel.inputs(0).shape(1)}};
+    default:
+      return {};
+  }
 }
 
 // All that a task asks of its device's place and partners.
 struct Demands {
-  // One kernel for each distinct axes, size and size of the tile.
-  std::map<std::tuple<int, int64_t, int64_t>, const Kernel*> tiles;
+  std::map<TileDemand, const Kernel*> tiles;  // With the first kernel that has it.
   // Numbers that are equal where the collectives are: in their kinds and order, on which the whole
-  // mesh agrees, and for each MeshAxes in their sizes and types, on which a group does.
+  // mesh agrees, and for each set of axes in their sizes and types, on which a group does.
   int order = 0;
-  std::array<int, proto::MeshAxes_ARRAYSIZE> sizes = {};
+  std::map<MeshAxes, int> sizes;
 };
 
 class PlaceChecker {
@@ -82,15 +112,14 @@ class PlaceChecker {
   }
 
   absl::Status Check(const proto::TaskSet& set, const proto::Mesh& mesh) const {
-    for (int position = 0; position < mesh.devices_size(); ++position) {
-      const MeshPlace place = PlaceIn(mesh, position);
+    for (MeshPlace place = PlaceIn(mesh, 0); place.position < mesh.devices_size();
+         ++place.position) {
       RETURN_IF_ERROR(CheckPartners(set, mesh, place));
-      for (const auto& [key, kernel] : DemandsAt(set, place).tiles) {
-        const int64_t size = place.Tile(*TilesOf(*kernel)).size();
-        if (size == std::get<2>(key)) continue;
-        return InvalidArgument("kernel '", kernel->name(), "' has a tile of ", std::get<2>(key),
-                               " on device ", mesh.devices(position), ", whose share of ",
-                               std::get<1>(key), " is ", size);
+      for (const auto& [demand, kernel] : DemandsAt(set, place.position).tiles) {
+        if (demand.IsMetBy(place)) continue;
+        return InvalidArgument("kernel '", kernel->name(), "' has a tile of ", demand.tile,
+                               " on device ", mesh.devices(place.position), ", whose share of ",
+                               demand.size, " is ", demand.OwnSize(place));
       }
     }
     return absl::OkStatus();
@@ -102,24 +131,23 @@ class PlaceChecker {
   Demands DemandsOf(const proto::Task& task) {
     Demands demands;
     Signature order;
-    std::array<Signature, proto::MeshAxes_ARRAYSIZE> sizes;
+    std::map<MeshAxes, Signature> sizes;
     for (const Kernel& kernel : task.kernels()) {
       const proto::Tiles* tiles = TilesOf(kernel);
       if (tiles == nullptr) continue;
-      if (const std::optional<int64_t> size = TileSizeOf(kernel)) {
-        demands.tiles.try_emplace({tiles->axes(), tiles->size(), *size}, &kernel);
+      for (const TileDemand& demand : TileDemandsOf(kernel, *tiles)) {
+        demands.tiles.try_emplace(demand, &kernel);
       }
       if (!kernel.has_collective()) continue;
       const Collective& collective = kernel.collective();
       order.insert(order.end(), {collective.kind(), tiles->axes(), collective.joins_previous(),
                                  collective.takes_max()});
       Signature& own = sizes[tiles->axes()];
-      own.insert(own.end(), {tiles->size(), kernel.inputs(0).shape(1), kernel.inputs(0).type()});
+      own.insert(own.end(), {tiles->size(), collective.gathered(),
+                             *kernel.inputs(0).shape().rbegin(), kernel.inputs(0).type()});
     }
     demands.order = Number(std::move(order));
-    for (size_t axes = 0; axes < sizes.size(); ++axes) {
-      demands.sizes[axes] = Number(std::move(sizes[axes]));
-    }
+    for (auto& [axes, signature] : sizes) demands.sizes[axes] = Number(std::move(signature));
     return demands;
   }
 
@@ -127,19 +155,22 @@ class PlaceChecker {
     return numbers_.emplace(std::move(signature), numbers_.size()).first->second;
   }
 
-  const Demands& DemandsAt(const proto::TaskSet& set, const MeshPlace& place) const {
-    return demands_[TaskAt(set, place.position)];
+  const Demands& DemandsAt(const proto::TaskSet& set, int position) const {
+    return demands_[TaskAt(set, position)];
   }
 
+  // Earlier devices have passed, so all that are compared with have the first one's order.
   absl::Status CheckPartners(const proto::TaskSet& set, const proto::Mesh& mesh,
                              const MeshPlace& place) const {
-    const Demands& own = DemandsAt(set, place);
-    for (const proto::MeshAxes axes : {proto::BOTH_AXES, proto::ROW_AXIS, proto::COLUMN_AXIS}) {
-      const MeshPlace first = place.Member(axes, 0);
-      const Demands& other = DemandsAt(set, first);
-      if (own.order == other.order && own.sizes[axes] == other.sizes[axes]) continue;
-      return InvalidArgument("it would deadlock: devices ", mesh.devices(first.position), " and ",
+    const auto disagrees_with = [&](int other) {
+      return InvalidArgument("it would deadlock: devices ", mesh.devices(other), " and ",
                              mesh.devices(place.position), " disagree on their collectives");
+    };
+    const Demands& own = DemandsAt(set, place.position);
+    if (own.order != DemandsAt(set, 0).order) return disagrees_with(0);
+    for (const auto& [axes, sizes] : own.sizes) {
+      const int first = place.PositionOf(axes, 0);
+      if (DemandsAt(set, first).sizes.at(axes) != sizes) return disagrees_with(first);
     }
     return absl::OkStatus();
   }

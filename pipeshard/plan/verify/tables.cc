@@ -2,6 +2,7 @@
 #include <map>
 #include <set>
 
+#include "absl/strings/str_join.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/mesh/virtual_mesh.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
@@ -14,6 +15,16 @@
 namespace pipeshard {
 namespace {
 
+absl::Status VerifyShape(const proto::Mesh& mesh) {
+  if (mesh.shape_size() > kMaxMeshAxes)
+    return InvalidArgument("a mesh may have at most ", kMaxMeshAxes, " axes");
+  double devices = 1;
+  for (const int size : mesh.shape()) devices *= std::max(size, 0);
+  if (devices == mesh.devices_size()) return absl::OkStatus();
+  return InvalidArgument("a mesh of ", Plural(mesh.devices_size(), "device"),
+                         " cannot have the shape ", absl::StrJoin(mesh.shape(), "x"));
+}
+
 absl::Status VerifyDevices(const proto::Plan& plan) {
   ASSIGN_OR_RETURN(const VirtualMesh cluster,
                    VirtualMesh::Create({.devices_per_host = {plan.devices_per_host().begin(),
@@ -22,10 +33,7 @@ absl::Status VerifyDevices(const proto::Plan& plan) {
   std::vector<bool> used(cluster.size());
   for (const proto::Mesh& mesh : plan.meshes()) {
     if (mesh.devices().empty()) return InvalidArgument("a mesh has no device");
-    if (mesh.columns() < 1 || mesh.devices_size() % mesh.columns() != 0) {
-      return InvalidArgument("a mesh of ", Plural(mesh.devices_size(), "device"), " cannot have ",
-                             Plural(mesh.columns(), "column"));
-    }
+    RETURN_IF_ERROR(VerifyShape(mesh));
     for (int device : mesh.devices()) {
       if (!HasIndex(used, device) || used[device]) {
         return InvalidArgument("device ", device, " does not exist or is in two meshes");

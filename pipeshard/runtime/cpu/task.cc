@@ -48,8 +48,7 @@ std::unique_ptr<CpuOperation> TaskCache::Prepare(KernelRun kernels, TaskArgument
       kernels, [](const proto::Kernel* kernel) { return TilesOf(*kernel) != nullptr; });
   const MeshPlace place = has_tiles ? arguments.place : MeshPlace();
   std::unique_lock lock(mutex_);
-  std::shared_ptr<Entry>& known =
-      entries_[{kernels.data(), place.devices, place.columns, place.position}];
+  std::shared_ptr<Entry>& known = entries_[{kernels.data(), place}];
   if (known == nullptr) known = std::make_shared<Entry>();
   const std::shared_ptr<Entry> entry = known;
   lock.unlock();

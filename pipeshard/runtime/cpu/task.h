@@ -28,7 +28,7 @@ class TaskCache {
 
   std::mutex mutex_;
   // By where a run begins, and by the MeshPlace if it has tiles.
-  std::map<std::tuple<const proto::Kernel* const*, int, int, int>, std::shared_ptr<Entry>> entries_;
+  std::map<std::tuple<const proto::Kernel* const*, MeshPlace>, std::shared_ptr<Entry>> entries_;
 };
 
 }  // namespace pipeshard

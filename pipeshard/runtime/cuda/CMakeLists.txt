@@ -14,5 +14,5 @@ file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS *.cu)
 add_library(pipeshard_cuda MODULE ${kernel_sources})
 target_link_libraries(pipeshard_cuda PRIVATE
   pipeshard_cuda_host CUDA::cudart CUDA::cublasLt CUDA::nvrtc ${nccl_LIBRARY} ${cudnn_LIBRARY})
-target_compile_options(pipeshard_cuda PRIVATE -std=c++20
+target_compile_options(pipeshard_cuda PRIVATE -std=c++20 --expt-relaxed-constexpr
   $<$<BOOL:${PIPESHARD_WARNINGS_AS_ERRORS}>:--Werror=all-warnings>)

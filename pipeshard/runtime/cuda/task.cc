@@ -137,8 +137,7 @@ absl::StatusOr<std::shared_ptr<const Kernels>> TaskCache::KernelsOf(KernelRun ke
   const bool has_tiles = std::ranges::any_of(
       kernels, [](const proto::Kernel* kernel) { return TilesOf(*kernel) != nullptr; });
   const MeshPlace place = has_tiles ? given : MeshPlace();
-  std::shared_ptr<Kernels>& prepared =
-      prepared_[{kernels.data(), kernels.size(), place.devices, place.columns, place.position}];
+  std::shared_ptr<Kernels>& prepared = prepared_[{kernels.data(), kernels.size(), place}];
   if (prepared == nullptr) prepared = std::make_shared<Kernels>();
   while (prepared->size() < kernels.size()) {
     ASSIGN_OR_RETURN(auto kernel, PrepareCudaKernel(*kernels[prepared->size()], place, context_));

@@ -64,7 +64,7 @@ class TaskCache {
   KernelContext context_;
   cudaStream_t capturing_stream_ = nullptr;
   // By the run, and by the MeshPlace if it has tiles.
-  std::map<std::tuple<const proto::Kernel* const*, size_t, int, int, int>, std::shared_ptr<Kernels>>
+  std::map<std::tuple<const proto::Kernel* const*, size_t, MeshPlace>, std::shared_ptr<Kernels>>
       prepared_;
   // By the first kernel, and all that the kernels use of their arguments.
   std::map<std::pair<const CudaKernel*, std::vector<int64_t>>, std::shared_ptr<KernelGraph>>

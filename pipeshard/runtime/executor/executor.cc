@@ -24,7 +24,7 @@ constexpr int kNoPlan = -1;
 absl::Status CheckSharesState(const proto::Plan& plan, const proto::Plan& first) {
   const auto shares = [](const proto::Mesh& own, const proto::Mesh& other) {
     const std::vector<int64_t> shared = StateBufferSizes(other);
-    return std::ranges::equal(own.devices(), other.devices()) && own.columns() == other.columns() &&
+    return std::ranges::equal(own.devices(), other.devices()) && SizesOf(own) == SizesOf(other) &&
            std::ranges::mismatch(shared, StateBufferSizes(own)).in1 == shared.end();
   };
   if (std::ranges::equal(plan.meshes(), first.meshes(), shares)) return absl::OkStatus();

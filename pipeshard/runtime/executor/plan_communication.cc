@@ -6,15 +6,13 @@
 
 namespace pipeshard {
 
-int MeshCommunicatorId(const proto::Plan& plan, DeviceId first_device, proto::MeshAxes axes,
-                       int stream) {
-  return plan.groups_size() +
-         (first_device.value() * proto::MeshAxes_ARRAYSIZE + axes) * kMaxStreams + stream;
+int MeshCommunicatorId(const proto::Plan& plan, DeviceId first_device, MeshAxes axes, int stream) {
+  return plan.groups_size() + (first_device.value() * (kAllAxes + 1) + axes) * kMaxStreams + stream;
 }
 
 int CountCommunicators(const proto::Plan& plan) {
   const int devices = std::reduce(plan.devices_per_host().begin(), plan.devices_per_host().end());
-  return MeshCommunicatorId(plan, DeviceId(devices), proto::NO_AXIS, 0);
+  return MeshCommunicatorId(plan, DeviceId(devices), /*axes=*/0, /*stream=*/0);
 }
 
 GroupIds::GroupIds(const proto::Plan& first) {
@@ -48,14 +46,23 @@ Collective CollectiveOf(const proto::Kernel& kernel, const MeshPlace& place,
     collective.count = NumElements(input.shape());
     return collective;
   }
+  const auto counts_of = [&](const proto::Tiles& tiles, int64_t elements_of_an_index) {
+    std::vector<int64_t> counts(place.GroupSize(tiles.axes()));
+    for (int rank = 0; rank < std::ssize(counts); ++rank) {
+      counts[rank] = place.Member(tiles.axes(), rank).Tile(tiles).size() * elements_of_an_index;
+    }
+    return counts;
+  };
+  if (given.kind() == proto::Collective::ALL_TO_ALL) {
+    collective.kind = Collective::Kind::kAllToAll;
+    collective.counts = counts_of(given.tiles(), input.shape(1) * input.shape(2));
+    collective.output_counts = counts_of(GatheredTiles(given), output.shape(1) * output.shape(2));
+    return collective;
+  }
   collective.kind = given.kind() == proto::Collective::ALL_GATHER
                         ? Collective::Kind::kAllGather
                         : Collective::Kind::kReduceScatter;
-  const proto::MeshAxes axes = given.tiles().axes();
-  for (int rank = 0; rank < place.GroupSize(axes); ++rank) {
-    collective.counts.push_back(place.Member(axes, rank).Tile(given.tiles()).size() *
-                                input.shape(1));
-  }
+  collective.counts = counts_of(given.tiles(), input.shape(1));
   return collective;
 }
 

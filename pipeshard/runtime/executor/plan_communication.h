@@ -14,8 +14,7 @@ namespace pipeshard {
 // A plan numbers its communicators from 0: first one for each Group, and then one for each stream
 // of each group inside a mesh, so that no stream queues behind another. The group is named by its
 // axes and its first device.
-int MeshCommunicatorId(const proto::Plan& plan, DeviceId first_device, proto::MeshAxes axes,
-                       int stream);
+int MeshCommunicatorId(const proto::Plan& plan, DeviceId first_device, MeshAxes axes, int stream);
 // The job's own communicators begin here.
 int CountCommunicators(const proto::Plan& plan);
 

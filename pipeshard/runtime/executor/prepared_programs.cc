@@ -184,7 +184,7 @@ std::unique_ptr<Operation> PreparedPrograms::PrepareBatch(KernelRun kernels,
   for (const proto::Kernel* kernel : kernels) {
     batch.push_back(CollectiveOf(*kernel, arguments.place, arguments.slots));
   }
-  const proto::MeshAxes axes = kernels[0]->collective().tiles().axes();
+  const MeshAxes axes = kernels[0]->collective().tiles().axes();
   const std::vector<DeviceId> devices =
       DevicesAlong(MeshOf(plan_, place_.mesh), place_.position, axes);
   return own_

@@ -102,7 +102,19 @@ TEST_F(RebuildTest, AQueryThatSeesNoKeyKeepsItsResult) {
   // With finite masks it weighs later keys too.
   EXPECT_EQ(LastOp(Attend(Scores() + Bias(Sees(5, 5), kLowest) + Bias(padding, kLowest))),
             "attention(1)" + heads_ + " [2,1,5,5]");
-  EXPECT_EQ(LastOp(Attend(Select(padding, Scores(), Number(kLowest)))), "matmul(NN) [2,4,5,3]");
+  EXPECT_EQ(LastOp(Attend(Select(padding, Scores(), Number(kLowest)))),
+            "attention(1)" + heads_ + " [2,1,1,5]");
+}
+
+TEST_F(RebuildTest, SoftCapsAndSinksJoinTheAttention) {
+  const Value capped = Tanh(Scores() * 0.25) * 2;
+  EXPECT_EQ(LastOp(Attend(capped + Bias(Sees(5, 5), kLowest))),
+            "attention(0.5,causal,cap 2)" + heads_);
+  const Value sinks = Broadcast(Random("sinks", {4, 1, 1}), {2, 4, 5, 1});
+  const Value weights = Slice(Softmax(Concat({Scores(), sinks}, 3)), 3, 0, 5);
+  EXPECT_EQ(LastOp(MatMul(weights, value_)), "attention(1,sinks)" + heads_ + " [1,4,1,1]");
+  // A cap after the mask lets hidden keys back in.
+  EXPECT_EQ(LastOp(Attend(Tanh(Scores() + Bias(Sees(5, 5), kLowest)))), "matmul(NN) [2,4,5,3]");
 }
 
 TEST_F(RebuildTest, TheLengthsMayDiffer) {

@@ -3,11 +3,13 @@
 #include <map>
 
 #include "pipeshard/compiler/gpt.h"
+#include "pipeshard/compiler/llama.h"
 #include "pipeshard/compiler/ops.h"
 #include "pipeshard/mesh/cluster_file.h"
 #include "pipeshard/plan/cost/simulate.h"
 #include "pipeshard/plan/query/queries.h"
 #include "tests/compiler/plans.h"
+#include "tests/support/two_axes.h"
 
 namespace pipeshard {
 namespace {
@@ -111,8 +113,8 @@ TEST(Flags, ANamedValueIsShardedAsGiven) {
   const proto::Plan plan = MessageOf(Compile(Mlp(64, 16), Mesh(1, 4), given));
   const proto::Location& location = LocationOf(plan, "b");
   ASSERT_EQ(location.factors_size(), 2);
-  EXPECT_EQ(location.factors(0).tiles().axes(), proto::COLUMN_AXIS);
-  EXPECT_EQ(location.factors(1).tiles().axes(), proto::ROW_AXIS);
+  EXPECT_EQ(location.factors(0).tiles().axes(), kColumnAxis);
+  EXPECT_EQ(location.factors(1).tiles().axes(), kRowAxis);
   given.values = {{"after b", {.rows = 2}}};
   EXPECT_TRUE(IsRefused(Compile(Mlp(64, 16), Mesh(1, 4), given), "has no dimension 2"));
 }
@@ -140,7 +142,7 @@ TEST(Planner, TensorParallelismTalksNoMoreThanMegatron) {
   const auto& shardings = plan.stages(0).shardings();
   const auto loss = std::ranges::find(shardings, "cross_entropy", &proto::Stage::Sharding::op);
   ASSERT_NE(loss, shardings.end());
-  EXPECT_THAT(loss->rows(), testing::HasSubstr("51200"));
+  EXPECT_THAT(loss->splits(0), testing::HasSubstr("51200"));
 }
 
 TEST(Planner, HeavyTrafficStaysInsideHosts) {
@@ -151,6 +153,29 @@ TEST(Planner, HeavyTrafficStaysInsideHosts) {
   for (const proto::Mesh& mesh : plan.meshes())
     EXPECT_EQ(mesh.devices(0) / 4, *mesh.devices().rbegin() / 4);
   EXPECT_GE(plan.runners_up_size(), 3);
+}
+
+// Every kernel of attention has its own share of the scores.
+TEST(Planner, OneLongRowIsSplitAlongItsSequence) {
+  constexpr int64_t kLength = 1 << 16;
+  Training training = {
+      BuildLlama(
+          {.layers = 2, .hidden = 1024, .heads = 8, .kv_heads = 2, .seq = kLength, .mask = 1}, 1)
+          .value()};
+  training.precision = Precision::kBFloat16;
+  const proto::Plan plan = MessageOf(
+      Compile(training, VirtualMesh::Create(PresetCluster("h100-80gb", 2, 8).value()).value()));
+  ASSERT_EQ(plan.meshes_size(), 1);
+  EXPECT_LT(ArenaBytes(plan.meshes(0)), int64_t{2} << 30);
+  int kernels = 0;
+  for (const proto::Task& task : plan.tasks()) {
+    for (const proto::Kernel& kernel : task.kernels()) {
+      if (!kernel.has_attention()) continue;
+      EXPECT_EQ(kernel.inputs(0).shape(1) * kernel.inputs(0).shape(2), 8 * kLength / 16);
+      ++kernels;
+    }
+  }
+  EXPECT_GE(kernels, 2);
 }
 
 TEST(Planner, ASlowerHostGetsLessWork) {
@@ -183,9 +208,21 @@ TEST(Planner, ItRecomputesOnlyWhatItMust) {
 TEST(Planner, WhenNothingFitsItSaysByHowMuchAndWhatWouldHelp) {
   const VirtualMesh mesh = VirtualMesh::Create({{2}, {.memory_bytes = 20 << 20}}).value();
   for (const char* part :
-       {"MiB more than its 20.0 MiB", "of weights and optimizer state", "more devices (at least"}) {
+       {"MiB more than its 20.0 MiB", "of weights and optimizer state", "It fits on "}) {
     EXPECT_TRUE(IsRefused(Compile(Gpt(), mesh), part));
   }
+}
+
+TEST(Planner, WhatItSaysWouldMakeAJobFitDoes) {
+  const auto compile = [](int hosts, const Parallelism& given) {
+    return Compile(Gpt(),
+                   VirtualMesh::Create({std::vector(hosts, 2), {.memory_bytes = 40 << 20}}).value(),
+                   given);
+  };
+  EXPECT_TRUE(IsRefused(compile(1, {}), "It fits on 2 such hosts."));
+  EXPECT_TRUE(IsRefused(compile(2, {.stages = 1, .sharding = Sharding::kData}),
+                        "It fits on these devices if the layout is left to the planner."));
+  EXPECT_OK(compile(2, {}));
 }
 
 TEST(Planner, BetweenHostsEachByteCrossesOnceAndFromEveryReplica) {

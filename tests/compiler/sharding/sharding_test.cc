@@ -78,14 +78,12 @@ TEST(ShardingSearch, EqualsBruteForceOnSmallGraphs) {
     graph.Output("y", y);
     const VirtualMesh mesh = VirtualMesh::Local({2, 2}).value();
     Planning planning({graph, MeanSquaredError{}}, mesh, {});
-    const int columns = is_grid ? 2 : 1;
-    const MeshSetting setting = {4 / columns,
-                                 columns,
-                                 batch / 2,
-                                 static_cast<StateSharding>(trial % 3),
-                                 0.5 * (trial % 2),
-                                 {},
-                                 GroupLinks(mesh, columns)};
+    const AxisSizes shape = is_grid ? AxisSizes{2, 2} : AxisSizes{4};
+    const MeshSetting setting = {.grid = {shape, std::vector(shape.size(), AxisKind::kAny)},
+                                 .microbatch_rows = batch / 2,
+                                 .state = static_cast<StateSharding>(trial % 3),
+                                 .memory_price = 0.5 * (trial % 2),
+                                 .links = LinksOf(mesh, shape)};
     ShardingSearch& search = planning.search();
     const auto cost_of = search.CostFunction(setting);
     const double least = BruteForce(search.OptionCounts(setting), cost_of);
@@ -98,19 +96,34 @@ TEST(Resharding, EveryPathArrivesThroughCoherentLayouts) {
   const std::vector<AxisLayout> layouts = {
       Replicated{},   Partial{},        Partial{Partial::Kind::kMax},
       Split{{0, 12}}, Split{{0, 3, 4}}, Split{{1, 5}}};
-  int paths = 0;
-  for (int i = 0; i < 6 * 6 * 6 * 6; ++i) {
-    const MeshLayout from = {layouts[i % 6], layouts[i / 6 % 6]};
-    const MeshLayout to = Completed({layouts[i / 36 % 6], layouts[i / 216]});
-    if (!AreCoherent(from) || !AreCoherent(to)) continue;
-    MeshLayout now = from;
-    const std::vector<ReshardStep> path = ReshardPath(from, to).value();
-    for (const ReshardStep& step : path) EXPECT_TRUE(AreCoherent(now = step.after));
-    EXPECT_TRUE(now == to);
-    EXPECT_LE(path.size(), 4);
-    ++paths;
+  constexpr int kAxes = 3;
+  std::vector<MeshLayout> all;
+  for (int i = 0; i < 6 * 6 * 6; ++i) {
+    const MeshLayout layout = {layouts[i % 6], layouts[i / 6 % 6], layouts[i / 36]};
+    if (AreCoherent(layout, layout)) all.push_back(layout);
   }
-  EXPECT_GT(paths, 1000);
+  ASSERT_GT(all.size(), 100);
+  for (const MeshLayout& from : all) {
+    for (const MeshLayout& to : all) {
+      if (to != Completed(to)) continue;
+      MeshLayout now = from;
+      const std::vector<ReshardStep> path = ReshardPath(from, to).value();
+      for (const ReshardStep& step : path) {
+        now = step.after;
+        ASSERT_TRUE(AreCoherent(now, now));
+      }
+      ASSERT_TRUE(now == to);
+      ASSERT_LE(path.size(), 2 * kAxes);
+    }
+  }
+}
+
+TEST(Resharding, OneAllToAllMovesASplitToAnotherFactor) {
+  const std::vector<ReshardStep> path =
+      ReshardPath({Split{{2, 8}}, Split{{0, 12}}}, {Split{{2, 8}}, Split{{1, 5}}}).value();
+  ASSERT_EQ(path.size(), 1);
+  EXPECT_EQ(path[0].change.kind, Resharding::Kind::kAllToAll);
+  EXPECT_EQ(path[0].change.axes, OnlyAxis(1));
 }
 
 TEST(DeviceGroups, DivisionsCoverTheDevicesAndFollowHosts) {

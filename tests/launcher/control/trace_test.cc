@@ -7,6 +7,7 @@
 #include "tests/runtime/support/plan_builder.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
+#include "tests/support/two_axes.h"
 
 namespace pipeshard {
 namespace {
@@ -109,7 +110,7 @@ TEST_F(TraceTest, ShowsCollectivesInsideTheirTask) {
   plan.Run(0, name, [](const MeshPlace& place) {
     return std::vector{
         Counting(DenseView(kFirst, {4})),
-        CollectiveAt(place, proto::Collective::REDUCE_SCATTER, TilesAlong(proto::ROW_AXIS, 4), 1,
+        CollectiveAt(place, proto::Collective::REDUCE_SCATTER, TilesAlong(kRowAxis, 4), 1,
                      DenseView(kFirst, {}), DenseView(kSecond, {})),
         Counting(DenseView(kFirst, {4}))};
   });

@@ -7,13 +7,13 @@
 #include "tests/runtime/support/plan_builder.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status_matchers.h"
+#include "tests/support/two_axes.h"
 #include "tests/support/whole_safetensors.h"
 
 namespace pipeshard {
 namespace {
 
 using enum PlanBuilder::Buffer;
-using enum proto::MeshAxes;
 using testing::ElementsAre;
 
 Tensor Ascending(const Shape& shape) {
@@ -33,11 +33,11 @@ proto::State& SaveAs(proto::State& state, const Tensor& first) {
 TEST(LaunchTilesTest, EachDeviceGetsItsTileAndGivesItBack) {
   PlanBuilder plan({1, 1, 3}, {{4, 0, 2, 3}}, 16);
   plan.SetColumns(0, 2);
-  SaveAs(plan.Shard(0, {3, 6}, {Factor(0, ROW_AXIS, 3), Factor(1, COLUMN_AXIS, 3)}),
+  SaveAs(plan.Shard(0, {3, 6}, {Factor(0, kRowAxis, 3), Factor(1, kColumnAxis, 3)}),
          Ascending({3, 6}));
   plan.Count(0, kFirst);
   plan.Run(0, "add", [](const MeshPlace& place) {
-    const Shape shape = {2 - place.Rank(ROW_AXIS), 4 - 2 * place.Rank(COLUMN_AXIS)};
+    const Shape shape = {2 - place.Rank(kRowAxis), 4 - 2 * place.Rank(kColumnAxis)};
     return std::vector{
         Sum(DenseView(kState, shape), DenseView(kFirst, shape), DenseView(kState, shape))};
   });
@@ -58,14 +58,14 @@ TEST(LaunchTilesTest, EachDeviceGetsItsTileAndGivesItBack) {
 TEST(LaunchTilesTest, EveryCopyOfATileIsWritten) {
   PlanBuilder plan({3, 3}, {{0, 3}, {1, 2, 4, 5}}, 16);
   plan.SetColumns(1, 2);
-  SaveAs(plan.Shard(0, {2, 2}, {Factor(0, ROW_AXIS, 2)}), Ascending({2, 2}));
+  SaveAs(plan.Shard(0, {2, 2}, {Factor(0, kRowAxis, 2)}), Ascending({2, 2}));
   proto::State& result = SaveAs(plan.Shard(1, {8}, {}), Ascending({8}));
   proto::Location& second = *plan.message().mutable_state(0)->add_locations();
   second.set_mesh(1);
   second.set_offset(32);
-  *second.add_factors() = Factor(1, COLUMN_AXIS, 2);
+  *second.add_factors() = Factor(1, kColumnAxis, 2);
   plan.Run(1, "gather", [](const MeshPlace& place) {
-    return std::vector{CollectiveAt(place, proto::Collective::ALL_GATHER, TilesAlong(BOTH_AXES, 4),
+    return std::vector{CollectiveAt(place, proto::Collective::ALL_GATHER, TilesAlong(kBothAxes, 4),
                                     2, DenseView(kState, {}, 32), DenseView(kState, {}))};
   });
   plan.FetchStepResults();
@@ -82,7 +82,7 @@ TEST(LaunchTilesTest, StridedTilesOfAFileSurviveManyRounds) {
   PlanBuilder plan({3, 3}, {{0, 1, 2, 3, 4, 5}}, 400'000);
   plan.SetColumns(0, 3);
   proto::State& state =
-      plan.Shard(0, first.shape(), {Factor(0, COLUMN_AXIS, 79, 19), Factor(1, ROW_AXIS, 167, 3)});
+      plan.Shard(0, first.shape(), {Factor(0, kColumnAxis, 79, 19), Factor(1, kRowAxis, 167, 3)});
   state.set_saved(true);
   state.set_stored_type("F64");
   state.mutable_file_range()->set_offset(6);
@@ -96,7 +96,7 @@ TEST(LaunchTilesTest, StridedTilesOfAFileSurviveManyRounds) {
 
 TEST(LaunchTilesTest, OneInputFillsBuffersInTwoTilings) {
   PlanBuilder plan({1, 2}, {{0, 1, 2}}, 2);
-  SaveAs(plan.Shard(0, {3, 2}, {Factor(0, ROW_AXIS, 3)}), Ascending({3, 2}));
+  SaveAs(plan.Shard(0, {3, 2}, {Factor(0, kRowAxis, 3)}), Ascending({3, 2}));
   const int input = plan.AddInput(proto::FLOAT32);
   plan.Feed(0, input, kInput, {{0, 2}, {2, 2}, {2, 3}}, 10);
   plan.Feed(0, input, kFirst, {{1, 3}, {1, 3}, {1, 3}}, 60);

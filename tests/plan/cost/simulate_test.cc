@@ -8,6 +8,7 @@
 #include "pipeshard/plan/cost/kernel_cost.h"
 #include "pipeshard/plan/query/queries.h"
 #include "tests/support/status_matchers.h"
+#include "tests/support/two_axes.h"
 
 namespace pipeshard {
 namespace {
@@ -42,11 +43,12 @@ proto::Task Seconds(int count) {
   return task;
 }
 
-proto::Task AllReduces(proto::MeshAxes axes, int64_t bytes, int count = 1, bool joined = false) {
+proto::Task AllReduces(MeshAxes axes, int64_t bytes, int count = 1, bool joined = false) {
   proto::Task task;
   for (int i = 0; i < count; ++i) {
     proto::Kernel& kernel = *task.add_kernels();
     kernel.mutable_collective()->mutable_tiles()->set_axes(axes);
+    kernel.mutable_collective()->mutable_tiles()->set_size(bytes / 4);
     kernel.mutable_collective()->set_joins_previous(joined && i > 0);
     *kernel.add_inputs() = *kernel.add_outputs() = Dense({bytes / 4, 1});
   }
@@ -61,9 +63,10 @@ class Sketch {
     plan_.mutable_devices_per_host()->Add(hosts.begin(), hosts.end());
     plan_.add_programs()->set_name(kTrainProgram);
     const int size = std::reduce(hosts.begin(), hosts.end()) / meshes;
+    const AxisSizes shape = {size / columns, columns};
     for (int device = 0; device < meshes * size; ++device) {
       if (device % size == 0) {
-        plan_.add_meshes()->set_columns(columns);
+        plan_.add_meshes()->mutable_shape()->Add(shape.begin(), shape.end());
         plan_.mutable_programs(0)->add_meshes();
       }
       plan_.mutable_meshes(device / size)->add_devices(device);
@@ -217,14 +220,14 @@ TEST(Simulate, OnlyACpuPaysForATransferWithItsCompute) {
 }
 
 TEST(Simulate, ACollectiveUsesTheLinksThatItsGroupsCross) {
-  const auto seconds = [](proto::MeshAxes axes) {
+  const auto seconds = [](MeshAxes axes) {
     Sketch sketch(RoundCluster({4, 4}), 1, /*columns=*/4);
     sketch.Run(0, AllReduces(axes, 4e9));
     return sketch.Play().meshes[0].collective_seconds;
   };
-  EXPECT_NEAR(seconds(proto::COLUMN_AXIS), 2 * 0.75, kTolerance);
-  EXPECT_NEAR(seconds(proto::ROW_AXIS), 4 * 2 * 2, kTolerance);  // Four groups share the link.
-  EXPECT_NEAR(seconds(proto::BOTH_AXES), 2 * 0.75 + 2 * 2, kTolerance);
+  EXPECT_NEAR(seconds(kColumnAxis), 2 * 0.75, kTolerance);
+  EXPECT_NEAR(seconds(kRowAxis), 4 * 2 * 2, kTolerance);  // Four groups share the link.
+  EXPECT_NEAR(seconds(kBothAxes), 2 * 0.75 + 2 * 2, kTolerance);
 }
 
 TEST(Simulate, ABatchPaysOneLatencyAndHidesBehindCompute) {
@@ -232,7 +235,7 @@ TEST(Simulate, ABatchPaysOneLatencyAndHidesBehindCompute) {
   cluster.inside_host.latency_seconds = 1;
   for (const bool joined : {false, true}) {
     Sketch sketch(cluster, 1);
-    sketch.Run(0, AllReduces(proto::ROW_AXIS, 4e9, 3, joined), /*stream=*/5);
+    sketch.Run(0, AllReduces(kRowAxis, 4e9, 3, joined), /*stream=*/5);
     sketch.Run(0, Seconds(4));
     const Simulation simulation = sketch.Play();
     EXPECT_NEAR(simulation.step_seconds, joined ? 5 : 9, kTolerance);
@@ -265,7 +268,7 @@ double ProductShare(const DeviceSpec& device, int64_t rows, int64_t size, proto:
   const double rate =
       type == proto::BFLOAT16 ? device.bf16_flops_per_second : device.flops_per_second;
   return static_cast<double>(2 * rows * size * size) / rate /
-         ComputeSeconds(task, device, int64_t{1} << 40);
+         ComputeSeconds(task, device, int64_t{1} << 40).all();
 }
 
 TEST(KernelCost, OnlyLargeProductsReachTheDevicesRate) {
@@ -286,7 +289,7 @@ TEST(KernelCost, CausalAttentionTakesAboutHalf) {
     kernel.mutable_attention()->set_causal(causal);
     for (int i = 0; i < 3; ++i) *kernel.add_inputs() = Dense({1, 8, 2048, 64}, proto::FLOAT32, i);
     *kernel.add_outputs() = Dense({1, 8, 2048, 64}, proto::FLOAT32, 3);
-    return ComputeSeconds(task, {}, 0);
+    return ComputeSeconds(task, {}, 0).all();
   };
   EXPECT_NEAR(seconds(true) / seconds(false), 0.5, 0.02);
 }

@@ -25,16 +25,16 @@ TEST(ExplainTest, CollectivesCrossBetweenHostsOnlyWhereTheirAxesDo) {
   // Each row of the mesh is a host. Task 0 reduces 400 bytes, and task 1 gathers 800.
   const Traffic traffic = TrafficOf(Message(R"(
       devices_per_host: [ 2, 2 ]
-      meshes { devices: [ 0, 1, 2, 3 ] columns: 2 }
-      tasks { kernels { inputs { shape: [ 100, 1 ] } collective { tiles { axes: COLUMN_AXIS } } } }
+      meshes { devices: [ 0, 1, 2, 3 ] shape: [ 2, 2 ] }
+      tasks { kernels { inputs { shape: [ 100, 1 ] } collective { tiles { axes: 2 size: 100 } } } }
       tasks {
         kernels {
-          outputs { type: BFLOAT16 shape: [ 100, 4 ] }
-          collective { kind: ALL_GATHER tiles { axes: BOTH_AXES } }
+          inputs { type: BFLOAT16 shape: [ 25, 4 ] }
+          collective { kind: ALL_GATHER tiles { axes: 3 size: 100 } }
         }
         kernels {
           inputs { shape: [ 10, 1 ] }
-          collective { kind: REDUCE_SCATTER tiles { axes: ROW_AXIS } }
+          collective { kind: REDUCE_SCATTER tiles { axes: 1 size: 10 } }
         }
       }
       task_sets { tasks: 0 }
@@ -47,17 +47,17 @@ TEST(ExplainTest, CollectivesCrossBetweenHostsOnlyWhereTheirAxesDo) {
           instructions { run { task_set: 1 } }
         }
       })"));
-  EXPECT_THAT(traffic.by_kind[Traffic::kColumns], FieldsAre(2 * 4 * 400, 0));
-  EXPECT_THAT(traffic.by_kind[Traffic::kBothAxes], FieldsAre(2 * 800, 800));
+  EXPECT_THAT(traffic.by_kind[Traffic::kLaterAxis], FieldsAre(2 * 4 * 400, 0));
+  EXPECT_THAT(traffic.by_kind[Traffic::kSeveralAxes], FieldsAre(2 * 800, 800));
   EXPECT_THAT(traffic.by_kind[Traffic::kGradients], FieldsAre(0, 4 * 20));
-  EXPECT_THAT(traffic.by_kind[Traffic::kRows], FieldsAre(0, 0));
+  EXPECT_THAT(traffic.by_kind[Traffic::kFirstAxis], FieldsAre(0, 0));
 }
 
 TEST(ExplainTest, TransfersAndSumsCountOnce) {
   const Traffic traffic = TrafficOf(Message(R"(
       devices_per_host: [ 2, 1 ]
-      meshes { devices: 0 columns: 1 }
-      meshes { devices: [ 1, 2 ] columns: 1 }
+      meshes { devices: 0 shape: 1 }
+      meshes { devices: [ 1, 2 ] shape: 2 }
       groups { meshes: [ 0, 1 ] }
       routes { pieces { bytes: 8 repeats: 2 } pieces { target_device: 1 bytes: 100 } }
       programs {
@@ -80,7 +80,7 @@ TEST(ExplainTest, MemoryIsThatOfTheLargestTiles) {
   const std::vector<MeshMemory> memory = MemoryOf(Message(R"(
       meshes {
         devices: [ 0, 1, 2, 3, 4, 5 ]
-        columns: 3
+        shape: [ 2, 3 ]
         buffers { kind: STATE bytes: 1024 }
         buffers { kind: ACTIVATION offset: 1024 bytes: 100 }
         scratch_bytes: 64
@@ -88,8 +88,8 @@ TEST(ExplainTest, MemoryIsThatOfTheLargestTiles) {
       state {
         shape: [ 5, 14 ]
         locations {
-          factors { dim: 0 inner: 1 tiles { axes: ROW_AXIS size: 5 } }
-          factors { dim: 1 inner: 1 tiles { axes: COLUMN_AXIS size: 7 } }
+          factors { dim: 0 inner: 1 tiles { axes: 1 size: 5 } }
+          factors { dim: 1 inner: 1 tiles { axes: 2 size: 7 } }
         }
       }
       state { kind: OPTIMIZER shape: 10 locations {} })"));

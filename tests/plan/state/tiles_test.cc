@@ -7,6 +7,7 @@
 #include "pipeshard/plan/verify/route_access.h"
 #include "tests/runtime/support/plan_builder.h"
 #include "tests/support/status_matchers.h"
+#include "tests/support/two_axes.h"
 
 namespace pipeshard {
 namespace {
@@ -14,26 +15,26 @@ namespace {
 using testing::ElementsAre;
 
 TEST(MeshPlaceTest, GroupsRunAlongTheirAxes) {
-  const MeshPlace place = {.devices = 6, .columns = 3, .position = 5};
-  EXPECT_THAT(place.GroupPositions(proto::NO_AXIS), ElementsAre(5));
-  EXPECT_THAT(place.GroupPositions(proto::ROW_AXIS), ElementsAre(2, 5));
-  EXPECT_THAT(place.GroupPositions(proto::COLUMN_AXIS), ElementsAre(3, 4, 5));
-  EXPECT_THAT(place.GroupPositions(proto::BOTH_AXES), ElementsAre(0, 1, 2, 3, 4, 5));
-  for (const auto axes : {proto::NO_AXIS, proto::ROW_AXIS, proto::COLUMN_AXIS, proto::BOTH_AXES}) {
+  const MeshPlace place = {.shape = {2, 3}, .position = 5};
+  EXPECT_THAT(place.GroupPositions(kNoAxis), ElementsAre(5));
+  EXPECT_THAT(place.GroupPositions(kRowAxis), ElementsAre(2, 5));
+  EXPECT_THAT(place.GroupPositions(kColumnAxis), ElementsAre(3, 4, 5));
+  EXPECT_THAT(place.GroupPositions(kBothAxes), ElementsAre(0, 1, 2, 3, 4, 5));
+  for (const auto axes : {kNoAxis, kRowAxis, kColumnAxis, kBothAxes}) {
     EXPECT_EQ(place.GroupPositions(axes)[place.Rank(axes)], 5);
   }
 }
 
 TEST(MeshPlaceTest, TilesAreThoseOfALayout) {
-  for (const auto axes : {proto::NO_AXIS, proto::ROW_AXIS, proto::COLUMN_AXIS, proto::BOTH_AXES}) {
+  for (const auto axes : {kNoAxis, kRowAxis, kColumnAxis, kBothAxes}) {
     for (int64_t size = 0; size < 30; ++size) {
       const DimFactor factor = {.size = size};
       const auto along = [&](int axis) {
         return (axes & axis) != 0 ? AxisLayout(Split{factor}) : Replicated{};
       };
-      const Layout layout({along(proto::ROW_AXIS), along(proto::COLUMN_AXIS)});
+      const Layout layout({along(kRowAxis), along(kColumnAxis)});
       for (int position = 0; position < 12; ++position) {
-        ASSERT_EQ((MeshPlace{12, 4, position}.Tile(TilesAlong(axes, size))),
+        ASSERT_EQ((MeshPlace{{3, 4}, position}.Tile(TilesAlong(axes, size))),
                   layout.Tile(factor, {3, 4}, {position / 4, position % 4}));
       }
     }
@@ -81,14 +82,13 @@ void ExpectToCutAndPaste(const proto::State& state, const MeshPlace& place, Inte
 }
 
 TEST(StateTileTest, CutsAndPastesAnyRange) {
-  using enum proto::MeshAxes;
   const std::vector<std::vector<proto::Location::Factor>> layouts = {
       {},
-      {Factor(0, BOTH_AXES, 5)},
-      {Factor(1, ROW_AXIS, 2, 3)},
-      {Factor(2, COLUMN_AXIS, 2), Factor(0, ROW_AXIS, 5)},
-      {Factor(1, ROW_AXIS, 3), Factor(1, COLUMN_AXIS, 2, 6)},
-      {Factor(1, ROW_AXIS, 1, 3), Factor(1, COLUMN_AXIS, 4, 3)}};
+      {Factor(0, kBothAxes, 5)},
+      {Factor(1, kRowAxis, 2, 3)},
+      {Factor(2, kColumnAxis, 2), Factor(0, kRowAxis, 5)},
+      {Factor(1, kRowAxis, 3), Factor(1, kColumnAxis, 2, 6)},
+      {Factor(1, kRowAxis, 1, 3), Factor(1, kColumnAxis, 4, 3)}};
   std::mt19937 random(1);
   for (const auto& factors : layouts) {
     PlanBuilder plan({1}, {{0}}, 1);
@@ -98,7 +98,7 @@ TEST(StateTileTest, CutsAndPastesAnyRange) {
     for (int trial = 0; trial < 60; ++trial) {
       const auto begin = static_cast<int64_t>(random() % 120);
       const Interval range = {begin, begin + static_cast<int64_t>(random() % (121 - begin))};
-      ExpectToCutAndPaste(state, {6, 3, trial % 6}, trial < 6 ? Interval{0, 120} : range);
+      ExpectToCutAndPaste(state, {{2, 3}, trial % 6}, trial < 6 ? Interval{0, 120} : range);
     }
   }
 }

@@ -2,12 +2,12 @@
 #include "pipeshard/plan/verify/verify.h"
 #include "tests/runtime/support/plan_builder.h"
 #include "tests/support/status_matchers.h"
+#include "tests/support/two_axes.h"
 
 namespace pipeshard {
 namespace {
 
 using enum PlanBuilder::Buffer;
-using enum proto::MeshAxes;
 using Kind = proto::Collective;
 
 // Whether the plan is good, and is refused for that reason once `plant` has changed it.
@@ -37,9 +37,9 @@ PlanBuilder Gathering() {
   plan.SetColumns(0, 2);
   plan.Run(0, "gather", [](const MeshPlace& place) {
     const proto::Kernel gather =
-        CollectiveAt(place, Kind::ALL_GATHER, TilesAlong(ROW_AXIS, 3), 2 - place.Rank(COLUMN_AXIS),
+        CollectiveAt(place, Kind::ALL_GATHER, TilesAlong(kRowAxis, 3), 2 - place.Rank(kColumnAxis),
                      DenseView(kFirst, {}), DenseView(kSecond, {}));
-    proto::Kernel max = CollectiveAt(place, Kind::ALL_REDUCE, TilesAlong(COLUMN_AXIS, 3), 1,
+    proto::Kernel max = CollectiveAt(place, Kind::ALL_REDUCE, TilesAlong(kColumnAxis, 3), 1,
                                      DenseView(kSecond, {}), DenseView(kState, {}));
     max.mutable_collective()->set_takes_max(true);
     return std::vector{Counting(gather.inputs(0)), gather, max};
@@ -54,7 +54,7 @@ proto::Kernel& KernelAt(proto::Plan& plan, int position, int kernel) {
 TEST(VerifyTilesTest, DevicesThatDisagree) {
   const std::string reason = "disagree on their collectives";
   EXPECT_TRUE(Catches(Gathering(), "devices 1 and 3 " + reason, [](proto::Plan& plan) {
-    KernelAt(plan, 3, 1) = CollectiveAt({4, 2, 3}, Kind::ALL_GATHER, TilesAlong(ROW_AXIS, 3), 2,
+    KernelAt(plan, 3, 1) = CollectiveAt({{2, 2}, 3}, Kind::ALL_GATHER, TilesAlong(kRowAxis, 3), 2,
                                         DenseView(kFirst, {}), DenseView(kSecond, {}));
   }));
   EXPECT_TRUE(Catches(Gathering(), "devices 2 and 3 " + reason, [](proto::Plan& plan) {
@@ -71,16 +71,43 @@ TEST(VerifyTilesTest, DevicesThatDisagree) {
   }));
 }
 
+// Two devices have 2 and 1 of 3 columns, and trade them for 3 and 2 of 5 rows.
+PlanBuilder Trading() {
+  PlanBuilder plan({2}, {{0, 1}}, 16);
+  plan.Run(0, "trade", [](const MeshPlace& place) {
+    const proto::Kernel trade = AllToAllAt(place, TilesAlong(kRowAxis, 5), 3, 1,
+                                           DenseView(kFirst, {}), DenseView(kState, {}));
+    return std::vector{Counting(trade.inputs(0)), trade};
+  });
+  return plan;
+}
+
+TEST(VerifyTilesTest, AnAllToAllMustAgreeOnBothFactors) {
+  const auto trade_of_second = [](int64_t rows, int64_t columns) {
+    return [=](proto::Plan& plan) {
+      KernelAt(plan, 1, 1) = AllToAllAt({{2}, 1}, TilesAlong(kRowAxis, rows), columns, 1,
+                                        DenseView(kFirst, {}), DenseView(kState, {}));
+    };
+  };
+  EXPECT_TRUE(Catches(Trading(), "disagree on their collectives", trade_of_second(4, 3)));
+  EXPECT_TRUE(Catches(Trading(), "disagree on their collectives", trade_of_second(5, 2)));
+  EXPECT_TRUE(Catches(Trading(), "has a tile of",
+                      [](proto::Plan& plan) { plan.mutable_task_sets(0)->set_tasks(1, 0); }));
+  EXPECT_TRUE(Catches(Trading(), "overwrites its own input", [](proto::Plan& plan) {
+    KernelAt(plan, 1, 1).mutable_outputs(0)->set_slot(kFirst);
+  }));
+}
+
 TEST(VerifyTilesTest, ATaskForAnotherPlace) {
   EXPECT_TRUE(Catches(Gathering(), "has a tile of 2 on device 2, whose share of 3 is 1",
                       [](proto::Plan& plan) { plan.mutable_task_sets(0)->set_tasks(2, 0); }));
-  EXPECT_TRUE(Catches(Gathering(), "cannot have 3 columns",
-                      [](proto::Plan& plan) { plan.mutable_meshes(0)->set_columns(3); }));
+  EXPECT_TRUE(Catches(Gathering(), "cannot have the shape 2x3",
+                      [](proto::Plan& plan) { plan.mutable_meshes(0)->set_shape(1, 3); }));
 }
 
 // Every kind of kernel that computes on a tile, for a tile of 3 classes or rows.
 std::vector<proto::Kernel> KernelsOnATile(int64_t tile) {
-  const proto::Tiles tiles = TilesAlong(ROW_AXIS, 3);
+  const proto::Tiles tiles = TilesAlong(kRowAxis, 3);
   const auto with_views = [](const std::vector<Shape>& inputs, int indices, const Shape& output) {
     proto::Kernel kernel;
     for (const Shape& shape : inputs) {
@@ -257,7 +284,7 @@ TEST(VerifyTilesTest, BadFeeds) {
 PlanBuilder Sharded() {
   PlanBuilder plan({4}, {{0, 1, 2, 3}}, 16);
   plan.SetColumns(0, 2);
-  plan.Shard(0, {7, 6}, {Factor(0, ROW_AXIS, 7), Factor(1, COLUMN_AXIS, 3, 2)});
+  plan.Shard(0, {7, 6}, {Factor(0, kRowAxis, 7), Factor(1, kColumnAxis, 3, 2)});
   return plan;
 }
 
@@ -267,15 +294,15 @@ TEST(VerifyTilesTest, BadFactors) {
       *plan.mutable_state(0)->mutable_locations(0)->mutable_factors(0) = first;
     });
   };
-  EXPECT_TRUE(catches("does not divide", Factor(0, ROW_AXIS, 2)));
-  EXPECT_TRUE(catches("does not divide", Factor(0, ROW_AXIS, 7, 0)));
-  EXPECT_TRUE(catches("does not divide", Factor(0, ROW_AXIS, 0)));
-  EXPECT_TRUE(catches("does not divide", Factor(2, ROW_AXIS, 7)));
-  EXPECT_TRUE(catches("does not divide", Factor(0, ROW_AXIS, int64_t{1} << 32, int64_t{1} << 32)));
-  EXPECT_TRUE(catches("axes of its own", Factor(0, BOTH_AXES, 7)));
-  EXPECT_TRUE(catches("axes of its own", Factor(0, NO_AXIS, 7)));
-  EXPECT_TRUE(catches("factors overlap", Factor(1, ROW_AXIS, 2, 3)));
-  EXPECT_TRUE(catches("outside a state buffer", Factor(0, ROW_AXIS, 1)));
+  EXPECT_TRUE(catches("does not divide", Factor(0, kRowAxis, 2)));
+  EXPECT_TRUE(catches("does not divide", Factor(0, kRowAxis, 7, 0)));
+  EXPECT_TRUE(catches("does not divide", Factor(0, kRowAxis, 0)));
+  EXPECT_TRUE(catches("does not divide", Factor(2, kRowAxis, 7)));
+  EXPECT_TRUE(catches("does not divide", Factor(0, kRowAxis, int64_t{1} << 32, int64_t{1} << 32)));
+  EXPECT_TRUE(catches("axes of its own", Factor(0, kBothAxes, 7)));
+  EXPECT_TRUE(catches("axes of its own", Factor(0, kNoAxis, 7)));
+  EXPECT_TRUE(catches("factors overlap", Factor(1, kRowAxis, 2, 3)));
+  EXPECT_TRUE(catches("outside a state buffer", Factor(0, kRowAxis, 1)));
 }
 
 TEST(VerifyTilesTest, StateThatOverlaps) {
@@ -288,7 +315,7 @@ TEST(VerifyTilesTest, ATileThatIsOnlyPartlyCreated) {
   good.message().mutable_state(0)->clear_source();
   good.Run(0, "create", [](const MeshPlace& place) {
     return std::vector{
-        Counting(DenseView(kState, {4 - place.Rank(ROW_AXIS), 4 - 2 * place.Rank(COLUMN_AXIS)}))};
+        Counting(DenseView(kState, {4 - place.Rank(kRowAxis), 4 - 2 * place.Rank(kColumnAxis)}))};
   });
   good.message().mutable_programs(0)->mutable_meshes(0)->Swap(&good.code(0));
   EXPECT_TRUE(Catches(good, "'w0' is never written on mesh 0, device 1",

@@ -221,6 +221,10 @@ TEST_F(VerifyTest, TooLittleMemory) {
 }
 
 TEST_F(VerifyTest, TheOldestFormatThatOpensIs3) {
+  for (proto::Mesh& mesh : *plan_.mutable_meshes()) {
+    mesh.clear_shape();
+    mesh.set_old_columns(1);
+  }
   std::string bytes = PlanAccess::Serialize(plan_);
   bytes[8] = 3;
   EXPECT_OK(PlanAccess::Parse(bytes));

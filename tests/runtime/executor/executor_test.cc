@@ -6,6 +6,7 @@
 
 #include "pipeshard/plan/backends/cpu_scratch.h"
 #include "tests/runtime/executor/executor_fixture.h"
+#include "tests/support/two_axes.h"
 
 namespace {
 std::atomic<int64_t> allocations = 0;  // On all threads.
@@ -110,9 +111,8 @@ TEST_F(ExecutorTest, NotEvenTheFirstStepAllocates) {
   PlanBuilder plan({4}, {{0, 1, 2}, {3}}, 100);
   plan.Count(0, kSecond);
   plan.Run(0, "gather", [](const MeshPlace& place) {
-    return std::vector{CollectiveAt(place, proto::Collective::ALL_GATHER,
-                                    TilesAlong(proto::ROW_AXIS, 100), 1, DenseView(kSecond, {}),
-                                    DenseView(kFirst, {}))};
+    return std::vector{CollectiveAt(place, proto::Collective::ALL_GATHER, TilesAlong(kRowAxis, 100),
+                                    1, DenseView(kSecond, {}), DenseView(kFirst, {}))};
   });
   plan.AllReduce({0}, kFirst);
   plan.Transfer(0, kFirst, 1, kFirst, {Repeated(Piece(0, 0, 0, 0, 10), 9, 10, 10)});

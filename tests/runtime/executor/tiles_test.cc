@@ -4,6 +4,7 @@
 
 #include "pipeshard/base/tensor.h"
 #include "tests/runtime/executor/executor_fixture.h"
+#include "tests/support/two_axes.h"
 
 namespace pipeshard {
 namespace {
@@ -93,7 +94,7 @@ void ExpectToWork(const Exchange& exchange, int columns, int stream) {
     Tensor result = stored(exchange.Before(position));
     ASSERT_OK(host_of(position).ReadState({0, 0, position}, 0, result.bytes()));
     EXPECT_THAT(result.As(DType::kFloat32).elements<float>(),
-                testing::ElementsAreArray(exchange.After({6, columns, position})))
+                testing::ElementsAreArray(exchange.After({{6 / columns, columns}, position})))
         << "position " << position;
   }
 }
@@ -101,7 +102,7 @@ void ExpectToWork(const Exchange& exchange, int columns, int stream) {
 TEST(TilesTest, CollectivesTakeUnequalAndEmptyTilesAlongAnyAxes) {
   int count = 0;
   for (const int columns : {1, 2, 3}) {
-    for (const auto axes : {proto::ROW_AXIS, proto::COLUMN_AXIS, proto::BOTH_AXES}) {
+    for (const auto axes : {kRowAxis, kColumnAxis, kBothAxes}) {
       for (const auto type : {proto::FLOAT32, proto::BFLOAT16}) {
         for (const int64_t size : {1, 4, 7}) {
           SCOPED_TRACE(
@@ -117,7 +118,7 @@ TEST_F(ExecutorTest, GathersIntegersAndFlags) {
   PlanBuilder plan({3}, {{0, 1, 2}}, 16);
   plan.Run(0, "gather", [](const MeshPlace& place) {
     const auto gather = [&](proto::ElementType type, int64_t from, int64_t to) {
-      return CollectiveAt(place, Kind::ALL_GATHER, TilesAlong(proto::ROW_AXIS, 2), 1,
+      return CollectiveAt(place, Kind::ALL_GATHER, TilesAlong(kRowAxis, 2), 1,
                           DenseView(kState, {}, from, type), DenseView(kState, {}, to, type));
     };
     return std::vector{gather(proto::INT64, 0, 16), gather(proto::BOOL, 8, 32)};
@@ -140,7 +141,7 @@ TEST_F(ExecutorTest, AGroupHasACommunicatorForEachStream) {
   PlanBuilder plan({2}, {{0, 1}}, 4);
   const auto sum_of = [](int buffer) {
     return [buffer](const MeshPlace& place) {
-      return std::vector{CollectiveAt(place, Kind::ALL_REDUCE, TilesAlong(proto::ROW_AXIS, 4), 1,
+      return std::vector{CollectiveAt(place, Kind::ALL_REDUCE, TilesAlong(kRowAxis, 4), 1,
                                       DenseView(buffer, {}), DenseView(buffer, {}))};
     };
   };
@@ -161,7 +162,7 @@ TEST_F(ExecutorTest, DevicesThatShareATaskTakeTheirOwnTiles) {
   plan.SetColumns(0, 2);
   plan.Run(0, "take", [](const MeshPlace&) {
     proto::Kernel take;
-    *take.mutable_take_tile()->mutable_tiles() = TilesAlong(proto::COLUMN_AXIS, 4);
+    *take.mutable_take_tile()->mutable_tiles() = TilesAlong(kColumnAxis, 4);
     *take.add_inputs() = DenseView(kFirst, {2, 4, 1});
     *take.add_outputs() = DenseView(kState, {2, 2, 1});
     return std::vector{Counting(DenseView(kFirst, {8})), take};
@@ -201,7 +202,7 @@ TEST_F(ExecutorTest, RunsInterleavedStagesWithATiedWeight) {
 
 TEST_F(ExecutorTest, ATileOfStateEndsWhereItsShareDoes) {
   PlanBuilder plan({3}, {{0, 1, 2}}, 6);
-  plan.Shard(0, {3, 2}, {Factor(1, proto::ROW_AXIS, 2)});
+  plan.Shard(0, {3, 2}, {Factor(1, kRowAxis, 2)});
   Executor& executor = Load(plan);
   EXPECT_OK(executor.CheckStateRange({0, 0, 1}, 0, 12));
   EXPECT_TRUE(IsRefused(executor.CheckStateRange({0, 0, 1}, 0, 16), "whose tile has 12"));

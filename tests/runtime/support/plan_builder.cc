@@ -37,7 +37,7 @@ PlanBuilder::PlanBuilder(const std::vector<int>& devices_per_host,
 
     proto::Mesh& mesh = *plan_.add_meshes();
     for (const int device : devices) mesh.add_devices(device);
-    mesh.set_columns(1);
+    mesh.add_shape(static_cast<int>(devices.size()));
     mesh.set_scratch_bytes(1 << 16);
     for (const auto kind :
          {proto::Buffer::STATE, proto::Buffer::INPUT, proto::Buffer::STEP, proto::Buffer::STEP}) {

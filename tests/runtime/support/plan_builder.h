@@ -30,7 +30,12 @@ class PlanBuilder {
               int64_t floats);
 
   int AddBuffer(int mesh, proto::Buffer::Kind kind);
-  void SetColumns(int mesh, int columns) { plan_.mutable_meshes(mesh)->set_columns(columns); }
+  void SetShape(int mesh, const AxisSizes& shape) {
+    plan_.mutable_meshes(mesh)->mutable_shape()->Assign(shape.begin(), shape.end());
+  }
+  void SetColumns(int mesh, int columns) {
+    SetShape(mesh, {plan_.meshes(mesh).devices_size() / columns, columns});
+  }
   // Reshapes a mesh's state, and spreads it over the devices.
   proto::State& Shard(int mesh, const Shape& shape,
                       const std::vector<proto::Location::Factor>& factors);
@@ -87,8 +92,8 @@ PlanBuilder InterleavedPlan(int microbatches, int64_t floats);
 
 proto::View DenseView(int slot, const Shape& shape, int64_t offset_bytes = 0,
                       proto::ElementType type = proto::FLOAT32);
-proto::Tiles TilesAlong(proto::MeshAxes axes, int64_t size);
-proto::Location::Factor Factor(int dim, proto::MeshAxes axes, int64_t size, int64_t inner = 1);
+proto::Tiles TilesAlong(MeshAxes axes, int64_t size);
+proto::Location::Factor Factor(int dim, MeshAxes axes, int64_t size, int64_t inner = 1);
 
 // Their results have the shape of the target.
 proto::Kernel Sum(const proto::View& left, const proto::View& right, const proto::View& target);
@@ -98,6 +103,8 @@ proto::Kernel Counting(const proto::View& target, double first = 0);
 proto::Kernel CollectiveAt(const MeshPlace& place, proto::Collective::Kind kind,
                            const proto::Tiles& tiles, int64_t inner, const proto::View& input,
                            const proto::View& output);
+proto::Kernel AllToAllAt(const MeshPlace& place, const proto::Tiles& tiles, int64_t gathered,
+                         int64_t inner, const proto::View& input, const proto::View& output);
 
 // Offsets, sizes and strides count floats.
 proto::Route::Piece Piece(int source_device, int target_device, int64_t source_offset,

@@ -75,14 +75,14 @@ proto::View DenseView(int slot, const Shape& shape, int64_t offset_bytes, proto:
   return view;
 }
 
-proto::Tiles TilesAlong(proto::MeshAxes axes, int64_t size) {
+proto::Tiles TilesAlong(MeshAxes axes, int64_t size) {
   proto::Tiles tiles;
   tiles.set_axes(axes);
   tiles.set_size(size);
   return tiles;
 }
 
-proto::Location::Factor Factor(int dim, proto::MeshAxes axes, int64_t size, int64_t inner) {
+proto::Location::Factor Factor(int dim, MeshAxes axes, int64_t size, int64_t inner) {
   proto::Location::Factor factor;
   factor.set_dim(dim);
   factor.set_inner(inner);
@@ -122,6 +122,18 @@ proto::Kernel CollectiveAt(const MeshPlace& place, proto::Collective::Kind kind,
   *kernel.mutable_collective()->mutable_tiles() = tiles;
   *kernel.add_inputs() = shaped(input, kind == proto::Collective::ALL_GATHER);
   *kernel.add_outputs() = shaped(output, kind == proto::Collective::REDUCE_SCATTER);
+  return kernel;
+}
+
+proto::Kernel AllToAllAt(const MeshPlace& place, const proto::Tiles& tiles, int64_t gathered,
+                         int64_t inner, const proto::View& input, const proto::View& output) {
+  proto::Kernel kernel =
+      CollectiveAt(place, proto::Collective::ALL_TO_ALL, tiles, inner, input, output);
+  kernel.mutable_collective()->set_gathered(gathered);
+  const Shape before = {tiles.size(), place.Tile(GatheredTiles(kernel.collective())).size(), inner};
+  const Shape after = {gathered, place.Tile(tiles).size(), inner};
+  *kernel.mutable_inputs(0) = DenseView(input.slot(), before, input.offset(), input.type());
+  *kernel.mutable_outputs(0) = DenseView(output.slot(), after, output.offset(), output.type());
   return kernel;
 }
 

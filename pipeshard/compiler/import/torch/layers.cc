@@ -101,21 +101,6 @@ Value WithHeads(Value x, int64_t heads) {
   return Reshape(Broadcast(apart, repeated), {x.dim(0), heads, x.dim(2), x.dim(3)});
 }
 
-Value AttendWithDropout(Value query, Value key, Value value, const AttentionOptions& options,
-                        double rate) {
-  Value scores =
-      MatMul(query, SwapAxes(WithHeads(key, query.dim(1)), 2, 3)) * options.scale.value();
-  Value mask = options.mask;
-  if (options.causal) {
-    const Value keys = Positions(Module::Of(query), key.dim(2), 1, 2);
-    mask = LessEqual(keys, Positions(Module::Of(query), query.dim(2), 0, 2));
-  }
-  if (mask.dtype() == DType::kBool)
-    mask = Select(mask, ScalarLike(query, 0), ScalarLike(query, -INFINITY));
-  scores = mask.valid() ? SoftmaxOfSeenKeys(scores + mask, mask) : Softmax(scores);
-  return MatMul(Dropout(scores, rate), WithHeads(value, query.dim(1)));
-}
-
 Value TranslateAttention(Translation& call) {
   call.Ignore("enable_gqa");
   const Shape leading(call.shape().begin(), call.shape().end() - 2);
@@ -131,12 +116,9 @@ Value TranslateAttention(Translation& call) {
   const AttentionOptions options = {
       .scale = call.Number("scale", 1 / std::sqrt(static_cast<double>(query.dim(3)))),
       .causal = call.Flag("is_causal"),
-      .mask = call.Has("attn_mask") ? InFourAxes(call.Tensor("attn_mask"), leading) : Value()};
-  const double rate = call.Number("dropout_p");
-  if (rate == 0) return Attention(query, key, value, options);
-  if (options.causal && options.mask.valid())
-    return call.module().Fail("it is causal and has a mask");
-  return AttendWithDropout(query, key, value, options, rate);
+      .mask = call.Has("attn_mask") ? InFourAxes(call.Tensor("attn_mask"), leading) : Value(),
+      .dropout = call.Number("dropout_p")};
+  return Attention(query, key, value, options);
 }
 
 // A bad label that reached a device would end the job. So if all of an input, but for a shift by

@@ -49,8 +49,8 @@ std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel, const M
     case Kernel::kNormScaleGradient: return cpu::PrepareNormScaleGradient(kernel);
     case Kernel::kSoftmax: return cpu::PrepareSoftmax(kernel);
     case Kernel::kSoftmaxGradient: return cpu::PrepareSoftmaxGradient(kernel);
-    case Kernel::kAttention: return cpu::PrepareAttention(kernel);
-    case Kernel::kAttentionGradient: return cpu::PrepareAttentionGradient(kernel);
+    case Kernel::kAttention:
+    case Kernel::kAttentionGradient: return cpu::PrepareAttention(kernel, place);
     case Kernel::kLogSumExp: return cpu::PrepareLogSumExp(kernel);
     case Kernel::kCrossEntropy: return cpu::PrepareCrossEntropy(kernel, begin);
     case Kernel::kCrossEntropyGradient: return cpu::PrepareCrossEntropyGradient(kernel, begin);

@@ -134,6 +134,12 @@ int64_t AlignmentOfView(const proto::View& view, absl::Span<const int64_t> byte_
   return std::gcd(alignment, view.offset());
 }
 
+proto::View Narrowed(proto::View view, int dim, int64_t first, int64_t count) {
+  view.set_offset(view.offset() + first * view.strides(dim) * SizeOf(ToDType(view.type())));
+  view.set_shape(dim, count);
+  return view;
+}
+
 LaunchStep ZeroStep(const proto::View& view) {
   return [view, bytes = TypeOf(view).bytes()](const KernelArguments& arguments) -> absl::Status {
     if (bytes == 0) return absl::OkStatus();

@@ -19,6 +19,8 @@ std::byte* AddressOfView(const proto::View& view, const KernelArguments& argumen
 // The largest power of two that is sure to divide that address, and every one of `byte_steps`.
 int64_t AlignmentOfView(const proto::View& view, absl::Span<const int64_t> byte_steps = {});
 
+proto::View Narrowed(proto::View view, int dim, int64_t first, int64_t count);
+
 // The view must be dense.
 LaunchStep ZeroStep(const proto::View& view);
 // Between float views of one shape, with any strides. An 8-bit target takes only its own type.

@@ -193,7 +193,6 @@ TEST(OnnxOps, WhatCannotBeComputedIsRefused) {
       {{"y = Softmax(x) axis=2"}, "no axis 2"},
       {{"y = Cast(x) to=8"}, "element type 8"},
       {{"y = Pad(x, [0 1 0 1]) mode=mirror"}, "mode 'mirror'"},
-      {{"y = Attention(x, x, x) softcap=30.0"}, "softcap"},
       {{"y = Dropout(x, 0.1, 1) seed=3"}, "use --seed"},
       {{"y = Einsum(x, x) equation=ij"}, "one term for each input"},
       {{"y = Einsum(x) equation=ijk"}, "does not label a tensor of rank 2"},

@@ -6,6 +6,7 @@
 
 #include "pipeshard/compiler/ops/evaluate.h"
 #include "tests/runtime/cpu/kernels/harness.h"
+#include "tests/runtime/cpu/kernels/mask_programs.h"
 
 namespace pipeshard {
 namespace {
@@ -18,7 +19,8 @@ using Visibility = std::function<bool(int64_t example, int64_t query, int64_t ke
 
 class FusedAttentionTest : public KernelTest {
  protected:
-  void ExpectBothPassesMatch(const HeadSizes& sizes, Attending attending, Value mask = {}) {
+  void ExpectBothPassesMatch(const HeadSizes& sizes, Attending attending, Value mask = {},
+                             const std::vector<Value>& mask_inputs = {}) {
     const auto [b, h, g, s, t, d, e] = sizes;
     SCOPED_TRACE(
         absl::StrCat(s, " queries, ", t, " keys, width ", d, ", causal ", attending.causal));
@@ -26,8 +28,8 @@ class FusedAttentionTest : public KernelTest {
     std::vector<Value> operands = {Normal({b, h, s, d}), Normal({b, g, t, d}),
                                    Normal({b, g, t, e})};
     for (Value& heads : operands) heads = Given(heads.type(), Rounded(Reference(heads)).values);
-    if (mask.valid()) operands.push_back(mask);
-    const Value y = AttentionWithStatistics(attending, operands);
+    attending.keeps_statistics = true;
+    const Value y = Attend({operands[0], operands[1], operands[2], attending, mask, mask_inputs});
     ExpectNarrowMatches(KernelNodeOf(y), /*mask_at=*/mask.valid() ? 3 : -1);
     ExpectNarrowMatches(KernelNodeOf(GradientOf(y, 0, /*wanted_operands=*/3)),
                         /*mask_at=*/mask.valid() ? 4 : -1);
@@ -55,7 +57,8 @@ class FusedAttentionTest : public KernelTest {
   void ExpectNarrowMatches(const Node& node, int mask_at) {
     std::vector<Array> operands = ReferenceOperands(node);
     for (int i = 0; i < std::ssize(operands); ++i) {
-      if (i != mask_at && !IsStatistics(operands[i].type)) operands[i] = Rounded(operands[i]);
+      if (i != mask_at && IsFloat(operands[i].type.dtype) && !IsStatistics(operands[i].type))
+        operands[i] = Rounded(operands[i]);
     }
     const std::vector<Array> expected = ReferenceResults(node);
     std::vector<TensorType> types;
@@ -150,6 +153,18 @@ TEST_P(FusedAttentionTest, TakesWindowsPackedDocumentsAndBiases) {
                           return query / 130 == key / 130;
                         }));
   ExpectBothPassesMatch({2, 2, 2, 70, 66, 8, 8}, {1, true}, Normal({1, 2, 70, 66}, 0, 3));
+}
+
+TEST_P(FusedAttentionTest, TakesAMasksProgram) {
+  constexpr int64_t kLength = 200;
+  std::vector<double> documents(kLength, 0);
+  std::fill(documents.begin() + 130, documents.end(), 1);
+  for (const bool causal : {false, true}) {
+    ExpectBothPassesMatch({1, 2, 1, kLength, kLength, 8, 8},
+                          {.causal = causal, .mask = ComparingMask(proto::FN_EQUAL, -1e30)}, {},
+                          {Given({DType::kInt64, {kLength, 1}}, documents),
+                           Given({DType::kInt64, {kLength}}, documents)});
+  }
 }
 
 }  // namespace

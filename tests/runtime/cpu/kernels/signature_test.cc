@@ -1,6 +1,7 @@
 // What CheckKernel refuses, so that no back end meets it.
 #include "pipeshard/plan/kernels/kernel_check.h"
 #include "tests/runtime/cpu/kernels/harness.h"
+#include "tests/support/two_axes.h"
 
 namespace pipeshard {
 namespace {
@@ -19,7 +20,7 @@ absl::Status Check(proto::Kernel kernel, const Types& inputs, const Types& outpu
 }
 
 void SplitFive(proto::Tiles& tiles) {
-  tiles.set_axes(proto::ROW_AXIS);
+  tiles.set_axes(kRowAxis);
   tiles.set_size(5);
 }
 

@@ -4,15 +4,15 @@
 
 #include "pipeshard/plan/query/queries.h"
 #include "tests/runtime/cpu/kernels/harness.h"
+#include "tests/support/two_axes.h"
 
 namespace pipeshard {
 namespace {
 
-constexpr int kDevices = 6;
-constexpr int kColumns = 3;
-constexpr proto::MeshAxes kAxes[] = {proto::ROW_AXIS, proto::COLUMN_AXIS, proto::BOTH_AXES};
+const AxisSizes kShape = {2, 3};
+constexpr MeshAxes kAxes[] = {kRowAxis, kColumnAxis, kBothAxes};
 
-proto::Tiles MakeTiles(proto::MeshAxes axes, int64_t size) {
+proto::Tiles MakeTiles(MeshAxes axes, int64_t size) {
   proto::Tiles tiles;
   tiles.set_axes(axes);
   tiles.set_size(size);
@@ -20,10 +20,10 @@ proto::Tiles MakeTiles(proto::MeshAxes axes, int64_t size) {
 }
 
 // The group of the mesh's last device.
-std::vector<MeshPlace> Group(proto::MeshAxes axes) {
+std::vector<MeshPlace> Group(MeshAxes axes) {
   std::vector<MeshPlace> group;
-  for (const int position : MeshPlace{kDevices, kColumns, kDevices - 1}.GroupPositions(axes)) {
-    group.push_back({kDevices, kColumns, position});
+  for (const int position : MeshPlace{kShape, GroupSize(kShape) - 1}.GroupPositions(axes)) {
+    group.push_back({kShape, position});
   }
   return group;
 }
@@ -55,7 +55,7 @@ class TilesTest : public KernelTest {
     const int index = static_cast<int>(factor - rule.factors.begin());
     const int result_dim = DimOf(rule.results[0], index);
     const Array expected = Reference(Module::Of(value).Handle(node.results[0]));
-    for (const proto::MeshAxes axes : kAxes) {
+    for (const MeshAxes axes : kAxes) {
       SCOPED_TRACE(absl::StrCat(node.op->ToString(), " along ", axes));
       Array total(expected.type);
       for (const MeshPlace& place : Group(axes)) {
@@ -133,7 +133,7 @@ TEST_P(TilesTest, AProductOfNoDepthLeavesAnAccumulatorAlone) {
 }
 
 TEST_P(TilesTest, RefusesWhatIsOutsideEveryTile) {
-  const RunOptions options = {.tiles = MakeTiles(proto::COLUMN_AXIS, 5), .place = {3, 3, 1}};
+  const RunOptions options = {.tiles = MakeTiles(kColumnAxis, 5), .place = {{1, 3}, 1}};
   const Array five = Reference(Given({DType::kInt64, {1, 1}}, {5}));
   const Array tile = Reference(Normal({1, 2, 1}));
   const Value rows = GatherRows(Normal({1, 5, 1}), Integers({1, 1}, 0, 0), false);
@@ -151,7 +151,7 @@ TEST_P(TilesTest, TakesATileOfAnyTypeAndStrides) {
     Array whole = Reference(Integers({4, 5, 19}, 0, dtype == DType::kBool ? 1 : 200));
     whole.type.dtype = dtype;
     for (const int dim : {0, 1, 2}) {
-      for (const proto::MeshAxes axes : kAxes) {
+      for (const MeshAxes axes : kAxes) {
         const auto op = ReshardOpOf({Resharding::Kind::kTakeTile, axes, {dim, whole.dim(dim)}});
         for (const MeshPlace& place : Group(axes)) {
           const Array own = Cut(whole, dim, place.Tile(MakeTiles(axes, whole.dim(dim))));

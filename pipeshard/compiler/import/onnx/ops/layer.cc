@@ -78,11 +78,12 @@ Value InHeads(Value x, int64_t heads) { return x.rank() == 3 ? SplitHeads(x, hea
 Translated TranslateAttention(OnnxNode& node) {
   node.Ignore("softmax_precision");
   node.Ignore("qk_matmul_output_mode");  // It selects an output that is not supported.
-  if (node.Float("softcap", 0) != 0) return InvalidArgument("a softcap is not supported");
   if (node.Input(4).valid() || node.Input(5).valid() || node.Input(6).valid()) {
     return InvalidArgument("a key cache is not supported; export with use_cache=False");
   }
-  AttentionOptions options = {.causal = node.Int("is_causal", 0) != 0, .mask = node.Input(3)};
+  AttentionOptions options = {.causal = node.Int("is_causal", 0) != 0,
+                              .mask = node.Input(3),
+                              .soft_cap = node.Float("softcap", 0)};
   if (const AttributeProto* scale = node.Attribute("scale")) options.scale = scale->f();
   const Value query = InHeads(node.Input(0), node.Int("q_num_heads", 0));
   const Value key = InHeads(node.Input(1), node.Int("kv_num_heads", 0));

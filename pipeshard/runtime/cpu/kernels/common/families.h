@@ -25,8 +25,7 @@ Prepared PrepareNormInputGradient(const proto::Kernel& kernel);
 Prepared PrepareNormScaleGradient(const proto::Kernel& kernel);
 Prepared PrepareSoftmax(const proto::Kernel& kernel);
 Prepared PrepareSoftmaxGradient(const proto::Kernel& kernel);
-Prepared PrepareAttention(const proto::Kernel& kernel);
-Prepared PrepareAttentionGradient(const proto::Kernel& kernel);
+Prepared PrepareAttention(const proto::Kernel& kernel, const MeshPlace& place);  // Or its gradient.
 Prepared PrepareLogSumExp(const proto::Kernel& kernel);
 Prepared PrepareCrossEntropy(const proto::Kernel& kernel, int64_t tile_begin);
 Prepared PrepareCrossEntropyGradient(const proto::Kernel& kernel, int64_t tile_begin);
@@ -47,7 +46,7 @@ Prepared Calling(Function run, const proto::Kernel& kernel) {
   class Caller : public CpuKernel {
    public:
     Caller(Function function, proto::Kernel description)
-        : function_(function), kernel_(std::move(description)) {}
+        : function_(std::move(function)), kernel_(std::move(description)) {}
 
     absl::Status Run(const KernelArguments& arguments) const override {
       if constexpr (std::is_void_v<decltype(function_(kernel_, arguments))>) {
@@ -62,7 +61,7 @@ Prepared Calling(Function run, const proto::Kernel& kernel) {
     Function function_;
     proto::Kernel kernel_;
   };
-  return std::make_unique<Caller>(run, kernel);
+  return std::make_unique<Caller>(std::move(run), kernel);
 }
 
 // The same for `run(kernel, arguments, tile_begin)`.

@@ -16,12 +16,6 @@ using proto::View;
 
 static_assert(kCudaRowMultiple % kWide == 0);
 
-View Narrowed(View view, int dim, int64_t first, int64_t count) {
-  view.set_offset(view.offset() + first * view.strides(dim) * SizeOf(ToDType(view.type())));
-  view.set_shape(dim, count);
-  return view;
-}
-
 View Transposed(View matrices) {
   matrices.mutable_shape()->SwapElements(1, 2);
   matrices.mutable_strides()->SwapElements(1, 2);
@@ -30,6 +24,36 @@ View Transposed(View matrices) {
 
 BiasAxes BiasAxesOf(absl::Span<const int64_t> values) {
   return {values[0], values[1], values[2], values[3]};
+}
+
+AttentionRows RowsOfBlock(const AttentionViews& views, const CudaAttentionScratch& parts,
+                          const KernelArguments& arguments) {
+  const auto of_queries = [&](const View* view) -> OfQueries {
+    if (view == nullptr) return {};
+    return {arguments.Start(*view),
+            {view->strides(0), view->strides(1), view->strides(2)},
+            view->type() == proto::BFLOAT16};
+  };
+  const bool is_narrow = parts.type == proto::BFLOAT16;
+  AttentionRows rows = {.scores = reinterpret_cast<float*>(arguments.scratch + parts.scores),
+                        .weights = {arguments.scratch + parts.weights, is_narrow},
+                        .soft_cap = views.options.soft_cap(),
+                        .sinks = of_queries(views.sinks),
+                        .dropout_key = of_queries(views.dropout_key),
+                        .dropout_rate = of_queries(views.dropout_rate),
+                        .dropout_firsts = of_queries(views.dropout_firsts),
+                        .dsinks = static_cast<float*>(of_queries(views.dsinks).data)};
+  if (views.bias != nullptr) {
+    rows.bias = {arguments.Start(*views.bias), views.bias->type() == proto::BFLOAT16};
+    rows.bias_strides = BiasAxesOf(views.bias->strides());
+  }
+  if (views.is_gradient()) {
+    rows.dweights = reinterpret_cast<float*>(arguments.scratch + parts.dweights);
+    rows.dscores = {arguments.scratch + parts.dscores, is_narrow};
+  } else {
+    rows.statistics = static_cast<float*>(of_queries(views.statistics).data);
+  }
+  return rows;
 }
 
 // A tensor's copy in the scratch.
@@ -41,8 +65,10 @@ struct Packed {
 
 class AttentionPlanner {
  public:
-  AttentionPlanner(const proto::Kernel& kernel, KernelContext& context)
+  AttentionPlanner(const proto::Kernel& kernel, const QueryPositions& positions,
+                   KernelContext& context)
       : kernel_(kernel),
+        positions_(positions),
         context_(context),
         views_(kernel),
         scratch_(LayOutCudaAttention(kernel)),
@@ -75,7 +101,7 @@ class AttentionPlanner {
     const Packed dv = OfKeys(kernel_.outputs(2), scratch_.dv, proto::FLOAT32);
     steps_.push_back(ZeroStep(dk.matrices));
     steps_.push_back(ZeroStep(dv.matrices));
-    if (kernel_.outputs_size() > 3) steps_.push_back(ZeroStep(kernel_.outputs(3)));
+    if (views_.dbias != nullptr) steps_.push_back(ZeroStep(*views_.dbias));
     for (const ScoreBlock& block : Blocks()) {
       RETURN_IF_ERROR(Score(block));
       RETURN_IF_ERROR(Multiply({Queries(block, dy), Transposed(Keys(block, v_)),
@@ -145,8 +171,9 @@ class AttentionPlanner {
     for (int64_t group = 0; group < scratch_.groups; group += scratch_.block_groups) {
       for (int64_t query = 0; query < scratch_.queries; query += kCudaAttentionQueries) {
         const int64_t end = std::min(query + kCudaAttentionQueries, scratch_.queries);
-        const int64_t seen =
-            views_.options.causal() ? RoundUp(end, kCudaRowMultiple) : scratch_.keys;
+        const int64_t seen = views_.options.causal()
+                                 ? RoundUp(positions_.Of(end - 1) + 1, kCudaRowMultiple)
+                                 : scratch_.keys;
         blocks.push_back({.first_group = group,
                           .groups = std::min(scratch_.block_groups, scratch_.groups - group),
                           .first_query = query,
@@ -156,7 +183,8 @@ class AttentionPlanner {
                           .real_keys = views_.k.shape(2),
                           .heads = views_.q.shape(1),
                           .all_queries = scratch_.queries,
-                          .causal = views_.options.causal()});
+                          .causal = views_.options.causal(),
+                          .positions = positions_});
       }
     }
     return blocks;
@@ -190,35 +218,14 @@ class AttentionPlanner {
   }
 
   // A bias that all keys share changes no weight, so its gradient stays zero.
-  bool HasBiasGradient() const {
-    return kernel_.outputs_size() > 3 && kernel_.outputs(3).shape(3) > 1;
-  }
+  bool HasBiasGradient() const { return views_.dbias != nullptr && views_.dbias->shape(3) > 1; }
 
   void Weigh(const ScoreBlock& block) {
-    const bool is_narrow = scratch_.type == proto::BFLOAT16;
-    AttentionRows planned = {.block = block,
-                             .weights = {.is_bfloat16 = is_narrow},
-                             .dscores = {.is_bfloat16 = is_narrow},
-                             .keeps_exact_dscores = is_narrow && HasBiasGradient()};
-    std::optional<View> bias;
-    std::optional<View> statistics;
-    if (views_.statistics != nullptr && !views_.is_gradient()) statistics = *views_.statistics;
-    if (views_.bias != nullptr) {
-      bias = *views_.bias;
-      planned.bias_strides = BiasAxesOf(bias->strides());
-      planned.bias.is_bfloat16 = bias->type() == proto::BFLOAT16;
-    }
-    steps_.emplace_back([planned, bias, statistics, parts = scratch_,
-                         is_gradient = views_.is_gradient()](const KernelArguments& arguments) {
-      AttentionRows rows = planned;
-      rows.scores = reinterpret_cast<float*>(arguments.scratch + parts.scores);
-      rows.weights.data = arguments.scratch + parts.weights;
-      if (bias) rows.bias.data = arguments.Start(*bias);
-      if (statistics) rows.statistics = reinterpret_cast<float*>(arguments.Start(*statistics));
-      if (is_gradient) {
-        rows.dweights = reinterpret_cast<float*>(arguments.scratch + parts.dweights);
-        rows.dscores.data = arguments.scratch + parts.dscores;
-      }
+    steps_.emplace_back([block, kernel = shared_kernel_, parts = scratch_,
+                         has_dbias = HasBiasGradient()](const KernelArguments& arguments) {
+      AttentionRows rows = RowsOfBlock(AttentionViews(*kernel), parts, arguments);
+      rows.block = block;
+      rows.keeps_exact_dscores = has_dbias && parts.dscores != parts.dweights;
       return Check(LaunchAttentionRows(rows, arguments.stream), "attention's softmax");
     });
   }
@@ -234,6 +241,10 @@ class AttentionPlanner {
   }
 
   const proto::Kernel& kernel_;
+  // For the steps, which outlive the former.
+  const std::shared_ptr<const proto::Kernel> shared_kernel_ =
+      std::make_shared<proto::Kernel>(kernel_);
+  const QueryPositions positions_;
   KernelContext& context_;
   const AttentionViews views_;
   CudaAttentionScratch scratch_;
@@ -245,8 +256,9 @@ class AttentionPlanner {
 
 }  // namespace
 
-Prepared PrepareBlockedAttention(const proto::Kernel& kernel, KernelContext& context) {
-  return AttentionPlanner(kernel, context).Plan();
+Prepared PrepareBlockedAttention(const proto::Kernel& kernel, const QueryPositions& positions,
+                                 KernelContext& context) {
+  return AttentionPlanner(kernel, positions, context).Plan();
 }
 
 }  // namespace pipeshard::cuda

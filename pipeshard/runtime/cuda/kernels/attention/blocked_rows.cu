@@ -1,5 +1,6 @@
 #include <cfloat>
 
+#include "pipeshard/base/random.h"
 #include "pipeshard/runtime/cuda/kernels/attention/blocked_rows.h"
 #include "pipeshard/runtime/cuda/kernels/elements.cuh"
 
@@ -34,29 +35,53 @@ struct ScoreRow {
   int64_t visible = 0;  // The keys from here on have no weight.
   int64_t bias_start = 0;
   int64_t number = 0;  // Among the queries of all heads.
+  float sink = -INFINITY;
+  float dropout_rate = 0;
+  int64_t dropout_key = 0;
+  uint64_t dropout_first = 0;
 };
 
 __device__ __forceinline__ ScoreRow LocateRow(const AttentionRows& rows, int64_t index) {
   const ScoreBlock& block = rows.block;
   const int64_t position = index / block.members;
   const int64_t query = block.first_query + position % block.queries;
-  ScoreRow row = {index * block.keys,
-                  block.causal && query < block.real_keys ? query + 1 : block.real_keys};
-  if (rows.bias.data == nullptr && rows.statistics == nullptr) return row;
+  const int64_t shown = block.causal ? block.positions.Of(query) + 1 : block.real_keys;
+  ScoreRow row = {index * block.keys, shown < block.real_keys ? shown : block.real_keys};
   const int64_t group = block.first_group + position / block.queries;
   const int64_t head = group * block.members + index % block.members;
+  const auto at = [&](const BiasAxes& strides) {
+    return head / block.heads * strides.example + head % block.heads * strides.head +
+           query * strides.query;
+  };
+  const auto float_of = [&](const OfQueries& tensor) {
+    return Load(Floats{tensor.data, tensor.is_bfloat16}, at(tensor.strides));
+  };
   row.number = head * block.all_queries + query;
-  row.bias_start = head / block.heads * rows.bias_strides.example +
-                   head % block.heads * rows.bias_strides.head + query * rows.bias_strides.query;
+  row.bias_start = at(rows.bias_strides);
+  if (rows.sinks.data != nullptr) row.sink = float_of(rows.sinks);
+  if (rows.dropout_key.data == nullptr) return row;
+  row.dropout_rate = float_of(rows.dropout_rate);
+  row.dropout_key = static_cast<int64_t*>(rows.dropout_key.data)[at(rows.dropout_key.strides)];
+  row.dropout_first =
+      static_cast<uint64_t*>(rows.dropout_firsts.data)[at(rows.dropout_firsts.strides)];
   return row;
+}
+
+// What dropout multiplies a key's weight by.
+__device__ __forceinline__ float Survival(const ScoreRow& row, int64_t key) {
+  if (row.dropout_rate == 0) return 1;
+  const float chance =
+      RandomUniformAt(row.dropout_key, static_cast<int64_t>(row.dropout_first + key));
+  return chance < row.dropout_rate ? 0 : 1 / (1 - row.dropout_rate);
 }
 
 __device__ __forceinline__ Pack<kWide> LoadScores(const AttentionRows& rows, const ScoreRow& row,
                                                   int64_t key) {
   Pack<kWide> scores = Load(Floats{rows.scores}, PackAt<kWide>{row.start + key});
-  if (rows.bias.data == nullptr && key + kWide <= row.visible) return scores;
+  if (rows.bias.data == nullptr && rows.soft_cap == 0 && key + kWide <= row.visible) return scores;
 #pragma unroll
   for (int i = 0; i < kWide; ++i) {
+    if (rows.soft_cap > 0) scores[i] = rows.soft_cap * tanhf(scores[i] / rows.soft_cap);
     if (key + i >= row.visible) {
       scores[i] = -INFINITY;
     } else if (rows.bias.data != nullptr) {
@@ -64,6 +89,17 @@ __device__ __forceinline__ Pack<kWide> LoadScores(const AttentionRows& rows, con
     }
   }
   return scores;
+}
+
+// From the gradient of the capped scores to that of the products.
+__device__ __forceinline__ void Uncap(const AttentionRows& rows, const PackAt<kWide>& at,
+                                      Pack<kWide>& dscores) {
+  const Pack<kWide> scores = Load(Floats{rows.scores}, at);
+#pragma unroll
+  for (int i = 0; i < kWide; ++i) {
+    const float share = tanhf(scores[i] / rows.soft_cap);
+    dscores[i] *= 1 - share * share;
+  }
 }
 
 // A key's weight is exp(score - largest) * share.
@@ -94,12 +130,12 @@ __device__ __forceinline__ RowStatistics Measure(const AttentionRows& rows, cons
     for (int i = 0; i < kWide; ++i) {
       const float term = expf(scores[i] - largest);
       sum += term;
-      dweight_sum += term * dweights[i];
+      if (kIsGradient) dweight_sum += term * dweights[i] * Survival(row, key + i);
     }
   }
-  const float row_largest = RowMax(largest);
+  const float row_largest = fmaxf(RowMax(largest), row.sink);
   const float shrink = expf(largest - row_largest);
-  sum = RowSum(sum * shrink);
+  sum = RowSum(sum * shrink) + expf(row.sink - row_largest);
   const float share = sum == 0 ? 0 : 1 / sum;
   return {row_largest, share, kIsGradient ? RowSum(dweight_sum * shrink) * share : 0};
 }
@@ -126,6 +162,10 @@ __global__ void __launch_bounds__(kBlockThreads) WeighRows(const AttentionRows r
   const ScoreRow row = LocateRow(rows, index);
   const RowStatistics statistics = Measure<kIsGradient>(rows, row);
   if (!kIsGradient && rows.statistics != nullptr) StoreStatistic(rows, row, statistics);
+  if (kIsGradient && rows.dsinks != nullptr && threadIdx.x % kRowThreads == 0) {
+    rows.dsinks[row.number] =
+        -expf(row.sink - statistics.largest) * statistics.share * statistics.mean_dweight;
+  }
   for (int64_t key = threadIdx.x % kRowThreads * kWide; key < rows.block.keys;
        key += kRowThreads * kWide) {
     const PackAt<kWide> at = {row.start + key};
@@ -137,12 +177,15 @@ __global__ void __launch_bounds__(kBlockThreads) WeighRows(const AttentionRows r
 #pragma unroll
       for (int i = 0; i < kWide; ++i) {
         weights[i] = expf(weights[i] - statistics.largest) * statistics.share;
-        dscores[i] = weights[i] * (dscores[i] - statistics.mean_dweight);
+        const float survival = Survival(row, key + i);
+        dscores[i] = weights[i] * (dscores[i] * survival - statistics.mean_dweight);
+        weights[i] *= survival;
       }
     }
+    if (kIsGradient && rows.keeps_exact_dscores) Store(Floats{rows.dweights}, at, dscores);
+    if (kIsGradient && rows.soft_cap > 0 && key < row.visible) Uncap(rows, at, dscores);
     Store(rows.weights, at, weights);
     if (kIsGradient) Store(rows.dscores, at, dscores);
-    if (kIsGradient && rows.keeps_exact_dscores) Store(Floats{rows.dweights}, at, dscores);
   }
 }
 

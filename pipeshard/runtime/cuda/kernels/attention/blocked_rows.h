@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "pipeshard/plan/kernels/query_positions.h"
 #include "pipeshard/runtime/cuda/kernels/floats.h"
 
 namespace pipeshard::cuda {
@@ -22,6 +23,7 @@ struct ScoreBlock {
   int64_t heads = 0;        // Of one example.
   int64_t all_queries = 0;  // Of one head.
   bool causal = false;
+  QueryPositions positions = {};
 };
 
 // For [example,head,query,key].
@@ -30,6 +32,13 @@ struct BiasAxes {
   int64_t head = 0;
   int64_t query = 0;
   int64_t key = 0;
+};
+
+// A tensor [example,head,query]; without data, there is none.
+struct OfQueries {
+  void* data = nullptr;
+  BiasAxes strides = {};
+  bool is_bfloat16 = false;
 };
 
 // Turns scores into weights. With `dweights`, it also gives the scores' gradient. A float32 output
@@ -43,7 +52,14 @@ struct AttentionRows {
   float* statistics = nullptr;  // Optional: those of kernel.proto, for all blocks.
   float* dweights = nullptr;
   Floats dscores = {};
-  bool keeps_exact_dscores = false;  // In float32, in place of `dweights`.
+  bool keeps_exact_dscores = false;  // In float32, in place of `dweights`: those of the bias.
+  // As in kernel.proto.
+  float soft_cap = 0;
+  OfQueries sinks = {};
+  OfQueries dropout_key = {};
+  OfQueries dropout_rate = {};
+  OfQueries dropout_firsts = {};
+  float* dsinks = nullptr;
 };
 
 cudaError_t LaunchAttentionRows(const AttentionRows& rows, cudaStream_t stream);

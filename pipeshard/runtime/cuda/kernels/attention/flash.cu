@@ -7,6 +7,12 @@
 namespace pipeshard::cuda {
 namespace {
 
+// The whole cells of queries from which causality hides that key and all later ones.
+__device__ __forceinline__ int QueriesBlindTo(const ScoreMask& mask, int key) {
+  const int64_t earlier = mask.causal ? mask.positions.CountBefore(key) : 0;
+  return earlier < mask.queries ? static_cast<int>(earlier) / kCellSide * kCellSide : mask.queries;
+}
+
 // What a block keeps in registers. Within a head, the cells with most causal work come first.
 struct Place {
   __device__ Place(int heads, int positions, bool last_is_first) {
@@ -51,7 +57,7 @@ struct QueryBlock : Place {
     const int key_head = head / (attention.heads / attention.key_heads);
     const Head keys(attention.k, example, key_head, attention.mask.keys);
     const Head values(attention.v, example, key_head, attention.mask.keys);
-    const int seen = attention.mask.causal ? min(keys.rows, first + kCellSide) : keys.rows;
+    const int seen = attention.mask.ShownTo(first + kCellSide - 1);
     StreamTiles((seen + kRows - 1) / kRows,
                 [&](int tile) { return mask.CellAt(cell, tile * kRows / kCellSide); },
                 [&](int tile, int stage) {
@@ -188,7 +194,7 @@ __global__ void __launch_bounds__(kFlashThreads, kBlocksOfKeys<kWidth>)
   Sums<kWidth> dk;
   Sums<kWidth> dv;
   const int members = attention.heads / attention.key_heads;
-  const int skipped = attention.mask.causal ? place.first : 0;
+  const int skipped = QueriesBlindTo(attention.mask, place.first);
   for (int head = place.head * members; head < (place.head + 1) * members; ++head) {
     const HeadMask mask(attention, place.example, head);
     const Head q(attention.q, place.example, head, attention.mask.queries);

@@ -32,9 +32,16 @@ struct HeadRows {
 
 // Which keys each query sees, and with which bias.
 struct ScoreMask {
+  // How many keys causality shows a query.
+  __device__ __forceinline__ int ShownTo(int query) const {
+    const int64_t end = causal ? positions.Of(query) + 1 : keys;
+    return end < keys ? static_cast<int>(end) : keys;
+  }
+
   int queries = 0;
   int keys = 0;
   bool causal = false;
+  QueryPositions positions = {};
   Floats bias = {};  // Optional, as is all that follows.
   BiasAxes strides = {};
   // The sizes of the next two: 1 where the bias repeats.

@@ -9,7 +9,8 @@ namespace pipeshard::cuda {
 
 static_assert(kFlashMostWidth == kMostFlashWidth);
 
-absl::StatusOr<std::unique_ptr<FlashKernel>> FlashKernel::Create(const proto::Kernel& kernel) {
+absl::StatusOr<std::unique_ptr<FlashKernel>> FlashKernel::Create(const proto::Kernel& kernel,
+                                                                 const QueryPositions& positions) {
   // Positions and blocks are counted in 32 bits.
   constexpr int64_t kMostRows = int64_t{1} << 30;
   const AttentionViews views(kernel);
@@ -21,12 +22,13 @@ absl::StatusOr<std::unique_ptr<FlashKernel>> FlashKernel::Create(const proto::Ke
       return absl::UnimplementedError("it has over 2^30 rows");
     }
   }
-  std::unique_ptr<FlashKernel> flash(new FlashKernel(kernel));
+  std::unique_ptr<FlashKernel> flash(new FlashKernel(kernel, positions));
   if (flash->scratch_bytes() <= CudaScratchBytes(kernel)) return flash;
   return absl::UnimplementedError("it needs more scratch than a plan has");
 }
 
-FlashKernel::FlashKernel(proto::Kernel kernel) : kernel_(std::move(kernel)), views_(kernel_) {
+FlashKernel::FlashKernel(proto::Kernel kernel, const QueryPositions& positions)
+    : kernel_(std::move(kernel)), views_(kernel_) {
   const auto size = [](const proto::View& view, int dim) {
     return static_cast<int>(view.shape(dim));
   };
@@ -34,7 +36,7 @@ FlashKernel::FlashKernel(proto::Kernel kernel) : kernel_(std::move(kernel)), vie
             .heads = size(views_.q, 1),
             .key_heads = size(views_.k, 1),
             .scale = views_.options.scale(),
-            .mask = {size(views_.q, 2), size(views_.k, 2), views_.options.causal()}};
+            .mask = {size(views_.q, 2), size(views_.k, 2), views_.options.causal(), positions}};
   ScoreMask& mask = sizes_.mask;
   if (views_.bias != nullptr) {
     const auto& strides = views_.bias->strides();

@@ -12,7 +12,8 @@ namespace pipeshard::cuda {
 class FlashKernel final : public CudaKernel {
  public:
   // Gives kUnimplemented for what it refuses. paths.h says what it needs.
-  static absl::StatusOr<std::unique_ptr<FlashKernel>> Create(const proto::Kernel& kernel);
+  static absl::StatusOr<std::unique_ptr<FlashKernel>> Create(const proto::Kernel& kernel,
+                                                             const QueryPositions& positions);
 
   absl::Status Launch(const KernelArguments& arguments) const override;
 
@@ -24,7 +25,7 @@ class FlashKernel final : public CudaKernel {
   int64_t scratch_bytes() const { return scratch_bytes_; }
 
  private:
-  explicit FlashKernel(proto::Kernel kernel);
+  FlashKernel(proto::Kernel kernel, const QueryPositions& positions);
 
   int64_t Take(int64_t bytes);
 

@@ -191,12 +191,12 @@ class HeadMask {
         number_((mask_.examples > 1 ? example * mask_.heads : 0) + (mask_.heads > 1 ? head : 0)) {}
 
   __device__ __forceinline__ Cell CellAt(int query_cell, int key_cell) const {
-    if (mask_.causal && key_cell > query_cell) return Cell::kHidden;
+    if (key_cell * kCellSide >= mask_.ShownTo((query_cell + 1) * kCellSide - 1))
+      return Cell::kHidden;
     const int64_t row = int64_t{number_} * CellsAlong(mask_.queries) + query_cell;
     const Cell cell =
         has_bias() ? mask_.cells[row * CellsAlong(mask_.keys) + key_cell] : Cell::kPlain;
-    const bool has_edge =
-        (mask_.causal && key_cell == query_cell) || (key_cell + 1) * kCellSide > mask_.keys;
+    const bool has_edge = (key_cell + 1) * kCellSide > mask_.ShownTo(query_cell * kCellSide);
     return cell == Cell::kPlain && has_edge ? Cell::kMixed : cell;
   }
 
@@ -209,8 +209,7 @@ class HeadMask {
     dots.ForEach([&](float& dot, int side, int column) {
       const int query = kRowsAreQueries ? first_row + OwnRow(side) : first_column + column;
       const int key = kRowsAreQueries ? first_column + column : first_row + OwnRow(side);
-      const bool is_seen =
-          query < mask_.queries && key < mask_.keys && (!mask_.causal || key <= query);
+      const bool is_seen = query < mask_.queries && key < mask_.ShownTo(query);
       dot = !is_seen ? -INFINITY : has_bias() ? Biased(dot, query, key) : dot * scale_;
       // Never fused with what follows, so that a score as low as a mask less itself is exactly 0.
       dot = __fmul_rn(dot, kLog2E);

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kSurveyThreads) SurveyMask(const Survey survey
   const int query = query_cell * kCellSide + static_cast<int>(threadIdx.x) / kThreadsOfAQuery;
   const int64_t start = head / mask.heads * mask.strides.example +
                         head % mask.heads * mask.strides.head + query * mask.strides.query;
-  const int seen = query >= mask.queries ? 0 : mask.causal ? min(query + 1, mask.keys) : mask.keys;
+  const int seen = query >= mask.queries ? 0 : mask.ShownTo(query);
   SurveyedRow row = {mask.bias, start, mask.strides.key, seen,
                      survey.is_aligned && mask.strides.key == 1 && start % kWide == 0};
 

@@ -57,7 +57,7 @@ class PaddedKernel final : public CudaKernel {
 
 Prepared PreparePaddedAttention(const proto::Kernel& kernel, KernelContext& context) {
   const AttentionViews views(kernel);
-  ASSIGN_OR_RETURN(std::unique_ptr<FlashKernel> flash, FlashKernel::Create(kernel));
+  ASSIGN_OR_RETURN(std::unique_ptr<FlashKernel> flash, FlashKernel::Create(kernel, {}));
   ASSIGN_OR_RETURN(const Switch* chooser, context.Shared<Switch>());
   auto padded = std::make_unique<PaddedKernel>(std::move(flash), *chooser, views.q.shape(0));
   RETURN_IF_ERROR(padded->AddCudnnBranch(kernel, /*causal=*/true, context));

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "pipeshard/plan/kernels/attention_views.h"
+#include "pipeshard/plan/kernels/query_positions.h"
 #include "pipeshard/runtime/cuda/kernels/launch_steps.h"
 
 namespace pipeshard::cuda {
@@ -30,6 +31,15 @@ absl::StatusOr<LaunchStep> CudnnAttentionStep(const proto::Kernel& kernel, const
 Prepared PreparePaddedAttention(const proto::Kernel& kernel, KernelContext& context);
 
 // It takes any, but its scores pass through memory.
-Prepared PrepareBlockedAttention(const proto::Kernel& kernel, KernelContext& context);
+Prepared PrepareBlockedAttention(const proto::Kernel& kernel, const QueryPositions& positions,
+                                 KernelContext& context);
+
+// The fastest of those that takes the kernel, which has no mask's program.
+Prepared PrepareBiasedAttention(const proto::Kernel& kernel, const QueryPositions& positions,
+                                KernelContext& context);
+
+// Turns a mask's program into a bias for the former, for one chunk of queries at a time.
+Prepared PrepareMaskedAttention(const proto::Kernel& kernel, const QueryPositions& positions,
+                                KernelContext& context);
 
 }  // namespace pipeshard::cuda

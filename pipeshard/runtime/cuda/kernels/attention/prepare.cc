@@ -21,10 +21,11 @@ bool MayUseCudnn(const AttentionViews& views) {
          (views.bias == nullptr || (UsesFastPath("graphs") && UsesFastPath("cudnn-padding")));
 }
 
-Prepared PrepareFused(const proto::Kernel& kernel, KernelContext& context) {
+Prepared PrepareFused(const proto::Kernel& kernel, const QueryPositions& positions,
+                      KernelContext& context) {
   const AttentionViews views(kernel);
   if (const char* obstacle = ObstacleToFusing(views)) return absl::UnimplementedError(obstacle);
-  if (MayUseCudnn(views)) {
+  if (positions.are_plain() && MayUseCudnn(views)) {
     Prepared prepared = PrepareOnCudnn(kernel, context);
     if (!absl::IsUnimplemented(prepared.status())) return prepared;
     context.NoteSlowPath(kernel,
@@ -33,20 +34,27 @@ Prepared PrepareFused(const proto::Kernel& kernel, KernelContext& context) {
   }
   if (!UsesFastPath("flash-attention"))
     return absl::UnimplementedError("that path is switched off");
-  return FlashKernel::Create(kernel);
+  return FlashKernel::Create(kernel, positions);
 }
 
 }  // namespace
 
-Prepared PrepareAttention(const proto::Kernel& kernel, const MeshPlace& /*place*/,
-                          KernelContext& context) {
+Prepared PrepareBiasedAttention(const proto::Kernel& kernel, const QueryPositions& positions,
+                                KernelContext& context) {
   if (SuitsTensorCores(AttentionViews(kernel))) {
-    Prepared prepared = PrepareFused(kernel, context);
+    Prepared prepared = PrepareFused(kernel, positions, context);
     if (!absl::IsUnimplemented(prepared.status())) return prepared;
     context.NoteSlowPath(kernel, absl::StrCat("attention is not fused, which is slower, since ",
                                               prepared.status().message()));
   }
-  return PrepareBlockedAttention(kernel, context);
+  return PrepareBlockedAttention(kernel, positions, context);
+}
+
+Prepared PrepareAttention(const proto::Kernel& kernel, const MeshPlace& place,
+                          KernelContext& context) {
+  const AttentionViews views(kernel);
+  const auto prepare = views.options.has_mask() ? PrepareMaskedAttention : PrepareBiasedAttention;
+  return prepare(kernel, views.PositionsAt(place), context);
 }
 
 }  // namespace pipeshard::cuda

@@ -1,7 +1,7 @@
-#include "pipeshard/compiler/gpt.h"
-
 #include "absl/strings/strip.h"
 #include "pipeshard/base/safetensors.h"
+#include "pipeshard/compiler/gpt.h"
+#include "pipeshard/compiler/llama.h"
 #include "pipeshard/plan/state/state_reader.h"
 #include "tests/compiler/import/onnx/support.h"
 #include "tests/support/whole_safetensors.h"
@@ -9,8 +9,9 @@
 namespace pipeshard {
 namespace {
 
-TEST(Gpt, WithGpt2sWeightsItGivesGpt2sOutput) {
-  const std::string folder = PIPESHARD_CASES_DIR "/gpt2/";
+// With the data and the weights of a case that PyTorch exported.
+void ExpectOutputOf(const std::string& name, const Graph& built) {
+  const std::string folder = PIPESHARD_CASES_DIR "/" + name + "/";
   ASSERT_OK_AND_ASSIGN(NamedTensors given, ReadSafetensors(folder + "data.safetensors"));
   ASSERT_OK_AND_ASSIGN(const Graph exported, ImportOnnx(folder + "model.onnx", {.batch = 16}));
   StateReader reader(folder + "model.onnx");
@@ -21,13 +22,27 @@ TEST(Gpt, WithGpt2sWeightsItGivesGpt2sOutput) {
     weight = Tensor(StoredType(state));
     std::ranges::copy(flat.bytes(), weight.bytes().begin());
   }
-  given["transformer.wte.weight"] = given.at("lm_head.weight");
-
-  ASSERT_OK_AND_ASSIGN(const GptConfig config, ParseGptConfig("hidden=32, seq=16,vocab=101"));
-  ASSERT_OK_AND_ASSIGN(const Graph built, BuildGpt(config, 16));
+  given["transformer.wte.weight"] = given.at("lm_head.weight");  // Where they are tied.
   ASSERT_OK_AND_ASSIGN(const Array output, Forward(ModuleOf(built), given));
   ASSERT_OK_AND_ASSIGN(const NamedTensors expected, ReadSafetensors(folder + "output.safetensors"));
   EXPECT_TRUE(AreClose(output, Array(expected.at("output")), 2e-5));
+}
+
+TEST(Gpt, WithGpt2sWeightsItGivesGpt2sOutput) {
+  ASSERT_OK_AND_ASSIGN(const GptConfig config, ParseGptConfig("hidden=32, seq=16,vocab=101"));
+  ExpectOutputOf("gpt2", BuildGpt(config, 16).value());
+}
+
+TEST(Llama, WithLlamasWeightsItGivesLlamasOutput) {
+  ASSERT_OK_AND_ASSIGN(const LlamaConfig config,
+                       ParseLlamaConfig("hidden=32,kv_heads=2,ffn=56,seq=16,vocab=96"));
+  ExpectOutputOf("llama", BuildLlama(config, 16).value());
+}
+
+TEST(Llama, BadConfigsAreRefused) {
+  EXPECT_TRUE(IsRefused(ParseLlamaConfig("heads=4,kv_heads=3"), "must divide"));
+  EXPECT_TRUE(IsRefused(ParseLlamaConfig("hidden=12,heads=4"), "even"));
+  EXPECT_TRUE(IsRefused(ParseLlamaConfig("mask=2"), "mask"));
 }
 
 TEST(Gpt, ALargeModelIsOnlyDescribed) {

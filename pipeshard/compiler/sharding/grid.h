@@ -1,0 +1,30 @@
+// A logical mesh as the search sees it: its axes, and what each may split.
+#pragma once
+
+#include <vector>
+
+#include "pipeshard/mesh/axes.h"
+
+namespace pipeshard {
+
+// Each op still takes the cheapest split that the kind allows.
+enum class AxisKind {
+  kAny,
+  kData,     // The batch.
+  kContext,  // The sequence, or in attention the heads. Anything in an op without a sequence.
+  kTensor,   // Anything but the batch, and all matrices of weights.
+};
+
+struct Grid {
+  int devices() const { return GroupSize(shape); }
+  void Add(AxisKind kind, int size) {
+    kinds.push_back(kind);
+    shape.push_back(size);
+  }
+  auto operator<=>(const Grid&) const = default;
+
+  AxisSizes shape = {};
+  std::vector<AxisKind> kinds = {};
+};
+
+}  // namespace pipeshard
