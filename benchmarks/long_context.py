@@ -49,7 +49,8 @@ def memory() -> None:
         print(f"{length} tokens: the worker {peak:.0f} MiB, of which passes take {passes:.0f}")
         return peak, passes
 
-    peak, passes = (long / short for short, long in zip(measure(1024), measure(10240)))
+    short, long = measure(1024), measure(10240)
+    peak, passes = long[0] / short[0], long[1] / short[1]
     print(f"Ten times the tokens: {peak:.1f}x the worker's peak, {passes:.1f}x in the passes")
 
 
@@ -61,7 +62,7 @@ def context() -> None:
     ):
         rounds = [(seconds(one.step, batch), seconds(two.step, batch)) for _ in range(ROUNDS + 1)]
     ratios = [alone / split for alone, split in rounds[1:]]
-    alone, split = map(statistics.median, zip(*rounds[1:]))
+    alone, split = map(statistics.median, zip(*rounds[1:], strict=True))
     print(
         f"8,192 tokens: {alone:.2f} s on one device, {split:.2f} s on two:"
         f" {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
@@ -83,7 +84,7 @@ def packed() -> None:
     plan = compiled(eight, mesh="1x1")
     rounds = [[attention_seconds(plan, batch) for batch in (eight, whole)] for _ in range(ROUNDS)]
     ratios = [many / one for many, one in rounds]
-    many, one = map(statistics.median, zip(*rounds))
+    many, one = map(statistics.median, zip(*rounds, strict=True))
     print(
         f"Attention over 4,096 tokens: {many:.2f} s for eight documents, {one:.2f} s for one:"
         f" {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"

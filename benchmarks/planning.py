@@ -11,7 +11,6 @@ from pathlib import Path
 
 from program import describe, explain, keep_to_two_cores, parser_for
 
-
 LLAMA_8B = "llama:layers=32,hidden=4096,heads=32,kv_heads=8,ffn=14336,vocab=128256,seq=8192"
 LLAMA_70B = "llama:layers=80,hidden=8192,heads=64,kv_heads=8,ffn=28672,vocab=128256,seq=8192"
 LLAMA_405B = "llama:layers=126,hidden=16384,heads=128,kv_heads=8,ffn=53248,vocab=128256,seq=8192"
@@ -19,7 +18,9 @@ CASES = {
     "GPT 39B on 64 V100": "gpt:layers=48,hidden=8192,heads=64,seq=1024,vocab=51200 --batch 1024"
     " --mesh 8x8 --device v100-16gb --network-gbps 25",
     "Llama 405B on 16,384 H100": f"{LLAMA_405B} --batch 2048 --mesh 2048x8 --device h100-80gb",
-    "Llama 8B, one padded row of 131,072 tokens, on 64 H100": LLAMA_8B.replace("8192", "131072,mask=1")
+    "Llama 8B, one padded row of 131,072 tokens, on 64 H100": LLAMA_8B.replace(
+        "8192", "131072,mask=1"
+    )
     + " --batch 1 --mesh 8x8 --device h100-80gb",
 }
 
@@ -51,8 +52,10 @@ def main() -> None:
             gib = max(gib for _, gib in rounds)
             facts = explain(args.program, plan)
             print(
-                f"{name}: {seconds:.1f} s, {gib:.2f} GiB, a plan of {plan.stat().st_size / 2**20:.1f} MiB\n"
-                f"  {describe(facts)}\n  {facts['predicted_step_seconds']:.2f} s a step and {facts['share_of_peak']:.0%} of the peak, simulated",
+                f"{name}: {seconds:.1f} s, {gib:.2f} GiB,"
+                f" a plan of {plan.stat().st_size / 2**20:.1f} MiB\n  {describe(facts)}\n"
+                f"  {facts['predicted_step_seconds']:.2f} s a step"
+                f" and {facts['share_of_peak']:.0%} of the peak, simulated",
                 flush=True,
             )
 

@@ -59,7 +59,10 @@ def explain(program: Path, plan: Path) -> dict[str, Any]:
 def describe(facts: dict[str, Any]) -> str:
     """A plan's layout in one line."""
     axes = {stage["mesh"]: stage["axes"] for stage in facts["stages"]}
-    shapes = [" x ".join(f"{kind} {size}" for kind, size in own.items()) or "one device" for own in axes.values()]
+    shapes = [
+        " x ".join(f"{kind} {size}" for kind, size in own.items()) or "one device"
+        for own in axes.values()
+    ]
     meshes = " + ".join(f"{shapes.count(shape)} of {shape}" for shape in dict.fromkeys(shapes))
     stages = facts["stages"]
     state = "/".join(sorted({stage["state_sharding"] for stage in stages}))

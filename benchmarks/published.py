@@ -15,8 +15,12 @@ from program import call, explain, parser_for
 
 MOST_ERROR = 0.1
 LAYOUT_8B = "--stages 1 --shard zero1=4,context=2 --microbatches 32"
-LAYOUT_70B = "--stages 20 --schedule interleaved --microbatches 64 --shard zero1={},context=2,tensor=4"
-LAYOUT_405B = "--stages 63 --schedule interleaved --microbatches 63 --shard zero1=4,context=2,tensor=8"
+LAYOUT_70B = (
+    "--stages 20 --schedule interleaved --microbatches 64 --shard zero1={},context=2,tensor=4"
+)
+LAYOUT_405B = (
+    "--stages 63 --schedule interleaved --microbatches 63 --shard zero1=4,context=2,tensor=8"
+)
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,32 @@ class Run:
 
 
 RUNS = [
-    Run("Llama 8B on 8", f"{LLAMA_8B} --batch 128 --mesh 1x8 {LAYOUT_8B}", {"bf16": 12.91, "fp8": 9.67}),
-    Run("Llama 70B on 64", f"{LLAMA_70B} --batch 128 --mesh 8x8 {LAYOUT_70B.format(2)}", {"bf16": 14.72, "fp8": 10.46}),
-    Run("Llama 70B on 2,048", f"{LLAMA_70B} --batch 4096 --mesh 256x8 {LAYOUT_70B.format(64)}", {"bf16": 14.84}),
-    Run("Llama 405B on 576", f"{LLAMA_405B} --batch 252 --mesh 72x8 {LAYOUT_405B}", {"bf16": 17.20, "fp8": 11.24}),
-    Run("GPT-2 1.5B on 8", "gpt:layers=48,hidden=1600,heads=25,seq=1024,vocab=50257 --batch 1024 --mesh 1x8"
-        " --stages 1 --shard zero1 --microbatches 8", {"bf16": 2.80}),
+    Run(
+        "Llama 8B on 8",
+        f"{LLAMA_8B} --batch 128 --mesh 1x8 {LAYOUT_8B}",
+        {"bf16": 12.91, "fp8": 9.67},
+    ),
+    Run(
+        "Llama 70B on 64",
+        f"{LLAMA_70B} --batch 128 --mesh 8x8 {LAYOUT_70B.format(2)}",
+        {"bf16": 14.72, "fp8": 10.46},
+    ),
+    Run(
+        "Llama 70B on 2,048",
+        f"{LLAMA_70B} --batch 4096 --mesh 256x8 {LAYOUT_70B.format(64)}",
+        {"bf16": 14.84},
+    ),
+    Run(
+        "Llama 405B on 576",
+        f"{LLAMA_405B} --batch 252 --mesh 72x8 {LAYOUT_405B}",
+        {"bf16": 17.20, "fp8": 11.24},
+    ),
+    Run(
+        "GPT-2 1.5B on 8",
+        "gpt:layers=48,hidden=1600,heads=25,seq=1024,vocab=50257 --batch 1024 --mesh 1x8"
+        " --stages 1 --shard zero1 --microbatches 8",
+        {"bf16": 2.80},
+    ),
 ]
 
 

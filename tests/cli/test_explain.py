@@ -46,6 +46,33 @@ class ExplainTest(ProgramTest):
         self.assertNotRegex("".join(page.texts), r"url\(|@import")
         return page
 
+    def test_it_speaks_of_axes_tokens_the_peak_and_the_models_layers(self):
+        layers, hidden, ffn, seq, vocab, batch = 4, 256, 512, 1024, 1000, 8
+        model = (
+            f"llama:layers={layers},hidden={hidden},kv_heads=2,ffn={ffn},seq={seq},vocab={vocab}"
+        )
+        hardware = ["--mesh", "2x8", "--device", "h100-80gb", "--precision", "bf16"]
+        layout = ["--batch", batch, "--stages", 2, "--shard", "zero1=2,context=2,tensor=2"]
+        facts = self.plan(model, *hardware, *layout)
+        matrices = layers * hidden * (3 * hidden + 3 * ffn) + hidden * vocab
+        flops = batch * seq * 6 * (matrices + layers * hidden * seq)
+        seconds = facts["predicted_step_seconds"]
+        self.assertEqual(facts["model_flops"], flops)
+        self.assertAlmostEqual(facts["share_of_peak"], flops / seconds / (16 * 989e12))
+        self.assertAlmostEqual(facts["tokens_per_second"] * seconds, batch * seq)
+        self.assertAlmostEqual(sum(facts["time_seconds"].values()), seconds)
+        last = facts["stages"][-1]
+        self.assertEqual(last["axes"], {"data": 2, "context": 2, "tensor": 2})
+        self.assertEqual(last["first_layer"] + last["layers"], layers)
+        text = self.call("explain", "plan").stdout
+        for phrase in (
+            "2 stages, each data 2 x context 2 x tensor 2",
+            "3200 Gbit/s",
+            "key heads (2)",
+            "model.layers.0.self_attn",
+        ):
+            self.assertIn(phrase, text)
+
     def test_the_path_of_each_heavy_kernel_on_gpus(self):
         def paths(hidden, *flags):
             model = f"gpt:layers=2,hidden={hidden},heads=2,seq=128,vocab=256"
@@ -104,7 +131,10 @@ class ExplainTest(ProgramTest):
         self.assertIn("Idle: devices", text)
         for other in facts["runners_up"]:
             source = "simulated" if other["simulated"] else "estimated"
-            self.assertRegex(text, rf"{source} +{re.escape(other['description'])}\n")
+            self.assertRegex(
+                text,
+                rf"{source} +{re.escape(other['reason'])} +{re.escape(other['description'])}\n",
+            )
         page = self.page()
         self.assertEqual(len(page.having("b", "idle")), 2)
         for note in facts["notes"]:

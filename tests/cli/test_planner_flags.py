@@ -43,6 +43,21 @@ class LayoutTest(ProgramTest):
         self.assertIn("batch", {ops["rows"] for ops in stage["shardings"]})
         self.assertNotIn("batch", {ops["columns"] for ops in stage["shardings"]})
 
+    def test_axes_with_sizes_make_the_meshes(self):
+        facts = self.plan(GPT, "--mesh", "2x6", "--shard", "context=3, zero3=2")
+        self.assertEqual([mesh["shape"] for mesh in facts["meshes"]], [[3, 2], [3, 2]])
+        self.assertEqual(facts["stages"][0]["state_sharding"], "zero3")
+        for model, axes, reason in (
+            (GPT, "data=2,tensor", "lacks the size of an axis"),
+            (GPT, "data=3", "do not add up to the 4"),
+            (GPT, "data=4,tensor=2", "more than the mesh's 4 devices"),
+            (GPT, "data=2,zero1=2", "shard the state alike"),
+            (MLP_MODEL, "context", "no attention"),
+        ):
+            with self.subTest(axes):
+                flags = ["--batch", 8, "--mesh", "1x4", "--shard", axes, "-o", "plan"]
+                self.assert_refused(["compile", model, *flags], reason)
+
     def test_recomputation_and_precision_cut_activations(self):
         layout = [GPT, "--mesh", "1x1", "--microbatches", 1, "--recompute"]
         whole = self.plan(*layout, "none")["stages"][0]

@@ -221,6 +221,8 @@ absl::StatusOr<DeviceSpec> Measure(const std::vector<Probe>& probes, DeviceSpec 
     for (size_t i = 0; i < probes.size(); ++i)
       probes[i].Fit(seconds[i][kTrials / 2], assumed, device);
   }
+  // No probe has 8-bit operands.
+  device.fp8_flops_per_second *= device.bf16_flops_per_second / assumed.bf16_flops_per_second;
   return device;
 }
 
