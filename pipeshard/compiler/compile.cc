@@ -6,6 +6,7 @@
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/compiler/nothing_fits.h"
+#include "pipeshard/compiler/passes/attention.h"
 #include "pipeshard/compiler/passes/optimizer.h"
 #include "pipeshard/compiler/plan_selector.h"
 #include "pipeshard/compiler/recompile.h"
@@ -53,6 +54,14 @@ void AddNotes(const Request& request, const VirtualMesh& mesh, const ShardingSea
     plan.add_notes(
         absl::StrCat("A microbatch has only ", Plural(rows, "row"), ", so some devices get none."));
   }
+  constexpr int64_t kLongRow = 512;
+  const Node* pieces = FindAttentionInPieces(search.module());
+  if (pieces != nullptr &&
+      search.module().value(pieces->results[0]).type.shape.back() >= kLongRow) {
+    plan.add_notes(
+        absl::StrCat("The attention at '", pieces->origin.name,
+                     "' stays in pieces, so its memory grows with the square of the length."));
+  }
   if (!search.exact())
     plan.add_notes(
         "The graph is too wide for an exact search of shardings, so that search was bounded.");
@@ -84,6 +93,19 @@ absl::StatusOr<Request> RequestFor(const proto::Plan& job, const Step& step,
   return request;
 }
 
+absl::Status CheckHasSequence(const Module& module, const OptionFinder& finder,
+                              const Parallelism& given) {
+  if (finder.most_context() > 0 || !ShardingsOf(given).contains(Sharding::kContext))
+    return absl::OkStatus();
+  const Node* pieces = FindAttentionInPieces(module);
+  return InvalidArgument(
+      "cannot shard the context: the sequence is found by attention over several queries, and ",
+      pieces == nullptr
+          ? "the model has no attention of that kind"
+          : absl::StrCat("that at '", pieces->origin.name,
+                         "' stays in pieces; call scaled_dot_product_attention there"));
+}
+
 // It finds the places of the step's chain too.
 absl::StatusOr<Found> Search(const Workload& workload, const VirtualMesh& mesh,
                              const Parallelism& given, Step& step) {
@@ -94,6 +116,7 @@ absl::StatusOr<Found> Search(const Workload& workload, const VirtualMesh& mesh,
   const Chain& chain = step.chain;
   ASSIGN_OR_RETURN(const OptionFinder finder,
                    OptionFinder::Create(step.module, chain, request.given));
+  RETURN_IF_ERROR(CheckHasSequence(step.module, finder, given));
   ASSIGN_OR_RETURN(const MeshAssignments assignments,
                    MeshAssignments::Create(request, mesh, static_cast<int>(chain.places.size()) - 1,
                                            finder.most_context()));

@@ -27,8 +27,9 @@ std::string NameOfSplit(const Module& module, const Chain& chain, int link,
                         const OptionFinder& finder, const AxisStrategy& strategy) {
   if (!strategy.part) return "";
   if (strategy.part == finder.BatchPart(link)) return "batch";
-  if (finder.TouchesSequence(link, *strategy.part)) return "sequence";
   const Node& node = module.node(chain.links[link]);
+  if (finder.TouchesSequence(link, *strategy.part))
+    return node.As<Attending>() != nullptr ? "sequence, gathering keys" : "sequence";
   std::string name = NameOfPart(module, node, *strategy.part);
   if (finder.CountsHeads(link, *strategy.part) && node.As<Attending>() == nullptr)
     name = node.As<Product>() == nullptr ? "heads" : name + ", by heads";

@@ -41,6 +41,17 @@ def filled(model, q, k, v, mask):
     return (q @ k.mT).masked_fill(~mask, -1e9).softmax(-1) @ v
 
 
+def filled_twice_after_alibi(model, q, k, v, mask):
+    places = torch.arange(q.shape[2])
+    scores = torch.einsum("bhid,bhjd->bhij", q, k) - 0.5 * (places[:, None] - places).abs()
+    scores = scores.masked_fill(places[:, None] < places, -torch.inf).masked_fill(~mask, -1e4)
+    return torch.einsum("bhij,bhjd->bhid", scores.softmax(-1), v)
+
+
+def filled_and_added(model, q, k, v, mask):
+    return ((q @ k.mT).masked_fill(~mask, -1e9) + mask.mT.logical_not() * -1e9).softmax(-1) @ v
+
+
 def capped_with_sinks(model, q, k, v, mask):
     scores = 2 * torch.tanh(q @ k.mT / 2) + torch.where(mask, 0.0, torch.finfo(q.dtype).min)
     sinks = model["sinks"].weight[None, :, None].expand(q.shape[0], -1, q.shape[2], -1)
@@ -62,10 +73,17 @@ def loss_with(attend):
 
 class AttentionTest(TestCase):
     def test_a_split_sequence_gives_pytorchs_numbers(self):
-        for attend in (called, filled, capped_with_sinks):
+        for attend in (called, filled, filled_twice_after_alibi, capped_with_sinks):
             with self.subTest(attend.__name__):
                 batches = [batch_of(16), batch_of(11)]
                 self.assert_trains_alike(loss_with(attend), batches, CONTEXT, make=model)
+
+    def test_attention_that_stays_in_pieces_is_named(self):
+        own, loss = model(), loss_with(filled_and_added)
+        notes = plan_for(own, sgd(own), loss, ONE, batch_of(512)).summary()["notes"]
+        self.assertIn("stays in pieces", " ".join(notes))
+        with self.assertRaisesRegex(Exception, "cannot shard the context.*stays in pieces"):
+            plan_for(own, sgd(own), loss, CONTEXT, batch_of(16))
 
     def test_memory_is_linear_in_the_length(self):
         def peak(attend, length):
@@ -73,6 +91,6 @@ class AttentionTest(TestCase):
             plan = plan_for(own, sgd(own), loss_with(attend), ONE, batch_of(length), microbatches=1)
             return plan.summary()["meshes"][0]["peak_bytes"]
 
-        for attend in (called, filled, capped_with_sinks, dropped):
+        for attend in (called, filled, filled_twice_after_alibi, capped_with_sinks, dropped):
             with self.subTest(attend.__name__):
                 self.assertLess(peak(attend, 10240), 11 * peak(attend, 1024))

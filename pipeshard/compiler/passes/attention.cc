@@ -139,6 +139,26 @@ void FoldMask(AttentionParts& parts) {
 
 }  // namespace
 
+const Node* FindAttentionInPieces(const Module& module) {
+  const std::vector<bool> from_data = DependsOnData(module);
+  std::vector<bool> are_scores(module.value_count());
+  for (const NodeId id : module.node_ids()) {
+    const Node& node = module.node(id);
+    if (node.origin.role != Role::kForward) continue;
+    const auto count = [&](const std::vector<bool>& marks) {
+      return std::ranges::count_if(node.operands, [&](int value) { return marks[value]; });
+    };
+    if (node.As<SoftmaxRows>() != nullptr && count(are_scores) > 0) return &node;
+    const bool passes_on = node.op->IsView() || node.As<PointwiseFunction>() != nullptr ||
+                           node.As<Concatenation>() != nullptr;
+    are_scores[node.results[0]] = passes_on
+                                      ? count(are_scores) > 0
+                                      : node.As<Product>() != nullptr && count(from_data) == 2 &&
+                                            module.value(node.results[0]).type.shape.size() > 2;
+  }
+  return nullptr;
+}
+
 Module PrepareAttention(Module model, const AttentionSettings& settings) {
   const std::vector<bool> from_weights = DependsOnWeights(model);
   MaskAnalysis masks;

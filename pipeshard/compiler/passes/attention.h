@@ -14,4 +14,7 @@ struct AttentionSettings {
 // attention, and is never stored. What causality already hides is left out of it.
 Module PrepareAttention(Module model, const AttentionSettings& settings);
 
+// The first softmax over the product of two activations, which is attention that stayed in pieces.
+const Node* FindAttentionInPieces(const Module& module);
+
 }  // namespace pipeshard

@@ -11,7 +11,7 @@ namespace pipeshard {
 namespace {
 
 // A selection of this number or less, in place of a score, leaves no weight beside any real score.
-constexpr double kSelectedAway = -1e9;
+constexpr double kSelectedAway = -1e4;
 
 Shape LeadingOf(Value x) { return Dims(x, 0, x.rank() - 2); }
 
@@ -19,15 +19,16 @@ Shape LeadingOf(Value x) { return Dims(x, 0, x.rank() - 2); }
 struct Term {
   Value bias;
   Shape leading;  // Of the scores, at the time.
-  // It stands for a selection of a finite number. That differs from a sum for a query that sees no
-  // key: no gradient reaches its scores.
-  bool replaces = false;
-  bool is_first = false;
+  // Unless it is 0, the term stands for a selection of this number in place of scores. If that is
+  // finite it differs from a sum for a query that sees no key: no gradient reaches its scores.
+  double fill = 0;
 };
 
+bool HasFiniteFill(const Term& term) { return term.fill != 0 && std::isfinite(term.fill); }
+
 struct Pieces {
-  void Add(Value bias, Value scores, bool replaces = false) {
-    terms.push_back({bias, LeadingOf(scores), replaces, terms.empty()});
+  void Add(Value bias, Value scores, double fill = 0) {
+    terms.push_back({bias, LeadingOf(scores), fill});
   }
 
   AttentionParts parts;
@@ -63,11 +64,24 @@ Value Unscaled(Value factor, bool swapped, double& scale) {
 
 std::optional<Pieces> MatchScores(Value scores, int depth);
 
-// Takes off a reshape that only regroups batches and heads.
+// Whether it leaves the elements in their order, as einsum's moves of unit axes do.
+bool KeepsOrder(Value x) {
+  const auto* transposition = Match<Transposition>(x);
+  if (transposition == nullptr) return Match<Reshaping>(x) != nullptr;
+  std::vector<int> axes = transposition->permutation;
+  std::erase_if(axes, [&](int axis) { return OperandOf(x).dim(axis) == 1; });
+  return std::ranges::is_sorted(axes);
+}
+
+// Takes off views that only regroup batches and heads.
 Value WithoutRegrouping(Value x) {
-  if (Match<Reshaping>(x) == nullptr) return x;
-  const Value inner = OperandOf(x);
-  return inner.rank() >= 3 && inner.dim(-1) == x.dim(-1) && inner.dim(-2) == x.dim(-2) ? inner : x;
+  Value found = x;
+  for (Value inner = x; KeepsOrder(inner);) {
+    inner = OperandOf(inner);
+    if (inner.rank() >= 3 && inner.dim(-1) == x.dim(-1) && inner.dim(-2) == x.dim(-2))
+      found = inner;
+  }
+  return found;
 }
 
 std::optional<Pieces> MatchSelection(Value scores, int depth) {
@@ -77,9 +91,9 @@ std::optional<Pieces> MatchSelection(Value scores, int depth) {
     std::optional<Pieces> pieces = MatchScores(OperandOf(scores, kept), depth);
     if (!pieces) continue;
     const Value zero = ScalarLike(scores, 0);
-    const Value fill = ScalarLike(scores, std::min(number, 10 * kMaskedBias));
+    const Value fill = ScalarLike(scores, number);
     pieces->Add(Select(OperandOf(scores), kept == 1 ? zero : fill, kept == 1 ? fill : zero), scores,
-                /*replaces=*/std::isfinite(number));
+                number);
     return pieces;
   }
   return std::nullopt;
@@ -108,7 +122,10 @@ std::optional<Pieces> MatchScores(Value scores, int depth) {
     if (!pieces) return std::nullopt;
     pieces->scale *= factor;
     pieces->soft_cap *= factor;
-    for (Term& term : pieces->terms) term.bias = term.bias * factor;
+    for (Term& term : pieces->terms) {
+      term.bias = term.bias * factor;
+      term.fill *= factor;
+    }
     return pieces;
   }
   for (const auto& [rest, bias] : BothOrders(scores, proto::FN_ADD)) {
@@ -117,6 +134,11 @@ std::optional<Pieces> MatchScores(Value scores, int depth) {
       pieces->Add(bias, scores);
       return pieces;
     }
+  }
+  if (IsFunction(scores, proto::FN_SUB) && OperandOf(scores).shape() == scores.shape()) {
+    std::optional<Pieces> pieces = MatchScores(OperandOf(scores), depth - 1);
+    if (pieces) pieces->Add(-OperandOf(scores, 1), scores);
+    return pieces;
   }
   if (IsFunction(scores, proto::FN_TANH)) return MatchSoftCap(scores, depth - 1);
   return IsFunction(scores, proto::FN_SELECT) ? MatchSelection(scores, depth - 1) : std::nullopt;
@@ -147,7 +169,7 @@ Value ScoresOf(Value weights) {
   return is_of_seen_keys ? masked : Value();
 }
 
-// Sinks are a last column of the scores, which the weights then leave out.
+// Sinks are a first or a last column of the scores, which the weights then leave out.
 std::optional<Pieces> MatchWeights(Value weights) {
   constexpr int kMaxScoreSteps = 8;
   const auto* slicing = Match<Slicing>(weights);
@@ -155,13 +177,15 @@ std::optional<Pieces> MatchWeights(Value weights) {
   if (!scores.valid()) return std::nullopt;
   if (slicing == nullptr) return MatchScores(scores, kMaxScoreSteps);
   const auto* joining = Match<Concatenation>(scores);
-  if (joining == nullptr || slicing->begin != 0 || slicing->axis != scores.rank() - 1 ||
-      joining->axis != slicing->axis || OperandOf(scores).shape() != weights.shape() ||
+  if (joining == nullptr || slicing->axis != scores.rank() - 1 || joining->axis != slicing->axis ||
       slicing->whole != weights.dim(-1) + 1) {
     return std::nullopt;
   }
-  std::optional<Pieces> pieces = MatchScores(OperandOf(scores), kMaxScoreSteps);
-  if (pieces) pieces->parts.sinks = WithoutBroadcast(OperandOf(scores, 1));
+  const auto own = static_cast<int>(slicing->begin);
+  if (OperandOf(scores, own).shape() != weights.shape() || OperandOf(scores, 1 - own).dim(-1) != 1)
+    return std::nullopt;
+  std::optional<Pieces> pieces = MatchScores(OperandOf(scores, own), kMaxScoreSteps);
+  if (pieces) pieces->parts.sinks = WithoutBroadcast(OperandOf(scores, 1 - own));
   return pieces;
 }
 
@@ -255,27 +279,63 @@ void SimplifyTerms(Pieces& pieces, MaskAnalysis& masks) {
     return bounds_of(term).past.IsExactly(0) && bounds_of(term).future.IsExactly(0);
   });
   const auto mask_count = [&] { return std::ranges::count_if(pieces.terms, MayMask, &Term::bias); };
+  const auto is_refilled = [&](const Term& term) {
+    return std::any_of(&term + 1, std::as_const(pieces.terms).data() + pieces.terms.size(),
+                       HasFiniteFill);
+  };
   for (const Term& term : pieces.terms) {
     const MaskBounds bounds = bounds_of(term);
     // A finite number hides the future only from a query that is sure to see some other key.
-    causal = causal || bounds.future.high == -INFINITY ||
+    causal = causal || (bounds.future.high == -INFINITY && !is_refilled(term)) ||
              (bounds.future.high <= kMaskedBias && bounds.past.IsExactly(0) && mask_count() == 1);
   }
   std::erase_if(pieces.terms,
                 [&](const Term& term) { return causal && bounds_of(term).past.IsExactly(0); });
 }
 
-// Zeros in place of the queries that see no key, through which no gradient then passes. Attention
-// over values of 1 finds them, in linear memory.
-Value WithoutBlindQueries(const AttentionParts& parts) {
-  const Value bias = WithoutBroadcast(parts.bias);
-  const auto filled = [&](double number, Value like) {
-    return Broadcast(ScalarLike(bias, number), {bias.dim(0), bias.dim(1), like.dim(2), 1});
+// Whether each entry that no selection replaces is sure to outweigh all that one does.
+bool FillsHideKeys(const std::vector<Term>& terms) {
+  return std::ranges::none_of(terms, HasFiniteFill) ||
+         std::ranges::all_of(
+             terms, [](const Term& term) { return term.fill != 0 || !MayMask(term.bias); });
+}
+
+// If all terms select one number, its size does not matter. Kernels skip what a huge one hides.
+void DeepenFills(std::vector<Term>& terms) {
+  const auto is_like_first = [&](const Term& term) {
+    return HasFiniteFill(term) && term.fill == terms[0].fill;
   };
-  const Value zero = ScalarLike(bias, 0);
+  if (!std::ranges::all_of(terms, is_like_first)) return;
+  for (Term& term : terms) {
+    if (term.fill > 10 * kMaskedBias) term.bias = term.bias * (10 * kMaskedBias / term.fill);
+  }
+}
+
+// Zeros in place of the queries that keep no key, through which no gradient then passes. Attention
+// over values of 1 finds them, in linear memory.
+Value WithoutBlindQueries(const AttentionParts& parts, Value is_kept) {
+  const Value mask = WithRank(WithoutBroadcast(is_kept), 4);
+  const auto filled = [&](double number, Value like) {
+    return Broadcast(ScalarLike(like, number), {mask.dim(0), mask.dim(1), like.dim(2), 1});
+  };
+  const Value zero = ScalarLike(parts.query, 0);
   const Value sees = Attention(filled(0, parts.query), filled(0, parts.key), filled(1, parts.key),
-                               {.causal = parts.attending.causal, .mask = Equal(bias, zero)});
+                               {.causal = parts.attending.causal, .mask = mask});
   return Select(Equal(sees, zero), zero, parts.query);
+}
+
+void ApplyTerms(const std::vector<Term>& terms, AttentionParts& parts) {
+  Value is_kept;
+  for (const Term& term : terms) {
+    if (term.fill == 0) {
+      parts.bias = parts.bias.valid() ? parts.bias + term.bias : term.bias;
+      continue;
+    }
+    const Value keeps = Equal(term.bias, ScalarLike(term.bias, 0));
+    parts.bias = parts.bias.valid() ? Select(keeps, parts.bias, term.bias) : term.bias;
+    is_kept = is_kept.valid() ? Minimum(is_kept, keeps) : keeps;
+  }
+  if (std::ranges::any_of(terms, HasFiniteFill)) parts.query = WithoutBlindQueries(parts, is_kept);
 }
 
 }  // namespace
@@ -283,16 +343,17 @@ Value WithoutBlindQueries(const AttentionParts& parts) {
 Value RebuildAttention(Value x, MaskAnalysis& masks) {
   std::optional<Pieces> pieces = Match<Product>(x) != nullptr ? MatchPieces(x) : MatchWhole(x);
   if (!pieces) return {};
+  if (!std::ranges::all_of(pieces->terms, [](const Term& term) {
+        return term.fill == 0 || term.fill <= kSelectedAway;
+      }))
+    return {};
+  DeepenFills(pieces->terms);
   SimplifyTerms(*pieces, masks);
+  if (!FillsHideKeys(pieces->terms)) return {};
   AttentionParts& parts = pieces->parts;
   parts.attending.scale = static_cast<float>(pieces->scale);
   parts.attending.soft_cap = static_cast<float>(pieces->soft_cap);
-  for (const Term& term : pieces->terms) {
-    parts.bias = parts.bias.valid() ? parts.bias + term.bias : term.bias;
-    if (!term.replaces) continue;
-    if (pieces->terms.size() > 1 || !term.is_first) return {};
-    parts.query = WithoutBlindQueries(parts);
-  }
+  ApplyTerms(pieces->terms, parts);
   const Value key = DistinctHeads(parts.key);
   const Value value = DistinctHeads(parts.value);
   if (key.dim(1) == value.dim(1)) std::tie(parts.key, parts.value) = std::pair(key, value);

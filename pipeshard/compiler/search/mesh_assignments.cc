@@ -158,24 +158,21 @@ MeshAssignments::MeshAssignments(const Request& request, const VirtualMesh& mesh
 absl::StatusOr<MeshAssignments> MeshAssignments::Create(const Request& request,
                                                         const VirtualMesh& mesh, int places,
                                                         int64_t most_context) {
-  if (most_context == 0 && ShardingsOf(request.given).contains(Sharding::kContext)) {
-    return InvalidArgument("cannot shard the context: the model has no attention over several ",
-                           "queries, by which its sequence is found");
-  }
   MeshAssignments all(request, mesh, places, most_context);
-  absl::Status refusal;
+  int64_t narrowest = INT64_MAX;
   for (const MeshAssignment& division : all.divisions_) {
     if (all.SchedulingsOf(CountMeshes(division)).empty()) continue;
     for (const MeshAssignment& assignment : all.AllOf(division)) {
       const int64_t widest = WidestBatchSplit(assignment);
       if (widest <= request.batch) return all;
-      refusal.Update(InvalidArgument("cannot split the batch over a stage's ", widest,
-                                     " devices: it has ", Plural(request.batch, "row")));
+      narrowest = std::min(narrowest, widest);
     }
   }
-  return refusal.ok()
-             ? InvalidArgument("the model has too few ops for the stages that these meshes need")
-             : refusal;
+  if (narrowest == INT64_MAX)
+    return InvalidArgument("the model has too few ops for the stages that these meshes need");
+  return InvalidArgument("cannot split the batch over a stage's ", narrowest,
+                         request.stages ? "" : " or more", " devices: it has ",
+                         Plural(request.batch, "row"));
 }
 
 // Divisions of all those devices, into meshes that may differ.

@@ -113,6 +113,8 @@ TEST_F(RebuildTest, SoftCapsAndSinksJoinTheAttention) {
   const Value sinks = Broadcast(Random("sinks", {4, 1, 1}), {2, 4, 5, 1});
   const Value weights = Slice(Softmax(Concat({Scores(), sinks}, 3)), 3, 0, 5);
   EXPECT_EQ(LastOp(MatMul(weights, value_)), "attention(1,sinks)" + heads_ + " [1,4,1,1]");
+  const Value first = Slice(Softmax(Concat({sinks, Scores()}, 3)), 3, 1, 6);
+  EXPECT_EQ(LastOp(MatMul(first, value_)), "attention(1,sinks)" + heads_ + " [1,4,1,1]");
   // A cap after the mask lets hidden keys back in.
   EXPECT_EQ(LastOp(Attend(Tanh(Scores() + Bias(Sees(5, 5), kLowest)))), "matmul(NN) [2,4,5,3]");
 }
