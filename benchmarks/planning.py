@@ -22,6 +22,8 @@ CASES = {
         "8192", "131072,mask=1"
     )
     + " --batch 1 --mesh 8x8 --device h100-80gb",
+    "Mixtral 8x7B on 64 H100": "llama:layers=32,hidden=4096,heads=32,kv_heads=8,ffn=14336,seq=4096"
+    ",vocab=32000,experts=8,top_k=2 --batch 256 --mesh 8x8 --device h100-80gb",
 }
 
 

@@ -195,6 +195,8 @@ pipeshard_add_pytorch_test(zoo_coupled ${check_zoo} coupled)
 pipeshard_add_pytorch_test(zoo_muon ${check_zoo} muon)
 pipeshard_add_pytorch_test(zoo_context ${check_zoo} context
   causal/gemma2 causal/lfm2 masked/modernbert packed_documents --layout context)
+pipeshard_add_pytorch_test(zoo_experts ${check_zoo} experts
+  causal/deepseek_v3 causal/gpt_oss balance_loss --layout expert)
 pipeshard_add_pytorch_test(zoo_pipelines ${check_zoo} models
   causal/llama causal/bloom masked/deberta-v2 translate/t5 image/swin --layout pipeline)
 pipeshard_add_pytorch_test(zoo_shards ${check_zoo} models

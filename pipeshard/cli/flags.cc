@@ -66,7 +66,7 @@ void AddLayoutFlags(CLI::App& command, Parallelism& layout) {
           "--shard", store_shardings,
           "How a stage's devices share its work. KIND=N,... gives each axis its size, as in "
           "zero1=2,context=2,tensor=4")
-      ->type_name("data|zero1|zero3|tensor|context|auto");
+      ->type_name("data|zero1|zero3|tensor|context|expert|auto");
   AddChoice(command, "--recompute", layout.recompute,
             {{"none", Recompute::kNone}, {"all", Recompute::kAll}, {"auto", std::nullopt}},
             "Which layers compute their activations again, instead of keeping them");
@@ -216,7 +216,7 @@ void AddModelFlags(CLI::App& command, ModelFlags& flags) {
   command.option_defaults()->group("Model");
   AddFlag(command, "MODEL", "", flags.path, ParseText,
           "An ONNX file, or a built-in model: gpt:layers=4,hidden=128,heads=4,seq=64,vocab=256, or "
-          "llama: with these and kv_heads, ffn and mask=1")
+          "llama: with these and kv_heads, ffn, mask=1, experts and top_k")
       ->required();
   AddFlag(command, "--batch", "N", flags.batch, IntegerFrom(1, kMaxElements),
           absl::StrCat("Rows in a step (default: the model's; ", kDefaultBuiltInBatch,

@@ -117,6 +117,8 @@ absl::StatusOr<Found> Search(const Workload& workload, const VirtualMesh& mesh,
   ASSIGN_OR_RETURN(const OptionFinder finder,
                    OptionFinder::Create(step.module, chain, request.given));
   RETURN_IF_ERROR(CheckHasSequence(step.module, finder, given));
+  if (ShardingsOf(given).contains(Sharding::kExpert) && finder.CountExperts() == 0)
+    return InvalidArgument("cannot shard the experts: the model has no mixture of several");
   ASSIGN_OR_RETURN(const MeshAssignments assignments,
                    MeshAssignments::Create(request, mesh, static_cast<int>(chain.places.size()) - 1,
                                            finder.most_context()));

@@ -124,6 +124,7 @@ enum class Sharding {
   kZero3,    // The same, and also the weights and their gradients.
   kTensor,   // The weights and their products, and never the batch.
   kContext,  // The sequence that attention runs over.
+  kExpert,   // The experts of a mixture, and in all other ops the batch.
 };
 
 struct MeshAxis {

@@ -30,7 +30,9 @@ std::string NameOfSplit(const Module& module, const Chain& chain, int link,
   const Node& node = module.node(chain.links[link]);
   if (finder.TouchesSequence(link, *strategy.part))
     return node.As<Attending>() != nullptr ? "sequence, gathering keys" : "sequence";
-  std::string name = NameOfPart(module, node, *strategy.part);
+  std::string name = strategy.part == finder.ExpertPart(link)
+                         ? "experts"
+                         : NameOfPart(module, node, *strategy.part);
   if (finder.CountsHeads(link, *strategy.part) && node.As<Attending>() == nullptr)
     name = node.As<Product>() == nullptr ? "heads" : name + ", by heads";
   return absl::StrCat(name, " (", strategy.part->size, ")");

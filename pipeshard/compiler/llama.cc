@@ -6,6 +6,7 @@
 #include "pipeshard/compiler/ir/module.h"
 #include "pipeshard/compiler/layers/attention.h"
 #include "pipeshard/compiler/layers/formulas.h"
+#include "pipeshard/compiler/layers/indexing.h"
 #include "pipeshard/compiler/model_settings.h"
 #include "pipeshard/compiler/ops/internal.h"
 
@@ -21,7 +22,9 @@ ModelSettings SettingsOf(LlamaConfig& config) {
            {"ffn", &config.ffn, 1 << 19, 0},
            {"seq", &config.seq, 1 << 20},
            {"vocab", &config.vocab, 1 << 22},
-           {"mask", &config.mask, 1, 0}}};
+           {"mask", &config.mask, 1, 0},
+           {"experts", &config.experts, 1 << 12, 0},
+           {"top_k", &config.top_k, 1 << 12}}};
 }
 
 absl::StatusOr<LlamaConfig> Resolved(LlamaConfig config) {
@@ -35,6 +38,8 @@ absl::StatusOr<LlamaConfig> Resolved(LlamaConfig config) {
   if (config.heads % config.kv_heads != 0)
     return InvalidArgument("llama: kv_heads=", config.kv_heads,
                            " must divide heads=", config.heads);
+  if (config.experts > 0 && config.top_k > config.experts)
+    return InvalidArgument("llama: top_k=", config.top_k, " exceeds experts=", config.experts);
   return config;
 }
 
@@ -105,7 +110,29 @@ class LlamaBuilder {
     return Dense(name + ".o_proj", JoinHeads(mixed), config_.hidden);
   }
 
+  Value Mixture(const std::string& name, Value x) {
+    const int64_t ffn = config_.ffn;
+    const auto matrices = [&](const char* part, int64_t rows, int64_t columns) {
+      return SwapAxes(
+          graph_.Weight(name + part, {config_.experts, rows, columns}, {.deviation = 0.02}), 1, 2);
+    };
+    const Value tokens = Reshape(x, {-1, config_.hidden});
+    const auto [shares, experts] =
+        SortAlong(Softmax(Dense(name + ".gate", tokens, config_.experts)), 1, config_.top_k,
+                  /*descending=*/true);
+    const Value weights = Reshape(shares / Sum(shares, {1}), {-1, config_.top_k, 1});
+    const Value both = RoutedProduct(Reshape(tokens, {-1, 1, config_.hidden}),
+                                     matrices(".experts.gate_up_proj", 2 * ffn, config_.hidden),
+                                     experts, /*sums_slots=*/false);
+    const Value gate = Silu(Slice(both, 2, 0, ffn));
+    const Value hidden = gate * Slice(both, 2, ffn, 2 * ffn) * weights;
+    return Reshape(RoutedProduct(hidden, matrices(".experts.down_proj", config_.hidden, ffn),
+                                 experts, /*sums_slots=*/true),
+                   x.shape());
+  }
+
   Value FeedForward(const std::string& name, Value x) {
+    if (config_.experts > 0) return Mixture(name, x);
     const Value gate = Dense(name + ".gate_proj", x, config_.ffn);
     const Value up = Dense(name + ".up_proj", x, config_.ffn);
     return Dense(name + ".down_proj", Silu(gate) * up, config_.hidden);

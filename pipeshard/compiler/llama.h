@@ -18,6 +18,9 @@ struct LlamaConfig {
   int64_t vocab = 256;
   // With 1, it also takes int64 attention_mask[batch,seq], which is 0 for padding.
   int64_t mask = 0;
+  // With experts it is MixtralForCausalLM, in which each token takes `top_k` of them.
+  int64_t experts = 0;  // At most 4096.
+  int64_t top_k = 2;
 };
 
 // Reads "layers=32,hidden=4096". A key that is left out keeps its default.

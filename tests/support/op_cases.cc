@@ -167,6 +167,29 @@ void AddAttentionCases(std::vector<OpCase>& cases) {
         }}});
 }
 
+void AddRoutingCases(std::vector<OpCase>& cases) {
+  const auto top = [](Value scores, int64_t k) {
+    return SortedPlaces(scores, 1, k, /*descending=*/true);
+  };
+  cases.insert(cases.end(), {{"routed_product",
+                              {{5, 1, 3}, {4, 3, 2}, {5, 4}},
+                              [=](Values x) {
+                                return RoutedProduct(x[0], x[1], top(x[2], 2),
+                                                     /*sums_slots=*/false) *
+                                       Reshape(Sum(x[2], {1}), {5, 1, 1});
+                              }},
+                             {"routed_sum",
+                              {{5, 3, 4}, {3, 2, 4}},
+                              [=](Values x) {
+                                return RoutedProduct(x[0], SwapAxes(x[1], 1, 2),
+                                                     top(Reshape(Sum(x[0], {2}), {5, 3}), 3),
+                                                     /*sums_slots=*/true);
+                              }},
+                             {"scatter_add", {{3, 4, 2}}, [](Values x) {
+                                return ScatterRows(x[0], Indices(x[0], {1, 4}, {4, 0, 4, 2}), 5);
+                              }}});
+}
+
 void AddImageCases(std::vector<OpCase>& cases) {
   const Sliding uneven = {{2, 1}, {1, 2}, {1, 0}, {0, 1}};
   const Sliding halving = {.strides = {2, 2}, .pads_before = {1, 1}, .pads_after = {1, 0}};
@@ -206,6 +229,7 @@ const std::vector<OpCase>& OpCases() {
     AddProductCases(cases);
     AddRowCases(cases);
     AddAttentionCases(cases);
+    AddRoutingCases(cases);
     AddImageCases(cases);
     return cases;
   }();

@@ -126,11 +126,9 @@ absl::StatusOr<std::vector<MeshShape>> ParseMeshShapes(const std::string& text) 
 
 absl::StatusOr<AxisShardings> ParseShardings(const std::string& text) {
   using enum Sharding;
-  Choices<std::optional<Sharding>> choices = {{"data", kData},
-                                              {"zero1", kZero1},
-                                              {"zero3", kZero3},
-                                              {"tensor", kTensor},
-                                              {"context", kContext}};
+  Choices<std::optional<Sharding>> choices = {{"data", kData},       {"zero1", kZero1},
+                                              {"zero3", kZero3},     {"tensor", kTensor},
+                                              {"context", kContext}, {"expert", kExpert}};
   const std::vector<std::string> items = ListItems(text);
   AxisShardings shardings;
   for (const std::string& item : items) {

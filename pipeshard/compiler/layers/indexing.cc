@@ -77,6 +77,26 @@ Value GatherWithin(Value table, absl::Span<const Value> coordinates, const Shape
   return Broadcast(Reshape(found, Joined(groups, each, entry)), Joined(lookups, entry));
 }
 
+// The sum of the updates for each of `size` places along the axis. Indices that are the same along
+// the later axes move whole rows.
+Value SumsAt(Value indices, Value updates, int axis, int64_t size) {
+  if (!indices.valid()) return {};
+  const Value distinct = WithRank(WithoutBroadcast(indices), indices.rank());
+  const int rank = updates.rank();
+  if (SizeOfDims(distinct, axis + 1, rank) > 1) {
+    return SwapAxes(
+        SumsAt(SwapAxes(indices, axis, -1), SwapAxes(updates, axis, -1), rank - 1, size), axis, -1);
+  }
+  const Shape outer = Dims(updates, 0, axis);
+  const Shape inner = Dims(updates, axis + 1, rank);
+  const int64_t count = updates.dim(axis);
+  const Value lists =
+      Broadcast(Reshape(distinct, Dims(distinct, 0, axis + 1)), Joined(outer, {count}));
+  const Value sums = ScatterRows(Reshape(updates, {NumElements(outer), count, NumElements(inner)}),
+                                 Reshape(lists, {NumElements(outer), count}), size);
+  return Reshape(sums, Joined(outer, {size}, inner));
+}
+
 // The index inside an axis of this size that a position outside it copies.
 Value SourceOf(Value position, int64_t size, const std::string& mode) {
   const Value last = ScalarLike(position, static_cast<double>(size - 1));
@@ -117,6 +137,12 @@ Value SliceAxis(Value x, int axis, int64_t begin, int64_t end, int64_t step) {
   const int64_t count = CeilDiv(step > 0 ? end - begin : begin - end, std::abs(step));
   if (count <= 0) return Slice(x, axis, 0, 0);
   if (step == 1 || count == 1) return Slice(x, axis, begin, begin + count);
+  if (step > 1 && count * step == size) {  // A view.
+    const Value groups =
+        Reshape(x, Joined(Dims(x, 0, axis), {count, step}, Dims(x, axis + 1, x.rank())));
+    return Reshape(Slice(groups, axis + 1, begin, begin + 1),
+                   Joined(Dims(x, 0, axis), {count}, Dims(x, axis + 1, x.rank())));
+  }
   const Value indices =
       Iota(Module::Of(x), {count}) * static_cast<double>(step) + static_cast<double>(begin);
   return Take(x, indices, axis, /*wrap_negative=*/false);
@@ -166,12 +192,17 @@ Value ScatterElements(Value x, Value indices, Value updates, const Scattering& o
   const int axis = options.axis;
   Shape shape = x.shape();
   shape[axis] = indices.dim(axis);
-  if (indices.type() != TensorType{DType::kInt64, shape} || updates.shape() != shape ||
-      shape[axis] > kMaxScatterSteps) {
+  if (indices.type() != TensorType{DType::kInt64, shape} || updates.shape() != shape)
     return Module::Of(x).Fail(
-        "its indices and updates must have the data's shape, but for at most ", kMaxScatterSteps,
-        " along the axis");
+        "its indices and updates must have the data's shape, but along the axis");
+  if (options.adds && x.dtype() == DType::kFloat32) {
+    return x + SumsAt(options.wraps ? CheckedIndices(indices, x.dim(axis), /*wrap_negative=*/true)
+                                    : indices,
+                      updates, axis, x.dim(axis));
   }
+  if (shape[axis] > kMaxScatterSteps)
+    return Module::Of(x).Fail("unless it adds floats, it takes at most ", kMaxScatterSteps,
+                              " indices along the axis");
   const Value checked = CheckedIndices(indices, x.dim(axis), options.wraps);
   for (int64_t i = 0; i < shape[axis] && checked.valid(); ++i) {
     const Value update = Slice(updates, axis, i, i + 1);
@@ -179,6 +210,12 @@ Value ScatterElements(Value x, Value indices, Value updates, const Scattering& o
                options.adds ? x + update : update, x);
   }
   return x;
+}
+
+Sorted SortAlong(Value x, int axis, int64_t count, bool descending) {
+  const Value places = SortedPlaces(x, axis, count, descending);
+  return {places.valid() ? GatherElements(x, places, axis, /*wrap_negative=*/false) : Value(),
+          places};
 }
 
 Value PadAxis(Value x, int axis, int64_t before, int64_t after, const std::string& mode,

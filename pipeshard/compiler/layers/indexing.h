@@ -31,8 +31,15 @@ struct Scattering {
   bool adds = false;
   bool wraps = false;  // Negative indices.
 };
-// The reverse of GatherElements, for a few indices along the axis.
+// The reverse of GatherElements. Unless it adds floats, it takes only a few indices along the axis.
 Value ScatterElements(Value x, Value indices, Value updates, const Scattering& options);
+
+struct Sorted {
+  Value values;
+  Value places;
+};
+// The first `count` along the axis. Of equal elements, the one with the lowest index comes first.
+Sorted SortAlong(Value x, int axis, int64_t count, bool descending);
 
 // The mode is "constant", "reflect", "edge" or "wrap". A negative amount cuts elements off.
 Value PadAxis(Value x, int axis, int64_t before, int64_t after, const std::string& mode,

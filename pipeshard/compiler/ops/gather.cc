@@ -35,9 +35,9 @@ struct Scattering {
   Gathering gathering;
 };
 
-class ScatterAddOp : public GradientOp<Scattering> {
+class ScatterAddOp : public OpWith<Scattering> {
  public:
-  using GradientOp::GradientOp;
+  using OpWith::OpWith;
 
   std::string ToString() const override {
     return attributes().gathering.wrap_negative ? "scatter_add(wrap)" : "scatter_add";
@@ -49,7 +49,11 @@ class ScatterAddOp : public GradientOp<Scattering> {
     return rule;
   }
 
-  // It touches only as much of the table as it has rows.
+  Value Gradient(const GradientRequest& request, int /*operand*/) const override {
+    const Value rows =
+        GatherRows(request.gradient, request.operands[1], attributes().gathering.wrap_negative);
+    return Broadcast(rows, request.operands[0].shape());
+  }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
     const Array& rows = *operands[0];

@@ -125,10 +125,25 @@ struct Gathering {
 
 // table[g or 1,n,c], indices[g or 1,i] -> [g,i,c].
 Value GatherRows(Value table, Value indices, bool wrap_negative);
-// The reverse, into zeros: rows[g,i,c], indices[1,i] -> [g,length,c]. It has no gradient.
+// The reverse, into zeros: rows[g,i,c], indices[g or 1,i] -> [g,length,c].
 Value ScatterRows(Value rows, Value indices, int64_t length);
 // As NumPy's take.
 Value Take(Value table, Value indices, int axis, bool wrap_negative);
+
+// routing/
+
+struct Sorting {
+  bool descending;
+};
+struct Routing {
+  bool is_transposed;  // Whether the matrices are [out,in].
+};
+
+// Where the first `count` elements lie, once the axis is sorted. Of equal ones the first wins.
+Value SortedPlaces(Value x, int axis, int64_t count, bool descending);
+// x[t,k or 1,m] times, for each of a token's k slots, its own of matrices[e,m,n]. `experts` is
+// int64 [t,k]. The result is [t,k,n], or with `sums_slots` their sum, [t,1,n].
+Value RoutedProduct(Value x, Value matrices, Value experts, bool sums_slots);
 
 // norm.cc and attention.cc. The ops of the gradients have these attributes too.
 

@@ -63,7 +63,8 @@ class WeightNarrower {
  private:
   static bool ReadsAnyType(const Node& node) {
     return node.op->IsView() || node.As<PointwiseFunction>() != nullptr || IsQuantizing(node) ||
-           node.As<Product>() != nullptr || node.As<Gathering>() != nullptr;
+           node.As<Product>() != nullptr || node.As<Routing>() != nullptr ||
+           node.As<Gathering>() != nullptr;
   }
 
   static Value Widened(Value x) {

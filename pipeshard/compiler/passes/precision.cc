@@ -20,13 +20,14 @@ bool KeepsElementsApart(const Node& node) {
 }
 
 // Whether rounding the operand would do far more harm than its relative error. An angle grows with
-// the position, and a mask's lowest float would become minus infinity.
+// the position, a mask's lowest float would become minus infinity, and a sort would meet ties.
 bool IsSensitiveTo(const Node& node, size_t operand) {
   if (const auto* pointwise = node.As<PointwiseFunction>()) {
     return pointwise->function == proto::FN_SIN || pointwise->function == proto::FN_COS;
   }
   const bool is_attention = node.As<Attending>() != nullptr && node.origin.role == Role::kForward;
-  return node.As<SoftmaxRows>() != nullptr || (is_attention && operand >= Attending::kFirstExtra);
+  return node.As<SoftmaxRows>() != nullptr || node.As<Sorting>() != nullptr ||
+         (is_attention && operand >= Attending::kFirstExtra);
 }
 
 // Sums and statistics are small, and kernels may add to them in place.
@@ -65,7 +66,8 @@ class Choices {
   }
 
   bool ReadsCast(const Node& node, int operand) const {
-    const bool multiplies = node.As<Product>() != nullptr || IsConvolution(node);
+    const bool multiplies =
+        node.As<Product>() != nullptr || node.As<Routing>() != nullptr || IsConvolution(node);
     if (!multiplies || !IsPerMicrobatch(step_, node.results[0])) return false;
     const Node& forward =
         !node.origin.forward_node.valid() ? node : step_.node(node.origin.forward_node);

@@ -39,7 +39,7 @@ Explorer::Explorer(const VirtualMesh& mesh, const Request& request,
       assignments_(assignments),
       estimator_(estimator),
       screener_(mesh, request, assignments, search),
-      most_effort_(kMostStages + std::min(mesh.size(), 2 * kMostStages)) {}
+      most_effort_(kMostStages + mesh.size() / 4) {}
 
 void Explorer::Push(Lead lead) {
   lead.order = pushed_++;

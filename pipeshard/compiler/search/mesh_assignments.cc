@@ -25,6 +25,7 @@ constexpr int kWidestAcrossHosts = 8;
 AxisKind KindOf(const std::optional<Sharding>& sharding) {
   if (!sharding) return AxisKind::kAny;
   if (sharding == Sharding::kContext) return AxisKind::kContext;
+  if (sharding == Sharding::kExpert) return AxisKind::kExpert;
   return sharding == Sharding::kTensor ? AxisKind::kTensor : AxisKind::kData;
 }
 
@@ -92,7 +93,7 @@ int64_t WidestBatchSplit(const MeshAssignment& assignment) {
   for (const auto& [first, count, grid] : assignment) {
     int64_t devices = 1;
     for (size_t axis = 0; axis < grid.shape.size(); ++axis)
-      devices *= grid.kinds[axis] == AxisKind::kData ? grid.shape[axis] : 1;
+      devices *= AlwaysSplitsBatch(grid.kinds[axis]) ? grid.shape[axis] : 1;
     widest = std::max(widest, devices);
   }
   return widest;
@@ -259,7 +260,7 @@ std::vector<Grid> MeshAssignments::NamedGrids(int devices) const {
   }
   const std::vector<AxisKind> kinds = RowAndColumnKinds(given);
   const bool is_line =
-      !TellsAxesApart(given) && (kinds[0] == AxisKind::kData || kinds[0] == AxisKind::kContext);
+      !TellsAxesApart(given) && (AlwaysSplitsBatch(kinds[0]) || kinds[0] == AxisKind::kContext);
   std::vector<Grid> grids;
   for (const int columns : is_line ? std::vector{1} : DivisorsOf(devices)) {
     if (columns == 1 || (columns == devices ? TellsAxesApart(given)

@@ -19,7 +19,7 @@ int RowDevicesOf(const Grid& grid) {
   int devices = 1;
   for (size_t axis = HasDataAxis(grid) ? 1 : 0; axis < grid.shape.size(); ++axis) {
     const AxisKind kind = grid.kinds[axis];
-    devices *= kind == AxisKind::kAny || kind == AxisKind::kData ? grid.shape[axis] : 1;
+    devices *= kind == AxisKind::kAny || AlwaysSplitsBatch(kind) ? grid.shape[axis] : 1;
   }
   return devices;
 }

@@ -12,8 +12,13 @@ enum class AxisKind {
   kAny,
   kData,     // The batch.
   kContext,  // The sequence, or in attention the heads. Anything in an op without a sequence.
-  kTensor,   // Anything but the batch, and all matrices of weights.
+  kExpert,   // The experts, and in an op without them the batch.
+  kTensor,   // Anything but the batch and experts, and all matrices of weights.
 };
+
+constexpr bool AlwaysSplitsBatch(AxisKind kind) {
+  return kind == AxisKind::kData || kind == AxisKind::kExpert;
+}
 
 struct Grid {
   int devices() const { return GroupSize(shape); }

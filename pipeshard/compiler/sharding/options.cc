@@ -198,6 +198,22 @@ std::optional<int> OptionFinder::QueryFactor(int link) const {
   return NodeOf(link).As<Attending>() == nullptr ? std::nullopt : QueryFactorOf(rules_[link]);
 }
 
+std::optional<Part> OptionFinder::ExpertPart(int link) const {
+  if (NodeOf(link).As<Routing>() == nullptr) return std::nullopt;
+  const std::vector<int>& factors = rules_[link].operands[1][0];
+  if (factors.empty()) return std::nullopt;
+  return Part{factors[0], rules_[link].factors[factors[0]].size};
+}
+
+int64_t OptionFinder::CountExperts() const {
+  int64_t fewest = 0;
+  for (int link = 0; link < chain_.size(); ++link) {
+    const std::optional<Part> experts = ExpertPart(link);
+    if (experts && (fewest == 0 || experts->size < fewest)) fewest = experts->size;
+  }
+  return fewest;
+}
+
 bool OptionFinder::TouchesSequence(int link, const Part& part) const {
   return std::ranges::any_of(sequence_parts_[link], [&](const Part& period) {
     return part == period || Contains(part, period) ||
@@ -228,13 +244,16 @@ bool OptionFinder::IsWeightLike(int value) const {
 
 std::vector<Part> OptionFinder::PartsAlong(int link, AxisKind kind, bool beside_context) const {
   const std::optional<Part> batch = BatchPart(link);
-  if (kind == AxisKind::kData) return batch ? std::vector{*batch} : std::vector<Part>();
+  const std::optional<Part> experts = ExpertPart(link);
+  if (kind == AxisKind::kExpert && experts) return {*experts};
+  if (AlwaysSplitsBatch(kind)) return batch ? std::vector{*batch} : std::vector<Part>();
   const std::vector<Part>& sequence = sequence_parts_[link];
   const bool follows_sequence = kind == AxisKind::kContext && !sequence.empty();
   std::vector<Part> parts = follows_sequence ? sequence : std::vector<Part>();
   if (follows_sequence && !QueryFactor(link)) return parts;
   for (Part part : parts_[link]) {
-    if (part == batch && (kind == AxisKind::kTensor || follows_sequence)) continue;
+    if ((part == batch || part == experts) && (kind == AxisKind::kTensor || follows_sequence))
+      continue;
     // A context axis divides each period of the sequence, which leaves the periods to this one.
     for (const Part& period : beside_context ? sequence : std::vector<Part>()) {
       const int64_t inner = period.size * period.inner;
@@ -260,7 +279,7 @@ std::vector<Option> OptionFinder::Combinations(int link, const std::vector<AxisK
     const AxisKind kind = kinds[axis];
     const std::vector<Part> parts = PartsAlong(link, kind, has_context);
     const bool is_bound =
-        kind == AxisKind::kData || (kind == AxisKind::kContext && !sequence_parts_[link].empty());
+        AlwaysSplitsBatch(kind) || (kind == AxisKind::kContext && !sequence_parts_[link].empty());
     const bool follows =
         last_of_kind.contains(kind) && options.size() * (parts.size() + 2) > kMostOptions;
     for (const Option& outer : std::exchange(options, {})) {

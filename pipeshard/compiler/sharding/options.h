@@ -52,6 +52,9 @@ class OptionFinder {
   std::optional<FactorRule::Part> BatchPart(int link) const;
   // Whether it counts the tokens that attention runs over, or their periods.
   bool TouchesSequence(int link, const FactorRule::Part& part) const;
+  std::optional<FactorRule::Part> ExpertPart(int link) const;
+  // The fewest that a routed product has; 0 if there is none.
+  int64_t CountExperts() const;
   // Whether it counts the heads of some attention.
   bool CountsHeads(int link, const FactorRule::Part& part) const {
     return head_parts_[link].contains(part);

@@ -6,6 +6,7 @@
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/plan/cost/link_cost.h"
 #include "pipeshard/plan/kernels/float_views.h"
+#include "pipeshard/plan/kernels/routed_shape.h"
 
 namespace pipeshard {
 namespace {
@@ -170,11 +171,36 @@ Price Pricer::ProductPrice(const Node& node, const LinkFacts& facts, const Optio
   return price;
 }
 
+// Each pass reads or writes all of the device's experts, however few the rows are.
+Price Pricer::RoutedPrice(const Node& node, const LinkFacts& facts, const Option& option) const {
+  const TensorType& matrices = module_.value(node.operands[1]).type;
+  const ProductShape x = TileOf(node.operands[0], option.operands[0]);
+  const ProductShape slots = TileOf(node.operands[2], option.operands[2]);
+  const ProductShape each = {.batch = TileOf(node.operands[1], option.operands[1]).batch,
+                             .rows = slots.rows * slots.columns /
+                                     static_cast<double>(std::max<int64_t>(matrices.shape[0], 1)),
+                             .columns = TileOf(node.results[0], option.results[0]).columns,
+                             .depth = x.columns};
+  KernelWork work = {
+      .flops = RoutedFlops(each, setting_.device),
+      .operands = ProductType(module_.value(node.operands[0]).type.dtype, matrices.dtype)};
+  for (int tensor = 0; tensor < std::ssize(facts.is_saved); ++tensor)
+    work.bytes += TensorBytes(node, option, tensor);
+  Price price = {.forward = SecondsOf(work, setting_.device)};
+  if (facts.has_gradient[0]) price.backward = price.forward;
+  work.bytes +=
+      2 * kFloatBytes * each.batch * each.columns * each.depth - TensorBytes(node, option, 1);
+  if (facts.has_gradient[1]) price.weight_gradient = SecondsOf(work, setting_.device);
+  return price;
+}
+
 bool Pricer::Allows(const Option& option, const std::optional<FactorRule::Part>& batch) const {
   const Grid& grid = setting_.grid;
   for (int axis = 0; axis < std::ssize(grid.shape); ++axis) {
     const std::optional<FactorRule::Part>& part = option.strategy[axis].part;
-    if (!part || part == batch || grid.kinds[axis] == AxisKind::kContext) continue;
+    const bool is_asked_for =
+        grid.kinds[axis] == AxisKind::kContext || grid.kinds[axis] == AxisKind::kExpert;
+    if (!part || part == batch || is_asked_for) continue;
     int64_t devices = 1;
     for (int other = 0; other < std::ssize(grid.shape); ++other)
       devices *= option.strategy[other].part == part ? grid.shape[other] : 1;
@@ -245,7 +271,7 @@ std::vector<Price> Pricer::PricesOf(const Node& node, const LinkFacts& facts,
     if (ops.pointwise.bytes > 0) work[pass].push_back(ops.pointwise);
     for (const proto::Kernel& kernel : ops.kernels) {
       // The rate of a product depends on the shape of its tile, so ProductPrice has those.
-      if (kernel.has_matmul() && node.As<Product>() != nullptr) continue;
+      if ((kernel.has_matmul() && node.As<Product>() != nullptr) || IsRouted(kernel)) continue;
       work[pass].push_back(WorkOf(kernel, setting_.device));
     }
   }
@@ -283,6 +309,7 @@ Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const PassWork& 
   const double byte_share = whole_bytes > 0 ? local_bytes / whole_bytes : 0;
   if (node.As<Product>() != nullptr)
     price.Add(ProductPrice(node, facts, option, finder, flop_share));
+  if (node.As<Routing>() != nullptr) price.Add(RoutedPrice(node, facts, option));
   const std::array seconds = {&price.forward, &price.backward, &price.weight_gradient};
   for (size_t pass = 0; pass < work.size(); ++pass) {
     *seconds[pass] += facts.passes()[pass]->launches * setting_.device.kernel_seconds;

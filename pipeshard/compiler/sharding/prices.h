@@ -117,6 +117,7 @@ class Pricer {
   double WarmShare(double bytes) const;
   Price ProductPrice(const Node& node, const LinkFacts& facts, const Option& option,
                      const OptionFinder& finder, double share) const;
+  Price RoutedPrice(const Node& node, const LinkFacts& facts, const Option& option) const;
 
   const Module& module_;
   StepFacts step_;

@@ -21,6 +21,7 @@ constexpr int kNoPath = -1;
 
 const char* NameOfAxis(AxisKind kind, bool mostly_splits_rows) {
   if (kind == AxisKind::kContext) return kContextAxis;
+  if (kind == AxisKind::kExpert) return kExpertAxis;
   return kind == AxisKind::kData || (kind == AxisKind::kAny && mostly_splits_rows) ? kDataAxis
                                                                                    : kTensorAxis;
 }

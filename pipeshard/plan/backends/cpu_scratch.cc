@@ -115,6 +115,17 @@ MaskScratch::MaskScratch(const AttentionViews& views) {
   runs = RoundUp(cells * kRunBytes, kBufferAlignment);
 }
 
+RoutedScratch::RoutedScratch(const RoutedShape& shape) {
+  const auto bytes = [](int64_t floats) { return RoundUp(floats * kFloatBytes, kBufferAlignment); };
+  const int64_t rows = std::min(shape.slots(), kRoutedRows);
+  const int64_t copied = shape.is_gradient ? std::min(shape.m(), kMatMulBlockRows) : 0;
+  product = bytes(kMatMulPanelRows * kMatMulPanelColumns + copied * CopiedRowFloats(rows));
+  x_rows = bytes(rows * SpreadRowFloats(shape.m()));
+  y_rows = bytes(rows * SpreadRowFloats(shape.n()));
+  sums = shape.sums_slots() && IsNarrow(shape.y) ? bytes(shape.tokens * shape.n()) : 0;
+  order = (shape.held() + 1 + shape.slots()) * int64_t{sizeof(int64_t)};
+}
+
 int64_t StagingBytes(const proto::View& view) {
   if (!IsNarrow(view)) return 0;
   return RoundUp(std::max(*view.shape().rbegin(), kStagingBlock) * kFloatBytes, kBufferAlignment);
@@ -137,6 +148,13 @@ int64_t CpuScratchBytes(const proto::Kernel& kernel) {
     case proto::Kernel::kPooling:
     case proto::Kernel::kPoolingGradient:
       return WidenedBytes(kernel) + WindowedFloats(WindowedShapeOf(kernel)) * kFloatBytes;
+    case proto::Kernel::kSort:
+      return StagingBytesOfAll(kernel) + kernel.inputs(0).shape(1) * int64_t{sizeof(int64_t)};
+    case proto::Kernel::kRoutedProduct:
+    case proto::Kernel::kRoutedWeightGradient: {
+      const RoutedScratch parts((RoutedShape(kernel)));
+      return parts.product + parts.x_rows + parts.y_rows + parts.sums + parts.order;
+    }
     case proto::Kernel::kCollective:
       return 0;
     default:

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "pipeshard/plan/kernels/attention_views.h"
+#include "pipeshard/plan/kernels/routed_shape.h"
 #include "pipeshard/plan/kernels/window.h"
 #include "pipeshard/proto/kernel.pb.h"
 
@@ -19,6 +20,8 @@ inline constexpr int64_t kMatMulPanelColumns = 192;
 // It takes this many rows of the first at a time, and of a bfloat16 result this many columns.
 inline constexpr int64_t kMatMulBlockRows = 1056;
 inline constexpr int64_t kMatMulBlockColumns = 2 * kMatMulPanelColumns;
+// A routed product copies this many of an expert's rows at a time.
+inline constexpr int64_t kRoutedRows = 768;
 inline constexpr int64_t kMatMulPadding = 16;  // The floats of a cache line.
 // Kernels over dense rows convert a bfloat16 operand this many elements at a time, or by the row.
 inline constexpr int64_t kStagingBlock = 2048;
@@ -60,6 +63,17 @@ struct MaskScratch {
   int64_t trees = 0;
   int64_t bounds = 0;
   int64_t runs = 0;
+};
+
+// The bytes in each part of the scratch of a routed product, in this order.
+struct RoutedScratch {
+  explicit RoutedScratch(const RoutedShape& shape);
+
+  int64_t product;  // As a matrix product's.
+  int64_t x_rows;   // Those of one expert, up to kRoutedRows.
+  int64_t y_rows;
+  int64_t sums;   // Over the slots, if the result is bfloat16.
+  int64_t order;  // Each expert's end among the sorted slots, and then those.
 };
 
 // The kernel must have passed CheckKernel.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "pipeshard/plan/backends/cuda_product_scratch.h"
+#include "pipeshard/plan/kernels/routed_shape.h"
 #include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
@@ -105,6 +106,7 @@ const char* CudaPathName(const proto::Kernel& kernel) {
   if (kernel.has_attention() || kernel.has_attention_gradient()) {
     return AttentionPathName(AttentionPathOf(AttentionViews(kernel)));
   }
+  if (IsRouted(kernel)) return "experts: our own";
   const bool convolves = kernel.has_convolution() || kernel.has_convolution_input_gradient() ||
                          kernel.has_convolution_weight_gradient();
   return convolves ? "convolutions: cuDNN" : nullptr;

@@ -6,6 +6,7 @@
 #include "pipeshard/base/shape.h"
 #include "pipeshard/plan/backends/cuda_scratch.h"
 #include "pipeshard/plan/kernels/float_views.h"
+#include "pipeshard/plan/kernels/routed_shape.h"
 
 namespace pipeshard {
 namespace {
@@ -37,7 +38,17 @@ CudaScatterScratch::CudaScatterScratch(int64_t updates, int64_t width) {
   end = sort_space + sort_bytes;
 }
 
+CudaRoutedScratch::CudaRoutedScratch(int64_t experts, int64_t slots, int64_t summed_width)
+    : order(RoundUp((experts + 1) * int64_t{sizeof(int64_t)}, kCudaScratchAlignment)),
+      terms(order + RoundUp(slots * int64_t{sizeof(int64_t)}, kCudaScratchAlignment)),
+      end(terms + slots * summed_width * kFloatBytes) {}
+
 int64_t CudaRowScratchBytes(const proto::Kernel& kernel) {
+  if (IsRouted(kernel)) {
+    const RoutedShape routed(kernel);
+    return CudaRoutedScratch(routed.held(), routed.slots(), routed.sums_slots() ? routed.n() : 0)
+        .end;
+  }
   const auto& shape = kernel.inputs(0).shape();
   if (NumElements(shape) == 0) return 0;
   if (kernel.has_reduce()) return ReductionBytes(shape[0], shape[1], shape[2]);

@@ -1,4 +1,4 @@
-// How reductions and scatter-adds use their scratch on a GPU.
+// How reductions, scatter-adds and routed products use their scratch on a GPU.
 #pragma once
 
 #include <cstdint>
@@ -25,6 +25,16 @@ struct CudaScatterScratch {
   int64_t list_bytes;  // It begins with four lists of an int64 for each update.
   int64_t run_sums;
   int64_t sort_space;  // CUB's, up to the end.
+  int64_t end;
+};
+
+// Byte offsets into a routed product's scratch, which begins with an int64 for each expert's first
+// place among the sorted slots, and for the end.
+struct CudaRoutedScratch {
+  CudaRoutedScratch(int64_t experts, int64_t slots, int64_t summed_width);
+
+  int64_t order;  // The sorted slots.
+  int64_t terms;  // Each slot's float32 result, if they are summed.
   int64_t end;
 };
 

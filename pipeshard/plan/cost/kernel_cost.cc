@@ -9,6 +9,7 @@
 #include "pipeshard/plan/backends/cuda_paths.h"
 #include "pipeshard/plan/kernels/float_views.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/kernels/routed_shape.h"
 #include "pipeshard/plan/kernels/window.h"
 #include "pipeshard/plan/query/queries.h"
 
@@ -66,6 +67,19 @@ KernelWork ProductWork(const Kernel& kernel, const DeviceSpec& device) {
   for (int dim = 0; dim + 2 < result.shape_size(); ++dim) product.batch *= Size(result, dim);
   return {
       .flops = PaddedFlops(product, device),
+      .operands = ProductType(ToDType(kernel.inputs(0).type()), ToDType(kernel.inputs(1).type()))};
+}
+
+// Routing is data, so it is priced as if all experts got the same share.
+KernelWork RoutedWork(const Kernel& kernel, const DeviceSpec& device) {
+  const RoutedShape shape(kernel);
+  const ProductShape each = {.batch = static_cast<double>(shape.held()),
+                             .rows = static_cast<double>(shape.slots()) /
+                                     static_cast<double>(std::max<int64_t>(shape.experts(), 1)),
+                             .columns = static_cast<double>(shape.n()),
+                             .depth = static_cast<double>(shape.m())};
+  return {
+      .flops = RoutedFlops(each, device),
       .operands = ProductType(ToDType(kernel.inputs(0).type()), ToDType(kernel.inputs(1).type()))};
 }
 
@@ -163,6 +177,11 @@ KernelWork ArithmeticOf(const Kernel& kernel, const DeviceSpec& device) {
   switch (kernel.kind_case()) {
     case Kernel::kMatmul:
       return ProductWork(kernel, device);
+    case Kernel::kRoutedProduct:
+    case Kernel::kRoutedWeightGradient:
+      return RoutedWork(kernel, device);
+    case Kernel::kSort:
+      return each_input(4 * (1 + std::log2(1 + Size(kernel.outputs(0), 1))));
     case Kernel::kAttention:
     case Kernel::kAttentionGradient:
       return AttentionWork(kernel, device);
@@ -259,6 +278,16 @@ double PaddedFlops(const ProductShape& product, const DeviceSpec& device) {
   return 2 * product.depth * (outputs + std::min(grain.tail_outputs, kMostTailShare * outputs));
 }
 
+double RoutedFlops(ProductShape each, const DeviceSpec& device) {
+  // Our GPU kernel does not overlap its loads with its products. This is a guess.
+  constexpr double kShareOfAGpusRate = 0.3;
+  // A CPU packs each matrix, in the time of this many rows.
+  constexpr double kRowsOfPacking = 12;
+  if (!device.is_cpu()) return PaddedFlops(each, device) / kShareOfAGpusRate;
+  each.rows += each.rows > 0 ? kRowsOfPacking : 0;
+  return PaddedFlops(each, device);
+}
+
 double OperationsOf(proto::Function function) {
   switch (function) {
     case proto::FN_DIV:
@@ -305,6 +334,10 @@ KernelWork WorkOf(const Kernel& kernel, const DeviceSpec& device) {
 
 double UsefulFlops(const Kernel& kernel) {
   if (kernel.has_matmul()) return 2 * Elements(kernel.outputs(0)) * Size(kernel.inputs(0), -1);
+  if (IsRouted(kernel)) {
+    const RoutedShape shape(kernel);
+    return 2 * static_cast<double>(shape.slots()) * Size(shape.weights, 1) * Size(shape.weights, 2);
+  }
   if (kernel.has_attention() || kernel.has_attention_gradient()) {
     const AttentionViews views(kernel);
     return (views.is_gradient() ? 4 : 2) * Size(views.q, 0) * Size(views.q, 1) * Size(views.q, 2) *

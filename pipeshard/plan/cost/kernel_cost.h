@@ -21,6 +21,9 @@ struct ProductShape {
 // The flops that the device could do in the time of the product: small and thin ones waste some.
 double PaddedFlops(const ProductShape& product, const DeviceSpec& device);
 
+// The same for a routed product, with one of the batch for each expert.
+double RoutedFlops(ProductShape each, const DeviceSpec& device);
+
 // What a function takes for one element, in additions.
 double OperationsOf(proto::Function function);
 

@@ -277,9 +277,11 @@ bool IsValidCollective(const Kernel& kernel) {
          signature.IsTile(gathers || scatters ? 't' : 'n');
 }
 
-// A scatter-add, and attention's gradient for its bias, add terms in place even to a fresh output.
+// A scatter-add, and the gradients of experts and of attention's bias, add terms in place even to a
+// fresh output.
 bool SumsInFloat32(const Kernel& kernel) {
-  const bool sums_last_output = kernel.accumulate() || kernel.has_scatter_add();
+  const bool sums_last_output =
+      kernel.accumulate() || kernel.has_scatter_add() || kernel.has_routed_weight_gradient();
   if (kernel.has_attention_gradient()) {
     return std::all_of(kernel.outputs().begin() + 3, kernel.outputs().end(),
                        [](const View& sums) { return sums.type() == proto::FLOAT32; });
@@ -312,6 +314,14 @@ bool FitsSignature(const Kernel& kernel) {
       return proto::Reduce::Kind_IsValid(kernel.reduce().kind()) && signature.Matches("oni", "oi");
     case Kernel::kScan:
       return signature.Matches("*oni", "*oni") && kernel.inputs(0).type() != proto::BOOL;
+    case Kernel::kSort:
+      return signature.Matches("*rn", "#rk") && kernel.inputs(0).type() != proto::BOOL &&
+             signature.size('k') <= signature.size('n');
+    case Kernel::kRoutedProduct:
+      return signature.Matches("tKm ~emn #tk", "tKn") && signature.IsTile('e') &&
+             IsRowOrColumnMajor(kernel.inputs(1).shape(), kernel.inputs(1).strides());
+    case Kernel::kRoutedWeightGradient:
+      return signature.Matches("tKm tKn #tk", "emn") && signature.IsTile('e');
     case Kernel::kGather:
       return signature.Matches("*Gnc #Gi", "*gic") && signature.IsTile('n');
     case Kernel::kScatterAdd:
@@ -392,7 +402,7 @@ const View* ProductAddend(const Kernel& product) { return ProductExtra(product, 
 bool CanAccumulate(const Kernel& kernel) {
   return kernel.has_matmul() || kernel.has_scatter_add() || kernel.has_norm_scale_gradient() ||
          (kernel.has_norm_input_gradient() && kernel.outputs_size() > 1) ||
-         kernel.has_convolution_weight_gradient() ||
+         kernel.has_convolution_weight_gradient() || kernel.has_routed_weight_gradient() ||
          (kernel.has_reduce() && kernel.reduce().kind() != proto::Reduce::MAX);
 }
 

@@ -10,6 +10,7 @@ namespace pipeshard {
 
 inline constexpr const char* kDataAxis = "data";
 inline constexpr const char* kContextAxis = "context";
+inline constexpr const char* kExpertAxis = "expert";
 inline constexpr const char* kTensorAxis = "tensor";
 
 // "data 2 x context 2 x tensor 4", or "one device". An axis without a name is left out.

@@ -48,6 +48,9 @@ const proto::Tiles* TilesOf(const proto::Kernel& kernel) {
   const proto::Attention& attention =
       kernel.has_attention() ? kernel.attention() : kernel.attention_gradient();
   if (attention.has_queries()) return &attention.queries();
+  const proto::RoutedProduct& routed =
+      kernel.has_routed_product() ? kernel.routed_product() : kernel.routed_weight_gradient();
+  if (routed.has_experts()) return &routed.experts();
   const proto::CrossEntropy& loss =
       kernel.has_cross_entropy() ? kernel.cross_entropy() : kernel.cross_entropy_gradient();
   return loss.has_classes() ? &loss.classes() : nullptr;

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <vector>
 
+#include "pipeshard/plan/kernels/routed_shape.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/plan/verify/support.h"
 #include "pipeshard/plan/verify/task_access.h"
@@ -79,6 +80,7 @@ std::vector<TileDemand> TileDemandsOf(const Kernel& kernel, const proto::Tiles& 
   if (kernel.has_attention() || kernel.has_attention_gradient()) {
     return {{tiles.axes(), tiles.size(), kernel.inputs(0).shape(2), /*is_multiple=*/true}};
   }
+  if (IsRouted(kernel)) return {demand(RoutedShape(kernel).held())};
   if (!kernel.has_collective()) {
     const bool reads_tile = kernel.has_gather() || kernel.has_cross_entropy();
     return {demand((reads_tile ? kernel.inputs(0) : kernel.outputs(0)).shape(1))};

@@ -4,6 +4,7 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/plan/backends/cuda_scratch.h"
+#include "pipeshard/plan/kernels/routed_shape.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/driver/fast_paths.h"
 
@@ -52,7 +53,7 @@ BoundKernel Bind(const proto::Kernel& kernel, const CudaKernel& prepared,
 
 bool ChecksIndices(const proto::Kernel& kernel) {
   return kernel.has_gather() || kernel.has_scatter_add() || kernel.has_cross_entropy() ||
-         kernel.has_cross_entropy_gradient();
+         kernel.has_cross_entropy_gradient() || IsRouted(kernel);
 }
 
 // Microbatches that take turns in the same buffers have equal keys for most of their graphs.

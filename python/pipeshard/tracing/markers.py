@@ -16,6 +16,16 @@ _library.define(
 )
 # From here on, `hooked` stands for `self`.
 _library.define("rebind(Tensor self, Tensor hooked) -> Tensor")
+# As RoutedProduct of compiler/ops/internal.h.
+_library.define(
+    "routed_product(Tensor self, Tensor matrices, Tensor experts, bool sums_slots) -> Tensor"
+)
+
+
+def _routed(
+    x: torch.Tensor, matrices: torch.Tensor, experts: torch.Tensor, sums_slots: bool
+) -> torch.Tensor:
+    return x.new_empty(x.shape[0], 1 if sums_slots else experts.shape[1], matrices.shape[2])
 
 
 def _state(
@@ -33,7 +43,11 @@ def _all_alike(results: list[torch.Tensor], *_: object) -> list[torch.Tensor]:
 
 
 for _name, _fake in dict(
-    state=_state, coming_gradient=_alike, with_gradients=_all_alike, rebind=_alike
+    state=_state,
+    coming_gradient=_alike,
+    with_gradients=_all_alike,
+    rebind=_alike,
+    routed_product=_routed,
 ).items():
     torch.library.register_fake(f"pipeshard::{_name}", _fake, lib=_library)
 

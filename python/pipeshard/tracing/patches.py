@@ -9,6 +9,22 @@ from unittest import mock
 
 import torch
 
+from pipeshard.tracing.experts import routing_experts
+
+_bincount = torch.bincount
+
+
+def bincount(
+    input: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0
+) -> torch.Tensor:
+    """With `minlength` the shape is fixed, and an index beyond it is an error when the job runs."""
+    if minlength == 0:
+        return _bincount(input, weights)
+    terms = torch.ones_like(input, dtype=torch.float32) if weights is None else weights
+    sums = terms.new_zeros(minlength).scatter_add(0, input.long(), terms)
+    return sums.long() if weights is None else sums
+
+
 GRAD_PASS = "replace_set_grad_with_hop_pass"
 PATCHES = {
     # Making a subgraph of each no_grad block takes time in the square of their number.
@@ -17,6 +33,7 @@ PATCHES = {
     "torch.nn.modules.transformer._detect_is_causal_mask": lambda _, is_causal=None, size=None: (
         is_causal is True
     ),
+    "torch.bincount": bincount,
     "torch.distributions.Distribution._validate_args": False,
 }
 
@@ -32,6 +49,7 @@ def exporting() -> Iterator[None]:
         stack.enter_context(torch.fx.traceback.preserve_node_meta())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(routing_experts())
         for target, replacement in PATCHES.items():
             stack.enter_context(mock.patch(target, replacement))
         yield

@@ -186,6 +186,17 @@ Value TranslateMaskedScatter(Translation& call) {
   return Select(mask, Reshape(values, x.shape()), x);
 }
 
+Value TranslateSort(Translation& call) {
+  const Value x = WithRank(call.Self(), 1);
+  const int axis = call.Axis("dim", x.rank());
+  const bool is_top = call.op() == "topk";
+  call.Ignore(is_top ? "sorted" : "stable");
+  const auto [values, places] = SortAlong(x, axis, is_top ? call.Int("k") : x.dim(axis),
+                                          call.Flag(is_top ? "largest" : "descending"));
+  call.AddResult(places);
+  return values;
+}
+
 Value TranslateOneHot(Translation& call) {
   const Value labels = call.Self();
   const int64_t classes = call.Int("num_classes");
@@ -216,6 +227,8 @@ OpTable IndexOps() {
       {"scatter", TranslateScatter},
       {"scatter_add", TranslateScatter},
       {"masked_scatter", TranslateMaskedScatter},
+      {"sort", TranslateSort},
+      {"topk", TranslateSort},
       {"one_hot", TranslateOneHot},
   };
 }

@@ -162,6 +162,28 @@ Value TranslateClassLoss(Translation& call) {
   return reduction == kSum ? SumAll(parts.losses) : WeightedMean(parts);
 }
 
+Value TranslateRoutedProduct(Translation& call) {
+  const Value x = call.Self();
+  const Value matrices = call.Tensor("matrices");
+  return RoutedProduct(x, matrices, call.Tensor("experts"), call.Flag("sums_slots"));
+}
+
+// Rows that are sorted by expert, with the end of each expert's. Those after the last end give
+// zeros.
+Value TranslateGroupedProduct(Translation& call) {
+  const Value x = call.Self();
+  const Value matrices = call.Tensor("mat2");
+  const Value ends = call.Tensor("offs");
+  if (x.rank() != 2 || matrices.rank() != 3 || !ends.valid())
+    return call.module().Fail("it takes a matrix, a stack of matrices, and offsets");
+  const Value passed =
+      Total(Cast(LessEqual(ends, Positions(call.module(), x.dim(0), 0, 2)), DType::kInt64), {1});
+  const Value last = ScalarLike(passed, static_cast<double>(matrices.dim(0) - 1));
+  const Value y = RoutedProduct(Reshape(x, {x.dim(0), 1, x.dim(1)}), matrices,
+                                Minimum(passed, last), /*sums_slots=*/false);
+  return Select(LessEqual(passed, last), Reshape(y, call.shape()), ScalarLike(x, 0));
+}
+
 }  // namespace
 
 OpTable LayerOps() {
@@ -174,6 +196,8 @@ OpTable LayerOps() {
       {"dot", Multiplying("tensor")},
       {"addmm", AddingProduct("mat1", "mat2")},
       {"baddbmm", AddingProduct("batch1", "batch2")},
+      {"routed_product", TranslateRoutedProduct},
+      {"_grouped_mm", TranslateGroupedProduct},
       {"layer_norm", TranslateNorm},
       {"rms_norm", TranslateNorm},
       {"group_norm", TranslateChannelNorm},

@@ -41,6 +41,9 @@ std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel, const M
     case Kernel::kMatmul: return cpu::PrepareMatMul(kernel);
     case Kernel::kReduce: return cpu::PrepareReduce(kernel);
     case Kernel::kScan: return cpu::PrepareScan(kernel);
+    case Kernel::kSort: return cpu::PrepareSort(kernel);
+    case Kernel::kRoutedProduct:
+    case Kernel::kRoutedWeightGradient: return cpu::PrepareRoutedProduct(kernel, begin);
     case Kernel::kTakeTile: return cpu::PrepareTakeTile(kernel, begin);
     case Kernel::kGather: return cpu::PrepareGather(kernel, begin);
     case Kernel::kScatterAdd: return cpu::PrepareScatterAdd(kernel, begin);

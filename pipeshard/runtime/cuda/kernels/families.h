@@ -13,9 +13,11 @@ Family PrepareTakeTile;
 Family PrepareMatMul;
 Family PrepareReduce;
 Family PrepareScan;
+Family PrepareSort;
 Family PrepareGather;
 Family PrepareScatterAdd;
 // The rest include their gradients.
+Family PrepareRoutedProduct;
 Family PrepareNorm;
 Family PrepareSoftmax;  // And log_sum_exp.
 Family PrepareCrossEntropy;

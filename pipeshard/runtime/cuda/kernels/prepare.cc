@@ -17,6 +17,11 @@ Family* FamilyOf(const Kernel& kernel) {
       return PrepareReduce;
     case Kernel::kScan:
       return PrepareScan;
+    case Kernel::kSort:
+      return PrepareSort;
+    case Kernel::kRoutedProduct:
+    case Kernel::kRoutedWeightGradient:
+      return PrepareRoutedProduct;
     case Kernel::kGather:
       return PrepareGather;
     case Kernel::kScatterAdd:

@@ -114,6 +114,17 @@ TEST_P(TilesTest, ScatterAddOfManyRowsForOtherTiles) {
   ExpectTilesMatch(GradientOf(rows, 0), 5);
 }
 
+TEST_P(TilesTest, RoutedProductsOverTilesOfTheExperts) {
+  for (const int64_t experts : {2, 7}) {
+    for (const bool sums : {false, true}) {
+      const Value y = RoutedProduct(Normal({9, 3, 5}), Normal({experts, 5, 4}),
+                                    Integers({9, 3}, 0, experts - 1), sums);
+      ExpectTilesMatch(y, experts);
+      ExpectTilesMatch(GradientOf(y, 1), experts);
+    }
+  }
+}
+
 TEST_P(TilesTest, SumsOverEmptyTiles) {
   ExpectTilesMatch(MatMul(Normal({3, 2}), Normal({2, 4})), 2);
   ExpectTilesMatch(Sum(Normal({3, 2, 4}), {1}), 2);

@@ -4,6 +4,7 @@
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/import/onnx/ops/node.h"
 #include "pipeshard/compiler/layers/formulas.h"
+#include "pipeshard/compiler/layers/indexing.h"
 
 namespace pipeshard::onnx {
 namespace {
@@ -53,6 +54,17 @@ Translated TranslateCumSum(OnnxNode& node) {
   return Slice(Pad(sums, axis, 1 - shift, shift), axis, shift, shift + x.dim(axis));
 }
 
+Translated TranslateTopK(OnnxNode& node) {
+  const Value x = node.Input(0);
+  ASSIGN_OR_RETURN(const double count, node.KnownScalar(1, static_cast<double>(node.Int("k", 0))));
+  ASSIGN_OR_RETURN(const int axis, node.Axis(-1));
+  node.Int("sorted", 1);  // A sorted result suits both.
+  const auto [values, places] =
+      SortAlong(x, axis, SaturateToInt64(count), node.Int("largest", 1) != 0);
+  node.AddOutput(places);
+  return values;
+}
+
 // Applies a function of the last axis along the node's axis.
 OpEntry AlongAxis(Value (*function)(Value)) {
   return {1, 1, [=](OnnxNode& node) -> Translated {
@@ -99,6 +111,7 @@ OpTable ReductionOps() {
       {"ArgMax", Locating(Largest)},
       {"ArgMin", Locating(Smallest)},
       {"CumSum", {2, 2, TranslateCumSum}},
+      {"TopK", {1, 2, TranslateTopK}},
       {"LpNormalization", {1, 1, TranslateLpNormalization}},
       {"Hardmax", AlongAxis(Hardmax)},
       {"Softmax", AlongAxis(Softmax)},

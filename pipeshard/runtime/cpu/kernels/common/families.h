@@ -17,6 +17,8 @@ Prepared PrepareElementwise(const proto::Kernel& kernel);
 Prepared PrepareMatMul(const proto::Kernel& kernel);
 Prepared PrepareReduce(const proto::Kernel& kernel);
 Prepared PrepareScan(const proto::Kernel& kernel);
+Prepared PrepareSort(const proto::Kernel& kernel);
+Prepared PrepareRoutedProduct(const proto::Kernel& kernel, int64_t tile_begin);  // Or its gradient.
 Prepared PrepareTakeTile(const proto::Kernel& kernel, int64_t tile_begin);
 Prepared PrepareGather(const proto::Kernel& kernel, int64_t tile_begin);
 Prepared PrepareScatterAdd(const proto::Kernel& kernel, int64_t tile_begin);

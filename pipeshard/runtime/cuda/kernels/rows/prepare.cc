@@ -3,6 +3,7 @@
 
 #include "pipeshard/plan/backends/cuda_row_scratch.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/kernels/routed_shape.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/driver/fast_paths.h"
 #include "pipeshard/runtime/cuda/kernels/families.h"
@@ -10,6 +11,7 @@
 #include "pipeshard/runtime/cuda/kernels/rows/norm_gradients.h"
 #include "pipeshard/runtime/cuda/kernels/rows/normalize.h"
 #include "pipeshard/runtime/cuda/kernels/rows/reduce.h"
+#include "pipeshard/runtime/cuda/kernels/rows/routing.h"
 
 namespace pipeshard::cuda {
 namespace {
@@ -60,7 +62,7 @@ class RowKernel final : public CudaKernel {
   }
 
   absl::Status DescribeFault(const Fault& fault) const override {
-    const bool looks_up = kernel_.has_gather() || kernel_.has_scatter_add();
+    const bool looks_up = kernel_.has_gather() || kernel_.has_scatter_add() || IsRouted(kernel_);
     return InvalidArgument("'", kernel_.name(), looks_up ? "': index " : "': label ", fault.value,
                            " is out of range for ", range_.size,
                            looks_up ? " entries" : " classes");
@@ -253,7 +255,70 @@ absl::Status CheckSortSpace(const Lookup& lookup) {
                                           " indices, and the plan reserves ", reserved));
 }
 
+cudaError_t CallSort(const Call& call) {
+  const proto::View& x = call.kernel.inputs(0);
+  return LaunchSort({.x = call.Input(0),
+                     .holds_integers = x.type() == proto::INT64,
+                     .descending = call.kernel.sort().descending(),
+                     .rows = x.shape(0),
+                     .width = x.shape(1),
+                     .count = call.kernel.outputs(0).shape(1),
+                     .places = static_cast<int64_t*>(call.Output(0).data)},
+                    call.arguments.stream);
+}
+
+// Slots that are summed first get rows of their own in scratch, so that the order is fixed.
+cudaError_t CallRouted(const Call& call) {
+  const RoutedShape shape(call.kernel);
+  const CudaRoutedScratch layout(shape.held(), shape.slots(), shape.sums_slots() ? shape.n() : 0);
+  std::byte* const scratch = call.arguments.scratch;
+  cudaStream_t stream = call.arguments.stream;
+  const Floats y = shape.sums_slots() ? Floats{scratch + layout.terms} : call.Of(shape.y);
+  if (!shape.is_gradient && shape.held() < shape.experts()) {
+    const size_t bytes = shape.slots() * shape.n() * (y.is_bfloat16 ? 2 : sizeof(float));
+    if (const cudaError_t error = cudaMemsetAsync(y.data, 0, bytes, stream)) return error;
+  }
+  const cudaError_t error =
+      LaunchRouted({.x = {call.Of(shape.x), shape.SlotsOfARow(shape.x)},
+                    .y = {y, shape.SlotsOfARow(shape.y)},
+                    .weights = call.Of(shape.weights),
+                    .expert_stride = shape.weights.strides(0),
+                    .m_stride = shape.weights.strides(1),
+                    .n_stride = shape.weights.strides(2),
+                    .choices = call.Integers(2),
+                    .slots = shape.slots(),
+                    .m = shape.m(),
+                    .n = shape.n(),
+                    .tile_begin = call.range.tile_begin,
+                    .held = shape.held(),
+                    .experts = call.range.size,
+                    .is_gradient = shape.is_gradient,
+                    .accumulate = call.kernel.accumulate(),
+                    .fault = call.arguments.fault,
+                    .begins = reinterpret_cast<int64_t*>(scratch),
+                    .order = reinterpret_cast<int64_t*>(scratch + layout.order)},
+                   stream);
+  if (error != cudaSuccess || !shape.sums_slots()) return error;
+  return LaunchReduction({.kind = Reduction::kSum,
+                          .x = y,
+                          .result = call.Output(0),
+                          .outer = shape.tokens,
+                          .n = shape.k,
+                          .inner = shape.n()},
+                         /*pieces=*/1, nullptr, stream);
+}
+
 }  // namespace
+
+Prepared PrepareSort(const Kernel& kernel, const MeshPlace& /*place*/, KernelContext& /*context*/) {
+  return std::make_unique<RowKernel>(CallSort, kernel);
+}
+
+Prepared PrepareRoutedProduct(const Kernel& kernel, const MeshPlace& place,
+                              KernelContext& /*context*/) {
+  return std::make_unique<RowKernel>(CallRouted, kernel,
+                                     RangeOf(kernel, place, RoutedShape(kernel).held()));
+}
 
 Prepared PrepareReduce(const Kernel& kernel, const MeshPlace& /*place*/,
                        KernelContext& /*context*/) {

@@ -1,0 +1,162 @@
+// Sorts the slots by expert, and multiplies copies of each expert's rows as one matrix.
+#include <algorithm>
+#include <numeric>
+
+#include "pipeshard/base/shape.h"
+#include "pipeshard/base/status.h"
+#include "pipeshard/runtime/cpu/kernels/blocked_product.h"
+#include "pipeshard/runtime/cpu/kernels/common/families.h"
+#include "pipeshard/runtime/cpu/kernels/common/staging.h"
+
+namespace pipeshard::cpu {
+namespace {
+
+using Slots = absl::Span<const int64_t>;
+
+class Router {
+ public:
+  Router(const proto::Kernel& kernel, const KernelArguments& arguments, int64_t tile_begin)
+      : kernel_(kernel), shape_(kernel), arguments_(arguments), tile_begin_(tile_begin) {
+    const RoutedScratch parts(shape_);
+    std::byte* next = arguments.scratch;
+    const auto take = [&](int64_t bytes) {
+      return reinterpret_cast<float*>(std::exchange(next, next + bytes));
+    };
+    product_scratch_ = take(parts.product);
+    x_rows_ = {take(parts.x_rows), SpreadRowFloats(shape_.m())};
+    y_rows_ = {take(parts.y_rows), SpreadRowFloats(shape_.n())};
+    sums_ = {parts.sums > 0 ? take(parts.sums) : Start(shape_.y, arguments), shape_.n()};
+    ends_ = reinterpret_cast<int64_t*>(next);
+    order_ = ends_ + shape_.held() + 1;
+  }
+
+  absl::Status Run() {
+    RETURN_IF_ERROR(SortSlots());
+    shape_.is_gradient ? SumGradients() : Multiply();
+    return absl::OkStatus();
+  }
+
+ private:
+  // A counting sort, which keeps each expert's slots in order.
+  absl::Status SortSlots() {
+    const Slots experts(Start<int64_t>(kernel_.inputs(2), arguments_), shape_.slots());
+    const auto is_held = [&](int64_t expert) {
+      return expert >= tile_begin_ && expert < tile_begin_ + shape_.held();
+    };
+    std::fill_n(ends_, shape_.held() + 1, 0);
+    for (const int64_t expert : experts) {
+      if (expert < 0 || expert >= shape_.experts()) {
+        return InvalidArgument("'", kernel_.name(), "': index ", expert, " is out of range for ",
+                               shape_.experts(), " entries");
+      }
+      if (is_held(expert)) ++ends_[expert - tile_begin_ + 1];
+    }
+    std::partial_sum(ends_, ends_ + shape_.held() + 1, ends_);
+    for (int64_t slot = 0; slot < shape_.slots(); ++slot) {
+      if (is_held(experts[slot])) order_[ends_[experts[slot] - tile_begin_]++] = slot;
+    }
+    return absl::OkStatus();
+  }
+
+  Slots SlotsOf(int64_t expert) const {
+    const int64_t begin = expert == 0 ? 0 : ends_[expert - 1];
+    return {order_ + begin, static_cast<size_t>(ends_[expert] - begin)};
+  }
+
+  StoredMatrix RowOf(const proto::View& view, int64_t slot) const {
+    return StoredStart(view, arguments_, view.shape(2), 1).From(slot / shape_.SlotsOfARow(view), 0);
+  }
+
+  StoredMatrix MatrixOf(int64_t expert) const {
+    const auto& strides = shape_.weights.strides();
+    return StoredStart(shape_.weights, arguments_, strides[1], strides[2])
+        .Advanced(expert * strides[0]);
+  }
+
+  void CopyRows(const proto::View& view, Slots slots, Matrix<float> rows) const {
+    for (int64_t i = 0; i < std::ssize(slots); ++i)
+      LoadMatrix(1, view.shape(2), RowOf(view, slots[i]), rows.From(i, 0));
+  }
+
+  void PutResults(Slots slots) const {
+    for (int64_t i = 0; i < std::ssize(slots); ++i) {
+      if (!shape_.sums_slots()) {
+        StoreMatrix(1, shape_.n(), y_rows_.From(i, 0), RowOf(shape_.y, slots[i]));
+        continue;
+      }
+      float* const sums = &sums_(slots[i] / shape_.k, 0);
+      const float* const terms = &y_rows_(i, 0);
+      const int64_t width = shape_.n();
+#pragma omp simd
+      for (int64_t column = 0; column < width; ++column) sums[column] += terms[column];
+    }
+  }
+
+  void Multiply() const {
+    const StoredMatrix y = StoredStart(shape_.y, arguments_, shape_.n(), 1);
+    const int64_t elements = NumElements(shape_.y.shape());
+    if (shape_.sums_slots()) {
+      std::fill_n(sums_.data, elements, 0);
+    } else if (shape_.held() < shape_.experts() || shape_.m() == 0) {
+      std::fill_n(y.data, elements * y.element_bytes(), std::byte{0});
+    }
+    for (int64_t expert = 0; expert < shape_.held() && shape_.m() > 0; ++expert) {
+      for (size_t first = 0; first < SlotsOf(expert).size(); first += kRoutedRows) {
+        const Slots slots = SlotsOf(expert).subspan(first, kRoutedRows);
+        CopyRows(shape_.x, slots, x_rows_);
+        MultiplyInBlocks({std::ssize(slots),
+                          shape_.n(),
+                          shape_.m(),
+                          AsStored(x_rows_),
+                          MatrixOf(expert),
+                          1,
+                          {},
+                          y_rows_},
+                         product_scratch_);
+        PutResults(slots);
+      }
+    }
+    if (shape_.sums_slots() && y.is_narrow()) StoreMatrix(shape_.tokens, shape_.n(), sums_, y);
+  }
+
+  void SumGradients() const {
+    for (int64_t expert = 0; expert < shape_.held(); ++expert) {
+      const Matrix<float> sums = {MatrixOf(expert).As<float>().data, shape_.n()};
+      if (SlotsOf(expert).empty() && !kernel_.accumulate())
+        std::fill_n(sums.data, shape_.m() * shape_.n(), 0);
+      for (size_t first = 0; first < SlotsOf(expert).size(); first += kRoutedRows) {
+        const Slots slots = SlotsOf(expert).subspan(first, kRoutedRows);
+        CopyRows(shape_.x, slots, x_rows_);
+        CopyRows(shape_.y, slots, y_rows_);
+        MultiplyInBlocks({shape_.m(), shape_.n(), std::ssize(slots), AsStored(x_rows_.Transposed()),
+                          AsStored(y_rows_), 1,
+                          kernel_.accumulate() || first > 0 ? sums : Matrix<float>(), sums},
+                         product_scratch_);
+      }
+    }
+  }
+
+  const proto::Kernel& kernel_;
+  const RoutedShape shape_;
+  const KernelArguments& arguments_;
+  const int64_t tile_begin_;
+  float* product_scratch_;
+  Matrix<float> x_rows_;
+  Matrix<float> y_rows_;
+  Matrix<float> sums_;  // The result itself, unless that is bfloat16.
+  int64_t* ends_;
+  int64_t* order_;
+};
+
+absl::Status RunRouted(const proto::Kernel& kernel, const KernelArguments& arguments,
+                       int64_t tile_begin) {
+  return Router(kernel, arguments, tile_begin).Run();
+}
+
+}  // namespace
+
+Prepared PrepareRoutedProduct(const proto::Kernel& kernel, int64_t tile_begin) {
+  return Calling(RunRouted, kernel, tile_begin);
+}
+
+}  // namespace pipeshard::cpu

@@ -1,0 +1,72 @@
+#include <cmath>
+
+#include "pipeshard/compiler/ops/evaluate.h"
+#include "tests/runtime/cpu/kernels/harness.h"
+
+namespace pipeshard {
+namespace {
+
+PIPESHARD_KERNEL_SUITE(RoutingTest);
+
+TEST_P(RoutingTest, TheLowestIndexWinsATieAndNanIsLargest) {
+  const Value x = Given({DType::kFloat32, {1, 7}}, {2, NAN, -0.0, 2, 0, INFINITY, NAN});
+  ASSERT_OK_AND_ASSIGN(const auto down, RunOp(SortedPlaces(x, 1, 7, /*descending=*/true)));
+  EXPECT_THAT(down[0].values, testing::ElementsAre(1, 6, 5, 0, 3, 2, 4));
+  ASSERT_OK_AND_ASSIGN(const auto up, RunOp(SortedPlaces(x, 1, 3, /*descending=*/false)));
+  EXPECT_THAT(up[0].values, testing::ElementsAre(2, 4, 0));
+  for (const int64_t count : {1, 8, 130}) {
+    ExpectMatches(SortedPlaces(Integers({3, 130}, -9, 9), 1, count, count == 8));
+    ExpectMatches(SortedPlaces(Normal({3, 130}), 1, count, count != 8));
+  }
+}
+
+// In the second, most experts get nothing, and one more rows than a CPU copies at a time.
+TEST_P(RoutingTest, ProductsMatchForAnyRouting) {
+  struct RoutedSizes {
+    int64_t tokens, k, experts, first, last, m, n;
+  };
+  for (const auto& [t, k, e, first, last, m, n] : std::vector<RoutedSizes>{
+           {50, 3, 2, 0, 1, 70, 67}, {400, 2, 5, 3, 3, 3, 2}, {9, 1, 7, 0, 6, 1, 17}}) {
+    for (const bool sums : {false, true}) {
+      const Value matrices = sums ? SwapAxes(Normal({e, n, m}), 1, 2) : Normal({e, m, n});
+      const Value y = RoutedProduct(Normal({t, sums ? k : 1, m}), matrices,
+                                    Integers({t, k}, first, last), sums);
+      ExpectMatches(y);
+      ExpectMatches(GradientOf(y, 0));
+      ExpectMatches(GradientOf(y, 1));
+    }
+  }
+}
+
+// Small whole numbers, whose products bfloat16 holds exactly.
+TEST_P(RoutingTest, ProductsTakeBFloat16) {
+  const auto small = [&](const Shape& shape) {
+    return Cast(Integers(shape, -1, 1), DType::kFloat32);
+  };
+  const Value y = RoutedProduct(small({70, 2, 35}), small({3, 35, 66}), Integers({70, 2}, 0, 2),
+                                /*sums_slots=*/true);
+  for (const Value value : {y, GradientOf(y, 0), GradientOf(y, 1)}) {
+    const Node& node = KernelNodeOf(value);
+    std::vector<Array> operands = ReferenceOperands(node);
+    for (int i = 0; i < 2; ++i) {
+      for (double& element : operands[i].values)
+        element = std::clamp(std::round(element), -1.0, 1.0);
+      operands[i].type.dtype = DType::kBFloat16;
+    }
+    std::vector expected = {Array(value.type())};
+    ASSERT_OK(node.op->Evaluate({operands.data(), &operands[1], &operands[2]}, expected));
+    const TensorType type = {node.op->CanAccumulate() ? DType::kFloat32 : DType::kBFloat16,
+                             value.shape()};
+    ASSERT_OK_AND_ASSIGN(const auto results, LowerAndRun(*node.op, operands, {type}, {}));
+    EXPECT_EQ(results[0].values, expected[0].values) << node.op->ToString();
+  }
+}
+
+TEST_P(RoutingTest, AnExpertThatDoesNotExistIsAnError) {
+  const Value y = RoutedProduct(Normal({2, 1, 3}), Normal({4, 3, 2}),
+                                Given({DType::kInt64, {2, 1}}, {1, 4}), /*sums_slots=*/false);
+  EXPECT_TRUE(IsRefused(RunOp(y), "index 4 is out of range for 4"));
+}
+
+}  // namespace
+}  // namespace pipeshard
