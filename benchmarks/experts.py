@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times a step of a small Qwen3 mixture of experts, with random weights, beside PyTorch on two cores.
+"""Times a step of a small Qwen3 mixture, with random weights, beside PyTorch on two cores.
 
 Run this with a Python that has the package and transformers.
 """

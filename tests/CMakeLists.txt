@@ -197,8 +197,10 @@ pipeshard_add_pytorch_test(zoo_context ${check_zoo} context
   causal/gemma2 causal/lfm2 masked/modernbert packed_documents --layout context)
 pipeshard_add_pytorch_test(zoo_experts ${check_zoo} experts
   causal/deepseek_v3 causal/gpt_oss balance_loss --layout expert)
+pipeshard_add_pytorch_test(operator_samples ${CMAKE_CURRENT_SOURCE_DIR}/python/operator_samples.py
+  --layout split as_strided cdist nansum scatter_reduce nn.functional.conv3d nn.functional.max_pool3d)
 pipeshard_add_pytorch_test(zoo_pipelines ${check_zoo} models
-  causal/llama causal/bloom masked/deberta-v2 translate/t5 image/swin --layout pipeline)
+  causal/llama causal/bloom masked/deberta-v2 translate/umt5 image/swin --layout pipeline)
 pipeshard_add_pytorch_test(zoo_shards ${check_zoo} models
   causal/gemma2 causal/gpt2 classify/distilbert speech/whisper image/convnext --layout tensor)
 

@@ -83,7 +83,8 @@ absl::StatusOr<Compiler> TrainingCompiler(const CompileFlags& flags) {
                     .precision = flags.model.precision,
                     .no_decay = flags.no_decay,
                     .deterministic = flags.deterministic,
-                    .train_only = flags.train_only},
+                    .train_only = flags.train_only,
+                    .reports_expert_load = flags.expert_load},
                    mesh, flags.model.parallelism);
   });
 }

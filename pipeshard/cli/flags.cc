@@ -98,6 +98,8 @@ void AddOptimizerFlags(CLI::App& command, CompileFlags& flags) {
           "Weights whose name contains a match do not decay");
   command.add_flag("--deterministic", flags.deterministic,
                    "Gives the same bits in every run on GPUs too, at some cost in speed");
+  command.add_flag("--expert-load", flags.expert_load,
+                   "Counts each expert's tokens in every step, for --metrics");
 }
 
 CLI::Option* AddFiles(CLI::App& command, const std::string& name, std::vector<std::string>& paths,

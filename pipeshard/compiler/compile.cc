@@ -120,8 +120,9 @@ absl::StatusOr<Found> Search(const Workload& workload, const VirtualMesh& mesh,
   if (ShardingsOf(given).contains(Sharding::kExpert) && finder.CountExperts() == 0)
     return InvalidArgument("cannot shard the experts: the model has no mixture of several");
   ASSIGN_OR_RETURN(const MeshAssignments assignments,
-                   MeshAssignments::Create(request, mesh, static_cast<int>(chain.places.size()) - 1,
-                                           finder.most_context()));
+                   MeshAssignments::Create(request, mesh,
+                                           {static_cast<int>(chain.places.size()) - 1,
+                                            finder.most_context(), finder.CountExperts()}));
   ShardingSearch search(step.module, chain, finder, step.facts);
   Estimator estimator(chain, mesh, request, search);
   Explorer explorer(mesh, request, assignments, search, estimator);

@@ -105,6 +105,7 @@ struct Training {
   bool reports_metrics = false;
   // Whether a step over several batches adds their losses, in place of taking their mean.
   bool adds_batches = false;
+  bool reports_expert_load = false;  // See StepResult::expert_load.
 };
 
 // The forward pass alone, without dropout. It gives all of the model's outputs.

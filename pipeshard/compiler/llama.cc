@@ -121,9 +121,10 @@ class LlamaBuilder {
         SortAlong(Softmax(Dense(name + ".gate", tokens, config_.experts)), 1, config_.top_k,
                   /*descending=*/true);
     const Value weights = Reshape(shares / Sum(shares, {1}), {-1, config_.top_k, 1});
-    const Value both = RoutedProduct(Reshape(tokens, {-1, 1, config_.hidden}),
-                                     matrices(".experts.gate_up_proj", 2 * ffn, config_.hidden),
-                                     experts, /*sums_slots=*/false);
+    const Value first = matrices(".experts.gate_up_proj", 2 * ffn, config_.hidden);
+    ModuleOf(graph_).set_origin({name + ".experts"});
+    const Value both = RoutedProduct(Reshape(tokens, {-1, 1, config_.hidden}), first, experts,
+                                     /*sums_slots=*/false);
     const Value gate = Silu(Slice(both, 2, 0, ffn));
     const Value hidden = gate * Slice(both, 2, ffn, 2 * ffn) * weights;
     return Reshape(RoutedProduct(hidden, matrices(".experts.down_proj", config_.hidden, ffn),

@@ -148,6 +148,9 @@ struct StepResult {
   double seconds = 0;
   // See Training::reports_metrics. Those of several batches are joined as their losses are.
   std::map<std::string, double> metrics = {};
+  // With Training::reports_expert_load: by the name of each mixture, how many tokens chose each of
+  // its experts. Padding counts as tokens do.
+  std::map<std::string, std::vector<int64_t>> expert_load = {};
 };
 
 struct VariantBatch {

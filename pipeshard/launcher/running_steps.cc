@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
 #include "pipeshard/launcher/running_job.h"
@@ -10,6 +12,21 @@
 
 namespace pipeshard {
 namespace {
+
+using ExpertLoad = decltype(StepResult::expert_load);
+
+// Returns whether the fetch is the count of an expert.
+bool AddToLoad(absl::string_view fetch, float count, ExpertLoad& load) {
+  constexpr size_t kMostExperts = 1 << 24;
+  if (!absl::ConsumePrefix(&fetch, kLoadFetchPrefix)) return false;
+  const size_t space = fetch.rfind(' ');
+  size_t expert = 0;
+  if (!absl::SimpleAtoi(fetch.substr(space + 1), &expert) || expert >= kMostExperts) return false;
+  std::vector<int64_t>& counts = load[std::string(fetch.substr(0, space))];
+  counts.resize(std::max(counts.size(), expert + 1));
+  counts[expert] += std::llround(count);
+  return true;
+}
 
 absl::Status CheckFetched(const std::map<std::string, float>& fetches,
                           std::initializer_list<const char*> names) {
@@ -171,10 +188,13 @@ absl::StatusOr<StepResult> RunningJob::Wait() {
 absl::StatusOr<StepResult> RunningJob::EndStep() {
   const Pending& first = pending_.front();
   std::map<std::string, JoinedNumber> numbers;
+  ExpertLoad load;
   for (const BatchRun& each : first.runs) {
     ASSIGN_OR_RETURN(const Evaluation loss,
                      LossIn(*each.fetches, WeightOfBatch(each.programs->plan())));
-    for (const auto& [name, value] : *each.fetches) numbers[name].Add({value, loss.count});
+    for (const auto& [name, value] : *each.fetches) {
+      if (!AddToLoad(name, value, load)) numbers[name].Add({value, loss.count});
+    }
   }
   std::map<std::string, double> metrics;
   for (const auto& [name, number] : numbers) {
@@ -189,7 +209,8 @@ absl::StatusOr<StepResult> RunningJob::EndStep() {
                        .lr = first.lr,
                        .skipped = last.fetches->at(kUpdatedFetch) == 0,
                        .seconds = step_clock_.Restart(),
-                       .metrics = std::move(metrics)};
+                       .metrics = std::move(metrics),
+                       .expert_load = std::move(load)};
   if (last.programs->number == 0) WatchPace(last.run, result.seconds);
   EndFirstPending();
   RETURN_IF_ERROR(CountNonFinite(result));

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "pipeshard/base/dtype.h"
 #include "pipeshard/base/ids.h"
@@ -80,6 +81,20 @@ struct Collective {
   bool operator==(const Collective&) const = default;
 };
 
+// An all-to-all of rows, whose counts earlier work on the stream leaves in the device's memory.
+struct CountedAllToAll {
+  // For counts that the host has read. It refuses more rows than there is room for.
+  absl::StatusOr<Collective> With(absl::Span<const int64_t> sent_and_received) const;
+
+  const std::byte* input = nullptr;
+  std::byte* output = nullptr;
+  int64_t row_bytes = 0;
+  int64_t input_rows = 0;
+  int64_t output_rows = 0;
+  const int64_t* counts = nullptr;  // For each rank the rows that go, and then those that come.
+  bool returns = false;             // Whether those two trade places.
+};
+
 // One rank's end of a group of devices. Its operations must all go on one stream, in the order in
 // which the other ranks enqueue their counterparts. An operation owns its memory from its start on
 // the stream until it finishes. If it never finishes, destroy the communicator first: that is what
@@ -94,6 +109,8 @@ class Communicator {
   // the operation runs. A run allocates nothing, and reductions give the same bits on every rank
   // and in every run.
   virtual std::unique_ptr<Operation> Prepare(absl::Span<const Collective> batch) = 0;
+  // Its runs wait for the counts, and do allocate. All ranks must be of one kind.
+  virtual std::unique_ptr<Operation> PrepareCounted(const CountedAllToAll& exchange) = 0;
 };
 
 }  // namespace pipeshard

@@ -116,7 +116,8 @@ Training TrainingOf(const Graph& model, const std::vector<GivenGroup>& groups, d
                        .precision = flags.model.precision,
                        .deterministic = flags.deterministic,
                        .reports_metrics = true,
-                       .adds_batches = true};
+                       .adds_batches = true,
+                       .reports_expert_load = flags.expert_load};
   for (const auto& [kind, names, extra_steps] : groups) {
     const Optimizer optimizer =
         std::visit([](const auto& each) -> Optimizer { return each; }, kind);

@@ -151,7 +151,8 @@ void BindJob(nb::module_& module) {
       .def_ro("loss", &StepResult::loss)
       .def_ro("grad_norm", &StepResult::grad_norm)
       .def_ro("skipped", &StepResult::skipped)
-      .def_ro("metrics", &StepResult::metrics);
+      .def_ro("metrics", &StepResult::metrics)
+      .def_ro("expert_load", &StepResult::expert_load);
   nb::class_<JobHolder>(module, "Job")
       .def(nb::init<const std::vector<std::string>&>())
       .def("is_local", &JobHolder::is_local)

@@ -84,6 +84,7 @@ class StepResult:
     step: int
     loss: float
     grad_norm: float
+    expert_load: dict[str, list[int]]
     skipped: bool
     metrics: dict[str, float]
 

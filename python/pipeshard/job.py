@@ -31,6 +31,7 @@ class StepResult:
         grad_norm: Before clipping.
         skipped: No weight changed, since there was no label or the gradients were not finite.
         restarted: A worker was lost. This is the result of the step that the job has gone back to.
+        expert_load: With `expert_load=True`, how many tokens chose each expert, by module.
     """
 
     step: int
@@ -39,6 +40,7 @@ class StepResult:
     metrics: dict[str, float] = field(default_factory=dict)
     skipped: bool = False
     restarted: bool = False
+    expert_load: dict[str, list[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,14 @@ class Job:
         """It runs on the job's thread, so that a step is counted also if its caller has left."""
         workers = self._workers
         done = workers.step(numbers, batches)
-        result = StepResult(done.step, done.loss, done.grad_norm, done.metrics, done.skipped)
+        result = StepResult(
+            done.step,
+            done.loss,
+            done.grad_norm,
+            done.metrics,
+            done.skipped,
+            expert_load=done.expert_load,
+        )
         workers.mirror.note_step()
         self._optimizers.note_step()
         self._position.latest_result = vars(result)

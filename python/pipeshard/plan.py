@@ -210,6 +210,7 @@ def compile(
     recompute: str | None = None,
     meshes: str | None = None,
     deterministic: bool = False,
+    expert_load: bool = False,
 ) -> Plan:
     """Plans a model's training on a mesh. It starts nothing, and leaves the model as it is.
 
@@ -250,6 +251,7 @@ def compile(
         recompute=recompute,
         meshes=meshes,
         deterministic=deterministic,
+        expert_load=expert_load,
     )
     has_gpus = call_once(_core.has_gpus, flags)
     model = getattr(model, "_orig_mod", model)  # That of torch.compile.

@@ -62,6 +62,8 @@ class Slot:
 
     @property
     def is_constant(self) -> bool:
+        if self.dtype.is_complex:  # Devices hold no such state.
+            return self.kind == StateKind.BUFFER
         is_small = self.shape.numel() <= MOST_CONSTANT_ELEMENTS
         return self.kind == StateKind.BUFFER and is_small and not (self.is_saved or self.is_updated)
 
@@ -108,7 +110,9 @@ class ModelState:
                 continue
             elif type(tensor.data) is not torch.Tensor or tensor.layout != torch.strided:
                 yield f"'{slot.name}' is a {type(tensor).__name__}; make it a plain, dense tensor"
-            elif tensor.is_floating_point() and widened(slot.dtype) != torch.float32:
+            elif (tensor.is_floating_point() or tensor.is_complex()) and widened(
+                slot.dtype
+            ) != torch.float32:
                 yield f"'{slot.name}' is {name_of(slot.dtype)}; use float32 or a 16-bit float"
             elif tensor._post_accumulate_grad_hooks:
                 yield f"'{slot.name}' has a hook after its gradient's accumulation"

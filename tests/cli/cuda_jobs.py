@@ -50,6 +50,14 @@ class TrainingTest(GpuTest):
                 self.assertNotEqual(got, self.train(*layout, *CUDA))
                 self.assert_close(got, exact, 2**-4)
 
+    def test_tokens_reach_their_experts_by_all_to_all(self):
+        mixture = "llama:layers=1,hidden=16,heads=2,seq=8,experts=5"
+        training = ["train", mixture, "--data", self.book, "--steps", 3, "--batch", 4]
+        split = ["--mesh", "3x1", "--stages", 1, "--shard", "expert", "--network-gbps", 0.001]
+        got = self.losses(*training, *split, *CUDA, "--trace", "trace.json")
+        self.assertIn("all-to-all of tokens", (self.folder / "trace.json").read_text())
+        self.assert_close(got, self.losses(*training, "--mesh", "1x1"))
+
     def test_a_checkpoint_moves_between_gpus_and_cpus(self):
         resume = ["--checkpoint", "saved", "--resume"]
         self.train(*resume, *TWO_STAGES, *CUDA, steps=2)

@@ -11,14 +11,13 @@ import sys
 import warnings
 
 import torch
-from support import ONE
 from torch import nn
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import pipeshard
 
-LAYOUTS = {"one": ONE, "split": dict(mesh="1x2", stages=1, shard="tensor", microbatches=1)}
+LAYOUTS = {"one": dict(mesh="1x1"), "split": dict(mesh="1x2", stages=1, shard="tensor")}
 TOLERANCE = 1e-3
 MOST_ELEMENTS = 10_000
 # Their results are not a function of their arguments.
@@ -63,12 +62,12 @@ def weighted_sum(result):
 
 
 def loss_of(model, batch):
-    one = batch["one"].mean()
+    one = (batch["one"] * model.spare).mean()
     sums = {
         str(number): sum(map(weighted_sum, model.results(number, one)), 0 * one)
         for number in range(len(model.calls))
     }
-    return sum(sums.values(), model.spare * one), sums
+    return sum(sums.values(), one), sums
 
 
 def eager(op, sample):
@@ -79,10 +78,10 @@ def eager(op, sample):
         loss.backward()
         torch.optim.SGD(model.parameters(), 1).step()
         again = loss_of(Samples(op, [sample]), ONES)[1]["0"]
+        is_small = sum(tensor.numel() for tensor in model.state_dict().values()) < MOST_ELEMENTS
+        is_finite = all(weight.isfinite().all() for weight in model.parameters())
     except Exception:
         return None
-    is_small = sum(tensor.numel() for tensor in model.state_dict().values()) < MOST_ELEMENTS
-    is_finite = all(weight.isfinite().all() for weight in model.parameters())
     return (again.item(), model) if is_small and is_finite and sums["0"] == again else None
 
 
@@ -95,7 +94,7 @@ def verdicts(op, cases, layout):
     model = Samples(op, [sample for sample, _ in cases])
     try:
         optimizer = torch.optim.SGD(model.parameters(), 1)
-        plan = pipeshard.compile(model, optimizer, ONES, loss=loss_of, **layout)
+        plan = pipeshard.compile(model, optimizer, ONES, loss=loss_of, microbatches=1, **layout)
         with plan.launch() as job:
             metrics = job.step(ONES).metrics
     except Exception as error:
@@ -122,7 +121,7 @@ def cases_of(op, count):
     """Spread evenly over its samples."""
     torch.manual_seed(0)
     samples = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
-    samples = list(itertools.islice(samples, 100))
+    samples = [each for each in itertools.islice(samples, 100) if not each.kwargs.get("dropout_p")]
     spread = samples[:: max(len(samples) // count, 1)][:count]
     return [(sample, wanted) for sample in spread if (wanted := eager(op, sample))]
 

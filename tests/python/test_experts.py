@@ -56,6 +56,20 @@ class ExpertsTest(TestCase):
             with plan.launch() as job:
                 self.assert_same(job.step(self.batch).loss, wanted, 1e-2)
 
+    def test_a_step_reports_the_load_of_all_its_batches(self):
+        model = hf.AutoModelForCausalLM.from_pretrained(self.base)
+        scores = model(**self.batch, output_router_logits=True).router_logits
+        wanted = {
+            f"model.layers.{layer}.mlp.experts": (
+                2 * own.topk(2).indices.flatten().bincount(minlength=4)
+            ).tolist()
+            for layer, own in enumerate(scores)
+        }
+        plan = pipeshard.compile(model, adamw(model), self.batch, expert_load=True, **EXPERT)
+        with plan.launch() as job:
+            result = job.step(self.batch, self.batch)
+        self.assertEqual((result.expert_load, result.metrics), (wanted, {}))
+
     def test_a_mixture_that_sorts_its_own_tokens(self):
         def make():
             torch.manual_seed(0)

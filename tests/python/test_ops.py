@@ -186,6 +186,68 @@ IMAGES = dict(
 )
 
 
+def many_indices(x):
+    """More along the axis than are written one by one, and most of them twice."""
+    return indices(x).flatten(1)[..., None].expand(-1, -1, 6)
+
+
+def scattered(x, reduce, include_self):
+    updates = x.repeat(1, 6, 1) * torch.linspace(0.8, 1.2, 24)[:, None]
+    return x.scatter_reduce(1, many_indices(x) % 3, updates, reduce, include_self=include_self)
+
+
+def rotated(x):
+    pairs = torch.view_as_complex(x.reshape(-1, 4, 3, 2))
+    turns = torch.polar(torch.ones(4, 3), x[..., :3]) * TURNS[:4].view(1, 4, 3)
+    return torch.view_as_real(pairs * turns.conj() + pairs).flatten(2)
+
+
+def unpooled(x):
+    largest, places = F.max_pool2d(x[:, None], 3, 1, 1, return_indices=True)
+    return F.max_unpool2d(largest, places, 3, 1, 1) + places / 9
+
+
+TURNS = torch.polar(torch.ones(9, 3), torch.arange(27.0).view(9, 3))
+WRITES = dict(
+    reductions=lambda x: sum(
+        scattered(x, reduce, include_self)
+        for reduce in ("sum", "mean", "amax", "amin")
+        for include_self in (True, False)
+    ),
+    product=lambda x: scattered(x.tanh(), "prod", False),
+    ties=lambda x: scattered(x - x.detach(), "amax", True),
+    two_indices=lambda x: x.index_put(
+        (torch.arange(len(x))[:, None], indices(x)[:, 0]), x.mT[..., :1].expand(-1, 6, 6), True
+    ),
+    diagonals=lambda x: written(x, lambda y: y.diagonal(1, 1, 2).mul_(x.diagonal(-3, 2, 1).sum())),
+    unpooled=unpooled,
+    adaptive=lambda x: F.adaptive_max_pool2d(x, (3, 4)),
+    divisor=lambda x: F.avg_pool2d(x[:, None], 3, 2, 1, ceil_mode=True, divisor_override=5),
+    grid=lambda x: sum(
+        F.grid_sample(x[:, None], x.view(-1, 4, 3, 2), mode, padding, align_corners=False)
+        for mode in ("bilinear", "nearest", "bicubic")
+        for padding in ("zeros", "border", "reflection")
+    ),
+    bits=lambda x: x * (((indices(x) - 2) & 5 | indices(x) << 3) ^ (-7 * indices(x) >> 1)) / 9,
+    rotary=rotated,
+    ranks=lambda x: (
+        x.median(1).values
+        + x.kthvalue(2, 1).values
+        + torch.bucketize(x[:, 0].clone(), KERNEL.flatten())
+    ),
+    # Their derivatives read their own results, or call the op again.
+    own_derivatives=lambda x: (
+        x.hypot(x.flip(1)) + x.copysign(x.flip(2)) + x.select_scatter(x[:, 0] * 2, 1, 2)
+    ),
+    distances=lambda x: sum(torch.cdist(x, x.flip(2) + 1, p) for p in (1, 2, 3, float("inf"))),
+    statistics=lambda x: sum(torch.native_layer_norm(x, (6,), None, None, 1e-5)),
+    bags=lambda x: sum(
+        F.embedding_bag(indices(x)[:, 0], x.mean(0), mode=mode, padding_idx=1)
+        for mode in ("sum", "mean", "max")
+    ),
+)
+
+
 def weighed(y):
     """A number that each element has a share of its own in."""
     flat = y.reshape(len(y), -1)
@@ -223,6 +285,15 @@ class OpsTest(TestCase):
         self.check(
             {name: extreme(call) for name, call in EXTREMES.items()}, ONE | dict(microbatches=2)
         )
+
+    def test_writes_and_searches(self):
+        self.check(WRITES, DATA)
+
+    def test_metrics_of_a_batch_that_cannot_be_split(self):
+        def sorts_all(x):
+            return x.flatten().sort().values.view_as(x) + x
+
+        self.check({"sorts_all": sorts_all}, DATA)
 
     def test_images(self):
         self.check(IMAGES, DATA)

@@ -24,8 +24,9 @@ Planning::Planning(const Training& training, const VirtualMesh& mesh, const Para
 Candidate Planning::PickCandidate(std::mt19937& random) const {
   const auto pick = [&](const auto& choices) { return choices[random() % choices.size()]; };
   const MeshAssignments all =
-      MeshAssignments::Create(*request_, mesh_, static_cast<int>(step_.chain.places.size()) - 1,
-                              finder_->most_context())
+      MeshAssignments::Create(*request_, mesh_,
+                              {static_cast<int>(step_.chain.places.size()) - 1,
+                               finder_->most_context(), finder_->CountExperts()})
           .value();
   std::vector<MeshAssignment> assignments;
   for (const MeshAssignment& division : all.divisions())

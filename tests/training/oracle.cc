@@ -69,20 +69,21 @@ absl::StatusOr<Plan> MovedToCpus(const Plan& plan) {
   return PlanAccess::Create(std::move(message));
 }
 
+}  // namespace
+
 absl::StatusOr<Plan> PlanFor(const Training& training, const TestLayout& layout) {
-  ASSIGN_OR_RETURN(
-      const VirtualMesh mesh,
-      VirtualMesh::Create({std::vector(layout.mesh.hosts, layout.mesh.devices_per_host),
-                           {.memory_bytes = layout.device_memory_bytes,
-                            .kind = layout.is_lowered_for_gpus ? "cuda" : "cpu"}}));
+  Cluster cluster = {std::vector(layout.mesh.hosts, layout.mesh.devices_per_host),
+                     {.memory_bytes = layout.device_memory_bytes,
+                      .kind = layout.is_lowered_for_gpus ? "cuda" : "cpu"}};
+  if (layout.has_slow_links)
+    cluster.inside_host.bytes_per_second = cluster.between_hosts.bytes_per_second = 1e4;
+  ASSIGN_OR_RETURN(const VirtualMesh mesh, VirtualMesh::Create(cluster));
   std::mt19937 random(layout.scramble.value_or(0));
   ASSIGN_OR_RETURN(Plan plan, layout.scramble
                                   ? Planning(training, mesh, layout.parallelism).Scrambled(random)
                                   : Compile(training, mesh, layout.parallelism));
   return layout.is_lowered_for_gpus ? MovedToCpus(plan) : plan;
 }
-
-}  // namespace
 
 NamedArrays SourcesOf(const TrainingCase& training_case, const Module& step) {
   std::mt19937 random(training_case.seed);

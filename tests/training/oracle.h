@@ -18,6 +18,7 @@ struct TestLayout {
   std::optional<unsigned> scramble = {};
   // The CPUs then run the kernels that a plan for GPUs has.
   bool is_lowered_for_gpus = false;
+  bool has_slow_links = false;  // In the planner's eyes.
 
   std::string ToString() const;
 };
@@ -37,6 +38,7 @@ struct Outcome {
 // Its inputs and first state.
 NamedArrays SourcesOf(const TrainingCase& training_case, const Module& step);
 
+absl::StatusOr<Plan> PlanFor(const Training& training, const TestLayout& layout);
 absl::StatusOr<Outcome> Train(const TrainingCase& training_case, const TestLayout& layout);
 
 // Compares each step's loss and norm, and the final weights.

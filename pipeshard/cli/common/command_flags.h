@@ -38,6 +38,7 @@ struct CompileFlags {
   std::string train_only;
   std::string no_decay;
   bool deterministic = false;
+  bool expert_load = false;
 };
 
 struct ExplainFlags {

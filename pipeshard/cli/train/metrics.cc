@@ -122,6 +122,7 @@ void MetricsFile::Append(const StepResult& result, std::optional<double> eval_lo
                                  {"rows_per_second", static_cast<double>(rows_) / result.seconds}};
   if (tokens_ > 0) line["tokens_per_second"] = static_cast<double>(tokens_) / result.seconds;
   if (eval_loss) line["eval_loss"] = *eval_loss;
+  if (!result.expert_load.empty()) line["expert_load"] = result.expert_load;
   if (result.skipped) line["skipped"] = true;
   const absl::Status status = AppendWhole(descriptor_, line.dump() + "\n", path_);
   if (!status.ok() && !std::exchange(has_warned_, true)) {

@@ -25,6 +25,12 @@ bool HoldsFloats(Value x) { return x.dtype() == DType::kFloat32; }
 // Whether the two have opposite signs.
 Value AreOpposed(Value remainder, Value divisor) { return IsNegative(remainder * Sign(divisor)); }
 
+Value PowerOfTwo(Value exponent) {
+  Array powers(TensorType{DType::kInt64, {63}});
+  for (int64_t i = 0; i < powers.size(); ++i) powers[i] = std::exp2(static_cast<double>(i));
+  return Take(AddConstant(Module::Of(exponent), powers), exponent, 0, /*wrap_negative=*/false);
+}
+
 }  // namespace
 
 Value IsPositive(Value x) { return Less(ScalarLike(x, 0), x); }
@@ -131,6 +137,24 @@ Value FloorDivide(Value a, Value b) {
   if (!IsFloat(a.dtype())) return whole;
   return Floor(Select(Not(b), a / b, whole + 0.5));
 }
+
+Value BitAnd(Value a, Value b) {
+  if (a.dtype() == DType::kBool) return Minimum(a, b);
+  if (a.dtype() != DType::kInt64) return Module::Of(a).Fail("it takes integers or bools");
+  return Pointwise(proto::FN_BIT_AND, {a, b}, DType::kInt64);
+}
+
+Value BitOr(Value a, Value b) {
+  return a.dtype() == DType::kBool ? Maximum(a, b) : a - BitAnd(a, b) + b;
+}
+
+Value BitXor(Value a, Value b) {
+  return a.dtype() == DType::kBool ? Not(Equal(a, b)) : BitOr(a, b) - BitAnd(a, b);
+}
+
+Value BitNot(Value x) { return x.dtype() == DType::kBool ? Not(x) : -x + -1; }
+Value ShiftLeft(Value x, Value bits) { return x * PowerOfTwo(bits); }
+Value ShiftRight(Value x, Value bits) { return FloorDivide(x, PowerOfTwo(bits)); }
 
 Value WrapTo(Value x, DType dtype) {
   if (ComputeType(dtype) != DType::kInt64 || dtype == DType::kInt64) return x;

@@ -39,6 +39,15 @@ Value Remainder(Value a, Value b);  // With the sign of `a`, as in C.
 Value Modulo(Value a, Value b);     // With the sign of `b`, as in Python.
 Value FloorDivide(Value a, Value b);
 
+// Of integers or bools.
+Value BitAnd(Value a, Value b);
+Value BitOr(Value a, Value b);
+Value BitXor(Value a, Value b);
+Value BitNot(Value x);
+// By 0 to 62 bits. Any other count is an error when the job runs. To the right, the sign stays.
+Value ShiftLeft(Value x, Value bits);
+Value ShiftRight(Value x, Value bits);
+
 // The floats, and the integers, that a narrower type would hold.
 Value RoundTo(Value x, DType dtype);
 Value WrapTo(Value x, DType dtype);

@@ -12,8 +12,6 @@ namespace pipeshard {
 namespace {
 
 constexpr int64_t kMaxInspectedIndices = 1 << 22;
-// Each index along the axis costs a pass over the data.
-constexpr int64_t kMaxScatterSteps = 64;
 
 // The first index, if the indices are known to count upwards inside an axis of this size.
 std::optional<int64_t> StartOfRun(Value indices, int64_t size, bool wrap_negative) {
@@ -27,37 +25,6 @@ std::optional<int64_t> StartOfRun(Value indices, int64_t size, bool wrap_negativ
   int64_t first = SaturateToInt64((*known)[0]);
   if (first < 0 && wrap_negative) first += size;
   return first >= 0 && first <= size - count ? std::optional(first) : std::nullopt;
-}
-
-// Whether each element is known to be its own position along `axis`, which has this size.
-bool CountsAlong(Value indices, int axis, int64_t size) {
-  const Value distinct = WithoutBroadcast(indices);
-  if (axis >= indices.rank() || indices.dim(axis) != size || distinct.dim(axis) != size) {
-    return false;
-  }
-  const std::optional<Array> known = ConstantValue(distinct, kMaxInspectedIndices);
-  if (!known) return false;
-  const int64_t inner = SizeOfDims(distinct, axis + 1, distinct.rank());
-  for (int64_t i = 0; i < known->size(); ++i) {
-    if (SaturateToInt64((*known)[i]) != i / inner % size) return false;
-  }
-  return true;
-}
-
-// One index into the flattened `sizes`. It is out of range if any coordinate is.
-Value FlatIndex(Module& module, absl::Span<const Value> coordinates, const Shape& sizes) {
-  if (coordinates.size() == 1) return WithoutBroadcast(coordinates[0]);
-  Value flat = Scalar(module, DType::kInt64, 0);
-  Value inside = Scalar(module, DType::kBool, 1);
-  for (size_t i = 0; i < coordinates.size(); ++i) {
-    const Value given = WithoutBroadcast(coordinates[i]);
-    const Value zero = ScalarLike(given, 0);
-    const Value size = ScalarLike(given, static_cast<double>(sizes[i]));
-    const Value index = Select(Less(given, zero), given + size, given);
-    inside = Minimum(inside, Minimum(LessEqual(zero, index), Less(index, size)));
-    flat = flat * size + index;
-  }
-  return Select(inside, flat, ScalarLike(flat, static_cast<double>(NumElements(sizes))));
 }
 
 Value GatherWithin(Value table, absl::Span<const Value> coordinates, const Shape& lookups,
@@ -75,26 +42,6 @@ Value GatherWithin(Value table, absl::Span<const Value> coordinates, const Shape
                  Reshape(flat, {SizeOfDims(flat, 0, shared), NumElements(each)}),
                  /*wrap_negative=*/true);
   return Broadcast(Reshape(found, Joined(groups, each, entry)), Joined(lookups, entry));
-}
-
-// The sum of the updates for each of `size` places along the axis. Indices that are the same along
-// the later axes move whole rows.
-Value SumsAt(Value indices, Value updates, int axis, int64_t size) {
-  if (!indices.valid()) return {};
-  const Value distinct = WithRank(WithoutBroadcast(indices), indices.rank());
-  const int rank = updates.rank();
-  if (SizeOfDims(distinct, axis + 1, rank) > 1) {
-    return SwapAxes(
-        SumsAt(SwapAxes(indices, axis, -1), SwapAxes(updates, axis, -1), rank - 1, size), axis, -1);
-  }
-  const Shape outer = Dims(updates, 0, axis);
-  const Shape inner = Dims(updates, axis + 1, rank);
-  const int64_t count = updates.dim(axis);
-  const Value lists =
-      Broadcast(Reshape(distinct, Dims(distinct, 0, axis + 1)), Joined(outer, {count}));
-  const Value sums = ScatterRows(Reshape(updates, {NumElements(outer), count, NumElements(inner)}),
-                                 Reshape(lists, {NumElements(outer), count}), size);
-  return Reshape(sums, Joined(outer, {size}, inner));
 }
 
 // The index inside an axis of this size that a position outside it copies.
@@ -175,6 +122,35 @@ Value GatherElements(Value table, Value indices, int axis, bool wrap_negative) {
   return SwapAxes(Reshape(found, indices.shape()), axis, last);
 }
 
+bool CountsAlong(Value indices, int axis, int64_t size) {
+  const Value distinct = WithoutBroadcast(indices);
+  if (axis >= indices.rank() || indices.dim(axis) != size || distinct.dim(axis) != size) {
+    return false;
+  }
+  const std::optional<Array> known = ConstantValue(distinct, kMaxInspectedIndices);
+  if (!known) return false;
+  const int64_t inner = SizeOfDims(distinct, axis + 1, distinct.rank());
+  for (int64_t i = 0; i < known->size(); ++i) {
+    if (SaturateToInt64((*known)[i]) != i / inner % size) return false;
+  }
+  return true;
+}
+
+Value FlatIndex(Module& module, absl::Span<const Value> coordinates, const Shape& sizes) {
+  if (coordinates.size() == 1) return WithoutBroadcast(coordinates[0]);
+  Value flat = Scalar(module, DType::kInt64, 0);
+  Value inside = Scalar(module, DType::kBool, 1);
+  for (size_t i = 0; i < coordinates.size(); ++i) {
+    const Value given = WithoutBroadcast(coordinates[i]);
+    const Value zero = ScalarLike(given, 0);
+    const Value size = ScalarLike(given, static_cast<double>(sizes[i]));
+    const Value index = Select(Less(given, zero), given + size, given);
+    inside = Minimum(inside, Minimum(LessEqual(zero, index), Less(index, size)));
+    flat = flat * size + index;
+  }
+  return Select(inside, flat, ScalarLike(flat, static_cast<double>(NumElements(sizes))));
+}
+
 Value GatherAt(Value table, absl::Span<const Value> coordinates, const Shape& lookups, int shared) {
   // As in x[arange(batch), positions].
   while (!coordinates.empty() && CountsAlong(coordinates[0], shared, table.dim(shared))) {
@@ -186,30 +162,6 @@ Value GatherAt(Value table, absl::Span<const Value> coordinates, const Shape& lo
 
 Value IsAt(Value indices, int axis, int64_t size) {
   return Equal(indices, Positions(Module::Of(indices), size, axis, indices.rank()));
-}
-
-Value ScatterElements(Value x, Value indices, Value updates, const Scattering& options) {
-  const int axis = options.axis;
-  Shape shape = x.shape();
-  shape[axis] = indices.dim(axis);
-  if (indices.type() != TensorType{DType::kInt64, shape} || updates.shape() != shape)
-    return Module::Of(x).Fail(
-        "its indices and updates must have the data's shape, but along the axis");
-  if (options.adds && x.dtype() == DType::kFloat32) {
-    return x + SumsAt(options.wraps ? CheckedIndices(indices, x.dim(axis), /*wrap_negative=*/true)
-                                    : indices,
-                      updates, axis, x.dim(axis));
-  }
-  if (shape[axis] > kMaxScatterSteps)
-    return Module::Of(x).Fail("unless it adds floats, it takes at most ", kMaxScatterSteps,
-                              " indices along the axis");
-  const Value checked = CheckedIndices(indices, x.dim(axis), options.wraps);
-  for (int64_t i = 0; i < shape[axis] && checked.valid(); ++i) {
-    const Value update = Slice(updates, axis, i, i + 1);
-    x = Select(IsAt(Slice(checked, axis, i, i + 1), axis, x.dim(axis)),
-               options.adds ? x + update : update, x);
-  }
-  return x;
 }
 
 Sorted SortAlong(Value x, int axis, int64_t count, bool descending) {

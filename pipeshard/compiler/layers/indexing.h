@@ -1,4 +1,4 @@
-// Slices, lookups and writes at indices. Wherever the indices allow it, an axis is left alone
+// Slices and lookups. Wherever the indices allow it, an axis is left alone
 // rather than indexed, because only then can the batch be split along it.
 #pragma once
 
@@ -19,20 +19,16 @@ Value WithSlice(Value x, Value part, int axis, int64_t begin);
 // As NumPy's take, and PyTorch's gather.
 Value TakeAlong(Value table, Value indices, int axis, bool wrap_negative);
 Value GatherElements(Value table, Value indices, int axis, bool wrap_negative);
+// Whether each element is known to be its own position along `axis`, which has this size.
+bool CountsAlong(Value indices, int axis, int64_t size);
+// One index into the flattened `sizes`. It is out of range if any coordinate is.
+Value FlatIndex(Module& module, absl::Span<const Value> coordinates, const Shape& sizes);
 // Looks up `coordinates`, which have the shape `lookups`, in the table's axes that follow the first
 // `shared` ones. Those it has in common with the lookups.
 Value GatherAt(Value table, absl::Span<const Value> coordinates, const Shape& lookups, int shared);
 
 // True where the position along `axis` is the index, of which there is one along that axis.
 Value IsAt(Value indices, int axis, int64_t size);
-
-struct Scattering {
-  int axis = 0;
-  bool adds = false;
-  bool wraps = false;  // Negative indices.
-};
-// The reverse of GatherElements. Unless it adds floats, it takes only a few indices along the axis.
-Value ScatterElements(Value x, Value indices, Value updates, const Scattering& options);
 
 struct Sorted {
   Value values;

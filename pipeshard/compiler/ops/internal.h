@@ -136,8 +136,23 @@ struct Sorting {
   bool descending;
 };
 struct Routing {
-  bool is_transposed;  // Whether the matrices are [out,in].
+  bool is_transposed;           // Whether the matrices are [out,in].
+  bool gives_matrices = false;  // As their gradient does, whose operands are x, dy and experts.
 };
+// Moves rows between the devices of an axis that splits both tokens and experts. Its operands are
+// the rows and all tokens' experts. A device gets the rows that its experts need, and zeros for the
+// others; or it returns those, and gets the sums for its own tokens.
+struct TokenExchange {
+  int axis = 0;
+  int ranks = 1;
+  DimFactor tokens = {};
+  int64_t experts = 0;
+  bool returns = false;
+};
+
+std::shared_ptr<const Op> ExchangeOpOf(const TokenExchange& exchange);
+// The factor of a routed op's rule that counts its experts, if there are several.
+std::optional<FactorRule::Part> ExpertPartOf(const FactorRule& routed);
 
 // Where the first `count` elements lie, once the axis is sorted. Of equal ones the first wins.
 Value SortedPlaces(Value x, int axis, int64_t count, bool descending);

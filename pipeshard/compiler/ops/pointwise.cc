@@ -203,6 +203,7 @@ double ApplyFunction(Function function, DType dtype, double x, double y, double 
     case proto::FN_DIV: return dtype == DType::kInt64 && y == 0 ? 0 : CastTo(dtype, x / y);
     case proto::FN_POW: return std::pow(x, y);
     case proto::FN_REMAINDER: return std::fmod(x, y);
+    case proto::FN_BIT_AND: return static_cast<double>(SaturateToInt64(x) & SaturateToInt64(y));
     case proto::FN_ROUND_TO_FLOAT16: return RoundToFloat16(static_cast<float>(x));
     case proto::FN_ROUND_TO_BFLOAT16: return static_cast<float>(BFloat16(static_cast<float>(x)));
     case proto::FN_MAX: return std::isnan(y) ? y : std::max(x, y);

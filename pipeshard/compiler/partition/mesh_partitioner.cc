@@ -113,7 +113,12 @@ void MeshPartitioner::RunAnchored(NodeId id) {
     strategy =
         BackwardStrategy(module_, node, rule, strategy_of(node.origin.forward_node), present);
   }
-  const std::vector<int> results = Run(node, rule, strategy);
+  const bool is_among_experts =
+      setting_.grid.ExpertAxes() != 0 &&
+      (index_.chain.interior.nodes[id] || (node.As<Routing>() != nullptr && ExpertPartOf(rule)));
+  const std::vector<int> results = is_among_experts
+                                       ? std::vector{RunAmongExperts(node, rule, strategy)}
+                                       : Run(node, rule, strategy);
   for (size_t i = 0; i < results.size(); ++i) Remember(node.results[i], results[i]);
 }
 
@@ -123,10 +128,19 @@ std::vector<int> MeshPartitioner::Run(const Node& node, const FactorRule& rule,
   operands.reserve(node.operands.size());
   for (int i = 0; i < std::ssize(node.operands); ++i)
     operands.push_back(Get(node.operands[i], OperandLayout(rule, strategy, i)));
+  std::vector<MeshLayout> layouts;
+  layouts.reserve(node.results.size());
+  for (int i = 0; i < std::ssize(node.results); ++i)
+    layouts.push_back(ResultLayout(rule, strategy, i));
+  return Append(node, std::move(operands), layouts);
+}
+
+std::vector<int> MeshPartitioner::Append(const Node& node, std::vector<int> operands,
+                                         const std::vector<MeshLayout>& layouts) {
   std::vector<ValueInfo> results;
-  for (int i = 0; i < std::ssize(node.results); ++i) {
+  for (size_t i = 0; i < layouts.size(); ++i) {
     const ValueInfo& whole = module_.value(node.results[i]);
-    results.push_back({whole.type, WithMesh(whole.layout, ResultLayout(rule, strategy, i))});
+    results.push_back({whole.type, WithMesh(whole.layout, layouts[i])});
   }
   step_.module.set_origin({node.origin.name, node.origin.role, node.origin.forward_node});
   std::vector<int> made = builder_.Append(node.op, std::move(operands), results);
@@ -153,7 +167,7 @@ std::optional<int> MeshPartitioner::FindExact(int value, const MeshLayout& layou
 }
 
 // A forward pass of a recomputed layer leaves only the first version of the layer's results.
-int MeshPartitioner::Remember(int value, int made) {
+int MeshPartitioner::RememberAs(int key, int value, int made) {
   bool lasts = true;
   if (context_.row_task >= 0 &&
       step_.row_tasks[context_.row_task].id.direction == Direction::kForward) {
@@ -163,7 +177,7 @@ int MeshPartitioner::Remember(int value, int made) {
     const bool is_copy = !VersionsOf(value).empty() || link == Chain::kUnanchored;
     lasts = !index_.is_dropped[value] && !(recomputes && is_copy && link < stage.recomputed_end);
   }
-  (*(lasts ? context_.lasting : context_.passing))[value].push_back({made, context_.round});
+  (*(lasts ? context_.lasting : context_.passing))[key].push_back({made, context_.round});
   return made;
 }
 

@@ -63,12 +63,15 @@ class MeshPartitioner {
   int GetOnce(int value, const MeshLayout& layout);
   std::vector<Version> VersionsOf(int value) const;
   std::optional<int> FindExact(int value, const MeshLayout& layout) const;
-  int Remember(int value, int made);
+  int Remember(int value, int made) { return RememberAs(value, value, made); }
+  int RememberAs(int key, int value, int made);
   int MakeUnanchored(int value, const MeshLayout& layout);
   int MakeSource(int value, const MeshLayout& layout);
   void RunAnchored(NodeId id);
   Strategy IfSuitable(const Node& node, const FactorRule& rule, const Strategy& strategy) const;
   std::vector<int> Run(const Node& node, const FactorRule& rule, const Strategy& strategy);
+  std::vector<int> Append(const Node& node, std::vector<int> operands,
+                          const std::vector<MeshLayout>& layouts);
   int Receive(int value, const MeshLayout& wanted);
   int Receive(MeshId source, int sent, MeshLayout layout, const Crossing& way);
   void Yield(int value);
@@ -87,6 +90,12 @@ class MeshPartitioner {
   void Update(size_t held);
   int Reduce(Accumulator& accumulator, const MeshLayout& home);
   bool IsHeldAnywhere(int entry) const;
+
+  // In mesh_experts.cc: routed ops and the experts' interior, on a mesh with an expert axis.
+  int RunAmongExperts(const Node& node, const FactorRule& rule, Strategy strategy);
+  std::optional<MeshLayout> ExchangedLayout(int value, const MeshLayout& layout, int choices) const;
+  int Exchange(int rows, int choices, int64_t experts, const MeshLayout& layout);
+  int GetForExperts(int value, const MeshLayout& layout, int choices, int64_t experts);
 
   // In mesh_muon.cc.
   void WriteOrthogonalizations();

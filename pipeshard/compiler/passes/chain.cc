@@ -31,9 +31,20 @@ int BackwardLink(const Module& module, const Chain& chain, const Node& node) {
 // Up to this many links, every one is a place.
 constexpr int kFewLinks = 128;
 
-// An 8-bit operand is made just before its product, and they share a scale that only one mesh has.
-bool CanCutBefore(const Module& module, const Chain& chain, int link) {
-  return link == 0 || !IsQuantizing(module.node(chain.links[link - 1]));
+// By link: whether a cut may come just before it. An 8-bit operand is made just before its product,
+// and they share a scale that only one mesh has.
+std::vector<bool> PossibleCuts(const Module& module, const Chain& chain) {
+  std::vector<bool> can_cut(chain.size() + 1, true);
+  for (int link = 0; link < chain.size(); ++link) {
+    const Node& node = module.node(chain.links[link]);
+    if (IsQuantizing(node)) can_cut[link + 1] = false;
+    for (const int operand : node.operands) {
+      if (!chain.interior.values[operand]) continue;
+      const int maker = chain.link_of[module.value(operand).node];
+      std::fill(can_cut.begin() + maker + 1, can_cut.begin() + link + 1, false);
+    }
+  }
+  return can_cut;
 }
 
 // By link: the bytes that a cut just before it would send.
@@ -58,10 +69,11 @@ std::vector<int64_t> Widths(const Module& module, const Chain& chain) {
 std::vector<int> NarrowPlaces(const Module& module, const Chain& chain,
                               const std::vector<int64_t>& widths) {
   std::vector<int> places;
+  const std::vector<bool> can_cut = PossibleCuts(module, chain);
   int narrowest = -1;
   for (int link = 0; link < chain.size(); ++link) {
     const bool is_narrowest = narrowest < 0 || widths[link] <= widths[narrowest];
-    if (link > 0 && is_narrowest && CanCutBefore(module, chain, link)) narrowest = link;
+    if (link > 0 && is_narrowest && can_cut[link]) narrowest = link;
     if (!module.node(chain.links[link]).op->HasProducts()) continue;
     if (narrowest > 0) places.push_back(narrowest);
     narrowest = -1;
@@ -139,6 +151,7 @@ std::optional<std::vector<int>> CutsThatKeepState(const Module& module, const Ch
                                                   const proto::Plan& earlier) {
   const std::vector<int64_t> widths = Widths(module, chain);
   const auto moving_cost = static_cast<double>(std::ranges::max(widths) + 1);
+  const std::vector<bool> can_cut = PossibleCuts(module, chain);
   const int stages = earlier.stages_size();
   // By stage and link: the least cost of the cuts so far, if the stage ends with that link.
   std::vector costs(stages, std::vector<double>(chain.size(), INFINITY));
@@ -149,7 +162,7 @@ std::optional<std::vector<int>> CutsThatKeepState(const Module& module, const Ch
     for (int link = 1; link < chain.size(); ++link) {
       if (!runs[chain.links[link]]) continue;
       costs[stage][link] = costs[stage][link - 1];
-      if (stage == 0 || !CanCutBefore(module, chain, link)) continue;
+      if (stage == 0 || !can_cut[link]) continue;
       const bool moves =
           module.node(chain.links[link]).origin.name != earlier.stages(stage).first_op();
       const double cost = costs[stage - 1][link - 1] + static_cast<double>(widths[link]) +
@@ -167,6 +180,9 @@ std::optional<std::vector<int>> CutsThatKeepState(const Module& module, const Ch
 }
 
 void FindPlaces(const Module& module, int stages, const std::vector<int>& given, Chain& chain) {
+  const std::vector<bool> can_cut = PossibleCuts(module, chain);
+  if (std::ranges::any_of(given, [&](int link) { return !can_cut[link]; }))
+    chain.interior = ExpertInterior(module);
   const std::vector<int64_t> widths = Widths(module, chain);
   const std::vector<int> narrow = NarrowPlaces(module, chain, widths);
   chain.layers = Layers(narrow, widths, chain.size());
@@ -176,7 +192,7 @@ void FindPlaces(const Module& module, int stages, const std::vector<int>& given,
   places.insert(given.begin(), given.end());
   if (chain.size() <= kFewLinks || std::ssize(places) <= stages) {
     for (int link = 0; link < chain.size(); ++link) {
-      if (CanCutBefore(module, chain, link)) places.insert(link);
+      if (can_cut[link]) places.insert(link);
     }
   }
   chain.places.assign(places.begin(), places.end());
@@ -201,6 +217,8 @@ Chain ChainOf(const Module& module) {
       chain.link_of[id] = BackwardLink(module, chain, node);
     }
   }
+  chain.interior = FindExpertInterior(
+      module, [&](NodeId id) { return chain.link_of[id] != Chain::kUnanchored; });
   return chain;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "pipeshard/compiler/ir/module.h"
+#include "pipeshard/compiler/passes/expert_interior.h"
 
 namespace pipeshard {
 
@@ -25,6 +26,7 @@ struct Chain {
   // What people call layers: the links of each of the model's own numbered modules, such as
   // "model.layers.3". Without such modules, the layers above.
   std::vector<Interval> blocks;
+  ExpertInterior interior;  // No place lies in it.
 };
 
 // The batch must have been split.

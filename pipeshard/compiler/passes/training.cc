@@ -11,6 +11,7 @@
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/passes/attention.h"
 #include "pipeshard/compiler/passes/autodiff.h"
+#include "pipeshard/compiler/passes/expert_load.h"
 #include "pipeshard/compiler/passes/loss.h"
 #include "pipeshard/compiler/passes/optimizer.h"
 #include "pipeshard/compiler/passes/split_batch.h"
@@ -102,8 +103,9 @@ absl::StatusOr<std::vector<OutputEntry>> AddMetrics(Module& module) {
                              ", and must be a single number");
     }
     module.set_origin({.name = name});
-    metrics.push_back({absl::StrCat(kMetricFetchPrefix, name),
-                       Module::IdOf(CopyOf(Reshape(Cast(metric, DType::kFloat32), {})))});
+    const Value number = Reshape(Cast(metric, DType::kFloat32), {});
+    module.set_origin({name, Role::kOptimizer});  // It is read once, after the passes.
+    metrics.push_back({absl::StrCat(kMetricFetchPrefix, name), Module::IdOf(CopyOf(number))});
   }
   return metrics;
 }
@@ -253,6 +255,8 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_at
   module.tables().needs_whole_batches = !AddsUpRows(module, loss, batch);
   ASSIGN_OR_RETURN(const auto metrics,
                    training.reports_metrics ? AddMetrics(module) : std::vector<OutputEntry>());
+  ASSIGN_OR_RETURN(const auto load, training.reports_expert_load ? CountExpertLoad(module)
+                                                                 : std::vector<OutputEntry>());
   const std::vector<WeightGradient> gradients = AddGradients(loss.mean, undecayed, groups);
   RETURN_IF_ERROR(module.status());
   if (gradients.empty()) {
@@ -268,6 +272,7 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_at
   if (loss.count.valid())
     module.tables().outputs.push_back({kLabelCountFetch, Module::IdOf(CopyOf(loss.count))});
   std::ranges::copy(metrics, std::back_inserter(module.tables().outputs));
+  std::ranges::copy(load, std::back_inserter(module.tables().outputs));
   return Prune(WithoutDetaching(module));
 }
 

@@ -181,7 +181,8 @@ std::vector<Candidate> Explorer::Variants(const Estimate& estimate) const {
       std::vector<AxisKind>& kinds = mesh.grid.kinds;
       for (size_t axis = kinds.size() - std::min(freed, kinds.size()); axis < kinds.size();
            ++axis) {
-        if (kinds[axis] != AxisKind::kContext) kinds[axis] = AxisKind::kAny;
+        if (kinds[axis] != AxisKind::kContext && kinds[axis] != AxisKind::kExpert)
+          kinds[axis] = AxisKind::kAny;
       }
     });
   }

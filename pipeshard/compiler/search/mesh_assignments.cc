@@ -131,12 +131,13 @@ ByMesh<Candidate::Mesh> MeshesOf(const MeshAssignment& assignment) {
   return meshes;
 }
 
-MeshAssignments::MeshAssignments(const Request& request, const VirtualMesh& mesh, int places,
-                                 int64_t most_context)
+MeshAssignments::MeshAssignments(const Request& request, const VirtualMesh& mesh,
+                                 const ModelLimits& limits)
     : request_(request),
       mesh_(mesh),
-      places_(places),
-      most_context_(most_context),
+      places_(limits.places),
+      most_context_(limits.most_context),
+      experts_(limits.experts),
       per_host_(std::ranges::max(mesh.devices_per_host())) {
   if (!request.given.meshes.empty()) {
     divisions_ = {WithGivenShapes().front()};
@@ -157,9 +158,9 @@ MeshAssignments::MeshAssignments(const Request& request, const VirtualMesh& mesh
 }
 
 absl::StatusOr<MeshAssignments> MeshAssignments::Create(const Request& request,
-                                                        const VirtualMesh& mesh, int places,
-                                                        int64_t most_context) {
-  MeshAssignments all(request, mesh, places, most_context);
+                                                        const VirtualMesh& mesh,
+                                                        const ModelLimits& limits) {
+  MeshAssignments all(request, mesh, limits);
   int64_t narrowest = INT64_MAX;
   for (const MeshAssignment& division : all.divisions_) {
     if (all.SchedulingsOf(CountMeshes(division)).empty()) continue;
@@ -240,6 +241,7 @@ void MeshAssignments::AddTypedGrids(int devices, bool takes_all, std::vector<Gri
         continue;
       }
       grids.push_back({{replicas, context, tensor}, {kData, kContext, kTensor}});
+      AddExpertGrids(Grid(grids.back()), grids);
       // Only the inner axis can take the heads that the outer one leaves.
       if (context > 1 && tensor > 1 && context * tensor <= per_host_)
         grids.push_back({{replicas, tensor, context}, {kData, kTensor, kContext}});
@@ -247,6 +249,18 @@ void MeshAssignments::AddTypedGrids(int devices, bool takes_all, std::vector<Gri
           tensor <= std::max(per_host_, kWidestAcrossHosts))
         grids.push_back({{replicas, tensor}, {kData, kAny}});
     }
+  }
+}
+
+// Some of the replicas share out the experts, evenly unless the mesh is small.
+void MeshAssignments::AddExpertGrids(const Grid& dense, std::vector<Grid>& grids) const {
+  for (const int size : DivisorsOf(dense.shape[0])) {
+    if (size == 1 || size > experts_ || (experts_ % size != 0 && mesh_.size() > kFewDevices))
+      continue;
+    Grid& grid = grids.emplace_back(dense);
+    grid.shape[0] /= size;
+    grid.shape.insert(grid.shape.begin() + 1, size);
+    grid.kinds.insert(grid.kinds.begin() + 1, AxisKind::kExpert);
   }
 }
 

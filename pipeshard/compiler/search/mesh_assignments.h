@@ -26,13 +26,19 @@ struct Scheduling {
   int stages = 1;
 };
 
+struct ModelLimits {
+  int places = 1;  // The most stages that the chain can have.
+  // As the option finder has them.
+  int64_t most_context = 0;
+  int64_t experts = 0;
+};
+
 // All that obey a request. A larger cluster has nearly all of a smaller one's among them.
 class MeshAssignments {
  public:
-  // Or why there is none. `places` is the most stages that the chain can have, and `most_context`
-  // is the option finder's. The first two must outlive the result.
+  // Or why there is none. The first two must outlive the result.
   static absl::StatusOr<MeshAssignments> Create(const Request& request, const VirtualMesh& mesh,
-                                                int places, int64_t most_context);
+                                                const ModelLimits& limits);
 
   // The ways to divide the devices, without grids.
   const std::vector<MeshAssignment>& divisions() const { return divisions_; }
@@ -44,13 +50,13 @@ class MeshAssignments {
   bool are_free() const { return !request_.names_axes() && request_.given.meshes.empty(); }
 
  private:
-  MeshAssignments(const Request& request, const VirtualMesh& mesh, int places,
-                  int64_t most_context);
+  MeshAssignments(const Request& request, const VirtualMesh& mesh, const ModelLimits& limits);
 
   void AddWholeDivisions(Interval devices, std::set<MeshAssignment>& found) const;
   void AddEvenDivisions(Interval devices, std::set<MeshAssignment>& found) const;
   std::vector<Grid> GridsFor(int devices, bool takes_all) const;
   void AddTypedGrids(int devices, bool takes_all, std::vector<Grid>& grids) const;
+  void AddExpertGrids(const Grid& dense, std::vector<Grid>& grids) const;
   std::vector<Grid> NamedGrids(int devices) const;
   std::vector<MeshAssignment> WithGivenShapes() const;
   std::vector<MeshAssignment> AllOf(const MeshAssignment& division) const;
@@ -59,6 +65,7 @@ class MeshAssignments {
   const VirtualMesh& mesh_;
   int places_;
   int64_t most_context_;
+  int64_t experts_;
   int per_host_;
   std::vector<MeshAssignment> divisions_;
 };

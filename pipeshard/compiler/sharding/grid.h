@@ -26,6 +26,12 @@ struct Grid {
     kinds.push_back(kind);
     shape.push_back(size);
   }
+  MeshAxes ExpertAxes() const {
+    MeshAxes axes = 0;
+    for (int axis = 0; axis < std::ssize(kinds); ++axis)
+      axes |= kinds[axis] == AxisKind::kExpert ? OnlyAxis(axis) : 0;
+    return axes & WideAxes(shape);
+  }
   auto operator<=>(const Grid&) const = default;
 
   AxisSizes shape = {};

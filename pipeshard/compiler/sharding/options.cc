@@ -199,10 +199,7 @@ std::optional<int> OptionFinder::QueryFactor(int link) const {
 }
 
 std::optional<Part> OptionFinder::ExpertPart(int link) const {
-  if (NodeOf(link).As<Routing>() == nullptr) return std::nullopt;
-  const std::vector<int>& factors = rules_[link].operands[1][0];
-  if (factors.empty()) return std::nullopt;
-  return Part{factors[0], rules_[link].factors[factors[0]].size};
+  return NodeOf(link).As<Routing>() == nullptr ? std::nullopt : ExpertPartOf(rules_[link]);
 }
 
 int64_t OptionFinder::CountExperts() const {
@@ -242,10 +239,14 @@ bool OptionFinder::IsWeightLike(int value) const {
   return from_weights_[value] && !IsPerMicrobatch(module_, value);
 }
 
-std::vector<Part> OptionFinder::PartsAlong(int link, AxisKind kind, bool beside_context) const {
+std::vector<Part> OptionFinder::PartsAlong(int link, AxisKind kind,
+                                           const std::vector<AxisKind>& all) const {
+  const bool beside_context = std::ranges::count(all, AxisKind::kContext) > 0;
+  const bool beside_experts = std::ranges::count(all, AxisKind::kExpert) > 0;
   const std::optional<Part> batch = BatchPart(link);
   const std::optional<Part> experts = ExpertPart(link);
   if (kind == AxisKind::kExpert && experts) return {*experts};
+  if (kind == AxisKind::kExpert && chain_.interior.nodes[chain_.links[link]]) return {};
   if (AlwaysSplitsBatch(kind)) return batch ? std::vector{*batch} : std::vector<Part>();
   const std::vector<Part>& sequence = sequence_parts_[link];
   const bool follows_sequence = kind == AxisKind::kContext && !sequence.empty();
@@ -254,6 +255,7 @@ std::vector<Part> OptionFinder::PartsAlong(int link, AxisKind kind, bool beside_
   for (Part part : parts_[link]) {
     if ((part == batch || part == experts) && (kind == AxisKind::kTensor || follows_sequence))
       continue;
+    if (part == experts && beside_experts) continue;  // All ops must agree on who has an expert.
     // A context axis divides each period of the sequence, which leaves the periods to this one.
     for (const Part& period : beside_context ? sequence : std::vector<Part>()) {
       const int64_t inner = period.size * period.inner;
@@ -270,14 +272,13 @@ std::vector<Part> OptionFinder::PartsAlong(int link, AxisKind kind, bool beside_
 // Only their strategies, and where they defer sums.
 std::vector<Option> OptionFinder::Combinations(int link, const std::vector<AxisKind>& kinds,
                                                MeshAxes wide) const {
-  const bool has_context = std::ranges::count(kinds, AxisKind::kContext) > 0;
   const bool is_linear = NodeOf(link).op->IsView() || IsQuantizing(NodeOf(link));
   std::vector<Option> options(1);
   std::map<AxisKind, int> last_of_kind;
   for (int axis = 0; axis < std::ssize(kinds); ++axis) {
     if (!HasAxis(wide, axis)) continue;
     const AxisKind kind = kinds[axis];
-    const std::vector<Part> parts = PartsAlong(link, kind, has_context);
+    const std::vector<Part> parts = PartsAlong(link, kind, kinds);
     const bool is_bound =
         AlwaysSplitsBatch(kind) || (kind == AxisKind::kContext && !sequence_parts_[link].empty());
     const bool follows =
@@ -349,6 +350,17 @@ bool OptionFinder::MovesWeights(int link, const Option& option) const {
   return false;
 }
 
+// Along an expert axis, the layout of the experts' interior is called partial.
+void OptionFinder::KeepSlotRows(int link, int axis, Option& option) const {
+  const Node& node = NodeOf(link);
+  for (size_t i = 0; i < node.operands.size(); ++i) {
+    if (chain_.interior.values[node.operands[i]]) option.operands[i][axis] = Partial{};
+  }
+  if (!chain_.interior.values[node.results[0]]) return;
+  option.results[0][axis] = Partial{};
+  option.defers_sum |= OnlyAxis(axis);
+}
+
 std::vector<Option> OptionFinder::OptionsOf(int link, const std::vector<AxisKind>& kinds,
                                             MeshAxes wide) const {
   const Node& node = NodeOf(link);
@@ -365,6 +377,7 @@ std::vector<Option> OptionFinder::OptionsOf(int link, const std::vector<AxisKind
                        option.results.emplace_back(ResultLayout(rule, option.strategy, i)));
     }
     for (int axis = 0; axis < std::ssize(kinds); ++axis) {
+      if (HasAxis(wide, axis) && kinds[axis] == AxisKind::kExpert) KeepSlotRows(link, axis, option);
       option.disobeys |= HasAxis(wide, axis) && kinds[axis] == AxisKind::kTensor &&
                          LeavesWeightsWhole(link, option, axis);
     }
@@ -381,7 +394,9 @@ std::string OptionFinder::KeyOf(int link) const {
     absl::StrAppend(&key, part.factor, ":", part.size, "x", part.inner, ",");
   for (const Part& part : sequence_parts_[link])
     absl::StrAppend(&key, part.factor, ":", part.size, "x", part.inner, ";");
+  if (chain_.interior.values[node.results[0]]) key += "inside";
   for (int value : node.operands) {
+    if (chain_.interior.values[value]) key += "slots";
     const proto::Location* home = HomeOf(link, value);
     if (home == nullptr) continue;
     absl::StrAppend(&key, "on ", homes_[link].mesh.value(),

@@ -77,7 +77,9 @@ class OptionFinder {
   void FindHeadParts();
   void Propagate(std::vector<std::set<FactorRule::Part>>& parts) const;
   std::optional<int> QueryFactor(int link) const;
-  std::vector<FactorRule::Part> PartsAlong(int link, AxisKind kind, bool beside_context) const;
+  std::vector<FactorRule::Part> PartsAlong(int link, AxisKind kind,
+                                           const std::vector<AxisKind>& all) const;
+  void KeepSlotRows(int link, int axis, Option& option) const;
   std::vector<Option> Combinations(int link, const std::vector<AxisKind>& kinds,
                                    MeshAxes wide) const;
   bool LeavesWeightsWhole(int link, const Option& option, int axis) const;

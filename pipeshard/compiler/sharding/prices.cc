@@ -1,5 +1,6 @@
 #include "pipeshard/compiler/sharding/prices.h"
 
+#include <bit>
 #include <cmath>
 
 #include "pipeshard/base/numeric.h"
@@ -105,11 +106,27 @@ double Pricer::PassSeconds(Kind kind, MeshAxes axes, double bytes) const {
   return exposed + (kind == Kind::kAllToAll ? 2 : 1) * (launch + MemorySeconds(2 * bytes / ranks));
 }
 
-double Pricer::Seconds(const std::vector<PathStep>& path, double bytes) const {
+// Its copies have the size of the worst routing, and what travels that of an even one.
+double Pricer::ExchangeSeconds(MeshAxes axis, double bytes, int64_t slots) const {
+  constexpr double kLaunches = 6;  // With the host's wait for the counts.
+  constexpr double kPassesOverAll = 6;
+  const int ranks = GroupSize(setting_.shape(), axis);
+  const double travel =
+      StepSeconds(Kind::kAllToAll, axis, bytes * ranks * NeededShare(slots, ranks));
+  return travel * (1 - setting_.device.hidden_collectives_share) +
+         kLaunches * setting_.device.kernel_seconds + MemorySeconds(kPassesOverAll * bytes);
+}
+
+double Pricer::Seconds(const std::vector<PathStep>& path, double bytes, int64_t slots) const {
   double seconds = 0;
   for (const PathStep& step : path) {
-    seconds +=
-        PassSeconds(step.kind, step.axes, bytes / GroupSize(setting_.shape(), step.split_axes));
+    const double own = bytes / GroupSize(setting_.shape(), step.split_axes);
+    seconds += PassSeconds(step.kind, step.axes, own);
+    const bool can_exchange = slots > 0 && path.size() == 1 &&
+                              step.axes == setting_.grid.ExpertAxes() &&
+                              std::has_single_bit(static_cast<unsigned>(step.axes)) &&
+                              (step.kind == Kind::kAllGather || step.kind == Kind::kReduceScatter);
+    if (can_exchange) return std::min(seconds, ExchangeSeconds(step.axes, own, slots));
   }
   return seconds;
 }

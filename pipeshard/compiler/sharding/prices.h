@@ -90,8 +90,13 @@ class Pricer {
   double Bytes(int value, const MeshLayout& layout) const;
   // The same for a tensor of a node, counting its operands and then its results.
   double TensorBytes(const Node& node, const Option& option, int tensor) const;
-  // `bytes` is the size of the microbatch's whole value.
-  double Seconds(const std::vector<PathStep>& path, double bytes) const;
+  // `bytes` is the size of the microbatch's whole value. If it goes to or comes from a routed op,
+  // `slots` is how many each token has.
+  double Seconds(const std::vector<PathStep>& path, double bytes, int64_t slots = 0) const;
+  // Whether such a value takes that path faster as a counted all-to-all.
+  bool ExchangesTokens(const std::vector<PathStep>& path, double bytes, int64_t slots) const {
+    return Seconds(path, bytes, slots) < Seconds(path, bytes);
+  }
   // Of one collective alone. `bytes` is what its group has together.
   double StepSeconds(Resharding::Kind kind, MeshAxes axes, double bytes) const;
   // False if some device would be left without a tile of something other than rows or tokens.
@@ -113,6 +118,7 @@ class Pricer {
                 const std::optional<FactorRule::Part>& batch) const;
   double MemorySeconds(double bytes) const { return SecondsOf({.bytes = bytes}, setting_.device); }
   double PassSeconds(Resharding::Kind kind, MeshAxes axes, double bytes) const;
+  double ExchangeSeconds(MeshAxes axis, double bytes, int64_t slots) const;
   ProductShape TileOf(int value, const MeshLayout& layout) const;
   double WarmShare(double bytes) const;
   Price ProductPrice(const Node& node, const LinkFacts& facts, const Option& option,

@@ -40,6 +40,7 @@ class ShardingSearch::Problem {
   };
   struct EdgeKind {
     int value = 0;
+    int64_t slots = 0;                       // As Pricer::Seconds takes them.
     std::vector<std::pair<int, int>> paths;  // Forward and backward, for each pair of options.
   };
   struct Edge {
@@ -120,7 +121,7 @@ class ShardingSearch::Problem {
       const double bytes = pricer.Bytes(kind.value, {});
       std::vector<double>& seconds = prices.seconds.emplace_back();
       for (const std::vector<PathStep>& path : paths_)
-        seconds.push_back(pricer.Seconds(path, bytes));
+        seconds.push_back(pricer.Seconds(path, bytes, kind.slots));
       Elimination::Table& table = prices.tables.emplace_back();
       table.reserve(kind.paths.size());
       for (const auto& [forward, backward] : kind.paths) {
@@ -141,6 +142,12 @@ class ShardingSearch::Problem {
     return edge_kinds_[edge.kind].paths[EntryOf(edge, options)];
   }
 
+  int64_t SlotsOf(int link) const {
+    const Node& node = NodeOf(link);
+    return node.As<Routing>() == nullptr ? 0
+                                         : search_.module_.value(node.operands[2]).type.shape[1];
+  }
+
   void FindEdges() {
     std::map<std::tuple<int, int, int, int>, int> known;
     for (int to = 0; to < search_.chain_.size(); ++to) {
@@ -152,7 +159,10 @@ class ShardingSearch::Problem {
         const int result = value - NodeOf(from).results[0];
         const auto [entry, is_new] = known.emplace(
             std::tuple(kind_of_[from], result, kind_of_[to], operand), edge_kinds_.size());
-        if (is_new) edge_kinds_.push_back({value, PathsBetween(from, result, to, operand)});
+        if (is_new) {
+          edge_kinds_.push_back({value, std::max(SlotsOf(from), operand == 0 ? SlotsOf(to) : 0),
+                                 PathsBetween(from, result, to, operand)});
+        }
         edges_.push_back({from, to, operand, entry->second});
       }
     }

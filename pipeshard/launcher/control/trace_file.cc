@@ -51,8 +51,9 @@ std::vector<std::string> NamesOf(const proto::Plan& plan, const proto::MeshProgr
 
 // A slice for the batch of collectives that begins at that kernel.
 Json BatchSlice(const proto::Task& task, int first) {
-  constexpr std::array kKinds = {"all-reduce", "all-gather", "reduce-scatter"};
-  constexpr std::array kAxes = {"none", "rows", "columns", "both"};
+  constexpr std::array kKinds = {"all-reduce", "all-gather", "reduce-scatter", "all-to-all",
+                                 "all-to-all of tokens"};
+  static_assert(kKinds.size() == proto::Collective::Kind_ARRAYSIZE);
   int end = first + 1;
   while (end < task.kernels_size() && task.kernels(end).collective().joins_previous()) ++end;
   int64_t bytes = 0;
@@ -61,13 +62,14 @@ Json BatchSlice(const proto::Task& task, int first) {
                       ByteRange(task.kernels(i).outputs(0)).size());
   }
   const proto::Kernel& kernel = task.kernels(first);
+  std::vector<int> axes;
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
+    if (HasAxis(kernel.collective().tiles().axes(), axis)) axes.push_back(axis);
+  }
   return {{"name", kKinds[kernel.collective().kind()]},
           {"cat", "collective"},
           {"args",
-           {{"op", kernel.name()},
-            {"axes", kAxes[kernel.collective().tiles().axes()]},
-            {"tensors", end - first},
-            {"bytes", bytes}}}};
+           {{"op", kernel.name()}, {"axes", axes}, {"tensors", end - first}, {"bytes", bytes}}}};
 }
 
 Json KernelSlice(const proto::Kernel& kernel) {

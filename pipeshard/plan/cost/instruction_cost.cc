@@ -180,8 +180,7 @@ InstructionCost InstructionCosts::TaskCost(MeshId mesh, const proto::TaskSet& se
     for (const proto::Kernel& kernel : plan_.tasks(task).kernels()) {
       if (!kernel.has_collective()) continue;
       const proto::Collective& collective = kernel.collective();
-      const Exchange exchange = {collective.tiles().axes(),
-                                 collective.kind() == proto::Collective::ALL_TO_ALL};
+      const Exchange exchange = {collective.tiles().axes(), IsAllToAll(collective)};
       const int phases = PhasesOf(collective.kind());
       own_bytes[exchange] += phases * WholeBytesOf(kernel);
       bytes[exchange] = std::max(bytes[exchange], own_bytes[exchange]);

@@ -202,6 +202,7 @@ KernelWork ArithmeticOf(const Kernel& kernel, const DeviceSpec& device) {
     case Kernel::kNorm:
     case Kernel::kNormInputGradient:
     case Kernel::kScan:
+    case Kernel::kListTokens:
       return each_input(4);
     case Kernel::kSoftmax:
     case Kernel::kLogSumExp:

@@ -87,10 +87,17 @@ double CollectiveSeconds(const Link& groups, proto::Collective::Kind kind, doubl
 double WholeBytesOf(const proto::Kernel& collective) {
   const proto::View& input = collective.inputs(0);
   const proto::Collective& options = collective.collective();
-  const bool is_all_to_all = options.kind() == proto::Collective::ALL_TO_ALL;
-  return static_cast<double>(options.tiles().size()) *
-         static_cast<double>(is_all_to_all ? options.gathered() : 1) *
+  double copies = 1;
+  if (options.kind() == proto::Collective::ALL_TO_ALL)
+    copies = static_cast<double>(options.gathered());
+  if (IsCounted(options))
+    copies = static_cast<double>(collective.inputs(1).shape(1)) * options.needed_share();
+  return static_cast<double>(options.tiles().size()) * copies *
          static_cast<double>(*input.shape().rbegin() * SizeOf(ToDType(input.type())));
+}
+
+double NeededShare(int64_t slots, int ranks) {
+  return 1 - std::pow(1 - 1.0 / ranks, static_cast<double>(slots));
 }
 
 double TransferSeconds(const Cluster& cluster, const TransferTraffic& traffic) {

@@ -51,6 +51,9 @@ inline int PhasesOf(proto::Collective::Kind kind) {
 // The size of the tensor that a collective's group has together.
 double WholeBytesOf(const proto::Kernel& collective);
 
+// The chance that a token needs a given one of `ranks` devices, if its slots go to any alike.
+double NeededShare(int64_t slots, int ranks);
+
 // Sends from one mesh to another.
 struct TransferTraffic {
   double inside_bytes = 0;   // Of the busiest device, inside its host.

@@ -91,7 +91,7 @@ class TrafficCounter {
         if (!kernel.has_collective()) continue;
         const proto::Collective& collective = kernel.collective();
         entry->second[{KindOf(collective, for_microbatch), collective.tiles().axes(),
-                       collective.kind() == proto::Collective::ALL_TO_ALL}] +=
+                       IsAllToAll(collective)}] +=
             WholeBytesOf(kernel) * times * PhasesOf(collective.kind());
       }
       for (const auto& [key, bytes] : entry->second) {

@@ -41,6 +41,8 @@ bool FunctionAccepts(proto::Function function, absl::Span<const DType> operands,
     case proto::FN_POW:
     case proto::FN_REMAINDER:
       return is_float && takes({result, result});
+    case proto::FN_BIT_AND:
+      return result == DType::kInt64 && takes({result, result});
     case proto::FN_MAX:
     case proto::FN_MIN:
       return takes({result, result});

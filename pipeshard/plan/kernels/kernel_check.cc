@@ -1,6 +1,7 @@
 #include "pipeshard/plan/kernels/kernel_check.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <map>
 #include <optional>
@@ -262,6 +263,11 @@ bool IsValidCollective(const Kernel& kernel) {
   const bool gathers = collective.kind() == proto::Collective::ALL_GATHER;
   const bool scatters = collective.kind() == proto::Collective::REDUCE_SCATTER;
   Signature signature(kernel);
+  if (IsCounted(collective)) {
+    return signature.Matches("ni #2r", "mi") && !collective.takes_max() &&
+           kernel.inputs(0).type() == kernel.outputs(0).type() && collective.needed_share() >= 0 &&
+           collective.needed_share() <= 1;
+  }
   if (collective.kind() == proto::Collective::ALL_TO_ALL) {
     return signature.Matches("*nui", "*mti") && !collective.takes_max() &&
            kernel.inputs(0).type() == kernel.outputs(0).type() &&
@@ -275,6 +281,15 @@ bool IsValidCollective(const Kernel& kernel) {
          kernel.inputs(0).type() == kernel.outputs(0).type() &&
          signature.size('n') == collective.tiles().size() &&
          signature.IsTile(gathers || scatters ? 't' : 'n');
+}
+
+bool IsValidTokenList(const Kernel& kernel) {
+  const proto::ListTokens& options = kernel.list_tokens();
+  Signature signature(kernel);
+  return signature.Matches("#onik", "#otic #oni #2r") && signature.IsTile('t') &&
+         signature.size('n') == options.tokens().size() && options.experts() >= 0 &&
+         signature.size('c') == std::min(signature.size('k'), signature.size('r')) &&
+         std::has_single_bit(static_cast<unsigned>(options.tokens().axes()));
 }
 
 // A scatter-add, and the gradients of experts and of attention's bias, add terms in place even to a
@@ -317,6 +332,8 @@ bool FitsSignature(const Kernel& kernel) {
     case Kernel::kSort:
       return signature.Matches("*rn", "#rk") && kernel.inputs(0).type() != proto::BOOL &&
              signature.size('k') <= signature.size('n');
+    case Kernel::kListTokens:
+      return IsValidTokenList(kernel);
     case Kernel::kRoutedProduct:
       return signature.Matches("tKm ~emn #tk", "tKn") && signature.IsTile('e') &&
              IsRowOrColumnMajor(kernel.inputs(1).shape(), kernel.inputs(1).strides());

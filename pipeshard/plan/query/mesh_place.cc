@@ -42,6 +42,7 @@ Interval MeshPlace::Tile(const proto::Tiles& tiles) const {
 
 const proto::Tiles* TilesOf(const proto::Kernel& kernel) {
   if (kernel.has_collective()) return &kernel.collective().tiles();
+  if (kernel.has_list_tokens()) return &kernel.list_tokens().tokens();
   if (kernel.has_take_tile()) return &kernel.take_tile().tiles();
   const proto::Indexing& indexing = kernel.has_gather() ? kernel.gather() : kernel.scatter_add();
   if (indexing.has_table()) return &indexing.table();
@@ -54,6 +55,10 @@ const proto::Tiles* TilesOf(const proto::Kernel& kernel) {
   const proto::CrossEntropy& loss =
       kernel.has_cross_entropy() ? kernel.cross_entropy() : kernel.cross_entropy_gradient();
   return loss.has_classes() ? &loss.classes() : nullptr;
+}
+
+bool IsAllToAll(const proto::Collective& collective) {
+  return collective.kind() == proto::Collective::ALL_TO_ALL || IsCounted(collective);
 }
 
 proto::Tiles GatheredTiles(const proto::Collective& all_to_all) {

@@ -32,6 +32,11 @@ struct MeshPlace {
 // The tiles by which a kernel's work depends on its device's place; null if there are none.
 const proto::Tiles* TilesOf(const proto::Kernel& kernel);
 
+inline bool IsCounted(const proto::Collective& collective) {
+  return collective.kind() == proto::Collective::COUNTED_ALL_TO_ALL;
+}
+bool IsAllToAll(const proto::Collective& collective);  // Counted or not.
+
 // The tiles that an all-to-all puts together.
 proto::Tiles GatheredTiles(const proto::Collective& all_to_all);
 

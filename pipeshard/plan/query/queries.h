@@ -54,6 +54,8 @@ inline constexpr const char* kLabelCountFetch = "label_count";
 inline constexpr const char* kGradNormFetch = "grad_norm";
 inline constexpr const char* kUpdatedFetch = "updated";
 inline constexpr absl::string_view kMetricFetchPrefix = "metric ";
+// Metrics too. The name of a mixture follows, a space, and the number of an expert.
+inline constexpr absl::string_view kLoadFetchPrefix = "metric @load ";
 // A weight's name and this name the state that carries its gradient through a step's batches.
 inline constexpr const char* kGradientSoFar = "@gradient_so_far";
 

@@ -39,6 +39,8 @@ absl::Status CheckBatches(const proto::Task& task) {
       batch.clear();
     } else if (i == 0 || !task.kernels(i - 1).has_collective()) {
       return InvalidArgument("a collective joins a batch that does not exist");
+    } else if (IsCounted(kernel.collective()) || IsCounted(task.kernels(i - 1).collective())) {
+      return InvalidArgument("a counted all-to-all is in a batch");
     } else if (TilesOf(kernel)->axes() != TilesOf(task.kernels(i - 1))->axes()) {
       return InvalidArgument("a collective joins a batch along other axes");
     }
@@ -81,6 +83,7 @@ std::vector<TileDemand> TileDemandsOf(const Kernel& kernel, const proto::Tiles& 
     return {{tiles.axes(), tiles.size(), kernel.inputs(0).shape(2), /*is_multiple=*/true}};
   }
   if (IsRouted(kernel)) return {demand(RoutedShape(kernel).held())};
+  if (kernel.has_list_tokens()) return {demand(kernel.outputs(0).shape(1))};
   if (!kernel.has_collective()) {
     const bool reads_tile = kernel.has_gather() || kernel.has_cross_entropy();
     return {demand((reads_tile ? kernel.inputs(0) : kernel.outputs(0)).shape(1))};
@@ -98,9 +101,16 @@ std::vector<TileDemand> TileDemandsOf(const Kernel& kernel, const proto::Tiles& 
   }
 }
 
+// Null unless the kernel has a count for each rank of its group.
+const proto::View* CountsOf(const Kernel& kernel) {
+  if (kernel.has_list_tokens()) return &kernel.outputs(2);
+  return IsCounted(kernel.collective()) ? &kernel.inputs(1) : nullptr;
+}
+
 // All that a task asks of its device's place and partners.
 struct Demands {
   std::map<TileDemand, const Kernel*> tiles;  // With the first kernel that has it.
+  std::set<std::pair<MeshAxes, int64_t>> group_sizes;
   // Numbers that are equal where the collectives are: in their kinds and order, on which the whole
   // mesh agrees, and for each set of axes in their sizes and types, on which a group does.
   int order = 0;
@@ -117,6 +127,11 @@ class PlaceChecker {
     for (MeshPlace place = PlaceIn(mesh, 0); place.position < mesh.devices_size();
          ++place.position) {
       RETURN_IF_ERROR(CheckPartners(set, mesh, place));
+      for (const auto& [axes, ranks] : DemandsAt(set, place.position).group_sizes) {
+        if (ranks == place.GroupSize(axes)) continue;
+        return InvalidArgument("a kernel has counts for ", ranks, " ranks in a group of ",
+                               place.GroupSize(axes));
+      }
       for (const auto& [demand, kernel] : DemandsAt(set, place.position).tiles) {
         if (demand.IsMetBy(place)) continue;
         return InvalidArgument("kernel '", kernel->name(), "' has a tile of ", demand.tile,
@@ -140,10 +155,12 @@ class PlaceChecker {
       for (const TileDemand& demand : TileDemandsOf(kernel, *tiles)) {
         demands.tiles.try_emplace(demand, &kernel);
       }
+      if (const proto::View* counts = CountsOf(kernel))
+        demands.group_sizes.emplace(tiles->axes(), counts->shape(1));
       if (!kernel.has_collective()) continue;
       const Collective& collective = kernel.collective();
       order.insert(order.end(), {collective.kind(), tiles->axes(), collective.joins_previous(),
-                                 collective.takes_max()});
+                                 collective.takes_max(), collective.returns()});
       Signature& own = sizes[tiles->axes()];
       own.insert(own.end(), {tiles->size(), collective.gathered(),
                              *kernel.inputs(0).shape().rbegin(), kernel.inputs(0).type()});

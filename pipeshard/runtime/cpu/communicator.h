@@ -15,6 +15,7 @@ class CpuCommunicator final : public Communicator {
   CpuCommunicator(Peers peers, const CommunicatorOptions& options);
 
   std::unique_ptr<Operation> Prepare(absl::Span<const Collective> batch) override;
+  std::unique_ptr<Operation> PrepareCounted(const CountedAllToAll& exchange) override;
   std::unique_ptr<BatchOperation> PrepareBatch(absl::Span<const Collective> batch);
 
   Peers& peers() { return peers_; }

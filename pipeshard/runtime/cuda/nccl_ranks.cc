@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -37,6 +38,11 @@ class NcclCommunicator final : public Communicator {
   ~NcclCommunicator() override;
 
   std::unique_ptr<Operation> Prepare(absl::Span<const Collective> batch) override;
+  std::unique_ptr<Operation> PrepareCounted(const CountedAllToAll& exchange) override;
+
+  // The first puts a copy to the host on the stream. The second gives nothing until that is done.
+  absl::Status FetchCounts(const CountedAllToAll& exchange, cudaStream_t stream);
+  absl::StatusOr<std::optional<NcclBatch>> LowerCounted(const CountedAllToAll& exchange) const;
 
   absl::Status Connect(const CommunicatorKeys& keys, const std::atomic<bool>& aborted);
   // Whether its last call has returned in the background too.
@@ -51,6 +57,7 @@ class NcclCommunicator final : public Communicator {
   using Link = std::pair<Collective::Kind, int>;  // A send or a receive, and its peer.
 
   absl::StatusOr<NcclBatch> Lower(absl::Span<const Collective> batch);
+  absl::Status ReserveForCounts();
   absl::Status Join(const CommunicatorKeys& keys, const std::atomic<bool>& aborted);
   absl::Status WarmUp(const std::atomic<bool>& aborted);
 
@@ -60,6 +67,8 @@ class NcclCommunicator final : public Communicator {
   // Shared by its operations, which run one at a time.
   std::byte* staging_ = nullptr;
   int64_t staging_bytes_ = 0;
+  absl::Span<int64_t> counts_;  // Pinned.
+  cudaEvent_t counts_came_ = nullptr;
   std::set<Link> links_;
   std::vector<NcclCall> warming_calls_;  // One byte over each link that is not connected yet.
   std::byte* warming_bytes_ = nullptr;   // One for each rank.
@@ -103,6 +112,38 @@ class NcclOperation final : public CudaOperation {
   bool has_begun_ = false;
 };
 
+// NCCL takes its counts from the host, so the stream runs dry once.
+class CountedOperation final : public CudaOperation {
+ public:
+  CountedOperation(NcclCommunicator& communicator, const CountedAllToAll& exchange)
+      : communicator_(communicator), exchange_(exchange) {}
+
+  Kind kind() const override { return Kind::kNcclTransfer; }
+
+  absl::StatusOr<Step> Advance(cudaStream_t stream) override {
+    if (!std::exchange(has_begun_, true))
+      RETURN_IF_ERROR(communicator_.FetchCounts(exchange_, stream));
+    if (!running_) {
+      ASSIGN_OR_RETURN(std::optional<NcclBatch> batch, communicator_.LowerCounted(exchange_));
+      if (!batch) return Step::kPolling;
+      running_.emplace(communicator_, *std::move(batch));
+    }
+    ASSIGN_OR_RETURN(const Step step, running_->Advance(stream));
+    if (step != Step::kIssued) return step;
+    running_.reset();
+    has_begun_ = false;
+    return step;
+  }
+
+  std::string MissingRanks() const override { return communicator_.PeersOf({}); }
+
+ private:
+  NcclCommunicator& communicator_;
+  const CountedAllToAll exchange_;
+  std::optional<NcclOperation> running_;
+  bool has_begun_ = false;
+};
+
 }  // namespace
 
 NcclCommunicator::NcclCommunicator(CommunicatorSpec spec, NcclRanks& ranks)
@@ -131,6 +172,40 @@ std::unique_ptr<Operation> NcclCommunicator::Prepare(absl::Span<const Collective
   absl::StatusOr<NcclBatch> lowered = Lower(batch);
   if (!lowered.ok()) ranks_.context_.FailLoading(lowered.status());
   return std::make_unique<NcclOperation>(*this, std::move(lowered).value_or(NcclBatch()));
+}
+
+std::unique_ptr<Operation> NcclCommunicator::PrepareCounted(const CountedAllToAll& exchange) {
+  if (const absl::Status reserved = ReserveForCounts(); !reserved.ok())
+    ranks_.context_.FailLoading(reserved);
+  return std::make_unique<CountedOperation>(*this, exchange);
+}
+
+// Any rank may come to send to any other, so all their links are connected ahead.
+absl::Status NcclCommunicator::ReserveForCounts() {
+  if (!counts_.empty()) return absl::OkStatus();
+  Resources& resources = ranks_.context_.resources();
+  const int64_t ranks = std::ssize(spec_.members);
+  ASSIGN_OR_RETURN(counts_came_, resources.CreateEvent());
+  ASSIGN_OR_RETURN(std::byte* const pinned,
+                   resources.AllocatePinned(2 * ranks * int64_t{sizeof(int64_t)}));
+  counts_ = absl::MakeSpan(reinterpret_cast<int64_t*>(pinned), 2 * ranks);
+  return Lower({{.kind = kAllToAll, .input = pinned, .output = pinned + ranks, .count = 1}})
+      .status();
+}
+
+absl::Status NcclCommunicator::FetchCounts(const CountedAllToAll& exchange, cudaStream_t stream) {
+  CUDA_TRY(cudaMemcpyAsync, counts_.data(), exchange.counts, counts_.size() * sizeof(int64_t),
+           cudaMemcpyDeviceToHost, stream);
+  CUDA_TRY(cudaEventRecord, counts_came_, stream);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<NcclBatch>> NcclCommunicator::LowerCounted(
+    const CountedAllToAll& exchange) const {
+  ASSIGN_OR_RETURN(const bool have_come, IsReached(counts_came_));
+  if (!have_come) return std::nullopt;
+  ASSIGN_OR_RETURN(const Collective collective, exchange.With(counts_));
+  return LowerBatch({collective}, spec_, /*staging=*/nullptr);
 }
 
 absl::StatusOr<NcclBatch> NcclCommunicator::Lower(absl::Span<const Collective> batch) {

@@ -66,6 +66,18 @@ Collective CollectiveOf(const proto::Kernel& kernel, const MeshPlace& place,
   return collective;
 }
 
+CountedAllToAll CountedAllToAllOf(const proto::Kernel& kernel, absl::Span<std::byte* const> slots) {
+  const auto start = [&](const proto::View& view) { return slots[view.slot()] + view.offset(); };
+  const proto::View& input = kernel.inputs(0);
+  return {.input = start(input),
+          .output = start(kernel.outputs(0)),
+          .row_bytes = input.shape(1) * SizeOf(ToDType(input.type())),
+          .input_rows = input.shape(0),
+          .output_rows = kernel.outputs(0).shape(0),
+          .counts = reinterpret_cast<const int64_t*>(start(kernel.inputs(1))),
+          .returns = kernel.collective().returns()};
+}
+
 void AddMessages(const proto::Route& route, const TransferEnd& end, std::byte* buffer,
                  std::vector<Collective>& messages) {
   for (const proto::Route::Piece& piece : route.pieces()) {

@@ -36,6 +36,7 @@ class GroupIds {
 // A collective kernel, for the device at `place`, whose slots begin at those addresses.
 Collective CollectiveOf(const proto::Kernel& kernel, const MeshPlace& place,
                         absl::Span<std::byte* const> slots);
+CountedAllToAll CountedAllToAllOf(const proto::Kernel& kernel, absl::Span<std::byte* const> slots);
 
 // One device's end of a transfer. The ranks of its group are the senders and then the receivers.
 struct TransferEnd {

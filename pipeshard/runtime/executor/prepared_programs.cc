@@ -180,16 +180,18 @@ TaskArguments PreparedPrograms::ArgumentsOf(const proto::RunTask& run) const {
 std::unique_ptr<Operation> PreparedPrograms::PrepareBatch(KernelRun kernels,
                                                           const TaskArguments& arguments,
                                                           int stream) {
+  const MeshAxes axes = kernels[0]->collective().tiles().axes();
+  const std::vector<DeviceId> devices =
+      DevicesAlong(MeshOf(plan_, place_.mesh), place_.position, axes);
+  Communicator& communicator =
+      own_.CommunicatorOf(MeshCommunicatorId(own_.first_plan(), devices[0], axes, stream), devices);
+  if (IsCounted(kernels[0]->collective()))
+    return communicator.PrepareCounted(CountedAllToAllOf(*kernels[0], arguments.slots));
   std::vector<Collective> batch;
   for (const proto::Kernel* kernel : kernels) {
     batch.push_back(CollectiveOf(*kernel, arguments.place, arguments.slots));
   }
-  const MeshAxes axes = kernels[0]->collective().tiles().axes();
-  const std::vector<DeviceId> devices =
-      DevicesAlong(MeshOf(plan_, place_.mesh), place_.position, axes);
-  return own_
-      .CommunicatorOf(MeshCommunicatorId(own_.first_plan(), devices[0], axes, stream), devices)
-      .Prepare(batch);
+  return communicator.Prepare(batch);
 }
 
 std::unique_ptr<Operation> PreparedPrograms::PrepareTransfer(const proto::Transfer& transfer,

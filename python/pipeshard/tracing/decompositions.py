@@ -1,13 +1,18 @@
-"""PyTorch's own formulas for the ops that the importer lacks."""
+"""Formulas, mostly PyTorch's own, for the ops that the importer lacks."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from pipeshard.tracing.formulas import FORMULAS
 
 
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    if op.name() in FORMULAS:
+        return FORMULAS[op.name()]
     if op.namespace == "prims":
         return getattr(op, "impl_aten", None)
     if op._can_decompose():
@@ -36,6 +41,17 @@ def derivative_of(
                 return None
             raise
         return torch.autograd.grad(result, arguments[place], coming, allow_unused=True)[0]
+
+
+def fixed_results(op: Any, *arguments: Any, **keywords: Any) -> list[bool]:
+    """For each result, whether no gradient passes it, as with the statistics of a norm."""
+    with torch.inference_mode(False), torch.enable_grad():
+        if not arguments[0].is_floating_point():
+            return []
+        first = arguments[0].detach().requires_grad_()
+        others = tree_map_only(torch.Tensor, torch.clone, (arguments[1:], keywords))
+        results = tree_leaves(op(first, *others[0], **others[1]))
+    return [isinstance(each, torch.Tensor) and not each.requires_grad for each in results]
 
 
 @contextlib.contextmanager

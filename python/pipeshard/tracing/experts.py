@@ -21,22 +21,26 @@ def routed_experts(
 
     def project(rows: torch.Tensor, name: str, sums_slots: bool) -> torch.Tensor:
         matrices = getattr(self, name)
-        matrices = matrices if self.is_transposed else matrices.transpose(1, 2)
-        projected: torch.Tensor = ops.routed_product(
+        return routed(rows, matrices if self.is_transposed else matrices.mT, sums_slots)
+
+    def routed(rows: torch.Tensor, matrices: torch.Tensor, sums_slots: bool) -> torch.Tensor:
+        product: torch.Tensor = ops.routed_product(
             rows.to(matrices.dtype), matrices, top_k_index, sums_slots
         )
-        return projected
+        return product
 
+    # Biases are products too, so that they lie with their experts.
     first = "gate_up_proj" if self.has_gate else "up_proj"
+    weights = top_k_weights[..., None]
     hidden = project(hidden_states[:, None], first, False)
     if self.has_bias:
-        hidden = hidden + getattr(self, first + "_bias")[top_k_index]
+        ones = torch.ones_like(weights[:, :1])
+        hidden = hidden + routed(ones, getattr(self, first + "_bias")[:, None], False)
     rows = hidden.flatten(0, 1)
     rows = self._apply_gate(rows) if self.has_gate else self.act_fn(rows)
-    weights = top_k_weights[..., None]
     mixed = project(rows.unflatten(0, top_k_index.shape) * weights, "down_proj", True)[:, 0]
     if self.has_bias:
-        mixed = mixed + (self.down_proj_bias[top_k_index] * weights).sum(1)
+        mixed = mixed + routed(weights, self.down_proj_bias[:, None], True)[:, 0]
     return mixed.to(hidden_states.dtype)
 
 

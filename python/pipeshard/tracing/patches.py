@@ -3,8 +3,10 @@
 import contextlib
 import io
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import torch
@@ -23,6 +25,26 @@ def bincount(
     terms = torch.ones_like(input, dtype=torch.float32) if weights is None else weights
     sums = terms.new_zeros(minlength).scatter_add(0, input.long(), terms)
     return sums.long() if weights is None else sums
+
+
+@contextlib.contextmanager
+def eager_masks() -> Iterator[None]:
+    """Without padding, transformers leaves causality to its attention, unless it is being traced.
+
+    Some of its models then compute something else.
+    """
+    masks = sys.modules.get("transformers.masking_utils")
+    ignores = getattr(masks, "_ignore_causal_mask_sdpa", None)
+    if ignores is None:
+        yield
+        return
+
+    def ignores_as_in_eager(padding_mask: torch.Tensor | None, *sizes: Any, **named: Any) -> Any:
+        with mock.patch.object(masks, "is_tracing", lambda _: padding_mask is not None):
+            return ignores(padding_mask, *sizes, **named)
+
+    with mock.patch.object(masks, "_ignore_causal_mask_sdpa", ignores_as_in_eager):
+        yield
 
 
 GRAD_PASS = "replace_set_grad_with_hop_pass"
@@ -50,6 +72,7 @@ def exporting() -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(routing_experts())
+        stack.enter_context(eager_masks())
         for target, replacement in PATCHES.items():
             stack.enter_context(mock.patch(target, replacement))
         yield

@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from pipeshard import _core
 from pipeshard.batch import FlatBatch, tensors_in
+from pipeshard.errors import UnsupportedError
 from pipeshard.state import ModelState, Slot, name_of, widened
+from pipeshard.tracing.complex_numbers import formula_for, is_pair
 from pipeshard.tracing.decompositions import (
     decomposition_of,
     derivative_of,
+    fixed_results,
     has_own_derivative,
     without_mkldnn,
 )
@@ -26,9 +29,11 @@ from pipeshard.tracing.sizes import NUMBERS, Sizes
 DTYPES = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool, torch.uint8}
 DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 OPERATORS = {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
+OPERATORS |= {"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"}
 OPERATORS |= {"i" + name: op for name, op in OPERATORS.items()}
 CHECKS = ("_assert", "sym_constrain")
 BRANCHES = {"where", "masked_fill", "maximum", "minimum", "clamp", "clamp_min", "clamp_max"}
+COMPLEX = "8-bit floats, and complex numbers beyond rotary embeddings, are not supported"
 DATA_DEPENDENT = "a shape or a number depends on the data; use torch.where or a mask"
 
 
@@ -105,6 +110,8 @@ class ProgramWriter:
             inputs.append(self._add_source("input", given, node.meta["val"]))
         outputs = self._add_graph(exported.graph_module, inputs)
         for name, output in zip(export.output_names, outputs, strict=True):
+            if is_pair(output):
+                raise UnsupportedError([f"the output '{name}' is complex; use view_as_real"])
             self.program.add_output(name, output.index)
 
     def _add_lifted(self, exported: Any, node: Node) -> Any:
@@ -115,6 +122,11 @@ class ProgramWriter:
         return self._add_constant(node.name, exported.constants[target], node.meta["val"])
 
     def _add_constant(self, name: str, values: torch.Tensor, fake: torch.Tensor) -> Any:
+        if values.is_complex():
+            with self.sizes.fake_mode:
+                parts = torch.empty(*values.shape, 2, dtype=values.dtype.to_real())
+            stored = self._add_constant(name, torch.view_as_real(values.resolve_conj()), parts)
+            return self.add_op(torch.ops.aten.view_as_complex.default, (stored,), {}, fake, Call())
         if values.dtype in DTYPES:
             self.program.add_constant(name, values.detach().cpu().contiguous())
         return self._add_source("constant", {"name": name}, fake)
@@ -182,7 +194,11 @@ class ProgramWriter:
 
     def add_op(self, op: Any, arguments: Any, keywords: Any, fake: Any, at: Call) -> Any:
         if self._known_result is not None and self._known_result[0] is op:
-            return self._known_result[1]
+            (_, known), self._known_result = self._known_result, None
+            return known
+        gives_complex = any(result.is_complex() for result in tensors_in(fake))
+        if gives_complex or any(map(is_pair, tree_leaves(arguments, is_leaf=is_pair))):
+            return self._add_complex_op(op, arguments, keywords, fake, at)
         schema = op._schema.arguments
         writes = bool(schema and schema[0].alias_info and schema[0].alias_info.is_write)
         at = replace(at, op=plain_name(op), writes=op._schema.is_mutable)
@@ -191,6 +207,8 @@ class ProgramWriter:
             if decomposed is not NotImplemented:
                 return decomposed
             at = replace(at, op=str(op.overloadpacket), refusal="this op is not supported")
+        elif at.op.startswith("as_strided") and not self._has_plain_memory(arguments[0].fake):
+            at = replace(at, refusal="it is supported only for a whole, contiguous tensor")
         given = dict(zip((argument.name for argument in schema), arguments, strict=False)) | dict(
             keywords
         )
@@ -203,6 +221,23 @@ class ProgramWriter:
         aliases = bool(results and named) and shares_memory(results[0], named[0][1])
         return self._emit(replace(at, aliases=aliases, writes=at.writes or writes), named, fake)
 
+    def _has_plain_memory(self, fake: torch.Tensor) -> bool:
+        """Stand-ins are contiguous, whatever the model's own tensors are."""
+        tensors = [fake, *(slot.tensor for slot in self._slots.values())]
+        return all(each.is_contiguous() and each.storage_offset() == 0 for each in tensors)
+
+    def _add_complex_op(self, op: Any, arguments: Any, keywords: Any, fake: Any, at: Call) -> Any:
+        formula = formula_for(op, any(result.is_complex() for result in tensors_in(fake)))
+        leaves = tree_leaves(arguments)
+        follows_refusal = any(isinstance(x, Traced) and x.fake.is_complex() for x in leaves)
+        if formula is not None and not follows_refusal:
+            with torch._C._AutoDispatchBelowAutograd():
+                made = self._record(formula, arguments, keywords, at)
+            if made is not NotImplemented:
+                return made
+        refused = replace(at, op=plain_name(op), writes=op._schema.is_mutable, refusal=COMPLEX)
+        return self._emit(refused, [], fake)
+
     def _decompose(self, op: Any, arguments: Any, keywords: Any, at: Call) -> Any:
         """NotImplemented if PyTorch has no decomposition, or one that leads back to the op."""
         decomposition = decomposition_of(op)
@@ -213,7 +248,11 @@ class ProgramWriter:
         try:
             with torch._C._AutoDispatchBelowAutograd():
                 made = self._record(decomposition, arguments, keywords, at)
-            if self._branches > branches and at.has_gradients and has_own_derivative(op):
+            if made is NotImplemented or not at.has_gradients or op._can_decompose():
+                return made
+            if isinstance(made, tuple) and isinstance(arguments[0], Traced):
+                return self._with_fixed_results(op, arguments, keywords, made, at)
+            if self._branches > branches and has_own_derivative(op):
                 return self._with_own_derivative(op, arguments, keywords, made, at)
             return made
         finally:
@@ -229,6 +268,19 @@ class ProgramWriter:
         except Exception:  # It needs values, or has no rule for tensors without any.
             return NotImplemented
 
+    def _with_fixed_results(
+        self, op: Any, arguments: Any, keywords: Any, made: tuple[Any, ...], at: Call
+    ) -> Any:
+        given = tree_map_only(Traced, lambda traced: traced.fake, (arguments, keywords))
+        with self.sizes.fake_mode:
+            fixed = iter(fixed_results(op, *given[0], **given[1]))
+
+        def finish(result: Any) -> Any:
+            is_fixed = next(fixed, False) and result.fake.is_floating_point()
+            return self._record(torch.detach, (result,), {}, at) if is_fixed else result
+
+        return tree_map(finish, made)
+
     def _with_own_derivative(
         self, op: Any, arguments: Any, keywords: Any, made: Any, at: Call
     ) -> Any:
@@ -236,7 +288,8 @@ class ProgramWriter:
         if not isinstance(made, Traced) or not made.fake.is_floating_point():
             return made
         inner, refusals = replace(at, has_gradients=False), self._refusals
-        coming = self.add_op(ops.coming_gradient.default, (made,), {}, made.fake, inner)
+        with torch._C._AutoDispatchBelowAutograd():
+            coming = self._record(ops.coming_gradient, (made,), {}, inner)
         inputs, gradients = [], []
         for place, argument in enumerate(arguments):
             if isinstance(argument, Traced) and argument.fake.is_floating_point():
@@ -261,7 +314,7 @@ class ProgramWriter:
         if any(map(self.sizes.depends_on_data, numbers)):
             call = replace(call, refusal=DATA_DEPENDENT)
         elif any(r.dtype not in DTYPES for r in results) or any(type(n) is complex for n in leaves):
-            call = replace(call, refusal="complex numbers and 8-bit floats are not supported")
+            call = replace(call, refusal=COMPLEX)
         self._branches += call.op in BRANCHES
         self._refusals += bool(call.refusal)
         self.has_doubles |= any(result.dtype == torch.float64 for result in results)

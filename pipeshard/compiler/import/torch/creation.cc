@@ -48,12 +48,18 @@ Value TranslateBernoulli(Translation& call) {
   return Less(UniformNoise(call.module(), call.shape()), chance);
 }
 
+Value TranslatePermutation(Translation& call) {
+  const Value noise = UniformNoise(call.module(), call.shape());
+  return SortedPlaces(noise, 0, call.Int("n"), /*descending=*/false);
+}
+
 }  // namespace
 
 OpTable CreationOps() {
   OpTable ops = {{"arange", TranslateRange},
                  {"scalar_tensor", FilledWith("s")},
-                 {"bernoulli", TranslateBernoulli}};
+                 {"bernoulli", TranslateBernoulli},
+                 {"randperm", TranslatePermutation}};
   const auto add = [&](std::initializer_list<const char*> names, const Translator& translate) {
     for (const char* name : names) ops.emplace(name, translate);
   };

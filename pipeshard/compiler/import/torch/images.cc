@@ -3,8 +3,11 @@
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/image_ops.h"
 #include "pipeshard/compiler/import/torch/translation.h"
+#include "pipeshard/compiler/layers/grid_sample.h"
 #include "pipeshard/compiler/layers/indexing.h"
 #include "pipeshard/compiler/layers/resize.h"
+#include "pipeshard/compiler/layers/volumes.h"
+#include "pipeshard/compiler/layers/windows.h"
 
 namespace pipeshard::aten {
 namespace {
@@ -37,9 +40,14 @@ Translator Convolving(bool is_transposed) {
                                         call.Int("groups", 1), call.Tensor("bias")};
     const Shape extra = ForEachAxis(call, "output_padding", weight.rank() - 2);
     return call.Flag("transposed") || is_transposed
-               ? TransposedConvolution(x, weight, options, extra)
-               : Convolution(x, weight, options);
+               ? TransposedConvolutionOfAnyRank(x, weight, options, extra)
+               : ConvolutionOfAnyRank(x, weight, options);
   };
+}
+
+Value WithPlaces(Translation& call, const Sorted& largest) {
+  call.AddResult(largest.places);
+  return largest.values;
 }
 
 Translator Pooling(decltype(MaxPool)* pool, int axes) {
@@ -48,8 +56,34 @@ Translator Pooling(decltype(MaxPool)* pool, int axes) {
     PoolingOptions options = {SlidingOf(call, window), call.Flag("ceil_mode"),
                               call.Flag("count_include_pad")};
     if (options.sliding.strides.empty()) options.sliding.strides = window;
-    return pool(WithRank(call.Self(), axes + 2), window, options);
+    const Value x = WithRank(call.Self(), axes + 2);
+    const auto windows = [&] { return SlidingWindows(x, window, options.sliding, call.shape()); };
+    if (call.results().size() > 1) return WithPlaces(call, LargestInWindows(x, windows()));
+    if (!call.Has("divisor_override")) return PoolOfAnyRank(pool, x, window, options);
+    options.counts_padding = false;
+    const Value means = PoolOfAnyRank(pool, x, window, options);
+    return means * (WindowSizes(call.module(), windows()) * (1 / call.Number("divisor_override")));
   };
+}
+
+Translator AdaptiveMaximum(int axes) {
+  return [=](Translation& call) {
+    call.Ignore("output_size");
+    const Value x = call.Self();
+    std::vector<Windows> windows;
+    for (int axis = x.rank() - axes; axis < x.rank(); ++axis)
+      windows.push_back(AdaptiveWindows(x.dim(axis), call.shape()[axis]));
+    return WithPlaces(call, LargestInWindows(x, windows));
+  };
+}
+
+Value TranslateGridSample(Translation& call) {
+  const std::array modes = {"linear", "nearest", "cubic"};
+  const std::array paddings = {"zeros", "border", "reflection"};
+  const Value x = call.Self();
+  return SampleAtGrid(x, call.Tensor("grid"),
+                      {modes.at(call.Int("interpolation_mode")),
+                       paddings.at(call.Int("padding_mode")), call.Flag("align_corners")});
 }
 
 Value AverageInParts(Value x, int axis, int64_t parts) {
@@ -82,7 +116,7 @@ Value TranslateAdaptiveAverage(Translation& call) {
 // The factors come as a list, or else one by one.
 std::vector<double> FactorsOf(Translation& call) {
   std::vector<double> factors = call.Numbers("scale_factors");
-  for (const char* name : {"scales", "scales_h", "scales_w"}) {
+  for (const char* name : {"scales", "scales_d", "scales_h", "scales_w"}) {
     if (call.Has(name)) factors.push_back(call.Number(name));
   }
   return factors;
@@ -115,22 +149,38 @@ OpTable ImageOps() {
   return {
       {"conv1d", Convolving(false)},
       {"conv2d", Convolving(false)},
+      {"conv3d", Convolving(false)},
       {"convolution", Convolving(false)},
       {"conv_transpose1d", Convolving(true)},
       {"conv_transpose2d", Convolving(true)},
+      {"conv_transpose3d", Convolving(true)},
       {"max_pool1d", Pooling(MaxPool, 1)},
       {"max_pool2d", Pooling(MaxPool, 2)},
+      {"max_pool3d", Pooling(MaxPool, 3)},
+      {"max_pool2d_with_indices", Pooling(MaxPool, 2)},
+      {"max_pool3d_with_indices", Pooling(MaxPool, 3)},
+      {"adaptive_max_pool2d", AdaptiveMaximum(2)},
+      {"adaptive_max_pool3d", AdaptiveMaximum(3)},
+      {"grid_sampler", TranslateGridSample},
+      {"grid_sampler_2d", TranslateGridSample},
+      {"grid_sampler_3d", TranslateGridSample},
       {"avg_pool1d", Pooling(AveragePool, 1)},
       {"avg_pool2d", Pooling(AveragePool, 2)},
+      {"avg_pool3d", Pooling(AveragePool, 3)},
       {"adaptive_avg_pool1d", TranslateAdaptiveAverage},
       {"adaptive_avg_pool2d", TranslateAdaptiveAverage},
       {"_adaptive_avg_pool2d", TranslateAdaptiveAverage},
+      {"adaptive_avg_pool3d", TranslateAdaptiveAverage},
+      {"_adaptive_avg_pool3d", TranslateAdaptiveAverage},
       {"upsample_nearest1d", nearest},
       {"upsample_nearest2d", nearest},
+      {"upsample_nearest3d", nearest},
       {"_upsample_nearest_exact1d", centered},
       {"_upsample_nearest_exact2d", centered},
+      {"_upsample_nearest_exact3d", centered},
       {"upsample_linear1d", linear},
       {"upsample_bilinear2d", linear},
+      {"upsample_trilinear3d", linear},
       {"upsample_bicubic2d", Resizing({"cubic", "half_pixel", "", /*cubic_coefficient=*/-0.75})},
   };
 }

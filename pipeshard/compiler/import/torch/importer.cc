@@ -29,7 +29,7 @@ const OpTable& AllOps() {
         {"coming_gradient", [](Translation& call) { return ComingGradient(call.Self()); }},
         {"with_gradients", TranslateWithGradients}};
     for (const auto family :
-         {PointwiseOps, CreationOps, ReductionOps, IndexOps, LayerOps, ImageOps}) {
+         {PointwiseOps, CreationOps, ReductionOps, IndexOps, ScatterOps, LayerOps, ImageOps}) {
       all->merge(family());
     }
     return all;

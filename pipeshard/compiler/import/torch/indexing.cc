@@ -1,4 +1,4 @@
-// Ops that join, repeat, pad, look up and write at indices.
+// Ops that join, repeat, pad, sort and look up.
 #include <algorithm>
 
 #include "pipeshard/compiler/import/torch/translation.h"
@@ -97,7 +97,10 @@ Value TranslateIndexSelect(Translation& call) {
 
 Value TranslateGatherAlong(Translation& call) {
   const Value x = WithRank(call.Self(), 1);
-  return GatherElements(x, WithRank(call.Tensor("index"), 1), call.Axis("dim", x.rank()),
+  const int axis = call.Axis("dim", x.rank());
+  if (NumElements(call.Tensor("index").shape()) == 0)
+    return Zeros(call.module(), {call.dtype(), call.shape()});
+  return GatherElements(x, WithRank(call.Tensor("index"), 1), axis,
                         /*wrap_negative=*/false);
 }
 
@@ -126,64 +129,6 @@ Value TranslateIndex(Translation& call) {
   const auto others = back.begin() + std::ssize(lookups);
   std::rotate(back.begin(), others, others + order[0]);
   return Transpose(found, back);
-}
-
-Value PutUnderMask(Value x, Value mask, int axis, Value values, bool adds) {
-  const int later = x.rank() - axis - mask.rank();
-  if (SizeOfDims(values, 0, values.rank() - later) != 1) {
-    return Module::Of(x).Fail("under a mask it takes one value for all places; use torch.where");
-  }
-  values = Reshape(values, Dims(values, std::max(values.rank() - later, 0), values.rank()));
-  return Select(Reshape(mask, Joined(mask.shape(), Shape(later, 1))), adds ? x + values : values,
-                x);
-}
-
-Value TranslateIndexPut(Translation& call) {
-  const Value x = call.Self();
-  const std::vector<Value> indices = call.Tensors("indices");
-  const auto given = std::ranges::find_if(indices, &Value::valid);
-  const auto axis = static_cast<int>(given - indices.begin());
-  const Value values = call.As("values", call.dtype());
-  const bool adds = call.Flag("accumulate");
-  if (std::ranges::count_if(indices, &Value::valid) != 1 ||
-      (given->dtype() != DType::kBool && given->rank() > 1)) {
-    return call.module().Fail("it takes one mask, or one list of indices");
-  }
-  if (given->dtype() == DType::kBool) return PutUnderMask(x, *given, axis, values, adds);
-  const Shape later = Dims(x, axis + 1, x.rank());
-  const Shape shape = Joined(Dims(x, 0, axis), {given->dim(0)}, later);
-  const Value places =
-      Broadcast(Reshape(*given, Joined({given->dim(0)}, Shape(later.size(), 1))), shape);
-  const Value updates =
-      Reshape(Broadcast(values, Joined(Dims(x, 0, axis), given->shape(), later)), shape);
-  return ScatterElements(x, places, updates, {.axis = axis, .adds = adds, .wraps = true});
-}
-
-Value TranslateScatter(Translation& call) {
-  const Value x = WithRank(call.Self(), 1);
-  const Value indices = WithRank(call.Tensor("index"), 1);
-  Value updates = WithRank(call.As(call.Has("src") ? "src" : "value", call.dtype()), x.rank());
-  for (int axis = 0; axis < x.rank() && call.Has("src"); ++axis)
-    updates = Slice(updates, axis, 0, indices.dim(axis));
-  return ScatterElements(x, indices, Broadcast(updates, indices.shape()),
-                         {.axis = call.Axis("dim", x.rank()), .adds = call.op() == "scatter_add"});
-}
-
-// The nth place under the mask takes the source's nth value. A mask that is the same along the last
-// axis, as where an image's features replace tokens, moves whole rows.
-Value TranslateMaskedScatter(Translation& call) {
-  const Value x = WithRank(call.Self(), 1);
-  const Value mask = WithRank(call.Tensor("mask"), x.rank());
-  const Value source = call.Tensor("source");
-  if (NumElements(source.shape()) == 0 || NumElements(x.shape()) == 0) return call.Self();
-  const bool moves_rows = mask.dim(-1) == 1 && NumElements(source.shape()) % x.dim(-1) == 0;
-  const int64_t width = moves_rows ? x.dim(-1) : 1;
-  const Shape places = Dims(x, 0, x.rank() - (moves_rows ? 1 : 0));
-  const Value marks = Cast(
-      Reshape(Broadcast(mask, Joined(places, Shape(moves_rows ? 1 : 0, 1))), {-1}), DType::kInt64);
-  const Value numbers = Reshape((CumSum(marks, 0, /*reverse=*/false) - marks) * marks, places);
-  const Value values = TakeAlong(Reshape(source, {-1, width}), numbers, 0, /*wrap_negative=*/false);
-  return Select(mask, Reshape(values, x.shape()), x);
 }
 
 Value TranslateSort(Translation& call) {
@@ -223,10 +168,6 @@ OpTable IndexOps() {
       {"gather", TranslateGatherAlong},
       {"index", TranslateIndex},
       {"_unsafe_index", TranslateIndex},
-      {"index_put", TranslateIndexPut},
-      {"scatter", TranslateScatter},
-      {"scatter_add", TranslateScatter},
-      {"masked_scatter", TranslateMaskedScatter},
       {"sort", TranslateSort},
       {"topk", TranslateSort},
       {"one_hot", TranslateOneHot},

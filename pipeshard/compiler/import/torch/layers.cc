@@ -56,6 +56,17 @@ Value TranslateNorm(Translation& call) {
                                  : LayerNormFrom(axis, x, scale, call.Tensor("bias"), epsilon);
 }
 
+// They follow the means over the rows of each row's own.
+void UpdateInstanceStatistics(Translation& call, Value x) {
+  const Value planes = Reshape(x, {x.dim(0), x.dim(1), -1});
+  const Value means = Mean(planes, {2});
+  const Value variances =
+      Sum((planes - means) * (planes - means), {2}) * (1 / static_cast<double>(planes.dim(2) - 1));
+  const double share = call.Number("momentum");
+  for (const auto& [name, own] : {std::pair("running_mean", means), {"running_var", variances}})
+    call.Write(name, call.Tensor(name) * (1 - share) + Reshape(Mean(own, {0}), {-1}) * share);
+}
+
 Value TranslateChannelNorm(Translation& call) {
   const Value x = call.Self();
   const Value scale = OrConstant(call.Tensor("weight"), x, 1, {x.dim(1)});
@@ -64,10 +75,11 @@ Value TranslateChannelNorm(Translation& call) {
   if (call.op() == "group_norm") return GroupNorm(x, call.Int("num_groups"), scale, bias, epsilon);
   call.Ignore("momentum");
   const bool measures = call.Flag("training") || call.Flag("use_input_stats");
-  if (measures && call.op() == "instance_norm" && !call.Has("running_mean")) {
+  if (measures && call.op() == "instance_norm") {
+    if (call.Has("running_mean")) UpdateInstanceStatistics(call, x);
     return GroupNorm(x, x.dim(1), scale, bias, epsilon);
   }
-  if (measures && call.op() == "batch_norm") {
+  if (measures) {
     const BatchMoments moments(x);
     if (moments.count < 2) return call.module().Fail("it needs more than 1 value for each channel");
     if (call.Has("running_mean")) {
@@ -77,10 +89,6 @@ Value TranslateChannelNorm(Translation& call) {
                  moments.NextVariance(call.Tensor("running_var"), share, /*is_unbiased=*/true));
     }
     return FixedBatchNorm(x, {scale, bias, moments.mean, moments.variance}, epsilon);
-  }
-  if (measures) {
-    return call.module().Fail(
-        "it is supported only with fixed statistics; call eval() on its module");
   }
   const Value mean = call.Tensor("running_mean");
   return FixedBatchNorm(x, {scale, bias, mean, call.Tensor("running_var")}, epsilon);

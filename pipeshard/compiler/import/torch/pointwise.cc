@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "pipeshard/compiler/import/torch/translation.h"
+#include "pipeshard/compiler/layers/inverse_angles.h"
 
 namespace pipeshard::aten {
 namespace {
@@ -58,8 +59,8 @@ Translator Logical(BinaryFunction function) {
 
 Translator Bitwise(BinaryFunction function) {
   return [=](Translation& call) {
-    return call.dtype() == DType::kBool ? Logical(function)(call)
-                                        : call.module().Fail("it is supported only for bools");
+    const Value a = call.As("self", call.dtype());
+    return function(a, call.As("other", call.dtype()));
   };
 }
 
@@ -78,6 +79,15 @@ Value TranslatePower(Translation& call) {
   const Value base = Operand(call, "self");
   if (IsFloat(base.dtype())) return Pow(base, Operand(call, "exponent"));
   return IntegerPower(base, call.Number("exponent"));
+}
+
+Value TranslateRound(Translation& call) {
+  const Value x = call.Self();
+  const double decimals = call.Number("decimals");
+  if (!IsFloat(x.dtype())) return decimals == 0 ? x : call.module().Fail("it takes floats");
+  if (decimals == 0) return Round(x);
+  const Value scale = ScalarLike(x, std::pow(10, std::abs(decimals)));
+  return decimals < 0 ? Round(x / scale) * scale : Round(x * scale) / scale;
 }
 
 Value TranslateSoftplus(Translation& call) {
@@ -154,7 +164,7 @@ OpTable Arithmetic() {
       {"sgn", Unary(Sign)},
       {"floor", Rounding(Floor)},
       {"ceil", Rounding([](Value x) { return -Floor(-x); })},
-      {"round", Rounding(Round)},
+      {"round", TranslateRound},
       {"trunc", Rounding(Truncate)},
       {"clamp", TranslateClamp},
       {"clamp_min", TranslateClamp},
@@ -182,6 +192,12 @@ OpTable Functions() {
       {"cosh", Unary([](Value x) { return (Exp(x) + Exp(-x)) * 0.5; })},
       {"tanh", Unary(Tanh)},
       {"atanh", Unary(Atanh)},
+      {"atan", Unary(Atan)},
+      {"asin", Unary(Asin)},
+      {"acos", Unary(Acos)},
+      {"asinh", Unary(Asinh)},
+      {"acosh", Unary(Acosh)},
+      {"atan2", Binary(Atan2)},
       {"sigmoid", Unary(Sigmoid)},
   };
 }
@@ -225,9 +241,6 @@ OpTable Choices() {
       return Select(where, value, call.As(otherwise, call.dtype()));
     };
   };
-  const auto invert = [](Translation& call) {
-    return call.dtype() == DType::kBool ? Not(call.Self()) : -call.Self() + -1;
-  };
   return {
       {"eq", Comparing(Equal)},
       {"ne", Comparing(Differ)},
@@ -240,10 +253,12 @@ OpTable Choices() {
       {"logical_and", Logical(Minimum)},
       {"logical_or", Logical(Maximum)},
       {"logical_xor", Logical(Differ)},
-      {"bitwise_not", invert},
-      {"bitwise_and", Bitwise(Minimum)},
-      {"bitwise_or", Bitwise(Maximum)},
-      {"bitwise_xor", Bitwise(Differ)},
+      {"bitwise_not", [](Translation& call) { return BitNot(call.Self()); }},
+      {"bitwise_and", Bitwise(BitAnd)},
+      {"bitwise_or", Bitwise(BitOr)},
+      {"bitwise_xor", Bitwise(BitXor)},
+      {"bitwise_left_shift", Bitwise(ShiftLeft)},
+      {"bitwise_right_shift", Bitwise(ShiftRight)},
       {"where", choose("condition", "self", "other")},
       {"masked_fill", choose("mask", "value", "self")},
   };

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "pipeshard/compiler/import/torch/translation.h"
+#include "pipeshard/compiler/layers/indexing.h"
 
 namespace pipeshard::aten {
 namespace {
@@ -129,6 +130,38 @@ Value TranslateRunningSum(Translation& call) {
   return CumSum(x, call.Axis("dim", x.rank()), /*reverse=*/false);
 }
 
+// Each step combines every element with the one that lies twice as far before it as in the last.
+template <typename Combine>
+Value Running(Value x, int axis, const Combine& combine) {
+  const int64_t size = x.dim(axis);
+  for (int64_t shift = 1; shift < size; shift *= 2) {
+    const Value later = combine(Slice(x, axis, 0, size - shift), Slice(x, axis, shift, size));
+    x = Concat({Slice(x, axis, 0, shift), later}, axis);
+  }
+  return x;
+}
+
+Translator RunningWith(Value (*combine)(Value, Value)) {
+  return [=](Translation& call) {
+    const Value x = WithAnAxis(call.As("self", call.dtype()));
+    return Running(x, call.Axis("dim", x.rank()), combine);
+  };
+}
+
+// Of equal extremes the last counts, and so does any NaN.
+Translator RunningExtreme(Value (*of_two)(Value, Value)) {
+  return [=](Translation& call) {
+    const Value x = WithAnAxis(call.Self());
+    const int axis = call.Axis("dim", x.rank());
+    const Value is_new = Maximum(Equal(x, Running(Detach(x), axis, of_two)), Not(Equal(x, x)));
+    const Value places =
+        Running(Cast(is_new, DType::kInt64) * Positions(call.module(), x.dim(axis), axis, x.rank()),
+                axis, Maximum);
+    call.AddResult(places);
+    return GatherElements(x, places, axis, /*wrap_negative=*/false);
+  };
+}
+
 }  // namespace
 
 OpTable ReductionOps() {
@@ -151,6 +184,10 @@ OpTable ReductionOps() {
       {"std_mean", TranslateVarianceAndMean},
       {"linalg_vector_norm", TranslateVectorNorm},
       {"cumsum", TranslateRunningSum},
+      {"cumprod", RunningWith(pipeshard::operator*)},
+      {"logcumsumexp", RunningWith(LogAddExp)},
+      {"cummax", RunningExtreme(Maximum)},
+      {"cummin", RunningExtreme(Minimum)},
       {"softmax", AlongAxis(Softmax)},
       {"_softmax", AlongAxis(Softmax)},
       {"log_softmax", AlongAxis(LogSoftmax)},

@@ -93,6 +93,7 @@ OpTable PointwiseOps();
 OpTable CreationOps();
 OpTable ReductionOps();
 OpTable IndexOps();
+OpTable ScatterOps();
 OpTable LayerOps();
 OpTable ImageOps();
 

@@ -1,5 +1,7 @@
 // Products in which the data picks each row's matrix. Rows stay in the order of their tokens, and
 // only the kernel sorts them, so tokens split as they do in any other op.
+#include <algorithm>
+
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/ops/emit.h"
 #include "pipeshard/compiler/ops/internal.h"
@@ -97,7 +99,7 @@ class RoutedProductOp : public OpWith<Routing> {
                                    given[0].type());
     std::vector operands = {given[0], request.gradient, given[2]};
     if (is_transposed) std::swap(operands[0], operands[1]);
-    return Emit<RoutedWeightGradientOp>(Routing{}, operands, given[1].type());
+    return Emit<RoutedWeightGradientOp>(Routing{.gives_matrices = true}, operands, given[1].type());
   }
 
   absl::Status Evaluate(const Operands& operands, std::vector<Array>& results) const override {
@@ -125,6 +127,12 @@ class RoutedProductOp : public OpWith<Routing> {
 };
 
 }  // namespace
+
+std::optional<FactorRule::Part> ExpertPartOf(const FactorRule& routed) {
+  const auto found = std::ranges::find_if(routed.factors, &FactorRule::Factor::needs_position);
+  if (found == routed.factors.end() || found->size == 1) return std::nullopt;
+  return FactorRule::Part{static_cast<int>(found - routed.factors.begin()), found->size};
+}
 
 Value RoutedProduct(Value x, Value matrices, Value experts, bool sums_slots) {
   if (!Usable({x, matrices, experts})) return {};

@@ -42,6 +42,7 @@ std::unique_ptr<CpuKernel> PrepareCpuKernel(const proto::Kernel& kernel, const M
     case Kernel::kReduce: return cpu::PrepareReduce(kernel);
     case Kernel::kScan: return cpu::PrepareScan(kernel);
     case Kernel::kSort: return cpu::PrepareSort(kernel);
+    case Kernel::kListTokens: return cpu::PrepareListTokens(kernel, place.Rank(TilesOf(kernel)->axes()));
     case Kernel::kRoutedProduct:
     case Kernel::kRoutedWeightGradient: return cpu::PrepareRoutedProduct(kernel, begin);
     case Kernel::kTakeTile: return cpu::PrepareTakeTile(kernel, begin);

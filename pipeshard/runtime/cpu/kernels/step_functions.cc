@@ -240,6 +240,7 @@ StepFunction FindForIntegers(proto::Function function, proto::ElementType result
     case proto::FN_ADD: return OfElements<uint64_t>(std::plus<uint64_t>());
     case proto::FN_SUB: return OfElements<uint64_t>(std::minus<uint64_t>());
     case proto::FN_MUL: return OfElements<uint64_t>(std::multiplies<uint64_t>());
+    case proto::FN_BIT_AND: return OfElements<uint64_t>(std::bit_and<uint64_t>());
     case proto::FN_DIV:
       return OfElements<int64_t>([](int64_t x, int64_t y) { return Divide(x, y); });
     case proto::FN_RANDOM_NORMAL:

@@ -14,6 +14,7 @@ Family PrepareMatMul;
 Family PrepareReduce;
 Family PrepareScan;
 Family PrepareSort;
+Family PrepareListTokens;
 Family PrepareGather;
 Family PrepareScatterAdd;
 // The rest include their gradients.

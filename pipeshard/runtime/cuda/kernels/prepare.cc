@@ -19,6 +19,8 @@ Family* FamilyOf(const Kernel& kernel) {
       return PrepareScan;
     case Kernel::kSort:
       return PrepareSort;
+    case Kernel::kListTokens:
+      return PrepareListTokens;
     case Kernel::kRoutedProduct:
     case Kernel::kRoutedWeightGradient:
       return PrepareRoutedProduct;

@@ -77,6 +77,11 @@ class MixedCommunicator final : public Communicator {
     return std::make_unique<MixedOperation>(std::move(parts));
   }
 
+  std::unique_ptr<Operation> PrepareCounted(const CountedAllToAll& /*exchange*/) override {
+    context_.FailLoading(InvalidArgument("a counted all-to-all cannot span CPUs and GPUs"));
+    return Prepare({});
+  }
+
  private:
   // Earlier operations keep the memory that they have, so it grows in large steps.
   absl::Status ReserveStaging(int64_t bytes) {

@@ -15,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kLeastPassing = 780;
+constexpr int kLeastPassing = 836;
 constexpr int kUInt16 = 4;
 constexpr int kBFloat16 = 16;
 

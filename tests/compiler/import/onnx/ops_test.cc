@@ -181,7 +181,7 @@ TEST(OnnxOps, Images) {
 
 TEST(OnnxOps, WhatCannotBeComputedIsRefused) {
   const std::vector<std::pair<Nodes, std::string>> refusals = {
-      {{"a = Reshape(x, [1 1 1 2 3])", "y = Conv(a, a)"}, "only 1-D and 2-D"},
+      {{"a = Reshape(x, [1 1 1 1 2 3])", "y = Conv(a, a)"}, "only 1-D to 3-D"},
       {{"a = Reshape(x, [1 2 3])", "y = Conv(a, a) group=3"}, "do not divide into 3 groups"},
       {{"a = Reshape(x, [1 2 3])", "y = MaxPool(a) kernel_shape=[4]"}, "larger than the padded"},
       {{"y = Resize(x, , , [2 2]) antialias=1"}, "antialias"},
@@ -198,7 +198,7 @@ TEST(OnnxOps, WhatCannotBeComputedIsRefused) {
       {{"y = Einsum(x) equation=ijk"}, "does not label a tensor of rank 2"},
       {{"y = Einsum(x) equation=ij->k"}, "distinct labels"},
       {{"y = Einsum(x, x) equation=ij,jk"}, "different sizes"},
-      {{"i = Reshape([1 0], [2 1])", "y = ScatterND(x, i, x)"}, "assignment to a slice"},
+      {{"i = Reshape([1 0], [1 2])", "y = ScatterND(x, i, x)"}, "do not fit the indices"},
       {{"y = SoftmaxCrossEntropyLoss(x, n)"}, "do not fit the scores"},
       {{"a, y = LayerNormalization(x, 1.0)"}, "optional output 'y'"},
       {{"a, y = Split(x, [1 1]) axis=1"}, "do not add up to 3"},

@@ -62,6 +62,26 @@ TEST_P(RoutingTest, ProductsTakeBFloat16) {
   }
 }
 
+// Ranks have the tokens {0, 1}, {2, 3} and {4} of each row, and the experts {0, 1}, {2} and {3}.
+TEST_P(RoutingTest, ListsTheTokensThatRanksNeed) {
+  Memory memory;
+  const Strided choices =
+      memory.Place(Reference(Given({DType::kInt64, {2, 5, 1, 2}},
+                                   {0, 1, 2, 3, 0, 2, 3, 3, 2, 1, 2, 2, 0, 0, 1, 0, 3, 2, 3, 0})));
+  const std::vector lists = {memory.Allocate({DType::kInt64, {2, 2, 1, 2}}),
+                             memory.Allocate({DType::kInt64, {2, 5, 1}}),
+                             memory.Allocate({DType::kInt64, {2, 3}})};
+  proto::Kernel kernel;
+  kernel.mutable_list_tokens()->set_experts(4);
+  kernel.mutable_list_tokens()->mutable_tokens()->set_axes(1);
+  kernel.mutable_list_tokens()->mutable_tokens()->set_size(5);
+  ASSERT_OK(memory.Run(kernel, {choices}, lists, 0, {{3}, 1}));
+  EXPECT_THAT(memory.Read(lists[0]).values, testing::ElementsAre(0, 2, 0, 3, 1, 3, -1, -1));
+  EXPECT_THAT(memory.Read(lists[1]).values,
+              testing::ElementsAre(1, 5, 2, 8, 4, -1, -1, -1, -1, -1));
+  EXPECT_THAT(memory.Read(lists[2]).values, testing::ElementsAre(2, 2, 2, 2, 2, 1));
+}
+
 TEST_P(RoutingTest, AnExpertThatDoesNotExistIsAnError) {
   const Value y = RoutedProduct(Normal({2, 1, 3}), Normal({4, 3, 2}),
                                 Given({DType::kInt64, {2, 1}}, {1, 4}), /*sums_slots=*/false);

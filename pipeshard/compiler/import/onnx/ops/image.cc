@@ -5,6 +5,8 @@
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/import/onnx/ops/node.h"
+#include "pipeshard/compiler/layers/volumes.h"
+#include "pipeshard/compiler/layers/windows.h"
 #include "pipeshard/plan/kernels/window.h"
 
 namespace pipeshard::onnx {
@@ -45,7 +47,17 @@ struct Geometry {
   AutoPad auto_pad = AutoPad::kNotSet;
 };
 
-absl::StatusOr<Shape> WindowSizes(OnnxNode& node, size_t axes) {
+absl::StatusOr<Sliding> ReadSliding(OnnxNode& node, size_t axes) {
+  Sliding sliding;
+  ASSIGN_OR_RETURN(sliding.strides, ListOf(node, "strides", axes, 1));
+  ASSIGN_OR_RETURN(sliding.dilations, ListOf(node, "dilations", axes, 1));
+  ASSIGN_OR_RETURN(const Shape pads, ListOf(node, "pads", 2 * axes, 0));
+  sliding.pads_before.assign(pads.begin(), pads.begin() + axes);
+  sliding.pads_after.assign(pads.begin() + axes, pads.end());
+  return sliding;
+}
+
+absl::StatusOr<Shape> ReadWindow(OnnxNode& node, size_t axes) {
   ASSIGN_OR_RETURN(Shape stated, ListOf(node, "kernel_shape", axes, 1));
   const bool is_stated = node.Attribute("kernel_shape") != nullptr;
   const Value weight = node.Input(1);
@@ -64,8 +76,8 @@ absl::StatusOr<Shape> WindowSizes(OnnxNode& node, size_t axes) {
 
 absl::StatusOr<Geometry> ReadGeometry(OnnxNode& node) {
   const Value x = node.Input(0);
-  if (x.rank() != 3 && x.rank() != 4) {
-    return InvalidArgument("only 1-D and 2-D are supported, but its input is ",
+  if (x.rank() < 3 || x.rank() > 5) {
+    return InvalidArgument("only 1-D to 3-D are supported, but its input is ",
                            ShapeToString(x.shape()));
   }
   Geometry geometry = {.image = Dims(x, 2, x.rank())};
@@ -73,13 +85,9 @@ absl::StatusOr<Geometry> ReadGeometry(OnnxNode& node) {
     return InvalidArgument("a side of its input is past the limit of ", kMaxImageSide);
   }
   const size_t axes = geometry.image.size();
-  Sliding& sliding = geometry.sliding;
-  ASSIGN_OR_RETURN(geometry.sizes, WindowSizes(node, axes));
-  ASSIGN_OR_RETURN(sliding.strides, ListOf(node, "strides", axes, 1));
-  ASSIGN_OR_RETURN(sliding.dilations, ListOf(node, "dilations", axes, 1));
-  ASSIGN_OR_RETURN(const Shape pads, ListOf(node, "pads", 2 * axes, 0));
-  sliding.pads_before.assign(pads.begin(), pads.begin() + axes);
-  sliding.pads_after.assign(pads.begin() + axes, pads.end());
+  ASSIGN_OR_RETURN(geometry.sizes, ReadWindow(node, axes));
+  ASSIGN_OR_RETURN(geometry.sliding, ReadSliding(node, axes));
+  const Shape pads = Joined(geometry.sliding.pads_before, geometry.sliding.pads_after);
   const std::array<std::string, 4> names = {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"};
   const std::string name = node.String("auto_pad", names[0]);
   const auto found = std::ranges::find(names, name);
@@ -104,8 +112,8 @@ absl::StatusOr<Geometry> ReadPaddedGeometry(OnnxNode& node) {
 
 Translated TranslateConv(OnnxNode& node) {
   ASSIGN_OR_RETURN(const Geometry geometry, ReadPaddedGeometry(node));
-  return Convolution(node.Input(0), node.Input(1),
-                     {geometry.sliding, node.Int("group", 1), node.Input(2)});
+  return ConvolutionOfAnyRank(node.Input(0), node.Input(1),
+                              {geometry.sliding, node.Int("group", 1), node.Input(2)});
 }
 
 Translated TranslateConvTranspose(OnnxNode& node) {
@@ -121,9 +129,32 @@ Translated TranslateConvTranspose(OnnxNode& node) {
     geometry.SharePadding(axis, std::max<int64_t>(excess, 0));
     output_padding[axis] += std::max<int64_t>(-excess, 0);
   }
-  return TransposedConvolution(node.Input(0), node.Input(1),
-                               {geometry.sliding, node.Int("group", 1), node.Input(2)},
-                               output_padding);
+  return TransposedConvolutionOfAnyRank(node.Input(0), node.Input(1),
+                                        {geometry.sliding, node.Int("group", 1), node.Input(2)},
+                                        output_padding);
+}
+
+// They count through the whole input.
+Value PlacesOfMaxima(Value x, const Geometry& geometry, const Shape& pooled) {
+  const Value planes =
+      Positions(Module::Of(x), x.dim(0), 0, x.rank()) * static_cast<double>(x.dim(1)) +
+      Positions(Module::Of(x), x.dim(1), 1, x.rank());
+  return LargestInWindows(x, SlidingWindows(x, geometry.sizes, geometry.sliding, pooled)).places +
+         planes * static_cast<double>(NumElements(geometry.image));
+}
+
+Translated TranslateCol2Im(OnnxNode& node) {
+  ASSIGN_OR_RETURN(const Shape image, node.KnownInts(1));
+  ASSIGN_OR_RETURN(const Shape window, node.KnownInts(2));
+  const size_t axes = image.size();
+  const auto is_extent = [](int64_t size) { return size >= 1 && size <= kMaxWindowExtent; };
+  if (axes < 1 || axes > 3 || window.size() != axes ||
+      !std::ranges::all_of(Joined(image, window), is_extent)) {
+    return InvalidArgument("its image and block must have 1 to 3 sides from 1 to ",
+                           kMaxWindowExtent);
+  }
+  ASSIGN_OR_RETURN(const Sliding sliding, ReadSliding(node, axes));
+  return FoldPatches(node.Input(0), image, window, sliding);
 }
 
 Translated TranslatePool(OnnxNode& node, bool takes_max) {
@@ -133,11 +164,14 @@ Translated TranslatePool(OnnxNode& node, bool takes_max) {
       .sliding = geometry.sliding,
       .ceil_mode = node.Int("ceil_mode", 0) != 0 && geometry.auto_pad == AutoPad::kNotSet};
   if (takes_max) {
-    node.Ignore("storage_order");  // It concerns an output that is not supported.
-    return MaxPool(node.Input(0), geometry.sizes, options);
+    const Value y = PoolOfAnyRank(MaxPool, node.Input(0), geometry.sizes, options);
+    const bool is_row_major = node.Int("storage_order", 0) == 0;
+    if (y.valid() && node.proto().output_size() > 1 && is_row_major)
+      node.AddOutput(PlacesOfMaxima(node.Input(0), geometry, y.shape()));
+    return y;
   }
   options.counts_padding = node.Int("count_include_pad", 0) != 0;
-  return AveragePool(node.Input(0), geometry.sizes, options);
+  return PoolOfAnyRank(AveragePool, node.Input(0), geometry.sizes, options);
 }
 
 Translated TranslateGlobalPool(OnnxNode& node, bool takes_max) {
@@ -208,6 +242,7 @@ OpTable ImageOps() {
   return {
       {"Conv", {2, 3, TranslateConv}},
       {"ConvTranspose", {2, 3, TranslateConvTranspose}},
+      {"Col2Im", {3, 3, TranslateCol2Im, 1}},
       {"MaxPool", with(TranslatePool, true)},
       {"AveragePool", with(TranslatePool, false)},
       {"GlobalMaxPool", with(TranslateGlobalPool, true)},

@@ -88,6 +88,13 @@ std::string OnnxNode::String(const std::string& name, const std::string& absent)
   return attribute == nullptr ? absent : attribute->s();
 }
 
+absl::StatusOr<std::string> OnnxNode::OneOf(const char* name,
+                                            const std::vector<std::string>& choices) {
+  std::string value = String(name, choices[0]);
+  if (std::ranges::count(choices, value) > 0) return value;
+  return InvalidArgument(name, " '", value, "' is not supported");
+}
+
 absl::StatusOr<int> OnnxNode::Axis(int64_t absent) {
   return CheckAxis(Int("axis", absent), Input(0).rank());
 }
@@ -128,8 +135,9 @@ bool WrapsIndices(const OnnxNode& node) {
 const OpTable& AllOps() {
   static const OpTable kOps = [] {
     OpTable all;
-    for (const auto family : {PointwiseOps, CastOps, ShapeOps, IndexOps, ReductionOps, LayerOps,
-                              EinsumOps, LossOps, PadOps, ScatterOps, ImageOps, ResizeOps}) {
+    for (const auto family :
+         {PointwiseOps, CastOps, ShapeOps, IndexOps, ReductionOps, LayerOps, EinsumOps, LossOps,
+          PadOps, ScatterOps, ImageOps, ResizeOps, RecurrentOps}) {
       all.merge(family());
     }
     return all;

@@ -83,6 +83,8 @@ class OnnxNode {
   int64_t Int(const std::string& name, int64_t absent);
   double Float(const std::string& name, double absent);
   std::string String(const std::string& name, const std::string& absent);
+  // Whose default is the first choice.
+  absl::StatusOr<std::string> OneOf(const char* name, const std::vector<std::string>& choices);
   // The attribute "axis", as a non-negative axis of the first input.
   absl::StatusOr<int> Axis(int64_t absent);
   // For an attribute that cannot change the result here, such as a choice of precision.
@@ -141,6 +143,7 @@ OpTable PadOps();
 OpTable ScatterOps();
 OpTable ImageOps();
 OpTable ResizeOps();
+OpTable RecurrentOps();
 
 const OpTable& AllOps();
 // Null for an op that is not supported.

@@ -4,6 +4,7 @@
 
 #include "pipeshard/compiler/import/onnx/ops/node.h"
 #include "pipeshard/compiler/layers/formulas.h"
+#include "pipeshard/compiler/layers/inverse_angles.h"
 
 namespace pipeshard::onnx {
 namespace {
@@ -169,10 +170,19 @@ OpTable Arithmetic() {
       {"Sinh", Unary(Sinh)},
       {"Cosh", Unary([](Value x) { return (Exp(x) + Exp(-x)) * 0.5; })},
       {"Atanh", Unary(Atanh)},
+      {"Atan", Unary(Atan)},
+      {"Asin", Unary(Asin)},
+      {"Acos", Unary(Acos)},
+      {"Asinh", Unary(Asinh)},
+      {"Acosh", Unary(Acosh)},
   };
 }
 
 OpTable Logic() {
+  const auto shift = [](OnnxNode& node) -> Translated {
+    ASSIGN_OR_RETURN(const std::string direction, node.OneOf("direction", {"LEFT", "RIGHT"}));
+    return (direction == "LEFT" ? ShiftLeft : ShiftRight)(node.Input(0), node.Input(1));
+  };
   const auto where = [](OnnxNode& node) {
     return Select(node.Input(0), node.Input(1), node.Input(2));
   };
@@ -186,6 +196,11 @@ OpTable Logic() {
       {"And", Binary(Minimum)},
       {"Or", Binary(Maximum)},
       {"Xor", Binary([](Value a, Value b) { return Not(Equal(a, b)); })},
+      {"BitwiseAnd", Binary(BitAnd)},
+      {"BitwiseOr", Binary(BitOr)},
+      {"BitwiseXor", Binary(BitXor)},
+      {"BitwiseNot", Wrapping(Unary(BitNot))},
+      {"BitShift", Wrapping({2, 2, shift})},
       {"IsNaN", Unary(IsNan)},
       {"IsInf", {1, 1, TranslateIsInf}},
       {"Where", {3, 3, where}},

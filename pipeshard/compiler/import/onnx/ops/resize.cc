@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "pipeshard/compiler/import/onnx/ops/node.h"
+#include "pipeshard/compiler/layers/grid_sample.h"
 #include "pipeshard/compiler/layers/resize.h"
 
 namespace pipeshard::onnx {
@@ -9,27 +10,19 @@ namespace {
 
 constexpr int64_t kMaxResizedLength = 1 << 20;
 
-// A string attribute, whose default is the first choice.
-absl::StatusOr<std::string> OneOf(OnnxNode& node, const char* name,
-                                  const std::vector<std::string>& choices) {
-  std::string value = node.String(name, choices[0]);
-  if (std::ranges::count(choices, value) > 0) return value;
-  return InvalidArgument(name, " '", value, "' is not supported");
-}
-
 absl::StatusOr<ResizeMethod> ReadMethod(OnnxNode& node) {
   if (node.Int("antialias", 0) != 0) return InvalidArgument("antialias is not supported");
-  RETURN_IF_ERROR(OneOf(node, "keep_aspect_ratio_policy", {"stretch"}).status());
+  RETURN_IF_ERROR(node.OneOf("keep_aspect_ratio_policy", {"stretch"}).status());
   node.Ignore("extrapolation_value");  // Only tf_crop_and_resize reads it, and the region.
   ResizeMethod method = {.cubic_coefficient = node.Float("cubic_coeff_a", -0.75),
                          .excludes_outside = node.Int("exclude_outside", 0) != 0};
-  ASSIGN_OR_RETURN(method.mode, OneOf(node, "mode", {"nearest", "linear", "cubic"}));
+  ASSIGN_OR_RETURN(method.mode, node.OneOf("mode", {"nearest", "linear", "cubic"}));
   ASSIGN_OR_RETURN(method.coordinates,
-                   OneOf(node, "coordinate_transformation_mode",
-                         {"half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"}));
+                   node.OneOf("coordinate_transformation_mode",
+                              {"half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"}));
   ASSIGN_OR_RETURN(
       method.rounding,
-      OneOf(node, "nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}));
+      node.OneOf("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}));
   return method;
 }
 
@@ -80,8 +73,20 @@ Translated TranslateResize(OnnxNode& node) {
   return Resize(node.Input(0), method, std::move(axes));
 }
 
+Translated TranslateGridSample(OnnxNode& node) {
+  ASSIGN_OR_RETURN(const std::string mode,
+                   node.OneOf("mode", {"linear", "nearest", "cubic", "bilinear", "bicubic"}));
+  ASSIGN_OR_RETURN(const std::string padding,
+                   node.OneOf("padding_mode", {"zeros", "border", "reflection"}));
+  return SampleAtGrid(
+      node.Input(0), node.Input(1),
+      {mode.substr(mode.starts_with("bi") ? 2 : 0), padding, node.Int("align_corners", 0) != 0});
+}
+
 }  // namespace
 
-OpTable ResizeOps() { return {{"Resize", {1, 4, TranslateResize, 1}}}; }
+OpTable ResizeOps() {
+  return {{"Resize", {1, 4, TranslateResize, 1}}, {"GridSample", {2, 2, TranslateGridSample}}};
+}
 
 }  // namespace pipeshard::onnx

@@ -1,10 +1,11 @@
-// Ops that write at indices, as selections and concatenations, which keep the batch splittable.
+// Ops that write at indices.
 #include <algorithm>
 
 #include "pipeshard/base/numeric.h"
 #include "pipeshard/compiler/import/onnx/ops/node.h"
 #include "pipeshard/compiler/layers/formulas.h"
 #include "pipeshard/compiler/layers/indexing.h"
+#include "pipeshard/compiler/layers/scatter.h"
 
 namespace pipeshard::onnx {
 namespace {
@@ -23,18 +24,21 @@ Translated TranslateOneHot(OnnxNode& node) {
                 Slice(values, 0, 0, 1));
 }
 
+absl::StatusOr<Combining> CombiningOf(OnnxNode& node) {
+  const std::vector<std::string> names = {"none", "add", "mul", "max", "min"};
+  ASSIGN_OR_RETURN(const std::string name, node.OneOf("reduction", names));
+  return static_cast<Combining>(std::ranges::find(names, name) - names.begin());
+}
+
 Translated TranslateScatterElements(OnnxNode& node) {
   ASSIGN_OR_RETURN(const int axis, node.Axis(0));
-  const std::string reduction = node.String("reduction", "none");
-  if (reduction != "none" && reduction != "add") {
-    return InvalidArgument("the reduction '", reduction, "' is not supported");
-  }
+  ASSIGN_OR_RETURN(const Combining combining, CombiningOf(node));
   if (node.call().name() == "scatter_reduce" && node.call().Argument(4, "reduce") == "mean") {
     return InvalidArgument("the export has lost the mean of aten.scatter_reduce; divide one ",
                            "scatter_add by another of ones");
   }
   return ScatterElements(node.Input(0), node.Input(1), node.Input(2),
-                         {.axis = axis, .adds = reduction == "add", .wraps = WrapsIndices(node)});
+                         {axis, combining, WrapsIndices(node)});
 }
 
 // Whether the coordinates, in order, are those of a box with these sizes.
@@ -61,22 +65,28 @@ Value Pasted(Value x, Value box, absl::Span<const double> corner, int axis) {
   return WithSlice(x, inside, axis, begin);
 }
 
-// Exporters write an assignment to a slice this way.
 Translated TranslateScatterND(OnnxNode& node) {
   const Value x = node.Input(0);
   const Value indices = node.Input(1);
   const Value updates = node.Input(2);
-  ASSIGN_OR_RETURN(const Array coordinates, node.Known(1));
-  const int indexed = indices.rank() - 1;
-  if (node.String("reduction", "none") != "none" || indices.dim(-1) != indexed ||
-      indexed > x.rank() || !FormsBox(coordinates, Dims(indices, 0, indexed))) {
-    return InvalidArgument("it is supported only as an assignment to a slice without steps");
-  }
-  if (updates.rank() != x.rank() || Dims(updates, 0, indexed) != Dims(indices, 0, indexed)) {
+  ASSIGN_OR_RETURN(const Combining combining, CombiningOf(node));
+  const int rank = indices.rank() - 1;
+  const int64_t indexed = rank < 0 ? 0 : indices.dim(-1);
+  const Shape lookups = Dims(indices, 0, rank);
+  if (indexed < 1 || indexed > x.rank() || indices.dtype() != DType::kInt64 ||
+      updates.shape() != Joined(lookups, Dims(x, static_cast<int>(indexed), x.rank()))) {
     return InvalidArgument("the updates ", updates.type().ToString(), " do not fit the indices");
   }
-  if (coordinates.size() == 0) return x;
-  return Pasted(x, updates, absl::MakeConstSpan(coordinates.values).first(indexed), 0);
+  if (NumElements(lookups) == 0) return x;
+  // Exporters write an assignment to a slice this way.
+  const absl::StatusOr<Array> known = node.Known(1);
+  if (combining == Combining::kReplace && indexed == rank && known.ok() &&
+      FormsBox(*known, lookups))
+    return Pasted(x, updates, absl::MakeConstSpan(known->values).first(indexed), 0);
+  std::vector<Value> coordinates(indexed);
+  for (int64_t i = 0; i < indexed; ++i)
+    coordinates[i] = Reshape(Slice(indices, -1, i, i + 1), lookups);
+  return ScatterAt(x, coordinates, updates, /*shared=*/0, combining);
 }
 
 }  // namespace

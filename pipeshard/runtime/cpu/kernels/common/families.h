@@ -18,6 +18,7 @@ Prepared PrepareMatMul(const proto::Kernel& kernel);
 Prepared PrepareReduce(const proto::Kernel& kernel);
 Prepared PrepareScan(const proto::Kernel& kernel);
 Prepared PrepareSort(const proto::Kernel& kernel);
+Prepared PrepareListTokens(const proto::Kernel& kernel, int rank);
 Prepared PrepareRoutedProduct(const proto::Kernel& kernel, int64_t tile_begin);  // Or its gradient.
 Prepared PrepareTakeTile(const proto::Kernel& kernel, int64_t tile_begin);
 Prepared PrepareGather(const proto::Kernel& kernel, int64_t tile_begin);

@@ -116,6 +116,7 @@ INLINE i64 Abs(i64 x) { return x < 0 ? Neg(x) : x; }
 INLINE i64 Add(i64 x, i64 y) { return (u64)x + (u64)y; }
 INLINE i64 Sub(i64 x, i64 y) { return (u64)x - (u64)y; }
 INLINE i64 Mul(i64 x, i64 y) { return (u64)x * (u64)y; }
+INLINE i64 BitAnd(i64 x, i64 y) { return x & y; }
 INLINE i64 Div(i64 x, i64 y) { return y == -1 ? Neg(x) : y == 0 ? 0 : x / y; }
 INLINE float RoundToBFloat16(float x) { bf16 narrow; Set(narrow, x); return Widen(narrow); }
 INLINE float RoundToFloat16(float x) {

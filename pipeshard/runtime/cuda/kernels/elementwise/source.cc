@@ -55,6 +55,7 @@ const char* FunctionName(proto::Function function) {
     case proto::FN_DIV: return "Div";
     case proto::FN_POW: return "Pow";
     case proto::FN_REMAINDER: return "fmodf";
+    case proto::FN_BIT_AND: return "BitAnd";
     case proto::FN_ROUND_TO_FLOAT16: return "RoundToFloat16";
     case proto::FN_ROUND_TO_BFLOAT16: return "RoundToBFloat16";
     case proto::FN_MAX: return "Max";

@@ -7,6 +7,7 @@
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/driver/fast_paths.h"
 #include "pipeshard/runtime/cuda/kernels/families.h"
+#include "pipeshard/runtime/cuda/kernels/rows/list_tokens.h"
 #include "pipeshard/runtime/cuda/kernels/rows/lookup.h"
 #include "pipeshard/runtime/cuda/kernels/rows/norm_gradients.h"
 #include "pipeshard/runtime/cuda/kernels/rows/normalize.h"
@@ -267,6 +268,24 @@ cudaError_t CallSort(const Call& call) {
                     call.arguments.stream);
 }
 
+// Its range is that of the ranks.
+cudaError_t CallListTokens(const Call& call) {
+  const auto& shape = call.kernel.inputs(0).shape();
+  return LaunchListTokens({.choices = call.Integers(0),
+                           .outer = shape[0],
+                           .size = shape[1],
+                           .inner = shape[2],
+                           .k = shape[3],
+                           .experts = call.kernel.list_tokens().experts(),
+                           .ranks = call.range.size,
+                           .rank = call.range.tile_begin,
+                           .own = static_cast<int64_t*>(call.Output(0).data),
+                           .own_length = NumElements(call.kernel.outputs(0).shape()),
+                           .needed = static_cast<int64_t*>(call.Output(1).data),
+                           .counts = static_cast<int64_t*>(call.Output(2).data)},
+                          call.arguments.stream);
+}
+
 // Slots that are summed first get rows of their own in scratch, so that the order is fixed.
 cudaError_t CallRouted(const Call& call) {
   const RoutedShape shape(call.kernel);
@@ -312,6 +331,13 @@ cudaError_t CallRouted(const Call& call) {
 
 Prepared PrepareSort(const Kernel& kernel, const MeshPlace& /*place*/, KernelContext& /*context*/) {
   return std::make_unique<RowKernel>(CallSort, kernel);
+}
+
+Prepared PrepareListTokens(const Kernel& kernel, const MeshPlace& place,
+                           KernelContext& /*context*/) {
+  const MeshAxes axes = kernel.list_tokens().tokens().axes();
+  return std::make_unique<RowKernel>(CallListTokens, kernel,
+                                     IndexRange{place.GroupSize(axes), place.Rank(axes)});
 }
 
 Prepared PrepareRoutedProduct(const Kernel& kernel, const MeshPlace& place,
