@@ -56,9 +56,10 @@ class Samples(nn.Module):
 
 
 def weighted_sum(result):
-    """Elements that are not finite count as small numbers of their own."""
+    """Elements that are not finite count as small numbers of their own. The shape counts too."""
     values = result.float().flatten().nan_to_num(3, 5, 7)
-    return (values * (torch.arange(values.numel()) * 0.7 + 1).sin()).sum()
+    phase = 1 + sum(axis * size for axis, size in enumerate(result.shape, 1))
+    return (values * (torch.arange(values.numel()) * 0.7 + phase).sin()).sum()
 
 
 def loss_of(model, batch):

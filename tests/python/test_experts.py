@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import peft
 import torch
 import torch.nn.functional as F
 import transformers as hf
@@ -45,6 +46,14 @@ class ExpertsTest(TestCase):
         for _ in range(2):
             eager_step(wanted, optimizer, self.batch, loss=own_loss)
         self.assert_same(hf.AutoModelForCausalLM.from_pretrained(self.root / "out"), wanted, 2e-4)
+
+    def test_adapters_of_the_experts(self):
+        def make():
+            torch.manual_seed(0)
+            adapters = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+            return peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(self.base), adapters)
+
+        self.assert_trains_alike(own_loss, [self.batch] * 2, EXPERT, make)
 
     def test_eager_experts_in_narrow_floats(self):
         for precision in ("bf16", "fp8"):

@@ -96,6 +96,36 @@ class GradientsTest(TestCase):
 
         self.assert_trains_alike(loss, make=make, layout=PIPELINE)
 
+    def test_the_final_states_and_the_dropout_of_recurrent_layers(self):
+        def loss(model, batch):
+            out, state = model(batch["x"].view(-1, 3, 2))
+            out, state = model(batch["x"].view(-1, 3, 2), state)
+            h = state[0] if isinstance(state, tuple) else state
+            rows_first = h.transpose(0, 1).reshape(len(out), -1)
+            return F.cross_entropy(rows_first, batch["y"]) + h[-1, :, 0].mean() + out.mean()
+
+        for kind in (torch.nn.LSTM, torch.nn.GRU):
+            for dropout in (0.0, 1.0):
+
+                def make(kind=kind, dropout=dropout):
+                    torch.manual_seed(0)
+                    return kind(2, 2, 2, batch_first=True, dropout=dropout, bidirectional=True)
+
+                with self.subTest(kind=kind, dropout=dropout):
+                    self.assert_trains_alike(loss, make=make)
+
+    def test_an_attribute_that_is_moved_to_where_it_is(self):
+        def make():
+            model = mlp()
+            model.table = torch.arange(6.0)
+            return model
+
+        def loss(model, batch):
+            model.table = model.table.to(batch["x"].device)
+            return F.cross_entropy(model(batch["x"] * model.table), batch["y"])
+
+        self.assert_trains_alike(loss, make=make)
+
     def test_tensors_outside_the_model(self):
         def run(step):
             model, teacher = mlp(), mlp()[:1]

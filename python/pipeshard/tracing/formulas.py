@@ -98,9 +98,13 @@ def runs_of(starts: Tensor, length: int) -> Tensor:
     return marks.long().cumsum(0)[:length] - 1
 
 
+def zero_unless(is_wrong: Tensor) -> Tensor:
+    """Or else an index out of range, which is an error when the job runs."""
+    return torch.arange(1)[is_wrong.long()]
+
+
 def repeated_places(counts: Tensor, output_size: int) -> Tensor:
-    """Counts with another sum are an index out of range."""
-    fits = torch.arange(1)[(counts.sum(0, keepdim=True) != output_size).long()]
+    fits = zero_unless(counts.sum(0, keepdim=True) != output_size)
     return (runs_of(counts.cumsum(0) - counts, output_size) + fits).to(counts.dtype)
 
 
@@ -122,6 +126,8 @@ def embedding_bag(
         rows = rows * per_sample_weights[:, None]
     count = offsets.shape[0] - int(include_last_offset)
     bags = runs_of(offsets, indices.shape[0]).masked_fill(indices == padding, count)
+    if include_last_offset:  # PyTorch demands it, and does not check.
+        bags = bags + zero_unless(offsets[-1:] != indices.shape[0])
     bags = bags[:, None].expand_as(rows)
     zeros = rows.new_zeros(count + 1, rows.shape[1])
     if mode == 2:  # The first of equal maxima takes the gradient.

@@ -10,10 +10,14 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.nn.utils import parametrize
 
 from pipeshard.tracing.experts import routing_experts
 
+PARAMETER_MARK = "_stands_for_parameter"
 _bincount = torch.bincount
+_set_values = parametrize._maybe_set
+_register = parametrize._register_parameter_or_buffer
 
 
 def bincount(
@@ -25,6 +29,19 @@ def bincount(
     terms = torch.ones_like(input, dtype=torch.float32) if weights is None else weights
     sums = terms.new_zeros(minlength).scatter_add(0, input.long(), terms)
     return sums.long() if weights is None else sums
+
+
+def set_values(to: torch.Tensor, values: torch.Tensor) -> None:
+    if to is not values:
+        _set_values(to, values)
+
+
+def register_tensor(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    """A parameter's stand-in stays among the parameters, where the real one goes back."""
+    if getattr(tensor, PARAMETER_MARK, False):
+        module._parameters[name] = tensor  # type: ignore[assignment]
+    else:
+        _register(module, name, tensor)
 
 
 @contextlib.contextmanager
@@ -56,6 +73,9 @@ PATCHES = {
         is_causal is True
     ),
     "torch.bincount": bincount,
+    # For a parametrization that lasts one call, as peft's adapters of experts do.
+    "torch.nn.utils.parametrize._maybe_set": set_values,
+    "torch.nn.utils.parametrize._register_parameter_or_buffer": register_tensor,
     "torch.distributions.Distribution._validate_args": False,
 }
 

@@ -14,9 +14,12 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map_only
 
 from pipeshard._core import StateKind
+from pipeshard.errors import UnsupportedError
 from pipeshard.state import ModelState, Slot, widened
 from pipeshard.tracing.gradients import with_hook
 from pipeshard.tracing.markers import ops
+from pipeshard.tracing.patches import PARAMETER_MARK
+from pipeshard.tracing.recurrent import RECURRENT_CALLS, layer_by_layer
 
 NOT_THE_USERS = (
     str(Path(torch.__file__).parent) + "/",
@@ -29,6 +32,8 @@ REFUSED_CALLS = {
     torch.autograd.grad: "it takes a gradient itself",
     torch.Tensor.retain_grad: "retain_grad would leave the gradient empty",
 }
+PACKED = "a packed sequence has a shape that depends on the data; keep the padding, and mask it"
+CONVERSIONS = (torch.Tensor.to, torch.Tensor.type_as, torch.Tensor.float, torch.Tensor.cpu)
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
@@ -42,6 +47,17 @@ def users_line() -> tuple[str, int]:
         if not frame.f_code.co_filename.startswith(NOT_THE_USERS):
             return frame.f_code.co_filename, frame.f_lineno
     return "", 0
+
+
+def converts_nothing(
+    function: object, arguments: tuple[Any, ...], keywords: dict[str, Any], returned: Any
+) -> bool:
+    """Eager PyTorch then returns the tensor itself, as in `self.table = self.table.to(device)`."""
+    return (
+        function in CONVERSIONS
+        and returned.dtype == arguments[0].dtype
+        and not any(each is True for each in (*arguments, keywords.get("copy")))
+    )
 
 
 class Watcher(torch.overrides.TorchFunctionMode):
@@ -69,6 +85,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
             hooks = original._backward_hooks if slot.kind == StateKind.TRAINED else None
             for hook in (hooks or {}).values():
                 tensor = with_hook(tensor, hook, self)
+        setattr(tensor, PARAMETER_MARK, isinstance(original, torch.nn.Parameter))
         self.stand_ins[slot] = tensor
         self._ids_of_stand_ins.add(id(tensor))
         return tensor
@@ -88,6 +105,9 @@ class Watcher(torch.overrides.TorchFunctionMode):
             return self._set_requires_grad(*arguments, **keywords)
         if function == torch.Tensor.data.__set__:
             return self._assign(*arguments)
+        if function is torch._pack_padded_sequence:
+            raise UnsupportedError([PACKED])
+        given = arguments
         with torch.fx.traceback.annotate({"line": users_line()}):
             arguments, keywords = tree_map_only(torch.Tensor, self._traced, (arguments, keywords))
             if function == torch.Tensor.register_hook:
@@ -97,7 +117,11 @@ class Watcher(torch.overrides.TorchFunctionMode):
                 return arguments[0].detach()
             if function == torch.Tensor.__bool__ and id(arguments[0]) in self._certain:
                 return self._certain[id(arguments[0])][1]
+            if function in RECURRENT_CALLS:
+                return layer_by_layer(function, *arguments, **keywords)
             returned = function(*arguments, **keywords)
+        if converts_nothing(function, arguments, keywords, returned):
+            return given[0]
         self._note_chance(function, arguments, returned)
         return returned
 
