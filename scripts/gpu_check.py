@@ -35,10 +35,12 @@ def list_parts() -> list[Part]:
     step: list[str | Path] = [sys.executable, HERE / "benchmarks/gpu_step.py", "--program", PROGRAM]
     zoo: list[str | Path] = [sys.executable, HERE / "zoo/check.py", "--device", "cuda"]
     habits, models = [*zoo, "habits", "--layout", "one"], [*zoo, "models", "--layout", "pipeline"]
+    packed: list[str | Path] = [HERE / "bin/kernel_test", "--gtest_filter=*TakesPackedRows/Cuda"]
     return [
         Part("libraries", 20, [sys.executable, HERE / "scripts/gpu_libraries.py"], shown_lines=5),
         Part("training", 40, [*cases, "--case", "gpt2", "--layout", "--mesh 1x1"]),
         Part("kernels", 240, [HERE / "bin/kernel_test", "--gtest_filter=*/Cuda"]),
+        Part("unpacked", 30, ["env", "PIPESHARD_CUDA_WITHOUT=cudnn-packing", *packed]),
         Part("collectives", 120, [HERE / "bin/devices_test", "--gtest_filter=*/Cuda"]),
         Part("cases", 300, [*cases, "--suite", "models", *pipeline]),
         Part("sharded", 90, [*cases, "--case", "tangle", "gpt2", "llama_padded", *sharded]),

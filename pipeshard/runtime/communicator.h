@@ -35,6 +35,8 @@ struct CommunicatorSpec {
   int id = 0;                   // The same on every rank, and unique in the job.
   std::vector<Member> members;  // By rank.
   int rank = 0;
+  // Whether its operations overlap compute, and so should leave most of a GPU to that.
+  bool runs_beside = false;
 };
 
 // A message that comes `count` more times, each `stride` bytes further on.

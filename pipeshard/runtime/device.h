@@ -57,6 +57,15 @@ struct TaskArguments {
   MeshPlace place;
 };
 
+// Bytes that have gone to a device ahead of their use.
+class Upload {
+ public:
+  virtual ~Upload() = default;
+
+  // Does for the next so many what Device::CopyIn does.
+  virtual absl::Status CopyNext(int64_t bytes, std::byte* target) = 0;
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -69,6 +78,17 @@ class Device {
   // Any thread may copy while the streams are empty.
   virtual absl::Status CopyIn(absl::Span<const std::byte> host, std::byte* target) = 0;
   virtual absl::Status CopyOut(const std::byte* source, absl::Span<std::byte> host) = 0;
+
+  // A device with memory of its own makes room for uploads of that size, if `spared_bytes` are then
+  // still free. It is called once.
+  virtual absl::Status ReserveUploads(int64_t /*bytes*/, int64_t /*spared_bytes*/) {
+    return absl::OkStatus();
+  }
+  // For any thread, also while the streams run. Null if there is no room.
+  virtual absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(
+      absl::Span<const std::byte> /*host*/) {
+    return nullptr;
+  }
 
   // The stream takes up to `capacity` entries between two calls of Synchronize.
   virtual Stream& AddStream(int capacity) = 0;

@@ -167,6 +167,8 @@ absl::Status HostJob::Run(const proto::RunProgramRequest& request, IsCancelled i
   feeds.reserve(request.feeds_size());
   for (const auto& given : request.feeds())
     feeds.push_back({DeviceId(given.device()), AsBytes(given.data())});
+  if (IsBehindARun(request.sequence()))
+    RETURN_IF_ERROR(error_.Conclude(executor_->SendAhead(absl::MakeSpan(feeds))));
   RETURN_IF_ERROR(WaitForTurn(request.sequence(), is_cancelled));
   awaited_runs_ = request.awaits_late_calls() ? request.sequence() + 1 : 0;
   const auto fetches =
@@ -204,6 +206,11 @@ absl::Status HostJob::ReadYields(const proto::RunProgramRequest& request,
     response.add_yields(std::move(bytes));
   }
   return absl::OkStatus();
+}
+
+bool HostJob::IsBehindARun(int64_t sequence) {
+  const std::lock_guard lock(mutex_);
+  return running_ && sequence == next_sequence_;
 }
 
 absl::Status HostJob::WaitForTurn(int64_t sequence, IsCancelled is_cancelled) {

@@ -82,6 +82,7 @@ class HostJob {
   absl::Status ConnectNetwork(Detector detect);
   absl::Status ConnectDevices(const google::protobuf::Map<int, std::string>& keys,
                               IsCancelled is_cancelled);
+  bool IsBehindARun(int64_t sequence);
   absl::Status WaitForTurn(int64_t sequence, IsCancelled is_cancelled);
   absl::Status CheckIdle() const;
   absl::Status ReadYields(const proto::RunProgramRequest& request,

@@ -17,6 +17,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 PATHS = ["graphs", "branches", "cudnn-attention", "cudnn-padding", "flash-attention", "fused-norms"]
+PATHS += ["gelu-epilogue", "expert-tiles", "uploads"]
 # Relative, of bf16 against float32. It rounds each value by up to 2^-8, and a loss is a mean of many.
 TOLERANCES = {"loss": 2**-8, "grad_norm": 2**-5}
 
@@ -24,9 +25,11 @@ TOLERANCES = {"loss": 2**-8, "grad_norm": 2**-5}
 def jobs(folder: Path) -> dict[str, list[str]]:
     text = folder / "data.txt"
     text.write_text(Path(__file__).read_text() * 8)
-    found = {
-        "gpt": ["gpt:layers=2,hidden=128,heads=2,seq=160,vocab=515", f"--data={text}", "--batch=2"]
+    models = {
+        "gpt": "gpt:layers=2,hidden=128,heads=2,seq=160,vocab=515",
+        "experts": "llama:layers=1,hidden=32,heads=2,ffn=136,seq=80,experts=2,top_k=2",
     }
+    found = {name: [model, f"--data={text}", "--batch=2"] for name, model in models.items()}
     for name in ("llama_padded", "bert"):
         flags = json.loads((HERE / name / "case.json").read_text())["flags"]
         found[name] = [

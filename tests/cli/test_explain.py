@@ -81,7 +81,12 @@ class ExplainTest(ProgramTest):
         bf16 = ["--device", "cuda", "--precision", "bf16"]
         self.assertEqual(paths(32), {})
         self.assertEqual(
-            paths(32, *bf16), {"attention: cuDNN, fused": 4, "products: cuBLASLt in bf16": 27}
+            paths(32, *bf16),
+            {
+                "attention: cuDNN, fused": 4,
+                "products: cuBLASLt in bf16": 27,
+                "GELU: in its product's epilogue": 2,
+            },
         )
         self.assertEqual(paths(32, *bf16, "--deterministic")["attention: our own, fused"], 2)
         self.assertEqual(

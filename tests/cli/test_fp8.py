@@ -37,18 +37,19 @@ class Float8Test(ProgramTest):
         moved = self.train(*resume, "--steps", "4", *PIPELINED, "--shard", "data")
         self.assertAlmostEqual(moved[3], unbroken[3], delta=1e-5)
 
-    def test_a_trace_shows_one_reduction_of_amax_beside_the_gradients(self):
+    def test_a_trace_shows_amax_reduced_beside_the_weights_and_the_gradients(self):
         self.train(*ZERO1, "--steps", "3", "--trace", "trace.json")
         events = json.loads((self.folder / "trace.json").read_text())["traceEvents"]
         spans = [event for event in events if event["ph"] == "X" and event["cat"] != "wait"]
         reductions = [span for span in spans if span["args"].get("task") == "reduce amax"]
-        self.assertEqual(len(reductions), 2 * 3)
+        self.assertEqual(len(reductions), 2 * 2 * 3)
         streams = {span["tid"] for span in reductions}
         others = [span for span in spans if span["tid"] in streams and span not in reductions]
-        # Three tensors for each of nine products.
+        # The weights of nine products, and then their inputs and gradients.
         self.assertEqual(
-            [(span["name"], span["args"]["bytes"]) for span in others],
-            [("all-reduce", 4 * 3 * 9)] * len(reductions),
+            sorted((span["name"], span["args"]["bytes"]) for span in others),
+            [("all-reduce", 4 * 9)] * 6 + [("all-reduce", 4 * 2 * 9)] * 6,
         )
-        buckets = [span for span in spans if span["args"].get("task") == "sum gradients"]
-        self.assertTrue(any(overlap(a, b) for a in reductions for b in buckets))
+        for task in ("gather weights", "sum gradients"):
+            buckets = [span for span in spans if span["args"].get("task") == task]
+            self.assertTrue(any(overlap(a, b) for a in reductions for b in buckets), task)

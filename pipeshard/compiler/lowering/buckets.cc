@@ -26,13 +26,45 @@ std::vector<size_t> LastTurns(const MeshStep& step, const std::vector<Pass>& ord
 // By accumulator's value: how many of the task's nodes run before it has all of their terms.
 std::map<int, int> Completions(const Module& module, const TaskContents& task) {
   std::map<int, int> completions;
-  for (const auto& [term, accumulator] : task.terms) {
-    const auto maker = std::ranges::lower_bound(task.nodes, module.value(term).node);
-    const bool is_made_here = maker != task.nodes.end() && *maker == module.value(term).node;
-    const auto count = is_made_here ? maker - task.nodes.begin() + 1 : std::ssize(task.nodes);
-    completions[accumulator] = std::max(completions[accumulator], static_cast<int>(count));
+  std::multimap<int, int> left = task.terms;
+  for (int count = 1; count <= std::ssize(task.nodes) && !left.empty(); ++count) {
+    for (const int result : module.node(task.nodes[count - 1]).results) {
+      while (const auto term = left.extract(result)) completions[term.mapped()] = count;
+    }
   }
+  for (const auto& [term, accumulator] : left)
+    completions[accumulator] = static_cast<int>(task.nodes.size());
   return completions;
+}
+
+std::pair<int, int> PlaceOf(const Bucket& bucket) { return {bucket.task, bucket.nodes}; }
+
+int64_t BucketBytes(int64_t total) { return std::max(total / kMostBuckets, kLeastBucketBytes); }
+
+void AddWeightBuckets(const MeshStep& step, const DeviceTile& fullest,
+                      std::vector<Bucket>& buckets) {
+  const auto bytes_of = [&](const WeightGather& gather) {
+    return fullest.TypeOf(step.module.value(gather.value)).bytes();
+  };
+  int64_t total = 0;
+  for (const WeightGather& gather : step.gathers) total += bytes_of(gather);
+  int64_t room = 0;
+  for (const WeightGather& gather : step.gathers) {
+    if (room <= 0 || buckets.back().task != gather.task) {
+      buckets.push_back({Bucket::Kind::kWeights, gather.task, gather.nodes});
+      room = BucketBytes(total);
+    }
+    buckets.back().gathers.push_back(&gather);
+    room -= bytes_of(gather);
+  }
+}
+
+void AddAmaxOfWeights(const MeshStep& step, std::vector<Bucket>& buckets) {
+  Bucket bucket = {Bucket::Kind::kAmaxOfWeights};
+  for (const Accumulator& accumulator : step.accumulators) {
+    if (accumulator.is_amax && accumulator.is_early) bucket.accumulators.push_back(&accumulator);
+  }
+  if (!bucket.accumulators.empty()) buckets.push_back(std::move(bucket));
 }
 
 // It leaves once the last 8-bit tensor has been made: beside that task's next bucket, if there is
@@ -40,10 +72,10 @@ std::map<int, int> Completions(const Module& module, const TaskContents& task) {
 void AddAmaxBucket(const MeshStep& step, const std::vector<size_t>& turns,
                    const std::vector<std::map<int, int>>& completions,
                    std::vector<Bucket>& buckets) {
-  Bucket bucket = {.has_amax = true};
+  Bucket bucket = {Bucket::Kind::kAmax};
   std::tuple<size_t, int, int> latest;
   for (const Accumulator& accumulator : step.accumulators) {
-    if (!accumulator.is_amax) continue;
+    if (!accumulator.is_amax || accumulator.is_early) continue;
     bucket.accumulators.push_back(&accumulator);
     for (int task : accumulator.tasks) {
       latest = std::max(latest, {turns[task], task, completions[task].at(accumulator.value)});
@@ -51,8 +83,7 @@ void AddAmaxBucket(const MeshStep& step, const std::vector<size_t>& turns,
   }
   if (bucket.accumulators.empty()) return;
   std::tie(std::ignore, bucket.task, bucket.nodes) = latest;
-  const auto end_of = [](const Bucket& other) { return std::pair(other.task, other.nodes); };
-  const auto place = std::ranges::lower_bound(buckets, end_of(bucket), {}, end_of);
+  const auto place = std::ranges::lower_bound(buckets, PlaceOf(bucket), {}, PlaceOf);
   if (place != buckets.end() && place->task == bucket.task) bucket.nodes = place->nodes;
   buckets.insert(place, std::move(bucket));
 }
@@ -83,8 +114,8 @@ std::vector<Bucket> FillBuckets(const MeshStep& step, const std::vector<Pass>& o
   int64_t room = 0;
   for (const auto& [task, nodes, accumulator] : ready) {
     if (room <= 0 || buckets.back().task != task) {
-      buckets.push_back({task});
-      room = std::max(total / kMostBuckets, kLeastBucketBytes);
+      buckets.push_back({Bucket::Kind::kSums, task});
+      room = BucketBytes(total);
     }
     buckets.back().nodes = nodes;
     buckets.back().accumulators.push_back(accumulator);
@@ -95,7 +126,12 @@ std::vector<Bucket> FillBuckets(const MeshStep& step, const std::vector<Pass>& o
       return step.module.node(accumulator->reduction).As<Resharding>()->axes;
     });
   }
-  if (devices > 1) AddAmaxBucket(step, turns, completions, buckets);
+  if (devices > 1) {
+    AddAmaxBucket(step, turns, completions, buckets);
+    AddAmaxOfWeights(step, buckets);
+  }
+  AddWeightBuckets(step, fullest, buckets);
+  std::ranges::stable_sort(buckets, {}, PlaceOf);
   return buckets;
 }
 

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "pipeshard/compiler/lowering/merging/merge.h"
+#include "pipeshard/compiler/lowering/merging/waits.h"
 #include "pipeshard/compiler/lowering/shared_layout.h"
 #include "pipeshard/compiler/lowering/task_writer.h"
 #include "pipeshard/plan/backends/scratch.h"
@@ -26,9 +27,11 @@ class ClassLowering {
         has_cpus_(HasDevices(placed.pipeline.meshes[mesh].devices, /*cpus=*/true)),
         has_gpus_(HasDevices(placed.pipeline.meshes[mesh].devices, /*cpus=*/false)),
         uses_(step_.module.CountUses()),
-        environment_{step_.module, uses_, storages_, [this](int value, const TensorType& tile) {
+        environment_{step_.module, uses_, storages_,
+                     [this](int value, const TensorType& tile) {
                        return storages_.AddAt(tile, layout_.AddressOf(value, tables_));
-                     }} {}
+                     },
+                     !has_cpus_} {}
 
   void Run() && {
     code_.create_state.push_back(tables_.Add(Finish(WriteCreateState())));
@@ -37,7 +40,8 @@ class ClassLowering {
     once.reserve(step_.once.size());
     for (int round = 0; round < std::ssize(step_.once); ++round)
       once.push_back(&WriteOnce(round, once_bindings));
-    std::map<int64_t, std::vector<const DraftTask*>> for_rows;
+    const std::map<int, const DraftTask*> gathers = WriteGathers(once_bindings);
+    std::map<int64_t, std::vector<DraftTask*>> for_rows;
     for (int microbatch : {0, placed_.pipeline.shape.microbatches - 1}) {
       const auto [entry, is_new] =
           for_rows.try_emplace(RowsOf(placed_.pipeline, microbatch).size());
@@ -52,6 +56,10 @@ class ClassLowering {
     for (const DraftTask* task : once) PlaceLasting(*task, filled, [](int) { return kStepSlot; });
     for (size_t round = 0; round < once.size(); ++round)
       code_.once[round].push_back(tables_.Add(Finish(*once[round])));
+    for (const auto& [bucket, task] : gathers) {
+      PlaceLasting(*task, filled, [slot = layout_.WeightSlot(bucket)](int) { return slot; });
+      code_.buckets[bucket].variants.push_back(tables_.Add(Finish(*task)));
+    }
     for (const auto& [rows, tasks] : for_rows) FinishForRows(tasks, code_.for_rows[rows]);
     WriteBuckets();
   }
@@ -80,7 +88,7 @@ class ClassLowering {
   }
 
   proto::Task Finish(const DraftTask& draft) {
-    storages_.PlaceTemporaries(draft, code_.slots[kTemporarySlot]);
+    storages_.PlaceTemporaries(draft, code_.slots[draft.temporary_slot]);
     proto::Task task = storages_.Finish(draft);
     for (const proto::Kernel& kernel : task.kernels()) {
       code_.scratch_bytes = std::max(code_.scratch_bytes, ScratchOnAnyDevice(kernel));
@@ -133,8 +141,23 @@ class ClassLowering {
     return task;
   }
 
-  std::vector<const DraftTask*> WriteForRows(int microbatch, const Bindings& once) {
-    std::vector<const DraftTask*> tasks;
+  // By bucket.
+  std::map<int, const DraftTask*> WriteGathers(Bindings& bindings) {
+    std::map<int, const DraftTask*> tasks;
+    for (int index = 0; index < std::ssize(code_.buckets); ++index) {
+      const Bucket& bucket = code_.buckets[index].bucket;
+      if (bucket.gathers.empty()) continue;
+      DraftTask& task = NewTask();
+      task.temporary_slot = layout_.staging_slot();
+      TaskWriter writer = WriterOf(task, bindings);
+      for (const WeightGather* gather : bucket.gathers) writer.Write(gather->contents);
+      tasks[index] = &task;
+    }
+    return tasks;
+  }
+
+  std::vector<DraftTask*> WriteForRows(int microbatch, const Bindings& once) {
+    std::vector<DraftTask*> tasks;
     Bindings passes = once;
     for (const auto& [id, contents] : step_.row_tasks) {
       const bool leaves_values = id.round >= placed_.partition.rounds.pipeline &&
@@ -149,17 +172,18 @@ class ClassLowering {
     return tasks;
   }
 
-  void FinishForRows(const std::vector<const DraftTask*>& drafts, std::vector<RowTaskCode>& codes) {
+  void FinishForRows(const std::vector<DraftTask*>& drafts, std::vector<RowTaskCode>& codes) {
     codes.resize(drafts.size());
     std::map<SlotId, Slot> filled;
     for (int index = 0; index < std::ssize(drafts); ++index) {
+      std::vector<int> ends;
+      for (const auto& [bucket, variants] : code_.buckets) {
+        if (bucket.task == index) ends.push_back(drafts[index]->kernels_after[bucket.nodes]);
+      }
+      PostponeWaits(*drafts[index], ends, storages_);
       PlaceLasting(*drafts[index], filled,
                    [&](int reader) { return layout_.SavedSlot(index, reader - drafts[0]->id); });
       proto::Task task = Finish(*drafts[index]);
-      std::vector<int> ends;
-      for (const Bucket& bucket : layout_.buckets()) {
-        if (bucket.task == index) ends.push_back(drafts[index]->kernels_after[bucket.nodes]);
-      }
       if (!ends.empty()) AddParts(task, std::move(ends), codes[index].parts);
       codes[index].whole.push_back(tables_.Add(std::move(task)));
     }
@@ -198,13 +222,11 @@ class ClassLowering {
   }
 
   void WriteBuckets() {
-    std::vector<size_t> written(step_.row_tasks.size());
-    for (const Bucket& bucket : layout_.buckets()) {
+    for (auto& [bucket, variants] : code_.buckets) {
+      if (bucket.accumulators.empty()) continue;
       DraftTask& task = NewTask();
-      bucket.has_amax ? WriteAmaxReduction(bucket, task) : WriteSums(bucket, task);
-      std::vector<BucketCode>& codes = code_.buckets[bucket.task];
-      if (codes.size() == written[bucket.task]) codes.push_back({.has_amax = bucket.has_amax});
-      codes[written[bucket.task]++].variants.push_back(tables_.Add(Finish(task)));
+      bucket.has_amax() ? WriteAmaxReduction(bucket, task) : WriteSums(bucket, task);
+      variants.push_back(tables_.Add(Finish(task)));
     }
   }
 
@@ -236,7 +258,6 @@ MeshCode LowerMesh(const PlacedStep& step, MeshId mesh, PlanTables& tables) {
   const MeshStep& contents = step.partition.meshes[mesh];
   MeshCode code = {ClassifyDevices(contents.module, step.pipeline, mesh)};
   code.once.resize(contents.once.size());
-  code.buckets.resize(contents.row_tasks.size());
   SharedLayout layout(step, mesh, code);
   for (int position : code.classes.examples)
     ClassLowering(step, mesh, position, layout, code, tables).Run();

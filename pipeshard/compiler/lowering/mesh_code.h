@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "pipeshard/compiler/lowering/buckets.h"
 #include "pipeshard/compiler/lowering/device_tile.h"
 #include "pipeshard/compiler/lowering/plan_tables.h"
 #include "pipeshard/compiler/lowering/values/storage.h"
@@ -26,13 +27,14 @@ using TaskVariants = std::vector<int>;
 
 struct RowTaskCode {
   TaskVariants whole;
-  // For the last microbatch: the same in parts, each but the last followed by a bucket.
+  // For the first or the last microbatch: the same in parts, with one of its buckets between each
+  // two.
   std::vector<TaskVariants> parts;
 };
 
 struct BucketCode {
+  Bucket bucket;
   TaskVariants variants;
-  bool has_amax = false;
 };
 
 struct MeshCode {
@@ -49,8 +51,8 @@ struct MeshCode {
   TaskVariants create_state;
   std::vector<TaskVariants> once;  // By round.
   std::map<int64_t, std::vector<RowTaskCode>>
-      for_rows;                                  // By the rows of a microbatch, and by row task.
-  std::vector<std::vector<BucketCode>> buckets;  // By row task.
+      for_rows;  // By the rows of a microbatch, and by row task.
+  std::vector<BucketCode> buckets;
 };
 
 MeshCode LowerMesh(const PlacedStep& step, MeshId mesh, PlanTables& tables);

@@ -10,8 +10,8 @@ namespace {
 
 using proto::Buffer;
 
-// Buckets of gradients have a stream, amax values another, and transfers one for each end and
-// direction, so that they overlap the tasks and each other.
+// Buckets of weights and gradients have a stream, amax values another, and transfers one for each
+// end and direction, so that they overlap the tasks and each other.
 constexpr int kComputeStream = 0;
 constexpr int kBucketStream = 5;
 constexpr int kAmaxStream = 6;
@@ -37,17 +37,15 @@ MeshWriter::MeshWriter(const PlacedStep& step, MeshId mesh, PlanTables& tables)
 }
 
 void MeshWriter::Begin(bool runs_backward) {
-  const auto runs = [&](const RowTaskId& id) {
-    return runs_backward || id.direction == Direction::kForward;
-  };
+  runs_backward_ = runs_backward;
   for (const auto& [rows, tasks] : row_tasks_) {
     std::map<SlotId, int>& holders = holders_[rows] = {};
     for (size_t task = 0; task < tasks.size(); ++task) {
-      if (!runs(contents_.row_tasks[task].id)) continue;
+      if (!Runs(contents_.row_tasks[task].id)) continue;
       for (const auto& [slot, writes] : tasks[task].uses) ++holders[slot];
     }
     for (const Crossing& crossing : step_.partition.crossings) {
-      if (crossing.source != mesh_ || !crossing.passes || !runs(crossing.passes->second)) continue;
+      if (crossing.source != mesh_ || !crossing.passes || !Runs(crossing.passes->second)) continue;
       for (const Crossing::Item& item : crossing.items) ++holders[AddressOf(item.sent).slot];
     }
   }
@@ -98,30 +96,50 @@ void MeshWriter::RunOnce(int round) {
   if (round == rounds.norm()) name = "gradient norm";
   if (round == rounds.update()) name = "update";
   Run(Prepare(code_.once[round], name), {kComputeStream});
+  if (round != rounds.pipeline) return;
+  for (const BucketCode& code : code_.buckets) {
+    const Bucket& bucket = code.bucket;
+    const bool is_needed =
+        bucket.task < 0 ? runs_backward_ : Runs(contents_.row_tasks[bucket.task].id);
+    if (bucket.leaves_first() && is_needed) RunBucket(code);
+  }
 }
 
 void MeshWriter::RunForMicrobatch(int task, int microbatch) {
-  if (microbatch + 1 == step_.pipeline.shape.microbatches && !code_.buckets[task].empty())
+  const int last = step_.pipeline.shape.microbatches - 1;
+  const auto is_beside = [&](const BucketCode& code) {
+    return code.bucket.task == task && microbatch == (code.bucket.leaves_first() ? 0 : last);
+  };
+  if ((microbatch == 0 || microbatch == last) && std::ranges::any_of(code_.buckets, is_beside))
     return RunInParts(task, microbatch);
   Run(row_tasks_.at(RowsOf(step_.pipeline, microbatch).size())[task], {kComputeStream, microbatch});
 }
 
+void MeshWriter::RunBucket(const BucketCode& code) {
+  const Bucket& bucket = code.bucket;
+  if (bucket.has_amax()) return Run(Prepare(code.variants, "reduce amax"), {kAmaxStream});
+  const bool is_in_pass =
+      contents_.row_tasks[bucket.task].id.round >= step_.partition.rounds.pipeline;
+  const char* name = is_in_pass ? "sum gradients" : "sum over devices";
+  Run(Prepare(code.variants, bucket.leaves_first() ? "gather weights" : name), {kBucketStream});
+}
+
+// A part waits only for the weights that it reads.
 void MeshWriter::RunInParts(int task, int microbatch) {
-  const RowTaskId& id = contents_.row_tasks[task].id;
-  const std::vector<TaskVariants>& parts =
-      code_.for_rows.at(RowsOf(step_.pipeline, microbatch).size())[task].parts;
-  const char* bucket_name =
-      id.round >= step_.partition.rounds.pipeline ? "sum gradients" : "sum over devices";
+  auto part = code_.for_rows.at(RowsOf(step_.pipeline, microbatch).size())[task].parts.begin();
   bool has_begun = false;
-  for (size_t part = 0; part < parts.size(); ++part) {
-    const Runnable runnable = Prepare(parts[part], id);
+  const auto run_part = [&] {
+    const Runnable runnable = Prepare(*part++, contents_.row_tasks[task].id);
     Run(runnable, {kComputeStream, microbatch, has_begun});
     has_begun |= !runnable.uses.empty();
-    if (part + 1 == parts.size()) break;
-    const auto& [variants, has_amax] = code_.buckets[task][part];
-    Run(Prepare(variants, has_amax ? "reduce amax" : bucket_name),
-        {has_amax ? kAmaxStream : kBucketStream});
+  };
+  const bool is_last = microbatch + 1 == step_.pipeline.shape.microbatches;
+  for (const BucketCode& code : code_.buckets) {
+    if (code.bucket.task != task) continue;
+    run_part();
+    if (is_last && !code.bucket.leaves_first()) RunBucket(code);
   }
+  run_part();
 }
 
 void MeshWriter::Run(const Runnable& runnable, const Occasion& occasion) {
@@ -189,6 +207,10 @@ void MeshWriter::Communicate(const Transfer& transfer, std::optional<int> microb
     buffers.push_back({part.buffer(), !sending});
   }
   instructions_.Add(std::move(instruction), buffers);
+}
+
+bool MeshWriter::Runs(const RowTaskId& id) const {
+  return runs_backward_ || id.direction == Direction::kForward;
 }
 
 bool MeshWriter::Skips(std::optional<int> microbatch) const {

@@ -72,8 +72,10 @@ class MeshWriter {
   Runnable Prepare(const TaskVariants& variants, const char* name,
                    std::optional<int> stage = std::nullopt);
   Runnable Prepare(const TaskVariants& variants, const RowTaskId& id);
+  void RunBucket(const BucketCode& code);
   void RunInParts(int task, int microbatch);
   void Run(const Runnable& runnable, const Occasion& occasion);
+  bool Runs(const RowTaskId& id) const;
   bool Skips(std::optional<int> microbatch) const;
   bool IsForMicrobatch(SlotId slot) const;
   int Bind(SlotId slot, std::optional<int> microbatch);
@@ -93,6 +95,7 @@ class MeshWriter {
   // By the rows of a microbatch, and by slot: its tasks and sends that use the slot.
   std::map<int64_t, std::map<SlotId, int>> holders_;
 
+  bool runs_backward_ = true;
   bool only_measures_ = false;
   int64_t buffer_bytes_ = 0;
   std::vector<SlotId> slot_of_buffer_;

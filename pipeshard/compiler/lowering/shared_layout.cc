@@ -9,17 +9,48 @@ namespace pipeshard {
 
 using proto::Buffer;
 
+namespace {
+
+bool IsMatrix(const ValueInfo& value) { return value.type.shape.size() > 1; }
+
+// Weights, each of the optimizer's moments, and gradients all lie in one order, so that one kernel
+// can update neighbours. Vectors lie apart, since they often have other settings than matrices.
+std::vector<int> StateInOrder(const Module& module, const MeshStep& step) {
+  std::map<NodeId, int> counts;  // By weight.
+  std::vector<std::tuple<int, bool, int, int>> keys;
+  for (const HeldState& state : step.state) {
+    const StateEntry& entry = module.tables().state[state.entry];
+    const NodeId weight =
+        entry.updated < 0 ? NodeId() : module.producer(entry.updated).origin.forward_node;
+    keys.emplace_back(weight.valid() ? counts[weight]++ : -1,
+                      IsMatrix(step.module.value(state.value)), keys.size(), state.value);
+  }
+  std::ranges::sort(keys);
+  std::vector<int> values(keys.size());
+  std::ranges::transform(keys, values.begin(), [](const auto& key) { return std::get<3>(key); });
+  return values;
+}
+
+std::vector<const Accumulator*> InOrder(std::vector<const Accumulator*> sums,
+                                        const Module& module) {
+  std::ranges::stable_sort(sums, {}, [&](const Accumulator* sum) {
+    return std::pair(IsMatrix(module.value(sum->value)), sum->first_use);
+  });
+  return sums;
+}
+
+}  // namespace
+
 SharedLayout::SharedLayout(const PlacedStep& placed, MeshId mesh, MeshCode& code)
     : step_(placed.partition.meshes[mesh]),
       code_(code),
-      fullest_(DeviceTile::Of(placed.pipeline, mesh, 0, 0)),
-      buckets_(FillBuckets(step_, placed.orders[mesh], fullest_,
-                           placed.pipeline.meshes[mesh].devices.size())) {
+      fullest_(DeviceTile::Of(placed.pipeline, mesh, 0, 0)) {
   code.slots = {{Buffer::STATE}, {Buffer::STEP}, {Buffer::TEMPORARY}};
+  AddBuckets(placed, mesh);
   if (placed.module.tables().has_placed_state()) {
     KeepPlacedState(placed.module, mesh);
   } else {
-    for (const HeldState& state : step_.state) Place(state.value, kStateSlot);
+    for (const int value : StateInOrder(placed.module, step_)) Place(value, kStateSlot);
   }
   for (const StepFetch& fetch : step_.fetches) {
     if (!code.addresses.contains(fetch.value)) Place(fetch.value, kStepSlot);
@@ -43,6 +74,16 @@ SharedLayout::SharedLayout(const PlacedStep& placed, MeshId mesh, MeshCode& code
   PlaceCrossings(placed.partition, mesh, /*in_passes=*/true);
   PlaceAccumulators(placed.partition.rounds);
   PlaceCrossings(placed.partition, mesh, /*in_passes=*/false);
+}
+
+void SharedLayout::AddBuckets(const PlacedStep& placed, MeshId mesh) {
+  for (Bucket& bucket : FillBuckets(step_, placed.orders[mesh], fullest_,
+                                    placed.pipeline.meshes[mesh].devices.size())) {
+    if (bucket.kind == Bucket::Kind::kWeights)
+      weight_slots_[static_cast<int>(code_.buckets.size())] = AddSlot(Buffer::STEP);
+    code_.buckets.push_back({std::move(bucket)});
+  }
+  if (!weight_slots_.empty()) staging_slot_ = AddSlot(Buffer::TEMPORARY);
 }
 
 // The order of the buffers is what PlanSource::LowerFor promises.
@@ -108,31 +149,42 @@ Address SharedLayout::Place(int value, SlotId slot) {
   return code_.addresses[value] = {slot, code_.slots[slot].Extend(bytes)};
 }
 
+void SharedLayout::PlaceSums(const Bucket& bucket, SlotId slot) {
+  const std::vector<const Accumulator*> sums = InOrder(bucket.accumulators, step_.module);
+  for (const Accumulator* sum : sums) Place(sum->value, slot);
+  for (const Accumulator* sum : sums) {
+    const Node& reduction = step_.module.node(sum->reduction);
+    if (reduction.As<Resharding>()->kind == Resharding::Kind::kAllReduce) {
+      code_.addresses[reduction.results[0]] = code_.addresses.at(sum->value);
+    } else {
+      Place(reduction.results[0], slot);
+    }
+  }
+}
+
+// Without gaps, so that they are one vector.
+void SharedLayout::PlaceAmax(const Bucket& bucket, SlotId slot) {
+  for (const Accumulator* amax : bucket.accumulators) {
+    code_.addresses[amax->value] = {slot, code_.slots[slot].bytes};
+    code_.slots[slot].bytes += SizeOf(DType::kFloat32);
+  }
+}
+
 // A bucket has a slot of its own, since streams are ordered by whole buffers.
 void SharedLayout::PlaceAccumulators(const Rounds& rounds) {
-  for (const Bucket& bucket : buckets_) {
+  for (const auto& [bucket, variants] : code_.buckets) {
+    if (bucket.accumulators.empty()) continue;
     const SlotId slot = AddSlot(Buffer::STEP);
-    for (const Accumulator* accumulator : bucket.accumulators) {
-      if (bucket.has_amax) {  // Without gaps, so that they are one vector.
-        code_.addresses[accumulator->value] = {slot, code_.slots[slot].bytes};
-        code_.slots[slot].bytes += SizeOf(DType::kFloat32);
-        continue;
-      }
-      const Address address = Place(accumulator->value, slot);
-      const Node& reduction = step_.module.node(accumulator->reduction);
-      if (reduction.As<Resharding>()->kind == Resharding::Kind::kAllReduce) {
-        code_.addresses[reduction.results[0]] = address;
-      } else {
-        Place(reduction.results[0], slot);
-      }
-    }
+    bucket.has_amax() ? PlaceAmax(bucket, slot) : PlaceSums(bucket, slot);
   }
   const SlotId others = AddSlot(Buffer::STEP);
   code_.norm_slot = AddSlot(Buffer::STEP);
+  std::vector<const Accumulator*> left;
   for (const Accumulator& accumulator : step_.accumulators) {
-    if (code_.addresses.contains(accumulator.value)) continue;
-    Place(accumulator.value, accumulator.round == rounds.norm() ? code_.norm_slot : others);
+    if (!code_.addresses.contains(accumulator.value)) left.push_back(&accumulator);
   }
+  for (const Accumulator* sum : InOrder(std::move(left), step_.module))
+    Place(sum->value, sum->round == rounds.norm() ? code_.norm_slot : others);
 }
 
 }  // namespace pipeshard

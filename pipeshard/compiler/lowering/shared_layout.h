@@ -5,7 +5,6 @@
 #include <map>
 #include <vector>
 
-#include "pipeshard/compiler/lowering/buckets.h"
 #include "pipeshard/compiler/lowering/mesh_code.h"
 
 namespace pipeshard {
@@ -14,7 +13,9 @@ class SharedLayout {
  public:
   SharedLayout(const PlacedStep& placed, MeshId mesh, MeshCode& code);
 
-  const std::vector<Bucket>& buckets() const { return buckets_; }
+  // For a bucket of weights, given by its index: where they lie, and what it needs on the way.
+  SlotId WeightSlot(int bucket) const { return weight_slots_.at(bucket); }
+  SlotId staging_slot() const { return staging_slot_; }
   // What the step slot holds before any class adds its own values.
   int64_t step_bytes() const { return step_bytes_; }
 
@@ -27,13 +28,17 @@ class SharedLayout {
   SlotId AddSlot(proto::Buffer::Kind kind);
   Address Place(int value, SlotId slot);
   void KeepPlacedState(const Module& module, MeshId mesh);
+  void AddBuckets(const PlacedStep& placed, MeshId mesh);
   void PlaceCrossings(const PartitionedStep& partition, MeshId mesh, bool in_passes);
+  void PlaceSums(const Bucket& bucket, SlotId slot);
+  void PlaceAmax(const Bucket& bucket, SlotId slot);
   void PlaceAccumulators(const Rounds& rounds);
 
   const MeshStep& step_;
   MeshCode& code_;
   DeviceTile fullest_;
-  std::vector<Bucket> buckets_;
+  std::map<int, SlotId> weight_slots_;
+  SlotId staging_slot_ = {};
   int64_t step_bytes_ = 0;
   SlotId constant_slot_ = kStateSlot;
   std::map<std::pair<int, int>, SlotId> saved_slots_;

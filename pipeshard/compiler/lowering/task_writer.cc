@@ -21,6 +21,21 @@ std::optional<double> UniformValue(const Module& module, int value) {
   return constant->array[0];
 }
 
+// Whether it has the form of GeluTanh, x * sigmoid(x * y), with that value as x.
+bool IsGeluOf(const Module& module, const Node& node, int x) {
+  const auto applies = [](const Node& each, proto::Function function) {
+    const auto* pointwise = each.As<PointwiseFunction>();
+    return pointwise != nullptr && pointwise->function == function;
+  };
+  const auto is_gate = [&](int value) {
+    const Node& gate = module.producer(value);
+    if (!applies(gate, proto::FN_SIGMOID)) return false;
+    const Node& inner = module.producer(gate.operands[0]);
+    return applies(inner, proto::FN_MUL) && std::ranges::count(inner.operands, x) == 1;
+  };
+  return applies(node, proto::FN_MUL) && std::ranges::any_of(node.operands, is_gate);
+}
+
 Strided WithShape(const Strided& dense, const Shape& shape) {
   return dense.Reshaped(shape).value();
 }
@@ -80,6 +95,12 @@ void TaskWriter::WriteNode(const Node& node, const TaskContents& contents,
 void TaskWriter::Defer(const Node& node) {
   int depth = 0;
   for (int operand : node.operands) {
+    // cuBLASLt can add a bias, store that sum, and apply GELU to it as well.
+    if (environment_.is_for_gpus &&
+        environment_.module.value(operand).type.dtype == DType::kBFloat16 &&
+        IsGeluOf(environment_.module, node, operand)) {
+      View(operand);
+    }
     const auto waiting = bindings_.waiting.find(operand);
     if (waiting != bindings_.waiting.end()) depth = std::max(depth, waiting->second);
   }

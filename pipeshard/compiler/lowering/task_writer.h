@@ -30,6 +30,7 @@ struct MeshEnvironment {
   Storages& storages;
   // Where a value lies that no task of the mesh makes: a source, or a bucket's sum.
   std::function<Strided(int value, const TensorType& tile)> locate;
+  bool is_for_gpus = false;
 };
 
 class TaskWriter final : private Emitter {

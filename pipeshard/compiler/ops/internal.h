@@ -243,6 +243,7 @@ struct Resharding {
   // An all-to-all goes along one axis, of `ranks` devices. It splits `factor`, and gathers this.
   DimFactor gathered = {};
   int ranks = 1;
+  bool runs_beside = false;  // As in proto::Collective.
 };
 
 std::shared_ptr<const Op> ReshardOpOf(const Resharding& step);

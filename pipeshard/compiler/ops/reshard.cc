@@ -102,6 +102,7 @@ class ReshardOp : public GradientOp<Resharding> {
     proto::Kernel kernel;
     kernel.mutable_collective()->set_kind(kind);
     kernel.mutable_collective()->set_joins_previous(attributes().joins_previous);
+    kernel.mutable_collective()->set_runs_beside(attributes().runs_beside);
     kernel.mutable_collective()->set_takes_max(attributes().takes_max);
     SetTiles(size, *kernel.mutable_collective()->mutable_tiles());
     return kernel;

@@ -67,12 +67,8 @@ void MeshPartitioner::WritePass(const RowTaskId& pass, const std::vector<NodeId>
       builder_.Send(sent_[result]);
     }
   }
-  if (pass.stage + 1 < index_.pipeline.shape.stages) return;
-  for (const auto& [term, sum] : index_.sums_of_term) {
-    const Direction direction =
-        index_.IsForwardSum(sum) ? Direction::kForward : Direction::kBackward;
-    if (!index_.IsAnchored(term) && pass.direction == direction) AddUnanchoredTerm(term, sum);
-  }
+  if (pass.stage + 1 == index_.pipeline.shape.stages) AddUnanchoredTerms(pass.direction);
+  PrefetchWeights(step_.row_tasks[task].contents.nodes);
 }
 
 // If the value is an output of inference, it leaves the devices in whole rows.
@@ -210,15 +206,9 @@ int MeshPartitioner::GetForRows(int value, const MeshLayout& layout) {
   const bool is_spread = setting_.state != StateSharding::kNone && index_.from_weights[value];
   const MeshLayout home =
       is_spread ? Spread(module_.value(value), layout, setting_.shape()) : layout;
-  if (home != layout && setting_.state == StateSharding::kZero3) {
-    const int gathered = builder_.Reshard(GetOnce(value, home), layout);
-    (*context_.passing)[value].push_back({gathered, context_.round});
-    return gathered;
-  }
-  const Enter enter(*this, context_.round);
-  if (const std::optional<int> known = FindExact(value, layout)) return *known;
-  const int spread = Get(value, home);
-  return home == layout ? spread : Remember(value, builder_.Reshard(spread, layout));
+  if (home == layout) return GetOnce(value, layout);
+  return setting_.state == StateSharding::kZero3 ? GatherInPass(value, home, layout)
+                                                 : GatherOnce(value, home, layout);
 }
 
 int MeshPartitioner::GetOnce(int value, const MeshLayout& layout) {

@@ -77,9 +77,15 @@ class MeshPartitioner {
   void Yield(int value);
   int AddRowTask(const RowTaskId& id);
 
+  // In mesh_gathers.cc: weights that are spread over the devices.
+  int GatherInPass(int value, const MeshLayout& home, const MeshLayout& layout);
+  int GatherOnce(int value, const MeshLayout& home, const MeshLayout& layout);
+  void PrefetchWeights(std::vector<NodeId>& nodes) const;
+
   // In mesh_sums.cc: accumulations, the norm and the state.
   void AddTerm(int term, int sum);
   void AddAmaxTerm(int term, int made);
+  void AddUnanchoredTerms(Direction direction);
   void AddUnanchoredTerm(int term, int sum);
   int AccumulatorFor(int sum, const MeshLayout& layout, int round);
   MeshLayout HomeOf(int sum, const MeshLayout& terms) const;
@@ -114,6 +120,7 @@ class MeshPartitioner {
   Versions saved_;  // Along the passes of a microbatch.
   std::map<int, int> sources_;
   std::map<std::pair<int, MeshLayout>, int> inputs_;
+  std::map<std::pair<int, MeshLayout>, int> gathered_;  // Once a step.
   std::map<int, int> sent_;
   std::map<int, std::vector<size_t>> accumulators_;  // By accumulation.
   std::map<int, int> own_totals_;

@@ -61,14 +61,25 @@ struct RowTask {
   TaskContents contents;
 };
 
+// Makes a weight whole once a step, beside the first microbatch's passes.
+struct WeightGather {
+  TaskContents contents;
+  int value = 0;
+  int task = 0;   // The row task that needs it first,
+  int nodes = 0;  // and how many of that task's nodes can run without it.
+};
+
 struct Accumulator {
   int value = 0;
   int round = 0;
   std::set<int> tasks;    // The row tasks that add to it.
   NodeId reduction = {};  // The node, in no task, that sums it over devices; if one can as it lies.
+  // The first forward op, and its operand, whose gradient it sums. Weights lie in that order.
+  std::pair<NodeId, int> first_use = {};
   // Whether it is a scalar that keeps the largest of its terms, and has that of all devices in the
   // rounds after its own.
   bool is_amax = false;
+  bool is_early = true;  // Whether such a one is of a sharded weight, and so precedes the passes.
 };
 
 struct HeldState {
@@ -98,6 +109,7 @@ struct MeshStep {
   // A task may read what an earlier one made for its microbatch, unless that is no pass or
   // a weight-gradient pass.
   std::deque<RowTask> row_tasks;
+  std::deque<WeightGather> gathers;  // They follow the pipeline's task that runs once.
   std::vector<Accumulator> accumulators;
   std::vector<StepFetch> fetches;
   std::vector<StepYield> yields;

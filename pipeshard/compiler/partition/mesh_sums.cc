@@ -17,6 +17,15 @@ bool IsOneCollective(const Resharding& change, const Shape& shape) {
          factor.size * factor.inner * DenseStrides(shape)[factor.dim] == NumElements(shape);
 }
 
+std::pair<NodeId, int> FirstUseOf(const Module& module, int sum) {
+  std::vector<std::pair<NodeId, int>> uses;
+  for (const int term : module.producer(sum).operands) {
+    const Origin& origin = module.producer(term).origin;
+    uses.emplace_back(origin.forward_node, origin.operand);
+  }
+  return uses.empty() ? std::pair<NodeId, int>() : std::ranges::min(uses);
+}
+
 // Whether evaluation gives this result too.
 bool IsReported(const std::string& name) {
   return name == kLossFetch || name == kLabelCountFetch ||
@@ -46,8 +55,9 @@ void MeshPartitioner::AddTerm(int term, int sum) {
     if (home != Completed(layout)) layout = home;
   }
   const MeshLayout as_term = ForShape(layout, sum_shape, term_shape);
-  builder_.AddTerm(builder_.Reshard(VersionsOf(term)[0].value, as_term),
-                   AccumulatorFor(sum, ForShape(as_term, term_shape, sum_shape), context_.round));
+  builder_.AddTerm(
+      builder_.ReshardBeside(VersionsOf(term)[0].value, as_term, Resharding::Kind::kReduceScatter),
+      AccumulatorFor(sum, ForShape(as_term, term_shape, sum_shape), context_.round));
 }
 
 // A maximum may count an element twice, so it takes a term in any layout, and as often as the term
@@ -55,8 +65,18 @@ void MeshPartitioner::AddTerm(int term, int sum) {
 void MeshPartitioner::AddAmaxTerm(int term, int made) {
   const int amax = index_.amax_of_term.at(term);
   sources_[amax] = AccumulatorFor(amax, {}, index_.rounds.pipeline);
-  step_.accumulators[accumulators_.at(amax)[0]].is_amax = true;
+  Accumulator& accumulator = step_.accumulators[accumulators_.at(amax)[0]];
+  accumulator.is_amax = true;
+  accumulator.is_early &= setting_.state != StateSharding::kNone && context_.row_task < 0 &&
+                          context_.round == index_.rounds.pipeline;
   builder_.AddTerm(made, sources_[amax]);
+}
+
+void MeshPartitioner::AddUnanchoredTerms(Direction direction) {
+  for (const auto& [term, sum] : index_.sums_of_term) {
+    const Direction own = index_.IsForwardSum(sum) ? Direction::kForward : Direction::kBackward;
+    if (!index_.IsAnchored(term) && own == direction) AddUnanchoredTerm(term, sum);
+  }
 }
 
 // No search has chosen for it, so it splits the rows as far as they go.
@@ -89,8 +109,9 @@ int MeshPartitioner::AccumulatorFor(int sum, const MeshLayout& layout, int round
       own, [&](size_t i) { return builder_.LayoutOf(step_.accumulators[i].value) == layout; });
   if (match == own.end()) {
     match = own.insert(match, step_.accumulators.size());
-    step_.accumulators.push_back(
-        {builder_.Append(AccumulationOp(), {}, module_.value(sum), layout), round});
+    Accumulator made = {builder_.Append(AccumulationOp(), {}, module_.value(sum), layout), round};
+    made.first_use = FirstUseOf(module_, sum);
+    step_.accumulators.push_back(std::move(made));
   }
   if (context_.row_task >= 0) step_.accumulators[*match].tasks.insert(context_.row_task);
   return step_.accumulators[*match].value;

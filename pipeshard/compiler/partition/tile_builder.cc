@@ -42,6 +42,13 @@ int TileBuilder::Reshard(int value, const MeshLayout& layout) {
   return value;
 }
 
+int TileBuilder::ReshardBeside(int value, const MeshLayout& layout, Resharding::Kind kind) {
+  std::vector<ReshardStep> path = ReshardPath(LayoutOf(value), layout).value();
+  if (path.size() != 1 || path[0].change.kind != kind) return Reshard(value, layout);
+  path[0].change.runs_beside = true;
+  return Apply(value, path[0]);
+}
+
 int TileBuilder::Apply(int value, const ReshardStep& step) {
   const AxisLayout before = LayoutOf(value)[OutermostAxis(step.change.axes)];
   if (before == AxisLayout(Partial{Partial::Kind::kLogSumExp}))

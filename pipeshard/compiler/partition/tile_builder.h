@@ -44,6 +44,8 @@ class TileBuilder {
 
   int Cast(int value, DType dtype);
   int Reshard(int value, const MeshLayout& layout);
+  // If one collective of that kind does it, it runs beside the task.
+  int ReshardBeside(int value, const MeshLayout& layout, Resharding::Kind kind);
   int Apply(int value, const ReshardStep& step);
   // Both have the layout of `a`.
   int Add(int a, int b) { return Pointwise(proto::FN_ADD, {a, b}, LayoutOf(a)); }

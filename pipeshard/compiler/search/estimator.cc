@@ -105,9 +105,10 @@ double Friction(int64_t unlike_neighbours, int meshes) {
 }
 
 double ExposedSeconds(const Price& price, double late_seconds) {
-  constexpr double kLastBucket = 0.125;  // It is never hidden.
-  return price.once + std::max({price.overlapping - price.backward - price.weight_gradient,
-                                kLastBucket * price.overlapping, late_seconds});
+  constexpr double kOneBucket = 0.125;  // The first of weights and the last of gradients show.
+  return price.once + std::max(price.prefetched - price.forward, kOneBucket * price.prefetched) +
+         std::max({price.overlapping - price.backward - price.weight_gradient,
+                   kOneBucket * price.overlapping, late_seconds});
 }
 
 int CommunicatorsBetween(int meshes) { return 1 + 2 * std::min(meshes - 1, 2); }

@@ -80,6 +80,7 @@ class Screener::Model {
     const Pricer pricer = screener.search_.PricerFor(setting);
     for (const auto& [own, count] : replica.weights) {
       WeightUse weight = own;
+      weight.forward_seconds *= mean;
       if (HasDataAxis(run.grid)) {
         weight.split_axes <<= 1;
         weight.partial_axes = weight.partial_axes << 1 | 1;

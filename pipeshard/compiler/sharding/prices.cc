@@ -56,6 +56,7 @@ void Price::Add(const Price& other, double times) {
   collectives += times * other.collectives;
   once += times * other.once;
   overlapping += times * other.overlapping;
+  prefetched += times * other.prefetched;
   state_bytes += times * other.state_bytes;
   saved_bytes += times * other.saved_bytes;
   late_saved_bytes += times * other.late_saved_bytes;
@@ -198,9 +199,8 @@ Price Pricer::RoutedPrice(const Node& node, const LinkFacts& facts, const Option
                                      static_cast<double>(std::max<int64_t>(matrices.shape[0], 1)),
                              .columns = TileOf(node.results[0], option.results[0]).columns,
                              .depth = x.columns};
-  KernelWork work = {
-      .flops = RoutedFlops(each, setting_.device),
-      .operands = ProductType(module_.value(node.operands[0]).type.dtype, matrices.dtype)};
+  const DType operands = ProductType(module_.value(node.operands[0]).type.dtype, matrices.dtype);
+  KernelWork work = {.flops = RoutedFlops(each, operands, setting_.device), .operands = operands};
   for (int tensor = 0; tensor < std::ssize(facts.is_saved); ++tensor)
     work.bytes += TensorBytes(node, option, tensor);
   Price price = {.forward = SecondsOf(work, setting_.device)};
@@ -239,7 +239,7 @@ WeightUse Pricer::UseOf(int value, const Option& option, int operand, bool train
 }
 
 Price Pricer::WeightPrice(const WeightUse& weight) const {
-  const auto [used, master, split_axes, partial_axes, is_matrix, trains] = weight;
+  const auto [used, master, split_axes, partial_axes, is_matrix, trains, forward_seconds] = weight;
   const StateSharding state = is_matrix ? setting_.state : StateSharding::kNone;
   const MeshAxes copy_axes = state == StateSharding::kNone ? 0 : setting_.axes() & ~split_axes;
   const double own = master / GroupSize(setting_.shape(), copy_axes);
@@ -249,13 +249,21 @@ Price Pricer::WeightPrice(const WeightUse& weight) const {
   Price price = {.state_bytes = own};
   if (state == StateSharding::kZero3 && copy_axes != 0) {
     const double exposed = 1 - setting_.device.hidden_collectives_share;
-    price.forward = price.backward = exposed * gather;
-    price.weight_gradient = trains ? exposed * reduce + MemorySeconds(3 * own) : 0;
-    price.collectives = exposed * (2 * gather + (trains ? reduce : 0));
+    // Ops without weights hide some too. The first of a pass and the last always show.
+    constexpr double kWithOtherOps = 1.25;
+    constexpr double kAtTheEnds = 0.125;
+    const double beside = setting_.device.is_cpu() ? 0 : kWithOtherOps * forward_seconds;
+    price.forward = exposed * std::max(gather - beside, kAtTheEnds * gather);
+    const double back = gather + (trains ? reduce : 0);
+    const double late = exposed * std::max(back - (trains ? 2 : 1) * beside, kAtTheEnds * back);
+    price.backward = late > 0 ? late * gather / back : 0;
+    price.weight_gradient = trains ? late - price.backward + MemorySeconds(3 * own) : 0;
+    price.collectives = price.forward + late;
     price.state_bytes += (used < master ? own * used / master : 0) + (trains ? own : 0);
   } else {
     const double clear = MemorySeconds((setting_.device.is_cpu() ? 2 : 1) * master);
-    price.once = gather + (trains ? clear : 0);
+    price.once = trains ? clear : 0;
+    (setting_.device.is_cpu() ? price.once : price.prefetched) += gather;
     // Gradients travel in buckets, which share their latency. A CPU cannot compute meanwhile.
     const double latency = StepSeconds(reduction, partial_axes, 0);
     (setting_.device.is_cpu() ? price.once : price.overlapping) += trains ? reduce - latency : 0;
@@ -276,7 +284,11 @@ double Pricer::CopiedBytes(const WeightUse& weight) const {
   const double largest = weight.trains ? weight.master_bytes : weight.bytes;
   // Beside another split, the ranks' parts are seldom contiguous.
   const double packed = weight.split_axes != 0 ? largest : 0;
-  return packed + (setting_.state == StateSharding::kZero3 ? largest : 0);
+  if (setting_.state == StateSharding::kZero1) return packed;
+  // Two more weights and gradients are on their way. An op without work has a table, which is far
+  // larger than its neighbours.
+  constexpr double kInFlight = 2.5;
+  return packed + largest * (weight.forward_seconds > 0 ? kInFlight : 1);
 }
 
 std::vector<Price> Pricer::PricesOf(const Node& node, const LinkFacts& facts,
@@ -311,7 +323,6 @@ Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const PassWork& 
     const int value = i < operands ? node.operands[i] : node.results[i - operands];
     const double bytes = TensorBytes(node, option, i);
     const bool is_weight = finder.IsWeightLike(value);
-    if (is_weight) price.Add(WeightPrice(UseOf(value, option, i, facts.has_gradient[i])));
     if (facts.is_saved[i]) price.saved_bytes += bytes;
     if (!facts.weight_gradient.kernels.empty() && node.As<PointwiseFunction>() == nullptr) {
       if (facts.is_saved[i]) price.late_saved_bytes += bytes;
@@ -337,6 +348,13 @@ Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const PassWork& 
       tile.cached_bytes = tile.bytes * WarmShare(local_bytes);
       *seconds[pass] += SecondsOf(tile, setting_.device);
     }
+  }
+  price.product_seconds = node.op->HasProducts() ? price.forward : 0;
+  for (int i = 0; i < operands; ++i) {
+    if (!finder.IsWeightLike(node.operands[i])) continue;
+    WeightUse weight = UseOf(node.operands[i], option, i, facts.has_gradient[i]);
+    weight.forward_seconds = price.product_seconds;
+    price.Add(WeightPrice(weight));
   }
   return price;
 }

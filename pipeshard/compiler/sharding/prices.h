@@ -45,9 +45,11 @@ struct Price {
   double forward = 0;
   double backward = 0;
   double weight_gradient = 0;
-  double collectives = 0;  // Of those three.
+  double collectives = 0;      // Of those three.
+  double product_seconds = 0;  // Of one op's forward pass, if it has products. Add leaves it alone.
   double once = 0;
   double overlapping = 0;  // Also once, but it can run beside the last backward pass.
+  double prefetched = 0;   // And this beside the first forward pass.
   double state_bytes = 0;
   double saved_bytes = 0;
   // What the weights' gradients read: of the saved values, and of the backward pass's own.
@@ -73,6 +75,8 @@ struct WeightUse {
   MeshAxes partial_axes = 0;  // Of its gradient.
   bool is_matrix = false;
   bool trains = false;
+  // Of the op's forward pass. Its neighbours, which hide the weight's travels, take about as long.
+  double forward_seconds = 0;
   auto operator<=>(const WeightUse&) const = default;
 };
 
@@ -104,7 +108,7 @@ class Pricer {
 
   WeightUse UseOf(int value, const Option& option, int operand, bool trains) const;
   Price WeightPrice(const WeightUse& weight) const;
-  // What it takes for a moment to gather the weight, or to scatter its gradient.
+  // What it takes for a while to gather the weight, or to scatter its gradient.
   double CopiedBytes(const WeightUse& weight) const;
   std::vector<Price> PricesOf(const Node& node, const LinkFacts& facts,
                               const std::vector<Option>& options, const OptionFinder& finder,

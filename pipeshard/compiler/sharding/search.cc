@@ -96,7 +96,7 @@ class ShardingSearch::Problem {
       solution.options = elimination_->Minimize(prices.tables);
     if (std::isinf(CostOf(prices, solution.options))) return std::nullopt;
     AddTotals(prices, solution);
-    AddSummary(solution);
+    AddSummary(prices, solution);
     CountCommunicators(solution);
     return solution;
   }
@@ -238,7 +238,7 @@ class ShardingSearch::Problem {
     return static_cast<double>(CeilDiv(search_.step_.batch, setting.microbatch_rows));
   }
 
-  void AddSummary(ShardedChain& solution) const {
+  void AddSummary(const Prices& prices, ShardedChain& solution) const {
     const Pricer pricer = search_.PricerFor(solution.setting);
     std::map<std::pair<int, int>, std::vector<int>> links_of;  // By kind and option.
     for (int link = 0; link < std::ssize(kind_of_); ++link)
@@ -256,7 +256,8 @@ class ShardingSearch::Problem {
       for (int i = 0; i < std::ssize(node.operands); ++i) {
         if (!search_.finder_.IsWeightLike(node.operands[i])) continue;
         const bool trains = search_.facts_[kind.link].has_gradient[i];
-        const WeightUse weight = pricer.UseOf(node.operands[i], option, i, trains);
+        WeightUse weight = pricer.UseOf(node.operands[i], option, i, trains);
+        weight.forward_seconds = prices.options[chosen.first][chosen.second].product_seconds;
         solution.weights[weight] += count;
         if (const double bytes = pricer.CopiedBytes(weight); bytes > 0)
           solution.copyings.push_back(
@@ -277,7 +278,7 @@ class ShardingSearch::Problem {
     std::ranges::sort(solution.copyings, std::greater(), &ShardedChain::Copying::bytes);
   }
 
-  // One for each set of axes in the passes, and one for each in the buckets of gradients.
+  // One for each set of axes in the passes, beside them, and in buckets.
   void CountCommunicators(ShardedChain& solution) const {
     std::vector<bool> is_used(paths_.size());
     for (const Edge& edge : edges_) {
@@ -291,15 +292,17 @@ class ShardingSearch::Problem {
       }
     }
     std::set<MeshAxes> in_buckets;
+    std::set<MeshAxes> beside;
     const MeshSetting& setting = solution.setting;
     for (const auto& [weight, count] : solution.weights) {
-      if (weight.is_matrix && setting.state != StateSharding::kNone)
-        in_passes.insert(setting.axes() & ~weight.split_axes);
+      if (weight.is_matrix && setting.state != StateSharding::kNone) {
+        (setting.state == StateSharding::kZero3 ? beside : in_buckets)
+            .insert(setting.axes() & ~weight.split_axes);
+      }
       if (weight.trains) in_buckets.insert(weight.partial_axes);
     }
-    in_passes.erase(0);
-    in_buckets.erase(0);
-    solution.communicators = static_cast<int>(in_passes.size() + in_buckets.size());
+    for (const std::set<MeshAxes>* sets : {&in_passes, &beside, &in_buckets})
+      solution.communicators += static_cast<int>(sets->size() - sets->count(0));
   }
 
   // A value that several backward ops read is saved once in each layout that they have it in.
@@ -363,7 +366,8 @@ class ShardingSearch::Problem {
         table.push_back(!pricer.Allows(option, link_kinds_[kind].batch)
                             ? INFINITY
                             : price.seconds() +
-                                  (price.once + price.overlapping / 2) / microbatches +
+                                  (price.once + (price.overlapping + price.prefetched) / 2) /
+                                      microbatches +
                                   byte_seconds * bytes_of(price) +
                                   (option.disobeys ? kDisobedienceSeconds : 0));
       }

@@ -10,8 +10,8 @@
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
+#include "pipeshard/plan/query/overlap.h"
 #include "pipeshard/plan/query/programs.h"
-#include "pipeshard/plan/query/queries.h"
 
 namespace pipeshard {
 namespace {
@@ -102,11 +102,15 @@ class TraceWriter {
   absl::Status Add(const proto::StepTrace& part) {
     const auto& spans = part.spans();
     for (int begin = 0, end = 0; begin < spans.size(); begin = end) {
-      while (end < spans.size() && spans[end].device() == spans[begin].device() &&
-             spans[end].instruction() == spans[begin].instruction()) {
-        ++end;
+      Span whole = spans[begin];
+      for (; end < spans.size() && spans[end].device() == whole.device() &&
+             spans[end].instruction() == whole.instruction();
+           ++end) {
+        whole.set_begin(std::min(whole.begin(), spans[end].begin()));
+        whole.set_end(std::max(whole.end(), spans[end].end()));
+        whole.set_unfinished(whole.unfinished() || spans[end].unfinished());
       }
-      AddInstruction(part.step(), spans[begin], spans[end - 1]);
+      AddInstruction(part.step(), whole);
       for (int i = begin; i < end; ++i) AddKernels(part.step(), spans[i], part.has_each_kernel());
       if (text_.size() >= kFlushBytes) RETURN_IF_ERROR(Flush());
     }
@@ -131,9 +135,9 @@ class TraceWriter {
     return std::ssize(places_) + 1 + int64_t{device} * kMaxStreams + stream;
   }
 
-  void AddInstruction(int64_t step, const Span& first, const Span& last) {
-    const Instruction& instruction = InstructionOf(first);
-    Json slice = {{"name", names_[places_[first.device()].mesh][first.instruction()]},
+  void AddInstruction(int64_t step, const Span& span) {
+    const Instruction& instruction = InstructionOf(span);
+    Json slice = {{"name", names_[places_[span.device()].mesh][span.instruction()]},
                   {"cat", CategoryOf(instruction)}};
     if (instruction.has_run()) {
       const proto::TaskSet& set = plan_.task_sets(instruction.run().task_set());
@@ -141,7 +145,7 @@ class TraceWriter {
       if (set.has_stage()) slice["args"]["stage"] = set.stage();
     }
     if (instruction.has_microbatch()) slice["args"]["microbatch"] = instruction.microbatch();
-    AddSlice(std::move(slice), step, first, last);
+    AddSlice(std::move(slice), step, span, instruction.stream());
   }
 
   void AddKernels(int64_t step, const Span& span, bool has_each_kernel) {
@@ -151,26 +155,26 @@ class TraceWriter {
         TaskAt(plan_.task_sets(instruction.run().task_set()), places_[span.device()].position));
     const int first = span.first_kernel();
     if (first >= task.kernels_size()) return;
+    const int stream = StreamOf(task.kernels(first), instruction.stream());
     if (task.kernels(first).has_collective()) {
-      AddSlice(BatchSlice(task, first), step, span, span);
+      AddSlice(BatchSlice(task, first), step, span, stream);
     } else if (has_each_kernel) {
-      AddSlice(KernelSlice(task.kernels(first)), step, span, span);
+      AddSlice(KernelSlice(task.kernels(first)), step, span, stream);
     }
   }
 
   // Both ends are rounded alike, so that slices stay nested.
-  void AddSlice(Json slice, int64_t step, const Span& first, const Span& last) {
-    const int stream = InstructionOf(first).stream();
-    tracks_[first.device()].insert(stream);
-    const int64_t begin = (first.begin() - origin_) / kNanosecondsInMicrosecond;
-    const int64_t end = (last.end() - origin_) / kNanosecondsInMicrosecond;
+  void AddSlice(Json slice, int64_t step, const Span& span, int stream) {
+    tracks_[span.device()].insert(stream);
+    const int64_t begin = (span.begin() - origin_) / kNanosecondsInMicrosecond;
+    const int64_t end = (span.end() - origin_) / kNanosecondsInMicrosecond;
     slice["ph"] = "X";
-    slice["pid"] = ProcessOf(first.device());
-    slice["tid"] = ThreadOf(first.device(), stream);
+    slice["pid"] = ProcessOf(span.device());
+    slice["tid"] = ThreadOf(span.device(), stream);
     slice["ts"] = begin;
     slice["dur"] = end - begin;
     slice["args"]["step"] = step;
-    if (last.unfinished()) slice["args"]["unfinished"] = true;
+    if (span.unfinished()) slice["args"]["unfinished"] = true;
     Append(slice);
   }
 

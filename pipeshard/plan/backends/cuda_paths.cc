@@ -49,7 +49,7 @@ const char* ProductPathName(const proto::Kernel& product) {
 const char* AttentionPathName(AttentionPath path) {
   if (path == AttentionPath::kCudnn) return "attention: cuDNN, fused";
   if (path == AttentionPath::kCudnnIfPadded)
-    return "attention: cuDNN if the mask is padding, else our own";
+    return "attention: cuDNN if the mask is padding or packing, else our own";
   return path == AttentionPath::kFlash ? "attention: our own, fused" : "attention: not fused";
 }
 
@@ -101,12 +101,27 @@ bool CanMultiplyBytes(const proto::Kernel& product) {
          *a.shape().rbegin() % kTensorCoreBytes == 0 && HasAlignedRows(&product.outputs(0));
 }
 
+bool HasAlignedExperts(const proto::Kernel& routed) {
+  const RoutedShape shape(routed);
+  proto::View weights = shape.weights;
+  if (weights.strides(1) == 1) {
+    weights.mutable_shape()->SwapElements(1, 2);
+    weights.mutable_strides()->SwapElements(1, 2);
+  }
+  return routed.inputs(0).type() == proto::BFLOAT16 && routed.inputs(1).type() == proto::BFLOAT16 &&
+         std::max(shape.slots(), shape.m()) < (1 << 30) && std::min(shape.m(), shape.n()) > 0 &&
+         HasAlignedRows(&shape.x) && HasAlignedRows(&shape.y) && HasAlignedRows(&weights) &&
+         shape.n() % (kTensorCoreBytes / 2) == 0;
+}
+
 const char* CudaPathName(const proto::Kernel& kernel) {
   if (kernel.has_matmul()) return ProductPathName(kernel);
   if (kernel.has_attention() || kernel.has_attention_gradient()) {
     return AttentionPathName(AttentionPathOf(AttentionViews(kernel)));
   }
-  if (IsRouted(kernel)) return "experts: our own";
+  if (IsRouted(kernel))
+    return HasAlignedExperts(kernel) ? "experts: our own, in large tiles"
+                                     : "experts: our own, for any shape and type";
   const bool convolves = kernel.has_convolution() || kernel.has_convolution_input_gradient() ||
                          kernel.has_convolution_weight_gradient();
   return convolves ? "convolutions: cuDNN" : nullptr;

@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "pipeshard/plan/query/queries.h"
+#include "pipeshard/plan/query/overlap.h"
 
 namespace pipeshard {
 
@@ -33,7 +33,7 @@ int CommunicatorsOfMesh(const proto::Plan& plan, MeshId mesh) {
   for (const auto& [set, stream] : task_sets) {
     for (const proto::Kernel& kernel : plan.tasks(TaskAt(plan.task_sets(set), 0)).kernels()) {
       const MeshAxes axes = kernel.collective().tiles().axes();
-      if (place.GroupSize(axes) > 1) own_groups.emplace(axes, stream);
+      if (place.GroupSize(axes) > 1) own_groups.emplace(axes, StreamOf(kernel, stream));
     }
   }
   return static_cast<int>(groups.size() + own_groups.size());

@@ -5,7 +5,7 @@
 
 #include "pipeshard/plan/cost/kernel_cost.h"
 #include "pipeshard/plan/cost/link_cost.h"
-#include "pipeshard/plan/query/queries.h"
+#include "pipeshard/plan/query/overlap.h"
 
 namespace pipeshard {
 namespace {
@@ -48,6 +48,10 @@ class InstructionCosts::Demand {
         phases * CollectiveSeconds(traffic.link, proto::Collective::ALL_GATHER, bytes / phases);
     seconds_ += seconds;
     collective_seconds_ += seconds;
+  }
+
+  void HideSeconds(double seconds) {
+    if (seconds > 0) HideCollectives(std::min(seconds / collective_seconds_, 1.0));
   }
 
   void HideCollectives(double share) {
@@ -160,6 +164,33 @@ const CollectiveTraffic& InstructionCosts::TrafficOf(MeshId mesh, const Exchange
   return traffic_.try_emplace({mesh, exchange}, groups, cluster_, is_all_to_all).first->second;
 }
 
+// What the task gains by its collectives that run beside it. `seconds` has those of its other
+// kernels.
+double InstructionCosts::OverlappedSeconds(MeshId mesh, const proto::Task& task,
+                                           std::vector<double> seconds) {
+  std::vector<double> earliest(task.kernels_size() + 1);  // By kernel.
+  double now = 0;
+  double side_is_free = 0;
+  double in_turn = 0;
+  for (int i = 0; i < task.kernels_size(); ++i) {
+    const proto::Collective& collective = task.kernels(i).collective();
+    if (task.kernels(i).has_collective()) {
+      const Link link = TrafficOf(mesh, {collective.tiles().axes(), IsAllToAll(collective)}).link;
+      seconds[i] =
+          PhasesOf(collective.kind()) *
+          CollectiveSeconds(link, proto::Collective::ALL_GATHER, WholeBytesOf(task.kernels(i)));
+    }
+    in_turn += seconds[i];
+    now = std::max(now, earliest[i]);
+    if (collective.runs_beside()) {
+      earliest[OverlapEnd(task, i)] = side_is_free = std::max(side_is_free, now) + seconds[i];
+    } else {
+      now += seconds[i];
+    }
+  }
+  return in_turn - std::max(now, side_is_free);
+}
+
 InstructionCost InstructionCosts::TaskCost(MeshId mesh, const proto::TaskSet& set) {
   std::set<std::pair<int, const DeviceSpec*>> versions;
   for (int position = 0; position < MeshOf(plan_, mesh).devices_size(); ++position) {
@@ -171,13 +202,21 @@ InstructionCost InstructionCosts::TaskCost(MeshId mesh, const proto::TaskSet& se
   std::map<Exchange, double> bytes;
   std::map<Exchange, int> latencies;
   double compute_seconds = 0;
+  double overlapped_seconds = 0;
   for (const auto& [task, device] : versions) {
-    compute_seconds =
-        std::max(compute_seconds,
-                 ComputeSeconds(plan_.tasks(task), *device, ArenaBytes(MeshOf(plan_, mesh))).all());
+    const proto::Task& code = plan_.tasks(task);
+    std::vector<double> each;
+    const double own = ComputeSeconds(code, *device, ArenaBytes(MeshOf(plan_, mesh)), &each).all();
+    const bool overlaps = std::ranges::any_of(code.kernels(), [](const proto::Kernel& kernel) {
+      return kernel.collective().runs_beside();
+    });
+    // A CPU moves the bytes itself.
+    if (own > compute_seconds && overlaps && !device->is_cpu())
+      overlapped_seconds = OverlappedSeconds(mesh, code, std::move(each));
+    compute_seconds = std::max(compute_seconds, own);
     std::map<Exchange, double> own_bytes;
     latencies.clear();
-    for (const proto::Kernel& kernel : plan_.tasks(task).kernels()) {
+    for (const proto::Kernel& kernel : code.kernels()) {
       if (!kernel.has_collective()) continue;
       const proto::Collective& collective = kernel.collective();
       const Exchange exchange = {collective.tiles().axes(), IsAllToAll(collective)};
@@ -193,6 +232,7 @@ InstructionCost InstructionCosts::TaskCost(MeshId mesh, const proto::TaskSet& se
     demand.AddCollectives({mesh}, TrafficOf(mesh, exchange), amount,
                           std::max(latencies[exchange], 1));
   }
+  demand.HideSeconds(overlapped_seconds);
   if (set.has_stage()) demand.HideCollectives(DeviceAt(mesh, 0).hidden_collectives_share);
   return demand.Finish();
 }

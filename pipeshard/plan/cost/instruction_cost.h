@@ -43,6 +43,7 @@ class InstructionCosts {
   int HostAt(MeshId mesh, int position) const;
   std::vector<int> HostsOf(absl::Span<const MeshId> meshes) const;  // By rank.
   const CollectiveTraffic& TrafficOf(MeshId mesh, const Exchange& exchange);
+  double OverlappedSeconds(MeshId mesh, const proto::Task& task, std::vector<double> seconds);
   InstructionCost TaskCost(MeshId mesh, const proto::TaskSet& set);
   InstructionCost TransferCost(const proto::Transfer& transfer) const;
   InstructionCost SumCost(const proto::AllReduce& sum) const;

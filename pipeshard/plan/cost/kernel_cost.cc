@@ -78,9 +78,9 @@ KernelWork RoutedWork(const Kernel& kernel, const DeviceSpec& device) {
                                      static_cast<double>(std::max<int64_t>(shape.experts(), 1)),
                              .columns = static_cast<double>(shape.n()),
                              .depth = static_cast<double>(shape.m())};
-  return {
-      .flops = RoutedFlops(each, device),
-      .operands = ProductType(ToDType(kernel.inputs(0).type()), ToDType(kernel.inputs(1).type()))};
+  const DType operands =
+      ProductType(ToDType(kernel.inputs(0).type()), ToDType(kernel.inputs(1).type()));
+  return {.flops = RoutedFlops(each, operands, device), .operands = operands};
 }
 
 // The share of the scores that causality leaves to compute. With periods, on the device that has
@@ -279,12 +279,14 @@ double PaddedFlops(const ProductShape& product, const DeviceSpec& device) {
   return 2 * product.depth * (outputs + std::min(grain.tail_outputs, kMostTailShare * outputs));
 }
 
-double RoutedFlops(ProductShape each, const DeviceSpec& device) {
-  // Our GPU kernel does not overlap its loads with its products. This is a guess.
-  constexpr double kShareOfAGpusRate = 0.3;
+double RoutedFlops(ProductShape each, DType operands, const DeviceSpec& device) {
+  // Guesses. Our tiled GPU kernel has only sm_80's instructions, and the other waits for its loads.
+  const bool is_tiled = operands == DType::kBFloat16 && std::fmod(each.depth, 8) == 0 &&
+                        std::fmod(each.columns, 8) == 0;
+  const double share_of_a_gpus_rate = is_tiled ? 0.5 : 0.2;
   // A CPU packs each matrix, in the time of this many rows.
   constexpr double kRowsOfPacking = 12;
-  if (!device.is_cpu()) return PaddedFlops(each, device) / kShareOfAGpusRate;
+  if (!device.is_cpu()) return PaddedFlops(each, device) / share_of_a_gpus_rate;
   each.rows += each.rows > 0 ? kRowsOfPacking : 0;
   return PaddedFlops(each, device);
 }
@@ -369,18 +371,19 @@ double CachedShare(const DeviceSpec& device, double distance) {
   return distance <= cache_bytes ? 1 : cache_bytes / distance;
 }
 
-KernelSeconds ComputeSeconds(const proto::Task& task, const DeviceSpec& device,
-                             int64_t arena_bytes) {
+KernelSeconds ComputeSeconds(const proto::Task& task, const DeviceSpec& device, int64_t arena_bytes,
+                             std::vector<double>* each) {
   CacheModel cache(device, arena_bytes);
   KernelSeconds seconds;
   for (const Kernel& kernel : task.kernels()) {
+    if (each != nullptr) each->push_back(0);
     if (kernel.has_collective()) continue;
     KernelWork work = ArithmeticOf(kernel, device);
     cache.AddBytes(kernel, work);
+    const double own = device.kernel_seconds + SecondsOf(work, device);
+    if (each != nullptr) each->back() = own;
     const bool attends = kernel.has_attention() || kernel.has_attention_gradient();
-    (attends          ? seconds.attention
-     : work.flops > 0 ? seconds.products
-                      : seconds.others) += device.kernel_seconds + SecondsOf(work, device);
+    (attends ? seconds.attention : work.flops > 0 ? seconds.products : seconds.others) += own;
   }
   return seconds;
 }

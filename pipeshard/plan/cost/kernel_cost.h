@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "pipeshard/base/dtype.h"
 #include "pipeshard/mesh/cluster.h"
@@ -22,7 +23,7 @@ struct ProductShape {
 double PaddedFlops(const ProductShape& product, const DeviceSpec& device);
 
 // The same for a routed product, with one of the batch for each expert.
-double RoutedFlops(ProductShape each, const DeviceSpec& device);
+double RoutedFlops(ProductShape each, DType operands, const DeviceSpec& device);
 
 // What a function takes for one element, in additions.
 double OperationsOf(proto::Function function);
@@ -67,9 +68,9 @@ struct KernelSeconds {
 };
 
 // Of all but the task's collectives. A step comes back to the device's memory after `arena_bytes`,
-// which tells how much of it the task finds in the cache.
-KernelSeconds ComputeSeconds(const proto::Task& task, const DeviceSpec& device,
-                             int64_t arena_bytes);
+// which tells how much of it the task finds in the cache. `each` gets the seconds of every kernel.
+KernelSeconds ComputeSeconds(const proto::Task& task, const DeviceSpec& device, int64_t arena_bytes,
+                             std::vector<double>* each = nullptr);
 
 // That a view touches. A repeated element counts once.
 double BytesOf(const proto::View& view);

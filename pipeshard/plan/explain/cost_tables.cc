@@ -130,10 +130,13 @@ Table TrafficTable(const Facts& facts) {
 }
 
 Table GpuKernelTable(const proto::Plan& plan) {
+  const GpuKernels kernels = CountGpuKernels(plan);
   Table table = {.title = "GPU kernels in a step, of one device in each mesh",
                  .columns = FigureColumns("path", {"kernels"}),
-                 .footnote = "A launch notes where a library declines one."};
-  for (const auto& [path, count] : CountGpuKernels(plan)) {
+                 .footnote = absl::StrCat("With the light ones, ", kernels.count,
+                                          " kernels read and write ", FormatBytes(kernels.bytes),
+                                          ". A launch notes where a library declines one.")};
+  for (const auto& [path, count] : kernels.heavy) {
     table.rows.push_back({path, absl::StrCat(count)});
   }
   return table;

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "pipeshard/mesh/cluster_figures.h"
+#include "pipeshard/plan/backends/cuda_epilogues.h"
 #include "pipeshard/plan/backends/cuda_paths.h"
 #include "pipeshard/plan/query/axis_names.h"
 #include "pipeshard/plan/query/planned_cluster.h"
@@ -146,7 +147,7 @@ int CountDevices(const proto::Plan& plan) {
   return std::accumulate(plan.devices_per_host().begin(), plan.devices_per_host().end(), 0);
 }
 
-std::map<std::string, int64_t> CountGpuKernels(const proto::Plan& plan) {
+GpuKernels CountGpuKernels(const proto::Plan& plan) {
   const std::vector<bool> gpu_hosts = GpuHosts(plan);
   std::set<MeshId> counted_meshes;
   std::map<int, int64_t> runs;  // By task.
@@ -157,13 +158,21 @@ std::map<std::string, int64_t> CountGpuKernels(const proto::Plan& plan) {
       if (step.has_run()) ++runs[TaskAt(plan.task_sets(step.run().task_set()), place.position)];
     }
   }
-  std::map<std::string, int64_t> counts;
+  GpuKernels found;
   for (const auto& [task, times] : runs) {
-    for (const proto::Kernel& kernel : plan.tasks(task).kernels()) {
-      if (const char* path = CudaPathName(kernel)) counts[path] += times;
+    const auto& kernels = plan.tasks(task).kernels();
+    for (int i = 0; i < kernels.size(); ++i) {
+      if (kernels[i].has_collective()) continue;
+      if (const char* path = CudaPathName(kernels[i])) found.heavy[path] += times;
+      const bool is_epilogue = i > 0 && IsGeluEpilogue(kernels[i - 1], kernels[i]);
+      (is_epilogue ? found.heavy["GELU: in its product's epilogue"] : found.count) += times;
+      for (const proto::View& view : kernels[i].inputs())
+        found.bytes += is_epilogue ? 0 : times * std::llround(BytesOf(view));
+      for (const proto::View& view : kernels[i].outputs())
+        found.bytes += times * std::llround(BytesOf(view));
     }
   }
-  return counts;
+  return found;
 }
 
 std::vector<int> IdleDevices(const proto::Plan& plan) {

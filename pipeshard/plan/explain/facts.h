@@ -70,8 +70,13 @@ int64_t CountTokens(const proto::Plan& plan);
 // "data 2 x tensor 4".
 std::string AxesOf(const proto::Plan& plan, const proto::Stage& stage);
 int CountDevices(const proto::Plan& plan);
-// By path: the heavy kernels that a step runs on the first GPU of each mesh, in all.
-std::map<std::string, int64_t> CountGpuKernels(const proto::Plan& plan);
+// What a step runs on the first GPU of each mesh, in all.
+struct GpuKernels {
+  std::map<std::string, int64_t> heavy;  // By path.
+  int64_t count = 0;                     // Of any kind but collectives,
+  int64_t bytes = 0;                     // and the size of what those read and write.
+};
+GpuKernels CountGpuKernels(const proto::Plan& plan);
 std::vector<int> IdleDevices(const proto::Plan& plan);
 std::vector<int> MeshesOf(const proto::State& state);
 

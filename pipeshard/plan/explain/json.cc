@@ -136,8 +136,10 @@ Json PlanJson(const Facts& facts) {
                {"share_of_peak", OrNull(facts.ShareOfPeak())},
                {"time_seconds", TimesJson(facts.Times())},
                {"hardware", HardwarePhrases(facts)},
-               {"traffic_bytes", TrafficJson(facts.traffic)},
-               {"gpu_kernels", CountGpuKernels(plan)}};
+               {"traffic_bytes", TrafficJson(facts.traffic)}};
+  const GpuKernels kernels = CountGpuKernels(plan);
+  json["gpu_kernels"] = kernels.heavy;
+  json["gpu_step"] = {{"kernels", kernels.count}, {"bytes", kernels.bytes}};
   if (!Trains(plan)) json["loss"] = json["optimizer"] = nullptr;
   for (const char* list :
        {"notes", "runners_up", "stages", "meshes", "inputs", "outputs", "weights"}) {

@@ -1,5 +1,7 @@
 #include "pipeshard/plan/query/queries.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "pipeshard/base/numeric.h"
@@ -20,6 +22,13 @@ Interval ByteRange(const proto::View& view) {
   int64_t last = 0;
   for (int i = 0; i < view.shape_size(); ++i) last += (view.shape(i) - 1) * view.strides(i);
   return {view.offset(), view.offset() + (last + 1) * SizeOf(ToDType(view.type()))};
+}
+
+bool Overlap(const proto::View& one, const proto::View& other) {
+  if (one.slot() != other.slot()) return false;
+  const Interval a = ByteRange(one);
+  const Interval b = ByteRange(other);
+  return std::max(a.begin, b.begin) < std::min(a.end, b.end);
 }
 
 int64_t ArenaBytes(const proto::Mesh& mesh) {

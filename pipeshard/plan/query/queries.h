@@ -80,6 +80,8 @@ bool IsDense(absl::Span<const int64_t> shape, absl::Span<const int64_t> strides)
 
 // From the first byte that a view touches to just past its last.
 Interval ByteRange(const proto::View& view);
+// Whether those ranges of two views of one task share a byte.
+bool Overlap(const proto::View& one, const proto::View& other);
 
 inline IdRange<MeshId> MeshIds(const proto::Plan& plan) {
   return IdRange<MeshId>(plan.meshes_size());

@@ -35,12 +35,18 @@ absl::Status CheckBatches(const proto::Task& task) {
     const Kernel& kernel = task.kernels(i);
     if (!kernel.has_collective()) continue;
     RETURN_IF_ERROR(CheckInPlace(kernel));
+    if (kernel.collective().runs_beside() && IsCounted(kernel.collective())) {
+      return InvalidArgument("a counted all-to-all runs beside its task");
+    }
     if (!kernel.collective().joins_previous()) {
       batch.clear();
     } else if (i == 0 || !task.kernels(i - 1).has_collective()) {
       return InvalidArgument("a collective joins a batch that does not exist");
     } else if (IsCounted(kernel.collective()) || IsCounted(task.kernels(i - 1).collective())) {
       return InvalidArgument("a counted all-to-all is in a batch");
+    } else if (kernel.collective().runs_beside() ||
+               task.kernels(i - 1).collective().runs_beside()) {
+      return InvalidArgument("a collective that runs beside its task is in a batch");
     } else if (TilesOf(kernel)->axes() != TilesOf(task.kernels(i - 1))->axes()) {
       return InvalidArgument("a collective joins a batch along other axes");
     }
@@ -159,8 +165,9 @@ class PlaceChecker {
         demands.group_sizes.emplace(tiles->axes(), counts->shape(1));
       if (!kernel.has_collective()) continue;
       const Collective& collective = kernel.collective();
-      order.insert(order.end(), {collective.kind(), tiles->axes(), collective.joins_previous(),
-                                 collective.takes_max(), collective.returns()});
+      order.insert(order.end(),
+                   {collective.kind(), tiles->axes(), collective.joins_previous(),
+                    collective.takes_max(), collective.returns(), collective.runs_beside()});
       Signature& own = sizes[tiles->axes()];
       own.insert(own.end(), {tiles->size(), collective.gathered(),
                              *kernel.inputs(0).shape().rbegin(), kernel.inputs(0).type()});

@@ -8,9 +8,11 @@
 #include "pipeshard/runtime/cuda/backoff.h"
 #include "pipeshard/runtime/cuda/communicator_context.h"
 #include "pipeshard/runtime/cuda/copier.h"
+#include "pipeshard/runtime/cuda/driver/fast_paths.h"
 #include "pipeshard/runtime/cuda/host.h"
 #include "pipeshard/runtime/cuda/nccl_ranks.h"
 #include "pipeshard/runtime/cuda/stream_set.h"
+#include "pipeshard/runtime/cuda/uploads.h"
 
 namespace pipeshard::cuda {
 namespace {
@@ -20,6 +22,8 @@ using Step = CudaOperation::Step;
 constexpr std::chrono::microseconds kDoorbellSpin(50);
 // How long the kernels that were issued before a failure may take to end.
 constexpr std::chrono::seconds kSettleTime(10);
+// For the kernels that libraries load, and for graphs.
+constexpr int64_t kLibraryBytes = int64_t{1} << 30;
 
 absl::Status ExplainShortage(const absl::Status& error, int gpu, int64_t bytes) {
   size_t free = 0;
@@ -81,6 +85,22 @@ class CudaDevice final : public Device, private CommunicatorContext {
 
   absl::Status CopyOut(const std::byte* source, absl::Span<std::byte> host) override {
     return copier_->Out(source, host);
+  }
+
+  absl::Status ReserveUploads(int64_t bytes, int64_t spared_bytes) override {
+    size_t free = 0;
+    size_t total = 0;
+    RETURN_IF_ERROR(resources().MakeCurrent());
+    CUDA_TRY(cudaMemGetInfo, &free, &total);
+    const bool fits = 2 * bytes + spared_bytes + kLibraryBytes <= static_cast<int64_t>(free);
+    if (!fits || bytes == 0 || !UsesFastPath("uploads")) return absl::OkStatus();
+    ASSIGN_OR_RETURN(uploads_, Uploads::Create(resources(), *copier_, bytes));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::unique_ptr<Upload>> BeginUpload(absl::Span<const std::byte> host) override {
+    if (uploads_ == nullptr) return nullptr;
+    return uploads_->Begin(host);
   }
 
   Stream& AddStream(int capacity) override { return streams_.Add(capacity, error_); }
@@ -196,6 +216,7 @@ class CudaDevice final : public Device, private CommunicatorContext {
   std::byte* workspace_ = nullptr;
   std::byte* fault_ = nullptr;
   std::unique_ptr<Copier> copier_;
+  std::unique_ptr<Uploads> uploads_;
   Doorbell doorbell_;
   StreamSet streams_;
   NcclRanks nccl_;

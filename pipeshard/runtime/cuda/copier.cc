@@ -48,6 +48,15 @@ absl::Status Copier::In(absl::Span<const std::byte> host, std::byte* target) {
   return absl::OkStatus();
 }
 
+absl::Status Copier::Within(const std::byte* source, std::byte* target, int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(resources_.MakeCurrent());
+  is_writing_ = true;
+  if (bytes > 0)
+    CUDA_TRY(cudaMemcpyAsync, target, source, bytes, cudaMemcpyDeviceToDevice, stream_);
+  return absl::OkStatus();
+}
+
 absl::Status Copier::Flush() {
   const std::lock_guard lock(mutex_);
   return FlushLocked();

@@ -16,9 +16,10 @@ class Copier {
   // `most_bytes` is the size of the longest copy, and only keeps the buffers small.
   static absl::StatusOr<std::unique_ptr<Copier>> Create(Resources& resources, int64_t most_bytes);
 
-  // These two may return before the target is written; `host` is free at once.
+  // These three may return before the target is written; `host` is free at once.
   absl::Status Clear(std::byte* target, int64_t bytes);
   absl::Status In(absl::Span<const std::byte> host, std::byte* target);
+  absl::Status Within(const std::byte* source, std::byte* target, int64_t bytes);
   // Waits for them.
   absl::Status Flush();
 

@@ -247,6 +247,9 @@ absl::Status NcclCommunicator::Join(const CommunicatorKeys& keys,
   std::memcpy(&id, key->second.data(), sizeof(id));
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
+  // Each of NCCL's blocks holds a multiprocessor, also while it waits for a peer.
+  constexpr int kMostBlocksBesideCompute = 16;
+  if (spec_.runs_beside) config.maxCTAs = kMostBlocksBesideCompute;
   CUDA_TRY(ncclCommInitRankConfig, &handle_, static_cast<int>(spec_.members.size()), id, spec_.rank,
            &config);
   return Await(aborted, [this] { return IsReady(); });

@@ -3,10 +3,12 @@
 #include <algorithm>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/backends/cuda_epilogues.h"
 #include "pipeshard/plan/backends/cuda_scratch.h"
 #include "pipeshard/plan/kernels/routed_shape.h"
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cuda/driver/fast_paths.h"
+#include "pipeshard/runtime/cuda/kernels/launch_steps.h"
 
 namespace pipeshard::cuda {
 namespace {
@@ -38,8 +40,15 @@ class ScratchRing {
   int64_t next_ = 0;
 };
 
-BoundKernel Bind(const proto::Kernel& kernel, const CudaKernel& prepared,
+// Whether that kernel does the next one's work too.
+bool TakesNext(KernelRun kernels, size_t i) {
+  return i + 1 < kernels.size() && IsGeluEpilogue(*kernels[i], *kernels[i + 1]) &&
+         UsesFastPath("gelu-epilogue");
+}
+
+BoundKernel Bind(KernelRun kernels, size_t i, const CudaKernel& prepared,
                  const KernelArguments& arguments) {
+  const proto::Kernel& kernel = *kernels[i];
   BoundKernel bound = {&prepared, arguments};
   const auto add = [&](const proto::View& view, std::vector<Interval>& ranges) {
     const int64_t bytes = ByteRange(view).size();
@@ -47,6 +56,7 @@ BoundKernel Bind(const proto::Kernel& kernel, const CudaKernel& prepared,
   };
   for (const proto::View& view : kernel.inputs()) add(view, bound.reads);
   for (const proto::View& view : kernel.outputs()) add(view, bound.writes);
+  if (TakesNext(kernels, i)) add(kernels[i + 1]->outputs(0), bound.writes);
   bound.writes.push_back(AddressesOf(arguments.scratch, CudaScratchBytes(kernel)));
   return bound;
 }
@@ -108,7 +118,7 @@ absl::StatusOr<std::unique_ptr<TaskOperation>> TaskCache::Prepare(KernelRun kern
   ScratchRing scratch(kernels, arguments.scratch);
   std::vector<BoundKernel> bound;
   for (size_t i = 0; i < kernels.size(); ++i) {
-    bound.push_back(Bind(*kernels[i], *(*prepared)[i],
+    bound.push_back(Bind(kernels, i, *(*prepared)[i],
                          {.slots = arguments.slots,
                           .scratch = scratch.Take(CudaScratchBytes(*kernels[i])),
                           .first_row = arguments.first_row,
@@ -141,8 +151,13 @@ absl::StatusOr<std::shared_ptr<const Kernels>> TaskCache::KernelsOf(KernelRun ke
   std::shared_ptr<Kernels>& prepared = prepared_[{kernels.data(), kernels.size(), place}];
   if (prepared == nullptr) prepared = std::make_shared<Kernels>();
   while (prepared->size() < kernels.size()) {
-    ASSIGN_OR_RETURN(auto kernel, PrepareCudaKernel(*kernels[prepared->size()], place, context_));
+    const size_t i = prepared->size();
+    const bool takes_next = TakesNext(kernels, i);
+    ASSIGN_OR_RETURN(auto kernel, takes_next
+                                      ? PrepareGeluProduct(*kernels[i], *kernels[i + 1], context_)
+                                      : PrepareCudaKernel(*kernels[i], place, context_));
     prepared->push_back(std::move(kernel));
+    if (takes_next) prepared->push_back(KernelOfSteps({}));
   }
   return prepared;
 }

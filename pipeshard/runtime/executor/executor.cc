@@ -228,15 +228,16 @@ absl::Status Executor::CopyFeeds(const proto::Program& program,
   for (const LocalDevice& local : locals_) {
     const auto given = std::find_if(feeds.begin(), feeds.end(),
                                     [&](const auto& each) { return each.device == local.id; });
-    const absl::Status status =
-        CopyFeeds(program, local, given == feeds.end() ? absl::Span<std::byte>() : given->bytes);
+    const DeviceFeeds none = {local.id};
+    const absl::Status status = CopyFeeds(program, local, given == feeds.end() ? none : *given);
     if (!status.ok()) return At(PlaceOf(local), status);
   }
   return absl::OkStatus();
 }
 
 absl::Status Executor::CopyFeeds(const proto::Program& program, const LocalDevice& local,
-                                 absl::Span<const std::byte> bytes) {
+                                 const DeviceFeeds& given) {
+  absl::Span<const std::byte> bytes = given.bytes;
   const auto& feeds = MeshOf(program, local.place.mesh).feeds();
   int64_t needed = 0;
   for (const proto::Feed& feed : feeds)
@@ -247,9 +248,21 @@ absl::Status Executor::CopyFeeds(const proto::Program& program, const LocalDevic
   }
   for (const proto::Feed& feed : feeds) {
     const int64_t size = FeedBytes(active_plan(), feed, local.place.position);
-    RETURN_IF_ERROR(local.own->device().CopyIn(bytes.first(size),
-                                               local.programs.at(active_)->Address(feed.buffer())));
+    std::byte* const target = local.programs.at(active_)->Address(feed.buffer());
+    RETURN_IF_ERROR(given.upload != nullptr
+                        ? given.upload->CopyNext(size, target)
+                        : local.own->device().CopyIn(bytes.first(size), target));
     bytes.remove_prefix(size);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Executor::SendAhead(absl::Span<DeviceFeeds> feeds) const {
+  for (DeviceFeeds& given : feeds) {
+    const LocalDevice* local = Find(given.device);
+    if (local == nullptr) continue;
+    ASSIGN_OR_RETURN(given.upload,
+                     At(PlaceOf(*local), local->own->device().BeginUpload(given.bytes)));
   }
   return absl::OkStatus();
 }

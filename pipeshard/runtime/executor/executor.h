@@ -56,6 +56,7 @@ struct TracedStep {
 struct DeviceFeeds {
   DeviceId device;
   absl::Span<const std::byte> bytes;
+  std::unique_ptr<Upload> upload = nullptr;  // Of those, if they have gone ahead.
 };
 
 struct Fetched {
@@ -64,7 +65,7 @@ struct Fetched {
 };
 
 // Runs one host's part of a job's plans, with a thread for each device that is not idle. Only
-// DescribeUnfinished, progress, error and ReadTrace may be called during another call.
+// DescribeUnfinished, progress, error, ReadTrace and SendAhead may be called during another call.
 class Executor {
  public:
   // The executor reports its failures to `error`, and stops once anything has been reported there.
@@ -93,6 +94,9 @@ class Executor {
   absl::StatusOr<absl::Span<const Fetched>> Run(absl::string_view program,
                                                 absl::Span<const DeviceFeeds> feeds,
                                                 Detector detect, int number = 0);
+
+  // Brings feeds to the devices that have room for them, while an earlier run goes on.
+  absl::Status SendAhead(absl::Span<DeviceFeeds> feeds) const;
 
   // The seconds for which each device's kernels ran, if the latest run was timed. Every
   // few steps of the first plan are, but not the first step.
@@ -149,7 +153,7 @@ class Executor {
   void BeginStep(int number);
   absl::Status CopyFeeds(const proto::Program& program, absl::Span<const DeviceFeeds> feeds);
   absl::Status CopyFeeds(const proto::Program& program, const LocalDevice& local,
-                         absl::Span<const std::byte> bytes);
+                         const DeviceFeeds& given);
   void StartWatchdog();
   absl::Status ReadFetches(const proto::Program& program);
   std::string PlaceOf(const LocalDevice& local) const;

@@ -5,6 +5,7 @@
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/backends/scratch.h"
 #include "pipeshard/plan/query/memory_regions.h"
+#include "pipeshard/plan/query/programs.h"
 
 namespace pipeshard {
 
@@ -23,6 +24,10 @@ absl::StatusOr<std::unique_ptr<JobDevice>> JobDevice::Create(const proto::Plan& 
   const int index = id.value() - static_cast<int>(first_of_host - places.begin());
   ASSIGN_OR_RETURN(own->device_, backend.CreateDevice(index, regions.state_bytes));
   RETURN_IF_ERROR(own->ResizeWorkspace(WorkspaceBytes(mesh, mesh)));
+  int64_t fed_bytes = 0;
+  for (const proto::Feed& feed : MeshOf(ProgramOfSteps(first), own->place().mesh).feeds())
+    fed_bytes += FeedBytes(first, feed, own->place().position);
+  RETURN_IF_ERROR(own->device_->ReserveUploads(fed_bytes, mesh.communicator_bytes()));
   return own;
 }
 
@@ -90,10 +95,11 @@ Event& JobDevice::EventOf(int number) {
   return *event;
 }
 
-Communicator& JobDevice::CommunicatorOf(int id, const std::vector<DeviceId>& devices) {
+Communicator& JobDevice::CommunicatorOf(int id, const std::vector<DeviceId>& devices,
+                                        bool runs_beside) {
   std::unique_ptr<Communicator>& communicator = communicators_[id];
   if (communicator != nullptr) return *communicator;
-  CommunicatorSpec spec = {.id = id};
+  CommunicatorSpec spec = {.id = id, .runs_beside = runs_beside};
   for (const DeviceId device : devices) {
     if (device == id_) spec.rank = static_cast<int>(spec.members.size());
     const int host = places_[device.value()].host;

@@ -35,7 +35,7 @@ class JobDevice {
 
   Stream& StreamOf(int number, int capacity);
   Event& EventOf(int number);
-  Communicator& CommunicatorOf(int id, const std::vector<DeviceId>& devices);
+  Communicator& CommunicatorOf(int id, const std::vector<DeviceId>& devices, bool runs_beside);
   // After a failed run, channels may still be reading an operation's list of messages. So this
   // comes before the end of the operations.
   void CloseCommunicators() { communicators_.clear(); }

@@ -1,10 +1,12 @@
 #include "pipeshard/runtime/executor/prepared_programs.h"
 
 #include <algorithm>
+#include <map>
 
 #include "pipeshard/base/file.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/plan/query/memory_regions.h"
+#include "pipeshard/plan/query/overlap.h"
 #include "pipeshard/plan/query/programs.h"
 #include "pipeshard/runtime/executor/instruction_name.h"
 #include "pipeshard/runtime/executor/plan_communication.h"
@@ -12,14 +14,31 @@
 namespace pipeshard {
 namespace {
 
+// The collectives that run beside a task, by the kernel that waits for them.
+using Waits = std::multimap<int, int>;
+
+Waits WaitsOf(const proto::Task& task) {
+  Waits waits;
+  for (int i = 0; i < task.kernels_size(); ++i) {
+    if (task.kernels(i).collective().runs_beside()) waits.emplace(OverlapEnd(task, i), i);
+  }
+  return waits;
+}
+
+// A plan's own events count from 0. These mark where a stream has come to such a collective, and
+// where the one at some place of its task has ended.
+int ForkEvent(int stream) { return -1 - stream; }
+int JoinEvent(int kernel) { return -1 - kMaxStreams - kernel; }
+
 // Each is either kernels that compute, or one batch of collectives.
-std::vector<KernelRun> RunsOf(const proto::Task& task, bool each_kernel) {
+std::vector<KernelRun> RunsOf(const proto::Task& task, const Waits& waits, bool each_kernel) {
   std::vector<KernelRun> runs;
   for (int i = 0; i < task.kernels_size(); ++i) {
     const proto::Kernel& kernel = task.kernels(i);
-    const bool joins = kernel.has_collective()
-                           ? kernel.collective().joins_previous()
-                           : !each_kernel && i > 0 && !task.kernels(i - 1).has_collective();
+    const bool joins =
+        kernel.has_collective()
+            ? kernel.collective().joins_previous()
+            : !each_kernel && i > 0 && !task.kernels(i - 1).has_collective() && !waits.contains(i);
     if (!joins) runs.emplace_back(task.kernels().data() + i, 0);
     runs.back() = {runs.back().data(), runs.back().size() + 1};
   }
@@ -74,14 +93,14 @@ absl::Status PreparedPrograms::Run(int program, bool is_timed) {
     for (Timing& timing : untraced_timings_) timing.begin = timing.end = 0;
   }
   for (const Instruction& instruction : programs_[program]) {
-    Stream* const stream = streams_[instruction.stream];
     for (const Entry& entry : instruction.entries) {
+      Stream* const stream = streams_[entry.stream];
       if (entry.operation != nullptr) {
         stream->Enqueue(*entry.operation, instruction.name);
-      } else if (instruction.records) {
-        stream->Record(*instruction.event);
+      } else if (entry.records) {
+        stream->Record(*entry.event);
       } else {
-        stream->Wait(*instruction.event);
+        stream->Wait(*entry.event);
       }
       if (entry.is_traced || (is_timed && entry.computes)) stream->TimeLast(*entry.timing);
     }
@@ -101,7 +120,7 @@ void PreparedPrograms::AddStreams() {
     for (const Code& code : programs_) {
       int64_t entries = 0;
       for (const Instruction& instruction : code) {
-        if (instruction.stream == stream) entries += std::ssize(instruction.entries);
+        entries += std::ranges::count(instruction.entries, stream, &Entry::stream);
       }
       capacity = std::max(capacity, entries);
     }
@@ -112,12 +131,12 @@ void PreparedPrograms::AddStreams() {
 void PreparedPrograms::AddTimings(Code& code, int64_t most) {
   int64_t entries = 0;
   for (const Instruction& instruction : code) {
-    if (!instruction.records) entries += std::ssize(instruction.entries);
+    entries += std::ranges::count_if(instruction.entries, &Entry::is_seen);
   }
   trace_ = DeviceTrace(std::min(entries, most));
   for (int index = 0; index < std::ssize(code); ++index) {
-    if (code[index].records) continue;
     for (Entry& entry : code[index].entries) {
+      if (!entry.is_seen) continue;
       entry.timing = trace_.Add(index, entry.first_kernel);
       entry.is_traced = entry.timing != nullptr;
       if (!entry.computes) continue;
@@ -130,22 +149,24 @@ void PreparedPrograms::AddTimings(Code& code, int64_t most) {
 PreparedPrograms::Instruction PreparedPrograms::Prepare(const proto::MeshProgram& program,
                                                         int index) {
   const proto::Instruction& instruction = program.instructions(index);
-  Instruction prepared = {.stream = instruction.stream(), .records = instruction.has_record()};
+  const int stream = instruction.stream();
+  Instruction prepared;
   if (instruction.has_record() || instruction.has_wait()) {
-    prepared.event =
-        &own_.EventOf(instruction.has_record() ? instruction.record() : instruction.wait());
-    prepared.entries.emplace_back();
+    const bool records = instruction.has_record();
+    prepared.entries.push_back(
+        Signal(stream, records ? instruction.record() : instruction.wait(), records));
+    prepared.entries.back().is_seen = !records;
     return prepared;
   }
   prepared.name = NameInstruction(plan_, place_.mesh, program, index);
   if (instruction.has_run()) {
-    prepared.entries = PrepareRun(instruction.run(), instruction.stream());
+    prepared.entries = PrepareRun(instruction.run(), stream);
   } else if (instruction.has_send()) {
-    prepared.entries.push_back({PrepareTransfer(instruction.send(), /*sending=*/true)});
+    prepared.entries.push_back({stream, PrepareTransfer(instruction.send(), /*sending=*/true)});
   } else if (instruction.has_receive()) {
-    prepared.entries.push_back({PrepareTransfer(instruction.receive(), /*sending=*/false)});
+    prepared.entries.push_back({stream, PrepareTransfer(instruction.receive(), /*sending=*/false)});
   } else {
-    prepared.entries.push_back({PrepareAllReduce(instruction.all_reduce())});
+    prepared.entries.push_back({stream, PrepareAllReduce(instruction.all_reduce())});
   }
   return prepared;
 }
@@ -154,14 +175,37 @@ std::vector<PreparedPrograms::Entry> PreparedPrograms::PrepareRun(const proto::R
                                                                   int stream) {
   const proto::Task& task = plan_.tasks(TaskAt(plan_.task_sets(run.task_set()), place_.position));
   const TaskArguments arguments = ArgumentsOf(run);
+  const Waits waits = WaitsOf(task);
   std::vector<Entry> entries;
-  for (const KernelRun kernels : RunsOf(task, tracing_.each_kernel)) {
-    const bool computes = !kernels[0]->has_collective();
-    entries.push_back({computes ? own_.device().PrepareTask(kernels, arguments)
-                                : PrepareBatch(kernels, arguments, stream),
-                       static_cast<int>(kernels.data() - task.kernels().data()), computes});
+  int next = 0;
+  for (const KernelRun kernels : RunsOf(task, waits, tracing_.each_kernel)) {
+    const int own = StreamOf(*kernels[0], stream);
+    const bool is_beside = kernels[0]->collective().runs_beside();
+    if (is_beside) {
+      entries.push_back(Signal(stream, ForkEvent(stream), /*records=*/true));
+      entries.push_back(Signal(own, ForkEvent(stream), /*records=*/false));
+    }
+    entries.push_back(PrepareKernels(task, kernels, arguments, own));
+    if (is_beside) entries.push_back(Signal(own, JoinEvent(next), /*records=*/true));
+    next += static_cast<int>(kernels.size());
+    for (auto [wait, end] = waits.equal_range(next); wait != end; ++wait)
+      entries.push_back(Signal(stream, JoinEvent(wait->second), /*records=*/false));
   }
   return entries;
+}
+
+PreparedPrograms::Entry PreparedPrograms::PrepareKernels(const proto::Task& task, KernelRun kernels,
+                                                         const TaskArguments& arguments,
+                                                         int stream) {
+  const bool computes = !kernels[0]->has_collective();
+  return {stream,
+          computes ? own_.device().PrepareTask(kernels, arguments)
+                   : PrepareBatch(kernels, arguments, stream),
+          static_cast<int>(kernels.data() - task.kernels().data()), computes};
+}
+
+PreparedPrograms::Entry PreparedPrograms::Signal(int stream, int event, bool records) {
+  return {.stream = stream, .event = &own_.EventOf(event), .records = records, .is_seen = false};
 }
 
 TaskArguments PreparedPrograms::ArgumentsOf(const proto::RunTask& run) const {
@@ -184,7 +228,8 @@ std::unique_ptr<Operation> PreparedPrograms::PrepareBatch(KernelRun kernels,
   const std::vector<DeviceId> devices =
       DevicesAlong(MeshOf(plan_, place_.mesh), place_.position, axes);
   Communicator& communicator =
-      own_.CommunicatorOf(MeshCommunicatorId(own_.first_plan(), devices[0], axes, stream), devices);
+      own_.CommunicatorOf(MeshCommunicatorId(own_.first_plan(), devices[0], axes, stream), devices,
+                          /*runs_beside=*/stream != 0);
   if (IsCounted(kernels[0]->collective()))
     return communicator.PrepareCounted(CountedAllToAllOf(*kernels[0], arguments.slots));
   std::vector<Collective> batch;
@@ -202,12 +247,12 @@ std::unique_ptr<Operation> PreparedPrograms::PrepareTransfer(const proto::Transf
     AddMessages(plan_.routes(part.route()), {sending, place_.position, senders},
                 Address(part.buffer()), messages);
   }
-  return CommunicatorOf(transfer.group()).Prepare(messages);
+  return CommunicatorOf(transfer.group(), /*runs_beside=*/true).Prepare(messages);
 }
 
 std::unique_ptr<Operation> PreparedPrograms::PrepareAllReduce(const proto::AllReduce& all_reduce) {
   std::byte* const values = Address(all_reduce.buffer());
-  return CommunicatorOf(all_reduce.group())
+  return CommunicatorOf(all_reduce.group(), /*runs_beside=*/false)
       .Prepare({{.kind = Collective::Kind::kAllReduce,
                  .dtype = DType::kFloat32,
                  .input = values,
@@ -215,8 +260,8 @@ std::unique_ptr<Operation> PreparedPrograms::PrepareAllReduce(const proto::AllRe
                  .count = all_reduce.count()}});
 }
 
-Communicator& PreparedPrograms::CommunicatorOf(int group) {
-  return own_.CommunicatorOf(group_ids_[group], GroupDevices(plan_, group));
+Communicator& PreparedPrograms::CommunicatorOf(int group, bool runs_beside) {
+  return own_.CommunicatorOf(group_ids_[group], GroupDevices(plan_, group), runs_beside);
 }
 
 }  // namespace pipeshard

@@ -38,18 +38,19 @@ class PreparedPrograms {
   std::byte* Address(int buffer, int64_t offset = 0) const { return addresses_[buffer] + offset; }
 
  private:
-  // What a stream gets: an operation, or else the instruction's record or wait.
+  // What a stream gets: an operation, or else a record or a wait.
   struct Entry {
-    std::unique_ptr<Operation> operation;
+    int stream = 0;
+    std::unique_ptr<Operation> operation = nullptr;
     int first_kernel = 0;
     bool computes = false;
+    Event* event = nullptr;
+    bool records = false;
+    bool is_seen = true;       // In a trace.
     Timing* timing = nullptr;  // In every run if it is the trace's, and else in timed ones.
     bool is_traced = false;
   };
   struct Instruction {
-    int stream = 0;
-    bool records = false;
-    Event* event = nullptr;
     std::vector<Entry> entries;
     std::string name;
   };
@@ -69,12 +70,15 @@ class PreparedPrograms {
   void AddTimings(Code& code, int64_t most);
   Instruction Prepare(const proto::MeshProgram& program, int index);
   std::vector<Entry> PrepareRun(const proto::RunTask& run, int stream);
+  Entry PrepareKernels(const proto::Task& task, KernelRun kernels, const TaskArguments& arguments,
+                       int stream);
+  Entry Signal(int stream, int event, bool records);
   TaskArguments ArgumentsOf(const proto::RunTask& run) const;
   std::unique_ptr<Operation> PrepareBatch(KernelRun kernels, const TaskArguments& arguments,
                                           int stream);
   std::unique_ptr<Operation> PrepareTransfer(const proto::Transfer& transfer, bool sending);
   std::unique_ptr<Operation> PrepareAllReduce(const proto::AllReduce& all_reduce);
-  Communicator& CommunicatorOf(int group);
+  Communicator& CommunicatorOf(int group, bool runs_beside);
 
   const proto::Plan& plan_;
   const std::vector<int> group_ids_;

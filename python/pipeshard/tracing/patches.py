@@ -6,7 +6,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -39,7 +39,7 @@ def set_values(to: torch.Tensor, values: torch.Tensor) -> None:
 def register_tensor(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
     """A parameter's stand-in stays among the parameters, where the real one goes back."""
     if getattr(tensor, PARAMETER_MARK, False):
-        module._parameters[name] = tensor  # type: ignore[assignment]
+        module._parameters[name] = cast(Any, tensor)
     else:
         _register(module, name, tensor)
 

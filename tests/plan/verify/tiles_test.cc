@@ -64,6 +64,9 @@ TEST(VerifyTilesTest, DevicesThatDisagree) {
   EXPECT_TRUE(Catches(Gathering(), reason, [](proto::Plan& plan) {
     KernelAt(plan, 1, 2).mutable_collective()->set_takes_max(false);
   }));
+  EXPECT_TRUE(Catches(Gathering(), reason, [](proto::Plan& plan) {
+    KernelAt(plan, 1, 1).mutable_collective()->set_runs_beside(true);
+  }));
   EXPECT_TRUE(Catches(Gathering(), reason,
                       [](proto::Plan& plan) { KernelAt(plan, 2, 1).Swap(&KernelAt(plan, 2, 2)); }));
   EXPECT_TRUE(Catches(Gathering(), reason, [](proto::Plan& plan) {
@@ -150,6 +153,10 @@ TEST(VerifyTilesTest, BadBatches) {
   }));
   EXPECT_TRUE(Catches(Gathering(), "two collectives in one batch overlap", [](proto::Plan& plan) {
     KernelAt(plan, 0, 2) = KernelAt(plan, 0, 1);
+    KernelAt(plan, 0, 2).mutable_collective()->set_joins_previous(true);
+  }));
+  EXPECT_TRUE(Catches(Gathering(), "beside its task is in a batch", [](proto::Plan& plan) {
+    KernelAt(plan, 0, 1).mutable_collective()->set_runs_beside(true);
     KernelAt(plan, 0, 2).mutable_collective()->set_joins_previous(true);
   }));
   EXPECT_TRUE(Catches(Gathering(), "overwrites its own input", [](proto::Plan& plan) {

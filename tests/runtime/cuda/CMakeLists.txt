@@ -25,4 +25,15 @@ pipeshard_add_test(nvrtc FOLDERS nvrtc
 target_sources(nvrtc_test PRIVATE
   "$<FILTER:$<TARGET_OBJECTS:pipeshard_cuda_host>,INCLUDE,/elementwise/(compiler|source|walk)[.]>")
 
-pipeshard_finish_tests(LIGHT nvrtc)
+# The real cuDNN on the graphs of attention. The stand-in has all other calls.
+pipeshard_add_test(cudnn FOLDERS cudnn LIBRARIES pipeshard_cuda_host pipeshard_runtime ${cudnn_LIBRARY})
+set_source_files_properties(standin/cudnn_graph.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_sources(cudnn_test PRIVATE
+  "$<FILTER:$<TARGET_OBJECTS:cuda_standin_objects>,EXCLUDE,/standin/cudnn_graph[.]>")
+add_library(idle_driver SHARED cudnn/driver/driver.cc)
+set_target_properties(idle_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/driver CXX_VISIBILITY_PRESET default)
+target_link_libraries(cudnn_test PRIVATE idle_driver)
+target_link_options(cudnn_test PRIVATE LINKER:--wrap=cudnnBackendSetAttribute,--no-as-needed)
+
+pipeshard_finish_tests(LIGHT nvrtc cudnn)

@@ -131,6 +131,27 @@ TEST_F(CudaDeviceTest, ReportsABatchThatItCannotRunWhenLoadingEnds) {
   EXPECT_THAT(backend_->keys(), testing::IsEmpty());
 }
 
+TEST_F(CudaDeviceTest, UploadsTwoBatchesAhead) {
+  const std::vector<std::byte> first = {std::byte{1}, std::byte{2}, std::byte{3}};
+  const std::vector<std::byte> second = {std::byte{4}, std::byte{5}, std::byte{6}};
+  EXPECT_EQ(device_->BeginUpload(first).value(), nullptr);
+  ASSERT_OK(device_->ReserveUploads(3, /*spared_bytes=*/0));
+  EXPECT_EQ(device_->BeginUpload(std::vector<std::byte>(4)).value(), nullptr);
+  std::array uploads = {device_->BeginUpload(first).value(), device_->BeginUpload(second).value()};
+  EXPECT_EQ(device_->BeginUpload(first).value(), nullptr);
+
+  std::byte* const buffer = device_->arena();
+  ASSERT_OK(uploads[0]->CopyNext(1, buffer + 5));
+  ASSERT_OK(uploads[0]->CopyNext(2, buffer));
+  ASSERT_OK(uploads[1]->CopyNext(3, buffer + 2));
+  ASSERT_OK(device_->Synchronize());
+  std::array<uint8_t, 6> copied = {};
+  ASSERT_OK(device_->CopyOut(buffer, {reinterpret_cast<std::byte*>(copied.data()), copied.size()}));
+  EXPECT_EQ(copied, (std::array<uint8_t, 6>{2, 3, 4, 5, 6, 1}));
+  uploads[0].reset();
+  EXPECT_NE(device_->BeginUpload(first).value(), nullptr);
+}
+
 TEST_F(CudaDeviceTest, SaysWhatIsMissing) {
   EXPECT_TRUE(Fails(backend_->CreateDevice(0, int64_t{1} << 50),
                     absl::StatusCode::kResourceExhausted, {"cannot reserve", "GPU 1 has"}));

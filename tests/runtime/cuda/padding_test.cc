@@ -1,4 +1,4 @@
-// Which masks cuDNN gets as lengths.
+// Which masks cuDNN gets as lengths and offsets.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -6,7 +6,7 @@
 #include <functional>
 
 #include "pipeshard/runtime/cuda/driver/resources.h"
-#include "pipeshard/runtime/cuda/kernels/attention/flash.h"
+#include "pipeshard/runtime/cuda/kernels/attention/documents.h"
 
 namespace pipeshard::cuda {
 namespace {
@@ -18,20 +18,27 @@ constexpr int kPositions = 70;
 
 using BiasAt = std::function<float(int example, int query, int key)>;
 
-// The kind, and each example's length.
-std::vector<int> Survey(const BiasAt& bias_at, bool causal = false) {
-  constexpr int kRows = kExamples * kPositions;
-  struct Memory {
-    float bias[kRows][kPositions];
-    float offsets[kRows];
-    int prefixes[kRows];
-    int kind;
-    int query_lengths[kExamples];
-    int key_lengths[kExamples];
-    Cell cells[kRows];
-  };
+constexpr int kRows = kExamples * kPositions;
+constexpr int kMostDocuments = 5;
+constexpr int kPacked = 3;
+
+struct Surveyed {
+  float bias[kRows][kPositions];
+  float offsets[kRows];
+  int prefixes[kRows];
+  int starts[kRows];
+  int kind;
+  int query_lengths[kExamples];
+  int key_lengths[kExamples];
+  int document_lengths[kMostDocuments];
+  int64_t document_offsets[3][kMostDocuments + 1];
+  Cell cells[kRows];
+};
+
+// With one mask, the examples share it.
+Surveyed SurveyAll(const BiasAt& bias_at, bool causal = false, int masks = kExamples) {
   Resources resources(0);
-  auto& memory = *reinterpret_cast<Memory*>(resources.AllocatePinned(sizeof(Memory)).value());
+  auto& memory = *reinterpret_cast<Surveyed*>(resources.AllocatePinned(sizeof(Surveyed)).value());
   for (int row = 0; row < kRows; ++row) {
     for (int key = 0; key < kPositions; ++key) {
       memory.bias[row][key] = bias_at(row / kPositions, row % kPositions, key);
@@ -42,25 +49,65 @@ std::vector<int> Survey(const BiasAt& bias_at, bool causal = false) {
                           .causal = causal,
                           .bias = {memory.bias},
                           .strides = {int64_t{kPositions} * kPositions, 0, kPositions, 1},
-                          .examples = kExamples,
+                          .examples = masks,
                           .heads = 1,
                           .offsets = memory.offsets,
                           .cells = memory.cells,
-                          .prefixes = memory.prefixes};
+                          .prefixes = memory.prefixes,
+                          .starts = memory.starts};
   cudaStream_t stream = resources.CreateStream(/*urgent=*/false).value();
   EXPECT_EQ(LaunchMaskSurvey(mask, stream), cudaSuccess);
   EXPECT_EQ(LaunchPaddingSurvey(
                 {mask, kExamples, &memory.kind, memory.query_lengths, memory.key_lengths}, stream),
             cudaSuccess);
+  auto& lists = memory.document_offsets;
+  EXPECT_EQ(LaunchDocumentSurvey({.mask = mask,
+                                  .examples = kExamples,
+                                  .most = kMostDocuments,
+                                  .kind = &memory.kind,
+                                  .packed_kind = kPacked,
+                                  .lengths = memory.document_lengths,
+                                  .offsets = {{lists[0], 100}, {lists[1], 10}, {lists[2], 1}}},
+                                 stream),
+            cudaSuccess);
   EXPECT_EQ(cudaStreamSynchronize(stream), cudaSuccess);
   EXPECT_THAT(memory.query_lengths, testing::Each(kPositions));
-  return {memory.kind, memory.key_lengths[0], memory.key_lengths[1]};
+  return memory;
+}
+
+// The kind, and each example's length.
+std::vector<int> Survey(const BiasAt& bias_at, bool causal = false) {
+  const Surveyed found = SurveyAll(bias_at, causal);
+  return {found.kind, found.key_lengths[0], found.key_lengths[1]};
+}
+
+// The first example has three, which begin at 0, 1 and 66.
+float Documents(int example, int query, int key) {
+  const auto document = [](int position) { return (position >= 1) + (position >= 66); };
+  return example == 1 || document(query) == document(key) ? 0 : -3e38F;
+}
+
+float CausalDocuments(int example, int query, int key) {
+  return key <= query ? Documents(example, query, key) : -INFINITY;
 }
 
 float Padding(int example, int /*query*/, int key) { return example == 1 || key < 9 ? 0 : -3e38F; }
 
 float CausalPadding(int example, int query, int key) {
   return key <= query ? Padding(example, query, key) : -INFINITY;
+}
+
+struct Change {
+  int example, query, key;
+  float bias;
+};
+
+BiasAt Changed(const BiasAt& bias_at, Change change) {
+  return [=](int example, int query, int key) {
+    return example == change.example && query == change.query && key == change.key
+               ? change.bias
+               : bias_at(example, query, key);
+  };
 }
 
 TEST(PaddingTest, FindsTheLengths) {
@@ -70,20 +117,12 @@ TEST(PaddingTest, FindsTheLengths) {
 }
 
 TEST(PaddingTest, OneOtherElementMakesItAnyMask) {
-  struct Change {
-    int example, query, key;
-    float bias;
-  };
   for (const BiasAt padding : {Padding, CausalPadding}) {
     for (const Change change :
          {Change{0, 20, 9, 0}, Change{0, 20, 66, 0}, Change{0, 69, 9, 0}, Change{0, 5, 30, -1e4F},
           Change{0, 5, 30, NAN}, Change{1, 0, 0, -INFINITY}, Change{1, 65, 64, 0.5F}}) {
-      const auto changed = [&](int example, int query, int key) {
-        return example == change.example && query == change.query && key == change.key
-                   ? change.bias
-                   : padding(example, query, key);
-      };
-      EXPECT_EQ(Survey(changed)[0], kAnyMask) << change.query << ", " << change.key;
+      EXPECT_EQ(Survey(Changed(padding, change))[0], kAnyMask)
+          << change.query << ", " << change.key;
     }
   }
 }
@@ -91,6 +130,35 @@ TEST(PaddingTest, OneOtherElementMakesItAnyMask) {
 TEST(PaddingTest, AnExampleWithoutKeysMakesItAnyMask) {
   EXPECT_EQ(Survey([](int example, int, int) { return example == 0 ? 0 : -INFINITY; })[0],
             kAnyMask);
+}
+
+TEST(PackingTest, FindsTheDocuments) {
+  for (const Surveyed& found :
+       {SurveyAll(Documents, /*causal=*/true), SurveyAll(CausalDocuments)}) {
+    EXPECT_EQ(found.kind, kPacked);
+    EXPECT_THAT(found.document_lengths, ElementsAre(1, 65, 4, 70, 0));
+    EXPECT_THAT(found.document_offsets[0], ElementsAre(0, 100, 6600, 7000, 14000, 14000));
+    EXPECT_THAT(found.document_offsets[2], ElementsAre(0, 1, 66, 70, 140, 140));
+  }
+  const auto halves = [](int, int query, int key) {
+    return query / 40 == key / 40 ? 0 : -INFINITY;
+  };
+  EXPECT_THAT(SurveyAll(halves, /*causal=*/true, /*masks=*/1).document_lengths,
+              ElementsAre(40, 30, 40, 30, 0));
+}
+
+TEST(PackingTest, LeavesOtherMasksToOurKernels) {
+  EXPECT_EQ(SurveyAll(Documents).kind, kAnyMask);
+  EXPECT_EQ(SurveyAll(CausalDocuments, /*causal=*/false, /*masks=*/1).kind, kAnyMask);  // Six.
+  const auto window = [](int, int query, int key) { return query - key < 30 ? 0 : -INFINITY; };
+  EXPECT_EQ(SurveyAll(window, /*causal=*/true).kind, kAnyMask);
+  for (const Change change :
+       {Change{0, 20, 0, 0}, Change{0, 20, 21, 0}, Change{0, 67, 65, 0}, Change{0, 20, 9, -1},
+        Change{0, 20, 9, NAN}, Change{0, 20, 9, -INFINITY}, Change{0, 20, 20, -INFINITY},
+        Change{1, 69, 0, -INFINITY}}) {
+    EXPECT_EQ(SurveyAll(Changed(CausalDocuments, change)).kind, kAnyMask)
+        << change.query << ", " << change.key;
+  }
 }
 
 TEST(PaddingTest, ClearsTheGradientsOfHiddenKeys) {

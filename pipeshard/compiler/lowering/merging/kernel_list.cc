@@ -71,28 +71,12 @@ KernelList::Place KernelList::Erase(Place place) {
   return kernels_.erase(place);
 }
 
-// Storages that have an address already may be two names for the same bytes.
-bool KernelList::Overlap(const std::vector<Strided>& some,
-                         const std::vector<Strided>& others) const {
-  for (const Strided& one : some) {
-    for (const Strided& other : others) {
-      const Storage& a = storages_[one.storage];
-      const Storage& b = storages_[other.storage];
-      if (&a == &b || (a.address && b.address && a.address->slot == b.address->slot &&
-                       a.address->offset < b.address->offset + b.bytes &&
-                       b.address->offset < a.address->offset + a.bytes)) {
-        return true;
-      }
-    }
-  }
-  return false;
-}
-
 bool KernelList::IsTouched(Place first, Place last, const std::vector<Strided>& views,
                            bool counts_reads) const {
   for (int count = 0; first != last; ++first, ++count) {
-    if (first == end() || count == kMostKernelsBetween || Overlap(first->outputs, views) ||
-        (counts_reads && Overlap(first->inputs, views))) {
+    if (first == end() || count == kMostKernelsBetween ||
+        storages_.Overlap(first->outputs, views) ||
+        (counts_reads && storages_.Overlap(first->inputs, views))) {
       return true;
     }
   }

@@ -50,7 +50,6 @@ class KernelList {
   Place Erase(Place place);
 
  private:
-  bool Overlap(const std::vector<Strided>& some, const std::vector<Strided>& others) const;
   bool IsTouched(Place first, Place last, const std::vector<Strided>& views,
                  bool counts_reads) const;
   void List(Place place);

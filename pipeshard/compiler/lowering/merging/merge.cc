@@ -19,6 +19,7 @@ void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeO
     RedirectAttention(kernels);
     MergeNormGradients(kernels);
     MergeSumsOfSquares(kernels);
+    if (!task.is_for_rows) MergeUpdates(kernels);
   }
   if (!options.for_gpus) return;
   AlignRows(tasks, storages);

@@ -16,7 +16,10 @@ struct MergeOptions {
 // `tasks` are all that one device runs, but for its buckets. No storage has been placed yet.
 void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeOptions& options);
 
-// Its parts, in order.
+// Whether it is a program that computes the same for an element in any shape.
+bool IsPlaceless(const DraftKernel& kernel);
+
+// The parts of MergeKernels, in order.
 
 // A program that casts a tensor to 8 bits also finds its largest size.
 void MergePeaks(KernelList& kernels);
@@ -35,6 +38,8 @@ void RedirectAttention(KernelList& kernels);
 void MergeNormGradients(KernelList& kernels);
 // One kernel sums the squares of neighbouring tensors.
 void MergeSumsOfSquares(KernelList& kernels);
+// One program updates, or clears, neighbouring tensors.
+void MergeUpdates(KernelList& kernels);
 // A bfloat16 matrix of a product gets gaps that align its rows, which tensor cores need.
 void AlignRows(std::deque<DraftTask>& tasks, Storages& storages);
 // The gradient of logits that nothing reads later takes their memory, often a step's largest

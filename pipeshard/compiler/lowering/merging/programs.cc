@@ -17,13 +17,6 @@ constexpr int kMostSiblingDistance = 8;
 
 int StepsOf(const DraftKernel& kernel) { return kernel.kernel.elementwise().steps_size(); }
 
-// Whether it computes the same for an element in any shape.
-bool IsPlaceless(const DraftKernel& kernel) {
-  return kernel.kernel.has_elementwise() &&
-         std::ranges::count(kernel.kernel.elementwise().steps(), proto::FN_INDEX,
-                            &proto::Elementwise::Step::function) == 0;
-}
-
 std::vector<FusedProgram::Term> LoadAll(FusedProgram& program, const std::vector<Strided>& views) {
   std::vector<FusedProgram::Term> terms;
   terms.reserve(views.size());
@@ -233,6 +226,12 @@ bool JoinReader(KernelList& kernels, KernelPlace measure) {
 }
 
 }  // namespace
+
+bool IsPlaceless(const DraftKernel& kernel) {
+  return kernel.kernel.has_elementwise() &&
+         std::ranges::count(kernel.kernel.elementwise().steps(), proto::FN_INDEX,
+                            &proto::Elementwise::Step::function) == 0;
+}
 
 void MergePeaks(KernelList& kernels) {
   for (KernelPlace place = kernels.begin(); place != kernels.end();) {

@@ -16,6 +16,23 @@ void ForEachStorage(const DraftKernel& kernel, const Visit& visit) {
   for (const Strided& view : kernel.outputs) visit(view.storage);
 }
 
+// A collective that runs beside its task may read until its result is first needed.
+void KeepWhileInFlight(const DraftTask& task, std::map<int, const DraftKernel*>& last_use) {
+  std::map<int, int> sources;  // By the storage of a result that is on its way.
+  const auto keep = [&](int source, const DraftKernel& until) {
+    const auto use = last_use.find(source);
+    if (use != last_use.end()) use->second = std::max(use->second, &until);
+  };
+  for (const DraftKernel& kernel : task.kernels) {
+    ForEachStorage(kernel, [&](int id) {
+      if (const auto arrived = sources.extract(id)) keep(arrived.mapped(), kernel);
+    });
+    if (kernel.kernel.collective().runs_beside())
+      sources[kernel.outputs[0].storage] = kernel.inputs[0].storage;
+  }
+  for (const auto& [result, source] : sources) keep(source, task.kernels.back());
+}
+
 // Hands out the lowest gap that fits, so that a task keeps to the bytes that are in the cache.
 class FirstFit {
  public:
@@ -53,6 +70,21 @@ Strided Storages::AddAt(const TensorType& type, Address address) {
   return view;
 }
 
+bool Storages::Overlap(const std::vector<Strided>& some, const std::vector<Strided>& others) const {
+  for (const Strided& one : some) {
+    for (const Strided& other : others) {
+      const Storage& a = storages_[one.storage];
+      const Storage& b = storages_[other.storage];
+      if (&a == &b || (a.address && b.address && a.address->slot == b.address->slot &&
+                       a.address->offset < b.address->offset + b.bytes &&
+                       b.address->offset < a.address->offset + a.bytes)) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
 void Storages::Append(DraftTask& task, DraftKernel kernel) {
   if (!kernel.kernel.has_collective() &&
       std::ranges::all_of(kernel.outputs,
@@ -81,6 +113,9 @@ void Storages::PlaceTemporaries(const DraftTask& task, Slot& temporary) {
       if (!storages_[id].address && storages_[id].bytes > 0) last_use[id] = &kernel;
     });
   }
+  KeepWhileInFlight(task, last_use);
+  std::vector<std::vector<int>> ending(task.kernels.size());
+  for (const auto& [id, kernel] : last_use) ending[kernel - task.kernels.data()].push_back(id);
   FirstFit memory;
   std::vector<int64_t> finished;
   for (const DraftKernel& kernel : task.kernels) {
@@ -91,22 +126,18 @@ void Storages::PlaceTemporaries(const DraftTask& task, Slot& temporary) {
     ForEachStorage(kernel, [&](int id) {
       Storage& storage = storages_[id];
       if (storage.address || storage.bytes == 0) return;
-      storage.address = {kTemporarySlot, memory.Take(storage.bytes)};
+      storage.address = {task.temporary_slot, memory.Take(storage.bytes)};
       temporary.bytes = std::max(temporary.bytes, storage.address->offset + storage.bytes);
     });
-    ForEachStorage(kernel, [&](int id) {
-      const auto use = last_use.find(id);
-      if (use == last_use.end() || use->second != &kernel) return;
+    for (const int id : ending[&kernel - task.kernels.data()])
       finished.push_back(storages_[id].address->offset);
-      last_use.erase(use);
-    });
   }
 }
 
 proto::Task Storages::Finish(const DraftTask& task) const {
   const auto placed = [&](const Strided& view) {
     // A bucket runs beside the passes, so it must not even name their temporary slot.
-    if (NumElements(view.shape) == 0 && !task.is_bucket) return view.At(kTemporarySlot, 0);
+    if (NumElements(view.shape) == 0 && !task.is_bucket) return view.At(task.temporary_slot, 0);
     const Address address = storages_[view.storage].address.value();
     return view.At(address.slot, address.offset);
   };

@@ -29,7 +29,7 @@ struct Address {
   SlotId slot;
   int64_t offset = 0;
 
-  bool operator==(const Address&) const = default;
+  auto operator<=>(const Address&) const = default;
 };
 
 struct Storage {
@@ -49,6 +49,7 @@ struct DraftTask {
   int id = 0;
   bool is_bucket = false;
   bool is_for_rows = false;  // Whether it runs for each microbatch.
+  SlotId temporary_slot = kTemporarySlot;
   std::vector<DraftKernel> kernels;
   std::vector<int> kernels_after = {0};  // By the count of its nodes that have been written.
 };
@@ -61,12 +62,16 @@ class Storages {
   Storage& operator[](int storage) { return storages_[storage]; }
   const Storage& operator[](int storage) const { return storages_[storage]; }
 
+  // Whether they have a storage in common. Those that have an address already may be two names for
+  // the same bytes.
+  bool Overlap(const std::vector<Strided>& some, const std::vector<Strided>& others) const;
+
   // Drops a kernel that writes nothing, unless other devices take part in it.
   void Append(DraftTask& task, DraftKernel kernel);
 
   // Asks for a place for each storage that the task leaves for later ones.
   void PlaceLasting(const DraftTask& task, const std::function<Address(const Storage&)>& place);
-  // Puts the rest in the temporary slot, where storages share bytes if they are not live together.
+  // Puts the rest in its temporary slot, where storages share bytes if they are not live together.
   void PlaceTemporaries(const DraftTask& task, Slot& temporary);
 
   // All of its storages must have been placed.

@@ -89,8 +89,8 @@ class PreparedGemm {
   }
 
   absl::Status Launch(const KernelArguments& arguments) const {
-    RETURN_IF_ERROR(SetPointers(gemm_.bias ? AddressOfView(*gemm_.bias, arguments) : nullptr,
-                                gemm_.scale ? AddressOfView(*gemm_.scale, arguments) : nullptr));
+    RETURN_IF_ERROR(
+        SetPointers([&](const proto::View& view) { return AddressOfView(view, arguments); }));
     return LaunchLoops(layout_.loops,
                        {AddressOfView(gemm_.b, arguments), AddressOfView(gemm_.a, arguments),
                         AddressOfView(gemm_.c, arguments)},
@@ -110,21 +110,31 @@ class PreparedGemm {
       RETURN_IF_ERROR(Set<int32_t>(operation_, CUBLASLT_MATMUL_DESC_POINTER_MODE,
                                    CUBLASLT_POINTER_MODE_DEVICE));
     }
-    if (gemm_.bias) {
-      RETURN_IF_ERROR(
-          Set<uint32_t>(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
+    RETURN_IF_ERROR(Set<uint32_t>(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, Epilogue()));
+    if (gemm_.before_gelu) {
+      RETURN_IF_ERROR(Set<int64_t>(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD,
+                                   layout_.matrices[2].leading));
     }
     // The choice of an algorithm looks only at whether these are set, and at their alignment.
-    const auto* const aligned = reinterpret_cast<const void*>(kGemmAlignment);
-    return SetPointers(aligned, aligned);
+    return SetPointers(
+        [](const proto::View&) { return reinterpret_cast<const void*>(kGemmAlignment); });
   }
 
-  absl::Status SetPointers(const void* bias, const void* scale) const {
-    if (gemm_.bias) {
-      RETURN_IF_ERROR(Set<const void*>(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias));
+  cublasLtEpilogue_t Epilogue() const {
+    if (gemm_.before_gelu)
+      return gemm_.bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
+    return gemm_.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+  }
+
+  template <typename AddressOf>
+  absl::Status SetPointers(const AddressOf& address_of) const {
+    for (const auto& [attribute, view] :
+         {std::pair(CUBLASLT_MATMUL_DESC_BIAS_POINTER, &gemm_.bias),
+          std::pair(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, &gemm_.scale),
+          std::pair(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, &gemm_.before_gelu)}) {
+      if (*view) RETURN_IF_ERROR(Set<const void*>(operation_, attribute, address_of(**view)));
     }
-    if (!gemm_.scale) return absl::OkStatus();
-    return Set<const void*>(operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scale);
+    return absl::OkStatus();
   }
 
   absl::Status DescribeMatrix(int index, const proto::View& view) {

@@ -24,6 +24,8 @@ struct Gemm {
   std::optional<proto::View> scale = {};    // One more float32 factor, for 8-bit operands only.
   std::optional<proto::View> bias = {};
   std::optional<proto::View> addend = {};  // With c's type and strides, and aligned as well as c.
+  // If there is one, it gets that sum, and c its GELU. They are alike, dense, aligned and matrices.
+  std::optional<proto::View> before_gelu = {};
 };
 
 // Chooses the algorithm, which gives the same bits in every run. Fails if cuBLASLt has none.

@@ -81,5 +81,8 @@ using Prepared = absl::StatusOr<std::unique_ptr<CudaKernel>>;
 // reference to it. If it has tiles, its views must have the size of `place`'s tile.
 Prepared PrepareCudaKernel(const proto::Kernel& kernel, const MeshPlace& place,
                            KernelContext& context);
+// Does the work of both, which IsGeluEpilogue must allow.
+Prepared PrepareGeluProduct(const proto::Kernel& product, const proto::Kernel& program,
+                            KernelContext& context);
 
 }  // namespace pipeshard::cuda

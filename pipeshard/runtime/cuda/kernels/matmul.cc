@@ -48,7 +48,8 @@ class ProductPlanner {
         scratch_(LayOutCudaProduct(kernel)),
         last_(kernel.outputs(0).shape_size() - 1) {}
 
-  Prepared Plan(KernelContext& context) {
+  // `gelu` also gets that function of the result.
+  Prepared Plan(KernelContext& context, const proto::View* gelu = nullptr) {
     const proto::View& result = kernel_.outputs(0);
     const bool narrows =
         CudaOperandType(kernel_) == proto::FLOAT32 && result.type() != proto::FLOAT32;
@@ -61,6 +62,12 @@ class ProductPlanner {
     if (const proto::View* bias = ProductBias(kernel_)) AddBias(*bias, gemm);
     if (const proto::View* addend = ProductAddend(kernel_)) AddAddend(*addend, gemm);
     if (const proto::View* factor = ProductFactor(kernel_)) AddFactor(*factor, gemm);
+    if (gelu != nullptr) {
+      if (gemm.accumulate) return absl::UnimplementedError("its bias is not aligned");
+      gemm.before_gelu = gemm.c;
+      gemm.c.set_slot(gelu->slot());
+      gemm.c.set_offset(gelu->offset());
+    }
     ASSIGN_OR_RETURN(LaunchStep multiply, GemmStep(gemm, context));
     steps_.push_back(std::move(multiply));
     if (narrows) steps_.push_back(CopyStep(gemm.c, result));
@@ -189,6 +196,23 @@ Prepared PrepareMatMul(const proto::Kernel& kernel, const MeshPlace& /*place*/,
     break;
   }
   return prepared;
+}
+
+Prepared PrepareGeluProduct(const proto::Kernel& product, const proto::Kernel& program,
+                            KernelContext& context) {
+  Prepared fused =
+      ProductPlanner(product, {.has_epilogue = true}).Plan(context, &program.outputs(0));
+  if (fused.ok()) return fused;
+  context.NoteSlowPath(product,
+                       "GELU takes a pass of its own, since cuBLASLt declines its epilogue");
+  std::vector<LaunchStep> steps;
+  for (const proto::Kernel* each : {&product, &program}) {
+    ASSIGN_OR_RETURN(std::shared_ptr<const CudaKernel> kernel,
+                     PrepareCudaKernel(*each, {}, context));
+    steps.emplace_back(
+        [kernel](const KernelArguments& arguments) { return kernel->Launch(arguments); });
+  }
+  return KernelOfSteps(std::move(steps));
 }
 
 }  // namespace pipeshard::cuda

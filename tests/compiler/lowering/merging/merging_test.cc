@@ -56,6 +56,20 @@ TEST(MergingTest, OneMicrobatchOverwritesTheGradients) {
   EXPECT_EQ(CountKernels(ForGpus(OddGpt(), 1, {1, 2}), "backward", adds), 9);
 }
 
+TEST(MergingTest, TheOptimizerHasNoMoreKernelsForMoreLayers) {
+  const auto kernels = [](int layers, int microbatches) {
+    const GptConfig config = {.layers = layers, .hidden = 64, .heads = 4, .seq = 8, .vocab = 1024};
+    const Training training = {.model = BuildGpt(config, 4).value(),
+                               .precision = Precision::kBFloat16};
+    return CountKernels(ForGpus(training, 1, {1, microbatches}), "update",
+                        [](const Kernel&) { return true; });
+  };
+  for (const int microbatches : {1, 2}) {
+    EXPECT_EQ(kernels(6, microbatches), kernels(2, microbatches));
+    EXPECT_LE(kernels(6, microbatches), 8);
+  }
+}
+
 TEST(MergingTest, AnOddVocabularyHasAlignedRows) {
   const auto is_aligned = [](const Kernel& k) {
     return k.has_log_sum_exp() && k.inputs(0).shape(1) == 1001 && RowStride(k.inputs(0)) % 8 == 0;

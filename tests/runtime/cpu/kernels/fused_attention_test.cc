@@ -142,6 +142,24 @@ TEST_P(FusedAttentionTest, TakesPaddingOnTheRight) {
                         }));
 }
 
+// A GPU gives these to cuDNN as offsets.
+TEST_P(FusedAttentionTest, TakesPackedRows) {
+  constexpr int64_t kLength = 270;
+  const auto document = [](int64_t example, int64_t position) {
+    return example == 0 ? 0 : (position >= 1) + (position >= 140);
+  };
+  const Visibility is_in_document = [&](int64_t example, int64_t query, int64_t key) {
+    return document(example, query) == document(example, key);
+  };
+  const Shape shape = {2, 1, kLength, kLength};
+  ExpectBothPassesMatch({2, 2, 1, kLength, kLength, 16, 16}, {1, true},
+                        Mask(shape, -INFINITY, is_in_document));
+  ExpectBothPassesMatch({2, 2, 2, kLength, kLength, 16, 16}, {1, false},
+                        Mask(shape, -1e38, [&](auto example, auto query, auto key) {
+                          return key <= query && is_in_document(example, query, key);
+                        }));
+}
+
 TEST_P(FusedAttentionTest, TakesWindowsPackedDocumentsAndBiases) {
   constexpr int64_t kLength = 200;
   const HeadSizes sizes = {1, 2, 1, kLength, kLength, 8, 8};

@@ -43,9 +43,17 @@ TEST_P(RoutingTest, ProductsTakeBFloat16) {
   const auto small = [&](const Shape& shape) {
     return Cast(Integers(shape, -1, 1), DType::kFloat32);
   };
-  const Value y = RoutedProduct(small({70, 2, 35}), small({3, 35, 66}), Integers({70, 2}, 0, 2),
-                                /*sums_slots=*/true);
-  for (const Value value : {y, GradientOf(y, 0), GradientOf(y, 1)}) {
+  // The later two have aligned rows, more than a GPU's tile each way, and an expert without a
+  // token.
+  std::vector<Value> values;
+  for (const Value y :
+       {RoutedProduct(small({70, 2, 35}), small({3, 35, 66}), Integers({70, 2}, 0, 2), true),
+        RoutedProduct(small({150, 1, 40}), small({3, 40, 136}), Integers({150, 2}, 1, 2), false),
+        RoutedProduct(small({20, 2, 136}), SwapAxes(small({2, 8, 136}), 1, 2),
+                      Integers({20, 2}, 0, 1), true)}) {
+    values.insert(values.end(), {y, GradientOf(y, 0), GradientOf(y, 1)});
+  }
+  for (const Value value : values) {
     const Node& node = KernelNodeOf(value);
     std::vector<Array> operands = ReferenceOperands(node);
     for (int i = 0; i < 2; ++i) {

@@ -113,9 +113,14 @@ bool IsSupported(const LtProduct& product, const LtPreference& preference) {
     if (matrix.leading > INT32_MAX || matrix.columns > INT32_MAX) return false;
   }
   if (d.element_bytes() == 1 || d.batches > 65535 ||
-      (operation.epilogue != CUBLASLT_EPILOGUE_DEFAULT && !product.has_bias()) ||
+      (operation.epilogue != CUBLASLT_EPILOGUE_DEFAULT &&
+       operation.epilogue != CUBLASLT_EPILOGUE_BIAS && !product.has_gelu()) ||
       (operation.pointer_mode != CUBLASLT_POINTER_MODE_HOST &&
        operation.pointer_mode != CUBLASLT_POINTER_MODE_DEVICE)) {
+    return false;
+  }
+  if (product.has_gelu() && (operation.aux == nullptr || operation.aux_leading % 8 != 0 ||
+                             operation.aux_leading < d.rows || d.batches > 1)) {
     return false;
   }
   if (product.is_float8()) return MeetsFloat8Rules(product, preference);
@@ -123,8 +128,9 @@ bool IsSupported(const LtProduct& product, const LtPreference& preference) {
 }
 
 bool IsWithheld(const LtProduct& product) {
-  return watcher != nullptr && ((watcher->withholds_float8 && product.is_float8()) ||
-                                (watcher->withholds_epilogues && product.has_bias()));
+  return watcher != nullptr &&
+         ((watcher->withholds_float8 && product.is_float8()) ||
+          (watcher->withholds_epilogues && (product.has_bias() || product.has_gelu())));
 }
 
 uint64_t Fingerprint(const LtProduct& product) {
@@ -152,6 +158,10 @@ std::vector<Access> AccessesOf(const LtProduct& product, const LtOperands& opera
   if (product.has_bias()) {
     accesses.push_back(AccessOf({product.bias_type(), product.d.rows, 1}, operation.bias, false));
   }
+  if (product.has_gelu()) {
+    const LtMatrix aux = {product.d.type, product.d.rows, product.d.columns, operation.aux_leading};
+    accesses.push_back(AccessOf(aux, operation.aux, true));
+  }
   if (operation.a_scale != nullptr) accesses.push_back({operation.a_scale, sizeof(float)});
   return accesses;
 }
@@ -171,6 +181,7 @@ const char* Objection(const LtProduct& product, const LtOperands& operands,
   if (product.has_bias() && AlignmentOf(product.operation.bias) < algorithm.bias_alignment) {
     return "the bias is less aligned than when the algorithm was chosen";
   }
+  if (AlignmentOf(product.operation.aux) < 16) return "an auxiliary matrix is not aligned";
   if (AlignmentOf(product.operation.a_scale) < 16) return "a scale is not aligned to 16 bytes";
   if (product.d.type != CUDA_R_32F &&
       (algorithm.needs.reductions & ~uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}) != 0) {
@@ -282,6 +293,10 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
       return Assign(Of(operation).bias, value, bytes);
     case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER:
       return Assign(Of(operation).a_scale, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER:
+      return Assign(Of(operation).aux, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD:
+      return Assign(Of(operation).aux_leading, value, bytes);
     default:
       return CUBLAS_STATUS_NOT_SUPPORTED;
   }

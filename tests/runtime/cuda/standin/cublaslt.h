@@ -29,9 +29,12 @@ struct LtOperation {
   uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
   const void* bias = nullptr;
   const float* a_scale = nullptr;
+  void* aux = nullptr;
+  int64_t aux_leading = 0;
 };
 
-// D = alpha scale op(A) op(B) + beta C + bias, where C is laid out like D.
+// D = alpha scale op(A) op(B) + beta C + bias, where C is laid out like D. With GELU, `aux` gets
+// that sum, and D the function of it.
 struct LtProduct {
   LtOperation operation;
   LtMatrix a;
@@ -39,7 +42,10 @@ struct LtProduct {
   LtMatrix d;
 
   bool is_float8() const { return a.element_bytes() == 1; }
-  bool has_bias() const { return operation.epilogue == CUBLASLT_EPILOGUE_BIAS; }
+  bool has_bias() const { return (operation.epilogue & CUBLASLT_EPILOGUE_BIAS) != 0; }
+  bool has_gelu() const {
+    return (operation.epilogue & ~CUBLASLT_EPILOGUE_BIAS) == CUBLASLT_EPILOGUE_GELU_AUX;
+  }
   cudaDataType bias_type() const { return is_float8() ? CUDA_R_16BF : d.type; }
   int64_t depth() const { return operation.transpose_a == CUBLAS_OP_T ? a.rows : a.columns; }
 };

@@ -87,6 +87,10 @@ void Multiply(const LtProduct& product, const LtOperands& operands) {
         float value = alpha * sums[row];
         if (operands.beta != 0) value += operands.beta * Read(operands.c, d.type, index);
         if (product.has_bias()) value += Read(operation.bias, product.bias_type(), row);
+        if (product.has_gelu()) {
+          Write(operation.aux, d.type, column * operation.aux_leading + row, value);
+          value *= (1 + std::tanh(0.7978846F * (value + 0.044715F * value * value * value))) / 2;
+        }
         Write(operands.d, d.type, index, value);
       }
     }

@@ -51,6 +51,9 @@ struct ScoreMask {
   Cell* cells = nullptr;     // [example,head,cell of queries,cell of keys]
   // Laid out as the offsets: n if the bias only hides a query's keys from the n-th on, or else 0.
   int* prefixes = nullptr;
+  // Likewise, if they are wanted: n if it only hides all but the keys from the n-th to the query's
+  // own, or else -1.
+  int* starts = nullptr;
 };
 
 // What a mask amounts to for a whole batch. With padding, each example hides its keys from some

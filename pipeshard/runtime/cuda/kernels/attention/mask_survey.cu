@@ -46,7 +46,10 @@ struct SurveyedRow {
       if (!(values[i] <= kFarBelow)) findings |= kNotFarBelow;
       if (values[i] != -INFINITY) findings |= kNotMinusInfinity;
       if (values[i] != 0) first_changed = min(first_changed, first + i);
-      if (!(values[i] <= kFarBelow)) last_shown = first + i;
+      if (values[i] == 0) ++zeros;
+      if (values[i] <= kFarBelow) continue;
+      first_shown = min(first_shown, first + i);
+      last_shown = first + i;
     }
     return findings;
   }
@@ -58,7 +61,9 @@ struct SurveyedRow {
   bool is_wide;
   float largest = -INFINITY;
   int first_changed = seen;
+  int first_shown = seen;
   int last_shown = -1;
+  int zeros = 0;
 };
 
 template <typename T, typename Combine>
@@ -104,9 +109,14 @@ __global__ void __launch_bounds__(kSurveyThreads) SurveyMask(const Survey survey
   if (offset == -INFINITY) offset = 0;
   const int unchanged = CombineQuery(row.first_changed, [](int a, int b) { return min(a, b); });
   const int last_shown = CombineQuery(row.last_shown, [](int a, int b) { return max(a, b); });
+  const int first_shown = CombineQuery(row.first_shown, [](int a, int b) { return min(a, b); });
+  const int zeros = CombineQuery(row.zeros, [](int a, int b) { return a + b; });
   if (query < mask.queries && own % kThreadsOfAQuery == 0) {
-    mask.offsets[int64_t{head} * mask.queries + query] = offset;
-    mask.prefixes[int64_t{head} * mask.queries + query] = last_shown < unchanged ? unchanged : 0;
+    const int64_t place = int64_t{head} * mask.queries + query;
+    mask.offsets[place] = offset;
+    mask.prefixes[place] = last_shown < unchanged ? unchanged : 0;
+    const bool is_run = last_shown == query && first_shown + zeros == query + 1;
+    if (mask.starts != nullptr) mask.starts[place] = is_run ? first_shown : -1;
   }
   const bool has_offsets = BlockOr(offset != 0 ? 1 : 0) != 0;
   // A query whose every key is masked by a finite number weighs them all.

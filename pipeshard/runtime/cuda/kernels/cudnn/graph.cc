@@ -130,22 +130,23 @@ CudnnDescriptor CudnnGraph::Keep(absl::StatusOr<CudnnDescriptor> made) {
 }
 
 CudnnTensor CudnnGraph::Tensor(const Shape& shape, const Shape& strides, cudnnDataType_t type,
-                               Home home) {
-  return {shape, strides,
-          Keep(Describer(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
-                   .Set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, type)
-                   .SetAll(CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, shape)
-                   .SetAll(CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, strides)
-                   .Set(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, ++last_id_)
-                   .Set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, kTensorAlignment)
-                   .Set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, home == Home::kKernel)
-                   .Set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, CUDNN_TYPE_BOOLEAN, home == Home::kArgument)
-                   .Finish())};
+                               Home home, const CudnnDescriptor& offsets) {
+  Describer tensor(CUDNN_BACKEND_TENSOR_DESCRIPTOR);
+  tensor.Set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, type)
+      .SetAll(CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, shape)
+      .SetAll(CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, strides)
+      .Set(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, ++last_id_)
+      .Set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, kTensorAlignment)
+      .Set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, home == Home::kKernel)
+      .Set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, CUDNN_TYPE_BOOLEAN, home == Home::kArgument);
+  if (offsets != nullptr) tensor.Set(CUDNN_ATTR_TENSOR_RAGGED_OFFSET_DESC, offsets);
+  return {shape, strides, Keep(tensor.Finish()), offsets};
 }
 
-CudnnTensor CudnnGraph::Stored(const Shape& shape, const Shape& strides, cudnnDataType_t type) {
+CudnnTensor CudnnGraph::Stored(const Shape& shape, const Shape& strides, cudnnDataType_t type,
+                               const CudnnDescriptor& offsets) {
   plan_.stored_ids_.push_back(last_id_ + 1);
-  return Tensor(shape, strides, type, Home::kMemory);
+  return Tensor(shape, strides, type, Home::kMemory, offsets);
 }
 
 CudnnTensor CudnnGraph::Virtual(const Shape& shape, cudnnDataType_t type) {
@@ -227,7 +228,7 @@ CudnnTensor CudnnGraph::Reduce(cudnnReduceTensorOp_t kind, const CudnnTensor& x,
 }
 
 CudnnTensor CudnnGraph::Transpose(const CudnnTensor& x, cudnnDataType_t type) {
-  CudnnTensor result = Tensor(Swapped(x.shape), Swapped(x.strides), type, Home::kKernel);
+  CudnnTensor result = Tensor(Swapped(x.shape), Swapped(x.strides), type, Home::kKernel, x.offsets);
   operations_.push_back(Keep(Describer(CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR)
                                  .Set(CUDNN_ATTR_OPERATION_RESHAPE_XDESC, x.descriptor)
                                  .Set(CUDNN_ATTR_OPERATION_RESHAPE_YDESC, result.descriptor)

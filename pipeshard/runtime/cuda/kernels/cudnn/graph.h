@@ -19,6 +19,7 @@ struct CudnnTensor {
   Shape shape;
   Shape strides;
   CudnnDescriptor descriptor;
+  CudnnDescriptor offsets;  // If it is ragged.
 };
 
 // Tensors that give each example's matrices smaller sizes than their shapes.
@@ -54,7 +55,9 @@ class CudnnPlan {
 class CudnnGraph {
  public:
   // A tensor in memory that is aligned to 16 bytes, and one that exists only inside a kernel.
-  CudnnTensor Stored(const Shape& shape, const Shape& strides, cudnnDataType_t type);
+  // `offsets` has the element at which each example begins, and then the end of the last.
+  CudnnTensor Stored(const Shape& shape, const Shape& strides, cudnnDataType_t type,
+                     const CudnnDescriptor& offsets = nullptr);
   CudnnTensor Virtual(const Shape& shape, cudnnDataType_t type = CUDNN_DATA_FLOAT);
   CudnnTensor Scalar(float value);
 
@@ -76,7 +79,8 @@ class CudnnGraph {
  private:
   enum class Home { kMemory, kKernel, kArgument };
 
-  CudnnTensor Tensor(const Shape& shape, const Shape& strides, cudnnDataType_t type, Home home);
+  CudnnTensor Tensor(const Shape& shape, const Shape& strides, cudnnDataType_t type, Home home,
+                     const CudnnDescriptor& offsets = nullptr);
   void AddPointwise(const CudnnDescriptor& function, const std::vector<CudnnTensor>& operands,
                     const CudnnTensor& result);
   CudnnDescriptor Keep(absl::StatusOr<CudnnDescriptor> made);

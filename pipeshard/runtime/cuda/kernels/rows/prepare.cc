@@ -1,6 +1,7 @@
 // The families that work along rows. Each turns a kernel's views into its launcher's operands.
 #include <algorithm>
 
+#include "pipeshard/plan/backends/cuda_paths.h"
 #include "pipeshard/plan/backends/cuda_row_scratch.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
 #include "pipeshard/plan/kernels/routed_shape.h"
@@ -313,6 +314,7 @@ cudaError_t CallRouted(const Call& call) {
                     .experts = call.range.size,
                     .is_gradient = shape.is_gradient,
                     .accumulate = call.kernel.accumulate(),
+                    .is_aligned = HasAlignedExperts(call.kernel) && UsesFastPath("expert-tiles"),
                     .fault = call.arguments.fault,
                     .begins = reinterpret_cast<int64_t*>(scratch),
                     .order = reinterpret_cast<int64_t*>(scratch + layout.order)},

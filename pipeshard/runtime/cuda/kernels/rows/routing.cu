@@ -223,6 +223,7 @@ cudaError_t LaunchRouted(const Routed& routed, cudaStream_t stream) {
   if (const cudaError_t error =
           LaunchKernel(ListSlots, BlocksForRows(routed.held + 1), kRoutingThreads, stream, routed))
     return error;
+  if (routed.is_aligned) return LaunchRoutedTiles(routed, stream);
   return LaunchKernel(routed.is_gradient ? SumRoutedGradients : MultiplyRouted,
                       BlocksForRows(CountTiles(routed)), kRoutingThreads, stream, routed);
 }

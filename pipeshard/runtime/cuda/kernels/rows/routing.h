@@ -44,6 +44,7 @@ struct Routed {
   int64_t experts = 0;
   bool is_gradient = false;
   bool accumulate = false;
+  bool is_aligned = false;  // As HasAlignedExperts.
   FaultReporter fault;
 
   // In scratch.
@@ -53,5 +54,7 @@ struct Routed {
 
 // A product gives each slot a row of `y` of its own, and leaves those of other tiles alone.
 cudaError_t LaunchRouted(const Routed& routed, cudaStream_t stream);
+// Its second half for aligned operands, once the slots are in order.
+cudaError_t LaunchRoutedTiles(const Routed& routed, cudaStream_t stream);
 
 }  // namespace pipeshard::cuda
