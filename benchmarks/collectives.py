@@ -120,7 +120,7 @@ def idle_share(program: Path, folder: Path) -> float:
 
 
 def compare(program: Path, mpi_peer: Path, rounds: int) -> list[Comparison]:
-    with_mpi = table_row("One worker against Open MPI", [0.1, 1, 1.5, 1.5])
+    with_mpi = table_row("One worker against Open MPI", [1, 1, 1.5, 1.5])
     with_gloo = table_row("Two workers on TCP against Gloo", [4, 2, 1, 1])
     coalescing = Comparison("1,000 x 1 KiB, coalesced against singly", 5)
     contests: list[tuple[list[Comparison], list[str], list[object]]] = [

@@ -17,7 +17,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.cc)
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(_core PRIVATE pipeshard_flags)
+target_link_libraries(_core PRIVATE pipeshard_flags pipeshard_runtime)
 # Other packages have their own copies of protobuf and Abseil.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 pipeshard_set_options(_core)

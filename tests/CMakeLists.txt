@@ -185,6 +185,7 @@ function(pipeshard_add_pytorch_test name)
 endfunction()
 pipeshard_add_pytorch_test(export -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/export)
 pipeshard_add_pytorch_test(python -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/python)
+pipeshard_add_pytorch_test(distributed -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/distributed)
 pipeshard_add_pytorch_test(python_on_clusters ${CMAKE_CURRENT_SOURCE_DIR}/cluster/from_python.py)
 set_property(TEST python_on_clusters APPEND PROPERTY ENVIRONMENT_MODIFICATION
   PYTHONPATH=path_list_append:${CMAKE_CURRENT_SOURCE_DIR}/cli

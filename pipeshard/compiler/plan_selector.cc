@@ -93,7 +93,8 @@ void PlanSelector::Enter(LoweredPlan lowered) {
 // Estimates of one job err much alike, and those of one outline more so.
 double PlanSelector::ExpectedSeconds(const Estimate& estimate) const {
   if (errors_.empty()) return estimate.pipeline.estimated_seconds;
-  const double least = std::ranges::min(std::views::values(errors_));
+  const double least =
+      std::ranges::min_element(errors_, {}, [](const auto& each) { return each.second; })->second;
   const auto own = errors_.find(OutlineOf(estimate.candidate));
   return estimate.pipeline.estimated_seconds *
          (own == errors_.end() ? least : std::sqrt(least * own->second));

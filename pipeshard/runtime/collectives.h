@@ -83,6 +83,7 @@ class [[nodiscard]] Work {
   friend class Stream;
   Work(std::shared_ptr<internal::Rank> rank, std::shared_ptr<internal::Ticket> ticket);
 
+  // Both are null if it finished as it was issued.
   std::shared_ptr<internal::Rank> rank_;
   std::shared_ptr<internal::Ticket> ticket_;
 };

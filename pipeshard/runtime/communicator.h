@@ -26,6 +26,7 @@ struct Member {
   // Collectives move as few bytes as they can between islands. Without a label, it is the host.
   std::optional<int> island;
   bool is_gpu = false;
+  std::string name = {};  // For messages, in place of the device and the host.
 };
 
 // By a communicator's id: opaque bytes that its ranks need in order to meet, such as NCCL's id.
@@ -67,6 +68,9 @@ struct Collective {
     kBarrier,
   };
 
+  // Unless its data goes through this communicator, the ranks only check that they agree.
+  enum class Route : uint8_t { kHere, kAmongGpus, kElsewhere };
+
   Kind kind = Kind::kBarrier;
   DType dtype = DType::kUInt8;
   ReduceOp op = ReduceOp::kSum;      // For the three kinds that reduce.
@@ -79,6 +83,10 @@ struct Collective {
   std::vector<int64_t> output_counts;
   int peer = 0;     // Or the root.
   Repeats repeats;  // Of a send or a receive. Its two ends may differ in the stride only.
+  // The rest is only for CPUs. These two give each part of a whole an address of its own.
+  std::vector<const std::byte*> input_parts;
+  std::vector<std::byte*> output_parts;
+  Route route = Route::kHere;
 
   bool operator==(const Collective&) const = default;
 };

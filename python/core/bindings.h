@@ -49,6 +49,7 @@ struct VariantHandle {
   Variant variant;
 };
 
+void BindCollectives(nb::module_& module);
 void BindCompiler(nb::module_& module);
 void BindJob(nb::module_& module);
 

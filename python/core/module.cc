@@ -69,6 +69,7 @@ DType DTypeNamed(const std::string& name) {
 NB_MODULE(_core, module) {
   // A job that is still open at the interpreter's end is no leak: its workers end with it.
   nanobind::set_leak_warnings(false);
+  pipeshard::python::BindCollectives(module);
   pipeshard::python::BindCompiler(module);
   pipeshard::python::BindJob(module);
 }

@@ -131,9 +131,9 @@ std::vector<GroupLinks> LinksOf(const VirtualMesh& mesh, const AxisSizes& shape)
 
 std::vector<GroupLinks> EvenLinksOf(const Cluster& cluster, int per_host, const AxisSizes& shape) {
   AxisSizes on_host = shape;
-  for (int& size : std::views::reverse(on_host)) {
-    size = std::min(size, per_host);
-    per_host /= size;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    on_host[axis] = std::min(shape[axis], per_host);
+    per_host /= on_host[axis];
   }
   std::vector<GroupLinks> links(size_t{1} << shape.size());
   for (MeshAxes axes = 1; axes < std::ssize(links); ++axes) {

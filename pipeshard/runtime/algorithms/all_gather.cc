@@ -9,7 +9,7 @@ void AddAllGather(RankSchedule& schedule, const Collective& collective) {
   const Parts parts(collective, collective.counts, topology.size());
   parts.ForEachSegment(schedule, [&](int64_t offset) {
     for (int rank = 0; rank < topology.size(); ++rank) {
-      std::byte* const target = parts.In(collective.output, rank);
+      std::byte* const target = parts.InOutput(rank);
       const Piece part = {rank == topology.rank() ? collective.input : target, target,
                           parts.bytes(rank)};
       const Piece share = part.Cut(offset, schedule.share_bytes());

@@ -9,8 +9,7 @@ void AddEqualParts(RankSchedule& schedule, const Collective& collective) {
   const Parts parts(collective, {}, topology.size());
   parts.ForEachSegment(schedule, [&](int64_t offset) {
     for (int rank = 0; rank < topology.size(); ++rank) {
-      const Piece part = {parts.In(collective.input, rank), parts.In(collective.output, rank),
-                          parts.bytes(rank)};
+      const Piece part = {parts.InInput(rank), parts.InOutput(rank), parts.bytes(rank)};
       const Piece share = part.Cut(offset, schedule.share_bytes());
       if (rank == topology.rank()) {
         schedule.Copy(0, {share.source, share.target, share.bytes});
@@ -30,10 +29,11 @@ void AddUnequalParts(RankSchedule& schedule, const Collective& collective) {
   const Parts sent(collective, collective.counts, topology.size());
   const Parts received(collective, collective.output_counts, topology.size());
   for (int rank = 0; rank < topology.size(); ++rank) {
-    const std::byte* const source = sent.In(collective.input, rank);
-    std::byte* const target = received.In(collective.output, rank);
+    const std::byte* const source = sent.InInput(rank);
+    std::byte* const target = received.InOutput(rank);
     if (rank == topology.rank()) {
-      schedule.Copy(0, {source, target, sent.bytes(rank)});
+      if (collective.route == Collective::Route::kHere)
+        schedule.Copy(0, {source, target, sent.bytes(rank)});
     } else {
       schedule.At(0, 0).sends.push_back({rank, source, sent.bytes(rank), &collective});
       schedule.At(0, 0).receives.push_back({rank, target, received.bytes(rank), &collective});

@@ -13,7 +13,7 @@ void AddGather(RankSchedule& schedule, const Collective& collective) {
     return;
   }
   for (int rank = 0; rank < topology.size(); ++rank) {
-    std::byte* const target = parts.In(collective.output, rank);
+    std::byte* const target = parts.InOutput(rank);
     if (rank == root) {
       schedule.Copy(0, {collective.input, target, parts.bytes(rank)});
     } else {

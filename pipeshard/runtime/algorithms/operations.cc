@@ -5,6 +5,9 @@ namespace {
 
 void Add(RankSchedule& schedule, const Collective& collective) {
   using enum Collective::Kind;
+  // The pairs of an all-to-all compare their counts.
+  if (collective.route != Collective::Route::kHere && collective.output_counts.empty())
+    return AddBarrier(schedule);
   switch (collective.kind) {
     case kBroadcast:
       return AddBroadcast(schedule, collective);

@@ -26,7 +26,8 @@ Piece Piece::Share(int index, int shares, DType dtype) const {
   return Cut(start(index), start(index + 1) - start(index));
 }
 
-Parts::Parts(const Collective& collective, const std::vector<int64_t>& counts, int ranks) {
+Parts::Parts(const Collective& collective, const std::vector<int64_t>& counts, int ranks)
+    : collective_(collective) {
   for (int rank = 0; rank < ranks; ++rank) {
     const int64_t count = counts.empty() ? collective.count : counts[rank];
     offsets_.push_back(offsets_.back() + count * SizeOf(collective.dtype));

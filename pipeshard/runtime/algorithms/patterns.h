@@ -31,14 +31,19 @@ class Parts {
   Parts(const Collective& collective, const std::vector<int64_t>& counts, int ranks);
 
   int64_t bytes(int rank) const { return offsets_[rank + 1] - offsets_[rank]; }
-  template <typename Byte>
-  Byte* In(Byte* whole, int rank) const {
-    return whole + offsets_[rank];
+  const std::byte* InInput(int rank) const {
+    const auto& apart = collective_.input_parts;
+    return apart.empty() ? collective_.input + offsets_[rank] : apart[rank];
+  }
+  std::byte* InOutput(int rank) const {
+    const auto& apart = collective_.output_parts;
+    return apart.empty() ? collective_.output + offsets_[rank] : apart[rank];
   }
   // Begins as many segments as the largest part has shares, and passes the offset of each.
   void ForEachSegment(RankSchedule& schedule, absl::FunctionRef<void(int64_t)> write) const;
 
  private:
+  const Collective& collective_;
   std::vector<int64_t> offsets_ = {0};
   int64_t largest_ = 0;
 };

@@ -10,7 +10,7 @@ void AddReduceScatter(RankSchedule& schedule, const Collective& collective) {
   parts.ForEachSegment(schedule, [&](int64_t offset) {
     for (int rank = 0; rank < topology.size(); ++rank) {
       const bool is_own = rank == topology.rank();
-      const Piece part = {parts.In(collective.input, rank), is_own ? collective.output : nullptr,
+      const Piece part = {parts.InInput(rank), is_own ? collective.output : nullptr,
                           parts.bytes(rank)};
       Piece share = part.Cut(offset, schedule.share_bytes());
       const Team& proxies = topology.ProxiesOf(rank);

@@ -13,7 +13,7 @@ void AddScatter(RankSchedule& schedule, const Collective& collective) {
     return;
   }
   for (int rank = 0; rank < topology.size(); ++rank) {
-    const std::byte* const source = parts.In(collective.input, rank);
+    const std::byte* const source = parts.InInput(rank);
     if (rank == root) {
       schedule.Copy(0, {source, collective.output, parts.bytes(rank)});
     } else {

@@ -15,7 +15,7 @@ using enum Collective::Kind;
 constexpr std::array kKindNames = {"send",       "receive",    "broadcast",      "reduce",
                                    "all-reduce", "all-gather", "reduce-scatter", "gather",
                                    "scatter",    "all-to-all", "barrier"};
-constexpr std::array kOpNames = {"sum", "product", "min", "max", "average"};
+constexpr std::array kOpNames = {"sum", "product", "min", "max", "average", "and", "or", "xor"};
 
 // A peer that is out of step may send anything in place of a signature.
 bool IsWellFormed(const Signature& signature) {
@@ -27,7 +27,8 @@ Signature SignatureOf(const Collective& collective) {
   Signature signature = {.count = collective.count,
                          .root = HasRoot(collective.kind) ? collective.peer : 0,
                          .kind = collective.kind,
-                         .dtype = collective.dtype};
+                         .dtype = collective.dtype,
+                         .route = collective.route};
   if (Reduces(collective.kind)) signature.op = static_cast<uint8_t>(collective.op);
   const std::vector<int64_t>& counts = collective.counts;
   if (counts.empty()) return signature;
@@ -78,6 +79,7 @@ std::string Describe(const Signature& signature, bool sending) {
   if (Reduces(signature.kind)) absl::StrAppend(&text, " (", kOpNames[signature.op], ")");
   if (signature.kind != kBarrier) absl::StrAppend(&text, " of ", DescribeSize(signature));
   if (HasRoot(signature.kind)) absl::StrAppend(&text, " with root ", signature.root);
+  if (signature.route == Collective::Route::kAmongGpus) absl::StrAppend(&text, " on a GPU");
   if (signature.batch_size > 1) absl::StrAppend(&text, " in a batch of ", signature.batch_size);
   return text;
 }

@@ -17,7 +17,8 @@ struct Signature {
   Collective::Kind kind = Collective::Kind::kBarrier;
   DType dtype = DType::kUInt8;
   uint8_t op = 0;
-  uint8_t padding[5] = {};
+  Collective::Route route = Collective::Route::kHere;
+  uint8_t padding[4] = {};
 
   bool operator==(const Signature&) const = default;
 };

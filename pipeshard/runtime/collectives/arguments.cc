@@ -75,6 +75,7 @@ absl::Status CheckSide(const char* name, Elements<Void> given, const Need& need)
 
 absl::Status CheckOverlap(const Collective& collective, const Need& input, const Need& output) {
   if (!input.used || !output.used || input.count == 0 || output.count == 0) return absl::OkStatus();
+  if (!collective.input_parts.empty() || !collective.output_parts.empty()) return absl::OkStatus();
   const int64_t width = SizeOf(collective.dtype);
   const auto from = reinterpret_cast<intptr_t>(collective.input);
   const auto to = reinterpret_cast<intptr_t>(collective.output);
@@ -102,10 +103,18 @@ absl::Status CheckOwnPart(const Collective& collective, int rank) {
 
 absl::Status CheckTypeAndOp(const Collective& collective) {
   if (collective.dtype > DType::kUInt32) return InvalidArgument("there is no such type");
-  if (collective.op > ReduceOp::kAverage) return InvalidArgument("there is no such reduce op");
-  if (!Reduces(collective.kind) || IsReducible(collective.dtype)) return absl::OkStatus();
-  return InvalidArgument("cannot reduce ", NameOf(collective.dtype),
-                         "; use float32, float64, bfloat16, float16, int32, int64 or uint8");
+  if (collective.op > ReduceOp::kXor) return InvalidArgument("there is no such reduce op");
+  if (!Reduces(collective.kind)) return absl::OkStatus();
+  const DType dtype = collective.dtype;
+  if (!IsReducible(dtype)) {
+    return InvalidArgument("cannot reduce ", NameOf(dtype),
+                           "; use a float of 16 bits or more, a signed integer, uint8 or bool");
+  }
+  if (collective.op >= ReduceOp::kAnd && IsFloat(dtype))
+    return InvalidArgument("cannot combine the bits of ", NameOf(dtype));
+  if (collective.op == ReduceOp::kAverage && dtype == DType::kBool)
+    return InvalidArgument("cannot average bool");
+  return absl::OkStatus();
 }
 
 }  // namespace

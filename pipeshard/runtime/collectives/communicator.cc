@@ -39,7 +39,8 @@ Communicator& Communicator::operator=(Communicator&& other) noexcept {
 Communicator::~Communicator() { Leave(); }
 
 void Communicator::Leave() {
-  if (group_ != nullptr) stream_.rank_->RemoveGroup(std::move(group_));
+  if (group_ != nullptr)
+    stream_.rank_->RemoveGroup(std::move(group_), stream_.rank_->links().timeout_seconds);
 }
 
 int Communicator::rank() const { return group_->spec().rank; }
@@ -117,7 +118,7 @@ absl::Status Communicator::Barrier() {
 void Communicator::Abort(absl::string_view reason) { group_->Abort(reason); }
 
 Work Communicator::WorkOf(std::shared_ptr<Ticket> ticket) const {
-  return {stream_.rank_, std::move(ticket)};
+  return {ticket == nullptr ? nullptr : stream_.rank_, std::move(ticket)};
 }
 
 }  // namespace pipeshard::collectives

@@ -24,12 +24,17 @@ struct Links {
   double timeout_seconds = 60;
   bool cores_are_shared = false;  // If so, a waiting rank never spins.
   CommunicatorOptions options;    // Must be the same on every host.
+  // A thread of the rank then runs its work while nobody waits, any thread may use the rank, and
+  // its communicators have mailboxes.
+  bool is_asynchronous = false;
+  // Optional: whether a host's process has ended, where the network may not notice.
+  std::function<bool(int host)> has_ended;
 };
 
 // Opens one rank's channels to all others, and waits for nobody. Before the first operation, every
 // rank must have joined and each host must have connected its senders. The rank and those split
-// from it use the channels of communicators numbered `spec.id` and up, two for each: data, and then
-// notices.
+// from it use the channels of communicators numbered `spec.id` and up, three for each: data,
+// notices and letters.
 Communicator Join(const CommunicatorSpec& spec, Links links);
 
 }  // namespace pipeshard::collectives

@@ -50,6 +50,13 @@ void Monitor::Age() {
   }
 }
 
+void Monitor::FindEnded(absl::FunctionRef<bool(int host)> has_ended) {
+  for (Link& link : links_) {
+    link.lost |= link.has_ended;
+    link.has_ended = has_ended(peers_.spec().members[link.peer].host);
+  }
+}
+
 void Monitor::ReportWaiting(absl::Span<const int> ranks) {
   Notice notice;
   notice.number = static_cast<int32_t>(std::min(ranks.size(), notice.awaited.size()));

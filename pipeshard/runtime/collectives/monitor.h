@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "pipeshard/runtime/cpu/peers.h"
 
 namespace pipeshard::collectives::internal {
@@ -23,6 +24,8 @@ class Monitor {
   absl::Status Poll(Peers* data);
   // Call it after each watch interval.
   void Age();
+  // Such a rank is lost, unless it says by the next call that it has left.
+  void FindEnded(absl::FunctionRef<bool(int host)> has_ended);
 
   void ReportWaiting(absl::Span<const int> ranks);
   // Nothing is reported after either of these.
@@ -53,9 +56,10 @@ class Monitor {
     absl::Span<std::byte> outgoing_bytes;
     std::optional<Notice> queued;
     bool sending = false;
-    bool deaf = false;  // Its channel from this rank has failed.
-    bool lost = false;  // Its channel to this rank has.
-    bool done = false;  // It has left, failed or said farewell.
+    bool deaf = false;       // Its channel from this rank has failed.
+    bool lost = false;       // Its channel to this rank has.
+    bool has_ended = false;  // Its process has.
+    bool done = false;       // It has left, failed or said farewell.
     std::optional<int64_t> farewell_at_bytes;
     std::vector<int> awaited;
     int quiet_intervals = 0;

@@ -16,6 +16,7 @@ struct Ticket {
   bool issued = true;  // False while its coalescing scope is open.
   bool finished = false;
   absl::Status status;
+  int source = 0;  // Of a letter that was received.
 
   static std::shared_ptr<Ticket> Failed(absl::Status error) {
     return std::make_shared<Ticket>(Ticket{.finished = true, .status = std::move(error)});

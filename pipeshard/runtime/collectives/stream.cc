@@ -21,6 +21,7 @@ Work::Work(std::shared_ptr<internal::Rank> rank, std::shared_ptr<Ticket> ticket)
     : rank_(std::move(rank)), ticket_(std::move(ticket)) {}
 
 void Work::Wait(Stream& stream) const {
+  if (ticket_ == nullptr) return;
   const absl::Status status = stream.rank_ == rank_
                                   ? CheckIssued(*ticket_)
                                   : InvalidArgument("a stream cannot wait for another rank's work");
@@ -29,6 +30,7 @@ void Work::Wait(Stream& stream) const {
 
 absl::Status Work::Synchronize(double seconds) const {
   if (!(seconds >= 0)) return InvalidArgument("cannot wait for ", seconds, " seconds");
+  if (ticket_ == nullptr) return absl::OkStatus();
   RETURN_IF_ERROR(CheckIssued(*ticket_));
   return rank_->Wait(*ticket_, seconds);
 }

@@ -38,6 +38,7 @@ class LegWriter {
     // One signature covers all repeats, so that the transport can pack them.
     const auto [repeats, stride] = announced->repeats;
     leg.AddSignatures({SignatureOfMessage(*announced, bytes * (repeats + 1))});
+    if (announced->route != Collective::Route::kHere) return;
     for (int64_t i = 0; i <= repeats; ++i) leg.AddData(start + i * stride, bytes, accumulation);
   }
 
@@ -93,7 +94,10 @@ BatchOperation::BatchOperation(Peers& peers, std::vector<Round> rounds,
       receives.Add(receive.peer, receive.target, receive.bytes, receive.announced,
                    {receive.operand, receive.dtype, receive.op, receive.operand_is_first});
     }
-    Stage& stage = stages_.emplace_back(Stage{.copies = std::move(round.copies)});
+    const bool only_copies = round.sends.empty() && round.receives.empty();
+    if (stages_.empty() || !only_copies || !stages_.back().copies.empty()) stages_.emplace_back();
+    Stage& stage = stages_.back();
+    stage.copies = std::move(round.copies);
     sends.EndRound(stage.legs);
     receives.EndRound(stage.legs);
   }

@@ -44,6 +44,7 @@ std::string Peers::Names(absl::Span<const int> peers) const {
 
 std::string Peers::Name(int peer) const {
   const Member& member = spec_.members[peer];
+  if (!member.name.empty()) return absl::StrCat("rank ", peer, " (", member.name, ")");
   return absl::StrCat("rank ", peer, " (device ", member.device.value(), " on host ", member.host,
                       ")");
 }

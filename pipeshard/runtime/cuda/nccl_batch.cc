@@ -1,6 +1,7 @@
 #include "pipeshard/runtime/cuda/nccl_batch.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "pipeshard/base/numeric.h"
@@ -48,20 +49,10 @@ absl::StatusOr<ncclDataType_t> NcclType(DType dtype) {
   return InvalidArgument("NCCL cannot reduce ", NameOf(dtype));
 }
 
+// No plan has the ops on bits.
 ncclRedOp_t NcclOp(ReduceOp op) {
-  switch (op) {
-    case ReduceOp::kProduct:
-      return ncclProd;
-    case ReduceOp::kMin:
-      return ncclMin;
-    case ReduceOp::kMax:
-      return ncclMax;
-    case ReduceOp::kAverage:
-      return ncclAvg;
-    case ReduceOp::kSum:
-      break;
-  }
-  return ncclSum;
+  constexpr std::array kOps = {ncclSum, ncclProd, ncclMin, ncclMax, ncclAvg};
+  return kOps.at(static_cast<size_t>(op));
 }
 
 bool IsMessage(const Collective& collective) {

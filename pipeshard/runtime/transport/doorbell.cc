@@ -20,9 +20,10 @@ void WakeDescriptor::Clear() const {
   eventfd_read(descriptor_, &ignored);
 }
 
-void Doorbell::Wait(uint64_t seen) {
-  if (driver_ != nullptr) return WaitDriving(seen);
-  const auto spin_end = Clock::now() + spin_;
+void Doorbell::Wait(uint64_t seen, bool may_spin) {
+  const std::chrono::microseconds spin = may_spin ? spin_ : std::chrono::microseconds(0);
+  if (driver_ != nullptr) return WaitDriving(seen, spin);
+  const auto spin_end = Clock::now() + spin;
   while (Clock::now() < spin_end) {
     if (rings() != seen) return;
   }
@@ -32,11 +33,11 @@ void Doorbell::Wait(uint64_t seen) {
   sleeper_ = Sleeper::kNone;
 }
 
-void Doorbell::WaitDriving(uint64_t seen) {
-  auto spin_end = Clock::now() + spin_;
+void Doorbell::WaitDriving(uint64_t seen, std::chrono::microseconds spin) {
+  auto spin_end = Clock::now() + spin;
   while (rings() == seen) {
     if (driver_->Drive()) {
-      spin_end = Clock::now() + spin_;
+      spin_end = Clock::now() + spin;
     } else if (Clock::now() >= spin_end) {
       sleeper_ = Sleeper::kOnDescriptor;
       if (rings() == seen) driver_->Sleep(wake_->get());

@@ -46,7 +46,8 @@ class Doorbell {
 
   uint64_t rings() const { return rings_.load(); }
   // Returns once rings() differs from `seen`.
-  void Wait(uint64_t seen);
+  void Wait(uint64_t seen, bool may_spin = true);
+  bool spins() const { return spin_.count() > 0; }
 
   // For any thread. Makes no system call unless the waiter sleeps.
   void Ring();
@@ -59,7 +60,7 @@ class Doorbell {
  private:
   enum class Sleeper : uint8_t { kNone, kOnCondition, kOnDescriptor };
 
-  void WaitDriving(uint64_t seen);
+  void WaitDriving(uint64_t seen, std::chrono::microseconds spin);
 
   const std::chrono::microseconds spin_;
   std::atomic<uint64_t> rings_ = 0;

@@ -13,6 +13,9 @@ constexpr size_t kCacheLineBytes = 64;
 constexpr size_t kBufferedBytes = 1024;
 constexpr size_t kBufferedMessages = 4;
 constexpr size_t kSlots = 4;
+// A few microseconds, in which a rank that is in step with this one has sent.
+constexpr int kTriesBeforePosting = 8000;
+constexpr int kLongestRest = 256;
 // The unit in which the two ends share a long copy.
 constexpr size_t kPieceBytes = size_t{128} << 10;
 
@@ -20,29 +23,38 @@ enum Side : uint8_t { kSender, kReceiver };
 
 Side Opposite(Side side) { return side == kSender ? kReceiver : kSender; }
 
-// A batch that was sent: a copy of it, or the sender's own memory on loan.
+// A batch that was sent. A small one shares its cache line with the number that announces it.
 struct alignas(kCacheLineBytes) Slot {
-  // Returns false if the batch is too large.
-  bool Buffer(Batch batch) {
-    if (batch.size() > kBufferedMessages) return false;
-    size_t used = 0;
-    for (size_t i = 0; i < batch.size(); ++i) {
-      if (batch[i].size() > kBufferedBytes - used) return false;
-      std::copy(batch[i].begin(), batch[i].end(), bytes.begin() + used);
-      copies[i] = {bytes.data() + used, batch[i].size()};
-      used += batch[i].size();
-    }
-    messages = {copies.data(), batch.size()};
-    return true;
+  static bool CanBuffer(Batch batch) {
+    size_t total = 0;
+    for (size_t i = 0; i < batch.size() && i <= kBufferedMessages; ++i) total += batch[i].size();
+    return batch.size() <= kBufferedMessages && total <= kBufferedBytes;
   }
 
-  Batch messages;  // Those that have not been handed out in full.
-  std::array<absl::Span<std::byte>, kBufferedMessages> copies;
+  void Buffer(Batch batch) {
+    std::byte* next = bytes.data();
+    for (size_t i = 0; i < batch.size(); ++i) {
+      next = std::copy(batch[i].begin(), batch[i].end(), next);
+      ends[i] = static_cast<uint16_t>(next - bytes.data());
+    }
+    messages = static_cast<uint8_t>(batch.size());
+  }
+
+  absl::Span<const std::byte> Message(size_t i) const {
+    const size_t begin = i == 0 ? 0 : ends[i - 1];
+    return {bytes.data() + begin, ends[i] - begin};
+  }
+
+  std::atomic<uint32_t> number = 0;  // Of the batches so far, with this one.
+  uint8_t messages = 0;              // With none, the sender has lent its own memory.
+  std::array<uint16_t, kBufferedMessages> ends;
   std::array<std::byte, kBufferedBytes> bytes;
 };
 
 }  // namespace
 
+// Buffered batches take no lock. A receive that does not find its messages at once is posted, and
+// either end then fills it under the lock.
 class LocalTransport::Channel {
  public:
   void Open(Side side, Doorbell& doorbell) {
@@ -53,30 +65,47 @@ class LocalTransport::Channel {
   void Close(Side side) {
     Lock lock(lock_);
     ends_[side].doorbell = nullptr;
-    closed_ = true;
+    has_ended_ = closed_ = true;
     // A loan is withdrawn, but what is buffered can still be received.
-    if (side == kSender && lent_ && written_ != read_) --written_;
+    if (side == kSender) loan_ = {};
     UnlockAndRing(side, lock);
     SpinUntil([&] { return !ends_[Opposite(side)].is_reaching_over; });
   }
 
-  // Returns whether the batch has finished already.
+  // Both return whether the batch has finished already.
   bool StartSend(Batch batch) {
-    Lock lock(lock_);
-    lent_ = true;
-    if (closed_ || !error_.ok()) return false;
-    Slot& slot = slots_[written_++ % kSlots];
-    // The last free slot is kept for a loan, so that there always is one.
-    const bool buffered = written_ - read_ < kSlots && slot.Buffer(batch);
-    if (!buffered) slot.messages = batch;
-    lent_ = !buffered;
-    if (!receive_.empty()) UnlockAndRing(kSender, lock);
-    return buffered;
+    const bool buffers = !has_ended_ && Slot::CanBuffer(batch) && HasSpareSlot();
+    Lock lock(lock_, std::defer_lock);
+    if (!buffers) {
+      lock.lock();
+      lent_ = true;
+      if (has_ended_) return false;
+      loan_ = batch;
+    }
+    Slot& slot = slots_[written_ % kSlots];
+    slot.Buffer(buffers ? batch : Batch());
+    slot.number = ++written_;
+    if (written_ + 1 - known_read_ >= kSlots) __builtin_prefetch(&read_);
+    if (!is_posted_) return buffers;
+    if (buffers) lock.lock();
+    UnlockAndRing(kSender, lock);
+    return buffers;
   }
 
-  void StartReceive(const BatchCursor& batch) {
+  bool StartReceive(BatchCursor batch, int tries) {
+    while (tries > 0 && !has_ended_) {
+      if (const Slot* slot = Arrived(); slot == nullptr) {
+        --tries;
+      } else if (slot->messages == 0 || !TakeBuffered(*slot, batch)) {
+        break;
+      } else if (batch.empty()) {
+        return true;
+      }
+    }
     const Lock lock(lock_);
     receive_ = batch;
+    is_posted_ = true;
+    return false;
   }
 
   absl::StatusOr<bool> Poll(Side side) {
@@ -84,7 +113,7 @@ class LocalTransport::Channel {
     bool concerns_peer = false;
     while (CanMove(side)) {
       concerns_peer |= lent_ || side == kSender;
-      MovePiece(side, lock);
+      Move(side, lock);
     }
     absl::StatusOr<bool> outcome = Outcome(side);
     if (concerns_peer) UnlockAndRing(side, lock);
@@ -100,25 +129,65 @@ class LocalTransport::Channel {
     std::atomic<bool> is_reaching_over = false;
   };
 
+  // The last free slot is kept for a loan, so that there always is one.
+  bool HasSpareSlot() {
+    if (written_ + 1 - known_read_ >= kSlots) known_read_ = read_.load(std::memory_order_acquire);
+    return written_ + 1 - known_read_ < kSlots;
+  }
+
+  // These three are for the end that fills the receive.
+  const Slot* Arrived() const {
+    const uint32_t read = read_.load(std::memory_order_relaxed);
+    const Slot& slot = slots_[read % kSlots];
+    return slot.number == read + 1 ? &slot : nullptr;
+  }
+
+  void FreeSlot() {
+    next_message_ = 0;
+    read_.store(read_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+  }
+
+  // Returns false if the sizes differ.
+  bool TakeBuffered(const Slot& slot, BatchCursor& receive) {
+    const absl::Span<const std::byte> message = slot.Message(next_message_);
+    if (message.size() != receive.messages.front().size()) return false;
+    receive.Take(message.size()).Fill(message.data());
+    if (++next_message_ == slot.messages) FreeSlot();
+    return true;
+  }
+
   bool CanMove(Side side) const {
-    if (read_ == written_ || receive_.empty() || !error_.ok()) return false;
+    if (receive_.empty() || !error_.ok()) return false;
+    const Slot* const slot = Arrived();
+    if (slot == nullptr || (slot->messages == 0 && loan_.empty())) return false;
     return side == kReceiver || (!closed_ && !receive_.accumulates());
   }
 
-  void MovePiece(Side side, Lock& lock) {
-    Batch& sent = slots_[read_ % kSlots].messages;
-    const size_t size = sent.front().size();
+  void Move(Side side, Lock& lock) {
+    const Slot& slot = *Arrived();
+    const bool is_loan = slot.messages == 0;
+    const size_t size = is_loan ? loan_.front().size() : slot.Message(next_message_).size();
     if (size != receive_.messages.front().size()) {
       error_ = SizeMismatch(size, receive_.messages.front().size());
+      has_ended_ = true;
       return;
     }
-    const std::byte* source = sent.front().data() + receive_.offset;
+    if (is_loan) {
+      MovePieceOfLoan(side, lock);
+    } else {
+      TakeBuffered(slot, receive_);
+    }
+    if (receive_.empty()) is_posted_ = false;
+  }
+
+  void MovePieceOfLoan(Side side, Lock& lock) {
+    const size_t size = loan_.front().size();
+    const std::byte* source = loan_.front().data() + receive_.offset;
     const bool wants_help = side == kReceiver && receive_.offset == 0 && size > 2 * kPieceBytes &&
                             !receive_.accumulates();
     const Destination piece = receive_.Take(kPieceBytes);
-    if (receive_.offset == 0) sent.remove_prefix(1);
-    if (sent.empty()) ++read_;
-    // A slot's own bytes may be overwritten as soon as the lock is free.
+    if (receive_.offset == 0) loan_.remove_prefix(1);
+    if (loan_.empty()) FreeSlot();
     if (size <= kBufferedBytes) {
       piece.Fill(source);
     } else {
@@ -131,7 +200,7 @@ class LocalTransport::Channel {
       lock.lock();
       --pieces_moving_;
     }
-    if (read_ == written_ && pieces_moving_ == 0) lent_ = false;
+    if (loan_.empty() && pieces_moving_ == 0) lent_ = false;
   }
 
   absl::StatusOr<bool> Outcome(Side side) const {
@@ -157,12 +226,22 @@ class LocalTransport::Channel {
     });
   }
 
-  SpinLock lock_;
-  bool lent_ = false;  // The sender waits. Its batch is in the newest slot.
+  // The sender's own. These count slots, as `read_` does.
+  alignas(kCacheLineBytes) uint32_t written_ = 0;
+  uint32_t known_read_ = 0;
+
+  alignas(kCacheLineBytes) std::atomic<uint32_t> read_ = 0;
+  uint8_t next_message_ = 0;
+
+  // Both are written under the lock.
+  alignas(kCacheLineBytes) std::atomic<bool> is_posted_ = false;
+  std::atomic<bool> has_ended_ = false;  // It is closed, or has an error.
+
+  alignas(kCacheLineBytes) SpinLock lock_;
+  bool lent_ = false;  // The sender waits.
   bool closed_ = false;
   uint8_t pieces_moving_ = 0;
-  uint32_t written_ = 0;  // These two count slots.
-  uint32_t read_ = 0;
+  Batch loan_;  // Its messages that have not been handed out in full.
   BatchCursor receive_;
   absl::Status error_;
   std::array<EndState, 2> ends_;
@@ -171,7 +250,8 @@ class LocalTransport::Channel {
 
 class LocalTransport::End final : public ChannelEnd {
  public:
-  End(Channel& channel, Side side, Doorbell& doorbell) : channel_(channel), side_(side) {
+  End(Channel& channel, Side side, Doorbell& doorbell)
+      : channel_(channel), side_(side), may_spin_(doorbell.spins()) {
     channel_.Open(side, doorbell);
   }
   ~End() override { channel_.Close(side_); }
@@ -179,11 +259,7 @@ class LocalTransport::End final : public ChannelEnd {
   void Start(Batch batch, Accumulations accumulations) override {
     finished_ = batch.empty();
     if (finished_) return;
-    if (side_ == kSender) {
-      finished_ = channel_.StartSend(batch);
-    } else {
-      channel_.StartReceive({batch, accumulations});
-    }
+    finished_ = side_ == kSender ? channel_.StartSend(batch) : StartReceive({batch, accumulations});
   }
 
   absl::StatusOr<bool> Poll() override {
@@ -194,8 +270,22 @@ class LocalTransport::End final : public ChannelEnd {
   }
 
  private:
+  // Where spinning has not paid, as for a pipeline's early receives, it rests for ever longer.
+  bool StartReceive(const BatchCursor& batch) {
+    const bool spins = may_spin_ && batch.messages.front().size() <= kBufferedBytes &&
+                       (rest_ == 0 || ++rested_ > rest_);
+    const bool finished = channel_.StartReceive(batch, spins ? kTriesBeforePosting : 1);
+    if (!spins) return finished;
+    rest_ = finished ? 0 : std::min(2 * rest_ + 1, kLongestRest);
+    rested_ = 0;
+    return finished;
+  }
+
   Channel& channel_;
   Side side_;
+  bool may_spin_;
+  int rest_ = 0;  // In receives.
+  int rested_ = 0;
   bool finished_ = true;
 };
 

@@ -148,8 +148,9 @@ TEST(InProcessFailure, BadArgumentsAreRefusedAndIssueNothing) {
     refused(
         world.AllReduce({DType::kFloat32, four.data() + 1, 3}, {DType::kFloat32, four.data(), 3}),
         "overlap");
-    refused(world.AllReduce({DType::kBool, four.data(), 1}, {DType::kBool, four.data(), 1}),
-            "cannot reduce bool");
+    refused(world.AllReduce({DType::kUInt16, four.data(), 1}, {DType::kUInt16, four.data(), 1}),
+            "cannot reduce uint16");
+    refused(world.AllReduce(four, four, ReduceOp::kXor), "cannot combine the bits of float32");
     refused(world.Send({DType::kFloat32, nullptr, 1}, 0), "the input is null");
     refused(world.Broadcast(four, four, 2), "no rank 2 among 2");
     refused(world.AllGather(three, four, {3}), "1 counts for 2 ranks");

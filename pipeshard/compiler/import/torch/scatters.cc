@@ -26,7 +26,7 @@ Value PutAtIndices(Value x, std::vector<Value> coordinates, Value values, Combin
   const auto is_indexed = [&](int axis) {
     return axis < std::ssize(coordinates) && coordinates[axis].valid();
   };
-  std::ranges::stable_partition(order, is_indexed);
+  std::stable_partition(order.begin(), order.end(), is_indexed);
   std::erase(coordinates, Value());
   const int count = static_cast<int>(coordinates.size());
   const bool are_neighbours = order[count - 1] - order[0] == count - 1;

@@ -82,6 +82,22 @@ class Inliner {
  public:
   explicit Inliner(KernelList& kernels) : kernels_(kernels) {}
 
+  // From the last kernel back, so that a chain of programs gathers in its last. Whether any moved.
+  bool Sweep() {
+    bool has_moved_any = false;
+    for (KernelPlace after = kernels_.end(); after != kernels_.begin();) {
+      const KernelPlace reader = std::prev(after);
+      const size_t inputs = reader->kernel.has_elementwise() ? reader->inputs.size() : 0;
+      bool has_changed = false;
+      for (size_t input = 0; input < inputs && !has_changed; ++input)
+        has_changed = InlineInput(reader, input);
+      if (!has_changed) after = reader;
+      has_moved_any |= has_changed;
+    }
+    return has_moved_any;
+  }
+
+ private:
   // Whether other kernels have taken the reader's place.
   bool InlineInput(KernelPlace reader, size_t input) {
     const Strided view = reader->inputs[input];
@@ -102,7 +118,6 @@ class Inliner {
     return true;
   }
 
- private:
   // Whether only programs read the storage, and together no more elements than it has. Storing in
   // 8 bits rounds on purpose.
   bool IsReadOnce(const Strided& view) {
@@ -239,18 +254,10 @@ void MergePeaks(KernelList& kernels) {
   }
 }
 
-// From the last kernel back, so that a chain of programs gathers in its last.
+// What one sweep inlines can free a writer for a reader that it has passed.
 void InlinePrograms(KernelList& kernels) {
   Inliner inliner(kernels);
-  for (KernelPlace after = kernels.end(); after != kernels.begin();) {
-    const KernelPlace reader = std::prev(after);
-    const size_t inputs = reader->kernel.has_elementwise() ? reader->inputs.size() : 0;
-    bool has_changed = false;
-    for (size_t input = 0; input < inputs && !has_changed; ++input) {
-      has_changed = inliner.InlineInput(reader, input);
-    }
-    if (!has_changed) after = reader;
-  }
+  if (inliner.Sweep()) inliner.Sweep();
 }
 
 void MergeSiblingPrograms(KernelList& kernels) {

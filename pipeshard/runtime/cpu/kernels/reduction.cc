@@ -41,6 +41,10 @@ struct Native {
   static HWY_INLINE T Narrow(T value) { return value; }
 };
 
+struct Bool : Native<uint8_t> {
+  static HWY_INLINE uint8_t Narrow(uint8_t value) { return value != 0 ? 1 : 0; }
+};
+
 struct BFloat16 {
   using Stored = uint16_t;
   static HWY_INLINE float Widen(uint32_t bits) { return FloatOf(bits << 16); }
@@ -83,8 +87,10 @@ HWY_INLINE T Combine(T a, T b) {
     const T extreme = (kOp == ReduceOp::kMin ? a < b : a > b) ? a : b;
     if constexpr (std::is_floating_point_v<T>) return __builtin_isnan(a) ? a : extreme;
     return extreme;
+  } else if constexpr (kOp >= ReduceOp::kAnd) {
+    return kOp == ReduceOp::kAnd ? a & b : kOp == ReduceOp::kOr ? a | b : a ^ b;
   } else if constexpr (std::is_integral_v<T> && std::is_signed_v<T>) {
-    return static_cast<T>(Combine<kOp, std::make_unsigned_t<T>>(a, b));
+    return static_cast<T>(Combine<kOp, std::make_unsigned_t<decltype(a * b)>>(a, b));
   } else {
     return kOp == ReduceOp::kSum ? a + b : a * b;
   }
@@ -140,7 +146,9 @@ bool WithFormat(DType dtype, const Visit& visit) {
   return visit_if(DType::kFloat32, Native<float>()) ||
          visit_if(DType::kFloat64, Native<double>()) || visit_if(DType::kBFloat16, BFloat16()) ||
          visit_if(DType::kFloat16, Float16()) || visit_if(DType::kInt32, Native<int32_t>()) ||
-         visit_if(DType::kInt64, Native<int64_t>()) || visit_if(DType::kUInt8, Native<uint8_t>());
+         visit_if(DType::kInt64, Native<int64_t>()) || visit_if(DType::kUInt8, Native<uint8_t>()) ||
+         visit_if(DType::kInt16, Native<int16_t>()) || visit_if(DType::kInt8, Native<int8_t>()) ||
+         visit_if(DType::kBool, Bool());
 }
 
 bool HasFormat(DType dtype) {
@@ -149,6 +157,13 @@ bool HasFormat(DType dtype) {
 
 void ReduceAny(DType dtype, ReduceOp op, const std::byte* first, const std::byte* second,
                std::byte* result, int64_t count) {
+  if (op >= ReduceOp::kAnd) {
+    using Bytes = Native<uint8_t>;
+    const auto loop = op == ReduceOp::kAnd  ? &ReduceLoop<Bytes, ReduceOp::kAnd>
+                      : op == ReduceOp::kOr ? &ReduceLoop<Bytes, ReduceOp::kOr>
+                                            : &ReduceLoop<Bytes, ReduceOp::kXor>;
+    return loop(first, second, result, count * SizeOf(dtype));
+  }
   const bool known =
       WithFormat(dtype, [&](auto format) { LoopFor(format, op)(first, second, result, count); });
   PIPESHARD_CHECK(known);

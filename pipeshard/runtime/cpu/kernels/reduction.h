@@ -9,7 +9,8 @@
 
 namespace pipeshard {
 
-// True for float32, float64, bf16, fp16, int32, int64 and uint8. The functions below take no other.
+// True for float32, float64, bf16, fp16, the signed integers, uint8 and bool. The functions below
+// take no other.
 bool IsReducible(DType dtype);
 
 // result[i] = op(first[i], second[i]), rounded to nearest even; kAverage sums. `result` may be

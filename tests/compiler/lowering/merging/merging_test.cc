@@ -95,6 +95,10 @@ TEST(MergingTest, ARotaryEmbeddingIsOneKernel) {
   const int layers = CountKernels(plan, "forward", &Kernel::has_attention);
   ASSERT_GT(layers, 0);
   EXPECT_EQ(CountKernels(plan, "forward", rotates), 2 * layers);
+  const auto has_heads = [](const Kernel& k) {
+    return k.has_elementwise() && k.outputs(0).shape_size() == 4;
+  };
+  EXPECT_EQ(CountKernels(plan, "backward", has_heads), 2 * layers);
 }
 
 TEST(MergingTest, ACastToFp8FindsItsAmax) {

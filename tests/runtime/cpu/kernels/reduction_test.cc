@@ -131,7 +131,7 @@ TEST_P(ReductionTest, NativeTypesMatchScalarArithmetic) {
   CheckNative<int64_t>(DType::kInt64);
   CheckNative<uint8_t>(DType::kUInt8);
   EXPECT_TRUE(IsReducible(DType::kUInt8));
-  EXPECT_FALSE(IsReducible(DType::kBool));
+  EXPECT_FALSE(IsReducible(DType::kUInt16));
 }
 
 TEST_P(ReductionTest, NarrowFloatsRoundToNearestEven) {
