@@ -20,11 +20,11 @@ from typing import Any
 import torch
 import transformers
 from measure import PEERS, measure_ours
-from pipeshard.calls import PROGRAM
 from program import children_of, run_parts
 from safetensors.torch import save_file
 
 import pipeshard
+from pipeshard.calls import PROGRAM
 
 Batch = dict[str, torch.Tensor]
 SIZES = dict(vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30)

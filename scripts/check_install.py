@@ -119,6 +119,8 @@ def check_package(folder: Path, *source: str) -> None:
     expect(r"^pipeshard \d", run(folder / "bin/pipeshard", "--version"))
     for imports in (f"pipeshard, {NEIGHBOURS}", f"{NEIGHBOURS}, pipeshard"):
         expect(r"loss 0\.000", run(folder / "bin/python", "-Ic", f"import {imports}\n{TRAINING}"))
+    tests = ["-m", "unittest", "discover", "-s", str(ROOT / "tests/distributed")]
+    expect(r"\nOK", run(folder / "bin/python", *tests, "-p", "test_users.py"))
 
 
 def check_wheel(_build: Path, folder: Path) -> None:

@@ -18,6 +18,7 @@ SOURCES = {
     "LICENSE": "LICENSE",
     "tests/cases": "cases",
     "python/pipeshard": "python/pipeshard",
+    "tests/distributed": "distributed",
     "tests/python/zoo": "zoo",
     "benchmarks/gpu_step.py": "benchmarks/gpu_step.py",
     "benchmarks/program.py": "benchmarks/program.py",

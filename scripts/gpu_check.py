@@ -45,6 +45,12 @@ def list_parts() -> list[Part]:
         Part("cases", 300, [*cases, "--suite", "models", *pipeline]),
         Part("sharded", 90, [*cases, "--case", "tangle", "gpt2", "llama_padded", *sharded]),
         Part("paths", 180, [sys.executable, HERE / "cases/check_gpu_paths.py", PROGRAM]),
+        Part(
+            "distributed",
+            90,
+            [sys.executable, HERE / "distributed/check_gpus.py"],
+            needs=("torch",),
+        ),
         Part("habits", 300, habits, needs=("torch", "transformers", "peft")),
         Part("models", 600, models, needs=("torch", "transformers")),
         Part("step", 600, step, shown_lines=53, needs=("torch", "transformers", "onnxscript")),

@@ -186,6 +186,11 @@ endfunction()
 pipeshard_add_pytorch_test(export -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/export)
 pipeshard_add_pytorch_test(python -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/python)
 pipeshard_add_pytorch_test(distributed -m unittest discover -s ${CMAKE_CURRENT_SOURCE_DIR}/distributed)
+set_property(TEST distributed APPEND PROPERTY ENVIRONMENT_MODIFICATION
+  PYTHONPATH=path_list_append:${CMAKE_CURRENT_SOURCE_DIR}/cli
+  PYTHONPATH=path_list_append:${CMAKE_CURRENT_SOURCE_DIR}/cluster)
+pipeshard_add_pytorch_test(pytorch_suite ${CMAKE_CURRENT_SOURCE_DIR}/distributed/pytorch_suite.py
+  test_all_gather_coalesced_simple test_sparse_all_reduce_sum test_DistributedDataParallelCPU*)
 pipeshard_add_pytorch_test(python_on_clusters ${CMAKE_CURRENT_SOURCE_DIR}/cluster/from_python.py)
 set_property(TEST python_on_clusters APPEND PROPERTY ENVIRONMENT_MODIFICATION
   PYTHONPATH=path_list_append:${CMAKE_CURRENT_SOURCE_DIR}/cli

@@ -1,6 +1,5 @@
 """Chat fine-tuning with Trainer, over two workers. Only the import and `parallel` are new."""
 
-from pipeshard.hf import Trainer
 from sentences import halved_sentences
 from transformers import (
     AutoModelForCausalLM,
@@ -8,6 +7,8 @@ from transformers import (
     DataCollatorForSeq2Seq,
     TrainingArguments,
 )
+
+from pipeshard.hf import Trainer
 
 name = "HuggingFaceTB/SmolLM2-135M"
 model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import pipeshard.hf
 import torch
 import transformers
 
 import pipeshard
+import pipeshard.hf
 
 
 @dataclass

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from pipeshard.calls import PROGRAM
 from support import DATA, PIPELINE, TestCase, adamw, classify, eager_step, mlp, plan_for, rows, sgd
 
 import pipeshard
+from pipeshard.calls import PROGRAM
 
 
 class StepTest(TestCase):

@@ -2,14 +2,14 @@
 
 import torch
 import torch.nn.functional as F
-from pipeshard.batch import FlatBatch
-from pipeshard.tracing.padding import rounded_up
-from pipeshard.workload import Workload
 from support import PIPELINE, TestCase, eager_step, plan_for, sgd
 from torch import nn
 from zoo import models
 
+from pipeshard.batch import FlatBatch
 from pipeshard.plan import state_of
+from pipeshard.tracing.padding import rounded_up
+from pipeshard.workload import Workload
 
 
 class Tagger(nn.Module):

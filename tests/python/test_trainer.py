@@ -8,7 +8,6 @@ from unittest import mock
 
 import datasets
 import peft
-import pipeshard.hf
 import tokenizers
 import torch
 import torch.nn.functional as F
@@ -16,6 +15,8 @@ import transformers
 import trl
 from support import DATA, ONE, PIPELINE, TestCase, kill_a_worker
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import pipeshard.hf
 
 WORDS = 40
 ARGUMENTS = dict(per_device_train_batch_size=4, per_device_eval_batch_size=4, logging_steps=1)

@@ -236,8 +236,9 @@ void Rank::Watch() {
   ++progress_;
   for (Group* group : groups_) {
     if (!group->is_waiting()) continue;
-    group->Fail(absl::DeadlineExceededError(absl::StrCat(
-        "nothing moved for ", FormatSeconds(links_.timeout_seconds), ": ", group->DescribeWait())));
+    group->Fail(absl::DeadlineExceededError(
+        absl::StrCat("the timeout ran out, as nothing moved for ",
+                     FormatSeconds(links_.timeout_seconds), ": ", group->DescribeWait())));
   }
 }
 

@@ -130,8 +130,26 @@ TEST_P(ReductionTest, NativeTypesMatchScalarArithmetic) {
   CheckNative<int32_t>(DType::kInt32);
   CheckNative<int64_t>(DType::kInt64);
   CheckNative<uint8_t>(DType::kUInt8);
+  CheckNative<int8_t>(DType::kInt8);
+  CheckNative<int16_t>(DType::kInt16);
   EXPECT_TRUE(IsReducible(DType::kUInt8));
   EXPECT_FALSE(IsReducible(DType::kUInt16));
+}
+
+TEST_P(ReductionTest, CombinesBitsAndBools) {
+  const auto reduced = [](DType dtype, ReduceOp op) {
+    const std::array<uint8_t, 4> first = {0, 0, 1, 1};
+    std::array<uint8_t, 4> second = {0, 1, 0, 1};
+    auto* const result = reinterpret_cast<std::byte*>(second.data());
+    ReduceElements(dtype, op, reinterpret_cast<const std::byte*>(first.data()), result, result,
+                   4 / SizeOf(dtype));
+    return std::vector<int>(second.begin(), second.end());
+  };
+  EXPECT_EQ(reduced(DType::kInt32, ReduceOp::kAnd), (std::vector{0, 0, 0, 1}));
+  EXPECT_EQ(reduced(DType::kInt16, ReduceOp::kOr), (std::vector{0, 1, 1, 1}));
+  EXPECT_EQ(reduced(DType::kInt32, ReduceOp::kXor), (std::vector{0, 1, 1, 0}));
+  EXPECT_EQ(reduced(DType::kBool, ReduceOp::kSum), (std::vector{0, 1, 1, 1}));
+  EXPECT_EQ(reduced(DType::kBool, ReduceOp::kProduct), (std::vector{0, 0, 0, 1}));
 }
 
 TEST_P(ReductionTest, NarrowFloatsRoundToNearestEven) {
