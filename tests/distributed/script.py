@@ -1,5 +1,6 @@
 """A user's script. It prints its trained weights' sum, and leaves without destroying its group."""
 
+import atexit
 import sys
 
 import torch
@@ -7,6 +8,7 @@ import torch.distributed as dist
 
 import pipeshard.distributed  # noqa: F401
 
+atexit.register(dist.barrier)
 dist.init_process_group("pipeshard")
 torch.manual_seed(dist.get_rank())
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(500, 500))

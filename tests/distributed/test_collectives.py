@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from operations import BIT_OPS, INTEGERS, Operations, same
 from ranks import PretendedGpu, error_of, on_ranks
+from torch.distributed.tensor import distribute_tensor
 
 
 def run_all(_):
@@ -102,6 +103,16 @@ class CollectivesTest(unittest.TestCase):
 
         self.assertEqual(on_ranks(2, run), [(True, True, [2] * 4)] * 2)
 
+    def test_a_callback_may_wait_for_another_future(self):
+        def run(rank):
+            def total(tensor):
+                time.sleep(0.1 * rank)
+                return dist.all_reduce(tensor, async_op=True).get_future()
+
+            return total(torch.ones(1)).then(lambda f: total(f.value()[0]).wait()[0].item()).wait()
+
+        self.assertEqual(on_ranks(2, run), [4, 4])
+
     def test_threads_share_a_group(self):
         def run(rank):
             def exchange(tag):
@@ -142,6 +153,10 @@ class CollectivesTest(unittest.TestCase):
                 "cannot share the rows": error_of(dist.all_to_all_single, x[:3], x[:3]),
                 "both": error_of(dist.reduce_scatter_tensor, x[:2].double(), x),
                 "no rank 2": error_of(dist.group.WORLD.send, [x], 2, 0),
+                "expanded tensor": error_of(dist.all_reduce, x[:1].expand(4)),
+                "DTensor, which has no memory": error_of(
+                    dist.all_reduce, distribute_tensor(x, dist.init_device_mesh("cpu", (2,)))
+                ),
                 "on meta": error_of(dist.all_reduce, x.to("meta")),
                 "cannot reduce": error_of(dist.all_reduce, x.to(torch.float8_e5m2)),
             }

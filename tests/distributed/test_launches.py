@@ -21,6 +21,7 @@ class LaunchesTest(unittest.TestCase):
             [*torchrun, *where, SCRIPT, "unfinished"], capture_output=True, text=True, timeout=300
         )
         self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertNotIn("Traceback", done.stderr)
         first, second = done.stdout.split()
         self.assertEqual(first, second)
 

@@ -1,6 +1,7 @@
 """PyTorch's own parallelisms on this back end, against the same training in one process."""
 
 import tempfile
+import time
 import unittest
 
 import torch
@@ -82,6 +83,22 @@ class UsersTest(unittest.TestCase):
         for size in (2, 3):
             self.check(size, run)
 
+    def test_compiled_ddp(self):
+        def run(rank):
+            time.sleep(0.1 * rank)
+            parallel = nn.parallel.DistributedDataParallel(model := build())
+            train_on_share(torch.compile(parallel, backend="eager"), rank, 2)
+            return weights_of(model)
+
+        self.check(2, run)
+
+    def test_the_all_to_all_that_dtensor_takes_on_gpus(self):
+        def run(rank):
+            rows = torch.arange(16.0).view(4, 4).chunk(2)[rank]
+            return torch.ops._dtensor.shard_dim_alltoall(rows, 0, 1, dist.group.WORLD.group_name)
+
+        assert_close(torch.cat(on_ranks(2, run), 1), torch.arange(16.0).view(4, 4))
+
     def test_fsdp2(self):
         def run(rank):
             train_on_share(model := shard(build(), init_device_mesh("cpu", (3,))), rank, 3)
@@ -120,7 +137,7 @@ class UsersTest(unittest.TestCase):
     def test_a_checkpoint_loads_on_other_ranks(self):
         def save(rank):
             train_on_share(model := shard(build(), init_device_mesh("cpu", (3,))), rank, 3)
-            dcp.save(get_model_state_dict(model), checkpoint_id=folder)
+            dcp.async_save(get_model_state_dict(model), checkpoint_id=folder).result()
 
         def load(_):
             model = split_tensors(build(seed=1), init_device_mesh("cpu", (2,)))

@@ -34,11 +34,19 @@ def parts_of(whole: Sequence[Tensor], size: int) -> Sequence[Tensor]:
     return whole[0].view(-1).tensor_split(size) if len(whole) == 1 else whole
 
 
+def has_memory(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ or tensor.data_ptr() != 0
+
+
 def check(call: Call) -> None:
     tensors = [*call.inputs, *call.outputs]
     for tensor in tensors:
         if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
             raise ValueError(f"cannot send a {tensor.layout} tensor on {tensor.device}")
+        if type(tensor) is not Tensor and not has_memory(unwrapped(tensor)):
+            raise ValueError(
+                f"cannot send a {type(tensor).__name__}, which has no memory of its own"
+            )
         if tensor.dtype != tensors[0].dtype:
             raise ValueError(f"one call has both {tensors[0].dtype} and {tensor.dtype}")
     if call.kind in REDUCING and tensors[0].dtype not in DTYPES:
@@ -92,6 +100,10 @@ class Staging:
 
     def _output(self, tensor: Tensor) -> Tensor:
         if not is_dense(tensor) or (self._written and self._is_written(tensor)):
+            if any(
+                n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            ):
+                raise ValueError("cannot write to an expanded tensor; clone it first")
             self._copies.append((tensor, blank_like(tensor)))
             return as_known_type(self._copies[-1][1])
         if tensor.nbytes:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeshard.distributed.calls import Call, Staging
-from pipeshard.distributed.work import HostWork, Ledger, Work
+from pipeshard.distributed.work import HostWork, Ledger, Work, not_compiled
 
 POLL_SECONDS = 5e-5
 
@@ -77,6 +77,7 @@ class Crossing:
         self._flags[:1].copy_(self._ones[:1], non_blocking=True)
 
 
+@not_compiled
 class StreamWork(Work):
     """`enqueue` runs once, when it is first needed, and gives the event of the work's end.
 

@@ -15,11 +15,19 @@ from pipeshard.distributed.calls import Call, blank_like, broadcast_of
 from pipeshard.distributed.host import ANY_RANK
 from pipeshard.distributed.meeting import Meeting, Process
 from pipeshard.distributed.router import Router
-from pipeshard.distributed.work import Work, Works
+from pipeshard.distributed.work import Work, Works, not_compiled
 
 NAME = "pipeshard"
 OPS = {getattr(dist.ReduceOp, op.name).value: op for op in ReduceOp}
 Tensors: TypeAlias = Tensor | list[Tensor]
+OPEN: list[Router] = []
+
+
+@atexit.register
+def close_all() -> None:
+    """It runs after the handlers that a script registers later, which may still communicate."""
+    while OPEN:
+        OPEN.pop().close()
 
 
 def listed(tensors: Tensors) -> list[Tensor]:
@@ -48,16 +56,21 @@ def root_of(opts: Any) -> int:
     return int(getattr(opts, "rootRank", opts or 0))
 
 
+@not_compiled
 class Group(dist.ProcessGroup):
     """As in PyTorch, a tensor may stand for a list of one, and an op or a root for `opts`."""
+
+    # It is its own back end, of which PyTorch asks these.
+    supports_splitting = supports_coalescing = supports_time_estimate = False
 
     def __init__(self, meeting: Meeting, own: Process, store: Any) -> None:
         super().__init__(meeting.rank, meeting.size)
         self._rank, self._size, self._store = meeting.rank, meeting.size, store
         self._name = self._description = ""
+        self._has_gpu = own.has_gpu
         self._router = Router(meeting, own)
         self._scope: list[Work] | None = None
-        atexit.register(self._router.close)
+        OPEN.append(self._router)
 
     def allreduce(self, tensors: Tensors, opts: Any = None, op: Any = None) -> Work:
         tensor = only(tensors)
@@ -184,11 +197,19 @@ class Group(dist.ProcessGroup):
         self.shutdown()
 
     def shutdown(self) -> None:
-        atexit.unregister(self._router.close)
+        if self._router in OPEN:
+            OPEN.remove(self._router)
         self._router.close()
 
     def get_group_store(self) -> Any:
         return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(name) for name in ["cpu", "cuda"][: 1 + self._has_gpu]]
+
+    def _get_backend(self, device: torch.device) -> "Group":
+        return self
 
     # C++ calls these by name.
     def getBackendName(self) -> str:

@@ -1,7 +1,7 @@
 """A communicator of the C++ library, for tensors in host memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 from torch import Tensor
@@ -28,6 +28,7 @@ def encode(call: Call, route: Route) -> "_core.Call":
 class Host:
     def __init__(self, group: _core.Communicator, rank: int, ledger: Ledger) -> None:
         self._group, self._rank, self._ledger = group, rank, ledger
+        self._in_use: set[Staging] = set()
 
     @staticmethod
     def connect(
@@ -60,8 +61,7 @@ class Host:
     def issue(self, calls: Sequence[Call], result: list[Tensor], is_awaited: bool) -> HostWork:
         staging = Staging(calls, self._rank)
         batch = [encode(call, Route.HERE) for call in staging.calls]
-        pending = self._group.issue(batch, is_awaited)
-        return HostWork(pending, result, staging.copy_back, self._ledger)
+        return self._start(staging, result, self._group.issue, batch, is_awaited)
 
     def run(self, calls: Sequence[Call]) -> None:
         self.issue(calls, [], is_awaited=True).wait()
@@ -75,11 +75,34 @@ class Host:
         sides = ([tensor], []) if is_sent else ([], [tensor])
         staging = Staging([Call(Collective.BROADCAST, *sides)], self._rank)
         _, dtype, _, _, _, _, (run,) = encode(staging.calls[0], Route.HERE)
-        pending = self._group.post(is_sent, peer, tag, dtype, run)
-        return HostWork(pending, [tensor], staging.copy_back, self._ledger, is_in_order=False)
+        letter = is_sent, peer, tag, dtype, run
+        return self._start(staging, [tensor], self._group.post, *letter, is_in_order=False)
+
+    def _start(
+        self,
+        staging: Staging,
+        result: list[Tensor],
+        start: Callable[..., _core.Pending],
+        *arguments: object,
+        is_in_order: bool = True,
+    ) -> HostWork:
+        """The tensors are kept before the library sees them, since Ctrl-C may come at any line."""
+
+        def finish() -> None:
+            self._in_use.discard(staging)
+            staging.copy_back()
+
+        self._in_use.add(staging)
+        try:
+            pending = start(*arguments)
+        except ValueError:
+            self._in_use.discard(staging)
+            raise
+        return HostWork(pending, result, finish, self._ledger, is_in_order)
 
     def abort(self, reason: str) -> None:
         self._group.abort(reason)
 
     def close(self) -> None:
         self._group.close()
+        self._in_use.clear()

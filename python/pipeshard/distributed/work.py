@@ -1,18 +1,33 @@
 """What a call returns, and the threads that act when it ends."""
 
 import concurrent.futures
+import inspect
 import math
 import queue
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 Job = concurrent.futures.Future[Any]
+THREAD_NAME = "pipeshard"
+Class = TypeVar("Class", bound=type)
+
+
+def not_compiled(cls: Class) -> Class:
+    """torch.compile would trace these methods where C++ calls them, as DDP does.
+
+    Unlike torch.compiler.disable, this imports nothing and costs a call nothing.
+    """
+    frames = torch._C._dynamo.eval_frame
+    with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for method in filter(inspect.isfunction, vars(cls).values()):
+        frames.set_code_exec_strategy(method.__code__, with_callees)
+    return cls
 
 
 class Progress(Protocol):
@@ -28,7 +43,7 @@ class Runner:
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Job, Callable[[], object]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="pipeshard", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
         self._starting = threading.Lock()
 
     def submit(self, function: Callable[[], object]) -> Job:
@@ -109,8 +124,11 @@ class Ledger:
         self._sweep_at = 2 * len(self._works) + 1
 
     def in_background(self, function: Callable[[], object], is_in_order: bool) -> None:
-        """Collectives end in order, so one thread can wait for them all."""
-        if is_in_order:
+        """Collectives end in order, so one thread can wait for them all.
+
+        But a future's callback may start another, and wait for it on that very thread.
+        """
+        if is_in_order and threading.current_thread().name != THREAD_NAME:
             self._in_order.submit(function)
             return
         runner = Runner()
@@ -151,6 +169,7 @@ class Work(dist.Work):
         return int(self._source_rank())
 
 
+@not_compiled
 class HostWork(Work):
     """`finish` runs once, after success, and holds what must stay alive until then."""
 
@@ -177,14 +196,17 @@ class HostWork(Work):
         with self._ledger.lock:
             if self._finish is not None:
                 self._error = self._progress.error()
-                if not self._error:
-                    self._finish()
+                try:
+                    if not self._error:
+                        self._finish()
+                except RuntimeError as error:
+                    self._error = str(error)
                 self._finish = None
                 self._ledger.remove(self)
         return True
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout else math.inf
+        seconds = (timeout or timedelta()).total_seconds() or math.inf
         if not self.settle(seconds, is_urgent=True):
             awaited = self._progress.error().partition("; ")[2]
             raise dist.DistBackendError(f"the wait timed out after {seconds:g} s; {awaited}")
@@ -226,6 +248,7 @@ class HostWork(Work):
         return self._progress.source()
 
 
+@not_compiled
 class Works(Work):
     """Several as one."""
 
