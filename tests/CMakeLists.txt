@@ -124,6 +124,9 @@ if(PIPESHARD_SANITIZER)
   pipeshard_compile_as_test(pipeshard_launcher)
   pipeshard_compile_as_test(pipeshard_worker)
   target_compile_options(pipeshard_worker_proto PRIVATE -O0)
+  # These judge hundreds of plans, which takes minutes here, with code that the other tests run too.
+  set_property(TEST compiler APPEND PROPERTY ENVIRONMENT
+    "GTEST_FILTER=-Seeds/PlannerPropertyTest.*:PlannerProperties.*:Planner.AnyNumberOfDevicesHelps")
   pipeshard_finish_tests(LIGHT ${light_tests})
   return()
 endif()

@@ -9,6 +9,7 @@
 #include "pipeshard/base/check.h"
 #include "pipeshard/compiler/compile.h"
 #include "pipeshard/compiler/gpt.h"
+#include "pipeshard/compiler/llama.h"
 #include "pipeshard/compiler/onnx.h"
 #include "pipeshard/compiler/ops.h"
 #include "pipeshard/mesh/cluster_file.h"
@@ -150,9 +151,10 @@ Seeds JobSeeds() {
 Seeds KernelSeeds() {
   std::map<std::string, std::string> by_sort;
   std::set<int> kinds;
-  const auto add = [&](const Training& training, Sharding sharding) {
+  const auto add = [&](const Training& training, Sharding sharding,
+                       const VirtualMesh& mesh = OneHost(2)) {
     const Parallelism split = {.stages = 1, .microbatches = 1, .sharding = sharding};
-    const Plan plan = Compile(training, OneHost(2), split).value();
+    const Plan plan = Compile(training, mesh, split).value();
     for (const proto::Task& task : PlanAccess::Message(plan).tasks()) {
       for (const proto::Kernel& kernel : task.kernels()) {
         kinds.insert(kernel.kind_case());
@@ -178,6 +180,17 @@ Seeds KernelSeeds() {
   }
   const Graph wide = BuildGpt({.layers = 1, .hidden = 32, .heads = 2, .seq = 16}, 4).value();
   add({.model = wide, .precision = Precision::kFloat8}, Sharding::kData);
+  // Over such links, tokens take an all-to-all.
+  Cluster slow = OneHost(2).cluster();
+  slow.inside_host.bytes_per_second = 1e4;
+  const Graph mixture =
+      BuildLlama(
+          {.layers = 1, .hidden = 8, .heads = 2, .seq = 8, .vocab = 11, .experts = 5, .top_k = 1},
+          4)
+          .value();
+  for (const Precision precision : {Precision::kFloat32, Precision::kBFloat16})
+    add({.model = mixture, .precision = precision}, Sharding::kExpert,
+        VirtualMesh::Create(slow).value());
   const auto& all_kinds = *proto::Kernel::descriptor()->FindOneofByName("kind");
   for (int i = 0; i < all_kinds.field_count(); ++i) {
     if (kinds.contains(all_kinds.field(i)->number())) continue;

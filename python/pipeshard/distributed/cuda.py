@@ -157,11 +157,13 @@ class Streams:
         """No stream waits before the caller does, since it may be long before the sender comes."""
         with torch.cuda.device(tensor.device):
             crossing = Crossing([], [tensor])
+            is_free = torch.cuda.current_stream().record_event()
         on_host = post(crossing.outputs[0])
         on_host.then(lambda: crossing.release(not on_host.is_success()))
 
         def fetch() -> Any:
             with torch.cuda.device(tensor.device):
+                is_free.wait()
                 crossing.fetch_outputs()
                 return torch.cuda.current_stream().record_event()
 

@@ -81,7 +81,7 @@ class Router:
 
         if cuda.is_on_gpu(tensor):
             self._check_health()
-            return self._streams.run([call], [tensor], send_copy)
+            return self._watched(self._streams.run([call], [tensor], send_copy))
         if not self._sender.has_started():
             return self._all.post(tensor, True, peer, tag)
         job = self._sender.submit(lambda: self._all.post(tensor, True, peer, tag))
@@ -92,7 +92,8 @@ class Router:
         if not cuda.is_on_gpu(tensor):
             return self._all.post(tensor, False, peer, tag)
         self._check_health()
-        return self._streams.receive(tensor, lambda copy: self._all.post(copy, False, peer, tag))
+        post = functools.partial(self._all.post, is_sent=False, peer=peer, tag=tag)
+        return self._watched(self._streams.receive(tensor, post))
 
     def sweep(self) -> None:
         self._ledger.sweep()
