@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 import unittest
 from datetime import timedelta
 
@@ -61,22 +60,24 @@ class FaultsTest(unittest.TestCase):
 
     def test_a_rank_that_does_not_call_is_named(self):
         def run(rank):
-            pair = dist.new_group([0, 2], timeout=timedelta(seconds=2))
+            pair = dist.new_group([0, 2], timeout=timedelta(seconds=4))
+            errors = None
             if rank == 0:
                 work = dist.barrier(pair, async_op=True)
-                return error_of(work.wait, timedelta(seconds=0.2)), error_of(work.wait)
-            return time.sleep(3)
+                errors = error_of(work.wait, timedelta(seconds=0.2)), error_of(work.wait)
+            dist.barrier()
+            return errors
 
         early, final = on_ranks(3, run)[0]
         self.assert_all_say([early, final], "barrier waits for rank 1 (global rank 2, process")
         self.assertIn("timed out after 0.2 s", early)
-        self.assertIn("nothing moved for 2", final)
+        self.assertIn("nothing moved for 4", final)
 
     def test_a_rank_that_never_comes_is_named(self):
         for absent in (0, 2):
             with self.assertRaises(AssertionError) as raised:
-                on_ranks(3, print, seconds=1, absent={absent})
-            self.assertEqual(str(raised.exception).count(f": rank {absent} did not come in 1 s"), 2)
+                on_ranks(3, print, seconds=3, absent={absent})
+            self.assertEqual(str(raised.exception).count(f": rank {absent} did not come in 3 s"), 2)
 
     def test_ctrl_c_ends_a_wait_and_unfinished_work_does_not_hold_the_exit(self):
         def run(rank):

@@ -35,5 +35,9 @@ set_target_properties(idle_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/driver CXX_VISIBILITY_PRESET default)
 target_link_libraries(cudnn_test PRIVATE idle_driver)
 target_link_options(cudnn_test PRIVATE LINKER:--wrap=cudnnBackendSetAttribute,--no-as-needed)
+# cuDNN and NVRTC load their own parts by name.
+set_property(TEST cudnn PROPERTY ENVIRONMENT_MODIFICATION
+  LD_LIBRARY_PATH=path_list_prepend:${CUDAToolkit_LIBRARY_DIR}
+  LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:idle_driver>)
 
 pipeshard_finish_tests(LIGHT nvrtc cudnn)
