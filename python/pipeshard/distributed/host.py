@@ -74,8 +74,8 @@ class Host:
     def post(self, tensor: Tensor, is_sent: bool, peer: int, tag: int) -> HostWork:
         sides = ([tensor], []) if is_sent else ([], [tensor])
         staging = Staging([Call(Collective.BROADCAST, *sides)], self._rank)
-        _, dtype, _, _, _, _, (run,) = encode(staging.calls[0], Route.HERE)
-        letter = is_sent, peer, tag, dtype, run
+        (staged,) = staging.calls[0].inputs or staging.calls[0].outputs
+        letter = is_sent, peer, tag, DTYPES[staged.dtype], (staged.data_ptr(), staged.numel())
         return self._start(staging, [tensor], self._group.post, *letter, is_in_order=False)
 
     def _start(

@@ -114,6 +114,12 @@ std::unique_ptr<CudaKernel> KernelOfSteps(std::vector<LaunchStep> steps) {
   return std::make_unique<StepsKernel>(std::move(steps));
 }
 
+LaunchStep StepOfKernel(std::shared_ptr<const CudaKernel> kernel) {
+  return [kernel = std::move(kernel)](const KernelArguments& arguments) {
+    return kernel->Launch(arguments);
+  };
+}
+
 proto::View ViewOfScratch(int64_t offset, proto::ElementType type, const Shape& shape) {
   proto::View view;
   view.set_slot(kScratchSlot);

@@ -12,6 +12,7 @@ namespace pipeshard::cuda {
 using LaunchStep = std::function<absl::Status(const KernelArguments&)>;
 
 std::unique_ptr<CudaKernel> KernelOfSteps(std::vector<LaunchStep> steps);
+LaunchStep StepOfKernel(std::shared_ptr<const CudaKernel> kernel);
 
 // A dense view, `offset` bytes into the scratch. Only this file's functions know its slot.
 proto::View ViewOfScratch(int64_t offset, proto::ElementType type, const Shape& shape);

@@ -209,8 +209,7 @@ Prepared PrepareGeluProduct(const proto::Kernel& product, const proto::Kernel& p
   for (const proto::Kernel* each : {&product, &program}) {
     ASSIGN_OR_RETURN(std::shared_ptr<const CudaKernel> kernel,
                      PrepareCudaKernel(*each, {}, context));
-    steps.emplace_back(
-        [kernel](const KernelArguments& arguments) { return kernel->Launch(arguments); });
+    steps.push_back(StepOfKernel(std::move(kernel)));
   }
   return KernelOfSteps(std::move(steps));
 }

@@ -83,8 +83,7 @@ class ChunkPlanner {
 
   absl::Status Add(Prepared prepared) {
     ASSIGN_OR_RETURN(std::shared_ptr<const CudaKernel> kernel, std::move(prepared));
-    steps_.emplace_back(
-        [kernel](const KernelArguments& arguments) { return kernel->Launch(arguments); });
+    steps_.push_back(StepOfKernel(std::move(kernel)));
     return absl::OkStatus();
   }
 

@@ -53,8 +53,7 @@ absl::StatusOr<LaunchStep> PackedAttentionStep(const proto::Kernel& kernel, cons
     if (taken_bytes > before) steps.push_back(CopyStep(packed.outputs(i), kernel.outputs(i)));
   }
   ASSIGN_OR_RETURN(steps[attention], CudnnAttentionStep(packed, mask, taken_bytes, context));
-  return LaunchStep([all = std::shared_ptr(KernelOfSteps(std::move(steps)))](
-                        const KernelArguments& arguments) { return all->Launch(arguments); });
+  return StepOfKernel(KernelOfSteps(std::move(steps)));
 }
 
 }  // namespace pipeshard::cuda
