@@ -8,6 +8,7 @@
 #include "pipeshard/compiler/lowering/mesh_code.h"
 #include "pipeshard/compiler/passes/frozen_weights.h"
 #include "pipeshard/compiler/passes/inference.h"
+#include "pipeshard/compiler/passes/liveness/row_order.h"
 #include "pipeshard/compiler/passes/loss.h"
 #include "pipeshard/compiler/passes/optimizer.h"
 #include "pipeshard/compiler/passes/precision.h"
@@ -135,6 +136,7 @@ absl::StatusOr<Step> BuildStep(const Workload& workload, const VirtualMesh& mesh
   step.module = SetPrecision(step.splittable.ok() ? *split : KeepBatchWhole(whole, batch),
                              std::visit([](const auto& kind) { return kind.precision; }, workload));
   step.module = KeepFrozenWeightsNarrow(std::move(step.module), options.first);
+  if (trains && step.splittable.ok()) MarkInputsThatShowWork(step.module);
   step.chain = ChainOf(step.module);
   if (step.chain.size() == 0) {
     return InvalidArgument(trains ? "the loss does not depend" : "no output depends",

@@ -7,6 +7,7 @@
 #include "absl/strings/strip.h"
 #include "pipeshard/base/status.h"
 #include "pipeshard/base/units.h"
+#include "pipeshard/launcher/data/balance.h"
 #include "pipeshard/launcher/running_job.h"
 #include "pipeshard/launcher/short_batches.h"
 
@@ -156,6 +157,7 @@ absl::Status RunningJob::Submit(absl::Span<const Batch> batches) {
     InputValues values =
         attempts_->settings().ForStep(programs->plan(), {step, static_cast<int>(parts.size())});
     RETURN_IF_ERROR(At(name, AddBatch(programs->plan(), batch.tensors, values)));
+    BalanceRows(programs->plan(), values);
     parts.emplace_back(std::move(programs), std::move(values));
   }
   for (const auto& [programs, values] : parts) RETURN_IF_ERROR(MakeRoomFor(*programs));
@@ -262,6 +264,7 @@ absl::StatusOr<ProgramRun> RunningJob::StartAside(const Programs& programs, cons
   }
   InputValues values = attempts_->settings().WithoutTraining(programs.plan(), position_.steps);
   RETURN_IF_ERROR(At("the batch", AddBatch(programs.plan(), batch, values)));
+  BalanceRows(programs.plan(), values);
   RETURN_IF_ERROR(Load(programs));
   return group_->StartProgram(CallOf(programs, program), values, "evaluation",
                               programs.outputs.requests());

@@ -1,6 +1,7 @@
 #include "pipeshard/compiler/ir/rewriter.h"
 
 #include <algorithm>
+#include <set>
 
 namespace pipeshard {
 namespace {
@@ -24,8 +25,24 @@ Rewriter::Rewriter(const Module& source)
 
 Module Rewriter::Run(const Module& source, const Replace& replace) {
   Rewriter rewriter(source);
-  for (const NodeId id : source.node_ids()) rewriter.Visit(id, replace);
+  for (const NodeId id : source.node_ids()) {
+    if (!rewriter.nodes_[id].valid()) rewriter.Visit(id, replace);
+  }
   return rewriter.Finish();
+}
+
+Value Rewriter::MapAhead(int value) {
+  std::set<NodeId> missing;
+  for (std::vector open = {value}; !open.empty();) {
+    const NodeId id = source_.value(open.back()).node;
+    open.pop_back();
+    if (nodes_[id].valid() || !missing.insert(id).second) continue;
+    open.insert(open.end(), source_.node(id).operands.begin(), source_.node(id).operands.end());
+  }
+  const Origin origin = target_.origin();
+  for (const NodeId id : missing) Visit(id, nullptr);
+  target_.set_origin(origin);
+  return Map(value);
 }
 
 std::vector<Value> Rewriter::Operands(const Node& node) {

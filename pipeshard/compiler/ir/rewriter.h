@@ -20,6 +20,8 @@ class Rewriter {
   Module& target() { return target_; }
   // The new value for a value of the source that has been visited.
   Value Map(int value) { return target_.Handle(values_[value]); }
+  // The same for any value. Those of its nodes whose turn has not come are copied now, as they are.
+  Value MapAhead(int value);
   std::vector<Value> Operands(const Node& node);
 
  private:

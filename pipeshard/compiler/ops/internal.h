@@ -98,7 +98,11 @@ std::optional<Shape> BroadcastShapes(const Shape& a, const Shape& b);
 struct Product {
   bool transpose_a;
   bool transpose_b;
+  proto::MatMul::Skipping skips = proto::MatMul::NOTHING;  // By bools, which are a third operand.
 };
+
+// Of two matrices. Where `live` is false, the result's row and its gradient must not matter.
+Value ProductOfLiveRows(const Product& product, Value a, Value b, Value live);
 
 // reduce.cc
 

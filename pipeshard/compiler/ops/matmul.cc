@@ -6,7 +6,12 @@
 namespace pipeshard {
 namespace {
 
-Value MakeProduct(Value a, bool transpose_a, Value b, bool transpose_b);
+struct Skipped {
+  proto::MatMul::Skipping kind = proto::MatMul::NOTHING;
+  Value live = {};
+};
+
+Value MakeProduct(Value a, bool transpose_a, Value b, bool transpose_b, Skipped skipped = {});
 
 Shape BatchOf(const Shape& shape) { return {shape.begin(), shape.end() - 2}; }
 
@@ -22,19 +27,23 @@ Strided AsFactor(Strided matrix, bool transposed, const Shape& result) {
   return matrix.BroadcastTo(shape);
 }
 
-// Its operands have one rank, of at least 2. A third, if there is one, is a scalar factor.
+// Its operands have one rank, of at least 2. A third, if there is one, says what is live, or else
+// is a scalar factor.
 class MatMulOp : public OpWith<Product> {
  public:
   using OpWith::OpWith;
 
   std::string ToString() const override {
-    return absl::StrCat("matmul(", transposed(0) ? "T" : "N", transposed(1) ? "T" : "N", ")");
+    return absl::StrCat("matmul(", transposed(0) ? "T" : "N", transposed(1) ? "T" : "N",
+                        std::array{"", ",live rows", ",live terms"}[skips()], ")");
   }
 
   FactorRule Factors(const OpTypes& types) const override {
     const std::string batch = Letters(types.results[0].shape.size() - 2);
     return FactorRule::FromPatterns(
-        types, {batch + (transposed(0) ? "km" : "mk"), batch + (transposed(1) ? "nk" : "kn"), ""},
+        types,
+        {batch + (transposed(0) ? "km" : "mk"), batch + (transposed(1) ? "nk" : "kn"),
+         std::array{"", "m", "k"}[skips()]},
         {batch + "mn"});
   }
 
@@ -48,8 +57,9 @@ class MatMulOp : public OpWith<Product> {
     };
     const Value a = operands[0];
     const Value b = operands[1];
-    if (is_swapped(a)) return MakeProduct(OperandOf(a), !transposed(0), b, transposed(1));
-    if (is_swapped(b)) return MakeProduct(a, transposed(0), OperandOf(b), !transposed(1));
+    const Skipped same = {skips(), operands.back()};
+    if (is_swapped(a)) return MakeProduct(OperandOf(a), !transposed(0), b, transposed(1), same);
+    if (is_swapped(b)) return MakeProduct(a, transposed(0), OperandOf(b), !transposed(1), same);
     return {};
   }
 
@@ -58,10 +68,13 @@ class MatMulOp : public OpWith<Product> {
     const Value other = request.operands[1 - operand];
     const bool other_transposed = transposed(1 - operand);
     const bool own_transposed = transposed(operand);
+    Skipped skipped;
+    if (skips() == proto::MatMul::ROWS && !transposed(0))
+      skipped = {operand == 0 ? proto::MatMul::ROWS : proto::MatMul::TERMS, request.operands[2]};
     const Value full =
         (operand == 0) != own_transposed
-            ? MakeProduct(g, own_transposed, other, other_transposed == own_transposed)
-            : MakeProduct(other, other_transposed == own_transposed, g, own_transposed);
+            ? MakeProduct(g, own_transposed, other, other_transposed == own_transposed, skipped)
+            : MakeProduct(other, other_transposed == own_transposed, g, own_transposed, skipped);
     return SumTo(full, request.operands[operand].shape());
   }
 
@@ -77,10 +90,11 @@ class MatMulOp : public OpWith<Product> {
       const int64_t row = i / columns;
       const int64_t batch = row / result.dim(-2);
       for (int64_t k = 0; k < depth; ++k) {
+        if (has_live() && (*operands[2])[skips() == proto::MatMul::ROWS ? row : k] == 0) continue;
         result[i] += (*operands[0])[a_at[row * depth + k]] *
                      (*operands[1])[b_at[(batch * depth + k) * columns + i % columns]];
       }
-      if (operands.size() > 2) result[i] *= (*operands[2])[0];
+      if (operands.size() > 2 && !has_live()) result[i] *= (*operands[2])[0];
     }
     return absl::OkStatus();
   }
@@ -95,29 +109,39 @@ class MatMulOp : public OpWith<Product> {
       }
       factors.push_back(AsFactor(matrix, transposed(i), shape));
     }
-    if (emitter.types().operands.size() > 2) factors.push_back(emitter.Operand(2));
+    if (emitter.types().operands.size() > 2)
+      factors.push_back(emitter.DenseOperand(2, emitter.operand_shape(2)));
     proto::Kernel kernel;
-    kernel.mutable_matmul();
+    kernel.mutable_matmul()->set_skips(skips());
     emitter.Emit(kernel, factors, {emitter.Result(0, shape)});
   }
 
   bool CanAccumulate() const override { return true; }
 
  private:
+  proto::MatMul::Skipping skips() const { return attributes().skips; }
+  bool has_live() const { return skips() != proto::MatMul::NOTHING; }
   bool transposed(int operand) const {
     return operand == 0 ? attributes().transpose_a : attributes().transpose_b;
   }
 };
 
-Value MakeProduct(Value a, bool transpose_a, Value b, bool transpose_b) {
+Value MakeProduct(Value a, bool transpose_a, Value b, bool transpose_b, Skipped skipped) {
   if (!Usable({a, b})) return {};
   std::optional<Shape> shape = BroadcastShapes(BatchOf(a.shape()), BatchOf(b.shape()));
   if (!shape) return Refuse("matmul", {a, b}, "the batch dimensions do not broadcast");
   shape->insert(shape->end(), {a.dim(transpose_a ? -1 : -2), b.dim(transpose_b ? -2 : -1)});
-  return Emit<MatMulOp>(Product{transpose_a, transpose_b}, {a, b}, {DType::kFloat32, *shape});
+  std::vector operands = {a, b};
+  if (skipped.kind != proto::MatMul::NOTHING) operands.push_back(skipped.live);
+  return Emit<MatMulOp>(Product{transpose_a, transpose_b, skipped.kind}, operands,
+                        {DType::kFloat32, *shape});
 }
 
 }  // namespace
+
+Value ProductOfLiveRows(const Product& product, Value a, Value b, Value live) {
+  return MakeProduct(a, product.transpose_a, b, product.transpose_b, {proto::MatMul::ROWS, live});
+}
 
 Value MatMul(Value a, Value b) {
   if (a.dtype() != DType::kFloat32 || b.dtype() != DType::kFloat32) {

@@ -2,6 +2,22 @@
 #include "pipeshard/compiler/partition/mesh_partitioner.h"
 
 namespace pipeshard {
+namespace {
+
+// Through any views.
+bool IsCastOfState(const Module& module, int value) {
+  const Node* node = &module.producer(value);
+  const auto is_cast = [&] {
+    const auto* pointwise = node->As<PointwiseFunction>();
+    return pointwise != nullptr && pointwise->function == proto::FN_CAST;
+  };
+  bool has_cast = false;
+  for (; node->op->IsView() || is_cast(); node = &module.producer(node->operands[0]))
+    has_cast |= is_cast();
+  return has_cast && node->As<StateSource>() != nullptr;
+}
+
+}  // namespace
 
 int MeshPartitioner::GatherInPass(int value, const MeshLayout& home, const MeshLayout& layout) {
   const int gathered =
@@ -17,14 +33,16 @@ int MeshPartitioner::GatherOnce(int value, const MeshLayout& home, const MeshLay
   const int task = context_.row_task;
   const Enter enter(*this, context_.round);
   if (const std::optional<int> known = FindExact(value, layout)) return *known;
-  const int spread = Get(value, home);
   if (context_.round != index_.rounds.pipeline)
-    return Remember(value, builder_.Reshard(spread, layout));
+    return Remember(value, builder_.Reshard(Get(value, home), layout));
+  if (!IsCastOfState(module_, value)) Get(value, home);
   WeightGather& gather = step_.gathers.emplace_back();
   gather.task = task;
   gather.nodes = static_cast<int>(step_.row_tasks[task].contents.nodes.size());
-  const TileBuilder::Scope scope(builder_, {&gather.contents});
-  return gathered_[{value, layout}] = gather.value = builder_.Reshard(spread, layout);
+  // A cast that is made here lasts only until its gather.
+  Versions own;
+  const Enter gathering(*this, {context_.round, -1, &own, &once_}, {&gather.contents});
+  return gathered_[{value, layout}] = gather.value = builder_.Reshard(Get(value, home), layout);
 }
 
 // Each gather takes the place of an earlier one. That leaves all devices with one order of

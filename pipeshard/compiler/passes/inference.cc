@@ -4,6 +4,7 @@
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/passes/attention.h"
 #include "pipeshard/compiler/passes/autodiff.h"
+#include "pipeshard/compiler/passes/liveness/dead_rows.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/passes/training.h"
 
@@ -31,7 +32,8 @@ absl::StatusOr<Module> BuildInferenceStep(const Inference& inference) {
     module.set_origin({output.name});
     output.value = Module::IdOf(CopyOf(module.Handle(output.value)));
   }
-  return module;
+  ASSIGN_OR_RETURN(const int64_t batch, BatchOf(module));
+  return SkipDeadRows(std::move(module), batch);
 }
 
 absl::Status CheckOutputsHaveRows(const Module& split, int64_t batch) {

@@ -12,6 +12,7 @@
 #include "pipeshard/compiler/passes/attention.h"
 #include "pipeshard/compiler/passes/autodiff.h"
 #include "pipeshard/compiler/passes/expert_load.h"
+#include "pipeshard/compiler/passes/liveness/dead_rows.h"
 #include "pipeshard/compiler/passes/loss.h"
 #include "pipeshard/compiler/passes/optimizer.h"
 #include "pipeshard/compiler/passes/split_batch.h"
@@ -108,6 +109,22 @@ absl::StatusOr<std::vector<OutputEntry>> AddMetrics(Module& module) {
     metrics.push_back({absl::StrCat(kMetricFetchPrefix, name), Module::IdOf(CopyOf(number))});
   }
   return metrics;
+}
+
+// The loss, its count of labels if it has one, and then what the step reports.
+absl::StatusOr<std::vector<OutputEntry>> ForwardResults(Module& module, const Training& training,
+                                                        const LossValues& loss) {
+  std::vector<OutputEntry> results = {{kLossFetch, Module::IdOf(loss.mean)}};
+  if (loss.count.valid()) results.push_back({kLabelCountFetch, Module::IdOf(loss.count)});
+  if (training.reports_metrics) {
+    ASSIGN_OR_RETURN(const auto metrics, AddMetrics(module));
+    std::ranges::copy(metrics, std::back_inserter(results));
+  }
+  if (training.reports_expert_load) {
+    ASSIGN_OR_RETURN(const auto load, CountExpertLoad(module));
+    std::ranges::copy(load, std::back_inserter(results));
+  }
+  return results;
 }
 
 // Only a training step takes the model's own updates of its state. An element that is not finite
@@ -252,27 +269,30 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_at
   NoteIndexRanges(module);
   ASSIGN_OR_RETURN(const LossValues loss,
                    AddLoss(module.Handle(module.tables().outputs[0].value), training.loss, batch));
+  const bool counts_labels = loss.count.valid();
   module.tables().needs_whole_batches = !AddsUpRows(module, loss, batch);
-  ASSIGN_OR_RETURN(const auto metrics,
-                   training.reports_metrics ? AddMetrics(module) : std::vector<OutputEntry>());
-  ASSIGN_OR_RETURN(const auto load, training.reports_expert_load ? CountExpertLoad(module)
-                                                                 : std::vector<OutputEntry>());
-  const std::vector<WeightGradient> gradients = AddGradients(loss.mean, undecayed, groups);
+  ASSIGN_OR_RETURN(module.tables().outputs, ForwardResults(module, training, loss));
+  // In fp8, a tensor's scale follows from all of its rows.
+  if (training.precision != Precision::kFloat8) module = SkipDeadRows(std::move(module), batch);
+  const std::vector<OutputEntry> results = module.tables().outputs;
+  const Value mean = module.Handle(results[0].value);
+  const Value count = counts_labels ? module.Handle(results[1].value) : Value();
+  const std::vector<WeightGradient> gradients = AddGradients(mean, undecayed, groups);
   RETURN_IF_ERROR(module.status());
   if (gradients.empty()) {
     return InvalidArgument("nothing would train: every weight is frozen or has no gradient");
   }
   GuardBufferUpdates(module);
-  const UpdateValues update = AddUpdate(training, gradients, loss.count, accumulates);
+  const UpdateValues update = AddUpdate(training, gradients, count, accumulates);
   RETURN_IF_ERROR(module.status());
   RETURN_IF_ERROR(CheckSettings(module));
-  module.tables().outputs = {{kLossFetch, Module::IdOf(CopyOf(loss.mean))},
+  module.tables().outputs = {{kLossFetch, Module::IdOf(CopyOf(mean))},
                              {kGradNormFetch, Module::IdOf(update.norm)},
                              {kUpdatedFetch, Module::IdOf(Cast(update.applied, DType::kFloat32))}};
-  if (loss.count.valid())
-    module.tables().outputs.push_back({kLabelCountFetch, Module::IdOf(CopyOf(loss.count))});
-  std::ranges::copy(metrics, std::back_inserter(module.tables().outputs));
-  std::ranges::copy(load, std::back_inserter(module.tables().outputs));
+  if (counts_labels)
+    module.tables().outputs.push_back({kLabelCountFetch, Module::IdOf(CopyOf(count))});
+  std::copy(results.begin() + (counts_labels ? 2 : 1), results.end(),
+            std::back_inserter(module.tables().outputs));
   return Prune(WithoutDetaching(module));
 }
 

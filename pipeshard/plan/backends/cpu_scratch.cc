@@ -81,6 +81,11 @@ int64_t SpreadRowFloats(int64_t columns) {
   return (CeilDiv(columns, kMatMulPadding) | 1) * kMatMulPadding;
 }
 
+int64_t SelectionBytes(const proto::Kernel& product) {
+  const proto::View* const live = ProductLive(product);
+  return live == nullptr ? 0 : RoundUp(live->shape(0) * int64_t{sizeof(int64_t)}, kBufferAlignment);
+}
+
 int64_t CopiedRowFloats(int64_t depth) {
   return SpreadRowFloats(std::min(depth, kMatMulPanelRows));
 }
@@ -138,7 +143,7 @@ int64_t CpuScratchBytes(const proto::Kernel& kernel) {
     case proto::Kernel::kTakeTile:
       return ElementwiseBytes(1);
     case proto::Kernel::kMatmul:
-      return MatMulFloats(kernel) * kFloatBytes;
+      return SelectionBytes(kernel) + MatMulFloats(kernel) * kFloatBytes;
     case proto::Kernel::kAttention:
     case proto::Kernel::kAttentionGradient:
       return AttentionBytes(AttentionViews(kernel));

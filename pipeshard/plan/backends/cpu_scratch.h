@@ -36,6 +36,8 @@ inline constexpr int64_t kPlaneOverrun = 64;
 int64_t SpreadRowFloats(int64_t columns);
 // The distance between the rows of a copied block of a product's first operand.
 int64_t CopiedRowFloats(int64_t depth);
+// For a product: the list of what is live, with which its scratch begins.
+int64_t SelectionBytes(const proto::Kernel& product);
 // The room to convert a view by kStagingBlock; none unless it is bfloat16.
 int64_t StagingBytes(const proto::View& view);
 

@@ -56,7 +56,7 @@ bool HasEvenRows(const View& view) {
 
 // The optional input whose rank lies in that range.
 const View* ProductExtra(const Kernel& product, int least_rank, int most_rank) {
-  for (int i = 2; i < product.inputs_size(); ++i) {
+  for (int i = ProductLive(product) != nullptr ? 3 : 2; i < product.inputs_size(); ++i) {
     const int rank = product.inputs(i).shape_size();
     if (rank >= least_rank && rank <= most_rank) return &product.inputs(i);
   }
@@ -176,8 +176,16 @@ bool IsValidMatMul(const Kernel& kernel) {
   const View* const addend = ProductAddend(kernel);
   const View& result = kernel.outputs(0);
   const std::string rows = absl::StrCat("=", batch, "mn");
-  const std::string extras = absl::StrCat(factor != nullptr ? " " : "", bias != nullptr ? " n" : "",
-                                          addend != nullptr ? " " + rows : "");
+  const proto::MatMul::Skipping skips = kernel.matmul().skips();
+  const View* const live = ProductLive(kernel);
+  if (skips != proto::MatMul::NOTHING &&
+      (!proto::MatMul::Skipping_IsValid(skips) || live == nullptr || live->type() != proto::BOOL ||
+       !batch.empty())) {
+    return false;
+  }
+  const std::string extras =
+      absl::StrCat(std::array{"", " !m", " !k"}[skips], factor != nullptr ? " " : "",
+                   bias != nullptr ? " n" : "", addend != nullptr ? " " + rows : "");
   if (!Signature(kernel).Matches(absl::StrCat("~", batch, "mk ~", batch, "kn", extras), rows)) {
     return false;
   }
@@ -412,6 +420,10 @@ absl::Status CheckKernel(const Kernel& kernel) {
   return absl::OkStatus();
 }
 
+const View* ProductLive(const Kernel& product) {
+  const bool skips = product.matmul().skips() != proto::MatMul::NOTHING;
+  return skips && product.inputs_size() > 2 ? &product.inputs(2) : nullptr;
+}
 const View* ProductFactor(const Kernel& product) { return ProductExtra(product, 0, 0); }
 const View* ProductBias(const Kernel& product) { return ProductExtra(product, 1, 1); }
 const View* ProductAddend(const Kernel& product) { return ProductExtra(product, 2, kMaxRank); }

@@ -11,6 +11,7 @@ namespace pipeshard {
 absl::Status CheckKernel(const proto::Kernel& kernel);
 
 // A product's optional inputs; null where it has none.
+const proto::View* ProductLive(const proto::Kernel& product);
 const proto::View* ProductFactor(const proto::Kernel& product);
 const proto::View* ProductBias(const proto::Kernel& product);
 const proto::View* ProductAddend(const proto::Kernel& product);

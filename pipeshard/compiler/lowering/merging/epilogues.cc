@@ -43,8 +43,8 @@ std::optional<Strided> RepeatedRow(const Strided& view, int64_t length) {
 
 class SumFolder {
  public:
-  SumFolder(KernelList& kernels, KernelPlace sum, bool takes_any_term)
-      : kernels_(kernels), sum_(sum), terms_(sum->inputs), takes_any_term_(takes_any_term) {}
+  SumFolder(KernelList& kernels, KernelPlace sum)
+      : kernels_(kernels), sum_(sum), terms_(sum->inputs) {}
 
   // Gives the kernel after the sum.
   KernelPlace Fold() {
@@ -96,8 +96,10 @@ class SumFolder {
     DraftKernel kernel = *host;
     const Strided result = kernel.outputs[0];
     const bool is_product = kernel.kernel.has_matmul();
+    const int fixed_inputs =
+        !is_product ? 4 : (kernel.kernel.matmul().skips() != proto::MatMul::NOTHING ? 3 : 2);
     const auto extra_of_rank = [&](size_t rank) {
-      return std::find_if(kernel.inputs.begin() + (is_product ? 2 : 4), kernel.inputs.end(),
+      return std::find_if(kernel.inputs.begin() + fixed_inputs, kernel.inputs.end(),
                           [&](const Strided& view) { return view.shape.size() == rank; });
     };
     const auto addend = extra_of_rank(result.shape.size());
@@ -107,8 +109,7 @@ class SumFolder {
           row->dtype == result.dtype ? row : CastEarly(*row, result.dtype);
       if (!bias) return false;
       kernel.inputs.insert(addend, *bias);
-    } else if (takes_any_term_ && addend == kernel.inputs.end() && term.IsDense() &&
-               term.dtype == result.dtype) {
+    } else if (addend == kernel.inputs.end() && term.IsDense() && term.dtype == result.dtype) {
       kernel.inputs.push_back(term.Reshaped(result.shape).value());
     } else {
       return false;
@@ -120,7 +121,7 @@ class SumFolder {
   // As under PyTorch's autocast, a bias is rounded to its product's type. That comes first in the
   // task, where nothing waits for it.
   std::optional<Strided> CastEarly(const Strided& row, DType dtype) {
-    if (!takes_any_term_ || dtype != DType::kBFloat16 || row.dtype != DType::kFloat32 ||
+    if (dtype != DType::kBFloat16 || row.dtype != DType::kFloat32 ||
         !kernels_.WritersOf(row.storage).empty()) {
       return std::nullopt;
     }
@@ -132,7 +133,6 @@ class SumFolder {
   KernelList& kernels_;
   const KernelPlace sum_;
   std::vector<Strided> terms_;
-  const bool takes_any_term_;
 };
 
 bool IsCopy(const DraftKernel& kernel) {
@@ -171,12 +171,11 @@ bool Redirect(KernelList& kernels, KernelPlace copy) {
 
 }  // namespace
 
-void FoldSums(KernelList& kernels, bool takes_any_term) {
+void FoldSums(KernelList& kernels) {
   for (KernelPlace place = kernels.begin(); place != kernels.end();) {
     // Memory that the task did not make may be that of a product's operands.
-    const bool folds = IsPlainSum(*place) && kernels.IsFresh(place->outputs[0]) &&
-                       (takes_any_term || place->inputs.size() == 2);
-    place = folds ? SumFolder(kernels, place, takes_any_term).Fold() : std::next(place);
+    const bool folds = IsPlainSum(*place) && kernels.IsFresh(place->outputs[0]);
+    place = folds ? SumFolder(kernels, place).Fold() : std::next(place);
   }
 }
 

@@ -3,17 +3,14 @@
 namespace pipeshard {
 
 void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeOptions& options) {
-  if (options.for_gpus) {
-    for (DraftTask& task : tasks) {
-      KernelList kernels(task, storages);
-      MergePeaks(kernels);
-    }
-    if (options.has_one_microbatch) OverwriteSums(tasks, storages);
-  }
   for (DraftTask& task : tasks) {
     KernelList kernels(task, storages);
-    FoldSums(kernels, /*takes_any_term=*/options.for_gpus);
-    if (!options.for_gpus) continue;
+    MergePeaks(kernels);
+  }
+  if (options.has_one_microbatch) OverwriteSums(tasks, storages);
+  for (DraftTask& task : tasks) {
+    KernelList kernels(task, storages);
+    FoldSums(kernels);
     InlinePrograms(kernels);
     MergeSiblingPrograms(kernels);
     RedirectAttention(kernels);
@@ -21,8 +18,7 @@ void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeO
     MergeSumsOfSquares(kernels);
     if (!task.is_for_rows) MergeUpdates(kernels);
   }
-  if (!options.for_gpus) return;
-  AlignRows(tasks, storages);
+  if (options.for_gpus) AlignRows(tasks, storages);
   OverwriteLogits(tasks, storages);
 }
 

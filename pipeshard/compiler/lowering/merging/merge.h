@@ -8,7 +8,6 @@
 namespace pipeshard {
 
 struct MergeOptions {
-  // A CPU's cache holds most of what neighbouring kernels pass on, so it only folds biases.
   bool for_gpus = false;
   bool has_one_microbatch = false;
 };
@@ -25,9 +24,8 @@ bool IsPlaceless(const DraftKernel& kernel);
 void MergePeaks(KernelList& kernels);
 // A sum that only one task adds to, once a step, is not cleared: its first kernel overwrites it.
 void OverwriteSums(std::deque<DraftTask>& tasks, Storages& storages);
-// Where a program only adds to a product or to a norm's gradient, that kernel adds instead. Unless
-// `takes_any_term`, only a lone bias of the product's type moves.
-void FoldSums(KernelList& kernels, bool takes_any_term);
+// Where a program only adds to a product or to a norm's gradient, that kernel adds instead.
+void FoldSums(KernelList& kernels);
 // A program computes what it read from other programs, such as the parts of a concatenation.
 void InlinePrograms(KernelList& kernels);
 // Programs that read the same tensor become one.

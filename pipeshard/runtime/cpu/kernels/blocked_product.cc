@@ -31,12 +31,13 @@ class Blocks {
  public:
   Blocks(const BlockedProduct& product, float* scratch)
       : p_(product),
-        copies_a_(p_.a.is_narrow() || p_.a.column_stride != 1 || p_.factor != 1),
-        row_step_(EvenBlock(p_.rows, kMatMulBlockRows, kGroupRows)),
+        copies_a_(p_.a.is_narrow() || p_.a.column_stride != 1 || p_.factor != 1 ||
+                  p_.terms.has_gaps()),
+        row_step_(EvenBlock(p_.rows.size(), kMatMulBlockRows, kGroupRows)),
         column_step_(EvenBlock(p_.columns, kMatMulPanelColumns, kPatchColumns)),
-        depth_step_(EvenBlock(p_.depth, kMatMulPanelRows, kMatMulPadding)),
+        depth_step_(EvenBlock(p_.terms.size(), kMatMulPanelRows, kMatMulPadding)),
         panel_(scratch),
-        copy_{scratch + kMatMulPanelRows * kMatMulPanelColumns, CopiedRowFloats(p_.depth)} {}
+        copy_{scratch + kMatMulPanelRows * kMatMulPanelColumns, CopiedRowFloats(p_.terms.size())} {}
 
   void Run() const {
     for (Block block = At(0, 0, 0); block.rows > 0;) {
@@ -47,6 +48,7 @@ class Blocks {
   }
 
  private:
+  // Its rows and terms count among the chosen ones.
   struct Block {
     int64_t row;
     int64_t column;
@@ -57,56 +59,102 @@ class Blocks {
   };
 
   Block At(int64_t row, int64_t column, int64_t term) const {
-    if (row >= p_.rows) return {};
+    if (row >= p_.rows.size()) return {};
     return {row,
             column,
             term,
-            std::min(row_step_, p_.rows - row),
+            std::min(row_step_, p_.rows.size() - row),
             std::min(column_step_, p_.columns - column),
-            std::min(depth_step_, p_.depth - term)};
+            std::min(depth_step_, p_.terms.size() - term)};
   }
 
   Block After(const Block& block) const {
     const int64_t column = block.column + block.columns;
     const int64_t term = block.term + block.depth;
     if (column < p_.columns) return At(block.row, column, block.term);
-    return term < p_.depth ? At(block.row, 0, term) : At(block.row + block.rows, 0, 0);
+    return term < p_.terms.size() ? At(block.row, 0, term) : At(block.row + block.rows, 0, 0);
   }
 
+  Selection GroupOf(const Block& block, int64_t row) const {
+    return p_.rows.Part(block.row + row, std::min(kGroupRows, block.rows - row));
+  }
+  bool Copies(const Selection& group) const { return copies_a_ || group.has_gaps(); }
   // The first panel makes the copy of a, and the others use it.
-  bool FindsCopy(const Block& block) const { return copies_a_ && block.column > 0; }
+  bool FindsCopy(const Block& block, const Selection& group) const {
+    return Copies(group) && block.column > 0;
+  }
+  StoredMatrix StartOfA(const Block& block, int64_t row) const {
+    return p_.a.From(p_.rows[block.row + row], p_.terms[block.term]);
+  }
+  StoredMatrix StartOfB(const Block& block) const {
+    return p_.b.From(p_.terms[block.term], block.column);
+  }
 
   Lookahead GroupAt(const Block& block, int64_t row) const {
-    const StoredMatrix source =
-        FindsCopy(block) ? AsStored(copy_) : p_.a.From(block.row, block.term);
-    return {std::min(kGroupRows, block.rows - row), block.depth, source.From(row, 0)};
+    if (block.rows == 0) return {};
+    const Selection group = GroupOf(block, row);
+    return {group.size(), block.depth,
+            FindsCopy(block, group) ? AsStored(copy_.From(row, 0)) : StartOfA(block, row)};
   }
 
-  ContiguousRows RowsOfA(const Block& block, int64_t row, int64_t rows) const {
-    const StoredMatrix source = p_.a.From(block.row + row, block.term);
-    if (!copies_a_) return {source.As<float>().data, source.row_stride};
+  ContiguousRows RowsOfA(const Block& block, int64_t row, const Selection& group) const {
+    const StoredMatrix source = StartOfA(block, row);
+    if (!Copies(group)) return {source.As<float>().data, source.row_stride};
     const Matrix<float> copy = copy_.From(row, 0);
-    if (!FindsCopy(block)) {
-      LoadMatrix(rows, block.depth, source, copy);
-      for (int64_t i = 0; p_.factor != 1 && i < rows; ++i) {
-        ForEachVector(block.depth, [&](auto at) HWY_ATTR {
-          at.Store(hn::Mul(at.Load(&copy(i, 0)), Splat(p_.factor)), &copy(i, 0));
-        });
-      }
+    if (FindsCopy(block, group)) return {copy.data, copy.row_stride};
+    const Selection terms = p_.terms.Part(block.term, block.depth);
+    for (const auto& [to_row, from_row, rows] : group.Runs()) {
+      for (const auto& [to_term, from_term, depth] : terms.Runs())
+        LoadMatrix(rows, depth, source.From(from_row, from_term), copy.From(to_row, to_term));
+    }
+    for (int64_t i = 0; p_.factor != 1 && i < group.size(); ++i) {
+      ForEachVector(block.depth, [&](auto at) HWY_ATTR {
+        at.Store(hn::Mul(at.Load(&copy(i, 0)), Splat(p_.factor)), &copy(i, 0));
+      });
     }
     return {copy.data, copy.row_stride};
   }
 
+  // A strip of rows that has a gap is summed aside.
+  static void MultiplyWithGaps(const Selection& rows, const ContiguousRows& a, const Panel& b,
+                               const Destination& to, Lookahead& sooner, Lookahead& later) {
+    HWY_ALIGN std::array<float, kPatchRows * kMatMulPanelColumns> spare;
+    const Matrix<float> strip = {spare.data(), kMatMulPanelColumns};
+    for (int64_t row = 0, count = 0; row < rows.size(); row += count) {
+      count = rows.RunAt(row) / kPatchRows * kPatchRows;
+      if (count > 0) {
+        MultiplyPanel(count, a.FromRow(row), b, to.From(rows[row], 0), sooner, later);
+        continue;
+      }
+      count = std::min<int64_t>(kPatchRows, rows.size() - row);
+      const bool adds = to.addend.data != nullptr;
+      for (int64_t i = 0; adds && i < count; ++i)
+        std::copy_n(&to.addend(rows[row + i], 0), b.columns, &strip(i, 0));
+      MultiplyPanel(count, a.FromRow(row), b, {adds ? strip : Matrix<float>(), strip}, sooner,
+                    later);
+      for (int64_t i = 0; i < count; ++i)
+        std::copy_n(&strip(i, 0), b.columns, &to.sum(rows[row + i], 0));
+    }
+  }
+
   void Multiply(const Block& block, const Block& next) const {
     const Panel panel = {panel_, block.depth, block.columns};
-    Pack(0, block.depth, p_.b.From(block.term, block.column), panel);
-    Lookahead next_panel(next.depth, next.columns, p_.b.From(next.term, next.column));
-    const Destination to = {block.term == 0 ? p_.addend : p_.c, p_.c};
+    for (const auto& [to, from, depth] : p_.terms.Part(block.term, block.depth).Runs())
+      Pack(to, depth, StartOfB(block).From(from, 0), panel);
+    Lookahead next_panel(next.depth, next.columns, StartOfB(next));
+    const Destination all = {block.term == 0 ? p_.addend : p_.c, p_.c};
     for (int64_t row = 0; row < block.rows; row += kGroupRows) {
-      const int64_t rows = std::min(kGroupRows, block.rows - row);
-      Lookahead next_rows = row + rows < block.rows ? GroupAt(block, row + rows) : GroupAt(next, 0);
-      MultiplyPanel(rows, RowsOfA(block, row, rows), panel, to.From(block.row + row, block.column),
-                    next_rows, next_panel);
+      const Selection group = GroupOf(block, row);
+      const int64_t end = row + group.size();
+      Lookahead next_rows = end < block.rows ? GroupAt(block, end) : GroupAt(next, 0);
+      const ContiguousRows a = RowsOfA(block, row, group);
+      const Destination to =
+          all.From(p_.closes_gaps ? block.row + row : p_.rows[block.row + row], block.column);
+      if (group.has_gaps() && !p_.closes_gaps) {
+        MultiplyWithGaps(group, a, panel, to, next_rows, next_panel);
+      } else {
+        MultiplyPanel(group.size(), a, panel, to, next_rows, next_panel);
+      }
     }
   }
 

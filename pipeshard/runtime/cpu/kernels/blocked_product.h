@@ -2,25 +2,27 @@
 #pragma once
 
 #include "pipeshard/runtime/cpu/kernels/common/matrix.h"
+#include "pipeshard/runtime/cpu/kernels/common/selection.h"
 
 namespace pipeshard::cpu {
 
-// Sets c[rows,columns] to factor a[rows,depth] b[depth,columns], plus `addend` if that has data. It
+// Sets those rows of c to factor a b, summed over those terms, plus `addend` if that has data. It
 // may be c, or repeat one row. No size is 0. The rows of c and of the addend are contiguous, and so
 // are the rows or the columns of a and of b.
 struct BlockedProduct {
-  int64_t rows;
+  Selection rows;
   int64_t columns;
-  int64_t depth;
+  Selection terms;
   StoredMatrix a;
   StoredMatrix b;
   float factor;
   Matrix<float> addend;
   Matrix<float> c;
+  bool closes_gaps = false;  // Whether c and the addend have only the chosen rows.
 };
 
-// `scratch` holds a panel of b, and after it a block of a unless that is row-major float32 and the
-// factor is 1.
+// `scratch` holds a panel of b, and after it a block of a unless that is row-major float32, the
+// factor is 1 and nothing is left out.
 void MultiplyInBlocks(const BlockedProduct& product, float* scratch);
 
 }  // namespace pipeshard::cpu

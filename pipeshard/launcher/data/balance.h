@@ -1,0 +1,18 @@
+// Orders a batch's rows so that any run of them has about its share of the work.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "pipeshard/launcher/data/inputs.h"
+
+namespace pipeshard {
+
+// The rows' numbers, in their new order. It knows no layout, so the random numbers that a row meets
+// are the same in all. Rows of equal work stay as they are.
+std::vector<int64_t> BalancedOrder(const std::vector<int64_t>& work);
+
+// Leaves the rows alone unless some input of the plan shows their work.
+void BalanceRows(const proto::Plan& plan, InputValues& values);
+
+}  // namespace pipeshard
