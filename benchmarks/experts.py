@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times a step of a small Qwen3 mixture, with random weights, beside PyTorch on two cores.
+"""Shows how the step of a small Qwen3 mixture, with random weights, grows with its experts.
 
 Run this with a Python that has the package and transformers.
 """
@@ -43,30 +43,6 @@ def compare(name: str, first: Callable[[Batch], Any], second: Callable[[Batch], 
     )
 
 
-def against_pytorch(compiled: bool) -> None:
-    ours, theirs = mixture(32), mixture(32)
-    optimizer = torch.optim.AdamW(theirs.parameters(), 1e-4, fused=True)
-    forward = torch.compile(theirs) if compiled else theirs
-
-    def step(batch: Batch) -> None:
-        forward(**batch).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    with pipeshard.compile(
-        ours, torch.optim.AdamW(ours.parameters(), 1e-4), rows()
-    ).launch() as job:
-        compare(f"{'Compiled' if compiled else 'Eager'} PyTorch against ours", step, job.step)
-
-
-def eager() -> None:
-    against_pytorch(compiled=False)
-
-
-def compiled() -> None:
-    against_pytorch(compiled=True)
-
-
 def growth() -> None:
     """Plain SGD is the least that an optimizer can take."""
     many, few = (
@@ -78,4 +54,4 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, eager, compiled, growth)
+    run_parts(__doc__, growth)

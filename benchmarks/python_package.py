@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +39,11 @@ def smollm(**options: Any) -> tuple[Any, torch.optim.Optimizer]:
     return model.train(), torch.optim.AdamW(model.parameters(), 1e-4, **options)
 
 
-def chat(rows: int = 4, length: int = 256) -> Batch:
+def chat(rows: int = 4, length: int = 256, vocabulary: int = SIZES["vocab_size"]) -> Batch:
     """A prompt without labels, an answer, and padding."""
     places = torch.arange(length)
     mask = places < torch.linspace(length // 2, length, rows).long()[:, None]
-    tokens = torch.randint(1, SIZES["vocab_size"], (rows, length)) * mask
+    tokens = torch.randint(1, vocabulary, (rows, length)) * mask
     labels = tokens.masked_fill(~mask | (places < length // 4), -100)
     return {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
 
@@ -65,9 +66,9 @@ def pytorch_step(compiled: bool = False) -> Callable[[Batch], None]:
     return step
 
 
-def in_new_process(function: Callable[[], float]) -> float:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function)
+def in_new_process(function: Callable[[], Any]) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function).result()
 
 
 def our_start() -> float:

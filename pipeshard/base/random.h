@@ -14,7 +14,7 @@ constexpr uint64_t RandomBitsAt(int64_t key, int64_t index) {
 
 // From 0 up to, and without, 1.
 constexpr float RandomUniformAt(int64_t key, int64_t index) {
-  return static_cast<float>(RandomBitsAt(key, index) >> 40) * 0x1p-24F;
+  return static_cast<float>(static_cast<int32_t>(RandomBitsAt(key, index) >> 40)) * 0x1p-24F;
 }
 
 inline float RandomNormalAt(int64_t key, int64_t index) {

@@ -17,7 +17,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 PATHS = ["graphs", "branches", "cudnn-attention", "cudnn-padding", "flash-attention", "fused-norms"]
-PATHS += ["gelu-epilogue", "expert-tiles", "uploads"]
+PATHS += ["gelu-epilogue", "expert-tiles", "uploads", "live-rows"]
 # Relative, of bf16 against float32. It rounds each value by up to 2^-8, and a loss is a mean of many.
 TOLERANCES = {"loss": 2**-8, "grad_norm": 2**-5}
 

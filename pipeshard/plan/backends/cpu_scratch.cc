@@ -19,7 +19,7 @@ int64_t AttentionBytes(const AttentionViews& views) {
   const int64_t length = RoundUp(views.k.shape(2), kAttentionBlock);
   const int64_t widths =
       RoundUp(views.k.shape(3), kAttentionBlock) + RoundUp(views.v.shape(3), kAttentionBlock);
-  const int64_t copies = length * widths + kAttentionBlock * (length + widths);
+  const int64_t copies = length * widths + kAttentionBlock * (length + 2 * widths);
   const int64_t factors =
       (views.options.soft_cap() > 0 ? 1 : 0) + (views.options.has_dropout() ? 1 : 0);
   return MaskScratch(views).bytes() +
@@ -123,9 +123,10 @@ MaskScratch::MaskScratch(const AttentionViews& views) {
 RoutedScratch::RoutedScratch(const RoutedShape& shape) {
   const auto bytes = [](int64_t floats) { return RoundUp(floats * kFloatBytes, kBufferAlignment); };
   const int64_t rows = std::min(shape.slots(), kRoutedRows);
-  const int64_t copied = shape.is_gradient ? std::min(shape.m(), kMatMulBlockRows) : 0;
-  product = bytes(kMatMulPanelRows * kMatMulPanelColumns + copied * CopiedRowFloats(rows));
-  x_rows = bytes(rows * SpreadRowFloats(shape.m()));
+  const int64_t copy = shape.is_gradient
+                           ? std::min(shape.m(), kMatMulBlockRows) * CopiedRowFloats(rows)
+                           : rows * CopiedRowFloats(shape.m());
+  product = bytes(kMatMulPanelRows * kMatMulPanelColumns + copy);
   y_rows = bytes(rows * SpreadRowFloats(shape.n()));
   sums = shape.sums_slots() && IsNarrow(shape.y) ? bytes(shape.tokens * shape.n()) : 0;
   order = (shape.held() + 1 + shape.slots()) * int64_t{sizeof(int64_t)};
@@ -158,7 +159,7 @@ int64_t CpuScratchBytes(const proto::Kernel& kernel) {
     case proto::Kernel::kRoutedProduct:
     case proto::Kernel::kRoutedWeightGradient: {
       const RoutedScratch parts((RoutedShape(kernel)));
-      return parts.product + parts.x_rows + parts.y_rows + parts.sums + parts.order;
+      return parts.product + parts.y_rows + parts.sums + parts.order;
     }
     case proto::Kernel::kCollective:
       return 0;

@@ -20,7 +20,7 @@ inline constexpr int64_t kMatMulPanelColumns = 192;
 // It takes this many rows of the first at a time, and of a bfloat16 result this many columns.
 inline constexpr int64_t kMatMulBlockRows = 1056;
 inline constexpr int64_t kMatMulBlockColumns = 2 * kMatMulPanelColumns;
-// A routed product copies this many of an expert's rows at a time.
+// A routed product takes this many of an expert's rows at a time.
 inline constexpr int64_t kRoutedRows = 768;
 inline constexpr int64_t kMatMulPadding = 16;  // The floats of a cache line.
 // Kernels over dense rows convert a bfloat16 operand this many elements at a time, or by the row.
@@ -72,10 +72,9 @@ struct RoutedScratch {
   explicit RoutedScratch(const RoutedShape& shape);
 
   int64_t product;  // As a matrix product's.
-  int64_t x_rows;   // Those of one expert, up to kRoutedRows.
-  int64_t y_rows;
-  int64_t sums;   // Over the slots, if the result is bfloat16.
-  int64_t order;  // Each expert's end among the sorted slots, and then those.
+  int64_t y_rows;   // Those of one expert, up to kRoutedRows.
+  int64_t sums;     // Over the slots, if the result is bfloat16.
+  int64_t order;    // Each expert's end among the sorted slots, and then those.
 };
 
 // The kernel must have passed CheckKernel.

@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "pipeshard/base/numeric.h"
+#include "pipeshard/plan/backends/cuda_live_rows.h"
 #include "pipeshard/plan/backends/cuda_scratch.h"
 #include "pipeshard/plan/kernels/float_views.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
@@ -165,7 +166,7 @@ CudaMaskScratch LayOutCudaMask(const AttentionViews& views) {
 }
 
 int64_t CudaProductScratchBytes(const proto::Kernel& kernel) {
-  return LayOutCudaProduct(kernel).bytes;
+  return std::max(LayOutCudaProduct(kernel).bytes, CudaLiveRows(kernel).bytes);
 }
 
 int64_t CudaAttentionScratchBytes(const proto::Kernel& kernel) {

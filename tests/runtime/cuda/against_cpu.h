@@ -12,6 +12,7 @@
 #include "pipeshard/plan/query/queries.h"
 #include "pipeshard/runtime/cpu/kernels/common/kernel.h"
 #include "pipeshard/runtime/cuda/driver/resources.h"
+#include "pipeshard/runtime/cuda/graph.h"
 #include "pipeshard/runtime/cuda/kernels/kernel.h"
 #include "tests/support/status_matchers.h"
 
@@ -70,7 +71,9 @@ class AgainstCpu : public ::testing::Test {
     ASSIGN_OR_RETURN(std::byte* const scratch, memory.AllocateOnDevice(std::ssize(scratch_)));
     RETURN_IF_ERROR(Copy(slot, floats.data(), bytes, cudaMemcpyHostToDevice));
     RETURN_IF_ERROR(Copy(scratch, scratch_.data(), scratch_.size(), cudaMemcpyHostToDevice));
-    RETURN_IF_ERROR(kernel.Launch({.slots = {&slot, 1}, .scratch = scratch, .stream = stream_}));
+    const BoundKernel bound = {&kernel, {.slots = {&slot, 1}, .scratch = scratch}};
+    ASSIGN_OR_RETURN(const KernelGraph graph, KernelGraph::Capture({&bound, 1}, stream_));
+    RETURN_IF_ERROR(graph.Launch(stream_));
     RETURN_IF_ERROR(Copy(scratch_.data(), scratch, scratch_.size(), cudaMemcpyDeviceToHost));
     return Copy(floats.data(), slot, bytes, cudaMemcpyDeviceToHost);
   }

@@ -7,7 +7,8 @@ void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeO
     KernelList kernels(task, storages);
     MergePeaks(kernels);
   }
-  if (options.has_one_microbatch) OverwriteSums(tasks, storages);
+  const std::set<Address> overwritten =
+      options.has_one_microbatch ? OverwriteSums(tasks, storages) : std::set<Address>();
   for (DraftTask& task : tasks) {
     KernelList kernels(task, storages);
     FoldSums(kernels);
@@ -20,6 +21,13 @@ void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeO
   }
   if (options.for_gpus) AlignRows(tasks, storages);
   OverwriteLogits(tasks, storages);
+  for (DraftTask& task : tasks) {
+    if (!task.is_for_rows) continue;
+    KernelList kernels(task, storages);
+    // Each block passes over the weights and their gradient, which takes a GPU far longer.
+    CutLogits(kernels, options.for_gpus ? 2048 : 512);
+  }
+  if (!overwritten.empty()) SaveInGradients(tasks, overwritten, storages);
 }
 
 }  // namespace pipeshard

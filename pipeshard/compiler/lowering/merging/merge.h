@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "pipeshard/compiler/lowering/merging/kernel_list.h"
 
@@ -23,7 +24,8 @@ bool IsPlaceless(const DraftKernel& kernel);
 // A program that casts a tensor to 8 bits also finds its largest size.
 void MergePeaks(KernelList& kernels);
 // A sum that only one task adds to, once a step, is not cleared: its first kernel overwrites it.
-void OverwriteSums(std::deque<DraftTask>& tasks, Storages& storages);
+// It gives where they begin.
+std::set<Address> OverwriteSums(std::deque<DraftTask>& tasks, Storages& storages);
 // Where a program only adds to a product or to a norm's gradient, that kernel adds instead.
 void FoldSums(KernelList& kernels);
 // A program computes what it read from other programs, such as the parts of a concatenation.
@@ -43,5 +45,10 @@ void AlignRows(std::deque<DraftTask>& tasks, Storages& storages);
 // The gradient of logits that nothing reads later takes their memory, often a step's largest
 // tensor. The logits are then written twice, which the other parts do not expect.
 void OverwriteLogits(std::deque<DraftTask>& tasks, Storages& storages);
+// Logits that do not outlast their task are made and used that many rows at a time.
+void CutLogits(KernelList& kernels, int64_t block_rows);
+// Activations lie in those of the overwritten sums that are written only after their last use.
+void SaveInGradients(const std::deque<DraftTask>& tasks, const std::set<Address>& overwritten,
+                     Storages& storages);
 
 }  // namespace pipeshard

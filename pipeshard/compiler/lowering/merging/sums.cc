@@ -76,7 +76,8 @@ void MergeNeighbours(KernelList& kernels, std::vector<KernelPlace> run) {
 
 }  // namespace
 
-void OverwriteSums(std::deque<DraftTask>& tasks, Storages& storages) {
+std::set<Address> OverwriteSums(std::deque<DraftTask>& tasks, Storages& storages) {
+  std::set<Address> overwritten;
   std::map<AddressKey, Adders> adders;
   for (DraftTask& task : tasks) {
     for (DraftKernel& kernel : task.kernels) {
@@ -98,6 +99,7 @@ void OverwriteSums(std::deque<DraftTask>& tasks, Storages& storages) {
         continue;
       first.kernel.set_accumulate(false);
       kernel.outputs.clear();
+      overwritten.insert({key->first, key->second});
     }
   }
   for (DraftTask& task : tasks) {
@@ -106,6 +108,7 @@ void OverwriteSums(std::deque<DraftTask>& tasks, Storages& storages) {
       place = place->outputs.empty() ? kernels.Erase(place) : std::next(place);
     }
   }
+  return overwritten;
 }
 
 void MergeNormGradients(KernelList& kernels) {

@@ -18,19 +18,20 @@ namespace {
 constexpr int64_t kGroupRows = 48;
 static_assert(kGroupRows % kPatchRows == 0 && kMatMulBlockRows % kGroupRows == 0);
 
-struct ContiguousRows {
-  const float* Row(int64_t i) const { return data + i * stride; }
+struct ListedRows {
+  const float* Row(int64_t i) const { return starts[i]; }
   static int64_t Column(int64_t k) { return k; }
-  ContiguousRows FromRow(int64_t i) const { return {Row(i), stride}; }
+  ListedRows FromRow(int64_t i) const { return {starts + i}; }
 
-  const float* data;
-  int64_t stride;
+  const float* const* starts;
 };
 
 class Blocks {
  public:
   Blocks(const BlockedProduct& product, float* scratch)
       : p_(product),
+        rows_of_c_(p_.rows_of_c.value_or(p_.rows)),
+        terms_of_b_(p_.terms_of_b.value_or(p_.terms)),
         copies_a_(p_.a.is_narrow() || p_.a.column_stride != 1 || p_.factor != 1 ||
                   p_.terms.has_gaps()),
         row_step_(EvenBlock(p_.rows.size(), kMatMulBlockRows, kGroupRows)),
@@ -75,90 +76,93 @@ class Blocks {
     return term < p_.terms.size() ? At(block.row, 0, term) : At(block.row + block.rows, 0, 0);
   }
 
-  Selection GroupOf(const Block& block, int64_t row) const {
-    return p_.rows.Part(block.row + row, std::min(kGroupRows, block.rows - row));
+  // Some rows of a block of a, from their first element.
+  struct Group {
+    Selection rows;
+    Selection terms;
+    StoredMatrix matrix;
+  };
+
+  Group GroupInA(const Block& block, int64_t row) const {
+    return {p_.rows.Part(block.row + row, std::min(kGroupRows, block.rows - row)),
+            p_.terms.Part(block.term, block.depth),
+            p_.a.From(p_.rows[block.row + row], p_.terms[block.term])};
   }
-  bool Copies(const Selection& group) const { return copies_a_ || group.has_gaps(); }
+  Group GroupInCopy(const Block& block, int64_t row) const {
+    return {std::min(kGroupRows, block.rows - row), block.depth, AsStored(copy_.From(row, 0))};
+  }
+
   // The first panel makes the copy of a, and the others use it.
-  bool FindsCopy(const Block& block, const Selection& group) const {
-    return Copies(group) && block.column > 0;
-  }
-  StoredMatrix StartOfA(const Block& block, int64_t row) const {
-    return p_.a.From(p_.rows[block.row + row], p_.terms[block.term]);
-  }
-  StoredMatrix StartOfB(const Block& block) const {
-    return p_.b.From(p_.terms[block.term], block.column);
-  }
-
-  Lookahead GroupAt(const Block& block, int64_t row) const {
+  Lookahead FetchOfGroup(const Block& block, int64_t row) const {
     if (block.rows == 0) return {};
-    const Selection group = GroupOf(block, row);
-    return {group.size(), block.depth,
-            FindsCopy(block, group) ? AsStored(copy_.From(row, 0)) : StartOfA(block, row)};
+    const Group group =
+        copies_a_ && block.column > 0 ? GroupInCopy(block, row) : GroupInA(block, row);
+    return {group.rows, group.terms, group.matrix};
   }
 
-  ContiguousRows RowsOfA(const Block& block, int64_t row, const Selection& group) const {
-    const StoredMatrix source = StartOfA(block, row);
-    if (!Copies(group)) return {source.As<float>().data, source.row_stride};
-    const Matrix<float> copy = copy_.From(row, 0);
-    if (FindsCopy(block, group)) return {copy.data, copy.row_stride};
-    const Selection terms = p_.terms.Part(block.term, block.depth);
-    for (const auto& [to_row, from_row, rows] : group.Runs()) {
-      for (const auto& [to_term, from_term, depth] : terms.Runs())
-        LoadMatrix(rows, depth, source.From(from_row, from_term), copy.From(to_row, to_term));
-    }
-    for (int64_t i = 0; p_.factor != 1 && i < group.size(); ++i) {
-      ForEachVector(block.depth, [&](auto at) HWY_ATTR {
+  Group ReadyGroup(const Block& block, int64_t row) const {
+    if (!copies_a_) return GroupInA(block, row);
+    if (block.column == 0) Copy(GroupInA(block, row), copy_.From(row, 0));
+    return GroupInCopy(block, row);
+  }
+
+  void Copy(const Group& group, Matrix<float> copy) const {
+    for (const auto& [to, from, rows] : group.rows.Runs())
+      CopyTerms(rows, group.terms, group.matrix.From(from, 0), copy.From(to, 0));
+    for (int64_t i = 0; p_.factor != 1 && i < group.rows.size(); ++i) {
+      ForEachVector(group.terms.size(), [&](auto at) HWY_ATTR {
         at.Store(hn::Mul(at.Load(&copy(i, 0)), Splat(p_.factor)), &copy(i, 0));
       });
     }
-    return {copy.data, copy.row_stride};
   }
 
-  // A strip of rows that has a gap is summed aside.
-  static void MultiplyWithGaps(const Selection& rows, const ContiguousRows& a, const Panel& b,
-                               const Destination& to, Lookahead& sooner, Lookahead& later) {
-    HWY_ALIGN std::array<float, kPatchRows * kMatMulPanelColumns> spare;
-    const Matrix<float> strip = {spare.data(), kMatMulPanelColumns};
-    for (int64_t row = 0, count = 0; row < rows.size(); row += count) {
-      count = rows.RunAt(row) / kPatchRows * kPatchRows;
-      if (count > 0) {
-        MultiplyPanel(count, a.FromRow(row), b, to.From(rows[row], 0), sooner, later);
+  // Short runs are first put side by side, since only whole squares are transposed with vectors.
+  static void CopyTerms(int64_t rows, const Selection& terms, const StoredMatrix& source,
+                        Matrix<float> copy) {
+    constexpr int64_t kTermsAtOnce = 32;
+    HWY_ALIGN std::array<float, kGroupRows * kTermsAtOnce> spare;
+    const Matrix<float> joined = {spare.data(), 1, kGroupRows};
+    for (int64_t term = 0, count = 0; term < terms.size(); term += count) {
+      count = terms.RunAt(term);
+      if (count >= std::min(kTermsAtOnce, terms.size() - term)) {
+        LoadMatrix(rows, count, source.From(0, terms[term]), copy.From(0, term));
         continue;
       }
-      count = std::min<int64_t>(kPatchRows, rows.size() - row);
-      const bool adds = to.addend.data != nullptr;
-      for (int64_t i = 0; adds && i < count; ++i)
-        std::copy_n(&to.addend(rows[row + i], 0), b.columns, &strip(i, 0));
-      MultiplyPanel(count, a.FromRow(row), b, {adds ? strip : Matrix<float>(), strip}, sooner,
-                    later);
+      count = std::min(kTermsAtOnce, terms.size() - term);
       for (int64_t i = 0; i < count; ++i)
-        std::copy_n(&strip(i, 0), b.columns, &to.sum(rows[row + i], 0));
+        LoadMatrix(rows, 1, source.From(0, terms[term + i]), joined.From(0, i));
+      CopyMatrix(rows, count, joined, copy.From(0, term));
     }
+  }
+
+  Selection TermsOfB(const Block& block) const { return terms_of_b_.Part(block.term, block.depth); }
+  StoredMatrix StartOfB(const Block& block) const {
+    return p_.b.From(terms_of_b_[block.term], block.column);
   }
 
   void Multiply(const Block& block, const Block& next) const {
     const Panel panel = {panel_, block.depth, block.columns};
-    for (const auto& [to, from, depth] : p_.terms.Part(block.term, block.depth).Runs())
-      Pack(to, depth, StartOfB(block).From(from, 0), panel);
-    Lookahead next_panel(next.depth, next.columns, StartOfB(next));
-    const Destination all = {block.term == 0 ? p_.addend : p_.c, p_.c};
+    Pack(0, TermsOfB(block), StartOfB(block), panel);
+    Lookahead next_panel(TermsOfB(next), next.columns, StartOfB(next));
+    std::array<const float*, kGroupRows> starts;
+    std::array<int64_t, kGroupRows> targets;
+    const Destination to = {block.term == 0 ? p_.addend : p_.c, p_.c, targets.data()};
     for (int64_t row = 0; row < block.rows; row += kGroupRows) {
-      const Selection group = GroupOf(block, row);
-      const int64_t end = row + group.size();
-      Lookahead next_rows = end < block.rows ? GroupAt(block, end) : GroupAt(next, 0);
-      const ContiguousRows a = RowsOfA(block, row, group);
-      const Destination to =
-          all.From(p_.closes_gaps ? block.row + row : p_.rows[block.row + row], block.column);
-      if (group.has_gaps() && !p_.closes_gaps) {
-        MultiplyWithGaps(group, a, panel, to, next_rows, next_panel);
-      } else {
-        MultiplyPanel(group.size(), a, panel, to, next_rows, next_panel);
+      const Group group = ReadyGroup(block, row);
+      for (int64_t i = 0; i < group.rows.size(); ++i) {
+        starts[i] = &group.matrix.As<float>()(group.rows[i], 0);
+        targets[i] = rows_of_c_[block.row + row + i];
       }
+      const int64_t end = row + group.rows.size();
+      Lookahead next_rows = end < block.rows ? FetchOfGroup(block, end) : FetchOfGroup(next, 0);
+      MultiplyPanel(group.rows.size(), ListedRows{starts.data()}, panel, to.From(0, block.column),
+                    next_rows, next_panel);
     }
   }
 
   const BlockedProduct& p_;
+  const Selection rows_of_c_;
+  const Selection terms_of_b_;
   const bool copies_a_;
   const int64_t row_step_;
   const int64_t column_step_;

@@ -1,6 +1,8 @@
 // Large matrix products, cut into blocks that suit the caches.
 #pragma once
 
+#include <optional>
+
 #include "pipeshard/runtime/cpu/kernels/common/matrix.h"
 #include "pipeshard/runtime/cpu/kernels/common/selection.h"
 
@@ -18,11 +20,13 @@ struct BlockedProduct {
   float factor;
   Matrix<float> addend;
   Matrix<float> c;
-  bool closes_gaps = false;  // Whether c and the addend have only the chosen rows.
+  // Where they differ from a's. A row of c may repeat if c is the addend.
+  std::optional<Selection> rows_of_c = {};
+  std::optional<Selection> terms_of_b = {};
 };
 
 // `scratch` holds a panel of b, and after it a block of a unless that is row-major float32, the
-// factor is 1 and nothing is left out.
+// factor is 1 and the terms have no gaps.
 void MultiplyInBlocks(const BlockedProduct& product, float* scratch);
 
 }  // namespace pipeshard::cpu

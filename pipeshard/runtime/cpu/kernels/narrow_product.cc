@@ -18,9 +18,9 @@ absl::Status MultiplyIntoFloats(const StoredProduct& product, bool closes_gaps, 
     return MultiplyBFloat16WithOneDnn(
         {rows.size(), columns, terms.size(), a.As<BFloat16>(), b.As<BFloat16>(), accumulate, c});
   }
-  MultiplyInBlocks(
-      {rows, columns, terms, a, b, factor, accumulate ? c : Matrix<float>{}, c, closes_gaps},
-      scratch);
+  MultiplyInBlocks({rows, columns, terms, a, b, factor, accumulate ? c : Matrix<float>{}, c,
+                    closes_gaps ? rows.size() : rows},
+                   scratch);
   return absl::OkStatus();
 }
 

@@ -28,19 +28,29 @@ struct Panel {
   int64_t columns;
 };
 
-// Fills the panel's rows from `first` on with those of `source`.
-inline void Pack(int64_t first, int64_t rows, const StoredMatrix& source, const Panel& panel) {
+// Fills the panel's rows from `first` on with the chosen ones of `source`.
+inline void Pack(int64_t first, const Selection& chosen, const StoredMatrix& source,
+                 const Panel& panel) {
+  const int64_t rows = chosen.size();
   int64_t column = 0;
-  if (!source.is_narrow() && source.column_stride == 1) {
+  if (source.is_narrow() && source.column_stride == 1) {
+    HWY_ALIGN std::array<float, kMatMulPanelColumns> wide;
+    for (int64_t row = 0; row < rows; ++row) {
+      LoadMatrix(1, panel.columns, source.From(chosen[row], 0), {wide.data(), 0});
+      Pack(first + row, 1, AsStored({wide.data(), 0}), panel);
+    }
+    return;
+  }
+  if (source.column_stride == 1) {
     constexpr int64_t kRowsAtOnce = 8;
     const Matrix<float> floats = source.As<float>();
     const int64_t whole = panel.columns - panel.columns % kPatchColumns;
     for (int64_t begin = 0; begin < rows; begin += kRowsAtOnce) {
       const int64_t end = std::min(rows, begin + kRowsAtOnce);
       for (column = 0; column < whole; column += kPatchColumns) {
-        const float* from = &floats(begin, 0) + column;
         float* to = &panel.Sliver(column)(first + begin, 0);
-        for (int64_t row = begin; row < end; ++row, from += floats.row_stride) {
+        for (int64_t row = begin; row < end; ++row) {
+          const float* const from = &floats(chosen[row], 0) + column;
 #pragma GCC unroll 4
           for (int j = 0; j < kPatchVectors; ++j, to += kLanes) Store(Load(from + j * kLanes), to);
         }
@@ -48,21 +58,12 @@ inline void Pack(int64_t first, int64_t rows, const StoredMatrix& source, const 
     }
   }
   for (; column < panel.columns; column += kPatchColumns) {
-    LoadMatrix(rows, panel.WidthAt(column), source.From(0, column),
-               panel.Sliver(column).From(first, 0));
+    for (const auto& [to, from, count] : chosen.Runs()) {
+      LoadMatrix(count, panel.WidthAt(column), source.From(from, column),
+                 panel.Sliver(column).From(first + to, 0));
+    }
   }
 }
-
-// What a product's result is added to, if it has data, and where the sum goes.
-struct Destination {
-  Destination From(int64_t row, int64_t column) const {
-    float* first = addend.data != nullptr ? &addend(row, column) : nullptr;
-    return {{first, addend.row_stride}, {&sum(row, column), sum.row_stride}};
-  }
-
-  Matrix<float> addend;
-  Matrix<float> sum;
-};
 
 // Uses the first kVectors vectors of each sliver, whatever its width.
 template <int kRows, int kVectors, typename Factor>
@@ -70,15 +71,16 @@ HWY_NOINLINE void MultiplySlivers(const Factor& a, const Panel& b, const Destina
                                   Lookahead& shared_ahead) {
   Lookahead ahead = shared_ahead;  // A copy can stay in registers.
   for (int64_t column = 0; column < b.columns; column += kPatchColumns) {
-    float* sum = to.sum.data + column;
+    const Destination patch = to.From(0, column);
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
-      __builtin_prefetch(sum + i * to.sum.row_stride + kVectors * kLanes - 1, 1);
-      if (kPatchColumns > kMatMulPadding) __builtin_prefetch(sum + i * to.sum.row_stride, 1);
+      const float* const sum = &patch.sum(patch.RowOf(i), 0);
+      __builtin_prefetch(sum + kVectors * kLanes - 1, 1);
+      if (kPatchColumns > kMatMulPadding) __builtin_prefetch(sum, 1);
+      if (patch.addend.data != nullptr)
+        __builtin_prefetch(&patch.addend(patch.RowOf(i), 0) + kVectors * kLanes - 1);
     }
-    float* addend = to.addend.data != nullptr ? to.addend.data + column : nullptr;
-    MultiplyPatch<kRows, kVectors>(b.depth, a, b.Sliver(column), {addend, to.addend.row_stride},
-                                   {sum, to.sum.row_stride}, ahead);
+    MultiplyPatch<kRows, kVectors>(b.depth, a, b.Sliver(column), patch, ahead);
   }
   shared_ahead = ahead;
 }
@@ -95,9 +97,14 @@ HWY_INLINE void MultiplyStrip(const Factor& a, const Panel& b, const Destination
   if (rest == kLanes) return MultiplySlivers<kRows, 1>(a, last, edge, ahead);
   HWY_ALIGN std::array<float, kRows* kPatchColumns> spare = {};
   const Matrix<float> patch = {spare.data(), kPatchColumns};
-  if (edge.addend.data != nullptr) CopyMatrix(kRows, rest, edge.addend, patch);
-  MultiplySlivers<kRows, kPatchVectors>(a, last, {patch, patch}, ahead);
-  CopyMatrix(kRows, rest, patch, edge.sum);
+  MultiplySlivers<kRows, kPatchVectors>(a, last, {{}, patch}, ahead);
+  for (int i = 0; i < kRows; ++i) {
+    const int64_t row = edge.RowOf(i);
+    ForEachVector(rest, [&](auto at) HWY_ATTR {
+      const Vector addend = edge.addend.data != nullptr ? at.Load(&edge.addend(row, 0)) : Splat(0);
+      at.Store(hn::Add(at.Load(&patch(i, 0)), addend), &edge.sum(row, 0));
+    });
+  }
 }
 
 // Multiplies a[rows,b.depth] by the panel. Meanwhile it fetches `sooner`, and then `later`.
@@ -105,7 +112,7 @@ template <int kRows = kPatchRows, typename Factor>
 void MultiplyPanel(int64_t rows, const Factor& a, const Panel& b, const Destination& to,
                    Lookahead& sooner, Lookahead& later) {
   int64_t row = 0;
-  for (; row + kRows <= rows; row += kRows) {
+  for (; TakesStrip(kRows, rows - row); row += kRows) {
     MultiplyStrip<kRows>(a.FromRow(row), b, to.From(row, 0), sooner.is_done() ? later : sooner);
   }
   if constexpr (kRows > 1) {

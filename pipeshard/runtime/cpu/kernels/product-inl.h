@@ -33,10 +33,25 @@ struct FetchNothing {
   void FetchLine() {}
 };
 
-// Sets kRows rows of kVectors vectors of c to a b, plus `addend` if that has data.
+// What a product's result is added to, if it has data, and where the sum goes.
+struct Destination {
+  int64_t RowOf(int64_t i) const { return rows != nullptr ? rows[i] : i; }
+  Destination From(int64_t row, int64_t column) const {
+    const int64_t first = rows != nullptr ? 0 : row;
+    return {{addend.data != nullptr ? &addend(first, column) : nullptr, addend.row_stride},
+            {&sum(first, column), sum.row_stride},
+            rows != nullptr ? rows + row : nullptr};
+  }
+
+  Matrix<float> addend;
+  Matrix<float> sum;
+  const int64_t* rows = nullptr;  // Of both, unless they are the first. One may get several sums.
+};
+
+// Puts a b into kRows rows of kVectors vectors.
 template <int kRows, int kVectors = kPatchVectors, typename Factor, typename Ahead>
-HWY_INLINE void MultiplyPatch(int64_t depth, const Factor& a, Matrix<float> b, Matrix<float> addend,
-                              Matrix<float> c, Ahead& ahead) {
+HWY_INLINE void MultiplyPatch(int64_t depth, const Factor& a, Matrix<float> b,
+                              const Destination& to, Ahead& ahead) {
   std::array<const float*, kRows> rows;
   std::array<std::array<Vector, kVectors>, kRows> sums;
 #pragma GCC unroll 8
@@ -65,20 +80,26 @@ HWY_INLINE void MultiplyPatch(int64_t depth, const Factor& a, Matrix<float> b, M
       for (int i = 0; i < kStepsPerFetch; ++i) step(k + i);
     }
   }
+#pragma GCC unroll 2
   for (; k < depth; ++k) step(k);
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
+    const int64_t row = to.RowOf(i);
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) {
-      if (addend.data != nullptr)
-        sums[i][j] = hn::Add(sums[i][j], Load(&addend(i, 0) + j * kLanes));
-      Store(sums[i][j], &c(i, 0) + j * kLanes);
+      if (to.addend.data != nullptr)
+        sums[i][j] = hn::Add(sums[i][j], Load(&to.addend(row, 0) + j * kLanes));
+      Store(sums[i][j], &to.sum(row, 0) + j * kLanes);
     }
   }
 }
 
 // After as many strips of `rows` rows as fit, the next try has this many.
 constexpr int FewerRows(int rows) { return rows > 4 ? 4 : rows / 2; }
+// Two strips of 4 rows are faster than one of 6 and one of 2, whose sums wait for each other.
+constexpr bool TakesStrip(int rows, int64_t left) {
+  return left >= rows && (rows != 6 || left != 8);
+}
 
 // Sets c[rows,columns] to a[rows,depth] b[depth,columns], or adds that to it. The rows of b and c
 // must be contiguous, and padded to a multiple of kPatchColumns.
@@ -87,11 +108,11 @@ void Multiply(int64_t rows, int64_t columns, int64_t depth, Matrix<float> a, Mat
               bool accumulate, Matrix<float> c) {
   FetchNothing ahead;
   int64_t row = 0;
-  for (; row + kRows <= rows; row += kRows) {
+  for (; TakesStrip(kRows, rows - row); row += kRows) {
     for (int64_t column = 0; column < columns; column += kPatchColumns) {
       const Matrix<float> patch = c.From(row, column);
       MultiplyPatch<kRows>(depth, StridedFactor{a.From(row, 0)}, b.From(0, column),
-                           accumulate ? patch : Matrix<float>{}, patch, ahead);
+                           {accumulate ? patch : Matrix<float>{}, patch}, ahead);
     }
   }
   if constexpr (kRows > 1) {

@@ -10,7 +10,6 @@ using Family = Prepared(const proto::Kernel& kernel, const MeshPlace& place,
 
 Family PrepareElementwise;
 Family PrepareTakeTile;
-Family PrepareMatMul;
 Family PrepareReduce;
 Family PrepareScan;
 Family PrepareSort;
@@ -25,5 +24,8 @@ Family PrepareCrossEntropy;
 Family PrepareAttention;
 Family PrepareConvolution;
 Family PreparePooling;
+
+// It multiplies dead rows and terms too.
+Prepared PrepareWholeProduct(const proto::Kernel& kernel, KernelContext& context);
 
 }  // namespace pipeshard::cuda

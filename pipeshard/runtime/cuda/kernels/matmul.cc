@@ -184,8 +184,7 @@ std::vector<Method> MethodsFor(const proto::Kernel& kernel, int architecture) {
 
 }  // namespace
 
-Prepared PrepareMatMul(const proto::Kernel& kernel, const MeshPlace& /*place*/,
-                       KernelContext& context) {
+Prepared PrepareWholeProduct(const proto::Kernel& kernel, KernelContext& context) {
   if (NumElements(kernel.outputs(0).shape()) == 0) return KernelOfSteps({});
   if (NumElements(kernel.inputs(0).shape()) == 0) return PrepareEmptySum(kernel);
   Prepared prepared;

@@ -1,4 +1,4 @@
-// Which kernels a plan for GPUs has. The tests of training check their numbers.
+// Which kernels a plan has. The tests of training check their numbers.
 #include <random>
 
 #include "pipeshard/compiler/gpt.h"
@@ -6,6 +6,7 @@
 #include "pipeshard/compiler/onnx.h"
 #include "pipeshard/mesh/cluster_file.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/query/queries.h"
 #include "tests/compiler/plans.h"
 
 namespace pipeshard {
@@ -84,6 +85,38 @@ TEST(MergingTest, TheGradientOfTheLogitsTakesTheirPlace) {
   };
   EXPECT_EQ(CountKernels(ForGpus(OddGpt()), "backward", is_in_place), 1);
   EXPECT_EQ(CountKernels(ForGpus(OddGpt(), 1, {1, 2}), "backward", is_in_place), 1);
+}
+
+TEST(MergingTest, RecomputedLogitsNeverExistWhole) {
+  const GptConfig config = {.layers = 1, .hidden = 16, .heads = 2, .seq = 2048, .vocab = 4096};
+  const proto::Plan plan = MessageOf(Compile({BuildGpt(config, 2).value(), NextToken{}}, Mesh(1, 1),
+                                             {.microbatches = 1, .recompute = Recompute::kAll}));
+  EXPECT_EQ(CountKernels(plan, "forward", &Kernel::has_cross_entropy), 8);
+  EXPECT_EQ(CountKernels(plan, "backward", &Kernel::has_cross_entropy_gradient), 8);
+  EXPECT_LT(ArenaBytes(plan.meshes(0)), 2 * config.seq * config.vocab * 4 / 3);
+}
+
+TEST(MergingTest, WithOneMicrobatchActivationsLieInTheGradients) {
+  const GptConfig config = {.layers = 8, .hidden = 256, .heads = 4, .seq = 16, .vocab = 64};
+  const auto saved_bytes = [&](int microbatches) {
+    const Training training = {BuildGpt(config, microbatches).value()};
+    return BytesOf(MessageOf(Compile(training, Mesh(1, 1), {1, microbatches})).meshes(0),
+                   proto::Buffer::ACTIVATION);
+  };
+  EXPECT_LT(6 * saved_bytes(1), saved_bytes(2));
+}
+
+TEST(MergingTest, Zero1KeepsNoCopyOfItsNarrowShards) {
+  const GptConfig config = {.layers = 8, .hidden = 256, .heads = 4, .seq = 16, .vocab = 64};
+  const auto step_bytes = [&](Precision precision) {
+    const Training training = {.model = BuildGpt(config, 4).value(), .precision = precision};
+    const proto::Plan plan =
+        ForGpus(training, 2, {.stages = 1, .microbatches = 2, .sharding = Sharding::kZero1});
+    return static_cast<double>(BytesOf(plan.meshes(0), proto::Buffer::STEP));
+  };
+  // For each weight: its gradient, half of the sum, and its gathered copy.
+  EXPECT_NEAR(step_bytes(Precision::kBFloat16) / step_bytes(Precision::kFloat32),
+              (4 + 2 + 2.0) / (4 + 2 + 4), 0.01);
 }
 
 TEST(MergingTest, ARotaryEmbeddingIsOneKernel) {

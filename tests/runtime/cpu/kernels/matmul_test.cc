@@ -43,18 +43,20 @@ struct ProductCase {
   std::array<DType, 3> types;  // Of a, b and the result.
   bool has_factor;
   Addend addend;
+  proto::MatMul::Skipping skips;
 };
 
 // With small whole numbers, which every type holds, and whose sums are exact on any hardware.
 class ExactProductTest : public KernelTest {
  protected:
   void ExpectEachFormExact(const Shape& batches, const Shape& size,
-                           const std::array<DType, 3>& types) {
+                           const std::array<DType, 3>& types,
+                           proto::MatMul::Skipping skips = proto::MatMul::NOTHING) {
     for (const bool has_factor : {false, true}) {
       for (const Addend addend : {Addend::kNone, Addend::kResult, Addend::kBias, Addend::kMatrix,
                                   Addend::kBiasAndMatrix}) {
         if (addend == Addend::kResult && types[2] != DType::kFloat32) continue;
-        ExpectExact({batches, size, types, has_factor, addend});
+        ExpectExact({batches, size, types, has_factor, addend, skips});
       }
     }
   }
@@ -70,6 +72,8 @@ class ExactProductTest : public KernelTest {
       return gap == 0 ? Numbers(memory, type) : memory.PlaceRows(Draw(type), gap);
     };
     const Strided result = rows();
+    if (test.skips != proto::MatMul::NOTHING)
+      inputs.push_back(memory.Place(DrawLive(test.skips == proto::MatMul::ROWS ? m : k)));
     const Strided factor = Numbers(memory, {DType::kFloat32, {}});
     if (test.has_factor) inputs.push_back(factor);
 
@@ -82,12 +86,18 @@ class ExactProductTest : public KernelTest {
     const bool adds_both = test.addend == Addend::kBiasAndMatrix;
     if (adds_both || test.addend == Addend::kBias) add(Numbers(memory, {type.dtype, {n}}));
     if (adds_both || test.addend == Addend::kMatrix) add(rows());
+    if (test.skips != proto::MatMul::NOTHING) FillDead(test, inputs, 0, memory);
     AddProduct(memory.Read(inputs[0]), memory.Read(inputs[1]),
                test.has_factor ? memory.Read(factor)[0] : 1, expected);
+    // A CPU never reads the dead parts of a large product in float32.
+    if (test.skips != proto::MatMul::NOTHING && !IsOnGpu() && std::min(m, n) > 128 &&
+        test.types[0] == DType::kFloat32) {
+      FillDead(test, inputs, NAN, memory);
+    }
     expected.type.dtype = result.dtype;
     RoundToType(expected);
     proto::Kernel kernel;
-    kernel.mutable_matmul();
+    kernel.mutable_matmul()->set_skips(test.skips);
     kernel.set_accumulate(test.addend == Addend::kResult);
     ASSERT_OK(memory.Run(kernel, inputs, {result}));
     EXPECT_TRUE(IsClose(memory.Read(result), expected, 0, 0))
@@ -114,6 +124,25 @@ class ExactProductTest : public KernelTest {
     Array array(type);
     for (double& x : array.values) x = std::array{-3, -1, 2, 3}[random_() % 4];
     return array;
+  }
+
+  static void FillDead(const ProductCase& test, const std::vector<Strided>& inputs, double number,
+                       Memory& memory) {
+    Array a = memory.Read(inputs[0]);
+    const Array live = memory.Read(inputs[2]);
+    for (int64_t i = 0; i < a.size(); ++i) {
+      if (live[test.skips == proto::MatMul::ROWS ? i / a.dim(1) : i % a.dim(1)] == 0) a[i] = number;
+    }
+    memory.Write(a, inputs[0]);
+  }
+
+  // Runs of any length, so that strips, groups and blocks meet gaps everywhere.
+  Array DrawLive(int64_t count) {
+    Array live({DType::kBool, {count}});
+    const uint64_t mean_run = std::array{2, 9, 70, 1000}[random_() % 4];
+    bool is_live = random_() % 2 == 0;
+    for (double& x : live.values) x = (is_live ^= random_() % mean_run == 0) ? 1 : 0;
+    return live;
   }
 
   // Most are aligned, as in a plan.
@@ -179,6 +208,22 @@ TEST_P(ExactProductTest, CutsEachDimensionIntoBlocks) {
                           {kMatMulBlockRows + 7, 33, 3},
                           {49, kMatMulPanelColumns + 1, kMatMulPanelRows + 3}}) {
     ExpectEachFormExact({}, size, {DType::kFloat32, DType::kFloat32, DType::kFloat32});
+  }
+}
+
+TEST_P(ExactProductTest, LeavesOutDeadRowsAndTerms) {
+  for (const DType type : kResultTypes) {
+    const std::array types = {type, type, type};
+    for (const proto::MatMul::Skipping skips : {proto::MatMul::ROWS, proto::MatMul::TERMS}) {
+      for (const Shape& size :
+           std::vector<Shape>{{0, 3, 2}, {2, 3, 0}, {9, 5, 7}, {200, 3, 90}, {5, 20, 300}})
+        ExpectEachFormExact({}, size, types, skips);
+    }
+    ExpectEachFormExact({}, {150, kMatMulPanelColumns + 17, 5}, types, proto::MatMul::ROWS);
+    ExpectEachFormExact({}, {3 * kMatMulBlockRows, 17, 2}, types, proto::MatMul::ROWS);
+    ExpectEachFormExact({}, {60, 16, kMatMulPanelRows + 1}, types, proto::MatMul::ROWS);
+    ExpectEachFormExact({}, {130, 130, 20}, types, proto::MatMul::TERMS);
+    ExpectEachFormExact({}, {48, 16, 3 * kMatMulPanelRows}, types, proto::MatMul::TERMS);
   }
 }
 

@@ -1,5 +1,5 @@
-// Attention and its gradient, for one block of queries at a time. Scores are held as
-// [key, query], so that each lane of a vector serves one query and softmax never crosses lanes.
+// Attention and its gradient, for one block of queries at a time. Each pass over a block's scores
+// takes a few keys through all of its steps, so that they stay in the first cache.
 #include <optional>
 
 #include "pipeshard/base/numeric.h"
@@ -16,6 +16,7 @@
 #define HWY_TARGET_INCLUDE "pipeshard/runtime/cpu/kernels/attention/attention.cc"
 #include "hwy/foreach_target.h"
 
+#include "pipeshard/runtime/cpu/kernels/attention/scores-inl.h"
 #include "pipeshard/runtime/cpu/kernels/product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -23,6 +24,8 @@ namespace pipeshard::cpu::HWY_NAMESPACE {
 namespace {
 
 static_assert(kAttentionBlock % kPatchColumns == 0);
+constexpr int64_t kChunkKeys = 96;
+static_assert(kChunkKeys % kPatchRows == 0);
 
 // A view [batch, head, length, width]. Dimensions of size 1 broadcast.
 class Heads {
@@ -61,8 +64,6 @@ class Workspace {
   float* next_;
 };
 
-using OfQueries = std::array<float, kAttentionBlock>;
-
 // The element of a view [batch, head, query] for one of a block's queries.
 template <typename T>
 T ElementOf(const proto::View& view, const KernelArguments& arguments, const QueryBlock& block,
@@ -74,84 +75,6 @@ T ElementOf(const proto::View& view, const KernelArguments& arguments, const Que
       return static_cast<float>(Start<BFloat16>(view, arguments)[at]);
   }
   return Start<T>(view, arguments)[at];
-}
-
-// What softmax finds for each query.
-struct Normalizers {
-  OfQueries sinks;  // Their scores, and afterwards their weights.
-  OfQueries largest;
-  OfQueries sums;
-};
-
-// Turns each column of scores[keys,queries] into its softmax, or into zeros if it sees no key.
-void SoftmaxColumns(int64_t keys, int64_t queries, Matrix<float> scores, Normalizers& found) {
-  for (int64_t query = 0; query < queries; query += kLanes) {
-    const Vector sink = Load(&found.sinks[query]);
-    Vector largest = hn::Max(sink, Splat(std::numeric_limits<float>::lowest()));
-    for (int64_t key = 0; key < keys; ++key) largest = hn::Max(largest, Load(&scores(key, query)));
-    const Vector sunk = Exponential(hn::Sub(sink, largest));
-    Vector sum = sunk;
-    for (int64_t first = 0; first < keys; first += kTermsPerFloat) {
-      Vector partial = Splat(0);
-      for (int64_t key = first; key < std::min(keys, first + kTermsPerFloat); ++key) {
-        const Vector weight = Exponential(hn::Sub(Load(&scores(key, query)), largest));
-        Store(weight, &scores(key, query));
-        partial = hn::Add(partial, weight);
-      }
-      sum = hn::Add(sum, partial);
-    }
-    Store(largest, &found.largest[query]);
-    Store(sum, &found.sums[query]);
-    const Vector share = hn::IfThenZeroElse(hn::Eq(sum, Splat(0)), hn::Div(Splat(1), sum));
-    Store(hn::Mul(sunk, share), &found.sinks[query]);
-    for (int64_t key = 0; key < keys; ++key) {
-      Store(hn::Mul(Load(&scores(key, query)), share), &scores(key, query));
-    }
-  }
-}
-
-// Turns the gradient of the weights into that of the scores, and gives each query's mean of it.
-OfQueries SoftmaxColumnsGradient(int64_t keys, int64_t queries, Matrix<float> weights,
-                                 Matrix<float> gradient) {
-  OfQueries means = {};
-  for (int64_t query = 0; query < queries; query += kLanes) {
-    Vector mean = Splat(0);
-    for (int64_t key = 0; key < keys; ++key) {
-      mean = hn::MulAdd(Load(&weights(key, query)), Load(&gradient(key, query)), mean);
-    }
-    Store(mean, &means[query]);
-    for (int64_t key = 0; key < keys; ++key) {
-      const Vector excess = hn::Sub(Load(&gradient(key, query)), mean);
-      Store(hn::Mul(Load(&weights(key, query)), excess), &gradient(key, query));
-    }
-  }
-  return means;
-}
-
-void Scale(int64_t rows, Matrix<float> padded, float factor) {
-  for (int64_t i = 0; i < rows * padded.row_stride; i += kLanes) {
-    Store(hn::Mul(Load(padded.data + i), Splat(factor)), padded.data + i);
-  }
-}
-
-void ScaleEach(int64_t rows, Matrix<float> scores, Matrix<float> factors) {
-  for (int64_t i = 0; i < rows * kAttentionBlock; i += kLanes) {
-    Store(hn::Mul(Load(scores.data + i), Load(factors.data + i)), scores.data + i);
-  }
-}
-
-// `slopes` gets the derivative of each.
-void Cap(int64_t rows, float cap, Matrix<float> scores, Matrix<float> slopes) {
-  static const StepFunction kTanh =
-      FindStepFunction(proto::FN_TANH, proto::FLOAT32, proto::FLOAT32);
-  Scale(rows, scores, 1 / cap);
-  auto* const bytes = reinterpret_cast<std::byte*>(scores.data);
-  kTanh(bytes, bytes, bytes, bytes, rows * kAttentionBlock);
-  for (int64_t i = 0; i < rows * kAttentionBlock; i += kLanes) {
-    const Vector share = Load(scores.data + i);
-    Store(hn::Mul(share, Splat(cap)), scores.data + i);
-    Store(hn::NegMulAdd(share, share, Splat(1)), slopes.data + i);
-  }
 }
 
 // What the forward pass and the gradient share: the loops, and the weights of each block.
@@ -192,7 +115,7 @@ class Attender {
     }
   }
 
-  // Calls `visit(block)` for all queries that a key head serves, with their weights at hand.
+  // Calls `visit(block)` for all queries that a key head serves.
   template <typename Visit>
   void ForEachBlock(int64_t batch, int64_t group, const Visit& visit) {
     const int64_t members = views_.q.shape(1) / views_.k.shape(1);
@@ -200,12 +123,22 @@ class Attender {
     const bool heads_differ = views_.MaskVariesAlong(1);
     for (int64_t first = 0; first < queries; first += kAttentionBlock) {
       const int64_t count = std::min(queries - first, kAttentionBlock);
+      has_mask_ = false;
       for (int64_t member = 0; member < members; ++member) {
-        const QueryBlock block = {batch, group * members + member, first, count,
-                                  KeysShownTo(first + count - 1)};
-        if (member == 0 || heads_differ) mask_.Find(block, /*keeps_finite=*/false);
-        Weigh(block);
-        visit(block);
+        has_mask_ &= !heads_differ;
+        block_ = {batch, group * members + member, first, count, KeysShownTo(first + count - 1)};
+        visit(block_);
+      }
+    }
+  }
+
+  // Calls `visit(chunk)` for the keys that the block may see.
+  template <typename Visit>
+  void ForEachChunk(const Visit& visit) const {
+    for (const KeyRun& run : mask_.runs()) {
+      for (int64_t done = 0; done < run.keys; done += kChunkKeys) {
+        visit(KeyRun{run.first + done, std::min(kChunkKeys, run.keys - done), run.row + done,
+                     run.has_addends});
       }
     }
   }
@@ -214,31 +147,55 @@ class Attender {
     return views_.options.causal() ? std::min(positions_.Of(query) + 1, length_) : length_;
   }
 
-  // These three multiply over the keys that the block may see.
-  void DotWithKeys(const QueryBlock& block, int64_t width, Matrix<float> of_keys,
-                   Matrix<float> columns, Matrix<float> scores) const {
-    for (const KeyRun& run : mask_.runs()) {
-      Multiply(run.keys, block.queries, width, of_keys.From(run.first, 0), columns, false,
-               scores.From(run.row, 0));
-    }
+  Scores PartOf(Matrix<float> scores, const KeyRun& chunk) const {
+    return {&scores(chunk.row, 0), chunk.keys, block_.queries};
   }
 
-  void SumOverKeys(const QueryBlock& block, int64_t width, Matrix<float> scores,
-                   Matrix<float> of_keys, Matrix<float> sums) const {
-    if (mask_.runs().empty()) std::fill_n(sums.data, block.queries * sums.row_stride, 0);
-    for (const KeyRun& run : mask_.runs()) {
-      Multiply(block.queries, width, run.keys, scores.From(run.row, 0).Transposed(),
-               of_keys.From(run.first, 0), run.row > 0, sums);
-    }
+  // The three products with a chunk's keys.
+  void DotWithKeys(const KeyRun& chunk, int64_t width, Matrix<float> of_keys, Matrix<float> columns,
+                   Matrix<float> scores) const {
+    Multiply(chunk.keys, block_.queries, width, of_keys.From(chunk.first, 0), columns, false,
+             scores.From(chunk.row, 0));
   }
 
-  void AddToKeys(const QueryBlock& block, int64_t width, Matrix<float> scores,
-                 Matrix<float> of_queries, Matrix<float> sums) const {
-    for (const KeyRun& run : mask_.runs()) {
-      Multiply(run.keys, width, block.queries, scores.From(run.row, 0), of_queries, true,
-               sums.From(run.first, 0));
-    }
+  void SumOverKeys(const KeyRun& chunk, int64_t width, Matrix<float> scores, Matrix<float> of_keys,
+                   Matrix<float> sums) const {
+    Multiply(block_.queries, width, chunk.keys, scores.From(chunk.row, 0).Transposed(),
+             of_keys.From(chunk.first, 0), true, sums);
   }
+
+  void AddToKeys(const KeyRun& chunk, int64_t width, Matrix<float> scores, Matrix<float> of_queries,
+                 Matrix<float> sums) const {
+    Multiply(chunk.keys, width, block_.queries, scores.From(chunk.row, 0), of_queries, true,
+             sums.From(chunk.first, 0));
+  }
+
+  // Finds the block's scores and their largest, and begins the sums with the sinks.
+  void Score() {
+    if (!std::exchange(has_mask_, true)) mask_.Find(block_, /*keeps_finite=*/false);
+    LoadMatrix(block_.queries, key_width_, RowsOf(q_, block_), query_columns_.Transposed());
+    Scale(key_width_, query_columns_, views_.options.scale());
+    sinks_.fill(-kInfinity);
+    for (int64_t query = 0; views_.sinks != nullptr && query < block_.queries; ++query)
+      sinks_[query] = ElementOf<float>(*views_.sinks, arguments_, block_, query);
+    ScoreChunks();
+    const auto sees_only_masked_keys = [](float largest) { return largest <= kMaskedBias / 10; };
+    if (mask_.left_out_finite() &&
+        std::any_of(largest_.begin(), largest_.begin() + block_.queries, sees_only_masked_keys)) {
+      mask_.Find(block_, /*keeps_finite=*/true);
+      ScoreChunks();
+    }
+    sums_.fill(0);
+    Exponentiate({sinks_.data(), 1, block_.queries}, largest_, sums_);
+  }
+
+  void Weigh(const KeyRun& chunk) {
+    Exponentiate(PartOf(weights_, chunk), largest_, sums_);
+    if (drops_out()) DrawSurvivals(chunk);
+  }
+
+  // Once all chunks are weighed. A query that sees no key gets zeros.
+  float ShareOf(int64_t query) const { return sums_[query] == 0 ? 0 : 1 / sums_[query]; }
 
   static StoredMatrix RowsOf(const Heads& heads, const QueryBlock& block) {
     return heads(block.batch, block.head).From(block.first, 0);
@@ -268,48 +225,30 @@ class Attender {
   const Matrix<float> weights_;        // Before dropout.
   const Matrix<float> slopes_;
   const Matrix<float> survivals_;  // What dropout multiplies each weight by.
-  Normalizers normalizers_;
+  QueryBlock block_;
+  OfQueries sinks_ = {};  // Their scores, and afterwards their weights.
+  OfQueries largest_ = {};
+  OfQueries sums_ = {};
 
  private:
-  void Weigh(const QueryBlock& block) {
-    LoadMatrix(block.queries, key_width_, RowsOf(q_, block), query_columns_.Transposed());
-    Scale(key_width_, query_columns_, views_.options.scale());
-    Normalize(block);
-    const auto sees_only_masked_keys = [](float largest) { return largest <= kMaskedBias / 10; };
-    if (mask_.left_out_finite() &&
-        std::any_of(normalizers_.largest.begin(), normalizers_.largest.begin() + block.queries,
-                    sees_only_masked_keys)) {
-      mask_.Find(block, /*keeps_finite=*/true);
-      Normalize(block);
-    }
-    if (drops_out()) DrawSurvivals(block);
+  void ScoreChunks() {
+    largest_.fill(std::numeric_limits<float>::lowest());
+    RaiseLargest({sinks_.data(), 1, block_.queries}, largest_);
+    ForEachChunk([&](const KeyRun& chunk) HWY_ATTR {
+      const Scores scores = PartOf(weights_, chunk);
+      DotWithKeys(chunk, key_width_, keys_, query_columns_, weights_);
+      if (is_capped()) Cap(views_.options.soft_cap(), scores, PartOf(slopes_, chunk));
+      if (chunk.has_addends) AddEach(scores, PartOf(mask_.addends(), chunk));
+      if (views_.options.causal()) HideLaterKeys(chunk);
+      RaiseLargest(scores, largest_);
+    });
   }
 
-  void Normalize(const QueryBlock& block) {
-    DotWithKeys(block, key_width_, keys_, query_columns_, weights_);
-    if (is_capped()) Cap(mask_.rows(), views_.options.soft_cap(), weights_, slopes_);
-    for (const KeyRun& run : mask_.runs()) {
-      if (run.has_addends) AddMask(run);
-      if (views_.options.causal()) HideLaterKeys(block, run);
-    }
-    normalizers_.sinks.fill(-kInfinity);
-    for (int64_t query = 0; views_.sinks != nullptr && query < block.queries; ++query)
-      normalizers_.sinks[query] = ElementOf<float>(*views_.sinks, arguments_, block, query);
-    SoftmaxColumns(mask_.rows(), block.queries, weights_, normalizers_);
-  }
-
-  void AddMask(const KeyRun& run) {
-    const int64_t end = (run.row + run.keys) * kAttentionBlock;
-    for (int64_t i = run.row * kAttentionBlock; i < end; i += kLanes) {
-      Store(hn::Add(Load(weights_.data + i), Load(mask_.addends().data + i)), weights_.data + i);
-    }
-  }
-
-  void HideLaterKeys(const QueryBlock& block, const KeyRun& run) {
-    for (int64_t key = std::max(run.first, positions_.Of(block.first) + 1);
+  void HideLaterKeys(const KeyRun& run) {
+    for (int64_t key = std::max(run.first, positions_.Of(block_.first) + 1);
          key < run.first + run.keys; ++key) {
       float* const scores = &weights_(run.row + key - run.first, 0);
-      const int64_t earlier = positions_.CountBefore(key) - block.first;
+      const int64_t earlier = positions_.CountBefore(key) - block_.first;
       for (int64_t query = 0; query < earlier; query += kLanes) {
         const auto hidden = hn::FirstN(Floats(), std::min(kLanes, earlier - query));
         Store(hn::IfThenElse(hidden, Splat(-kInfinity), Load(scores + query)), scores + query);
@@ -317,20 +256,29 @@ class Attender {
     }
   }
 
-  void DrawSurvivals(const QueryBlock& block) {
-    for (int64_t query = 0; query < block.queries; ++query) {
-      const auto seed = ElementOf<int64_t>(*views_.dropout_key, arguments_, block, query);
-      const auto first = ElementOf<uint64_t>(*views_.dropout_firsts, arguments_, block, query);
-      const auto rate = ElementOf<float>(*views_.dropout_rate, arguments_, block, query);
-      const std::array<float, 2> outcomes = {1 / (1 - rate), 0};
-      for (const KeyRun& run : mask_.runs()) {
-        for (int64_t i = 0; i < run.keys; ++i) {
-          const auto index = static_cast<int64_t>(first + run.first + i);
-          survivals_(run.row + i, query) = outcomes[RandomUniformAt(seed, index) < rate ? 1 : 0];
-        }
+  void DrawSurvivals(const KeyRun& chunk) {
+    const Scores survivals = PartOf(survivals_, chunk);
+    OfQueries rates = {};
+    for (int64_t query = 0; query < block_.queries; ++query) {
+      const auto seed = ElementOf<int64_t>(*views_.dropout_key, arguments_, block_, query);
+      const auto first = ElementOf<uint64_t>(*views_.dropout_firsts, arguments_, block_, query);
+      rates[query] = ElementOf<float>(*views_.dropout_rate, arguments_, block_, query);
+      for (int64_t key = 0; key < chunk.keys; ++key) {
+        *survivals.At(key, query) =
+            RandomUniformAt(seed, static_cast<int64_t>(first + chunk.first + key));
+      }
+    }
+    for (int64_t query = 0; query < block_.queries; query += kLanes) {
+      const Vector rate = Load(&rates[query]);
+      const Vector factor = hn::Div(Splat(1), hn::Sub(Splat(1), rate));
+      for (int64_t key = 0; key < chunk.keys; ++key) {
+        float* const chances = survivals.At(key, query);
+        Store(hn::IfThenZeroElse(hn::Lt(Load(chances), rate), factor), chances);
       }
     }
   }
+
+  bool has_mask_ = false;  // Whether the block's has been found.
 };
 
 class Forward : Attender {
@@ -343,16 +291,25 @@ class Forward : Attender {
 
   void Run() {
     ForEachGroup([&](int64_t batch, int64_t group) HWY_ATTR {
-      ForEachBlock(batch, group, [&](const QueryBlock& block) HWY_ATTR {
-        if (drops_out()) ScaleEach(mask_.rows(), weights_, survivals_);
-        SumOverKeys(block, value_width_, weights_, values_, result_rows_);
-        StoreMatrix(block.queries, value_width_, result_rows_, RowsOf(y_, block));
-        if (views_.statistics != nullptr) WriteStatistics(block);
-      });
+      ForEachBlock(batch, group, [&](const QueryBlock& block) HWY_ATTR { Attend(block); });
     });
   }
 
  private:
+  void Attend(const QueryBlock& block) {
+    Score();
+    std::fill_n(result_rows_.data, block.queries * result_rows_.row_stride, 0);
+    ForEachChunk([&](const KeyRun& chunk) HWY_ATTR {
+      Weigh(chunk);
+      if (drops_out()) ScaleEach(PartOf(weights_, chunk), PartOf(survivals_, chunk));
+      SumOverKeys(chunk, value_width_, weights_, values_, result_rows_);
+    });
+    for (int64_t query = 0; query < block.queries; ++query)
+      Scale(1, result_rows_.From(query, 0), ShareOf(query));
+    StoreMatrix(block.queries, value_width_, result_rows_, RowsOf(y_, block));
+    if (views_.statistics != nullptr) WriteStatistics(block);
+  }
+
   float LargestBias(const QueryBlock& block, int64_t query) const {
     float largest = -kInfinity;
     for (const KeyRun& run : mask_.runs()) {
@@ -367,10 +324,9 @@ class Forward : Attender {
   void WriteStatistics(const QueryBlock& block) {
     float* const statistics = StartOfBlock(*views_.statistics, block);
     for (int64_t query = 0; query < block.queries; ++query) {
-      const float sum = normalizers_.sums[query];
+      const float sum = sums_[query];
       statistics[query] =
-          sum == 0 ? -kInfinity
-                   : normalizers_.largest[query] - LargestBias(block, query) + std::log(sum);
+          sum == 0 ? -kInfinity : largest_[query] - LargestBias(block, query) + std::log(sum);
     }
   }
 
@@ -391,6 +347,7 @@ class Backward : Attender {
         value_sums_(workspace_.Take(length_, value_width_)),
         dscores_(workspace_.Take(length_, kAttentionBlock)),
         query_rows_(workspace_.Take(kAttentionBlock, key_width_)),
+        query_sums_(workspace_.Take(kAttentionBlock, key_width_)),
         dy_rows_(workspace_.Take(kAttentionBlock, value_width_)),
         dy_columns_(workspace_.Take(value_width_, kAttentionBlock)) {
     if (views.dbias == nullptr) return;
@@ -412,31 +369,59 @@ class Backward : Attender {
  private:
   void Differentiate(const QueryBlock& block) {
     LoadMatrix(block.queries, value_width_, RowsOf(dy_, block), dy_rows_);
-    CopyMatrix(block.queries, value_width_, dy_rows_, dy_columns_.Transposed());
-    DotWithKeys(block, value_width_, values_, dy_columns_, dscores_);
-    if (drops_out()) ScaleEach(mask_.rows(), dscores_, survivals_);
-    const OfQueries means = SoftmaxColumnsGradient(mask_.rows(), block.queries, weights_, dscores_);
-    if (drops_out()) ScaleEach(mask_.rows(), weights_, survivals_);
-    AddToKeys(block, value_width_, weights_, dy_rows_, value_sums_);
-    for (int64_t query = 0; views_.dsinks != nullptr && query < block.queries; ++query)
-      StartOfBlock(*views_.dsinks, block)[query] = -normalizers_.sinks[query] * means[query];
-    if (dbias_) AddToBiasGradient(block);
-    if (is_capped()) ScaleEach(mask_.rows(), dscores_, slopes_);
-
-    LoadMatrix(block.queries, key_width_, RowsOf(q_, block), query_rows_);
-    AddToKeys(block, key_width_, dscores_, query_rows_, key_sums_);
-    SumOverKeys(block, key_width_, dscores_, keys_, query_rows_);
-    Scale(block.queries, query_rows_, views_.options.scale());
-    StoreMatrix(block.queries, key_width_, query_rows_, RowsOf(dq_, block));
+    std::fill_n(query_sums_.data, block.queries * query_sums_.row_stride, 0);
+    OfQueries dsinks = {};
+    if (HasGradient(block)) dsinks = SumGradients(block);
+    if (views_.dsinks != nullptr)
+      std::copy_n(dsinks.begin(), block.queries, StartOfBlock(*views_.dsinks, block));
+    Scale(block.queries, query_sums_, views_.options.scale());
+    StoreMatrix(block.queries, key_width_, query_sums_, RowsOf(dq_, block));
   }
 
-  void AddToBiasGradient(const QueryBlock& block) {
-    const Matrix<float> sums = RowsOf(*dbias_, block).As<float>();
+  // Queries of padding have none.
+  bool HasGradient(const QueryBlock& block) const {
     for (int64_t query = 0; query < block.queries; ++query) {
-      for (const KeyRun& run : mask_.runs()) {
-        for (int64_t i = 0; i < run.keys; ++i)
-          sums(query, run.first + i) += dscores_(run.row + i, query);
-      }
+      const float* const row = &dy_rows_(query, 0);
+      if (std::any_of(row, row + value_width_, [](float x) { return x != 0; })) return true;
+    }
+    return false;
+  }
+
+  // Gives those of the sinks.
+  OfQueries SumGradients(const QueryBlock& block) {
+    Score();
+    CopyMatrix(block.queries, value_width_, dy_rows_, dy_columns_.Transposed());
+    LoadMatrix(block.queries, key_width_, RowsOf(q_, block), query_rows_);
+    OfQueries means = {};
+    ForEachChunk([&](const KeyRun& chunk) HWY_ATTR {
+      Weigh(chunk);
+      DotWithKeys(chunk, value_width_, values_, dy_columns_, dscores_);
+      if (drops_out()) ScaleEach(PartOf(dscores_, chunk), PartOf(survivals_, chunk));
+      AddProducts(PartOf(weights_, chunk), PartOf(dscores_, chunk), means);
+    });
+    OfQueries shares = {};
+    OfQueries dsinks = {};
+    for (int64_t query = 0; query < block.queries; ++query) {
+      means[query] *= shares[query] = ShareOf(query);
+      dsinks[query] = -sinks_[query] * shares[query] * means[query];
+    }
+    ForEachChunk([&](const KeyRun& chunk) HWY_ATTR {
+      DifferentiateSoftmax(PartOf(weights_, chunk), PartOf(dscores_, chunk), shares, means);
+      if (drops_out()) ScaleEach(PartOf(weights_, chunk), PartOf(survivals_, chunk));
+      AddToKeys(chunk, value_width_, weights_, dy_rows_, value_sums_);
+      if (dbias_) AddToBiasGradient(chunk);
+      if (is_capped()) ScaleEach(PartOf(dscores_, chunk), PartOf(slopes_, chunk));
+      AddToKeys(chunk, key_width_, dscores_, query_rows_, key_sums_);
+      SumOverKeys(chunk, key_width_, dscores_, keys_, query_sums_);
+    });
+    return dsinks;
+  }
+
+  void AddToBiasGradient(const KeyRun& chunk) {
+    const Matrix<float> sums = RowsOf(*dbias_, block_).As<float>();
+    for (int64_t query = 0; query < block_.queries; ++query) {
+      for (int64_t i = 0; i < chunk.keys; ++i)
+        sums(query, chunk.first + i) += dscores_(chunk.row + i, query);
     }
   }
 
@@ -448,7 +433,8 @@ class Backward : Attender {
   const Matrix<float> key_sums_;
   const Matrix<float> value_sums_;
   const Matrix<float> dscores_;
-  const Matrix<float> query_rows_;  // The queries, and then their gradient.
+  const Matrix<float> query_rows_;
+  const Matrix<float> query_sums_;
   const Matrix<float> dy_rows_;
   const Matrix<float> dy_columns_;
 };

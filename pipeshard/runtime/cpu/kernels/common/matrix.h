@@ -39,6 +39,7 @@ struct StoredMatrix {
   StoredMatrix From(int64_t row, int64_t column) const {
     return Advanced(row * row_stride + column * column_stride);
   }
+  StoredMatrix Transposed() const { return {data, column_stride, row_stride, dtype}; }
   bool is_narrow() const { return dtype != DType::kFloat32; }
   int64_t element_bytes() const { return !is_narrow() ? 4 : (dtype == DType::kBFloat16 ? 2 : 1); }
 

@@ -1,4 +1,4 @@
-// Some of the indices of a dimension, in their order.
+// A list of indices of a dimension.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +18,9 @@ class Selection {
   // The first `count`.
   Selection(int64_t count) : count_(count) {}  // NOLINT(google-explicit-constructor)
 
+  // They may repeat, and must outlive it.
+  Selection(const int64_t* indices, int64_t count) : count_(count), indices_(indices) {}
+
   // Those whose bool is true. `room` takes as many numbers as there are bools.
   static Selection Where(const uint8_t* bools, int64_t size, int64_t* room) {
     Selection chosen(0);
@@ -29,18 +32,19 @@ class Selection {
     return chosen;
   }
 
+  const int64_t* indices() const {
+    return indices_;
+  }  // Null without gaps. Only their differences count.
   int64_t size() const { return count_; }
   bool has_gaps() const { return indices_ != nullptr; }
   int64_t operator[](int64_t place) const { return has_gaps() ? indices_[place] - origin_ : place; }
 
   // `count` of them from `place` on, as distances from the first of those.
   Selection Part(int64_t place, int64_t count) const {
-    Selection part(count);
-    if (count > 0 && (*this)[place + count - 1] - (*this)[place] >= count) {
-      part.indices_ = indices_ + place;
-      part.origin_ = indices_[place];
-    }
-    return part;
+    if (!has_gaps() || count == 0) return count;
+    Selection part(indices_ + place, count);
+    part.origin_ = indices_[place];
+    return part.RunAt(0) < count ? part : count;
   }
 
   // The length of the run from `place` on.

@@ -164,9 +164,9 @@ HWY_INLINE Vector Polynomial(Vector x, float lowest, Higher... higher) {
   }
 }
 
-// Unlike Highway's Exp, it keeps NaN and overflows to infinity. Results under 2e-38 may become 0.
-HWY_INLINE Vector Exponential(Vector x) {
-  x = Clamp(x, -87.4F, 89);
+// As the next, for x up to 89.
+HWY_INLINE Vector BoundedExponential(Vector x) {
+  x = hn::IfThenElse(hn::Lt(x, Splat(-87.4F)), Splat(-87.4F), x);
   // x = n log(2) + r. Adding the offset rounds n, and leaves n + 126 in the lowest bits.
   const Vector offset = Splat(0x1.8p23F + 126);
   const Vector shifted = hn::MulAdd(x, Splat(1.44269504F), offset);
@@ -177,6 +177,11 @@ HWY_INLINE Vector Exponential(Vector x) {
       hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<Floats>(), shifted)));
   return hn::Mul(power, Polynomial(r, 2.0F, 2.0F, 1.0F, 1.0F / 3, 1.0F / 12, 1.0F / 60, 1.0F / 360,
                                    1.0F / 2520));
+}
+
+// Unlike Highway's Exp, it keeps NaN and overflows to infinity. Results under 2e-38 may become 0.
+HWY_INLINE Vector Exponential(Vector x) {
+  return BoundedExponential(hn::IfThenElse(hn::Gt(x, Splat(89)), Splat(89), x));
 }
 
 }  // namespace pipeshard::cpu::HWY_NAMESPACE

@@ -1,5 +1,6 @@
-// Sorts the slots by expert, and multiplies copies of each expert's rows as one matrix.
+// Sorts the slots by expert, and multiplies each expert's rows as one matrix.
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "pipeshard/base/shape.h"
@@ -12,6 +13,7 @@ namespace pipeshard::cpu {
 namespace {
 
 using Slots = absl::Span<const int64_t>;
+using RowList = std::array<int64_t, kRoutedRows>;
 
 class Router {
  public:
@@ -23,7 +25,6 @@ class Router {
       return reinterpret_cast<float*>(std::exchange(next, next + bytes));
     };
     product_scratch_ = take(parts.product);
-    x_rows_ = {take(parts.x_rows), SpreadRowFloats(shape_.m())};
     y_rows_ = {take(parts.y_rows), SpreadRowFloats(shape_.n())};
     sums_ = {parts.sums > 0 ? take(parts.sums) : Start(shape_.y, arguments), shape_.n()};
     ends_ = reinterpret_cast<int64_t*>(next);
@@ -63,8 +64,15 @@ class Router {
     return {order_ + begin, static_cast<size_t>(ends_[expert] - begin)};
   }
 
-  StoredMatrix RowOf(const proto::View& view, int64_t slot) const {
-    return StoredStart(view, arguments_, view.shape(2), 1).From(slot / shape_.SlotsOfARow(view), 0);
+  StoredMatrix AllRowsOf(const proto::View& view) const {
+    return StoredStart(view, arguments_, view.shape(2), 1);
+  }
+
+  Selection RowsOf(const proto::View& view, Slots slots, RowList& room) const {
+    const int64_t slots_of_a_row = shape_.SlotsOfARow(view);
+    std::ranges::transform(slots, room.begin(),
+                           [&](int64_t slot) { return slot / slots_of_a_row; });
+    return {room.data(), std::ssize(slots)};
   }
 
   StoredMatrix MatrixOf(int64_t expert) const {
@@ -73,23 +81,24 @@ class Router {
         .Advanced(expert * strides[0]);
   }
 
-  void CopyRows(const proto::View& view, Slots slots, Matrix<float> rows) const {
-    for (int64_t i = 0; i < std::ssize(slots); ++i)
-      LoadMatrix(1, view.shape(2), RowOf(view, slots[i]), rows.From(i, 0));
-  }
-
-  void PutResults(Slots slots) const {
-    for (int64_t i = 0; i < std::ssize(slots); ++i) {
-      if (!shape_.sums_slots()) {
-        StoreMatrix(1, shape_.n(), y_rows_.From(i, 0), RowOf(shape_.y, slots[i]));
-        continue;
-      }
-      float* const sums = &sums_(slots[i] / shape_.k, 0);
-      const float* const terms = &y_rows_(i, 0);
-      const int64_t width = shape_.n();
-#pragma omp simd
-      for (int64_t column = 0; column < width; ++column) sums[column] += terms[column];
-    }
+  void MultiplySlots(int64_t expert, Slots slots) const {
+    RowList x_list;
+    RowList y_list;
+    const StoredMatrix y = AllRowsOf(shape_.y);
+    const Selection y_rows = RowsOf(shape_.y, slots, y_list);
+    const bool rounds = y.is_narrow() && !shape_.sums_slots();
+    MultiplyInBlocks({.rows = RowsOf(shape_.x, slots, x_list),
+                      .columns = shape_.n(),
+                      .terms = shape_.m(),
+                      .a = AllRowsOf(shape_.x),
+                      .b = MatrixOf(expert),
+                      .factor = 1,
+                      .addend = shape_.sums_slots() ? sums_ : Matrix<float>(),
+                      .c = rounds ? y_rows_ : sums_,
+                      .rows_of_c = rounds ? y_rows.size() : y_rows},
+                     product_scratch_);
+    for (int64_t i = 0; rounds && i < y_rows.size(); ++i)
+      StoreMatrix(1, shape_.n(), y_rows_.From(i, 0), y.From(y_rows[i], 0));
   }
 
   void Multiply() const {
@@ -101,36 +110,30 @@ class Router {
       std::fill_n(y.data, elements * y.element_bytes(), std::byte{0});
     }
     for (int64_t expert = 0; expert < shape_.held() && shape_.m() > 0; ++expert) {
-      for (size_t first = 0; first < SlotsOf(expert).size(); first += kRoutedRows) {
-        const Slots slots = SlotsOf(expert).subspan(first, kRoutedRows);
-        CopyRows(shape_.x, slots, x_rows_);
-        MultiplyInBlocks({std::ssize(slots),
-                          shape_.n(),
-                          shape_.m(),
-                          AsStored(x_rows_),
-                          MatrixOf(expert),
-                          1,
-                          {},
-                          y_rows_},
-                         product_scratch_);
-        PutResults(slots);
-      }
+      for (size_t first = 0; first < SlotsOf(expert).size(); first += kRoutedRows)
+        MultiplySlots(expert, SlotsOf(expert).subspan(first, kRoutedRows));
     }
     if (shape_.sums_slots() && y.is_narrow()) StoreMatrix(shape_.tokens, shape_.n(), sums_, y);
   }
 
   void SumGradients() const {
+    RowList x_list;
+    RowList y_list;
     for (int64_t expert = 0; expert < shape_.held(); ++expert) {
       const Matrix<float> sums = {MatrixOf(expert).As<float>().data, shape_.n()};
       if (SlotsOf(expert).empty() && !kernel_.accumulate())
         std::fill_n(sums.data, shape_.m() * shape_.n(), 0);
       for (size_t first = 0; first < SlotsOf(expert).size(); first += kRoutedRows) {
         const Slots slots = SlotsOf(expert).subspan(first, kRoutedRows);
-        CopyRows(shape_.x, slots, x_rows_);
-        CopyRows(shape_.y, slots, y_rows_);
-        MultiplyInBlocks({shape_.m(), shape_.n(), std::ssize(slots), AsStored(x_rows_.Transposed()),
-                          AsStored(y_rows_), 1,
-                          kernel_.accumulate() || first > 0 ? sums : Matrix<float>(), sums},
+        MultiplyInBlocks({.rows = shape_.m(),
+                          .columns = shape_.n(),
+                          .terms = RowsOf(shape_.x, slots, x_list),
+                          .a = AllRowsOf(shape_.x).Transposed(),
+                          .b = AllRowsOf(shape_.y),
+                          .factor = 1,
+                          .addend = kernel_.accumulate() || first > 0 ? sums : Matrix<float>(),
+                          .c = sums,
+                          .terms_of_b = RowsOf(shape_.y, slots, y_list)},
                          product_scratch_);
       }
     }
@@ -141,9 +144,8 @@ class Router {
   const KernelArguments& arguments_;
   const int64_t tile_begin_;
   float* product_scratch_;
-  Matrix<float> x_rows_;
-  Matrix<float> y_rows_;
-  Matrix<float> sums_;  // The result itself, unless that is bfloat16.
+  Matrix<float> y_rows_;  // Before they are rounded.
+  Matrix<float> sums_;    // The result itself, unless that is bfloat16.
   int64_t* ends_;
   int64_t* order_;
 };

@@ -1,0 +1,57 @@
+// Padding and ignored labels are skipped, and rows are balanced, on any layout.
+#include "pipeshard/compiler/llama.h"
+#include "pipeshard/compiler/ops.h"
+#include "tests/support/status_matchers.h"
+#include "tests/training/oracle.h"
+
+namespace pipeshard {
+namespace {
+
+// Each row has a prompt, an answer and padding.
+NamedArrays Chats(int64_t rows, int64_t length) {
+  Array mask({DType::kInt64, {rows, length}});
+  Array labels = mask;
+  for (int64_t i = 0; i < mask.size(); ++i) {
+    const int64_t place = i % length;
+    mask[i] = place < (i / length * 7 % length) + 1 ? 1 : 0;
+    labels[i] = mask[i] == 1 && place > 1 ? static_cast<double>(i % 5) : -100;
+  }
+  return {{"attention_mask", mask}, {"labels", labels}};
+}
+
+TEST(DeadRows, APaddedLlamaTrainsAsUnsplit) {
+  const LlamaConfig config = {.layers = 2,
+                              .hidden = 16,
+                              .heads = 2,
+                              .kv_heads = 2,
+                              .ffn = 16,
+                              .seq = 16,
+                              .vocab = 16,
+                              .mask = 1};
+  std::vector<TestLayout> layouts = {
+      {{1, 1}, {.microbatches = 1}},
+      {{1, 2}, {.microbatches = 2, .sharding = Sharding::kZero1}},
+      {{1, 2}, {.microbatches = 1, .sharding = Sharding::kTensor}},
+      {{2, 1}, {.stages = 2, .microbatches = 3, .recompute = Recompute::kAll}}};
+  for (unsigned seed = 0; seed < 3; ++seed) layouts.push_back({{1, 4}, {.stages = 1}, 0, seed});
+  ExpectAsUnsplit({{BuildLlama(config, 6).value(), NextToken{}, Sgd{.lr = 0.01}}, Chats(6, 16)},
+                  layouts);
+}
+
+TEST(DeadRows, LogitsInBlocksGiveTheSameGradients) {
+  constexpr int64_t kRows = 3;
+  constexpr int64_t kLength = 200;
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {kRows, kLength, 2}});
+  const Value hidden = Tanh(Linear(x, graph.Weight("hidden", {2, 2}, {})));
+  graph.Output("logits", Linear(hidden, graph.Weight("head", {1024, 2}, {}),
+                                graph.Weight("bias", {1024}, {})));
+  NamedArrays given = Chats(kRows, kLength);
+  given.erase("attention_mask");
+  for (int64_t i = 300; i < 590; ++i) given.at("labels")[i] = static_cast<double>(i);
+  ExpectAsUnsplit({{graph, CrossEntropy{}, Sgd{.lr = 0.01}}, given, /*steps=*/1},
+                  {{{1, 1}, {.microbatches = 1, .recompute = Recompute::kAll}}});
+}
+
+}  // namespace
+}  // namespace pipeshard
