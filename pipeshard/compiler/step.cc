@@ -133,10 +133,11 @@ absl::StatusOr<Step> BuildStep(const Workload& workload, const VirtualMesh& mesh
   const absl::StatusOr<Module> split = SplitBatch(whole, batch);
   Step step = {.splittable = split.ok() ? CheckOutputsHaveRows(*split, batch) : split.status()};
   if (step.splittable.ok()) step.splittable = CheckCanJoin(split->tables().join, options.given);
-  step.module = SetPrecision(step.splittable.ok() ? *split : KeepBatchWhole(whole, batch),
+  step.module = step.splittable.ok() ? *split : KeepBatchWhole(whole, batch);
+  if (trains && step.splittable.ok()) step.module = FreeOrderOfRows(std::move(step.module), batch);
+  step.module = SetPrecision(step.module,
                              std::visit([](const auto& kind) { return kind.precision; }, workload));
   step.module = KeepFrozenWeightsNarrow(std::move(step.module), options.first);
-  if (trains && step.splittable.ok()) MarkInputsThatShowWork(step.module);
   step.chain = ChainOf(step.module);
   if (step.chain.size() == 0) {
     return InvalidArgument(trains ? "the loss does not depend" : "no output depends",

@@ -79,9 +79,9 @@ int CountProductsWithBias(const proto::Plan& plan) {
 }
 
 TEST(Compile, AProductAddsItsBiasIfNothingElseReadsIt) {
-  // Attention needs its projection in memory. The other biases join longer programs.
+  // Three of a layer's four. The last joins the program of GELU.
   EXPECT_EQ(CountProductsWithBias(MessageOf(Compile(SmallGpt(), Mesh(1, 1), {.microbatches = 1}))),
-            4);
+            3 * 4);
 }
 
 TEST(Compile, APlanForGpusReservesTheirScratch) {
@@ -124,7 +124,7 @@ TEST(Compile, OneForwardOneBackwardHoldsFewerMicrobatchesThanGPipe) {
   EXPECT_LT(6 * held(Schedule::k1F1B), held(Schedule::kGPipe));
 }
 
-TEST(Compile, GradientsAccumulateInPlaceAndEachWeightUpdatesInOneKernel) {
+TEST(Compile, GradientsAccumulateInPlaceAndAllWeightsUpdateInTwoKernels) {
   const proto::Plan plan = MessageOf(Compile(SmallGpt(), Mesh(1, 1), {.microbatches = 2}));
   int accumulating_products = 0;
   int updates = 0;
@@ -135,7 +135,7 @@ TEST(Compile, GradientsAccumulateInPlaceAndEachWeightUpdatesInOneKernel) {
     }
   }
   EXPECT_EQ(accumulating_products, 4 * 4 + 1);
-  EXPECT_EQ(updates, 4 * 12 + 4);
+  EXPECT_EQ(updates, 2);  // For the matrices, and for the vectors.
 }
 
 TEST(Compile, GradientsTravelInBucketsWhileTheLastBackwardPassRuns) {

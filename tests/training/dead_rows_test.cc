@@ -38,6 +38,24 @@ TEST(DeadRows, APaddedLlamaTrainsAsUnsplit) {
                   layouts);
 }
 
+TEST(DeadRows, AReorderedRowKeepsItsDropoutItsOwnWeightAndItsPlaceInAJoin) {
+  constexpr int64_t kRows = 6;
+  constexpr int64_t kLength = 8;
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {kRows, kLength, 4}});
+  const Value mask = graph.Input("attention_mask", {DType::kInt64, {kRows, kLength}});
+  const Value hidden = Dropout(Linear(x, graph.Weight("w", {4, 4}, {})), 0.5) *
+                       graph.Weight("of rows", {kRows, 1, 1}, {});
+  const Value pooled = Reshape(
+      Sum(hidden * Reshape(Cast(mask, DType::kFloat32), {kRows, kLength, 1}), {1}), {kRows, 4});
+  const Value pairs = Slice(pooled, 0, 0, kRows / 2) - Slice(pooled, 0, kRows / 2, kRows);
+  graph.Output("loss", Sum(pairs * pairs, {0, 1}));
+  NamedArrays given = Chats(kRows, kLength);
+  given.erase("labels");
+  ExpectAsUnsplit({{graph, ModelLoss{}, Sgd{.lr = 0.01}}, given},
+                  {{{1, 1}, {.microbatches = 1}}, {{1, 2}, {.stages = 1, .microbatches = 3}}});
+}
+
 TEST(DeadRows, LogitsInBlocksGiveTheSameGradients) {
   constexpr int64_t kRows = 3;
   constexpr int64_t kLength = 200;

@@ -108,8 +108,8 @@ Value MicrobatchBuilder::Whole(Value value) {
 Value MicrobatchBuilder::Join(Value value) {
   if (NumElements(value.shape()) == 0) return Zeros(target_, value.type());
   const DimFactor rows = std::get<Split>(TimeLayoutOf(value)).factor;
-  const Value spread = Apply(value, [&](Value x) {
-    return ScatterRows(AroundRows(x, rows), Iota(Module::Of(x), {1, rows.size}), rows.size);
+  const Value spread = Apply({value}, [&](const std::vector<Value>& x) {
+    return ScatterRows(AroundRows(x[0], rows), Iota(Module::Of(x[0]), {1, rows.size}), rows.size);
   });
   return Accumulate({spread}, value.shape());
 }
@@ -117,7 +117,8 @@ Value MicrobatchBuilder::Join(Value value) {
 // Only floats are accumulated.
 Value MicrobatchBuilder::JoinIntegers(Value value) {
   const auto whole_digit = [&](double unit) {
-    const Value digit = Apply(value, [&](Value x) {
+    const Value digit = Apply({value}, [&](const std::vector<Value>& given) {
+      const Value x = given[0];
       if (x.dtype() == DType::kBool) return Cast(x, DType::kFloat32);
       const Value shifted = x / ScalarLike(x, unit);
       return Cast(shifted - shifted / ScalarLike(x, kDigitBase) * kDigitBase, DType::kFloat32);
@@ -132,15 +133,18 @@ Value MicrobatchBuilder::JoinIntegers(Value value) {
 }
 
 // The new nodes belong to the pass that has made the value.
-Value MicrobatchBuilder::Apply(Value value, const std::function<Value(Value)>& rowwise) {
+Value MicrobatchBuilder::Apply(const std::vector<Value>& values, const Formula& rowwise) {
   Module formula;
-  const Value input = AddInput(formula, "", value.type());
-  const int result = Module::IdOf(rowwise(input));
+  std::vector<Value> inputs;
+  inputs.reserve(values.size());
+  for (const Value value : values)
+    inputs.push_back(AddInput(formula, absl::StrCat(inputs.size()), value.type()));
+  const int result = Module::IdOf(rowwise(inputs));
   const Origin outer = target_.origin();
-  const Origin& own = target_.producer(Module::IdOf(value)).origin;
+  const Origin& own = target_.producer(Module::IdOf(values[0])).origin;
   target_.set_origin({own.name, own.role, own.forward_node});
-  std::vector<Value> made = {value};
-  for (NodeId id(1); id <= formula.last_node(); ++id) {
+  std::vector<Value> made = values;
+  for (NodeId id(static_cast<int>(values.size())); id <= formula.last_node(); ++id) {
     NodeCall call = {formula.node(id), formula.TypesOf(formula.node(id))};
     for (int operand : call.node.operands) call.operands.push_back(made[operand]);
     const bool is_partial = std::ranges::any_of(call.operands, IsPartialInTime);

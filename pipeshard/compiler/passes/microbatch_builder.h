@@ -43,11 +43,13 @@ class MicrobatchBuilder {
   std::vector<Value> AppendSplit(NodeCall call, const FactorRule::Part& part);
   // The value of all microbatches: the sum of a partial one, or the joined rows of a split one.
   Value Whole(Value value);
+  // Appends a formula that treats the rows of its first value apart. The others are whole.
+  using Formula = std::function<Value(const std::vector<Value>&)>;
+  Value Apply(const std::vector<Value>& values, const Formula& rowwise);
 
  private:
   Value Join(Value value);
   Value JoinIntegers(Value value);
-  Value Apply(Value value, const std::function<Value(Value)>& rowwise);
   Value TileOf(Value whole, const DimFactor& place);
   Value LookUpTile(Value whole, const DimFactor& place);
 

@@ -63,9 +63,12 @@ void BalanceRows(const proto::Plan& plan, InputValues& values) {
     if (plan.inputs(i).shows_work() && !plan.inputs(i).is_setting()) RaiseToCounts(values[i], work);
   }
   const std::vector<int64_t> order = BalancedOrder(work);
-  if (std::ranges::is_sorted(order)) return;
   for (int i = 0; i < plan.inputs_size(); ++i) {
-    if (plan.inputs(i).is_setting()) continue;
+    if (plan.inputs(i).is_setting() && plan.inputs(i).name() == kRowOrderSetting) {
+      values[i] = Tensor(TypeOf(plan.inputs(i)));
+      std::ranges::copy(order, values[i].elements<int64_t>().begin());
+    }
+    if (plan.inputs(i).is_setting() || std::ranges::is_sorted(order)) continue;
     const int64_t row_bytes = RowBytes(plan.inputs(i));
     Tensor moved(values[i].type());
     std::byte* next = moved.bytes().data();

@@ -8,11 +8,11 @@
 
 namespace pipeshard {
 
-// The rows' numbers, in their new order. It knows no layout, so the random numbers that a row meets
-// are the same in all. Rows of equal work stay as they are.
+// The rows' numbers, in their new order. It suits any layout. If all work is equal, they stay.
 std::vector<int64_t> BalancedOrder(const std::vector<int64_t>& work);
 
-// Leaves the rows alone unless some input of the plan shows their work.
+// Leaves the rows alone unless some input of the plan shows their work. Either way it sets the
+// order, if the plan asks for that.
 void BalanceRows(const proto::Plan& plan, InputValues& values);
 
 }  // namespace pipeshard

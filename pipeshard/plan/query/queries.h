@@ -29,6 +29,8 @@ inline constexpr const char* kSeedSetting = "@seed";
 inline constexpr const char* kStepSetting = "@step";  // From 1; skipped steps count.
 inline constexpr const char* kTrainingSetting =
     "@training";  // 1 in a training step, and otherwise 0.
+// The only one that is no scalar: for each row that is fed, its number in the user's batch.
+inline constexpr const char* kRowOrderSetting = "@row_order";
 
 // The betas are given by what they lack of 1, which float32 holds far better.
 inline constexpr const char* kBeta1GapSetting = "@1-beta1";

@@ -75,8 +75,11 @@ bool HasValidType(const Message& message) {
 
 absl::Status VerifyInput(const proto::Plan& plan, const proto::Input& input) {
   const bool has_rows = !input.shape().empty() && input.shape(0) == plan.batch();
-  if (!HasValidType(input) ||
-      (input.is_setting() ? !input.shape().empty() && !input.is_in_batch() : !has_rows) ||
+  const bool is_valid_setting =
+      input.name() == kRowOrderSetting
+          ? has_rows && input.shape_size() == 1 && input.type() == proto::INT64
+          : input.shape().empty() || input.is_in_batch();
+  if (!HasValidType(input) || !(input.is_setting() ? is_valid_setting : has_rows) ||
       (input.has_range() && input.type() != proto::INT64)) {
     return InvalidArgument("input '", input.name(), "' is malformed");
   }

@@ -75,14 +75,6 @@ class LivenessTest : public ::testing::Test {
     return counts;
   }
 
-  bool MayReorder(Value logits) {
-    graph_.Output("loss", Loss(logits));
-    Module split = SplitBatch(SkipDeadRows(Prune(ModuleOf(graph_)), kRows), kRows).value();
-    MarkInputsThatShowWork(split);
-    EXPECT_FALSE(split.tables().inputs[0].description.shows_work());
-    return split.tables().inputs[2].description.shows_work();
-  }
-
   Graph graph_;
   const Value x_ = graph_.Input("x", {DType::kFloat32, {kRows, kLength, kWidth}});
   const Value mask_ = graph_.Input("mask", {DType::kInt64, {kRows, kLength}});
@@ -212,12 +204,14 @@ TEST_F(LivenessTest, AMetricKeepsTheRowsThatItReads) {
   EXPECT_THAT(LiveRowsOf(loss), ElementsAre(kAll));
 }
 
-TEST_F(LivenessTest, RowsMayBeReorderedInSpiteOfDropout) {
-  EXPECT_TRUE(MayReorder(Dropout(Attend(x_, {.dropout = 0.5}), 0.5)));
-}
-
-TEST_F(LivenessTest, RowsWithAWeightOfTheirOwnStayInOrder) {
-  EXPECT_FALSE(MayReorder(Project(x_) * graph_.Weight("of rows", {kRows, 1, 1}, {})));
+TEST_F(LivenessTest, TheInputsOfTheMasksShowARowsWork) {
+  graph_.Output("loss", Loss(Attend(x_, {.mask = KeyMask()})));
+  const Module forward = SkipDeadRows(PrepareAttention(Prune(ModuleOf(graph_)), {}), kRows);
+  const Module split = FreeOrderOfRows(SplitBatch(forward, kRows).value(), kRows);
+  std::vector<bool> shows;
+  for (const InputEntry& input : split.tables().inputs)
+    shows.push_back(input.description.shows_work());
+  EXPECT_THAT(shows, ElementsAre(false, true, true));
 }
 
 }  // namespace

@@ -72,7 +72,7 @@ void ExpectGptTypes(const Module& module) {
     const bool is_forward = node->origin.role == Role::kForward;
     if (node->As<Product>() != nullptr) {
       ++products;
-      EXPECT_TRUE(std::ranges::all_of(node->operands, is_narrow));
+      EXPECT_TRUE(is_narrow(node->operands[0]) && is_narrow(node->operands[1]));
       EXPECT_EQ(is_narrow(node->results[0]), is_forward || node->origin.operand == 0);
     } else if (node->As<Attending>() != nullptr) {
       EXPECT_TRUE(std::ranges::all_of(node->results, is_narrow));

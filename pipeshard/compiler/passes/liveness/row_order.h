@@ -5,9 +5,9 @@
 
 namespace pipeshard {
 
-// Marks the inputs from which the products' masks follow, unless the step depends on where a row
-// lies in the batch. Only which random numbers a row meets may. `split` is a training step whose
-// batch has been split.
-void MarkInputsThatShowWork(Module& split);
+// Marks the inputs from which the products' masks follow. If there are any, whatever asks for a
+// row's number, as dropout does, gets it from a setting, so that no order changes a result. `split`
+// is a training step whose batch has been split.
+Module FreeOrderOfRows(Module split, int64_t batch);
 
 }  // namespace pipeshard

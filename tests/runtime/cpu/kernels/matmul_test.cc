@@ -133,6 +133,7 @@ class ExactProductTest : public KernelTest {
     for (int64_t i = 0; i < a.size(); ++i) {
       if (live[test.skips == proto::MatMul::ROWS ? i / a.dim(1) : i % a.dim(1)] == 0) a[i] = number;
     }
+    a.type.dtype = inputs[0].dtype;
     memory.Write(a, inputs[0]);
   }
 

@@ -72,8 +72,9 @@ inline int atomicCAS(int* address, int expected, int desired) {
   return __sync_val_compare_and_swap(address, expected, desired);
 }
 
-// The stand-in makes no conditional node.
-inline void cudaGraphSetConditional(cudaGraphConditionalHandle, unsigned) { __builtin_trap(); }
+inline void cudaGraphSetConditional(cudaGraphConditionalHandle handle, unsigned value) {
+  *reinterpret_cast<unsigned*>(handle) = value;
+}
 
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }

@@ -1,6 +1,7 @@
 // Stream capture and graphs. A launch runs the nodes in an order that keeps only their edges, so a
 // missing edge gives a wrong result.
 #include <algorithm>
+#include <list>
 #include <random>
 
 #include "tests/runtime/cuda/standin/state.h"
@@ -8,11 +9,15 @@
 struct CUgraphNode_st {
   pipeshard::standin::Work work;
   std::vector<cudaGraphNode_t> dependencies;
+  // For a switch.
+  cudaGraphConditionalHandle choice = 0;
+  std::vector<cudaGraph_t> branches = {};
 };
 
 struct CUgraph_st {
   std::deque<CUgraphNode_st> nodes;
   std::vector<cudaGraphNode_t> last;  // What the next captured work depends on.
+  std::list<CUgraph_st> branches;
 };
 
 struct CUgraphExec_st {
@@ -36,7 +41,15 @@ std::vector<Work> InUnkindOrder(CUgraph_st& graph) {
     }
     cudaGraphNode_t next = random() % 4 == 0 ? ready[random() % ready.size()] : ready.back();
     done.insert(next);
-    works.push_back(next->work);
+    if (next->branches.empty()) works.push_back(next->work);
+    for (unsigned branch = 0; branch < next->branches.size(); ++branch) {
+      for (Work& work : InUnkindOrder(*next->branches[branch])) {
+        work.run = [run = std::move(work.run), choice = next->choice, branch] {
+          if (run && *reinterpret_cast<unsigned*>(choice) == branch) run();
+        };
+        works.push_back(std::move(work));
+      }
+    }
   }
   return works;
 }
@@ -81,12 +94,13 @@ cudaError_t cudaStreamUpdateCaptureDependencies(cudaStream_t handle, cudaGraphNo
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status,
-                                     unsigned long long* /*id*/, cudaGraph_t* /*graph*/,
+                                     unsigned long long* /*id*/, cudaGraph_t* captured,
                                      const cudaGraphNode_t** nodes,
                                      const cudaGraphEdgeData** /*edges*/, size_t* count) {
   const Lock lock = LockRuntime();
-  const CUgraph_st* const graph = CaptureOf(handle);
+  CUgraph_st* const graph = CaptureOf(handle);
   if (graph == nullptr) return Fail(cudaErrorInvalidValue);
+  if (captured != nullptr) *captured = graph;
   *status = cudaStreamCaptureStatusActive;
   *nodes = graph->last.data();
   *count = graph->last.size();
@@ -100,20 +114,44 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
   return cudaSuccess;
 }
 
-// Conditional nodes only choose among cuDNN's graphs, which the stand-in refuses.
-cudaError_t cudaGraphConditionalHandleCreate(cudaGraphConditionalHandle*, cudaGraph_t, unsigned,
-                                             unsigned) {
-  return Fail(cudaErrorNotSupported);
+// A handle is the address of its value, which must outlast the graph.
+cudaError_t cudaGraphConditionalHandleCreate(cudaGraphConditionalHandle* handle, cudaGraph_t graph,
+                                             unsigned initial, unsigned flags) {
+  static auto* const values = new std::deque<unsigned>;
+  const Lock lock = LockRuntime();
+  if (graph == nullptr || flags != 0) return Fail(cudaErrorInvalidValue);
+  *handle = reinterpret_cast<uintptr_t>(&values->emplace_back(initial));
+  return cudaSuccess;
 }
 
-cudaError_t cudaGraphAddNode(cudaGraphNode_t*, cudaGraph_t, const cudaGraphNode_t*,
-                             const cudaGraphEdgeData*, size_t, cudaGraphNodeParams*) {
-  return Fail(cudaErrorNotSupported);
+cudaError_t cudaGraphAddNode(cudaGraphNode_t* made, cudaGraph_t graph, const cudaGraphNode_t* after,
+                             const cudaGraphEdgeData* /*edges*/, size_t count,
+                             cudaGraphNodeParams* parameters) {
+  cudaConditionalNodeParams& conditional = parameters->conditional;
+  if (parameters->type != cudaGraphNodeTypeConditional ||
+      conditional.type != cudaGraphCondTypeSwitch || conditional.size == 0) {
+    return Fail(cudaErrorNotSupported);
+  }
+  *made =
+      &graph->nodes.emplace_back(CUgraphNode_st{{}, {after, after + count}, conditional.handle});
+  while ((*made)->branches.size() < conditional.size)
+    (*made)->branches.push_back(&graph->branches.emplace_back());
+  conditional.phGraph_out = (*made)->branches.data();
+  return cudaSuccess;
 }
 
-cudaError_t cudaStreamBeginCaptureToGraph(cudaStream_t, cudaGraph_t, const cudaGraphNode_t*,
-                                          const cudaGraphEdgeData*, size_t, cudaStreamCaptureMode) {
-  return Fail(cudaErrorNotSupported);
+cudaError_t cudaStreamBeginCaptureToGraph(cudaStream_t handle, cudaGraph_t graph,
+                                          const cudaGraphNode_t* after,
+                                          const cudaGraphEdgeData* /*edges*/, size_t count,
+                                          cudaStreamCaptureMode mode) {
+  const Lock lock = LockRuntime();
+  Stream* const stream = FindStream(handle);
+  if (stream == nullptr || stream->capture != nullptr || mode != cudaStreamCaptureModeRelaxed) {
+    return Fail(cudaErrorInvalidValue);
+  }
+  stream->capture = graph;
+  graph->last.assign(after, after + count);
+  return cudaSuccess;
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
