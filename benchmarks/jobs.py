@@ -22,7 +22,7 @@ from python_package import SIZES, Batch, chat, in_new_process, seconds, smollm
 
 import pipeshard
 
-ROUNDS, WARM_UP = 5, 2
+ROUNDS, WARM_UP = 5, 1
 VOCABULARY = 8192
 Step = Callable[[Batch], Any]
 
@@ -174,7 +174,7 @@ def compare_in_bf16(name: str) -> None:
 
 
 def bf16() -> None:
-    """Against PyTorch in both precisions. Without the instructions, its bf16 takes minutes a step."""
+    """Against PyTorch in both precisions, where the processor multiplies bfloat16."""
     if not torch.cpu._is_avx512_bf16_supported():
         print("bf16: this processor has no such instructions")
         return

@@ -64,10 +64,8 @@ void BalanceRows(const proto::Plan& plan, InputValues& values) {
   }
   const std::vector<int64_t> order = BalancedOrder(work);
   for (int i = 0; i < plan.inputs_size(); ++i) {
-    if (plan.inputs(i).is_setting() && plan.inputs(i).name() == kRowOrderSetting) {
-      values[i] = Tensor(TypeOf(plan.inputs(i)));
+    if (plan.inputs(i).is_setting() && plan.inputs(i).name() == kRowOrderSetting)
       std::ranges::copy(order, values[i].elements<int64_t>().begin());
-    }
     if (plan.inputs(i).is_setting() || std::ranges::is_sorted(order)) continue;
     const int64_t row_bytes = RowBytes(plan.inputs(i));
     Tensor moved(values[i].type());

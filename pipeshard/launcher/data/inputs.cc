@@ -197,9 +197,9 @@ InputValues SettingValues(const proto::Plan& plan, const Settings& settings) {
   InputValues values(plan.inputs_size());
   for (int i = 0; i < plan.inputs_size(); ++i) {
     if (IsInBatch(plan.inputs(i))) continue;
-    Tensor scalar(TensorType{DType::kFloat64, {}});
-    scalar.elements<double>()[0] = settings.at(plan.inputs(i).name());
-    values[i] = scalar.As(ToDType(plan.inputs(i).type()));
+    Tensor setting(TensorType{DType::kFloat64, ShapeOf(plan.inputs(i))});
+    std::ranges::fill(setting.elements<double>(), settings.at(plan.inputs(i).name()));
+    values[i] = setting.As(ToDType(plan.inputs(i).type()));
   }
   return values;
 }

@@ -8,20 +8,15 @@
 #include "pipeshard/runtime/collectives/arguments.h"
 #include "pipeshard/runtime/collectives/join.h"
 #include "pipeshard/runtime/collectives/rendezvous.h"
+#include "pipeshard/runtime/collectives/transports.h"
 #include "pipeshard/runtime/transport/address.h"
 #include "pipeshard/runtime/transport/listen_address.h"
-#include "pipeshard/runtime/transport/local_transport.h"
-#include "pipeshard/runtime/transport/network.h"
 
 namespace pipeshard::collectives {
 namespace {
 
 using internal::RankInfo;
-
-struct Transports {
-  LocalTransport local;
-  std::unique_ptr<Network> network;
-};
+using internal::Transports;
 
 // All ranks have the same meeting place, so they agree on whether the group leaves loopback.
 absl::StatusOr<Secrets> SecretsOf(const ProcessOptions& options) {

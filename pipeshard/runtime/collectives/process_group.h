@@ -7,8 +7,7 @@
 #include <vector>
 
 #include "pipeshard/runtime/collectives/rank.h"
-#include "pipeshard/runtime/transport/local_transport.h"
-#include "pipeshard/runtime/transport/network.h"
+#include "pipeshard/runtime/collectives/transports.h"
 
 namespace pipeshard::collectives::internal {
 
@@ -73,11 +72,6 @@ class ProcessGroup {
   void Abort(absl::string_view reason) { group_->Abort(reason); }
 
  private:
-  struct Transports {
-    LocalTransport local;
-    std::unique_ptr<Network> network;
-  };
-
   explicit ProcessGroup(int rank) : own_(rank) {}
 
   const int own_;

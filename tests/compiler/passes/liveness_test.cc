@@ -9,7 +9,7 @@
 #include "pipeshard/compiler/passes/attention.h"
 #include "pipeshard/compiler/passes/autodiff.h"
 #include "pipeshard/compiler/passes/liveness/dead_rows.h"
-#include "pipeshard/compiler/passes/liveness/row_order.h"
+#include "pipeshard/compiler/passes/row_order.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "tests/support/random_values.h"
 #include "tests/support/status_matchers.h"

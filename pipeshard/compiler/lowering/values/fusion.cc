@@ -1,6 +1,7 @@
 #include "pipeshard/compiler/lowering/values/fusion.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "pipeshard/plan/query/queries.h"
 
@@ -43,11 +44,29 @@ std::vector<FusedProgram::Term> FusedProgram::Splice(const proto::Elementwise& p
     return terms;
   };
   for (const proto::Elementwise::Step& step : program.steps()) {
-    operands_.push_back(terms_of(step.operands()));
+    std::vector<Term> operands = terms_of(step.operands());
+    if (const std::optional<Term> known = Find(step, operands)) {
+      values.push_back(*known);
+      continue;
+    }
+    operands_.push_back(std::move(operands));
     (*program_.add_steps() = step).clear_operands();
     values.push_back({false, program_.steps_size() - 1});
   }
   return terms_of(program.results());
+}
+
+std::optional<FusedProgram::Term> FusedProgram::Find(const proto::Elementwise::Step& step,
+                                                     const std::vector<Term>& operands) const {
+  for (int index = 0; index < program_.steps_size(); ++index) {
+    const proto::Elementwise::Step& own = program_.steps(index);
+    if (own.function() == step.function() && operands_[index] == operands &&
+        own.type() == step.type() && own.add_first_row() == step.add_first_row() &&
+        std::bit_cast<uint64_t>(own.constant()) == std::bit_cast<uint64_t>(step.constant())) {
+      return Term{false, index};
+    }
+  }
+  return std::nullopt;
 }
 
 void FusedProgram::Store(Term term, const Strided& target) {

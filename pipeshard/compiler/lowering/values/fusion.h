@@ -1,6 +1,7 @@
 // Builds one elementwise kernel out of many pointwise functions.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "pipeshard/compiler/lowering/values/storage.h"
@@ -13,6 +14,7 @@ class FusedProgram {
   struct Term {
     bool is_input = false;
     int index = 0;
+    bool operator==(const Term&) const = default;
   };
 
   explicit FusedProgram(Shape shape) : shape_(std::move(shape)) {}
@@ -23,13 +25,17 @@ class FusedProgram {
   Term Constant(DType dtype, double value);
   Term Index(bool add_first_row);
   Term Apply(proto::Function function, DType dtype, std::vector<Term> operands);
-  // Adds another program's steps, on those terms as its inputs, and gives its results.
+  // Adds another program's steps, on those terms as its inputs, and gives its results. It
+  // repeats no step that this one has.
   std::vector<Term> Splice(const proto::Elementwise& program, std::vector<Term> inputs);
   void Store(Term term, const Strided& target);
 
   DraftKernel Finish() &&;
 
  private:
+  std::optional<Term> Find(const proto::Elementwise::Step& step,
+                           const std::vector<Term>& operands) const;
+
   Shape shape_;
   DraftKernel draft_;
   proto::Elementwise program_;

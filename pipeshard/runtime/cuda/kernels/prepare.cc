@@ -1,18 +1,9 @@
-#include "pipeshard/runtime/cuda/driver/fast_paths.h"
 #include "pipeshard/runtime/cuda/kernels/families.h"
-#include "pipeshard/runtime/cuda/kernels/live/live_product.h"
 
 namespace pipeshard::cuda {
 namespace {
 
 using proto::Kernel;
-
-Prepared PrepareMatMul(const Kernel& kernel, const MeshPlace& /*place*/, KernelContext& context) {
-  const CudaLiveRows layout(kernel);
-  return !layout.sizes.empty() && UsesFastPath("graphs") && UsesFastPath("live-rows")
-             ? PrepareLiveProduct(kernel, layout, context)
-             : PrepareWholeProduct(kernel, context);
-}
 
 Family* FamilyOf(const Kernel& kernel) {
   switch (kernel.kind_case()) {

@@ -4,6 +4,7 @@
 
 #include "pipeshard/plan/kernels/kernel_check.h"
 #include "pipeshard/plan/query/queries.h"
+#include "pipeshard/runtime/cuda/driver/fast_paths.h"
 #include "pipeshard/runtime/cuda/kernels/families.h"
 #include "pipeshard/runtime/cuda/kernels/launch_steps.h"
 #include "pipeshard/runtime/cuda/kernels/live/live_rows.h"
@@ -131,6 +132,14 @@ Prepared PrepareLiveProduct(const proto::Kernel& kernel, const CudaLiveRows& lay
         CUDA_TRY(LaunchLiveSurvey, survey, arguments.stream);
         return chooser->Capture(survey.choice, branches, arguments);
       }});
+}
+
+Prepared PrepareMatMul(const proto::Kernel& kernel, const MeshPlace& /*place*/,
+                       KernelContext& context) {
+  const CudaLiveRows layout(kernel);
+  return !layout.sizes.empty() && UsesFastPath("graphs") && UsesFastPath("live-rows")
+             ? PrepareLiveProduct(kernel, layout, context)
+             : PrepareWholeProduct(kernel, context);
 }
 
 }  // namespace pipeshard::cuda

@@ -1,4 +1,4 @@
-#include "pipeshard/compiler/passes/liveness/row_order.h"
+#include "pipeshard/compiler/passes/row_order.h"
 
 #include "pipeshard/compiler/ir/rewriter.h"
 #include "pipeshard/compiler/ops/dependence.h"
