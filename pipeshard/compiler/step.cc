@@ -6,6 +6,7 @@
 #include "pipeshard/base/file.h"
 #include "pipeshard/compiler/ir/rewriter.h"
 #include "pipeshard/compiler/lowering/mesh_code.h"
+#include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/passes/frozen_weights.h"
 #include "pipeshard/compiler/passes/inference.h"
 #include "pipeshard/compiler/passes/loss.h"
@@ -109,13 +110,27 @@ absl::Status CheckCanJoin(const std::string& join, const Parallelism& given) {
 }
 
 absl::StatusOr<Module> BuildWholeStep(const Workload& workload, const VirtualMesh& mesh,
-                                      bool accumulates) {
+                                      bool accumulates, bool skips_dead_rows) {
   const auto* training = std::get_if<Training>(&workload);
-  if (training == nullptr) return BuildInferenceStep(std::get<Inference>(workload));
+  if (training == nullptr)
+    return BuildInferenceStep(std::get<Inference>(workload), skips_dead_rows);
   RETURN_IF_ERROR(CheckMightFit(ModuleOf(training->model), mesh.cluster()));
   const bool fuses_attention =
       training->precision != Precision::kFloat32 && HasDevices(mesh, /*cpus=*/false);
-  return BuildTrainingStep(*training, fuses_attention, accumulates);
+  return BuildTrainingStep(*training, fuses_attention, accumulates, skips_dead_rows);
+}
+
+bool SkipsRows(const Module& step) {
+  for (const NodeId id : step.node_ids()) {
+    const auto* product = step.node(id).As<Product>();
+    if (product != nullptr && product->skips != proto::MatMul::NOTHING) return true;
+  }
+  return false;
+}
+
+// 0 if microbatches are free, 1 if they must be joined, and 2 if there can be none.
+int MixingOfRows(const absl::StatusOr<Module>& split) {
+  return !split.ok() ? 2 : (split->tables().join.empty() ? 0 : 1);
 }
 
 }  // namespace
@@ -126,11 +141,22 @@ Graph& ModelOf(Workload& workload) {
 
 absl::StatusOr<Step> BuildStep(const Workload& workload, const VirtualMesh& mesh,
                                const StepOptions& options) {
-  ASSIGN_OR_RETURN(const Module whole, BuildWholeStep(workload, mesh, options.accumulates));
+  ASSIGN_OR_RETURN(Module whole,
+                   BuildWholeStep(workload, mesh, options.accumulates, /*skips_dead_rows=*/true));
   ASSIGN_OR_RETURN(const int64_t batch, BatchOf(whole));
   RETURN_IF_ERROR(CheckMightFit(whole, mesh.cluster()));
   const bool trains = std::holds_alternative<Training>(workload);
-  const absl::StatusOr<Module> split = SplitBatch(whole, batch);
+  absl::StatusOr<Module> split = SplitBatch(whole, batch);
+  // A mask that lies across the batch's rows would tie them together where the model does not.
+  if (batch > 1 && MixingOfRows(split) > 0 && SkipsRows(whole)) {
+    ASSIGN_OR_RETURN(Module plain, BuildWholeStep(workload, mesh, options.accumulates,
+                                                  /*skips_dead_rows=*/false));
+    if (auto plain_split = SplitBatch(plain, batch);
+        MixingOfRows(plain_split) < MixingOfRows(split)) {
+      whole = std::move(plain);
+      split = std::move(plain_split);
+    }
+  }
   Step step = {.splittable = split.ok() ? CheckOutputsHaveRows(*split, batch) : split.status()};
   if (step.splittable.ok()) step.splittable = CheckCanJoin(split->tables().join, options.given);
   step.module = step.splittable.ok() ? *split : KeepBatchWhole(whole, batch);

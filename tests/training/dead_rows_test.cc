@@ -56,6 +56,18 @@ TEST(DeadRows, AReorderedRowKeepsItsDropoutItsOwnWeightAndItsPlaceInAJoin) {
                   {{{1, 1}, {.microbatches = 1}}, {{1, 2}, {.stages = 1, .microbatches = 3}}});
 }
 
+TEST(DeadRows, AMaskAcrossTheRowsStillAllowsMicrobatches) {
+  constexpr int64_t kRows = 4;
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {kRows, kRows, 2}});
+  const Value mask = graph.Input("mask", {DType::kInt64, {kRows, kRows}});
+  const Value y = Linear(x, graph.Weight("w", {2, 2}, {}));
+  const Value squares = Reshape(Sum(y * y, {2}), {kRows, kRows});
+  graph.Output("loss", Sum(Transpose(squares, {1, 0}) * Cast(mask, DType::kFloat32), {0, 1}));
+  ExpectAsUnsplit({{graph, ModelLoss{}, Sgd{.lr = 0.01}}},
+                  {{{1, 1}, {.microbatches = 2}}, {{1, 2}, {.stages = 1, .microbatches = 1}}});
+}
+
 TEST(DeadRows, LogitsInBlocksGiveTheSameGradients) {
   constexpr int64_t kRows = 3;
   constexpr int64_t kLength = 200;

@@ -134,7 +134,9 @@ absl::StatusOr<Outcome> Train(const TrainingCase& training_case, const TestLayou
 }
 
 void ExpectAsUnsplit(const TrainingCase& training_case, const std::vector<TestLayout>& layouts) {
-  ASSERT_OK_AND_ASSIGN(const Module step, BuildTrainingStep(training_case.training));
+  ASSERT_OK_AND_ASSIGN(const Module step,
+                       BuildTrainingStep(training_case.training, /*fuses_attention=*/false,
+                                         /*accumulates=*/false, /*skips_dead_rows=*/false));
   const Outcome want = Oracle(training_case, step);
   for (const TestLayout& layout : layouts) {
     SCOPED_TRACE(layout.ToString());

@@ -10,7 +10,7 @@
 
 namespace pipeshard {
 
-absl::StatusOr<Module> BuildInferenceStep(const Inference& inference) {
+absl::StatusOr<Module> BuildInferenceStep(const Inference& inference, bool skips_dead_rows) {
   const Module& model = ModuleOf(inference.model);
   RETURN_IF_ERROR(model.status());
   if (model.tables().outputs.empty()) return InvalidArgument("the model has no output");
@@ -32,6 +32,7 @@ absl::StatusOr<Module> BuildInferenceStep(const Inference& inference) {
     module.set_origin({output.name});
     output.value = Module::IdOf(CopyOf(module.Handle(output.value)));
   }
+  if (!skips_dead_rows) return module;
   ASSIGN_OR_RETURN(const int64_t batch, BatchOf(module));
   return SkipDeadRows(std::move(module), batch);
 }

@@ -252,7 +252,7 @@ absl::StatusOr<int64_t> BatchOf(const Module& module) {
 }
 
 absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_attention,
-                                         bool accumulates) {
+                                         bool accumulates, bool skips_dead_rows) {
   const Module& model = ModuleOf(training.model);
   RETURN_IF_ERROR(model.status());
   RETURN_IF_ERROR(model.tables().trainable);
@@ -273,7 +273,8 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_at
   module.tables().needs_whole_batches = !AddsUpRows(module, loss, batch);
   ASSIGN_OR_RETURN(module.tables().outputs, ForwardResults(module, training, loss));
   // In fp8, a tensor's scale follows from all of its rows.
-  if (training.precision != Precision::kFloat8) module = SkipDeadRows(std::move(module), batch);
+  if (skips_dead_rows && training.precision != Precision::kFloat8)
+    module = SkipDeadRows(std::move(module), batch);
   const std::vector<OutputEntry> results = module.tables().outputs;
   const Value mean = module.Handle(results[0].value);
   const Value count = counts_labels ? module.Handle(results[1].value) : Value();

@@ -9,7 +9,7 @@ namespace pipeshard {
 // outputs are the scalars that a job reports. With `fuses_attention`, attention keeps what the
 // gradient of a GPU's fused kernels needs. `accumulates` is as for AddUpdate.
 absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_attention = false,
-                                         bool accumulates = false);
+                                         bool accumulates = false, bool skips_dead_rows = true);
 
 // Tells the launcher what an input that is used as an index may hold, so that it finds bad data
 // before it starts a worker.
