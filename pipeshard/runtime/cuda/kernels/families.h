@@ -10,6 +10,7 @@ using Family = Prepared(const proto::Kernel& kernel, const MeshPlace& place,
 
 Family PrepareElementwise;
 Family PrepareTakeTile;
+Family PrepareMatMul;
 Family PrepareReduce;
 Family PrepareScan;
 Family PrepareSort;
