@@ -20,8 +20,10 @@ class PairProgram {
   }
   int Constant(double value) { return Step(proto::FN_CONSTANT, {}, value); }
 
+  // The rounding is a step, so that it stays where the program is merged into its reader.
   Strided Run(Emitter& emitter, int result, const std::vector<Strided>& inputs) {
-    kernel_.mutable_elementwise()->add_results(result);
+    const int rounded = Step(proto::FN_ROUND_TO_BFLOAT16, {result});
+    kernel_.mutable_elementwise()->add_results(rounded);
     Strided output = emitter.Allocate({DType::kBFloat16, inputs[0].shape});
     emitter.Emit(kernel_, inputs, {output});
     return output;
