@@ -120,14 +120,6 @@ absl::StatusOr<Module> BuildWholeStep(const Workload& workload, const VirtualMes
   return BuildTrainingStep(*training, fuses_attention, accumulates, skips_dead_rows);
 }
 
-bool SkipsRows(const Module& step) {
-  for (const NodeId id : step.node_ids()) {
-    const auto* product = step.node(id).As<Product>();
-    if (product != nullptr && product->skips != proto::MatMul::NOTHING) return true;
-  }
-  return false;
-}
-
 // 0 if microbatches are free, 1 if they must be joined, and 2 if there can be none.
 int MixingOfRows(const absl::StatusOr<Module>& split) {
   return !split.ok() ? 2 : (split->tables().join.empty() ? 0 : 1);
@@ -148,7 +140,7 @@ absl::StatusOr<Step> BuildStep(const Workload& workload, const VirtualMesh& mesh
   const bool trains = std::holds_alternative<Training>(workload);
   absl::StatusOr<Module> split = SplitBatch(whole, batch);
   // A mask that lies across the batch's rows would tie them together where the model does not.
-  if (batch > 1 && MixingOfRows(split) > 0 && SkipsRows(whole)) {
+  if (batch > 1 && MixingOfRows(split) > 0 && whole.tables().skips_rows) {
     ASSIGN_OR_RETURN(Module plain, BuildWholeStep(workload, mesh, options.accumulates,
                                                   /*skips_dead_rows=*/false));
     if (auto plain_split = SplitBatch(plain, batch);

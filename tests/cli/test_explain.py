@@ -46,6 +46,15 @@ class ExplainTest(ProgramTest):
         self.assertNotRegex("".join(page.texts), r"url\(|@import")
         return page
 
+    def test_it_counts_the_products_that_skip_rows(self):
+        model = "llama:layers=2,hidden=32,seq=16"
+        flags = ["--batch", 4, "--microbatches", 1]
+        padded = self.plan(model + ",mask=1", *flags)["products"]
+        self.assertEqual(padded["skipping"], padded["all"])
+        phrase = f"{padded['all']} of {padded['all']} products skip"
+        self.assertIn(phrase, self.call("explain", "plan").stdout)
+        self.assertLess(self.plan(model, *flags)["products"]["skipping"], padded["all"])
+
     def test_it_speaks_of_axes_tokens_the_peak_and_the_models_layers(self):
         layers, hidden, ffn, seq, vocab, batch = 4, 256, 512, 1024, 1000, 8
         model = (

@@ -1,6 +1,7 @@
 // Padding and ignored labels are skipped, and rows are balanced, on any layout.
 #include "pipeshard/compiler/llama.h"
 #include "pipeshard/compiler/ops.h"
+#include "pipeshard/compiler/ops/internal.h"
 #include "tests/support/status_matchers.h"
 #include "tests/training/oracle.h"
 
@@ -36,6 +37,47 @@ TEST(DeadRows, APaddedLlamaTrainsAsUnsplit) {
   for (unsigned seed = 0; seed < 3; ++seed) layouts.push_back({{1, 4}, {.stages = 1}, 0, seed});
   ExpectAsUnsplit({{BuildLlama(config, 6).value(), NextToken{}, Sgd{.lr = 0.01}}, Chats(6, 16)},
                   layouts);
+}
+
+TEST(DeadRows, APaddedMixtureTrainsAsUnsplit) {
+  using enum Sharding;
+  const LlamaConfig config = {.layers = 2,
+                              .hidden = 8,
+                              .heads = 2,
+                              .ffn = 6,
+                              .seq = 8,
+                              .vocab = 11,
+                              .mask = 1,
+                              .experts = 5};
+  std::vector<TestLayout> layouts = {
+      {{1, 1}, {.microbatches = 1}},
+      {{1, 2}, {.stages = 1, .microbatches = 1, .sharding = kExpert}},
+      {{1, 4}, {.stages = 2, .microbatches = 2, .sharding = kExpert, .recompute = Recompute::kAll}},
+      {{1, 4}, {.microbatches = 1, .axes = {{kExpert, 2}, {kContext, 2}}}},
+      {{3, 1}, {.stages = 1, .microbatches = 2, .sharding = kExpert}}};
+  layouts.back().has_slow_links = true;
+  ExpectAsUnsplit({{BuildLlama(config, 6).value(), NextToken{}, Sgd{.lr = 0.01}}, Chats(6, 8)},
+                  layouts);
+}
+
+TEST(DeadRows, APickedTokenTrainsAsUnsplit) {
+  constexpr int64_t kRows = 6;
+  constexpr int64_t kLength = 8;
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {kRows, kLength, 4}});
+  const Value mask = graph.Input("attention_mask", {DType::kInt64, {kRows, kLength}});
+  const Value hidden = Linear(Tanh(Linear(x, graph.Weight("first", {4, 4}, {}))),
+                              graph.Weight("second", {4, 4}, {}));
+  const Value last = Cast(Sum(Cast(mask, DType::kFloat32), {1}), DType::kInt64) + -1.0;
+  const Value picked = GatherRows(hidden, last, /*wrap_negative=*/false);
+  graph.Output("loss", Sum(picked * picked, {0, 1, 2}));
+  NamedArrays given = Chats(kRows, kLength);
+  given.erase("labels");
+  std::vector<TestLayout> layouts = {
+      {{2, 1}, {.stages = 2, .microbatches = 3}},
+      {{1, 2}, {.stages = 1, .microbatches = 2, .sharding = Sharding::kData}}};
+  for (unsigned seed = 0; seed < 3; ++seed) layouts.push_back({{1, 4}, {.stages = 1}, 0, seed});
+  ExpectAsUnsplit({{graph, ModelLoss{}, Sgd{.lr = 0.01}}, given}, layouts);
 }
 
 TEST(DeadRows, AReorderedRowKeepsItsDropoutItsOwnWeightAndItsPlaceInAJoin) {

@@ -83,6 +83,7 @@ struct ModuleTables {
   bool needs_whole_batches = false;
   Graph::Builder builder;  // Empty if the shapes are fixed.
   int dropouts = 0;
+  bool skips_rows = false;  // Whether SkipDeadRows has added masks.
   // Once the batch is split: why backward passes wait for all forward passes. Empty if they do not.
   std::string join;
   // If an earlier plan has placed the state: the size of each mesh's buffer of it, if it has one.

@@ -113,9 +113,23 @@ Value TakeAlong(Value table, Value indices, int axis, bool wrap_negative) {
 
 Value GatherElements(Value table, Value indices, int axis, bool wrap_negative) {
   const int last = table.rank() - 1;
+  for (int other = 0; other <= last; ++other) {
+    if (other != axis) table = Slice(table, other, 0, indices.dim(other));
+  }
+  if (!table.valid()) return {};
+  if (const Value distinct = WithoutBroadcast(indices);
+      SizeOfDims(distinct, axis + 1, last + 1) == 1) {
+    // Indices that were expanded over the features take whole rows.
+    const Shape lookups = Dims(indices, 0, axis + 1);
+    const int64_t groups = SizeOfDims(indices, 0, axis);
+    const Value rows =
+        Reshape(table, {groups, table.dim(axis), SizeOfDims(table, axis + 1, last + 1)});
+    const Value places = Broadcast(Reshape(distinct, Dims(distinct, 0, axis + 1)), lookups);
+    return Reshape(GatherRows(rows, Reshape(places, {groups, indices.dim(axis)}), wrap_negative),
+                   indices.shape());
+  }
   indices = SwapAxes(indices, axis, last);
   table = SwapAxes(table, axis, last);
-  for (int other = 0; other < last; ++other) table = Slice(table, other, 0, indices.dim(other));
   const int64_t groups = SizeOfDims(indices, 0, last);
   const Value found = GatherRows(Reshape(table, {groups, table.dim(last), 1}),
                                  Reshape(indices, {groups, indices.dim(last)}), wrap_negative);

@@ -161,7 +161,8 @@ std::optional<FactorRule::Part> ExpertPartOf(const FactorRule& routed);
 // Where the first `count` elements lie, once the axis is sorted. Of equal ones the first wins.
 Value SortedPlaces(Value x, int axis, int64_t count, bool descending);
 // x[t,k or 1,m] times, for each of a token's k slots, its own of matrices[e,m,n]. `experts` is
-// int64 [t,k]. The result is [t,k,n], or with `sums_slots` their sum, [t,1,n].
+// int64 [t,k]. The result is [t,k,n], or with `sums_slots` their sum, [t,1,n]. kNoExpert gives
+// zeros.
 Value RoutedProduct(Value x, Value matrices, Value experts, bool sums_slots);
 
 // norm.cc and attention.cc. The ops of the gradients have these attributes too.

@@ -175,6 +175,17 @@ GpuKernels CountGpuKernels(const proto::Plan& plan) {
   return found;
 }
 
+ProductCount CountProducts(const proto::Plan& plan) {
+  ProductCount count;
+  for (const proto::Task& task : plan.tasks()) {
+    for (const proto::Kernel& kernel : task.kernels()) {
+      count.all += kernel.has_matmul() ? 1 : 0;
+      count.skipping += kernel.matmul().skips() != proto::MatMul::NOTHING ? 1 : 0;
+    }
+  }
+  return count;
+}
+
 std::vector<int> IdleDevices(const proto::Plan& plan) {
   const std::vector<DevicePlace> places = DevicePlaces(plan);
   std::vector<int> idle;

@@ -77,6 +77,12 @@ struct GpuKernels {
   int64_t bytes = 0;                     // and the size of what those read and write.
 };
 GpuKernels CountGpuKernels(const proto::Plan& plan);
+// The kernels of plain matrix products in all tasks, and those of them that skip dead rows.
+struct ProductCount {
+  int64_t all = 0;
+  int64_t skipping = 0;
+};
+ProductCount CountProducts(const proto::Plan& plan);
 std::vector<int> IdleDevices(const proto::Plan& plan);
 std::vector<int> MeshesOf(const proto::State& state);
 

@@ -62,7 +62,7 @@ std::string Header(const Facts& facts) {
       Element("p", absl::StrCat(WorkPhrase(plan), ", for ", DeviceKinds(facts.cluster))),
       plan.model_path().empty() ? "" : Element("p", plan.model_path()), KeyFigures(facts),
       Element("p", absl::StrCat(StagesPhrase(plan), ": ", SpeedPhrase(facts), " (simulated).")),
-      Element("p", absl::StrCat("Its time: ", TimePhrase(facts), ".")),
+      Element("p", absl::StrCat("Its time: ", TimePhrase(facts), ". ", SkippingPhrase(plan), ".")),
       Element("p", absl::StrCat("It assumes ", absl::StrJoin(HardwarePhrases(facts), "; "), ".")),
       "</header>\n");
 }

@@ -140,6 +140,8 @@ Json PlanJson(const Facts& facts) {
   const GpuKernels kernels = CountGpuKernels(plan);
   json["gpu_kernels"] = kernels.heavy;
   json["gpu_step"] = {{"kernels", kernels.count}, {"bytes", kernels.bytes}};
+  const ProductCount products = CountProducts(plan);
+  json["products"] = {{"all", products.all}, {"skipping", products.skipping}};
   if (!Trains(plan)) json["loss"] = json["optimizer"] = nullptr;
   for (const char* list :
        {"notes", "runners_up", "stages", "meshes", "inputs", "outputs", "weights"}) {

@@ -82,6 +82,13 @@ std::string TimePhrase(const Facts& facts) {
   return absl::StrJoin(parts, ", ");
 }
 
+std::string SkippingPhrase(const proto::Plan& plan) {
+  const auto [all, skipping] = CountProducts(plan);
+  if (skipping == 0) return "0 products skip rows";
+  return absl::StrCat(skipping, " of ", Plural(all, "product"),
+                      " skip rows that cannot matter, which the prediction leaves out");
+}
+
 std::vector<std::string> HardwarePhrases(const Facts& facts) {
   const Cluster& cluster = facts.cluster;
   std::map<DeviceSpec, int64_t> counts;

@@ -14,6 +14,8 @@ std::string StagesPhrase(const proto::Plan& plan);
 std::string SpeedPhrase(const Facts& facts);
 // "61% products, 22% attention, 9% other kernels, 5% collectives, 3% idle".
 std::string TimePhrase(const Facts& facts);
+// "630 of 633 products skip rows that cannot matter, which the prediction leaves out".
+std::string SkippingPhrase(const proto::Plan& plan);
 // One for each kind of device, and one for the links.
 std::vector<std::string> HardwarePhrases(const Facts& facts);
 

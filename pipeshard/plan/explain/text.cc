@@ -90,6 +90,7 @@ std::string Text(const Facts& facts) {
   text += Line("  predicted step: ", SpeedPhrase(facts), " (simulated, on ",
                DeviceKinds(facts.cluster), ")");
   text += Line("  its time: ", TimePhrase(facts));
+  text += Line("  ", SkippingPhrase(plan));
   for (const std::string& phrase : HardwarePhrases(facts)) text += Line("  assumes ", phrase);
   if (!plan.model_path().empty()) text += Line("  model: ", plan.model_path());
   text += Notes(plan) + TableText(StageTable(facts));

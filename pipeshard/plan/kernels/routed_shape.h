@@ -7,6 +7,9 @@
 
 namespace pipeshard {
 
+// A slot that names this is left out, as one of another tile is.
+inline constexpr int64_t kNoExpert = -(int64_t{1} << 31);
+
 inline bool IsRouted(const proto::Kernel& kernel) {
   return kernel.has_routed_product() || kernel.has_routed_weight_gradient();
 }

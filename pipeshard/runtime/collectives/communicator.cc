@@ -107,7 +107,7 @@ Work Communicator::Coalesce(absl::FunctionRef<void()> scope) {
   const auto [batch, ticket] = std::exchange(open, {});
   ticket->issued = true;
   ticket->finished = !ticket->status.ok();
-  if (!ticket->finished) group_->rank().Issue(*group_, batch, ticket);
+  if (!ticket->finished) group_->rank().IssueScope(*group_, batch, ticket);
   return WorkOf(ticket);
 }
 

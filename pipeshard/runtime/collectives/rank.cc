@@ -86,7 +86,8 @@ std::shared_ptr<Ticket> Rank::Issue(Group& group, absl::Span<const Collective> b
   return ticket;
 }
 
-void Rank::Issue(Group& group, absl::Span<const Collective> batch, std::shared_ptr<Ticket> ticket) {
+void Rank::IssueScope(Group& group, absl::Span<const Collective> batch,
+                      std::shared_ptr<Ticket> ticket) {
   const Lock lock = Enter();
   if (!IsBusy()) ++progress_;
   Append(group.queue(), {.batch = group.Prepare(batch), .ticket = std::move(ticket)});

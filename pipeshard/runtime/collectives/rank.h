@@ -37,8 +37,8 @@ class Rank : public std::enable_shared_from_this<Rank> {
   // it has finished at once. The helper leaves what `is_awaited` to the wait that follows.
   std::shared_ptr<Ticket> Issue(Group& group, absl::Span<const Collective> batch,
                                 bool is_awaited = true);
-  // Likewise, with a ticket that has been handed out.
-  void Issue(Group& group, absl::Span<const Collective> batch, std::shared_ptr<Ticket> ticket);
+  // For the batch of a scope that has closed, whose ticket has been handed out.
+  void IssueScope(Group& group, absl::Span<const Collective> batch, std::shared_ptr<Ticket> ticket);
   void Post(Group& group, Letter letter);
   void Push(const std::shared_ptr<Queue>& queue, Queue::Entry entry);
   absl::Status Wait(const Ticket& ticket, double seconds);

@@ -5,12 +5,14 @@
 
 #include "pipeshard/compiler/ir/rewriter.h"
 #include "pipeshard/compiler/layers/formulas.h"
+#include "pipeshard/compiler/layers/indexing.h"
 #include "pipeshard/compiler/layers/losses.h"
 #include "pipeshard/compiler/passes/attention.h"
 #include "pipeshard/compiler/passes/autodiff.h"
 #include "pipeshard/compiler/passes/liveness/dead_rows.h"
 #include "pipeshard/compiler/passes/row_order.h"
 #include "pipeshard/compiler/passes/split_batch.h"
+#include "pipeshard/plan/kernels/routed_shape.h"
 #include "tests/support/random_values.h"
 #include "tests/support/status_matchers.h"
 
@@ -86,6 +88,11 @@ class LivenessTest : public ::testing::Test {
     std::vector<int64_t> counts;
     for (const NodeId id : module.node_ids()) {
       const Node& node = module.node(id);
+      if (node.As<Routing>() != nullptr) {
+        const Array experts = evaluator.Evaluate(node.operands[2]).value();
+        counts.push_back(experts.dim(0) -
+                         std::ranges::count(experts.values, kNoExpert) / experts.dim(1));
+      }
       if (node.As<Product>() == nullptr) continue;
       counts.push_back(node.operands.size() == 2
                            ? kAll
@@ -162,6 +169,34 @@ TEST_F(LivenessTest, AClassifierNeedsOneQueryOfItsLastLayer) {
   const AttentionOptions options = {.mask = KeyMask()};
   const Value first = Slice(Project(Attend(Attend(x_, options), options)), 1, 0, 1);
   EXPECT_THAT(LiveRowsOf(SumAll(first * first)), ElementsAre(9, 8, 8, 2, 8, 8, 2));
+}
+
+TEST_F(LivenessTest, AClassifierThatPicksATokenNeedsOnlyTheRealOnesUpToIt) {
+  Give("labels", {2, 0, 0, 0, 0, 0, /**/ -1, 0, 0, 0, 0, 0});
+  const AttentionOptions options = {.causal = true, .mask = KeyMask()};
+  const Value places = Reshape(Slice(labels_, 1, 0, 1), {kRows, 1, 1});
+  const Value picked = GatherElements(Project(Attend(Attend(x_, options), options)),
+                                      Broadcast(places, {kRows, 1, kWidth}), 1,
+                                      /*wrap_negative=*/true);
+  EXPECT_THAT(LiveRowsOf(SumAll(picked * picked)), ElementsAre(7, 7, 7, 2, 7, 7, 2));
+}
+
+TEST_F(LivenessTest, ATokenThatIsPickedTwiceCountsOnce) {
+  Give("labels", {1, 1, 4, 1, 4, 1, /**/ 0, 5, -1, 3, -6, 0});
+  const Value picked = GatherRows(Project(x_), labels_, /*wrap_negative=*/true);
+  EXPECT_THAT(LiveRowsOf(SumAll(picked * picked)), ElementsAre(5));
+}
+
+TEST_F(LivenessTest, DeadTokensChooseNoExpert) {
+  const Value tokens = Reshape(x_, {-1, 1, kWidth});
+  const Value experts = SortedPlaces(Reshape(Project(x_), {-1, kWidth}), 1, 2, /*descending=*/true);
+  const auto matrices = [&](const char* name) {
+    return SwapAxes(graph_.Weight(name, {kWidth, kWidth, kWidth}, {}), 1, 2);
+  };
+  const Value hidden = RoutedProduct(tokens, matrices("up"), experts, /*sums_slots=*/false);
+  const Value mixed =
+      RoutedProduct(Log(Abs(hidden)), matrices("down"), experts, /*sums_slots=*/true);
+  EXPECT_THAT(LiveRowsOf(Loss(mixed)), ElementsAre(4, 4, 4));
 }
 
 TEST_F(LivenessTest, ShiftedLogitsMoveTheirMask) {

@@ -6,6 +6,7 @@
 #include "pipeshard/compiler/ops/emit.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
+#include "pipeshard/plan/kernels/routed_shape.h"
 
 namespace pipeshard {
 namespace {
@@ -20,6 +21,7 @@ absl::Status ForEachTerm(const Array& x, const Array& matrices, const Array& y,
   const int64_t n = y.dim(2);
   for (int64_t slot = 0; slot < experts.size(); ++slot) {
     const int64_t expert = SaturateToInt64(experts[slot]);
+    if (expert == kNoExpert) continue;
     if (expert < 0 || expert >= matrices.dim(0))
       return InvalidArgument("index ", expert, " is out of range for ", matrices.dim(0),
                              " entries");

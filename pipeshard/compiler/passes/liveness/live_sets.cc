@@ -63,6 +63,8 @@ class LivenessAnalysis {
       VisitAttention(node, *attending, result);
     } else if (const std::optional<LiveSet> sliced = BeforeSlice(node, live)) {
       Need(node.operands[0], *sliced);
+    } else if (PicksTokens(node)) {
+      Need(node.operands[0], Picked(node));
     } else {
       VisitByFactors(node, result);
     }
@@ -141,6 +143,28 @@ class LivenessAnalysis {
     along[axis] = shape[axis];
     return LiveSet::Where(Pad(Broadcast(kept, along), axis, begin, whole - begin - shape[axis]),
                           ShapeOf(node.operands[0]));
+  }
+
+  // As a classifier picks each row's last real token. With more groups than rows, a lookup is among
+  // a token's features.
+  bool PicksTokens(const Node& node) const {
+    if (node.As<Gathering>() == nullptr || !IsMaskOfBatch(node.operands[1])) return false;
+    const Shape& table = ShapeOf(node.operands[0]);
+    return IsActivation(node.operands[0]) && table[0] <= batch_ && table[1] > 1 &&
+           table[0] == ShapeOf(node.operands[1])[0] && NumElements(ShapeOf(node.results[0])) > 0;
+  }
+
+  // An index out of range is left for the lookup itself to report.
+  LiveSet Picked(const Node& gather) {
+    const Shape& table = ShapeOf(gather.operands[0]);
+    const Value given = module_.Handle(gather.operands[1]);
+    const Value zero = ScalarLike(given, 0);
+    const auto size = static_cast<double>(table[1]);
+    const Value places =
+        Clamp(Select(Less(given, zero), given + size, given), zero, ScalarLike(given, size - 1));
+    const Value one = Scalar(module_, DType::kFloat32, 1);
+    const Value counts = ScatterRows(Broadcast(one, {table[0], given.dim(1), 1}), places, table[1]);
+    return LiveSet::Where(Less(ScalarLike(one, 0), counts), table);
   }
 
   void VisitAttention(const Node& node, const Attending& attending, int result) {

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "pipeshard/compiler/ops/evaluate.h"
+#include "pipeshard/plan/kernels/routed_shape.h"
 #include "tests/runtime/cpu/kernels/harness.h"
 
 namespace pipeshard {
@@ -35,6 +36,17 @@ TEST_P(RoutingTest, ProductsMatchForAnyRouting) {
       ExpectMatches(GradientOf(y, 0));
       ExpectMatches(GradientOf(y, 1));
     }
+  }
+}
+
+TEST_P(RoutingTest, ASlotWithoutAnExpertGivesZeros) {
+  constexpr double kNone = kNoExpert;
+  for (const bool sums : {false, true}) {
+    const Value experts = Given({DType::kInt64, {4, 2}}, {1, 0, kNone, kNone, kNone, 2, 0, 2});
+    const Value y = RoutedProduct(Normal({4, sums ? 2 : 1, 5}), Normal({3, 5, 7}), experts, sums);
+    ASSERT_OK_AND_ASSIGN(const auto results, RunOp(y));
+    EXPECT_EQ(std::ranges::count(results[0].values, 0), sums ? 7 : 21);
+    for (const Value value : {y, GradientOf(y, 0), GradientOf(y, 1)}) ExpectMatches(value);
   }
 }
 

@@ -38,23 +38,27 @@ class Router {
   }
 
  private:
+  Slots Choices() const {
+    return {Start<int64_t>(kernel_.inputs(2), arguments_), static_cast<size_t>(shape_.slots())};
+  }
+  bool IsHeld(int64_t expert) const {
+    return expert >= tile_begin_ && expert < tile_begin_ + shape_.held();
+  }
+
   // A counting sort, which keeps each expert's slots in order.
   absl::Status SortSlots() {
-    const Slots experts(Start<int64_t>(kernel_.inputs(2), arguments_), shape_.slots());
-    const auto is_held = [&](int64_t expert) {
-      return expert >= tile_begin_ && expert < tile_begin_ + shape_.held();
-    };
+    const Slots experts = Choices();
     std::fill_n(ends_, shape_.held() + 1, 0);
     for (const int64_t expert : experts) {
-      if (expert < 0 || expert >= shape_.experts()) {
+      if (expert != kNoExpert && (expert < 0 || expert >= shape_.experts())) {
         return InvalidArgument("'", kernel_.name(), "': index ", expert, " is out of range for ",
                                shape_.experts(), " entries");
       }
-      if (is_held(expert)) ++ends_[expert - tile_begin_ + 1];
+      if (IsHeld(expert)) ++ends_[expert - tile_begin_ + 1];
     }
     std::partial_sum(ends_, ends_ + shape_.held() + 1, ends_);
     for (int64_t slot = 0; slot < shape_.slots(); ++slot) {
-      if (is_held(experts[slot])) order_[ends_[experts[slot] - tile_begin_]++] = slot;
+      if (IsHeld(experts[slot])) order_[ends_[experts[slot] - tile_begin_]++] = slot;
     }
     return absl::OkStatus();
   }
@@ -103,11 +107,11 @@ class Router {
 
   void Multiply() const {
     const StoredMatrix y = StoredStart(shape_.y, arguments_, shape_.n(), 1);
-    const int64_t elements = NumElements(shape_.y.shape());
-    if (shape_.sums_slots()) {
-      std::fill_n(sums_.data, elements, 0);
-    } else if (shape_.held() < shape_.experts() || shape_.m() == 0) {
-      std::fill_n(y.data, elements * y.element_bytes(), std::byte{0});
+    if (shape_.sums_slots()) std::fill_n(sums_.data, NumElements(shape_.y.shape()), 0);
+    const Slots experts = Choices();
+    for (int64_t slot = 0; slot < shape_.slots() && !shape_.sums_slots(); ++slot) {
+      if (!IsHeld(experts[slot]) || shape_.m() == 0)
+        std::fill_n(y.From(slot, 0).data, shape_.n() * y.element_bytes(), std::byte{0});
     }
     for (int64_t expert = 0; expert < shape_.held() && shape_.m() > 0; ++expert) {
       for (size_t first = 0; first < SlotsOf(expert).size(); first += kRoutedRows)

@@ -294,10 +294,6 @@ cudaError_t CallRouted(const Call& call) {
   std::byte* const scratch = call.arguments.scratch;
   cudaStream_t stream = call.arguments.stream;
   const Floats y = shape.sums_slots() ? Floats{scratch + layout.terms} : call.Of(shape.y);
-  if (!shape.is_gradient && shape.held() < shape.experts()) {
-    const size_t bytes = shape.slots() * shape.n() * (y.is_bfloat16 ? 2 : sizeof(float));
-    if (const cudaError_t error = cudaMemsetAsync(y.data, 0, bytes, stream)) return error;
-  }
   const cudaError_t error =
       LaunchRouted({.x = {call.Of(shape.x), shape.SlotsOfARow(shape.x)},
                     .y = {y, shape.SlotsOfARow(shape.y)},
@@ -312,6 +308,7 @@ cudaError_t CallRouted(const Call& call) {
                     .tile_begin = call.range.tile_begin,
                     .held = shape.held(),
                     .experts = call.range.size,
+                    .no_expert = kNoExpert,
                     .is_gradient = shape.is_gradient,
                     .accumulate = call.kernel.accumulate(),
                     .is_aligned = HasAlignedExperts(call.kernel) && UsesFastPath("expert-tiles"),

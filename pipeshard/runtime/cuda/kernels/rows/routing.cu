@@ -49,7 +49,8 @@ __global__ void __launch_bounds__(kRoutingThreads) ListSlots(Routed routed) {
     int64_t earlier = 0;
     for (int64_t slot = threadIdx.x; slot < routed.slots; slot += kRoutingThreads) {
       const int64_t choice = routed.choices[slot];
-      if (choice < 0 || choice >= routed.experts) Report(routed.fault, choice);
+      if (choice != routed.no_expert && (choice < 0 || choice >= routed.experts))
+        Report(routed.fault, choice);
       earlier += choice >= routed.tile_begin && choice < own ? 1 : 0;
     }
     int64_t before = 0;
@@ -158,6 +159,15 @@ __device__ float ElementOf(const Routed& routed, const Routed::Rows& rows, int64
              : 0;
 }
 
+__global__ void __launch_bounds__(kRoutingThreads) ClearOtherSlots(Routed routed) {
+  for (int64_t slot = blockIdx.x; slot < routed.slots; slot += gridDim.x) {
+    const int64_t expert = routed.choices[slot] - routed.tile_begin;
+    if (expert >= 0 && expert < routed.held) continue;
+    for (int64_t j = threadIdx.x; j < routed.n; j += kRoutingThreads)
+      Store(routed.y.data, slot * routed.n + j, 0);
+  }
+}
+
 __global__ void __launch_bounds__(kRoutingThreads) MultiplyRouted(Routed routed) {
   for (int64_t tile = blockIdx.x; tile < CountTiles(routed); tile += gridDim.x) {
     const int64_t left = tile % TilesFor(routed.n) * kTileSide;
@@ -223,6 +233,11 @@ cudaError_t LaunchRouted(const Routed& routed, cudaStream_t stream) {
   if (const cudaError_t error =
           LaunchKernel(ListSlots, BlocksForRows(routed.held + 1), kRoutingThreads, stream, routed))
     return error;
+  if (!routed.is_gradient) {
+    if (const cudaError_t error = LaunchKernel(ClearOtherSlots, BlocksForRows(routed.slots),
+                                               kRoutingThreads, stream, routed))
+      return error;
+  }
   if (routed.is_aligned) return LaunchRoutedTiles(routed, stream);
   return LaunchKernel(routed.is_gradient ? SumRoutedGradients : MultiplyRouted,
                       BlocksForRows(CountTiles(routed)), kRoutingThreads, stream, routed);

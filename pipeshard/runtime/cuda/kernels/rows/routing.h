@@ -42,6 +42,7 @@ struct Routed {
   int64_t tile_begin = 0;
   int64_t held = 0;
   int64_t experts = 0;
+  int64_t no_expert = 0;
   bool is_gradient = false;
   bool accumulate = false;
   bool is_aligned = false;  // As HasAlignedExperts.
@@ -52,7 +53,7 @@ struct Routed {
   int64_t* order = nullptr;
 };
 
-// A product gives each slot a row of `y` of its own, and leaves those of other tiles alone.
+// A product gives each slot a row of `y` of its own, with zeros unless its expert is held.
 cudaError_t LaunchRouted(const Routed& routed, cudaStream_t stream);
 // Its second half for aligned operands, once the slots are in order.
 cudaError_t LaunchRoutedTiles(const Routed& routed, cudaStream_t stream);
