@@ -1,6 +1,7 @@
 # A thin front for the presets in CMakePresets.json.
 #   make              builds build/bin/pipeshard, the library, and with a toolkit the CUDA back end
-#   make test         installs missing packages and PyTorch, builds everything and runs the tests
+#   make everything   installs missing packages and PyTorch, and builds the Python package and tests too
+#   make test         does that, and runs the tests
 #   make zoo          the same, but trains every model and habit of tests/python/zoo on every layout
 #   make fuzz         installs missing packages, and runs each fuzzer for FUZZ_SECONDS
 #   make demo         installs missing packages, builds the program and trains a small GPT
