@@ -70,17 +70,16 @@ template <int kRows, int kVectors, typename Factor>
 HWY_NOINLINE void MultiplySlivers(const Factor& a, const Panel& b, const Destination& to,
                                   Lookahead& shared_ahead) {
   Lookahead ahead = shared_ahead;  // A copy can stay in registers.
+  const StripRows<kRows> rows(to);
   for (int64_t column = 0; column < b.columns; column += kPatchColumns) {
-    const Destination patch = to.From(0, column);
+    const int64_t last = column + kVectors * kLanes - 1;
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
-      const float* const sum = &patch.sum(patch.RowOf(i), 0);
-      __builtin_prefetch(sum + kVectors * kLanes - 1, 1);
-      if (kPatchColumns > kMatMulPadding) __builtin_prefetch(sum, 1);
-      if (patch.addend.data != nullptr)
-        __builtin_prefetch(&patch.addend(patch.RowOf(i), 0) + kVectors * kLanes - 1);
+      __builtin_prefetch(rows.sums[i] + last, 1);
+      if (kPatchColumns > kMatMulPadding) __builtin_prefetch(rows.sums[i] + column, 1);
+      __builtin_prefetch(rows.addends[i] + last);
     }
-    MultiplyPatch<kRows, kVectors>(b.depth, a, b.Sliver(column), patch, ahead);
+    MultiplyPatch<kRows, kVectors>(b.depth, a, b.Sliver(column), rows, column, ahead);
   }
   shared_ahead = ahead;
 }

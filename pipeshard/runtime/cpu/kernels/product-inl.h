@@ -48,10 +48,26 @@ struct Destination {
   const int64_t* rows = nullptr;  // Of both, unless they are the first. One may get several sums.
 };
 
-// Puts a b into kRows rows of kVectors vectors.
+// The starts of a destination's first rows, found once for all patches of a strip.
+template <int kRows>
+struct StripRows {
+  explicit StripRows(const Destination& to) : adds(to.addend.data != nullptr) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      sums[i] = &to.sum(to.RowOf(i), 0);
+      addends[i] = adds ? &to.addend(to.RowOf(i), 0) : sums[i];
+    }
+  }
+
+  bool adds;
+  std::array<float*, kRows> sums;
+  std::array<const float*, kRows> addends;
+};
+
+// Puts a b into kRows rows of kVectors vectors, from column `left` on.
 template <int kRows, int kVectors = kPatchVectors, typename Factor, typename Ahead>
 HWY_INLINE void MultiplyPatch(int64_t depth, const Factor& a, Matrix<float> b,
-                              const Destination& to, Ahead& ahead) {
+                              const StripRows<kRows>& to, int64_t left, Ahead& ahead) {
   std::array<const float*, kRows> rows;
   std::array<std::array<Vector, kVectors>, kRows> sums;
 #pragma GCC unroll 8
@@ -84,12 +100,10 @@ HWY_INLINE void MultiplyPatch(int64_t depth, const Factor& a, Matrix<float> b,
   for (; k < depth; ++k) step(k);
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
-    const int64_t row = to.RowOf(i);
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) {
-      if (to.addend.data != nullptr)
-        sums[i][j] = hn::Add(sums[i][j], Load(&to.addend(row, 0) + j * kLanes));
-      Store(sums[i][j], &to.sum(row, 0) + j * kLanes);
+      if (to.adds) sums[i][j] = hn::Add(sums[i][j], Load(to.addends[i] + left + j * kLanes));
+      Store(sums[i][j], to.sums[i] + left + j * kLanes);
     }
   }
 }
@@ -109,11 +123,10 @@ void Multiply(int64_t rows, int64_t columns, int64_t depth, Matrix<float> a, Mat
   FetchNothing ahead;
   int64_t row = 0;
   for (; TakesStrip(kRows, rows - row); row += kRows) {
-    for (int64_t column = 0; column < columns; column += kPatchColumns) {
-      const Matrix<float> patch = c.From(row, column);
-      MultiplyPatch<kRows>(depth, StridedFactor{a.From(row, 0)}, b.From(0, column),
-                           {accumulate ? patch : Matrix<float>{}, patch}, ahead);
-    }
+    const StripRows<kRows> to({accumulate ? c.From(row, 0) : Matrix<float>{}, c.From(row, 0)});
+    for (int64_t column = 0; column < columns; column += kPatchColumns)
+      MultiplyPatch<kRows>(depth, StridedFactor{a.From(row, 0)}, b.From(0, column), to, column,
+                           ahead);
   }
   if constexpr (kRows > 1) {
     if (row == rows) return;
