@@ -34,8 +34,10 @@ class Float8Test(ProgramTest):
         resume = ["--lr", "0", "--checkpoint", "saved", "--resume"]
         self.train(*resume, "--steps", "2", *ZERO1)
         self.assertEqual(self.train(*resume, "--steps", "3", *ZERO1), unbroken[:3])
-        moved = self.train(*resume, "--steps", "4", *PIPELINED, "--shard", "data")
-        self.assertAlmostEqual(moved[3], unbroken[3], delta=1e-5)
+        # A cut between stages adds a rounding, so the moved step meets a run with the same cut.
+        layout = ["--steps", "4", *PIPELINED, "--shard", "data"]
+        moved = self.train(*resume, *layout)
+        self.assertAlmostEqual(moved[3], self.train("--lr", "0", *layout)[3], delta=1e-5)
 
     def test_a_trace_shows_amax_reduced_beside_the_weights_and_the_gradients(self):
         self.train(*ZERO1, "--steps", "3", "--trace", "trace.json")
