@@ -58,11 +58,13 @@ std::string CopyCheckpoint() {
   return path;
 }
 
-// In the test cases, each softmax becomes part of an attention.
+// In the test cases, each softmax becomes part of an attention, and the gradient of each norm's
+// scale is merged with that of its input.
 Graph SoftmaxModel() {
   Graph graph;
   const Value x = graph.Input("x", {DType::kFloat32, {8, 3}});
-  graph.Output("y", Softmax(MatMul(x, graph.Weight("w", {3, 5}, {0, 1}))));
+  const Value normed = RmsNorm(x, graph.Weight("scale", {3}, {0, 1}), 1e-5);
+  graph.Output("y", Softmax(MatMul(normed, graph.Weight("w", {3, 5}, {0, 1}))));
   return graph;
 }
 
