@@ -174,6 +174,11 @@ Value GatherAt(Value table, absl::Span<const Value> coordinates, const Shape& lo
   return GatherWithin(table, coordinates, lookups, shared);
 }
 
+Value CountPlaces(Value indices, int64_t length) {
+  const Value one = Scalar(Module::Of(indices), DType::kFloat32, 1);
+  return ScatterRows(Broadcast(one, {indices.dim(0), indices.dim(1), 1}), indices, length);
+}
+
 Value IsAt(Value indices, int axis, int64_t size) {
   return Equal(indices, Positions(Module::Of(indices), size, axis, indices.rank()));
 }

@@ -27,6 +27,8 @@ Value FlatIndex(Module& module, absl::Span<const Value> coordinates, const Shape
 // `shared` ones. Those it has in common with the lookups.
 Value GatherAt(Value table, absl::Span<const Value> coordinates, const Shape& lookups, int shared);
 
+// For indices [g,i], floats [g,length,1]: how often each place is named in its group.
+Value CountPlaces(Value indices, int64_t length);
 // True where the position along `axis` is the index, of which there is one along that axis.
 Value IsAt(Value indices, int axis, int64_t size);
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "pipeshard/compiler/layers/indexing.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/plan/query/queries.h"
 
@@ -11,8 +12,7 @@ namespace {
 
 Value CountSlots(Value choices, int64_t experts) {
   const int64_t slots = NumElements(choices.shape());
-  const Value ones = Broadcast(Scalar(Module::Of(choices), DType::kFloat32, 1), {1, slots, 1});
-  return Reshape(ScatterRows(ones, Reshape(choices, {1, slots}), experts), {experts});
+  return Reshape(CountPlaces(Reshape(choices, {1, slots}), experts), {experts});
 }
 
 }  // namespace

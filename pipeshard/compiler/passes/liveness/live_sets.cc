@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "pipeshard/compiler/layers/formulas.h"
+#include "pipeshard/compiler/layers/indexing.h"
 #include "pipeshard/compiler/ops/custom_gradient.h"
 #include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/internal.h"
@@ -162,9 +163,7 @@ class LivenessAnalysis {
     const auto size = static_cast<double>(table[1]);
     const Value places =
         Clamp(Select(Less(given, zero), given + size, given), zero, ScalarLike(given, size - 1));
-    const Value one = Scalar(module_, DType::kFloat32, 1);
-    const Value counts = ScatterRows(Broadcast(one, {table[0], given.dim(1), 1}), places, table[1]);
-    return LiveSet::Where(Less(ScalarLike(one, 0), counts), table);
+    return LiveSet::Where(IsPositive(CountPlaces(places, table[1])), table);
   }
 
   void VisitAttention(const Node& node, const Attending& attending, int result) {
