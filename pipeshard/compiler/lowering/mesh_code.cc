@@ -49,9 +49,10 @@ class ClassLowering {
     }
 
     // Only now is it known which storages outlive their tasks.
-    MergeKernels(
-        drafts_, storages_,
-        {.for_gpus = !has_cpus_, .has_one_microbatch = placed_.pipeline.shape.microbatches == 1});
+    MergeKernels(drafts_, storages_,
+                 {.for_gpus = !has_cpus_,
+                  .has_one_microbatch = placed_.pipeline.shape.microbatches == 1,
+                  .scattered = FindScatteredSums()});
     std::map<SlotId, Slot> filled = {{kStepSlot, {.bytes = layout_.step_bytes()}}};
     for (const DraftTask* task : once) PlaceLasting(*task, filled, [](int) { return kStepSlot; });
     for (size_t round = 0; round < once.size(); ++round)
@@ -69,6 +70,20 @@ class ClassLowering {
   TaskWriter WriterOf(DraftTask& task, Bindings& bindings, int microbatch = 0) {
     return {environment_, bindings, DeviceTile::Of(placed_.pipeline, mesh_, microbatch, position_),
             task};
+  }
+
+  ScatteredSums FindScatteredSums() const {
+    const DeviceTile tile = DeviceTile::Of(placed_.pipeline, mesh_, /*microbatch=*/0, position_);
+    ScatteredSums scattered;
+    for (const Accumulator& sum : step_.accumulators) {
+      if (!sum.reduction.valid()) continue;
+      const int result = step_.module.node(sum.reduction).results[0];
+      const Storage total = {tile.TypeOf(step_.module.value(result)).bytes(),
+                             code_.addresses.at(result)};
+      const Address own = code_.addresses.at(sum.value);
+      if (total.bytes > 0 && total.address != own) scattered[own] = total;
+    }
+    return scattered;
   }
 
   // `slot_for` is given the last task that reads a storage.

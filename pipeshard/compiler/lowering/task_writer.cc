@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "pipeshard/compiler/ops/dependence.h"
 #include "pipeshard/compiler/ops/internal.h"
 #include "pipeshard/compiler/ops/quantize.h"
 #include "pipeshard/compiler/passes/split_batch.h"
@@ -93,8 +94,10 @@ void TaskWriter::WriteNode(const Node& node, const TaskContents& contents,
 }
 
 void TaskWriter::Defer(const Node& node) {
+  const bool adds = node.As<PointwiseFunction>()->function == proto::FN_ADD;
   int depth = 0;
   for (int operand : node.operands) {
+    if (!adds && IsSumOfProducts(environment_.module, operand)) View(operand);
     // cuBLASLt can add a bias, store that sum, and apply GELU to it as well.
     if (environment_.is_for_gpus &&
         environment_.module.value(operand).type.dtype == DType::kBFloat16 &&

@@ -5,6 +5,7 @@
 #include "pipeshard/compiler/passes/attention.h"
 #include "pipeshard/compiler/passes/autodiff.h"
 #include "pipeshard/compiler/passes/liveness/dead_rows.h"
+#include "pipeshard/compiler/passes/scaled_products.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/compiler/passes/training.h"
 
@@ -22,7 +23,7 @@ absl::StatusOr<Module> BuildInferenceStep(const Inference& inference, bool skips
     return InvalidArgument("the forward pass updates '", state.description.name(), "', which only ",
                            "a training step can; leave that out in evaluation mode, and use that");
   }
-  Module module = PrepareAttention(Prune(WithoutDetaching(model)), {});
+  Module module = ScaleThinFactors(PrepareAttention(Prune(WithoutDetaching(model)), {}));
   NoteIndexRanges(module);
   for (StateEntry& state : module.tables().state) {
     if (state.description.kind() == proto::State::TRAINED_WEIGHT)

@@ -15,6 +15,7 @@
 #include "pipeshard/compiler/passes/liveness/dead_rows.h"
 #include "pipeshard/compiler/passes/loss.h"
 #include "pipeshard/compiler/passes/optimizer.h"
+#include "pipeshard/compiler/passes/scaled_products.h"
 #include "pipeshard/compiler/passes/split_batch.h"
 #include "pipeshard/plan/query/queries.h"
 
@@ -260,6 +261,8 @@ absl::StatusOr<Module> BuildTrainingStep(const Training& training, bool fuses_at
   ASSIGN_OR_RETURN(const int64_t batch, BatchOf(model));
 
   Module module = PrepareAttention(Prune(model), {fuses_attention, training.deterministic});
+  // A checkpoint in fp8 has the scales of each product's operands as the model gives them.
+  if (training.precision != Precision::kFloat8) module = ScaleThinFactors(std::move(module));
   for (const Optimizer& optimizer : OptimizersOf(training)) {
     RETURN_IF_ERROR(CheckOptimizer(optimizer));
   }

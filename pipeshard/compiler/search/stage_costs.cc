@@ -32,9 +32,13 @@ StageFit StageCosts::FitWith(const StageSlot& slot, int begin, int recomputed_en
   const double kept_late =
       places[end].before.late_saved_bytes - places[recomputed_end].before.late_saved_bytes;
   const double deferred = fit.price.late_gradient_bytes + fit.price.late_saved_bytes - kept_late;
-  const double held = holding.forward_to_backward * (saved(recomputed_end, end) - kept_late) +
-                      holding.forward_to_last * (kept_late + checkpoints) +
-                      holding.backward_to_last * deferred;
+  const double remade =
+      holding.backward_to_last > 0
+          ? 0
+          : places[end].before.remade_bytes - places[recomputed_end].before.remade_bytes;
+  const double held =
+      holding.forward_to_backward * (saved(recomputed_end, end) - kept_late - remade) +
+      holding.forward_to_last * (kept_late + checkpoints) + holding.backward_to_last * deferred;
   // A backward pass works on the gradients of one layer at a time, and on its values if they were
   // dropped.
   const int layers = layer_of_[end - 1] - layer_of_[begin] + 1;

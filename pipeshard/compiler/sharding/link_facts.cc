@@ -39,13 +39,14 @@ void AddOp(const Module& module, const Node& node, bool accumulates, PassOps& pa
 }
 
 // Follows lowering: a view has no memory, and a pointwise value has some only if another kind of op
-// reads it. The backward pass computes the others again from their operands.
+// reads it, or it sums products. The backward pass computes the others again from their operands.
 class SavedValues {
  public:
   SavedValues(const Module& module, const Chain& chain, std::vector<LinkFacts>& facts)
       : module_(module), chain_(chain), facts_(facts), is_stored_(module.value_count()) {
     for (const NodeId id : chain.links) {
       const Node& node = module.node(id);
+      if (IsSumOfProducts(module, node.results[0])) is_stored_[node.results[0]] = true;
       if (IsPointwise(node)) continue;
       for (int operand : node.operands) is_stored_[operand] = true;
       for (int result : node.results) is_stored_[result] = true;
@@ -67,14 +68,38 @@ class SavedValues {
       const int maker = chain_.link_of[module_.value(memory).node];
       if (!is_stored_[memory]) {
         for (int operand : module_.producer(memory).operands) open.emplace_back(operand, maker);
-      } else if (module_.value(next).type.bytes() != module_.value(memory).type.bytes() ||
-                 !Mark(link, next)) {
-        Mark(maker, memory);
+      } else if (module_.value(next).type.bytes() == module_.value(memory).type.bytes() &&
+                 Mark(link, next)) {
+        saved_.emplace_back(link, next);
+      } else if (Mark(maker, memory)) {
+        saved_.emplace_back(maker, memory);
       }
     }
   }
 
+  // Once all are saved.
+  void MarkRemade() {
+    for (const auto& [link, value] : saved_) {
+      if (CanBeRemade(MemoryOf(value))) Mark(link, value, &LinkFacts::is_remade);
+    }
+  }
+
  private:
+  bool CanBeRemade(int memory) const {
+    const Node& maker = module_.producer(memory);
+    if (memory != maker.results[0] || (!IsPointwise(maker) && maker.As<Normalization>() == nullptr))
+      return false;
+    std::set<int> visited;
+    for (std::vector open = maker.operands; !open.empty();) {
+      const int next = MemoryOf(open.back());
+      open.pop_back();
+      if (!IsForward(next) || seen_.contains(next) || !visited.insert(next).second) continue;
+      if (is_stored_[next]) return false;
+      std::ranges::copy(module_.producer(next).operands, std::back_inserter(open));
+    }
+    return true;
+  }
+
   bool IsForward(int value) const {
     return chain_.link_of[module_.value(value).node] != Chain::kUnanchored &&
            module_.producer(value).origin.role == Role::kForward;
@@ -99,6 +124,7 @@ class SavedValues {
   std::vector<LinkFacts>& facts_;
   std::vector<bool> is_stored_;
   std::set<int> seen_;
+  std::vector<std::pair<int, int>> saved_;  // A link, and the value that counts there.
 };
 
 std::string KeyOf(const Module& module, const Node& node, const LinkFacts& facts) {
@@ -114,7 +140,8 @@ std::string KeyOf(const Module& module, const Node& node, const LinkFacts& facts
     for (const proto::Kernel& kernel : pass->kernels) kernel.AppendToString(&key);
   }
   for (size_t i = 0; i < facts.is_saved.size(); ++i) {
-    absl::StrAppend(&key, facts.has_gradient[i] ? "g" : "-", facts.is_saved[i] ? "s" : "-");
+    absl::StrAppend(&key, facts.has_gradient[i] ? "g" : "-", facts.is_saved[i] ? "s" : "-",
+                    facts.is_remade[i] ? "r" : "");
   }
   return key;
 }
@@ -177,7 +204,7 @@ std::vector<LinkFacts> FactsOf(const Module& module, const Chain& chain) {
       }
     }
     facts[link].is_saved.resize(facts[link].has_gradient.size());
-    facts[link].is_saved_again = facts[link].is_saved;
+    facts[link].is_remade = facts[link].is_saved_again = facts[link].is_saved;
   }
   const ByNode<bool> can_wait = WeightGradientNodes(module, chain);
   SavedValues saved(module, chain, facts);
@@ -189,6 +216,7 @@ std::vector<LinkFacts> FactsOf(const Module& module, const Chain& chain) {
           can_wait[id] ? facts[link].weight_gradient : facts[link].backward);
     for (int operand : node.operands) saved.Save(operand, link);
   }
+  saved.MarkRemade();
   for (int link = 0; link < chain.size(); ++link) {
     facts[link].key = KeyOf(module, module.node(chain.links[link]), facts[link]);
   }

@@ -11,6 +11,9 @@
 
 namespace pipeshard {
 
+// A CPU saves a smaller value in any case, since it would not repay a further kernel.
+inline constexpr int64_t kLeastRemadeBytes = int64_t{64} << 10;
+
 // A link's ops in one pass, for the whole batch on one device.
 struct PassOps {
   std::vector<proto::Kernel> kernels;  // Of all but the pointwise ones.
@@ -30,6 +33,7 @@ struct LinkFacts {
   std::vector<bool> has_gradient;
   std::vector<bool> is_saved;        // For the backward pass. Each saved value counts at one link,
   std::vector<bool> is_saved_again;  // and at these too if they have it in another layout.
+  std::vector<bool> is_remade;       // Of the saved ones: a cheap op makes it from others of them.
 };
 
 std::vector<LinkFacts> FactsOf(const Module& module, const Chain& chain);

@@ -59,6 +59,7 @@ void Price::Add(const Price& other, double times) {
   prefetched += times * other.prefetched;
   state_bytes += times * other.state_bytes;
   saved_bytes += times * other.saved_bytes;
+  remade_bytes += times * other.remade_bytes;
   late_saved_bytes += times * other.late_saved_bytes;
   late_gradient_bytes += times * other.late_gradient_bytes;
 }
@@ -324,6 +325,8 @@ Price Pricer::PriceOf(const Node& node, const LinkFacts& facts, const PassWork& 
     const double bytes = TensorBytes(node, option, i);
     const bool is_weight = finder.IsWeightLike(value);
     if (facts.is_saved[i]) price.saved_bytes += bytes;
+    if (facts.is_remade[i] && setting_.device.is_cpu() && bytes >= kLeastRemadeBytes)
+      price.remade_bytes += bytes;
     if (!facts.weight_gradient.kernels.empty() && node.As<PointwiseFunction>() == nullptr) {
       if (facts.is_saved[i]) price.late_saved_bytes += bytes;
       if (i == operands) price.late_gradient_bytes += bytes;

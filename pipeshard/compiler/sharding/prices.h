@@ -52,6 +52,7 @@ struct Price {
   double prefetched = 0;   // And this beside the first forward pass.
   double state_bytes = 0;
   double saved_bytes = 0;
+  double remade_bytes = 0;  // Of those, what an unsplit backward pass makes again instead.
   // What the weights' gradients read: of the saved values, and of the backward pass's own.
   double late_saved_bytes = 0;
   double late_gradient_bytes = 0;

@@ -71,13 +71,14 @@ TEST(Flags, EachZeroStageNeedsLessThanTheOneBefore) {
 }
 
 TEST(Flags, RecomputationCutsActivations) {
-  const auto bytes = [](Recompute recompute) {
+  const auto bytes = [](const VirtualMesh& devices, Recompute recompute) {
     const proto::Mesh mesh =
-        MessageOf(Compile(Gpt(), Mesh(1, 1), {.microbatches = 1, .recompute = recompute}))
-            .meshes(0);
+        MessageOf(Compile(Gpt(), devices, {.microbatches = 1, .recompute = recompute})).meshes(0);
     return BytesOf(mesh, Buffer::ACTIVATION) + BytesOf(mesh, Buffer::TEMPORARY);
   };
-  EXPECT_LT(bytes(Recompute::kAll), 0.35 * bytes(Recompute::kNone));
+  const int64_t all_saved = bytes(Gpus(1, 1), Recompute::kNone);  // A CPU always remakes some.
+  EXPECT_LT(bytes(Gpus(1, 1), Recompute::kAll), 0.35 * all_saved);
+  EXPECT_LT(bytes(Mesh(1, 1), Recompute::kAll), 0.35 * all_saved);
 }
 
 TEST(Flags, ZeroBubbleAndInterleavedSchedulesIdleLess) {
@@ -200,9 +201,11 @@ TEST(Planner, ItRecomputesOnlyWhatItMust) {
   const Parallelism given = {.microbatches = 1};
   const int64_t plenty = ArenaBytes(MessageOf(Compile(Gpt(32), Mesh(1, 1), given)).meshes(0));
   const VirtualMesh mesh = VirtualMesh::Create({{1}, {.memory_bytes = plenty * 3 / 4}}).value();
-  const proto::Stage stage = MessageOf(Compile(Gpt(32), mesh, given)).stages(0);
-  EXPECT_GT(stage.recomputed_layers(), 0);
-  EXPECT_LT(stage.recomputed_layers(), stage.layers() * 2 / 3);
+  const proto::Plan plan = MessageOf(Compile(Gpt(32), mesh, given));
+  EXPECT_GT(plan.stages(0).recomputed_layers(), 0);
+  // With one layer fewer it would not fit: a layer saves 10 widths, of which 1 is its input.
+  constexpr int64_t kLayerBytes = int64_t{9} * 32 * 64 * 256 * 4;
+  EXPECT_GT(DeviceBytes(plan.meshes(0)) + kLayerBytes, plenty * 3 / 4);
 }
 
 TEST(Planner, WhenNothingFitsItSaysByHowMuchAndWhatWouldHelp) {

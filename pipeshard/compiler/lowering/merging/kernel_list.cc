@@ -66,6 +66,17 @@ void KernelList::Replace(Place place, DraftKernel kernel) {
   List(place);
 }
 
+void KernelList::Redirect(int storage, int other) {
+  while (!ReadersOf(storage).empty()) {
+    const Place reader = ReadersOf(storage).front();
+    DraftKernel kernel = *reader;
+    for (Strided& view : kernel.inputs) {
+      if (view.storage == storage) view.storage = other;
+    }
+    Replace(reader, std::move(kernel));
+  }
+}
+
 KernelList::Place KernelList::Erase(Place place) {
   Unlist(place);
   return kernels_.erase(place);

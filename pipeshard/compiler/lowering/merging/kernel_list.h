@@ -46,6 +46,8 @@ class KernelList {
   Strided Allocate(const TensorType& type);
   Place InsertBefore(Place place, DraftKernel kernel);
   void Replace(Place place, DraftKernel kernel);
+  // Kernels read the second storage where they read the first.
+  void Redirect(int storage, int other);
   // Gives the next.
   Place Erase(Place place);
 

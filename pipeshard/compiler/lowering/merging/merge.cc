@@ -19,6 +19,8 @@ void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeO
     MergeSumsOfSquares(kernels);
     if (!task.is_for_rows) MergeUpdates(kernels);
   }
+  // A CPU makes a value in its cache about as fast as it fetches one. A GPU would pay for the pass.
+  if (!options.for_gpus) RemakeCheapValues(tasks, storages);
   if (options.for_gpus) AlignRows(tasks, storages);
   OverwriteLogits(tasks, storages);
   for (DraftTask& task : tasks) {
@@ -27,7 +29,7 @@ void MergeKernels(std::deque<DraftTask>& tasks, Storages& storages, const MergeO
     // Each block passes over the weights and their gradient, which takes a GPU far longer.
     CutLogits(kernels, options.for_gpus ? 2048 : 512);
   }
-  if (!overwritten.empty()) SaveInGradients(tasks, overwritten, storages);
+  if (!overwritten.empty()) SaveInGradients(tasks, overwritten, options.scattered, storages);
 }
 
 }  // namespace pipeshard

@@ -2,15 +2,20 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <set>
 
 #include "pipeshard/compiler/lowering/merging/kernel_list.h"
 
 namespace pipeshard {
 
+// By the address of a device's own sum: where its tile of all devices' sum goes, if not over it.
+using ScatteredSums = std::map<Address, Storage>;
+
 struct MergeOptions {
   bool for_gpus = false;
   bool has_one_microbatch = false;
+  ScatteredSums scattered;
 };
 
 // `tasks` are all that one device runs, but for its buckets. No storage has been placed yet.
@@ -40,6 +45,8 @@ void MergeNormGradients(KernelList& kernels);
 void MergeSumsOfSquares(KernelList& kernels);
 // One program updates, or clears, neighbouring tensors.
 void MergeUpdates(KernelList& kernels);
+// A pass makes the result of a norm or a program again if it has the inputs, so that is not saved.
+void RemakeCheapValues(std::deque<DraftTask>& tasks, Storages& storages);
 // A bfloat16 matrix of a product gets gaps that align its rows, which tensor cores need.
 void AlignRows(std::deque<DraftTask>& tasks, Storages& storages);
 // The gradient of logits that nothing reads later takes their memory, often a step's largest
@@ -47,8 +54,9 @@ void AlignRows(std::deque<DraftTask>& tasks, Storages& storages);
 void OverwriteLogits(std::deque<DraftTask>& tasks, Storages& storages);
 // Logits that do not outlast their task are made and used that many rows at a time.
 void CutLogits(KernelList& kernels, int64_t block_rows);
-// Activations lie in those of the overwritten sums that are written only after their last use.
+// Activations lie in those of the overwritten sums that are written only after their last use, and
+// where these will be scattered to.
 void SaveInGradients(const std::deque<DraftTask>& tasks, const std::set<Address>& overwritten,
-                     Storages& storages);
+                     const ScatteredSums& scattered, Storages& storages);
 
 }  // namespace pipeshard

@@ -187,6 +187,18 @@ bool AreSiblings(const DraftKernel& first, const DraftKernel& second) {
          std::ranges::any_of(second.inputs, is_shared);
 }
 
+// Whether the second only computes again what the first has stored, for this task alone.
+bool Repeats(KernelList& kernels, const DraftKernel& first, const DraftKernel& second) {
+  const auto is_alone = [&](const Strided& view) {
+    return kernels.IsPrivate(view) && kernels.WritersOf(view.storage).size() == 1;
+  };
+  Strided twin = second.outputs[0];
+  twin.storage = first.outputs[0].storage;
+  return second.outputs.size() == 1 && first.outputs == std::vector{twin} &&
+         first.inputs == second.inputs && is_alone(twin) && is_alone(second.outputs[0]) &&
+         first.kernel.SerializeAsString() == second.kernel.SerializeAsString();
+}
+
 // Whether an earlier program now does this one's work too.
 bool JoinSibling(KernelList& kernels, KernelPlace second) {
   const auto can_move = [&](const Strided& view) {
@@ -200,6 +212,10 @@ bool JoinSibling(KernelList& kernels, KernelPlace second) {
         kernels.IsWrittenBetween(first, second, second->inputs) ||
         kernels.IsUsedBetween(first, second, PeaksOf(*second)))
       continue;
+    if (Repeats(kernels, *first, *second)) {
+      kernels.Redirect(second->outputs[0].storage, first->outputs[0].storage);
+      return true;
+    }
     FusedProgram program(first->outputs[0].shape);
     for (const KernelPlace each : {first, second}) {
       SpliceAndStore(program, *each, LoadAll(program, each->inputs));

@@ -75,7 +75,7 @@ std::map<int, Uses> UsesOf(const std::deque<DraftTask>& tasks, const Storages& s
 }  // namespace
 
 void SaveInGradients(const std::deque<DraftTask>& tasks, const std::set<Address>& overwritten,
-                     Storages& storages) {
+                     const ScatteredSums& scattered, Storages& storages) {
   const std::map<int, Uses> all = UsesOf(tasks, storages);
   // By task, and from its end back: where a gradient begins or an activation ends. At one kernel,
   // the activation comes first.
@@ -102,9 +102,11 @@ void SaveInGradients(const std::deque<DraftTask>& tasks, const std::set<Address>
       Storage& storage = storages[id];
       if (is_activation) {
         storage.address = free.Take(storage.bytes);
-      } else {
-        free.Add(*storage.address, storage.bytes);
+        continue;
       }
+      free.Add(*storage.address, storage.bytes);
+      if (const auto tile = scattered.find(*storage.address); tile != scattered.end())
+        free.Add(*tile->second.address, tile->second.bytes);
     }
   }
 }

@@ -130,9 +130,16 @@ class Blocks {
       }
       count = std::min(kTermsAtOnce, terms.size() - term);
       for (int64_t i = 0; i < count; ++i)
-        LoadMatrix(rows, 1, source.From(0, terms[term + i]), joined.From(0, i));
+        LoadColumn(rows, source.From(0, terms[term + i]), &joined(0, i));
       CopyMatrix(rows, count, joined, copy.From(0, term));
     }
+  }
+
+  // A call of LoadMatrix would take longer than so few floats.
+  static HWY_INLINE void LoadColumn(int64_t rows, const StoredMatrix& source, float* column) {
+    if (source.is_narrow() || source.row_stride != 1 || rows % kLanes != 0)
+      return LoadMatrix(rows, 1, source, {column, 1, kGroupRows});
+    for (int64_t i = 0; i < rows; i += kLanes) Store(Load(source.As<float>().data + i), column + i);
   }
 
   Selection TermsOfB(const Block& block) const { return terms_of_b_.Part(block.term, block.depth); }

@@ -101,8 +101,10 @@ class Interpreter {
       }
     }
     for (const Program::Access& load : program_.loads) {
-      CopyTile(Direction::kFromView, load.type, tile.rows, tile.columns, InView(load, tile),
+      const Matrix<std::byte> source = InView(load, tile);
+      CopyTile(Direction::kFromView, load.type, tile.rows, tile.columns, source,
                {values_[load.value], tile.columns});
+      FetchNextTile(load, source, tile);
     }
     for (const Program::Index& index : program_.indices) FillIndex(index, tile);
     const int64_t count = tile.rows * tile.columns;
@@ -114,8 +116,10 @@ class Interpreter {
       RunStep(step, count);
     }
     for (const Program::Access& store : program_.stores) {
+      const Matrix<std::byte> target = InView(store, tile);
       CopyTile(Direction::kToView, store.type, tile.rows, tile.columns,
-               {values_[store.value], tile.columns}, InView(store, tile));
+               {values_[store.value], tile.columns}, target);
+      FetchNextTile(store, target, tile);
     }
     for (const Program::Access& peak : program_.peaks) RaisePeak(peak, count);
   }
@@ -143,6 +147,21 @@ class Interpreter {
            at += kCacheLineBytes) {
         __builtin_prefetch(start + at);
       }
+    }
+  }
+
+  // For a view that is copied, so that its next copy need not wait.
+  [[gnu::always_inline]] void FetchNextTile(const Program::Access& access,
+                                            const Matrix<std::byte>& own, const Tile& tile) const {
+    if (own.column_stride != 1) return;
+    const int64_t row_bytes = tile.columns * access.element_bytes;
+    const int64_t stride = own.row_stride * access.element_bytes;
+    const bool ends_rows = tile.column + tile.columns == tiling_.columns;
+    const std::byte* next =
+        own.data +
+        (ends_rows ? tile.rows * stride - tile.column * access.element_bytes : row_bytes);
+    for (int64_t row = 0; row < tile.rows; ++row, next += stride) {
+      for (int64_t at = 0; at < row_bytes; at += kCacheLineBytes) __builtin_prefetch(next + at);
     }
   }
 

@@ -76,7 +76,6 @@ class Translator {
     bool is_uniform = false;
     bool is_scalar = false;  // The same throughout each tile.
     bool needs_block = false;
-    bool is_input = false;
     bool lies_in_view = false;
     int made_at = -1;
     int last_use = -1;
@@ -101,7 +100,6 @@ class Translator {
         .type = Computed(access.type),
         .is_uniform = IsUniform(strides),
         .is_scalar = strides.column == 0 && (strides.row == 0 || program_.tiling.tile_rows == 1),
-        .is_input = true,
         .lies_in_view = CanHoldValue(access) && !needs_copy,
     });
     if (value.is_uniform) {
@@ -159,14 +157,18 @@ class Translator {
     program_.loads = std::move(loads);
   }
 
-  // Any input may turn out to be an output's memory, once the slots are bound. So a value is made
-  // right in its output only if by then all inputs have been read.
-  bool CanMakeInOutput(const Value& value) const {
+  // An input at an output's offset may turn out to be its memory, once the slots are bound. So a
+  // value is made right in its output only if by then all such inputs have been read.
+  bool CanMakeInOutput(const Value& value, const proto::View& output) const {
     if (value.is_uniform || value.lies_in_view) return false;
     if (value.made_at < 0 && kernel_.inputs_size() > 1) return false;
-    return std::ranges::none_of(values_, [&](const Value& other) {
-      return other.is_input && other.lies_in_view && other.last_use > value.made_at;
-    });
+    for (int i = 0; i < kernel_.inputs_size(); ++i) {
+      if (kernel_.inputs(i).offset() == output.offset() && values_[i].lies_in_view &&
+          values_[i].last_use > value.made_at) {
+        return false;
+      }
+    }
+    return true;
   }
 
   void AddOutput(int index) {
@@ -175,7 +177,7 @@ class Translator {
         AccessOf(id, kernel_.outputs(index), program_.tiling.views[index]);
     if (IsPeak(kernel_, index)) return program_.peaks.push_back(access);
     Value& value = values_[id];
-    if (CanHoldValue(access) && CanMakeInOutput(value)) {
+    if (CanHoldValue(access) && CanMakeInOutput(value, kernel_.outputs(index))) {
       value.lies_in_view = true;
       program_.in_place.push_back(access);
       return;

@@ -4,6 +4,7 @@
 #include "pipeshard/compiler/gpt.h"
 #include "pipeshard/compiler/ir/strided.h"
 #include "pipeshard/compiler/onnx.h"
+#include "pipeshard/compiler/ops.h"
 #include "pipeshard/mesh/cluster_file.h"
 #include "pipeshard/plan/kernels/kernel_check.h"
 #include "pipeshard/plan/query/queries.h"
@@ -104,6 +105,54 @@ TEST(MergingTest, WithOneMicrobatchActivationsLieInTheGradients) {
                    proto::Buffer::ACTIVATION);
   };
   EXPECT_LT(6 * saved_bytes(1), saved_bytes(2));
+}
+
+TEST(MergingTest, ActivationsAlsoLieWhereGradientsAreScatteredTo) {
+  const GptConfig config = {.layers = 8, .hidden = 256, .heads = 4, .seq = 32, .vocab = 64};
+  const auto saved_bytes = [&](Sharding sharding) {
+    const Parallelism layout = {.stages = 1, .microbatches = 1, .sharding = sharding};
+    return BytesOf(MessageOf(Compile({BuildGpt(config, 16).value()}, Mesh(1, 2), layout)).meshes(0),
+                   proto::Buffer::ACTIVATION);
+  };
+  EXPECT_LT(saved_bytes(Sharding::kZero1), 0.85 * saved_bytes(Sharding::kData));
+}
+
+// Of a layer's 16 widths, its two norms give 2 and its GELU 4.
+TEST(MergingTest, ACpuSavesNoResultOfANormOrAnActivationFunction) {
+  constexpr int64_t kWidthBytes = int64_t{4} * 128 * 256;
+  const auto saved_bytes = [](int layers) {
+    const GptConfig config = {.layers = layers, .hidden = 256, .heads = 4, .seq = 128, .vocab = 64};
+    return BytesOf(MessageOf(Compile({BuildGpt(config, 2).value()}, Mesh(1, 1), {1, 2})).meshes(0),
+                   proto::Buffer::ACTIVATION);
+  };
+  EXPECT_EQ((saved_bytes(3) - saved_bytes(2)) / kWidthBytes, 10);
+}
+
+TEST(MergingTest, AnAdapterAddsToItsBaseAndOnlyTheSumIsSaved) {
+  constexpr int64_t kRows = 64;
+  constexpr int64_t kWide = 128;
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {2, kRows, 16}});
+  const Value thin = Linear(x, graph.Weight("a", {2, 16}, {}));
+  const Value y = Linear(x, graph.Weight("base", {kWide, 16}, {})) +
+                  Linear(thin, graph.Weight("b", {kWide, 2}, {})) * 3;
+  graph.Output("loss", Sum(Tanh(y), {0, 1, 2}));
+  const proto::Plan plan = MessageOf(Compile({graph, ModelLoss{}}, Mesh(1, 1), {1, 2}));
+  const auto adds = [](const Kernel& k) { return k.has_matmul() && ProductAddend(k) != nullptr; };
+  EXPECT_EQ(CountKernels(plan, "forward", adds), 1);
+  EXPECT_EQ(BytesOf(plan.meshes(0), proto::Buffer::ACTIVATION) / (4 * kRows * kWide), 1);
+}
+
+TEST(MergingTest, ACopyThatTwoKernelsNeedIsMadeOnce) {
+  Graph graph;
+  const Value x = graph.Input("x", {DType::kFloat32, {2, 8, 4, 16}});
+  const Value normed =
+      RmsNorm(Linear(x, graph.Weight("w", {16, 16}, {})), graph.Weight("scale", {16}, {}), 1e-5);
+  const Value heads = Transpose(normed, {0, 2, 1, 3});
+  graph.Output("loss", Sum(Tanh(heads), {0, 1, 2, 3}));
+  const proto::Plan plan = MessageOf(Compile({graph, ModelLoss{}}, Mesh(1, 1), {1, 1}));
+  EXPECT_EQ(CountKernels(plan, "backward", &Kernel::has_norm_input_gradient), 1);
+  EXPECT_EQ(CountKernels(plan, "backward", &Kernel::has_norm_scale_gradient), 0);
 }
 
 TEST(MergingTest, Zero1KeepsNoCopyOfItsNarrowShards) {
